@@ -1,0 +1,1 @@
+"""What engines say: KV cache events, from the wire to an ordered stream."""

@@ -1,0 +1,1 @@
+"""What we know: which blocks each rank holds, and which of them are in use."""
