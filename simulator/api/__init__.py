@@ -1,0 +1,1 @@
+"""The HTTP surface of both engine kinds."""

@@ -1,0 +1,80 @@
+"""The request fields that the simulator acts on. Any others are accepted and ignored."""
+
+import json
+from typing import Annotated, Any
+
+import msgspec
+
+from simulator.api.errors import schema_error
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = False
+
+
+class Body(msgspec.Struct):
+    model: str | None = None
+    prompt: str | list[Any] | None = None
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = False
+    request_id: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    rid: str | list[str] | None = None
+    lora_path: str | None = None
+    routed_dp_rank: int | None = None
+
+
+def parse_json(raw: bytes) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        position, reason = _locate_fault(raw)
+    raise schema_error(
+        {
+            "type": "json_invalid",
+            "loc": f"body.{position}",
+            "msg": "JSON decode error",
+            "input": "<dict of 0 items>",
+            "ctx": {"error": reason},
+        }
+    )
+
+
+def parse_body(document: Any, *, needs_messages: bool = False) -> Body:
+    try:
+        body = msgspec.convert(document, Body, strict=False)
+    except msgspec.ValidationError as error:
+        raise schema_error({"type": "value_error", "loc": "body", "msg": str(error)}) from error
+    if needs_messages and body.messages is None:
+        shown = f"<dict of {len(document)} items>"
+        raise schema_error(
+            {"type": "missing", "loc": "body.messages", "msg": "Field required", "input": shown}
+        )
+    return body
+
+
+def _locate_fault(raw: bytes) -> tuple[int, str]:
+    """The standard parser's position and wording, which is what vLLM reports."""
+    try:
+        json.loads(raw)
+    except json.JSONDecodeError as error:
+        return error.pos, error.msg
+    except (ValueError, RecursionError):
+        pass
+    return 0, "Invalid JSON"

@@ -1,0 +1,136 @@
+"""The documents in which an engine describes itself."""
+
+import json
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from simulator.api.replies import VERSIONS
+from simulator.config import split_endpoint
+from simulator.process import Process
+from simulator.publisher import HIGH_WATER_MARK
+from simulator.rank import Rank
+
+Json = dict[str, Any]
+
+
+def models(process: Process) -> Json:
+    config = process.config
+    root = config.tokenizer_path if config.kind == "vllm" else config.model
+    cards = [_model_card(process, config.model, root, None)]
+    cards += [_model_card(process, adapter, adapter, config.model) for adapter in config.adapters]
+    return {"object": "list", "data": cards}
+
+
+def _model_card(process: Process, name: str, root: str, parent: str | None) -> Json:
+    config = process.config
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": config.kind,
+        "root": root,
+        "parent": parent,
+        "max_model_len": None if parent else config.max_model_len,
+    }
+    return card | {"permission": []} if config.kind == "vllm" else card
+
+
+def vllm_version(process: Process) -> Json:
+    return {"version": VERSIONS["vllm"]}
+
+
+def vllm_event_sources(process: Process) -> Json:
+    return {
+        str(rank.index): {
+            "enable_kv_cache_events": True,
+            "publisher": "zmq",
+            "endpoint": rank.events_endpoint,
+            "replay_endpoint": rank.replay_endpoint,
+            "buffer_steps": process.config.replay_buffer,
+            "hwm": HIGH_WATER_MARK,
+            "max_queue_size": HIGH_WATER_MARK,
+            "topic": process.config.topic,
+        }
+        for rank in process.ranks
+        if rank.events_endpoint
+    }
+
+
+def sglang_model_info(process: Process) -> Json:
+    config = process.config
+    return {
+        "model_path": config.tokenizer_path,
+        "served_model_name": config.model,
+        "tokenizer_path": config.tokenizer_path,
+        "is_generation": True,
+        "weight_version": "default",
+        "disaggregation_mode": "null",
+        "has_image_understanding": False,
+    }
+
+
+def sglang_server_info(process: Process) -> Json:
+    config = process.config
+    info = {
+        "model_path": config.tokenizer_path,
+        "tokenizer_path": config.tokenizer_path,
+        "served_model_name": config.model,
+        "context_length": config.max_model_len,
+        "page_size": config.block_size,
+        "dp_size": config.ranks,
+        "disaggregation_mode": "null",
+        "max_total_num_tokens": config.num_blocks * config.block_size,
+        "version": VERSIONS["sglang"],
+    }
+    return info | _sglang_events(process) if config.discovery else info
+
+
+def _sglang_events(process: Process) -> Json:
+    config, first = process.config, process.ranks[0]
+    if first.events_endpoint is None:
+        return {"kv_events_config": None, "kv_events": None}
+    host, port = split_endpoint(first.events_endpoint)
+    argument = {"publisher": "zmq", "endpoint": first.events_endpoint, "bind": config.events == "bind"}
+    described = {
+        "publisher": "zmq",
+        "endpoint_host": host,
+        "endpoint_port_base": port,
+        "topic": config.topic,
+        "block_size": config.block_size,
+        "dp_size": config.ranks,
+    }
+    if first.replay_endpoint:
+        argument["replay_endpoint"] = first.replay_endpoint
+        described["replay_endpoint_port_base"] = split_endpoint(first.replay_endpoint)[1]
+    return {"kv_events_config": json.dumps(argument | {"topic": config.topic}), "kv_events": described}
+
+
+def sglang_loads(process: Process) -> Json:
+    started = {"process_start_time": process.started_at} if process.config.start_time else {}
+    return {
+        "timestamp": datetime.now(UTC).isoformat(),
+        "version": VERSIONS["sglang"],
+        "accelerator": None,
+        "num_accelerators": 1,
+        **started,
+        "loads": [_sglang_load(process, rank) for rank in process.ranks],
+    }
+
+
+def _sglang_load(process: Process, rank: Rank) -> Json:
+    config = process.config
+    queued = sum(len(sequence.tokens) for sequence in rank.scheduler.queue)
+    used = rank.active_blocks * config.block_size
+    load = {
+        "timestamp": time.time(),
+        "dp_rank": rank.index,
+        "num_running_reqs": rank.running,
+        "num_waiting_reqs": rank.waiting,
+        "num_waiting_uncached_tokens": queued,
+        "max_total_num_tokens": config.num_blocks * config.block_size,
+        "max_running_requests": config.max_running,
+        "cache_hit_rate": rank.scheduler.totals.hit_rate,
+    }
+    usage = {"num_used_tokens": used, "num_total_tokens": used + queued, "token_usage": round(rank.usage, 4)}
+    return load | usage if config.usage_gauge else load

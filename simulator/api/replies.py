@@ -1,0 +1,183 @@
+"""Completion and chat replies, whole or as stream events, in each kind's shape."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any
+
+from simulator.api.body import Body
+from simulator.config import EngineConfig
+from simulator.core.sequence import Sequence
+from simulator.tokenizer import decode
+
+VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
+_FINGERPRINT = {"system_fingerprint": f"vllm-{VERSIONS['vllm']}-simulated"}
+
+Json = dict[str, Any]
+
+
+def _nulls(*names: str) -> Json:
+    return dict.fromkeys(names)
+
+
+def _output(sequence: Sequence) -> list[int]:
+    return sequence.tokens[len(sequence.prompt.tokens) :]
+
+
+class Reply(ABC):
+    def __init__(
+        self, config: EngineConfig, body: Body, sequences: list[Sequence], request_id: str | None, chat: bool
+    ) -> None:
+        self._config = config
+        self._body = body
+        self._sequences = sequences
+        self._chat = chat
+        self._created = int(time.time())
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self.id = self._make_id(request_id)
+        # A decode engine reports this in place of its own hit.
+        self.remote_cached_tokens: int | None = None
+
+    @abstractmethod
+    def whole(self, handoff: Json | None) -> Json:
+        """The reply to a request that is not streamed."""
+
+    @abstractmethod
+    def token_events(self, index: int, position: int) -> list[Json]:
+        """The events that go out with one choice's generated token at `position`."""
+
+    @abstractmethod
+    def closing_events(self) -> list[Json]:
+        """The events between the last token and `[DONE]`."""
+
+    @abstractmethod
+    def _make_id(self, request_id: str | None) -> str: ...
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        chat_object = "chat.completion.chunk" if self._body.stream else "chat.completion"
+        return {
+            "id": self.id,
+            "object": chat_object if self._chat else "text_completion",
+            "created": self._created,
+            "model": self._body.model or self._config.model,
+            "choices": choices,
+        }
+
+    def _counts(self) -> Json:
+        prompt = sum(len(sequence.prompt.tokens) for sequence in self._sequences if sequence.sample == 0)
+        generated = sum(sequence.generated for sequence in self._sequences)
+        return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
+
+    def _token(self, index: int, position: int) -> tuple[int, bool]:
+        """A generated token, and whether it is its choice's last."""
+        sequence = self._sequences[index]
+        return sequence.tokens[len(sequence.prompt.tokens) + position], position + 1 == sequence.max_tokens
+
+
+def _choice(index: int, content: Json, *, last: bool) -> Json:
+    return {"index": index, **content, "logprobs": None, "finish_reason": "length" if last else None}
+
+
+class VllmReply(Reply):
+    def whole(self, handoff: Json | None) -> Json:
+        choices = [self._whole_choice(index, sequence) for index, sequence in enumerate(self._sequences)]
+        usage = self._usage()
+        details = usage["prompt_tokens_details"]
+        details |= {"created_cache_tokens": details.get("created_cache_tokens"), "multimodal_tokens": None}
+        reply = self._envelope(choices) | {"service_tier": None, **_FINGERPRINT}
+        reply["usage"] = usage | {"completion_tokens_details": None}
+        if self._chat:
+            reply |= {"prompt_logprobs": None, **self._prompt_ids(0), "prompt_text": None}
+        return reply | {"kv_transfer_params": handoff, **_nulls("ec_transfer_params", "metrics")}
+
+    def token_events(self, index: int, position: int) -> list[Json]:
+        token, last = self._token(index, position)
+        events = []
+        if self._chat:
+            if position == 0:
+                role = _choice(index, {"delta": {"role": "assistant", "content": ""}}, last=False)
+                events.append(self._envelope([role]) | self._prompt_ids(index) | {"prompt_text": None})
+            choice = _choice(index, {"delta": {"content": decode([token])}}, last=last)
+            choice |= _nulls("stop_reason") if last else {}
+        else:
+            choice = _choice(index, {"text": decode([token])}, last=last) | _nulls("stop_reason")
+            choice |= _nulls("prompt_token_ids") if position else self._prompt_ids(index)
+        event = self._envelope([choice | self._token_ids([token])])
+        return [*events, event | _FINGERPRINT if last and not self._streams_usage else event]
+
+    def closing_events(self) -> list[Json]:
+        return [self._envelope([]) | {"usage": self._usage(), **_FINGERPRINT}] if self._streams_usage else []
+
+    def _make_id(self, request_id: str | None) -> str:
+        name = request_id or self._body.request_id or uuid.uuid4().hex[:16]
+        return f"chatcmpl-{name}" if self._chat else f"cmpl-{name}"
+
+    def _whole_choice(self, index: int, sequence: Sequence) -> Json:
+        output = _output(sequence)
+        ending = {"stop_reason": None, **self._token_ids(output)}
+        if self._chat:
+            unused = _nulls("refusal", "annotations", "audio", "function_call", "reasoning")
+            content: Json = {"message": {"role": "assistant", "content": decode(output), **unused}}
+        else:
+            content = {"text": decode(output)}
+            ending |= {"prompt_logprobs": None, **self._prompt_ids(index)}
+        return _choice(index, content, last=True) | ending | {"routed_experts": None}
+
+    def _usage(self) -> Json:
+        # With several choices, vLLM reports the hit of the last one alone.
+        sequence, size = self._sequences[-1], self._config.block_size
+        remote = self.remote_cached_tokens
+        cached = (sequence.cached_tokens or 0) if remote is None else remote
+        details = {"cached_tokens": cached}
+        if self._chat:
+            cacheable = len(sequence.prompt.tokens) // size * size
+            details["created_cache_tokens"] = cacheable - cached if remote is None else 0
+        return self._counts() | {"prompt_tokens_details": details}
+
+    def _token_ids(self, tokens: list[int]) -> Json:
+        return {"token_ids": tokens if self._body.return_token_ids else None}
+
+    def _prompt_ids(self, index: int) -> Json:
+        tokens = self._sequences[index].prompt.tokens
+        return {"prompt_token_ids": tokens if self._body.return_token_ids else None}
+
+
+class SglangReply(Reply):
+    def whole(self, handoff: Json | None) -> Json:
+        choices = []
+        for index, sequence in enumerate(self._sequences):
+            text = decode(_output(sequence))
+            message = {"role": "assistant", "content": text, "reasoning_content": None}
+            content: Json = {"message": message} if self._chat else {"text": text}
+            choices.append(_choice(index, content, last=True) | _nulls("matched_stop"))
+        span = {"version": "default", "start": 0, "end": self._sequences[0].generated}
+        metadata = {"weight_version": "default", "weight_versions": [span]}
+        return self._envelope(choices) | {"usage": self._usage(), "metadata": metadata}
+
+    def token_events(self, index: int, position: int) -> list[Json]:
+        token, last = self._token(index, position)
+        if not self._chat:
+            return [self._event(index, {"text": decode([token])}, last=last)]
+        events = [self._delta(index, {"role": "assistant", "content": ""})] if position == 0 else []
+        events.append(self._delta(index, {"content": decode([token])}))
+        return [*events, self._delta(index, {}, last=True)] if last else events
+
+    def closing_events(self) -> list[Json]:
+        return [self._envelope([]) | {"usage": self._usage()}] if self._streams_usage else []
+
+    def _make_id(self, request_id: str | None) -> str:
+        return self._body.rid if isinstance(self._body.rid, str) else uuid.uuid4().hex
+
+    def _delta(self, index: int, delta: Json, *, last: bool = False) -> Json:
+        return self._event(index, {"delta": {"reasoning_content": None, **delta}}, last=last)
+
+    def _event(self, index: int, content: Json, *, last: bool) -> Json:
+        return self._envelope([_choice(index, content, last=last) | _nulls("matched_stop")])
+
+    def _usage(self) -> Json:
+        cached = sum(sequence.cached_tokens or 0 for sequence in self._sequences if sequence.sample == 0)
+        return self._counts() | {
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "reasoning_tokens": 0,
+            "completion_tokens_details": {"reasoning_tokens": 0},
+        }

@@ -1,0 +1,127 @@
+"""Which routes each kind serves, which of them its API key covers, and the small handlers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from simulator.api import discovery, metrics
+from simulator.api.body import Body, parse_body, parse_json
+from simulator.api.chat import chat_prompt
+from simulator.api.errors import ApiError
+from simulator.api.inference import Inference
+from simulator.api.server import Exchange
+from simulator.api.validation import adapter_for
+from simulator.process import Process
+from simulator.tokenizer import encode
+
+_VLLM_GUARDED = ("/v1", "/v2", "/inference", "/cohere")
+_SGLANG_UNGUARDED = ("/health", "/ready", "/metrics")
+# SGLang's /health generates a token, and looks for it once a second.
+_SGLANG_HEALTH_SECONDS = 1.0
+_FLUSHED = (
+    b"Cache flushed.\nPlease check backend logs for more details. "
+    b"(When there are running or waiting requests, the operation will not be performed.)\n"
+)
+
+Handler = Callable[[Exchange], Awaitable[None]]
+Table = dict[tuple[str, str], Handler]
+
+
+class Routes:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._config = process.config
+        inference = Inference(process)
+        self._table: Table = {
+            ("POST", "/v1/completions"): inference.handle,
+            ("POST", "/v1/chat/completions"): inference.handle,
+            ("POST", "/tokenize"): self._tokenize,
+            ("GET", "/v1/models"): self._document(discovery.models),
+            ("GET", "/metrics"): self._metrics,
+        }
+        self._table |= self._vllm_routes() if self._config.kind == "vllm" else self._sglang_routes()
+
+    async def handle(self, exchange: Exchange) -> None:
+        if not self._authorized(exchange):
+            await exchange.reply_json({"error": "Unauthorized"}, 401)
+        elif handler := self._table.get((exchange.method, exchange.path)):
+            try:
+                await handler(exchange)
+            except ApiError as error:
+                await exchange.reply_json(error.body(self._config.kind), error.status)
+        elif any(path == exchange.path for _, path in self._table):
+            await exchange.reply_json({"detail": "Method Not Allowed"}, 405)
+        else:
+            await exchange.reply_json({"detail": "Not Found"}, 404)
+
+    def _vllm_routes(self) -> Table:
+        routes: Table = {
+            ("GET", "/health"): self._health,
+            ("GET", "/version"): self._document(discovery.vllm_version),
+            ("POST", "/reset_prefix_cache"): self._reset_prefix_cache,
+        }
+        if self._config.discovery:
+            routes["GET", "/kv_event_sources"] = self._document(discovery.vllm_event_sources)
+        return routes
+
+    def _sglang_routes(self) -> Table:
+        return {
+            ("GET", "/health"): self._slow_health,
+            ("GET", "/ready"): self._health,
+            ("GET", "/server_info"): self._document(discovery.sglang_server_info),
+            ("GET", "/model_info"): self._document(discovery.sglang_model_info),
+            ("GET", "/v1/loads"): self._document(discovery.sglang_loads),
+            ("POST", "/v1/tokenize"): self._tokenize,
+            ("GET", "/flush_cache"): self._flush_cache,
+            ("POST", "/flush_cache"): self._flush_cache,
+        }
+
+    def _authorized(self, exchange: Exchange) -> bool:
+        if self._config.kind == "vllm":
+            guarded = exchange.path.startswith(_VLLM_GUARDED)
+        else:
+            guarded = not exchange.path.startswith(_SGLANG_UNGUARDED)
+        scheme, _, key = exchange.headers.get("authorization", "").partition(" ")
+        presented = key if scheme.lower() == "bearer" else None
+        return not guarded or not self._config.api_key or presented == self._config.api_key
+
+    def _document(self, describe: Callable[[Process], Any]) -> Handler:
+        return lambda exchange: exchange.reply_json(describe(self._process))
+
+    async def _health(self, exchange: Exchange) -> None:
+        await exchange.reply(503 if self._process.faults.unhealthy else 200)
+
+    async def _slow_health(self, exchange: Exchange) -> None:
+        await asyncio.sleep(_SGLANG_HEALTH_SECONDS * self._config.time_scale)
+        await self._health(exchange)
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        await exchange.reply(200, metrics.exposition(self._process).encode(), metrics.CONTENT_TYPE)
+
+    async def _reset_prefix_cache(self, exchange: Exchange) -> None:
+        await exchange.reply_json({"success": self._process.reset_cache()})
+
+    async def _flush_cache(self, exchange: Exchange) -> None:
+        if self._process.reset_cache():
+            await exchange.reply(200, _FLUSHED)
+        else:
+            await exchange.reply(400, b"Flush cache failed.\n")
+
+    async def _tokenize(self, exchange: Exchange) -> None:
+        self._process.journal.tokenize_calls += 1
+        if (status := self._process.faults.tokenize_status) is not None:
+            raise ApiError("Injected failure", status)
+        tokens = self._tokens(parse_body(parse_json(exchange.body)))
+        reply = {"count": len(tokens), "max_model_len": self._config.max_model_len, "tokens": tokens}
+        await exchange.reply_json(reply | {"token_strs": None} if self._config.kind == "vllm" else reply)
+
+    def _tokens(self, body: Body) -> list[int]:
+        if self._config.kind == "vllm":
+            adapter_for(body, self._config)
+            # vLLM's route lacks this field, so it can disagree with the chat route.
+            body.reasoning_effort = None
+        if body.messages is not None:
+            return chat_prompt(body, self._config.kind).tokens
+        if not isinstance(body.prompt, str):
+            raise ApiError("Either a string `prompt` or `messages` must be provided.")
+        return encode(body.prompt)

@@ -1,0 +1,135 @@
+"""The settings of one simulated engine."""
+
+import ipaddress
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+_CHOICES = {
+    "kind": ("vllm", "sglang"),
+    "role": ("worker", "prefill", "decode"),
+    "events": ("bind", "connect", "off"),
+    "event_form": ("map", "array"),
+    "hash_form": ("unsigned", "signed", "bytes", None),
+}
+_MINIMUMS = {
+    "port": 0,
+    "ranks": 1,
+    "block_size": 1,
+    "num_blocks": 2,
+    "max_model_len": 8,
+    "max_running": 1,
+    "replay_buffer": 1,
+    "keep_requests": 0,
+}
+_HIGHEST_PORT = 65535
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def split_endpoint(endpoint: str) -> tuple[str, int]:
+    """Return the host and port of `tcp://HOST:PORT`."""
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    if not (endpoint.startswith("tcp://") and host and port.isdecimal()):
+        raise ValueError(f"an event endpoint looks like tcp://127.0.0.1:5557, not {endpoint!r}")
+    return host, int(port)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    kind: Literal["vllm", "sglang"] = "vllm"
+    role: Literal["worker", "prefill", "decode"] = "worker"
+    model: str = "sim"
+    adapters: tuple[str, ...] = ()
+    host: str = "127.0.0.1"
+    port: int = 0
+    ranks: int = 1
+    block_size: int = 16
+    num_blocks: int = 4096
+    max_model_len: int = 32768
+    max_running: int = 256
+    time_scale: float = 1.0
+    block_inactive: bool = False
+    events: Literal["bind", "connect", "off"] = "bind"
+    events_endpoint: str | None = None
+    replay: bool = True
+    replay_buffer: int = 10000
+    topic: str = "kv"
+    event_form: Literal["map", "array"] = "map"
+    hash_form: Literal["unsigned", "signed", "bytes"] | None = None
+    seed: int = 0
+    usage_gauge: bool = True
+    start_time: bool = True
+    discovery: bool = True
+    api_key: str | None = None
+    tokenizer_dir: Path | None = None
+    keep_alive: float = 5.0
+    kv_lease: float = 30.0
+    keep_requests: int = 1000
+
+    def __post_init__(self) -> None:
+        self._check_choices()
+        self._check_numbers()
+        self._check_model()
+        self._check_addresses()
+
+    @property
+    def usable_blocks(self) -> int:
+        # vLLM reports its null block as capacity but never hands it out.
+        return self.num_blocks - 1 if self.kind == "vllm" else self.num_blocks
+
+    @property
+    def longest_sequence(self) -> int:
+        return min(self.max_model_len, self.usable_blocks * self.block_size)
+
+    @property
+    def bracketed_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
+    def tokenizer_path(self) -> str:
+        return str(self.tokenizer_dir or self.model)
+
+    def _check_choices(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                listed = ", ".join(map(str, choices))
+                raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
+        if self.kind == "sglang" and self.role != "worker":
+            raise ValueError(f"role {self.role!r} needs kind 'vllm': SGLang's hand-off is not simulated")
+
+    def _check_numbers(self) -> None:
+        for name, minimum in _MINIMUMS.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < minimum:
+                raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+        if self.kind == "vllm" and self.block_size == 1:
+            raise ValueError("block_size 1 needs kind 'sglang'")
+        if not 0 <= self.time_scale < math.inf:
+            raise ValueError(f"time_scale must be finite and at least 0, not {self.time_scale!r}")
+        for name in ("keep_alive", "kv_lease"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be a positive number of seconds, not {getattr(self, name)!r}")
+
+    def _check_model(self) -> None:
+        names = (self.model, *self.adapters)
+        if isinstance(self.adapters, str) or not all(names) or len(set(names)) < len(names):
+            raise ValueError("model and adapters must be distinct, non-empty names")
+
+    def _check_addresses(self) -> None:
+        if not is_loopback(self.host):
+            raise ValueError(f"host must be a loopback address, not {self.host!r}")
+        if self.port > _HIGHEST_PORT:
+            raise ValueError(f"port must be at most {_HIGHEST_PORT}, not {self.port}")
+        if (self.events == "connect") != (self.events_endpoint is not None):
+            raise ValueError("events='connect' and events_endpoint must be given together")
+        if self.events_endpoint is not None:
+            host, port = split_endpoint(self.events_endpoint)
+            if not is_loopback(host) or not 0 < port <= _HIGHEST_PORT + 1 - self.ranks:
+                raise ValueError("events_endpoint must name a loopback host and leave a port for each rank")

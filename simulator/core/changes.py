@@ -1,0 +1,36 @@
+"""What a pool reports about its cache, before any wire format is chosen."""
+
+from dataclasses import dataclass
+
+from simulator.core.prompt import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    digests: list[bytes]
+    parent: bytes | None
+    tokens: list[int]
+    start: int
+    prompt: Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Removed:
+    digests: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Inactive:
+    digests: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    pass
+
+
+Change = Stored | Removed | Inactive | Cleared
+
+
+def short_hash(digest: bytes) -> int:
+    return int.from_bytes(digest[-8:], "big")

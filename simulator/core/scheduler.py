@@ -1,0 +1,197 @@
+"""Continuous batching for one rank. The caller plans a step, lets its time pass, then completes it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from simulator.config import EngineConfig
+from simulator.core.changes import Cleared
+from simulator.core.pool import BlockPool
+from simulator.core.radix import RadixPool
+from simulator.core.sequence import Sequence
+from simulator.core.timing import step_seconds
+
+PREFILL_CHUNK = 8192
+PREFILL_CHUNK_BESIDE_DECODING = 2048
+MAX_WAITING = 16384
+
+Sampler = Callable[[Sequence], int]
+
+
+@dataclass(slots=True)
+class Step:
+    """Tokens to compute for each sequence, and sequences that now have room for their remote KV."""
+
+    work: list[tuple[Sequence, int]] = field(default_factory=list)
+    fetches: list[Sequence] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Totals:
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    queried_tokens: int = 0
+    hit_tokens: int = 0
+    received_tokens: int = 0
+    received_blocks: int = 0
+    transfers: int = 0
+    preemptions: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hit_tokens / max(1, self.queried_tokens)
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, sampler: Sampler, random: Random) -> None:
+        self._config = config
+        self._sampler = sampler
+        self._random = random
+        self._is_vllm = config.kind == "vllm"
+        self.pool = BlockPool(config) if self._is_vllm else RadixPool(config)
+        self.totals = Totals()
+        self.queue: deque[Sequence] = deque()
+        # Dicts serve as sets that keep arrival order. A fetch's value says whether its KV has landed.
+        self._running: dict[Sequence, None] = {}
+        self._fetching: dict[Sequence, bool] = {}
+        self._owes_clear = False
+        if not self._is_vllm:
+            self.pool.changes.append(Cleared())
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue) + len(self._fetching)
+
+    def has_room_for(self, sequences: int) -> bool:
+        return self.waiting + sequences <= MAX_WAITING
+
+    def add(self, sequence: Sequence) -> None:
+        self.queue.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Abort a sequence, or free the blocks that a finished one kept. Safe to repeat."""
+        if sequence in self._running:
+            self._retire(sequence)
+        elif not sequence.blocks and sequence in self.queue:
+            self.queue.remove(sequence)
+        self._fetching.pop(sequence, None)
+        self.pool.release(sequence)
+
+    def receive(self, sequence: Sequence, *, intact: bool) -> None:
+        """Note that the KV of one of a step's fetches has landed."""
+        if sequence not in self._fetching:
+            return
+        self._fetching[sequence] = True
+        sequence.corrupt |= not intact
+        self.totals.transfers += 1
+        self.totals.received_tokens += sequence.uncomputed
+        self.totals.received_blocks += len(sequence.blocks) - sequence.stored_blocks
+
+    def reset_cache(self) -> bool:
+        if self.pool.active_blocks or (self.queue and not self._is_vllm):
+            return False
+        self.pool.clear()
+        if self._is_vllm:
+            # vLLM publishes only from a step, so an idle engine keeps this to itself.
+            self._owes_clear = True
+        else:
+            self.pool.changes.append(Cleared())
+        return True
+
+    def plan(self) -> Step:
+        """Allocate for the next step. One with no work means that nothing can run until something changes."""
+        if self._owes_clear and self.queue:
+            self._owes_clear = False
+            self.pool.changes.append(Cleared())
+        step = Step()
+        self._start_fetched()
+        self._make_room_to_decode()
+        decodes = [sequence for sequence in self._running if sequence.decoding]
+        prefills = [sequence for sequence in self._running if not sequence.decoding]
+        for sequence in decodes:
+            self._schedule(step, sequence, 1)
+        budget = PREFILL_CHUNK_BESIDE_DECODING if decodes else PREFILL_CHUNK
+        for sequence in prefills:
+            budget -= self._schedule(step, sequence, budget)
+        self._admit(step, budget)
+        if step.work:
+            step.seconds = step_seconds(step.work, self._random)
+        return step
+
+    def complete(self, step: Step) -> list[Sequence]:
+        """Apply a planned step, and return the sequences that gained a token."""
+        advanced = []
+        for sequence, tokens in step.work:
+            if sequence not in self._running:
+                continue
+            sequence.computed += tokens
+            if not self._is_vllm and not sequence.generated:
+                self.pool.store(sequence, sequence.computed)
+            if not sequence.uncomputed:
+                self._sample(sequence)
+                advanced.append(sequence)
+        return advanced
+
+    def _start_fetched(self) -> None:
+        for sequence in [sequence for sequence, landed in self._fetching.items() if landed]:
+            del self._fetching[sequence]
+            self.pool.store(sequence, len(sequence.tokens))
+            sequence.computed = len(sequence.tokens) - 1
+            sequence.awaits_remote_kv = False
+            self._running[sequence] = None
+
+    def _make_room_to_decode(self) -> None:
+        for sequence in list(self._running):
+            while sequence in self._running and not self.pool.grow(sequence):
+                self._preempt(next(reversed(self._running)))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.queue.appendleft(sequence)
+        self.totals.preemptions += 1
+
+    def _admit(self, step: Step, budget: int) -> None:
+        while self.queue and budget and self.running + len(self._fetching) < self._config.max_running:
+            if not self.pool.admit(self.queue[0]):
+                return
+            sequence = self.queue.popleft()
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+                self.totals.queried_tokens += len(sequence.tokens) if sequence.reads_cache else 0
+                self.totals.hit_tokens += sequence.computed
+            if sequence.awaits_remote_kv:
+                self._fetching[sequence] = False
+                step.fetches.append(sequence)
+            else:
+                self._running[sequence] = None
+                budget -= self._schedule(step, sequence, budget)
+
+    def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
+        tokens = min(sequence.uncomputed, budget)
+        if tokens:
+            step.work.append((sequence, tokens))
+            if self._is_vllm:
+                # vLLM caches before it computes, so a later sequence of the same step already hits.
+                self.pool.store(sequence, sequence.computed + tokens)
+        return tokens
+
+    def _sample(self, sequence: Sequence) -> None:
+        if not sequence.generated:
+            self.totals.prompt_tokens += len(sequence.tokens)
+        sequence.append(self._sampler(sequence))
+        self.totals.generated_tokens += 1
+        if sequence.finished:
+            self._retire(sequence)
+            if not sequence.keeps_blocks:
+                self.pool.release(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        # SGLang caches generated tokens only now.
+        self.pool.store(sequence, sequence.computed)

@@ -1,0 +1,63 @@
+"""One sample of one prompt on its way through a rank, and the blocks that it holds."""
+
+import zlib
+from array import array
+from dataclasses import dataclass, field
+
+from simulator.core.prompt import Prompt
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    id: int
+    references: int = 0
+    digest: bytes | None = None
+    corrupt: bool = False
+    # Only SGLang's tree uses these two.
+    parent: "Block | None" = None
+    ends_node: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    prompt: Prompt
+    max_tokens: int
+    sample: int = 0
+    reads_cache: bool = True
+    announces_hits: bool = False
+    awaits_remote_kv: bool = False
+    keeps_blocks: bool = False
+
+    tokens: list[int] = field(init=False)
+    # A running checksum of `tokens`, so that sampling does not have to read them all.
+    checksum: int = field(init=False)
+    digests: list[bytes] = field(init=False, default_factory=list)
+    blocks: list[Block] = field(init=False, default_factory=list)
+    stored_blocks: int = field(init=False, default=0)
+    computed: int = field(init=False, default=0)
+    cached_tokens: int | None = field(init=False, default=None)
+    corrupt: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.prompt.tokens)
+        self.checksum = zlib.crc32(array("I", self.tokens))
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.generated >= self.max_tokens
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.uncomputed == 1
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.checksum = zlib.crc32(array("I", [token]), self.checksum)

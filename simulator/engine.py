@@ -1,0 +1,146 @@
+"""A simulated engine: its ranks and sockets, started and killed as one."""
+
+import asyncio
+from collections import deque
+from contextlib import AsyncExitStack
+from typing import Self
+
+import zmq
+
+from simulator.api.routes import Routes
+from simulator.api.server import HttpServer
+from simulator.config import EngineConfig
+from simulator.core.scheduler import Sampler
+from simulator.faults import Faults
+from simulator.nixl import Connector
+from simulator.process import Journal, Process, ReceivedRequest
+from simulator.publisher import Publisher, bind_each, connect_each
+from simulator.rank import Rank
+from simulator.sampler import sample_word
+
+
+class Engine:
+    def __init__(self, config: EngineConfig, sampler: Sampler = sample_word) -> None:
+        self.config = config
+        self.ranks = [Rank(config, index, sampler) for index in range(config.ranks)]
+        self._faults = Faults()
+        self._journal = Journal(deque(maxlen=config.keep_requests))
+        self._port = config.port
+        self._side_channel_port = 0
+        self._life: AsyncExitStack | None = None
+        self._changing_life = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    @property
+    def url(self) -> str:
+        if not self._port:
+            raise RuntimeError("the engine has no port until it has been started")
+        return f"http://{self.config.bracketed_host}:{self._port}"
+
+    @property
+    def faults(self) -> Faults:
+        return self._faults
+
+    @property
+    def requests(self) -> deque[ReceivedRequest]:
+        return self._journal.requests
+
+    @property
+    def tokenize_calls(self) -> int:
+        return self._journal.tokenize_calls
+
+    @property
+    def transferred_blocks(self) -> int:
+        """Blocks fetched from prefill engines in this life, partly filled ones included."""
+        return sum(rank.scheduler.totals.received_blocks for rank in self.ranks)
+
+    async def start(self) -> None:
+        """Begin a life with an empty cache, on the ports of the last one if there was one."""
+        async with self._changing_life, AsyncExitStack() as life:
+            if self._life is None:
+                await self._open(life)
+                self._life = life.pop_all()
+
+    async def stop(self) -> None:
+        """End as a killed process does: connections drop, and nothing more is published."""
+        async with self._changing_life:
+            life, self._life = self._life, None
+            if life:
+                await life.aclose()
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    def reset_cache(self) -> bool:
+        """Clear the cache of each rank that holds no blocks, and say whether all were cleared."""
+        outcomes = [rank.reset_cache() for rank in self.ranks]
+        return all(outcomes)
+
+    def pause(self) -> None:
+        for rank in self.ranks:
+            rank.pause()
+
+    def resume(self) -> None:
+        for rank in self.ranks:
+            rank.resume()
+
+    async def _open(self, life: AsyncExitStack) -> None:
+        config = self.config
+        publishers = self._open_publishers(life) if config.events != "off" else []
+        connector = Connector(config)
+        routes = Routes(Process(config, self._faults, self._journal, self.ranks, connector, self.reset_cache))
+        server = HttpServer(routes.handle, config.keep_alive)
+        life.push_async_callback(self._kill, server, connector)
+        for rank in self.ranks:
+            rank.start(publishers[rank.index] if publishers else None)
+        if config.role != "worker":
+            await connector.start(self._side_channel_port)
+            self._side_channel_port = connector.port
+        self._port = await server.start(config.host, self._port)
+
+    async def _kill(self, server: HttpServer, connector: Connector) -> None:
+        # Everything falls silent before anything is awaited, so that no clean-up is seen from outside.
+        for rank in self.ranks:
+            rank.halt()
+        connector.halt()
+        server.halt()
+        await server.halted()
+        await connector.halted()
+        for rank in self.ranks:
+            await rank.halted()
+
+    def _open_publishers(self, life: AsyncExitStack) -> list[Publisher]:
+        # Ending a context of our own is the only way to know that its ports are free again.
+        context = zmq.Context()
+        life.callback(context.term)
+        publishers = []
+        for rank in self.ranks:
+            publishers.append(Publisher(context, self.config, self._faults, rank.index))
+            life.push_async_callback(publishers[-1].close)
+        self._attach_live(publishers)
+        if self.config.replay:
+            self._attach_replay(publishers)
+        return publishers
+
+    def _attach_live(self, publishers: list[Publisher]) -> None:
+        sockets = [publisher.live for publisher in publishers]
+        if self.config.events_endpoint:
+            endpoints = connect_each(sockets, self.config.events_endpoint)
+        else:
+            earlier = [rank.events_endpoint for rank in self.ranks if rank.events_endpoint]
+            endpoints = bind_each(sockets, self.config, earlier)
+        for rank, endpoint in zip(self.ranks, endpoints, strict=True):
+            rank.events_endpoint = endpoint
+
+    def _attach_replay(self, publishers: list[Publisher]) -> None:
+        earlier = [rank.replay_endpoint for rank in self.ranks if rank.replay_endpoint]
+        endpoints = bind_each([publisher.replay for publisher in publishers], self.config, earlier)
+        for rank, endpoint in zip(self.ranks, endpoints, strict=True):
+            rank.replay_endpoint = endpoint

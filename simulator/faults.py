@@ -1,0 +1,20 @@
+"""Misbehaviour that can be switched on while an engine runs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Faults:
+    """Counts run down as they are used, across all ranks. The rest hold until they are changed."""
+
+    drop_batches: int = 0
+    corrupt_batches: int = 0
+    mute_events: bool = False
+    replay_silent: bool = False
+    fail_status: int | None = None
+    hang: bool = False
+    break_after_chunks: int | None = None
+    reset_reused_connections: int = 0
+    no_handoff_params: bool = False
+    tokenize_status: int | None = None
+    unhealthy: bool = False

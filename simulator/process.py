@@ -1,0 +1,49 @@
+"""What the HTTP handlers of one engine life share."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from simulator.config import EngineConfig
+from simulator.core.sequence import Sequence
+from simulator.faults import Faults
+from simulator.nixl import Connector
+from simulator.rank import Rank
+
+
+@dataclass(slots=True, eq=False)
+class ReceivedRequest:
+    path: str
+    headers: dict[str, str]
+    body: bytes = field(repr=False)
+    client_port: int
+    json: Any = field(default=None, repr=False)
+    rank: int | None = None
+    outcome: Literal["finished", "aborted", "rejected"] | None = None
+    sequences: list[Sequence] = field(default_factory=list, repr=False)
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """This engine's own hit, for the last choice if there are several. None until scheduled."""
+        return self.sequences[-1].cached_tokens if self.sequences else None
+
+
+@dataclass(slots=True)
+class Journal:
+    """What an engine was asked. It outlives restarts, because it belongs to the observer."""
+
+    requests: deque[ReceivedRequest]
+    tokenize_calls: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    config: EngineConfig
+    faults: Faults
+    journal: Journal
+    ranks: list[Rank]
+    connector: Connector
+    reset_cache: Callable[[], bool]
+    started_at: float = field(default_factory=time.time)

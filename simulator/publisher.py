@@ -1,0 +1,127 @@
+"""One rank's event stream and replay socket."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+import zmq.asyncio
+
+from simulator.config import EngineConfig, split_endpoint
+from simulator.core.changes import Change
+from simulator.faults import Faults
+from simulator.wire import encode_batch
+
+HIGH_WATER_MARK = 100_000
+_END_OF_REPLAY = b"\xff" * 8
+_GARBAGE = b"\xc1 is the one byte that msgpack never uses"
+_BIND_ATTEMPTS = 50
+
+
+class Publisher:
+    def __init__(self, context: "zmq.Context[Any]", config: EngineConfig, faults: Faults, rank: int) -> None:
+        self._config = config
+        self._faults = faults
+        self._rank = rank
+        self._topic = config.topic.encode()
+        self._next_number = 0
+        self._subscribers = 0
+        self._history: deque[tuple[int, bytes]] = deque(maxlen=config.replay_buffer)
+        # XPUB is PUB on the wire, and also tells us who has joined.
+        self.live: zmq.Socket[bytes] = zmq.Socket(context, zmq.XPUB)
+        self.live.setsockopt(zmq.XPUB_VERBOSER, 1)
+        self.live.setsockopt(zmq.IMMEDIATE, 1)
+        self.replay = zmq.asyncio.Socket(context, zmq.ROUTER)
+        for socket in (self.live, self.replay):
+            socket.setsockopt(zmq.LINGER, 0)
+            socket.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
+            socket.setsockopt(zmq.IPV6, ":" in config.host or "[" in (config.events_endpoint or ""))
+        self._replaying = asyncio.create_task(self._serve_replays())
+
+    async def close(self) -> None:
+        self._replaying.cancel()
+        await asyncio.wait([self._replaying])
+        self.live.close()
+        self.replay.close()
+
+    def count_subscribers(self) -> int:
+        while self.live.getsockopt(zmq.EVENTS) == zmq.POLLIN | zmq.POLLOUT:
+            message = self.live.recv()
+            if message[:1] in (b"\0", b"\1") and self._topic.startswith(message[1:]):
+                self._subscribers += 1 if message[0] else -1
+        return self._subscribers
+
+    def publish(self, changes: list[Change]) -> None:
+        faults = self._faults
+        if faults.mute_events:
+            return
+        payload = encode_batch(changes, self._config, self._rank, time.time())
+        if faults.corrupt_batches > 0:
+            faults.corrupt_batches -= 1
+            payload = _GARBAGE
+        number = self._next_number
+        self._next_number += 1
+        self._history.append((number, payload))
+        # Reading the joins also keeps them from piling up in the socket.
+        self.count_subscribers()
+        if faults.drop_batches > 0:
+            faults.drop_batches -= 1
+        else:
+            self.live.send_multipart([self._topic, number.to_bytes(8, "big"), payload])
+
+    async def _serve_replays(self) -> None:
+        while True:
+            frames = await self.replay.recv_multipart()
+            if len(frames) != 3 or self._faults.replay_silent:
+                continue
+            client, start = frames[0], int.from_bytes(frames[2], "big")
+            for number, payload in [batch for batch in self._history if batch[0] >= start]:
+                await self.replay.send_multipart(
+                    [client, b"", self._topic, number.to_bytes(8, "big"), payload]
+                )
+            await self.replay.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
+
+
+def connect_each(sockets: Sequence["zmq.Socket[Any]"], first_endpoint: str) -> list[str]:
+    host, port = split_endpoint(first_endpoint)
+    endpoints = [f"tcp://{host}:{port + rank}" for rank in range(len(sockets))]
+    for socket, endpoint in zip(sockets, endpoints, strict=True):
+        socket.connect(endpoint)
+    return endpoints
+
+
+def bind_each(sockets: Sequence["zmq.Socket[Any]"], config: EngineConfig, earlier: list[str]) -> list[str]:
+    """Bind one socket per rank: where an earlier life did, or else on free ports."""
+    if earlier:
+        return [_bind(socket, endpoint) for socket, endpoint in zip(sockets, earlier, strict=True)]
+    host = "127.0.0.1" if config.host == "localhost" else config.bracketed_host
+    if config.kind == "vllm":
+        return [_bind(socket, f"tcp://{host}:*") for socket in sockets]
+    # SGLang announces only the first port, so the others must follow it.
+    for _ in range(_BIND_ATTEMPTS):
+        if endpoints := _bind_consecutively(sockets, host):
+            return endpoints
+    raise OSError(f"found no {len(sockets)} consecutive free ports on {host}")
+
+
+def _bind_consecutively(sockets: Sequence["zmq.Socket[Any]"], host: str) -> list[str]:
+    endpoints = [_bind(sockets[0], f"tcp://{host}:*")]
+    _, port = split_endpoint(endpoints[0])
+    try:
+        for rank, socket in enumerate(sockets[1:], start=1):
+            endpoints.append(_bind(socket, f"tcp://{host}:{port + rank}"))
+    except OSError:
+        for socket, endpoint in zip(sockets, endpoints, strict=False):
+            socket.unbind(endpoint)
+        return []
+    return endpoints
+
+
+def _bind(socket: "zmq.Socket[Any]", endpoint: str) -> str:
+    try:
+        socket.bind(endpoint)
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, f"cannot bind {endpoint}: {error.strerror}") from error
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)

@@ -1,0 +1,140 @@
+"""One data-parallel rank: a scheduler run against the event loop's clock."""
+
+import asyncio
+from random import Random
+
+from simulator.config import EngineConfig
+from simulator.core.scheduler import Sampler, Scheduler
+from simulator.core.sequence import Sequence
+from simulator.publisher import Publisher
+
+# Timers fire late. Later steps make up for this much, so that short steps keep their average pace.
+_CATCH_UP_SECONDS = 0.005
+
+
+class Rank:
+    def __init__(self, config: EngineConfig, index: int, sampler: Sampler) -> None:
+        self.index = index
+        self.events_endpoint: str | None = None
+        self.replay_endpoint: str | None = None
+        self._config = config
+        self._sampler = sampler
+        self._publisher: Publisher | None = None
+        self._stepping: asyncio.Task[None] | None = None
+        self._begin_life()
+
+    @property
+    def active_blocks(self) -> int:
+        return self.scheduler.pool.active_blocks
+
+    @property
+    def cached_hashes(self) -> set[int]:
+        return self.scheduler.pool.cached_hashes
+
+    @property
+    def usage(self) -> float:
+        return self.active_blocks / self.scheduler.pool.capacity
+
+    @property
+    def running(self) -> int:
+        return self.scheduler.running
+
+    @property
+    def waiting(self) -> int:
+        return self.scheduler.waiting
+
+    @property
+    def subscribers(self) -> int:
+        return self._publisher.count_subscribers() if self._publisher else 0
+
+    @property
+    def subscribed(self) -> bool:
+        return self.subscribers > 0
+
+    def start(self, publisher: Publisher | None) -> None:
+        self._begin_life()
+        self._publisher = publisher
+        self._flush()
+        self._stepping = asyncio.create_task(self._step_forever())
+
+    def halt(self) -> None:
+        """Stop stepping and publishing at once, as a killed process does."""
+        self._publisher = None
+        if self._stepping:
+            self._stepping.cancel()
+
+    async def halted(self) -> None:
+        if self._stepping:
+            await asyncio.wait([self._stepping])
+            self._stepping = None
+        self._begin_life()
+
+    def pause(self) -> None:
+        self._unpaused.clear()
+        self._flush()
+
+    def resume(self) -> None:
+        self._unpaused.set()
+
+    def submit(self, sequence: Sequence, progress: asyncio.Event) -> None:
+        """Queue a sequence. `progress` is set when it gains a token or has room for its remote KV."""
+        self._watchers[sequence] = progress
+        self.scheduler.add(sequence)
+        self._changed.set()
+
+    def receive(self, sequence: Sequence, *, intact: bool) -> None:
+        self.scheduler.receive(sequence, intact=intact)
+        self._changed.set()
+
+    def remove(self, sequence: Sequence) -> None:
+        self._watchers.pop(sequence, None)
+        self.scheduler.remove(sequence)
+        # Otherwise the stepping task publishes, and not before a step under way has had its time.
+        if not self._unpaused.is_set():
+            self._flush()
+        self._changed.set()
+
+    def reset_cache(self) -> bool:
+        succeeded = self.scheduler.reset_cache()
+        self._flush()
+        return succeeded
+
+    def _begin_life(self) -> None:
+        self.scheduler = Scheduler(self._config, self._sampler, Random(f"{self._config.seed}/{self.index}"))
+        self._watchers: dict[Sequence, asyncio.Event] = {}
+        self._changed = asyncio.Event()
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+
+    async def _step_forever(self) -> None:
+        clock = asyncio.get_running_loop().time
+        due = clock()
+        while True:
+            await self._wait_out_pause()
+            step = self.scheduler.plan()
+            self._notify(step.fetches)
+            if step.work:
+                due = max(due, clock() - _CATCH_UP_SECONDS) + step.seconds * self._config.time_scale
+                await asyncio.sleep(max(0.0, due - clock()) if self._config.time_scale else 0)
+                await self._wait_out_pause()
+                self._notify(self.scheduler.complete(step))
+                self._flush()
+            else:
+                self._flush()
+                self._changed.clear()
+                await self._changed.wait()
+                due = clock()
+
+    async def _wait_out_pause(self) -> None:
+        # A resume that is followed at once by a pause still wakes the waiter.
+        while not self._unpaused.is_set():
+            await self._unpaused.wait()
+
+    def _notify(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._watchers[sequence].set()
+
+    def _flush(self) -> None:
+        changes = self.scheduler.pool.take_changes()
+        if changes and self._publisher:
+            self._publisher.publish(changes)
