@@ -1,0 +1,46 @@
+"""Asks an engine for the batches that it still has in its replay buffer."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+import zmq
+
+from events.sockets import Context, Inbox
+
+_END_MARKER = b"\xff" * 8
+
+
+class ReplayError(Exception):
+    """The replay socket could not be reached, fell silent or sent something else."""
+
+
+async def replay(
+    context: Context, endpoint: str, start: int, patience_s: float
+) -> AsyncGenerator[tuple[int, bytes]]:
+    """Yield (sequence number, payload) from `start` on. The first may be later than asked for."""
+    wake = asyncio.Event()
+    # A socket per request, so that the late tail of one replay cannot be taken for the next.
+    inbox = Inbox(context, zmq.DEALER, wake)
+    try:
+        # The engine drops what a slow reader does not take. Its own buffer bounds the reply.
+        inbox.socket.set(zmq.RCVHWM, 0)
+        inbox.connect(endpoint)
+        inbox.socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
+        while True:
+            wake.clear()
+            frames = inbox.take()
+            if frames is None:
+                await asyncio.wait_for(wake.wait(), patience_s)
+            elif len(frames) < 2 or len(frames[-2]) != 8:
+                raise ReplayError("the reply is not an event batch")
+            elif frames[-2] == _END_MARKER:
+                return
+            else:
+                # Only newer releases put the topic in front, so count from the end.
+                yield int.from_bytes(frames[-2]), frames[-1]
+    except TimeoutError:
+        raise ReplayError(f"no answer within {patience_s:g} s") from None
+    except zmq.ZMQError as error:
+        raise ReplayError(str(error)) from error
+    finally:
+        inbox.close()

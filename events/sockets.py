@@ -1,0 +1,125 @@
+"""ZMQ sockets under asyncio, without a future per message."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from urllib.parse import urlsplit
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+_MAX_SOCKETS = 16_384
+_QUEUED_BATCHES = 10_000
+_POLLIN = int(zmq.POLLIN)
+_HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+
+Context = zmq.Context[zmq.Socket[bytes]]
+
+
+class Attach(Enum):
+    CONNECT = auto()
+    BIND = auto()
+    EITHER = auto()
+    """vLLM reports a bound address and one that it dials alike. If we can bind it, the engine has not."""
+
+
+@dataclass(frozen=True)
+class EventSource:
+    endpoint: str
+    replay: str | None = None
+    attach: Attach = Attach.CONNECT
+
+
+def new_context() -> Context:
+    context: Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    context.setsockopt(zmq.LINGER, 0)
+    return context
+
+
+class Inbox:
+    """Owns one socket, and sets `wake` whenever a message may be waiting on it."""
+
+    def __init__(self, context: Context, kind: int, wake: asyncio.Event) -> None:
+        self.socket = context.socket(kind)
+        self._wake = wake
+        self._fd = self.socket.fileno()
+        asyncio.get_running_loop().add_reader(self._fd, self._signalled)
+
+    def _signalled(self) -> None:
+        if self._readable():
+            self._wake.set()
+
+    def _readable(self) -> bool:
+        # Reading EVENTS also re-arms the descriptor; without it the loop would spin.
+        return bool(int(self.socket.get(zmq.EVENTS)) & _POLLIN)
+
+    def take(self) -> list[bytes] | None:
+        return self.socket.recv_multipart(zmq.NOBLOCK) if self._readable() else None
+
+    def connect(self, endpoint: str) -> None:
+        self.socket.set(zmq.IPV6, "[" in endpoint)
+        self.socket.connect(endpoint)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._fd)
+        self.socket.close()
+
+
+class LiveFeed:
+    """The SUB socket of one rank, and the state of its link."""
+
+    def __init__(self, context: Context, wake: asyncio.Event) -> None:
+        self._batches = Inbox(context, zmq.SUB, wake)
+        self._monitor = Inbox(context, zmq.PAIR, wake)
+        self._handshake_failed = False
+        self.take = self._batches.take
+        self.bound = False
+
+        sub = self._batches.socket
+        sub.set(zmq.RCVHWM, _QUEUED_BATCHES)
+        # Engines send nothing while idle, so only the transport can tell a dead link.
+        sub.set(zmq.HEARTBEAT_IVL, 2_000)
+        sub.set(zmq.HEARTBEAT_TIMEOUT, 6_000)
+        sub.subscribe(b"")  # Every topic: a wrong one would silently give no events.
+        address = f"inproc://link-{id(self)}-{sub.underlying}"
+        sub.monitor(address, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
+        self._monitor.socket.connect(address)
+
+    async def attach(self, source: EventSource) -> None:
+        """Raises ZMQError or OSError if the address cannot be used."""
+        if source.attach is Attach.BIND:
+            await self._bind(source.endpoint)
+        elif source.attach is Attach.EITHER:
+            with suppress(zmq.ZMQError, OSError):
+                await self._bind(source.endpoint)
+        if not self.bound:
+            self._batches.connect(source.endpoint)
+
+    async def _bind(self, endpoint: str) -> None:
+        address = urlsplit(endpoint)
+        if address.scheme == "tcp" and address.hostname != "*" and "[" not in endpoint:
+            # ZMQ binds addresses and interface names, but not host names.
+            lookup = asyncio.get_running_loop().getaddrinfo(address.hostname, None, family=socket.AF_INET)
+            endpoint = f"tcp://{(await asyncio.wait_for(lookup, 5))[0][4][0]}:{address.port}"
+        self._batches.socket.set(zmq.IPV6, "[" in endpoint)
+        self._batches.socket.bind(endpoint)
+        self.bound = True
+
+    def link_change(self) -> bool | None:
+        """True when a publisher has joined, False when it has gone, None when nothing has changed."""
+        while (frames := self._monitor.take()) is not None:
+            event = parse_monitor_message(frames)["event"]
+            was_stray, self._handshake_failed = self._handshake_failed, bool(event & _HANDSHAKE_FAILED)
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return True
+            if event == zmq.EVENT_DISCONNECTED and not was_stray:
+                return False
+        return None
+
+    def close(self) -> None:
+        self._batches.socket.disable_monitor()
+        self._monitor.close()
+        self._batches.close()

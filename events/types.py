@@ -1,0 +1,55 @@
+"""Engine events in one form, whichever release sent them."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+TOKEN_BYTES = 4
+"""Token ids travel as packed little-endian 32-bit integers, which slice and hash without a Python loop."""
+
+
+class EngineKind(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+class Tier(StrEnum):
+    """Where a block is kept, fastest first."""
+
+    DEVICE = "device"
+    HOST = "host"
+    STORAGE = "storage"
+
+
+class BlockStored(Struct, gc=False):
+    hashes: list[int]
+    parent: int | None
+    tokens: bytes
+    """Empty in offload events, where a missing parent does not mean a root."""
+    block_size: int
+    tier: Tier = Tier.DEVICE
+    adapter: str | None = None
+    salt: str | None = None
+    media: list[bytes] | None = None
+    """Per block, the identity of its images or embeddings; empty for plain text."""
+    group: int | None = None
+
+
+class BlockRemoved(Struct, gc=False):
+    hashes: list[int]
+    tier: Tier = Tier.DEVICE
+    group: int | None = None
+
+
+class BlockInactive(Struct, gc=False):
+    """No running request holds these device blocks any more. They stay cached."""
+
+    hashes: list[int]
+    group: int | None = None
+
+
+class AllBlocksCleared(Struct, gc=False):
+    pass
+
+
+Event = BlockStored | BlockRemoved | BlockInactive | AllBlocksCleared

@@ -1,0 +1,131 @@
+"""Credit for prompts that we have sent to a rank, and that its events have not announced."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from events.types import TOKEN_BYTES, BlockStored, Tier
+from state.keys import Prompt, chain, stride_of
+from state.prefixes import PrefixCounts, known_depth
+from state.tree import PrefixTree
+
+CONFIRM_WITHIN_S = 2.0
+"""How long a guess outlives the end of its prefill."""
+_LONGEST_GUESS_S = 60.0
+_MAX_GUESSES = 4096
+_PROMPTS_SEARCHED = 64
+_PLACES_TRIED = 8
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    prompt: Prompt
+    keys: list[int]
+    expires_at: float
+    prefilled: bool = False
+
+
+class Guesses:
+    """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
+
+    def __init__(self) -> None:
+        self._open: dict[Guess, None] = {}
+        self._by_last_key: dict[int, list[Guess]] = {}
+        self._keys = PrefixCounts()
+
+    def depth(self, keys: list[int], limit: int) -> int:
+        return known_depth(keys, self._keys, limit)
+
+    def add(self, prompt: Prompt, keys: list[int], now: float) -> Guess:
+        if len(self._open) >= _MAX_GUESSES:
+            self.withdraw(next(iter(self._open)))
+        guess = Guess(prompt, keys, now + _LONGEST_GUESS_S)
+        self._open[guess] = None
+        self._by_last_key.setdefault(keys[-1], []).append(guess)
+        self._keys.update(keys)
+        return guess
+
+    def withdraw(self, guess: Guess) -> None:
+        if guess not in self._open:
+            return
+        del self._open[guess]
+        self._keys.discard(guess.keys)
+        alike = self._by_last_key[guess.keys[-1]]
+        alike.remove(guess)
+        if not alike:
+            del self._by_last_key[guess.keys[-1]]
+
+    def confirm(self, stored: Sequence[int | None]) -> bool:
+        """Close the guesses that these keys complete. True if there was one."""
+        completed = self._by_last_key.keys() & stored if self._open else ()
+        for key in completed:
+            for guess in list(self._by_last_key[key]):
+                self.withdraw(guess)
+        return bool(completed)
+
+    def expire(self, now: float) -> list[Guess]:
+        expired = [guess for guess in self._open if guess.expires_at <= now]
+        for guess in expired:
+            self.withdraw(guess)
+        return expired
+
+    def withdraw_prefilled(self) -> None:
+        for guess in [guess for guess in self._open if guess.prefilled]:
+            self.withdraw(guess)
+
+    def find_ancestors(self, event: BlockStored, tree: PrefixTree) -> list[int] | None:
+        """Place an orphan within a prompt that we sent. Two different places mean no answer."""
+        if event.tier is not Tier.DEVICE or event.media:
+            return None
+        found: dict[int, list[int]] = {}
+        for guess in islice(reversed(self._open), _PROMPTS_SEARCHED):
+            prompt = guess.prompt
+            if prompt.adapter != event.adapter or event.salt not in (None, prompt.salt):
+                continue
+            for offset in _places(prompt.tokens, event):
+                if event.block_size == 1:
+                    ancestors = chain(prompt.root, prompt.tokens[:offset], 1)
+                else:
+                    ancestors = prompt.keys(event.block_size)[: offset // TOKEN_BYTES // event.block_size]
+                # The hash of an announced parent would have been recognised.
+                if not tree.is_announced(ancestors[-1]):
+                    found[ancestors[-1]] = ancestors
+                if len(found) > 1:
+                    return None
+        return next(iter(found.values()), None)
+
+
+def _places(tokens: bytes, event: BlockStored) -> list[int]:
+    """Byte offsets past the first block from which the prompt and the event agree until either ends."""
+    width = event.block_size * TOKEN_BYTES
+    opening = event.tokens[: stride_of(event.block_size) * TOKEN_BYTES]
+    if len(opening) < stride_of(event.block_size) * TOKEN_BYTES:
+        return []
+    places: list[int] = []
+    offset = tokens.find(opening, width)
+    for _ in range(_PLACES_TRIED):
+        if offset < 0:
+            return places
+        if offset % width == 0 and event.tokens.startswith(tokens[offset : offset + len(event.tokens)]):
+            places.append(offset)
+        offset = tokens.find(opening, offset - offset % width + width)
+    return []  # So repetitive a prompt proves nothing.
+
+
+class SentRecord:
+    """Stands in for the cache of a rank that publishes no events: what it served, least recent first."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def depth(self, keys: list[int], limit: int) -> int:
+        return known_depth(keys, self._keys, limit)
+
+    def add(self, keys: list[int], capacity: int) -> None:
+        # Deepest first, as the engines evict, so that no key outlives its parent.
+        for key in reversed(keys):
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > capacity:
+            self._keys.popitem(last=False)
