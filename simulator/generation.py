@@ -15,7 +15,7 @@ class Generation:
     """Owns its sequences' blocks and claims until `close`, apart from those that it has leased out."""
 
     def __init__(
-        self, process: Process, rank: Rank, sequences: list[Sequence], remote: RemoteBlocks | None
+        self, process: Process, rank: Rank, sequences: list[Sequence], remote: RemoteBlocks | None, name: str
     ) -> None:
         self._rank = rank
         self._sequences = sequences
@@ -24,7 +24,10 @@ class Generation:
         self._time_scale = process.config.time_scale
         self._progress = asyncio.Event()
         self._claims: dict[Sequence, Claim] = {}
-        self._leased = False
+        self._leased: set[Sequence] = set()
+        self._name = name
+        # With several choices, this names the last lease only.
+        self.handoff: dict[str, Any] | None = None
 
     async def tokens(self) -> AsyncIterator[tuple[int, int]]:
         """Run the sequences, and yield the choice index and position of each generated token."""
@@ -35,29 +38,20 @@ class Generation:
                 await self._progress.wait()
                 self._progress.clear()
                 for index, sequence in enumerate(self._sequences):
-                    if sequence in self._claims and sequence.blocks:
-                        await self._fetch(sequence)
                     while seen[index] < sequence.generated:
                         yield index, seen[index]
                         seen[index] += 1
+                    await self._move_kv(sequence)
         except TransferError:
             self._connector.failed[self._rank.index] += 1
             raise
-
-    def hand_off(self, request_id: str) -> dict[str, Any] | None:
-        """Lease out the blocks that were kept for a decode engine. The result names one lease only."""
-        if not self._sequences[0].keeps_blocks:
-            return None
-        self._leased = True
-        leases = [self._connector.lease(self._rank, sequence, request_id) for sequence in self._sequences]
-        return leases[-1]
 
     def close(self) -> None:
         for claim in self._claims.values():
             self._connector.finish(claim)
         self._claims.clear()
-        if not self._leased:
-            for sequence in self._sequences:
+        for sequence in self._sequences:
+            if sequence not in self._leased:
                 self._rank.remove(sequence)
 
     async def _submit(self) -> None:
@@ -67,6 +61,13 @@ class Generation:
                 self._claims[sequence] = await self._connector.claim(self._remote)
         for sequence in self._sequences:
             self._rank.submit(sequence, self._progress)
+
+    async def _move_kv(self, sequence: Sequence) -> None:
+        if sequence in self._claims and sequence.blocks:
+            await self._fetch(sequence)
+        elif sequence.keeps_blocks and sequence.finished and sequence not in self._leased:
+            self._leased.add(sequence)
+            self.handoff = self._connector.lease(self._rank, sequence, self._name)
 
     async def _fetch(self, sequence: Sequence) -> None:
         await asyncio.sleep(transfer_seconds(sequence.uncomputed) * self._time_scale)

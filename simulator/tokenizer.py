@@ -41,6 +41,8 @@ CHAT_TEMPLATE = r"""
 
 TEMPLATE_TOKENS = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
+_FREQUENT_CONSONANTS = "bcdfghlmnprst"
+
 Merges = dict[tuple[str, str], int]
 
 
@@ -109,13 +111,14 @@ def _byte_alphabet() -> list[str]:
 def _learn_merges() -> Merges:
     """Add merges until each text is one piece. Later merges rank lower, so they undo nothing."""
     texts = [
-        *FRAGMENTS,
         *(f" {word}" for word in (*COMMON_WORDS, *MULTI_BYTE_WORDS, *FRAGMENTS)),
+        *FRAGMENTS,
         *COMMON_WORDS,
         *(f" {word.capitalize()}" for word in COMMON_WORDS[:150]),
         *(f" {character}" for character in ascii_letters + digits),
-        *map("".join, product(" ", ascii_lowercase, "aeiou")),
         *map("".join, product(ascii_lowercase, repeat=2)),
+        *map("".join, product(" ", ascii_lowercase, ascii_lowercase)),
+        *map("".join, product((" ", ""), _FREQUENT_CONSONANTS, "aeiou", _FREQUENT_CONSONANTS)),
         *map("".join, product(digits, repeat=2)),
     ]
     merges: Merges = {}

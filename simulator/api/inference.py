@@ -99,7 +99,7 @@ class Inference:
         shape = VllmReply if self._config.kind == "vllm" else SglangReply
         reply = shape(self._config, body, sequences, exchange.headers.get("x-request-id"), chat)
         self._prepare_handoff(body, sequences, remote, reply)
-        generation = Generation(self._process, rank, sequences, remote)
+        generation = Generation(self._process, rank, sequences, remote, reply.id)
         try:
             answer = self._stream if body.stream else self._answer_whole
             await answer(exchange, record, generation, reply)
@@ -157,7 +157,7 @@ class Inference:
         except TransferError as error:
             raise _failed_transfer() from error
         record.outcome = "finished"
-        await exchange.reply_json(reply.whole(generation.hand_off(reply.id)))
+        await exchange.reply_json(reply.whole(generation.handoff))
 
     async def _stream(
         self, exchange: Exchange, record: ReceivedRequest, generation: Generation, reply: Reply
@@ -173,8 +173,6 @@ class Inference:
             record.outcome = "rejected"
             await stream.send([_failed_transfer().body(self._config.kind)])
         else:
-            # A stream carries no parameters, so nobody can claim these leases.
-            generation.hand_off(reply.id)
             await stream.send(reply.closing_events())
         await stream.send_data(b"[DONE]")
         record.outcome = record.outcome or "finished"

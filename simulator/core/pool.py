@@ -12,6 +12,8 @@ from simulator.core.sequence import Block, Sequence
 class BlockPool:
     """Blocks are empty, held, or cached and evictable. Equal blocks are separate copies."""
 
+    _SPARE_BLOCKS = 0
+
     def __init__(self, config: EngineConfig) -> None:
         self.capacity = config.usable_blocks
         self.block_size = config.block_size
@@ -47,6 +49,7 @@ class BlockPool:
         if missing + sum(block.references == 0 for block in hits) > self.free_blocks:
             return False
         self._reuse(sequence, hits)
+        self._clear_space(min(missing + self._SPARE_BLOCKS, self.free_blocks))
         sequence.blocks += self._allocate(missing)
         return True
 
@@ -143,12 +146,15 @@ class BlockPool:
             self._empty.append(block)
         return True
 
-    def _allocate(self, count: int) -> list[Block]:
+    def _clear_space(self, count: int) -> None:
         while len(self._empty) < count and self._made < self.capacity:
             self._made += 1
             self._empty.append(Block(self._made))
         while len(self._empty) < count:
             self._evict(next(iter(self._evictable)))
+
+    def _allocate(self, count: int) -> list[Block]:
+        self._clear_space(count)
         blocks = [self._empty.pop() for _ in range(count)]
         for block in blocks:
             block.references = 1

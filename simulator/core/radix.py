@@ -1,5 +1,7 @@
 """Where SGLang's radix tree behaves differently from vLLM's pool."""
 
+from itertools import pairwise
+
 from simulator.core.changes import Removed
 from simulator.core.pool import BlockPool
 from simulator.core.sequence import Block, Sequence
@@ -11,10 +13,13 @@ class RadixPool(BlockPool):
     A node is a run of blocks. One ends wherever a match or an insertion has ended.
     """
 
+    # SGLang evicts for one page more than a prefill needs.
+    _SPARE_BLOCKS = 1
+
     def _reuse(self, sequence: Sequence, hits: list[Block]) -> None:
         super()._reuse(sequence, hits)
         if hits:
-            hits[-1].ends_node = True
+            self._split_after(hits[-1])
 
     def _insert(self, sequence: Sequence, first: int, end: int) -> None:
         blocks = sequence.blocks
@@ -24,17 +29,29 @@ class RadixPool(BlockPool):
             self._hold(copies[0])
             first += 1
         if first:
-            blocks[first - 1].ends_node = True
+            self._split_after(blocks[first - 1])
         if first < end:
-            for index in range(max(first, 1), end):
-                blocks[index].parent = blocks[index - 1]
-            blocks[end - 1].ends_node = True
+            for earlier, later in pairwise(blocks[first:end]):
+                earlier.following, later.previous = later, earlier
             super()._insert(sequence, first, end)
+
+    def _split_after(self, block: Block) -> None:
+        """End a node here. Its other half counts as used just now, although nothing matched it."""
+        rest = []
+        following, block.following = block.following, None
+        while following:
+            rest.append(following)
+            following = following.following
+        if rest:
+            rest[0].previous = None
+        for idle in reversed(rest):
+            if idle in self._evictable:
+                self._evictable.move_to_end(idle)
 
     def _evict(self, oldest: Block) -> None:
         node = [oldest]
-        while (parent := node[-1].parent) and not parent.ends_node:
-            node.append(parent)
+        while previous := node[-1].previous:
+            node.append(previous)
         digests = [self._forget(block) for block in reversed(node)]
         if self.changes and isinstance(self.changes[-1], Removed):
             self.changes[-1].digests.extend(digests)

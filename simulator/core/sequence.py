@@ -13,9 +13,9 @@ class Block:
     references: int = 0
     digest: bytes | None = None
     corrupt: bool = False
-    # Only SGLang's tree uses these two.
-    parent: "Block | None" = None
-    ends_node: bool = False
+    # Neighbours within one node of SGLang's tree.
+    previous: "Block | None" = field(default=None, repr=False)
+    following: "Block | None" = field(default=None, repr=False)
 
 
 @dataclass(slots=True, eq=False)
