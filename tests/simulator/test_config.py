@@ -1,0 +1,25 @@
+import pytest
+
+from simulator.config import EngineConfig
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"kind": "tgi"}, "kind must be one of vllm, sglang"),
+        ({"kind": "sglang", "role": "decode"}, "needs kind 'vllm'"),
+        ({"block_size": 1}, "needs kind 'sglang'"),
+        ({"ranks": 0}, "ranks must be an integer of at least 1"),
+        ({"port": 70000}, "port must be at most"),
+        ({"time_scale": float("nan")}, "time_scale"),
+        ({"kv_lease": 0}, "kv_lease must be a positive"),
+        ({"adapters": ("sim",)}, "distinct"),
+        ({"host": "0.0.0.0"}, "loopback"),
+        ({"events": "connect"}, "given together"),
+        ({"events": "connect", "events_endpoint": "5557"}, "looks like tcp://"),
+        ({"events": "connect", "events_endpoint": "tcp://127.0.0.1:65535", "ranks": 2}, "port for each rank"),
+    ],
+)
+def test_bad_settings_are_named(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        EngineConfig(**settings)
