@@ -55,9 +55,10 @@ class Claim:
         self.writer = writer
 
     async def ask(self, line: bytes) -> bytes:
+        _write_line(self.writer, line)
         try:
-            self.writer.write(line + b"\n")
-            answer = await asyncio.wait_for(self._reader.readline(), _ANSWER_SECONDS)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answer = await self._reader.readline()
         except (OSError, ValueError) as error:
             raise TransferError from error
         if not answer:
@@ -71,9 +72,8 @@ class Claim:
         return intact
 
     def release(self) -> None:
-        if not self.writer.is_closing():
-            self.writer.write(b"release\n")
-            self.writer.close()
+        _write_line(self.writer, b"release")
+        self.writer.close()
 
 
 class Connector:
@@ -161,7 +161,7 @@ class Connector:
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 engine_id, name = msgspec.json.decode(await reader.readline(), type=tuple[str, str])
                 if self._server and engine_id in self._engine_ids:
-                    writer.write(b"claimed\n")
+                    _write_line(writer, b"claimed")
                     await self._serve_claim(self._engine_ids.index(engine_id), name, reader, writer)
         finally:
             del self._connections[writer]
@@ -178,7 +178,7 @@ class Connector:
         lease = self._leases.get(name)
         if order.startswith(b"read "):
             intact = lease and not lease.sequence.corrupt and order[5:] == _checksum(lease.sequence)
-            writer.write(b"intact\n" if intact else b"stale\n")
+            _write_line(writer, b"intact" if intact else b"stale")
         if lease is None:
             self.late_notifications[rank] += bool(order)
         elif order:
@@ -199,6 +199,12 @@ class Connector:
         lease = self._leases.pop(name)
         lease.expiry.cancel()
         lease.rank.remove(lease.sequence)
+
+
+def _write_line(writer: asyncio.StreamWriter, line: bytes) -> None:
+    # uvloop raises on a closed transport, where asyncio drops the bytes.
+    if not writer.is_closing():
+        writer.write(line + b"\n")
 
 
 def _checksum(sequence: Sequence) -> bytes:

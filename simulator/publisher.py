@@ -30,19 +30,24 @@ class Publisher:
         self._subscribers = 0
         self._history: deque[tuple[int, bytes]] = deque(maxlen=config.replay_buffer)
         # XPUB is PUB on the wire, and also tells us who has joined.
-        self.live: zmq.Socket[bytes] = zmq.Socket(context, zmq.XPUB)
+        self.live: zmq.Socket[bytes] = context.socket(zmq.XPUB)
         self.live.setsockopt(zmq.XPUB_VERBOSER, 1)
         self.live.setsockopt(zmq.IMMEDIATE, 1)
-        self.replay = zmq.asyncio.Socket(context, zmq.ROUTER)
+        self.replay: zmq.asyncio.Socket = context.socket(zmq.ROUTER, zmq.asyncio.Socket)
         for socket in (self.live, self.replay):
             socket.setsockopt(zmq.LINGER, 0)
             socket.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
             socket.setsockopt(zmq.IPV6, ":" in config.host or "[" in (config.events_endpoint or ""))
         self._replaying = asyncio.create_task(self._serve_replays())
+        # A context blocks when it ends with a socket open, so close them even if only the loop shuts down.
+        self._replaying.add_done_callback(lambda _: self._close_sockets())
 
     async def close(self) -> None:
         self._replaying.cancel()
+        self._close_sockets()
         await asyncio.wait([self._replaying])
+
+    def _close_sockets(self) -> None:
         self.live.close()
         self.replay.close()
 

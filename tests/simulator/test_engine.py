@@ -1,5 +1,6 @@
 """An engine's life, its routes and what it lets a test observe."""
 
+import asyncio
 import json
 
 import httpx
@@ -49,6 +50,18 @@ async def test_stop_drops_open_connections_quietly_and_can_be_repeated(launch, c
     await engine.start()
     assert (await client.get("/health")).status_code == 200
     assert [record.message for record in caplog.records if record.name.startswith("uvicorn")] == []
+
+
+@pytest.mark.parametrize("turns", range(1, 20, 3))
+async def test_a_cancelled_stop_still_frees_the_ports(launch, turns):
+    engine, client = await launch(ranks=2)
+    stopping = asyncio.create_task(engine.stop())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    stopping.cancel()
+    await asyncio.wait([stopping])
+    await engine.start()
+    assert (await client.send("Hi")).status_code == 200
 
 
 async def test_a_failed_start_can_be_tried_again(launch):
