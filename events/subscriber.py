@@ -29,6 +29,8 @@ _LULL_S = 2.0
 class EventSink(Protocol):
     """Both methods work in short steps, and are done when their result has been iterated."""
 
+    hears_events: bool
+
     def apply(self, events: list[Event], now: float) -> Iterator[None]: ...
 
     def reset(self, new_life: bool) -> Iterator[None]: ...
@@ -37,6 +39,9 @@ class EventSink(Protocol):
 @dataclass
 class StreamStatus:
     linked: bool = False
+    unlinked_since: float = field(default_factory=time.monotonic)
+    joined: bool = False
+    """It has linked once, and read what history there was."""
     bound: bool = False
     batches: int = 0
     replayed_batches: int = 0
@@ -94,6 +99,7 @@ class Subscriber:
                     await self._reset("internal_error")
                     await asyncio.sleep(_ATTACH_RETRY_S)
         finally:
+            self._set_linked(False)
             feed.close()
 
     async def _attach(self, feed: LiveFeed) -> None:
@@ -130,10 +136,16 @@ class Subscriber:
         else:
             await self._catch_up()
 
+    def _set_linked(self, linked: bool) -> None:
+        if self.status.linked and not linked:
+            self.status.unlinked_since = time.monotonic()
+        self.status.linked = self._sink.hears_events = linked
+
     async def _link_changed(self, feed: LiveFeed, linked: bool) -> None:
-        self.status.linked = linked
+        self._set_linked(linked)
         if linked:
             await self._catch_up()
+            self.status.joined = True
             return
         # Finish with the old link's batches now. After a restart they would bring dead blocks back.
         while (frames := feed.take()) is not None:

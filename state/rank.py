@@ -25,8 +25,8 @@ class RankState:
         self.engine = engine
         self.reported_block_size = block_size
         self.capacity_tokens = capacity_tokens
-        self.records_prompts = False
-        """Set while no events arrive, so that the record of what we sent stands in for them."""
+        self.hears_events = False
+        """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
         self.ledger = Ledger()
         self._guesses = Guesses()
@@ -57,7 +57,7 @@ class RankState:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
         block_size = self.geometry.block_size
         keys, limit, stride = prompt.keys(block_size), prompt.hit_limit(block_size), stride_of(block_size)
-        recorded = self._sent.depth(keys, limit) if self.records_prompts else 0
+        recorded = 0 if self.hears_events else self._sent.depth(keys, limit)
         return self._guesses.depth(keys, limit) * stride, recorded * stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
@@ -97,7 +97,7 @@ class RankState:
         """The engine has the prompt's KV, so its events are due."""
         if entry.guess is not None:
             entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
-        if self.records_prompts:
+        if not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
 
@@ -113,7 +113,7 @@ class RankState:
         if dropped := self.index.expire(now, _STEP_BLOCKS):
             self.skipped["expired_offload"] += dropped
         for guess in self._guesses.expire(now):
-            if not self.records_prompts:
+            if self.hears_events:
                 self.expired_guesses += 1
                 self.unmatched_streak = 0 if guess.keys[0] in self.index.tree else self.unmatched_streak + 1
 

@@ -1,0 +1,142 @@
+"""The admin API."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.security import HTTPBearer
+
+from events.types import Tier
+from router.api import views
+from router.api.access import check_admin
+from router.api.incoming import read_body
+from router.config.worker_spec import parse_spec
+from router.core import Router
+from router.errors import ApiError
+from router.proxy.body import Body
+from state.listing import BlockInfo, scan_blocks
+
+_FIRST_PROBE_PATIENCE_S = 2.0
+_CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
+
+
+async def _authorized_router(request: Request) -> Router:
+    router: Router = request.app.state.router
+    check_admin(request.scope, router.settings)
+    return router
+
+
+def _takes(example: dict[str, Any]) -> dict[str, Any]:
+    """Documents a body that the route reads by itself, so that curl needs no content-type."""
+    content = {"application/json": {"schema": {"type": "object"}, "example": example}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+Authorized = Annotated[Router, Depends(_authorized_router)]
+# HTTPBearer only gives /docs its field for the key.
+admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+
+
+@admin.get("/workers")
+async def list_workers(router: Authorized) -> views.WorkerList:
+    workers = [views.worker_view(worker) for worker in router.fleet.workers]
+    return views.WorkerList(workers, router.settings.policy, router.fleet.store.name)
+
+
+@admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
+async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
+    """Takes `url`, `role` and any key of a worker SPEC. The worker need not be up yet."""
+    raw = await read_body(request.scope, request.receive, 2**16)
+    try:
+        keys = msgspec.json.decode(Body(raw).raw, type=dict[str, str | int | list[int] | None])
+        spec = parse_spec({key: _as_text(value) for key, value in keys.items()}, None, None)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ApiError(400, "invalid_worker", str(error)) from None
+    monitor = router.fleet.add(spec)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(monitor.first_probe_done.wait(), _FIRST_PROBE_PATIENCE_S)
+    return views.worker_view(monitor.worker)
+
+
+@admin.get("/workers/{worker_id}")
+async def show_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+    return views.worker_view(router.fleet.monitor(worker_id).worker)
+
+
+@admin.delete("/workers/{worker_id}")
+async def remove_worker(router: Authorized, worker_id: str) -> dict[str, str]:
+    """Requests that it is serving run to their end."""
+    if defined_in := router.fleet.monitor(worker_id).worker.spec.defined_in:
+        message = f"Worker '{worker_id}' is defined in {defined_in}. Remove it there, or drain it."
+        raise ApiError(409, "worker_is_configured", message)
+    await router.fleet.remove(worker_id)
+    return {"removed": worker_id}
+
+
+@admin.post("/workers/{worker_id}/drain")
+async def drain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+    """Send it no new requests. It is idle once `inflight_requests` is 0."""
+    return views.worker_view(router.fleet.set_draining(worker_id, True))
+
+
+@admin.delete("/workers/{worker_id}/drain")
+async def undrain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+    return views.worker_view(router.fleet.set_draining(worker_id, False))
+
+
+@admin.post("/workers/{worker_id}/resync")
+async def resync_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+    """Forget its blocks, probe it again, and read what the engine can replay."""
+    monitor = router.fleet.monitor(worker_id)
+    monitor.resync()
+    return views.worker_view(monitor.worker)
+
+
+@admin.get("/workers/{worker_id}/blocks")
+async def list_blocks(
+    router: Authorized,
+    worker_id: str,
+    state: Literal["active", "inactive", ""] = "",
+    tier: Literal["device", "host", "storage", ""] = "",
+    cursor: str = "",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> views.BlockPage:
+    """By rank, then by hash. Pass `next_cursor` back as `cursor` until it is null."""
+    position = _CURSOR.fullmatch(cursor)
+    if cursor and not position:
+        raise ApiError(
+            400, "invalid_parameter", "cursor must be the next_cursor of an earlier page.", "cursor"
+        )
+    first_rank, last_hash = (int(position[1]), int(position[2], 16)) if position else (0, -1)
+    active = state == "active" if state else None
+    blocks: list[views.BlockView] = []
+    for rank in router.fleet.monitor(worker_id).worker.ranks:
+        if rank.number >= first_rank and len(blocks) <= limit:
+            page: list[BlockInfo] = []
+            after = last_hash if rank.number == first_rank else -1
+            for _ in scan_blocks(
+                rank.state, page, limit + 1 - len(blocks), after, Tier(tier) if tier else None, active
+            ):
+                await asyncio.sleep(0)
+            blocks += [views.block_view(rank, block) for block in page]
+    last = blocks[limit - 1] if len(blocks) > limit else None
+    return views.BlockPage(blocks[:limit], f"{last.rank}:{last.hash}" if last else None)
+
+
+@admin.post("/explain", openapi_extra=_takes({"messages": [{"role": "user", "content": "Hello"}]}))
+async def explain(router: Authorized, request: Request) -> views.Explanation:
+    """Where a completion or chat request would go, and why. It books nothing."""
+    body = Body(await read_body(request.scope, request.receive, router.settings.max_body_bytes))
+    if "messages" not in body and "prompt" not in body:
+        raise ApiError(400, "invalid_request", "The body needs 'messages' or 'prompt'.")
+    job = await router.job_for(body, is_chat="messages" in body)
+    offer = router.fleet.catalog.offer(body.text("model"))
+    return views.explanation(router.scheduler.decide(job, offer, time.monotonic()))
+
+
+def _as_text(value: str | int | list[int] | None) -> str:
+    return ":".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)

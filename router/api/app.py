@@ -1,0 +1,105 @@
+"""Puts the routes together, for one port or for two."""
+
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from router.api.access import check_client
+from router.api.admin import admin
+from router.api.incoming import ClientLeftError
+from router.api.inference import PATHS, InferenceEndpoint
+from router.core import Router
+from router.errors import ApiError
+from router.telemetry.metrics import render_metrics
+
+probes = APIRouter(tags=["probes"])
+models = APIRouter(tags=["front door"])
+metrics = APIRouter(tags=["metrics"])
+
+
+@probes.get("/health")
+async def health() -> dict[str, str]:
+    """The process lives."""
+    return {"status": "ok"}
+
+
+@probes.get("/ready")
+async def ready(request: Request) -> dict[str, str]:
+    """Some model can be served, and start-up has ended."""
+    if reason := request.app.state.router.why_not_ready():
+        raise ApiError(503, "not_ready", f"Not ready: {reason}.")
+    return {"status": "ready"}
+
+
+@models.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    router: Router = request.app.state.router
+    check_client(request.scope, router.settings)
+    return JSONResponse({"object": "list", "data": list(router.fleet.catalog.cards.values())})
+
+
+@models.get("/v1/models/{model:path}")
+async def show_model(request: Request, model: str) -> Response:
+    router: Router = request.app.state.router
+    check_client(request.scope, router.settings)
+    if model not in router.fleet.catalog.cards:
+        raise router.fleet.catalog.unknown_model(model)
+    return JSONResponse(router.fleet.catalog.cards[model])
+
+
+@metrics.get("/metrics", response_class=Response)
+async def scrape(request: Request) -> Response:
+    return Response(await render_metrics(request.app.state.router), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def build_app(router: Router, front_door: bool, operations: bool) -> ASGIApp:
+    app = FastAPI(
+        title="kvrouter",
+        version=version("kvrouter"),
+        openapi_url="/openapi.json" if operations else None,
+        redoc_url=None,
+    )
+    app.state.router = router
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
+        app.add_exception_handler(kind, _in_our_shape)
+    app.include_router(probes)
+    if operations:
+        app.include_router(admin)
+        app.include_router(metrics)
+    if not front_door:
+        return app
+
+    app.include_router(models)
+    inference = InferenceEndpoint(router)
+    for path in PATHS:
+        app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        # Inference skips FastAPI's middleware, each layer of which would wrap every streamed chunk.
+        is_inference = scope["path"] in PATHS and scope.get("method") == "POST"
+        await (inference if is_inference else app)(scope, receive, send)
+
+    return dispatch
+
+
+async def _in_our_shape(request: Request, error: Exception) -> Response:
+    headers = None
+    if isinstance(error, HTTPException):
+        code = {404: "unknown_route", 405: "wrong_method"}.get(error.status_code, "invalid_request")
+        headers = error.headers
+        error = ApiError(
+            error.status_code, code, f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        )
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = ApiError(
+            400, "invalid_parameter", f"{first['loc'][-1]}: {first['msg']}.", str(first["loc"][-1])
+        )
+    elif not isinstance(error, ApiError):
+        error = ApiError(400, "client_left", "The request ended early.")
+    return Response(error.body(), error.status, headers, "application/json")

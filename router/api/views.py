@@ -1,0 +1,202 @@
+"""The admin API's replies. Their field names are part of the public interface."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from events.types import Tier
+from router.config.worker_spec import Role
+from router.scheduling.booking import Decision
+from router.scheduling.candidates import Candidate
+from router.workers.worker import Rank, Worker
+from state.listing import BlockInfo
+
+
+@dataclass
+class StreamView:
+    endpoint: str
+    replay: str | None
+    connected: bool
+    we_bind: bool
+    last_seq: int | None
+    batches: int
+    gaps: dict[str, int]
+    resets: dict[str, int]
+    skipped: dict[str, int]
+
+
+@dataclass
+class RankView:
+    rank: int
+    block_size: int
+    capacity_blocks: int | None
+    cached_blocks: int
+    tiers: dict[Tier, int]
+    cache_source: Literal["events", "sent_prompts"]
+    orphan_blocks: int
+    active_blocks: int
+    active_source: Literal["events", "ledger"]
+    unseen_blocks: int
+    inflight_requests: int
+    pending_prefill_tokens: int
+    routed_requests: int
+    events: StreamView | None
+
+
+@dataclass
+class WorkerView:
+    id: str
+    url: str
+    role: Role
+    engine: str | None
+    version: str | None
+    connector: str | None
+    models: list[str]
+    adapters: list[str]
+    state: str
+    defined_in: str
+    cached_blocks: int
+    active_blocks: int
+    inflight_requests: int
+    warnings: list[str]
+    ranks: list[RankView]
+
+
+@dataclass
+class WorkerList:
+    workers: list[WorkerView]
+    policy: str
+    store: str
+
+
+@dataclass
+class BlockView:
+    hash: str
+    rank: int
+    tiers: list[Tier]
+    state: Literal["active", "inactive"]
+
+
+@dataclass
+class BlockPage:
+    blocks: list[BlockView]
+    next_cursor: str | None
+
+
+@dataclass
+class CandidateView:
+    id: str
+    url: str
+    rank: int
+    role: Role
+    chosen: bool
+    cached_tokens: int
+    cached_by_source: dict[str, int]
+    active_blocks: int
+    cost: float
+    terms: dict[str, float]
+
+
+@dataclass
+class Explanation:
+    prompt_tokens: int
+    tokens_known: bool
+    prefill: str
+    decode: str
+    candidates: list[CandidateView]
+
+
+def worker_view(worker: Worker) -> WorkerView:
+    ranks = [_rank_view(rank) for rank in worker.ranks]
+    return WorkerView(
+        id=worker.id,
+        url=worker.spec.address.url,
+        role=worker.spec.role,
+        engine=worker.facts.kind if ranks else None,
+        version=worker.facts.version,
+        connector=worker.connector if ranks and worker.spec.role is not Role.WORKER else None,
+        models=[*worker.facts.models, *worker.facts.adapters],
+        adapters=list(worker.facts.adapters),
+        state=worker.state,
+        defined_in=worker.spec.defined_in or "admin API",
+        cached_blocks=sum(rank.cached_blocks for rank in ranks),
+        active_blocks=sum(rank.active_blocks for rank in ranks),
+        inflight_requests=sum(rank.inflight_requests for rank in ranks),
+        warnings=[f"{reason}: {message}" for reason, message in worker.warnings.items()],
+        ranks=ranks,
+    )
+
+
+def _rank_view(rank: Rank) -> RankView:
+    state = rank.state
+    return RankView(
+        rank=rank.number,
+        block_size=state.block_size,
+        capacity_blocks=state.capacity_tokens and state.capacity_tokens // state.block_size,
+        cached_blocks=state.cached_blocks(),
+        tiers={tier: state.cached_blocks(tier) for tier in Tier},
+        cache_source="events" if state.hears_events else "sent_prompts",
+        orphan_blocks=state.orphans,
+        active_blocks=state.active_blocks,
+        active_source="events" if state.ledger.follows_events else "ledger",
+        unseen_blocks=state.unseen_blocks,
+        inflight_requests=state.ledger.requests,
+        pending_prefill_tokens=rank.backlog.pending_tokens,
+        routed_requests=rank.routed_requests,
+        events=_stream_view(rank),
+    )
+
+
+def _stream_view(rank: Rank) -> StreamView | None:
+    if rank.subscriber is None:
+        return None
+    status = rank.subscriber.status
+    return StreamView(
+        endpoint=rank.subscriber.source.endpoint,
+        replay=rank.subscriber.source.replay,
+        connected=status.linked,
+        we_bind=status.bound,
+        last_seq=rank.subscriber.sequence.last,
+        batches=status.batches,
+        gaps=dict(status.gaps),
+        resets=dict(status.resets),
+        skipped=dict(status.skipped + rank.state.skipped),
+    )
+
+
+def block_view(rank: Rank, block: BlockInfo) -> BlockView:
+    return BlockView(f"{block.hash:016x}", rank.number, block.tiers, "active" if block.active else "inactive")
+
+
+def explanation(decision: Decision) -> Explanation:
+    prompt = decision.prefill.prompt
+    return Explanation(
+        prompt_tokens=prompt.length,
+        tokens_known=bool(prompt.tokens),
+        prefill=decision.prefill.rank.worker.id,
+        decode=decision.decode.rank.worker.id,
+        candidates=[
+            _candidate_view(each, each in (decision.prefill, decision.decode)) for each in decision.candidates
+        ],
+    )
+
+
+def _candidate_view(candidate: Candidate, chosen: bool) -> CandidateView:
+    worker, match = candidate.rank.worker, candidate.match
+    return CandidateView(
+        id=worker.id,
+        url=worker.spec.address.url,
+        rank=candidate.rank.number,
+        role=worker.spec.role,
+        chosen=chosen,
+        cached_tokens=candidate.cached_tokens,
+        cached_by_source={
+            "device": match.device,
+            "host": match.host,
+            "storage": match.storage,
+            "sent_prompts": candidate.held_tokens - match.tokens,
+            "provisional": candidate.cached_tokens - candidate.held_tokens,
+        },
+        active_blocks=candidate.rank.state.active_blocks,
+        cost=candidate.cost,
+        terms=candidate.terms,
+    )

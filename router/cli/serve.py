@@ -1,0 +1,93 @@
+"""kvrouter serve"""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import click
+import msgspec
+
+from router.api.server import run_router
+from router.cli.running import SettingsError, run_until_signalled
+from router.config import values
+from router.config.load import load_settings, stray_variables
+from router.config.settings import SCALARS, Settings
+from router.telemetry.logs import configure_logs
+
+log = logging.getLogger(__name__)
+
+
+def _options() -> list[click.Parameter]:
+    roles = {"prefill": "A prefill worker.", "decode": "A decode worker.", "worker": "An unsplit worker."}
+    options: list[click.Parameter] = [
+        *(
+            click.Option([f"--{role}"], metavar="SPEC", multiple=True, help=about)
+            for role, about in roles.items()
+        ),
+        click.Option(["--config"], metavar="FILE", help="A YAML file with any of these settings."),
+        click.Option(["--tokenizer"], metavar="NAME_OR_PATH", help="Instead of the one that workers report."),
+    ]
+    for name, setting in SCALARS.items():
+        about = setting.metadata["about"] + (
+            "" if setting.default is None else f" [default: {setting.default}]"
+        )
+        options.append(
+            click.Option(["--" + name.replace("_", "-")], metavar=setting.metadata["metavar"], help=about)
+        )
+    return options
+
+
+@click.command(params=_options())
+@click.option("--check", is_flag=True, help="Print the settings as understood, and exit.")
+def serve(check: bool, **flags: Any) -> None:
+    """Route OpenAI requests to a fleet.
+
+    SPEC is URL[,key=value]... and a bare URL is enough. Repeat a flag for more workers. Each flag is also
+    a KVROUTER_* variable and a key in the config file.
+    """
+    try:
+        settings = load_settings(flags, os.environ)
+    except values.ConfigError as error:
+        raise SettingsError(str(error)) from None
+    configure_logs(settings.log_level)
+    for warning in stray_variables(os.environ):
+        log.warning(warning)
+    if not settings.workers:
+        log.warning("no workers yet; give --prefill and --decode, or --worker, or POST /admin/workers")
+    if check:
+        click.echo(_describe(settings))
+        return
+
+    # Each request in flight takes two sockets, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    gc.freeze()  # Keeps full collections short: they then skip everything that was imported.
+
+    async def main(stop: asyncio.Event) -> None:
+        async with run_router(settings):
+            await stop.wait()
+
+    run_until_signalled(main)
+
+
+def _describe(settings: Settings) -> bytes:
+    shown = asdict(settings)
+    for name, setting in SCALARS.items():
+        if not setting.repr and shown[name]:
+            shown[name] = "(set)"
+    shown["workers"] = [
+        {"id": spec.id, "url": spec.address.url}
+        | {
+            key: value
+            for key, value in asdict(spec).items()
+            if value and key not in ("address", "defined_in")
+        }
+        for spec in settings.workers
+    ]
+    return msgspec.json.format(msgspec.json.encode(shown))

@@ -1,0 +1,74 @@
+"""kvrouter simulate"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+
+from router.cli.running import run_until_signalled
+from router.config.values import ConfigError
+from simulator.config import EngineConfig
+from simulator.engine import Engine
+from simulator.tokenizer import write_tokenizer
+
+_DEFAULT = EngineConfig()
+_COUNT = click.IntRange(0, 1024)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--prefill", type=_COUNT, default=0, help="Number of prefill engines.")
+@click.option("--decode", type=_COUNT, default=0, help="Number of decode engines.")
+@click.option("--workers", "--worker", type=_COUNT, default=0, help="Number of unsplit engines.")
+@click.option("--engine", "kind", type=click.Choice(["vllm", "sglang"], case_sensitive=False), default="vllm")
+@click.option("--port", type=int, default=8100, help="The first engine's port; 0 picks free ones.")
+@click.option("--model", default=_DEFAULT.model)
+@click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter's name.")
+@click.option("--ranks", default=_DEFAULT.ranks, help="Data-parallel ranks per engine.")
+@click.option("--block-size", default=_DEFAULT.block_size)
+@click.option("--num-blocks", default=_DEFAULT.num_blocks, help="KV blocks per rank.")
+@click.option("--time-scale", default=_DEFAULT.time_scale, help="Multiplies every modelled duration.")
+@click.option("--block-inactive", is_flag=True, help="Also publish BlockInactive.")
+@click.option("--events", type=click.Choice(["bind", "off"]), default="bind")
+@click.option("--replay/--no-replay", default=True)
+@click.option("--seed", default=_DEFAULT.seed)
+def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any) -> None:
+    """Run simulated engines on loopback. Without counts: 2 prefill and 2 decode, or 2 of SGLang."""
+    roles = ["prefill"] * prefill + ["decode"] * decode + ["worker"] * workers
+    roles = roles or (
+        ["prefill", "prefill", "decode", "decode"] if options["kind"] == "vllm" else ["worker"] * 2
+    )
+
+    async def main(stop: asyncio.Event) -> None:
+        async with simulated_fleet(roles, port, **options) as engines:
+            click.echo(
+                f"{len(engines)} simulated engines serve the model '{options['model']}'. Route to them with:"
+            )
+            click.echo(
+                " ".join(["kvrouter serve", *(f"--{each.config.role} {each.url}" for each in engines)])
+            )
+            await stop.wait()
+
+    run_until_signalled(main)
+
+
+@asynccontextmanager
+async def simulated_fleet(
+    roles: list[Any], first_port: int = 0, **options: Any
+) -> AsyncIterator[list[Engine]]:
+    async with AsyncExitStack() as stack:
+        tokenizer = write_tokenizer(Path(stack.enter_context(TemporaryDirectory(prefix="kvrouter-"))))
+        engines = []
+        for offset, role in enumerate(roles):
+            port = first_port and first_port + offset
+            try:
+                engine = Engine(EngineConfig(role=role, port=port, tokenizer_dir=tokenizer, **options))
+                engines.append(await stack.enter_async_context(engine))
+            except ValueError as error:
+                raise ConfigError(str(error)) from None
+            except OSError as error:
+                raise ConfigError(f"--port: cannot listen on {port}: {error.strerror}") from None
+        yield engines

@@ -1,0 +1,80 @@
+"""kvrouter status"""
+
+from typing import Any
+
+import click
+import httpx
+from rich.console import Console
+from rich.table import Table
+
+from router.proxy.address import Address, is_loopback
+
+
+@click.command()
+@click.option(
+    "--url", envvar="KVROUTER_URL", default="http://127.0.0.1:8080", help="The router's admin port."
+)
+@click.option("--admin-key", envvar="KVROUTER_ADMIN_KEY", metavar="KEY", help="If the router has one.")
+@click.option("--json", "as_json", is_flag=True, help="Print the admin API's reply as it is.")
+def status(url: str, admin_key: str | None, as_json: bool) -> None:
+    """Show a running router's workers, their load and their warnings."""
+    reply = _fetch(url, admin_key)
+    if as_json:
+        click.echo(reply.text)
+        return
+    fleet = reply.json()
+    # Names come from the workers, so they must not be read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 240
+    console.print(_table(fleet["workers"]) if fleet["workers"] else "No workers.")
+    console.print(f"policy {fleet['policy']}, store {fleet['store']}")
+    for worker in fleet["workers"]:
+        for warning in worker["warnings"]:
+            console.print(f"{worker['id']}: {warning}", style="yellow")
+
+
+def _fetch(url: str, admin_key: str | None) -> httpx.Response:
+    try:
+        address = Address.parse(url)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--url") from None
+    headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
+    try:
+        reply = httpx.get(
+            f"{address.url}/admin/workers",
+            headers=headers,
+            timeout=10,
+            trust_env=not is_loopback(address.host),
+        )
+    except httpx.TransportError as error:
+        raise click.ClickException(f"no router answers at {address.url}: {error}") from None
+    if reply.status_code in (401, 403):
+        raise click.ClickException(
+            f"{address.url} refused ({reply.status_code}); it needs the right --admin-key"
+        )
+    if reply.status_code != 200 or not reply.text.startswith('{"workers"'):
+        raise click.ClickException(
+            f"{address.url} does not serve kvrouter's admin API; is there an --admin-port?"
+        )
+    return reply
+
+
+def _table(workers: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in ("WORKER", "ROLE", "STATE", "ENGINE", "MODELS", "EVENTS"):
+        table.add_column(title, overflow="fold")
+    for title in ("CACHED", "ACTIVE", "IN FLIGHT"):
+        table.add_column(title, justify="right")
+    for worker in workers:
+        linked = sum(rank["cache_source"] == "events" for rank in worker["ranks"])
+        table.add_row(
+            worker["id"],
+            worker["role"],
+            worker["state"],
+            worker["engine"] or "-",
+            ", ".join(worker["models"]) or "-",
+            f"{linked}/{len(worker['ranks'])}",
+            *(str(worker[figure]) for figure in ("cached_blocks", "active_blocks", "inflight_requests")),
+        )
+    return table

@@ -1,0 +1,149 @@
+"""Builds the settings. For each key, a flag beats a variable, which beats the file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from router.config.settings import ANY_MODEL, SCALARS, Settings
+from router.config.values import ConfigError, normal_name, suggest
+from router.config.worker_spec import Role, WorkerSpec, parse_spec, split_specs
+from router.config.yaml_file import Given, read_yaml
+
+PREFIX = "KVROUTER_"
+KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)
+_FILE_KEYS = (*KEYS, "workers")
+_OTHER_VARIABLES = ("config", "url")
+
+
+def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapping[str, str]) -> Settings:
+    given = _from_variables(environ) | _from_flags(flags)
+    path = given.pop("config", None)
+    from_file = _from_file(Path(_text(path, "config")).expanduser()) if path else {}
+    listed = _workers(from_file.pop("workers"), "workers", None) if "workers" in from_file else []
+    # A role named by a flag or variable replaces that role's workers in the file, however they are listed.
+    workers = [spec for spec in listed if spec.role not in given]
+    given = from_file | given
+
+    settings: dict[str, Any] = {}
+    for key, each in given.items():
+        if key in SCALARS:
+            with _blame(each, key):
+                settings[key] = SCALARS[key].metadata["parse"](_text(each, key))
+        elif key == "tokenizer":
+            settings["tokenizers"] = _tokenizers(each)
+        else:
+            workers += _workers(each, key, Role(key))
+    _check_distinct(workers)
+    loaded = Settings(workers=tuple(workers), **settings)
+    if loaded.port and loaded.admin_port == loaded.port:
+        raise ConfigError(f"{given['admin_port'].where}: admin_port must differ from port")
+    return loaded
+
+
+def stray_variables(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each of our variables that sets nothing. They are not errors: others use the prefix."""
+    known = [PREFIX + key.upper() for key in (*KEYS, *_OTHER_VARIABLES)]
+    return [
+        f"{name} is not a setting; {suggest(name.removeprefix(PREFIX), KEYS)}"
+        for name, value in environ.items()
+        if name.startswith(PREFIX) and name not in known and not _is_service_link(name, value)
+    ]
+
+
+def _is_service_link(name: str, value: str) -> bool:
+    """Kubernetes sets these in every pod for a Service whose name starts with kvrouter."""
+    return "_SERVICE_" in name or "_PORT_" in name or (name.endswith("_PORT") and value.startswith("tcp://"))
+
+
+def _from_flags(flags: Mapping[str, str | Sequence[str] | None]) -> dict[str, Given]:
+    given = {}
+    for key, value in flags.items():
+        flag = "--" + key.replace("_", "-")
+        if isinstance(value, str):
+            given[key] = _filled(Given(value, flag), key)
+        elif value:
+            given[key] = Given([_filled(Given(item, flag), key) for item in value], flag)
+    return given
+
+
+def _from_variables(environ: Mapping[str, str]) -> dict[str, Given]:
+    given = {}
+    for key in (*KEYS, "config"):
+        name = PREFIX + key.upper()
+        value = environ.get(name, "").strip()
+        if value and not _is_service_link(name, value):
+            given[key] = Given(value, name)
+    return given
+
+
+def _from_file(path: Path) -> dict[str, Given]:
+    given = {}
+    for written, each in read_yaml(path).items():
+        key = normal_name(written).lstrip("_")
+        if key not in _FILE_KEYS:
+            raise ConfigError(f"{each.where}: unknown key '{written}'; {suggest(key, _FILE_KEYS)}")
+        if key in given:
+            raise ConfigError(f"{each.where}: '{key}' is given twice")
+        given[key] = _filled(each, key) if key in SCALARS else each
+    return given
+
+
+def _filled(given: Given, key: str) -> Given:
+    # `--api-key "$KEY"` with KEY unset must not leave the door open.
+    if isinstance(given.value, str) and not given.value.strip():
+        raise ConfigError(f"{given.where}: {key} is empty; give it a value or leave it out")
+    return given
+
+
+@contextmanager
+def _blame(given: Given, key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{given.where}: {key}: {error}") from None
+
+
+def _text(given: Given, key: str) -> str:
+    if not isinstance(given.value, str):
+        raise ConfigError(f"{given.where}: {key} takes a single value")
+    return given.value.strip()
+
+
+def _tokenizers(given: Given) -> dict[str, str]:
+    by_model = given.value if isinstance(given.value, dict) else {ANY_MODEL: given}
+    tokenizers = {}
+    for model, each in by_model.items():
+        source = _text(_filled(each, "tokenizer"), "tokenizer")
+        if source.startswith(("/", ".", "~")):
+            source = str(Path(source).expanduser())
+            if not Path(source).exists():
+                raise ConfigError(f"{each.where}: tokenizer: {source} does not exist")
+        tokenizers[model] = source
+    return tokenizers
+
+
+def _workers(given: Given, key: str, role: Role | None) -> list[WorkerSpec]:
+    if isinstance(given.value, list):
+        return [spec for item in given.value for spec in _workers(item, key, role)]
+    with _blame(given, key):
+        if isinstance(given.value, str):
+            specs = split_specs(given.value)
+        else:
+            specs = [{name: _spec_value(each, name) for name, each in given.value.items()}]
+        return [parse_spec(keys, role, given.where) for keys in specs]
+
+
+def _spec_value(given: Given, key: str) -> str:
+    if isinstance(given.value, list) and key.endswith("port"):
+        return ":".join(_text(item, key) for item in given.value)
+    return _text(given, key)
+
+
+def _check_distinct(workers: list[WorkerSpec]) -> None:
+    seen: dict[str, WorkerSpec] = {}
+    for spec in workers:
+        for label in (f"url {spec.address.url}", f"name {spec.id}"):
+            if label in seen:
+                raise ConfigError(f"{spec.defined_in}: {label} is already used by {seen[label].defined_in}")
+            seen[label] = spec

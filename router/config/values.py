@@ -1,0 +1,62 @@
+"""Parsers for single values as people type them. Each raises ValueError with what it expected."""
+
+import math
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+
+
+class ConfigError(Exception):
+    """A mistake in the settings. The message names the key, and never repeats a secret."""
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    close = get_close_matches(word.lower(), known, n=1, cutoff=0.6)
+    return f"did you mean '{close[0]}'?" if close else f"expected one of: {', '.join(known)}"
+
+
+def normal_name(name: str) -> str:
+    return name.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def one_of(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if normal_name(text) not in names:
+            raise ValueError(f"unknown value '{text}'; {suggest(text, names)}")
+        return normal_name(text)
+
+    return parse
+
+
+def port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) <= 65535):
+        raise ValueError(f"'{text}' is not a port number (0 to 65535)")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise ValueError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    number, divisor = (text[:-2], 1000) if text.endswith("ms") else (text.removesuffix("s"), 1)
+    try:
+        value = float(number) / divisor
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError(f"'{text}' is not a time above 0, such as 5, 2.5s or 500ms")
+    return value
+
+
+def host(text: str) -> str:
+    if "/" in text or " " in text or text.count(":") == 1:
+        raise ValueError(f"'{text}' is not a host name or address; leave out any scheme and port")
+    return text.strip("[]")
+
+
+def secret(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("a key must be printable ASCII, since it travels in an HTTP header")
+    return text

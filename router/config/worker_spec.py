@@ -1,0 +1,128 @@
+"""One worker as the operator names it: `URL[,key=value]...`, or the same keys in a mapping."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+from urllib.parse import urlsplit
+
+from router.config import values
+from router.proxy.address import Address
+
+EVENTS_OFF = "off"
+BIND_PREFIX = "bind:"
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    WORKER = "worker"
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    address: Address
+    role: Role
+    name: str | None = None
+    events: str | None = None
+    replay: str | None = None
+    connector: str | None = None
+    bootstrap_port: int | None = None
+    init_port: tuple[int, ...] = ()
+    alloc_port: tuple[int, ...] = ()
+    defined_in: str | None = None
+    """The flag, variable or file that owns this worker. None if it came through the admin API."""
+
+    @property
+    def id(self) -> str:
+        return self.name or re.sub(r"[^\w.]+", "-", self.address.url.partition("//")[2], flags=re.A).strip(
+            "-"
+        )
+
+
+def parse_role(text: str) -> Role:
+    return Role(values.one_of(*Role)(text))
+
+
+def split_specs(text: str) -> list[dict[str, str]]:
+    """The keys of each worker in a text. A new URL, after a comma, semicolon or space, starts the next."""
+    specs: list[dict[str, str]] = []
+    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
+        key, equals, value = item.partition("=")
+        if not equals or "/" in key:
+            specs.append({"url": item})
+        elif not specs:
+            raise ValueError(f"a worker starts with its URL, not with '{key}='")
+        elif key in specs[-1]:
+            raise ValueError(f"'{key}' is given twice for one worker")
+        else:
+            specs[-1][key] = value
+    return specs
+
+
+def parse_spec(keys: Mapping[str, str], role: Role | None, defined_in: str | None) -> WorkerSpec:
+    """`role` is the one that the flag or section implies, if any."""
+    parsed: dict[str, Any] = {}
+    for written, text in keys.items():
+        key = values.normal_name(written)
+        if key not in _PARSERS:
+            raise ValueError(f"unknown key '{written}'; {values.suggest(key, _PARSERS)}")
+        try:
+            if text.strip():
+                parsed[key] = _PARSERS[key](text.strip())
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+    if "url" not in parsed:
+        raise ValueError("url: a worker needs one")
+    if role is not None and parsed.get("role", role) is not role:
+        raise ValueError(f"role: '{parsed['role']}' contradicts '{role}'")
+    parsed.setdefault("role", role or Role.WORKER)
+    return WorkerSpec(address=parsed.pop("url"), defined_in=defined_in, **parsed)
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", text):
+        raise ValueError(f"'{text}' must be letters, digits, '.', '_' or '-', since it is used in URLs")
+    return text
+
+
+def _zmq_endpoint(text: str) -> str:
+    if text.lower() in (EVENTS_OFF, "none", "false"):
+        return EVENTS_OFF
+    if text.startswith("ipc://"):
+        return text
+    if text.isdigit():
+        text = f"*:{text}"
+    scheme, _, location = text.rpartition("://")
+    try:
+        parts = urlsplit(f"//{location}")
+        valid = scheme.lower() in ("", "tcp") and parts.hostname and parts.port and parts.path in ("", "/")
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"'{text}' is not a ZMQ address, such as tcp://host:5557")
+    return f"tcp://{parts.netloc}"
+
+
+def _events(text: str) -> str:
+    if text.lower().startswith(BIND_PREFIX):
+        return BIND_PREFIX + _zmq_endpoint(text[len(BIND_PREFIX) :])
+    return _zmq_endpoint(text)
+
+
+def _ports(text: str) -> tuple[int, ...]:
+    return tuple(values.port(each.strip()) for each in text.split(":"))
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "url": Address.parse,
+    "role": parse_role,
+    "name": _name,
+    "events": _events,
+    "replay": _zmq_endpoint,
+    "connector": values.one_of("nixl", "mooncake", "lmcache", "sglang"),
+    "bootstrap_port": values.port,
+    "init_port": _ports,
+    "alloc_port": _ports,
+}

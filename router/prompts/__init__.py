@@ -1,0 +1,1 @@
+"""From a request to the token ids that the engine will see."""

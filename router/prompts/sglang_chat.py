@@ -1,0 +1,101 @@
+"""How SGLang turns a chat request into text."""
+
+import json
+
+from jinja2 import TemplateError
+
+from router.prompts.chat import Json, Rendered, as_parts, texts_of
+from router.prompts.template import ChatTemplate
+
+_MESSAGE_NAMES = {"message", "msg", "m"}
+_FUNCTION_KEYS = ("description", "name", "parameters", "strict")
+
+
+def render(request: Json, template: ChatTemplate) -> Rendered:
+    wants_parts = template.mentions_media or bool(template.content_loops & _MESSAGE_NAMES)
+    messages = [_message(message, wants_parts) for message in request["messages"]]
+    continuation = ""
+    last = messages[-1]
+    if last["role"] == "assistant" and isinstance(last["content"], str):
+        if request.get("continue_final_message"):
+            continuation = messages.pop()["content"]
+        elif "reasoning_content" not in last:
+            messages[-1] = {"role": "user", "content": last["content"]}
+
+    tools = _tools(request)
+    variables = {
+        "documents": None,
+        **_variables(request),
+        "messages": messages,
+        "add_generation_prompt": True,
+    }
+    try:
+        text = template.render({**variables, "tools": tools})
+    except (TemplateError, TypeError):
+        # Some templates expect bare functions.
+        text = template.render({**variables, "tools": tools and [tool["function"] for tool in tools]})
+    return Rendered(text, continuation)
+
+
+def tokenize_request(request: Json) -> Json:
+    """The body for /tokenize. Unlike chat, that route would act on the two fields left out."""
+    return {key: request[key] for key in request.keys() - {"add_generation_prompt", "add_special_tokens"}}
+
+
+def _variables(request: Json) -> Json:
+    variables: Json = {}
+    if (effort := request.get("reasoning_effort")) is not None:
+        variables = {
+            "reasoning_effort": effort,
+            "thinking": effort != "none",
+            "enable_thinking": effort != "none",
+        }
+    return variables | (request.get("chat_template_kwargs") or {})
+
+
+def _message(sent: Json, wants_parts: bool) -> Json:
+    role, content = sent["role"].lower(), sent.get("content") or ""
+    message: Json = {"role": role}
+    if isinstance(content, str):
+        message["content"] = content
+    elif not wants_parts:
+        message["content"] = " ".join(texts_of(content))
+    if role != "user":
+        reasoning = sent.get("reasoning_content")
+        optional = {
+            "tool_call_id": sent.get("tool_call_id"),
+            "name": sent.get("name"),
+            "reasoning_content": sent.get("reasoning")
+            if reasoning is None and role == "assistant"
+            else reasoning,
+            "tool_calls": sent.get("tool_calls") and [_tool_call(call) for call in sent["tool_calls"]],
+        }
+        message |= {key: value for key, value in optional.items() if value is not None}
+    if "content" not in message:
+        message["content"] = " ".join(texts_of(content)) if role == "tool" else as_parts(texts_of(content))
+    return message
+
+
+def _tool_call(call: Json) -> Json:
+    arguments = call["function"].get("arguments")
+    function = {
+        "name": call["function"]["name"],
+        "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments,
+    }
+    return {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}
+
+
+def _tools(request: Json) -> list[Json] | None:
+    choice = request.get("tool_choice")
+    tools = [] if choice == "none" else request.get("tools") or []
+    if isinstance(choice, dict):
+        tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
+    return [
+        {"type": tool.get("type", "function"), "function": _function(tool["function"])} for tool in tools
+    ] or None
+
+
+def _function(sent: Json) -> Json:
+    """The client's own order of keys, then the missing ones as null."""
+    keys = [key for key in (*sent, *_FUNCTION_KEYS) if key in _FUNCTION_KEYS]
+    return {key: sent.get(key) for key in keys if key != "strict" or sent.get(key) is not None}

@@ -1,0 +1,126 @@
+"""How vLLM turns a chat request into text."""
+
+import json
+from typing import Any
+
+from router.prompts.chat import Json, Rendered, as_parts, texts_of
+from router.prompts.template import ChatTemplate
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+_END_MARK = "kvrouter-end-of-final-message "
+
+
+def render(request: Json, template: ChatTemplate) -> Rendered:
+    wants_parts = bool(template.content_loops) or template.loops_over_passed_content
+    messages = [_message(message, wants_parts) for message in request["messages"]]
+    if not template.knows_developer_role and any(message["role"] == "developer" for message in messages):
+        messages = _developer_as_system(messages)
+
+    continues = bool(request.get("continue_final_message"))
+    if continues:
+        _mark_end(messages[-1])
+    tools = request.get("tools")
+    text = template.render(
+        {
+            "documents": None,
+            **_variables(request),
+            "add_generation_prompt": request.get("add_generation_prompt", True) and not continues,
+            "messages": messages,
+            "tools": None if tools is None else [_tool(tool) for tool in tools],
+        }
+    )
+    if continues:
+        text, _, after = text.rpartition(_END_MARK.strip())
+        if not after.startswith(" "):  # The template trims the end of a message.
+            text = text.rstrip()
+    return Rendered(text)
+
+
+def tokenize_request(request: Json) -> Json:
+    """The body for /tokenize, which lacks some chat fields and takes them as template variables instead."""
+    body = {key: request[key] for key in request.keys() - {"tool_choice", "documents", "reasoning_effort"}}
+    if variables := _variables(request):
+        body["chat_template_kwargs"] = variables
+    if request.get("continue_final_message"):
+        body.setdefault("add_generation_prompt", False)
+    return body
+
+
+def _variables(request: Json) -> Json:
+    variables = dict(request.get("chat_template_kwargs") or {})
+    if (effort := request.get("reasoning_effort")) is not None:
+        variables["reasoning_effort"] = effort
+        variables.setdefault("enable_thinking", effort != "none")
+    if request.get("documents") is not None:
+        variables["documents"] = request["documents"]
+    return variables
+
+
+def _message(sent: Json, wants_parts: bool) -> Json:
+    role = sent["role"]
+    texts = texts_of(sent.get("content"))
+    if role == "system":
+        texts = [kept for text in texts if (kept := _without_billing_header(text)) is not None]
+    message: Json = {"role": role}
+    if not wants_parts:
+        message["content"] = "\n".join(filter(None, texts))
+    else:
+        message["content"] = "\n".join(texts) if role == "tool" else as_parts(texts)
+
+    if role == "assistant":
+        if sent.get("tool_calls"):
+            message["tool_calls"] = [_tool_call(call) for call in sent["tool_calls"]]
+        reasoning = sent.get("reasoning")
+        if (reasoning := sent.get("reasoning_content") if reasoning is None else reasoning) is not None:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+    elif role == "tool" and "tool_call_id" in sent:
+        message["tool_call_id"] = sent["tool_call_id"]
+    if isinstance(sent.get("name"), str):
+        message["name"] = sent["name"]
+    if role == "developer":
+        message["tools"] = sent.get("tools")
+    return message
+
+
+def _without_billing_header(text: str) -> str | None:
+    return (text.partition("\n")[2] or None) if text.startswith(_BILLING_HEADER) else text
+
+
+def _tool_call(call: Json) -> Json:
+    arguments: Any = call["function"].get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            arguments = None
+    function = {
+        "arguments": arguments if isinstance(arguments, dict) else {},
+        "name": call["function"]["name"],
+    }
+    return {"id": call.get("id"), "function": function, "type": "function"}
+
+
+def _tool(sent: Json) -> Json:
+    function = {key: sent["function"].get(key) for key in ("name", "description", "parameters")}
+    if sent["function"].get("strict") is not None:
+        function["strict"] = sent["function"]["strict"]
+    return {"type": "function", "function": function}
+
+
+def _developer_as_system(messages: list[Json]) -> list[Json]:
+    for message in messages:
+        if message["role"] == "developer":
+            message["role"] = "system"
+            del message["tools"]
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    texts = ["\n".join(texts_of(message["content"])) for message in messages if message["role"] == "system"]
+    merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
+    return [merged, *(message for message in messages if message["role"] != "system")]
+
+
+def _mark_end(message: Json) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += _END_MARK
+    else:
+        message["content"][-1]["text"] += _END_MARK

@@ -1,0 +1,1 @@
+"""HTTP to the engines, and their replies on the way back."""

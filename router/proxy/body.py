@@ -1,0 +1,89 @@
+"""A client's JSON body. Top-level fields can be read and edited; all other values stay byte for byte."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from router.errors import ApiError
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+# These name hosts that the engine would dial, or overrule the rank that we chose.
+_ROUTER_FIELDS = frozenset(
+    {
+        "kv_transfer_params",
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "data_parallel_rank",
+        "routed_dp_rank",
+        "disagg_prefill_dp_rank",
+    }
+)
+# It makes vLLM announce cache hits as new copies that are never removed.
+_REPORT_MODE = "kv_cache_report_mode"
+
+
+class Body:
+    __slots__ = ("_fields", "_values", "raw")
+
+    def __init__(self, raw: bytes) -> None:
+        """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
+        self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
+        try:
+            self._fields = fields = _decode_fields(raw)
+        except msgspec.ValidationError:
+            raise ApiError(400, "invalid_json", "The request body must be a JSON object.") from None
+        except _UNREADABLE as error:
+            raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}") from None
+        self._values: dict[str, Any] = {}
+
+        dropped_report_mode = "vllm_xargs" in fields and self._drop_report_mode()
+        if dropped_report_mode or not _ROUTER_FIELDS.isdisjoint(fields):
+            self._fields = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
+            self.raw = self.edited({})
+
+    def _drop_report_mode(self) -> bool:
+        try:
+            extra_arguments = _decode_fields(self._fields["vllm_xargs"])
+        except _UNREADABLE:
+            return False  # The engine will refuse it, in its own words.
+        if extra_arguments.pop(_REPORT_MODE, None) is None:
+            return False
+        self._fields["vllm_xargs"] = Raw(msgspec.json.encode(extra_arguments))
+        return True
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._fields
+
+    def get(self, key: str) -> Any:
+        """A field's value, or None if it is absent or unreadable. Callers share it: do not change it."""
+        if key not in self._fields:
+            return None
+        if key not in self._values:
+            try:
+                self._values[key] = msgspec.json.decode(self._fields[key])
+            except _UNREADABLE:
+                self._values[key] = None
+        return self._values[key]
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        return value if isinstance(value, str) else None
+
+    def count(self, key: str) -> int | None:
+        """A field that is a whole number above 0. Engines also accept `2.0` and `"2"`."""
+        value = self.get(key)
+        try:
+            return int(value) if value is not None and int(value) > 0 else None
+        except (TypeError, ValueError):
+            return None
+
+    def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> bytes:
+        fields = {**self._fields, **changes}
+        for key in without:
+            fields.pop(key, None)
+        return msgspec.json.encode(fields)

@@ -1,0 +1,102 @@
+"""Keep-alive connections to the engines. There is no cap on those in use, and no scan per request."""
+
+import asyncio
+import ssl
+import time
+from collections import deque
+
+from router.proxy.address import Address
+from router.proxy.connection import Connection, Headers, NoReplyError, Response, UnreachableError
+
+IDLE_EXPIRY_S = 3.0
+"""Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""
+_CONNECT_TIMEOUT_S = 5.0
+_MAX_IDLE_PER_WORKER = 512
+_MAX_CONTROL_REPLY_BYTES = 64 * 2**20
+
+
+class Pool:
+    def __init__(self, idle_expiry_s: float = IDLE_EXPIRY_S) -> None:
+        self._idle_expiry_s = idle_expiry_s
+        self._idle: dict[str, deque[tuple[float, Connection]]] = {}
+        self._tls: ssl.SSLContext | None = None
+
+    async def request(
+        self,
+        address: Address,
+        method: str,
+        path: str,
+        headers: Headers,
+        body: bytes = b"",
+        fresh: bool = False,
+    ) -> Response:
+        """Returns once the reply's head is in. The caller must close the response."""
+        connection = (None if fresh else self._take_idle(address)) or await self._connect(address)
+        lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
+        lines += [b"%b: %b\r\n" % header for header in headers]
+        lines.append(b"content-length: %d\r\n\r\n" % len(body) if method == "POST" else b"\r\n")
+        response = connection.send(b"".join(lines), body)
+        try:
+            await response.wait_for_head()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    async def fetch(
+        self, address: Address, path: str, headers: Headers, json: bytes = b""
+    ) -> tuple[int, bytes]:
+        """A whole exchange that is safe to repeat: a GET, or a POST if there is a body."""
+        method = "POST" if json else "GET"
+        if json:
+            headers = [*headers, (b"content-type", b"application/json")]
+        try:
+            response = await self.request(address, method, path, headers, json)
+        except NoReplyError:
+            response = await self.request(address, method, path, headers, json, fresh=True)
+        try:
+            return response.status, await response.read_all(_MAX_CONTROL_REPLY_BYTES)
+        finally:
+            response.close()
+
+    def expire_idle(self, now: float) -> None:
+        for url, idle in list(self._idle.items()):
+            while idle and idle[0][0] <= now:
+                idle.popleft()[1].close()
+            if not idle:
+                del self._idle[url]
+
+    def close(self) -> None:
+        self.expire_idle(float("inf"))
+
+    def _take_idle(self, address: Address) -> Connection | None:
+        idle = self._idle.get(address.url)
+        while idle:
+            expires_at, connection = idle.pop()
+            if connection.is_open and expires_at > time.monotonic():
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, address: Address, connection: Connection) -> None:
+        idle = self._idle.setdefault(address.url, deque())
+        if len(idle) >= _MAX_IDLE_PER_WORKER:
+            idle.popleft()[1].close()
+        idle.append((time.monotonic() + self._idle_expiry_s, connection))
+
+    async def _connect(self, address: Address) -> Connection:
+        if address.scheme == "https" and self._tls is None:
+            self._tls = await asyncio.to_thread(ssl.create_default_context)
+        connection = Connection(lambda idle: self._keep(address, idle))
+        tls = self._tls if address.scheme == "https" else None
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                loop = asyncio.get_running_loop()
+                await loop.create_connection(lambda: connection, address.host, address.port, ssl=tls)
+        except TimeoutError:
+            raise UnreachableError(f"no connection within {_CONNECT_TIMEOUT_S:g} s") from None
+        except ConnectionRefusedError:
+            raise UnreachableError("connection refused") from None
+        except OSError as error:
+            raise UnreachableError(str(error) or type(error).__name__) from None
+        return connection

@@ -1,0 +1,1 @@
+"""Chooses ranks for a request and books its load."""

@@ -1,0 +1,112 @@
+"""One request's load on its ranks, from the moment that they are chosen until it ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from events.types import EngineKind
+from router.scheduling.backlog import Prefill
+from router.scheduling.candidates import Candidate
+from router.scheduling.speed import Speed
+from state.keys import Prompt
+from state.ledger import Entry
+
+_TOKENS_TO_LEARN_FROM = 8
+
+
+@dataclass(slots=True)
+class Job:
+    """What the scheduler needs to know of a request."""
+
+    prompts: dict[EngineKind, Prompt]
+    is_streamed: bool = True
+    can_split: bool = True
+    choices: int = 1
+    max_tokens: int | None = None
+
+
+@dataclass(slots=True)
+class Decision:
+    prefill: Candidate
+    decode: Candidate
+    """The same as `prefill` if one rank serves the request whole."""
+    candidates: list[Candidate]
+
+
+class Booking:
+    def __init__(
+        self, job: Job, decision: Decision, speed: Speed, now: float, on_release: Callable[["Booking"], None]
+    ) -> None:
+        self.prefill = prefill = decision.prefill
+        self.decode = decode = decision.decode
+        self.is_whole = prefill is decode
+        self._job = job
+        self._speed = speed
+        self._on_release = on_release
+        self._generated = 0
+        self._decoding_since: float | None = None
+        self._answered = False
+        self._decode_entry: Entry | None = decode.rank.state.book(decode.prompt, now)
+        self._prefill_entry = None if self.is_whole else prefill.rank.state.book(prefill.prompt, now)
+        missing = prefill.prompt.length - prefill.cached_tokens
+        estimate_s = speed.prefill_scale.value * prefill.reference_s
+        self._pending: Prefill | None = prefill.rank.backlog.add(missing, estimate_s, now)
+
+    def prefill_ended(self, now: float) -> None:
+        """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
+        if self._pending is not None:
+            spent = self.prefill.rank.backlog.finish(self._pending, now)
+            self._speed.prefill_scale.observe(spent, self.prefill.reference_s)
+            self._pending, self._decoding_since = None, now
+        if self._prefill_entry is not None:
+            self.prefill.rank.state.prefilled(self._prefill_entry, now)
+            self.prefill.rank.state.release(self._prefill_entry)
+            self._prefill_entry = None
+
+    def streamed(self, tokens: int, now: float) -> None:
+        if not self._answered:
+            self.prefill_ended(now)
+            self._decoding_since = now
+            self._answer_began(now)
+        self._grow(tokens)
+
+    def completed(self, tokens: int | None, now: float) -> None:
+        """The reply has ended well. `tokens` is its length, if it was not streamed and says so."""
+        self._answer_began(now)
+        per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
+        if per_choice >= _TOKENS_TO_LEARN_FROM and self._decoding_since is not None:
+            self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
+
+    def estimate_progress(self, now: float) -> None:
+        """A reply that is not streamed shows nothing until its end, so move it on by the clock."""
+        if self.is_whole and self._pending is not None and now >= self._pending.due_at:
+            self._decoding_since = self._pending.due_at
+            self._drop_pending(now)
+        if self._decoding_since is not None:
+            tokens = int((now - self._decoding_since) / self._speed.token_gap_s.value)
+            room = (self.decode.rank.worker.facts.max_model_len or 2**20) - self.decode.prompt.length
+            tokens = min(tokens, self._job.max_tokens or room, room) * self._job.choices
+            self._grow(max(0, tokens - self._generated))
+
+    def release(self, now: float) -> None:
+        """Safe to repeat."""
+        self._drop_pending(now)
+        for candidate, entry in ((self.prefill, self._prefill_entry), (self.decode, self._decode_entry)):
+            if entry is not None:
+                candidate.rank.state.release(entry)
+        self._prefill_entry = self._decode_entry = None
+        self._on_release(self)
+
+    def _answer_began(self, now: float) -> None:
+        if not self._answered and self._decode_entry is not None:
+            self._answered = True
+            self.decode.rank.state.prefilled(self._decode_entry, now)
+
+    def _grow(self, tokens: int) -> None:
+        if self._decode_entry is not None:
+            self._generated += tokens
+            self.decode.rank.state.ledger.grow(self._decode_entry, tokens)
+
+    def _drop_pending(self, now: float) -> None:
+        if self._pending is not None:
+            self.prefill.rank.backlog.abandon(self._pending, now)
+            self._pending = None

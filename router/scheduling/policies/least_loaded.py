@@ -1,0 +1,15 @@
+"""A baseline: the rank with the fewest requests in flight, and among equals each in turn."""
+
+from collections.abc import Sequence
+
+from router.scheduling.candidates import Candidate, Situation
+
+
+def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+    for candidate in candidates:
+        candidate.cost = candidate.rank.state.ledger.requests
+        candidate.terms = {"requests": candidate.cost}
+    return min(candidates, key=lambda candidate: (candidate.cost, candidate.rank.last_turn))
+
+
+choose_decode = choose_prefill

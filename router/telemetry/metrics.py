@@ -1,0 +1,142 @@
+"""Our Prometheus series. They are read afresh at each scrape, so they leave with their worker."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from events.subscriber import StreamStatus
+from events.types import Tier
+from router.core import Router
+from router.workers.worker import Rank, Worker
+
+Subject = TypeVar("Subject")
+Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
+
+_PROCESS = ProcessCollector(registry=None)
+_NO_STREAM = StreamStatus()
+
+
+@dataclass(frozen=True)
+class Series(Generic[Subject]):
+    name: str
+    about: str
+    read: Callable[[Subject], Values]
+    labels: tuple[str, ...] = ()
+    """Besides those of its subject. With any, `read` gives a value for each."""
+
+
+def _stream(rank: Rank) -> StreamStatus:
+    return rank.subscriber.status if rank.subscriber else _NO_STREAM
+
+
+RANK_SERIES: list[Series[Rank]] = [
+    Series(
+        "active_blocks", "Distinct device blocks that running requests hold.", lambda r: r.state.active_blocks
+    ),
+    Series(
+        "cached_blocks",
+        "Distinct blocks that events have announced.",
+        lambda r: {tier.value: r.state.cached_blocks(tier) for tier in Tier},
+        ("tier",),
+    ),
+    Series("inflight_requests", "Requests booked on the rank.", lambda r: r.state.ledger.requests),
+    Series("pending_prefill_tokens", "Uncached tokens awaiting prefill.", lambda r: r.backlog.pending_tokens),
+    Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
+    Series(
+        "unseen_blocks", "Active blocks that only the engine's gauge shows.", lambda r: r.state.unseen_blocks
+    ),
+    Series("events_connected", "1 while the rank's event publisher is linked.", lambda r: _stream(r).linked),
+    Series("event_batches_total", "Event batches applied.", lambda r: _stream(r).batches),
+    Series(
+        "event_replayed_batches_total", "Batches read from replay.", lambda r: _stream(r).replayed_batches
+    ),
+    Series("event_gaps_total", "Gaps in the event sequence.", lambda r: _stream(r).gaps, ("outcome",)),
+    Series(
+        "events_skipped_total",
+        "Events and batches left out of the index.",
+        lambda r: _stream(r).skipped + r.state.skipped,
+        ("reason",),
+    ),
+    Series("index_resets_total", "Times that we cleared the rank.", lambda r: _stream(r).resets, ("reason",)),
+    Series("orphan_blocks_total", "Stored blocks whose parent was unknown.", lambda r: r.state.orphans),
+    Series(
+        "provisional_expired_total",
+        "Routed prompts that no event confirmed in time.",
+        lambda r: r.state.expired_guesses,
+    ),
+]
+WORKER_SERIES: list[Series[Worker]] = [
+    Series(
+        "worker_state",
+        "1 for the state that the worker is in.",
+        lambda w: {state: w.state == state for state in ("ready", "draining", "down")},
+        ("state",),
+    ),
+    Series(
+        "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
+    ),
+]
+ROUTER_SERIES: list[Series[Router]] = [
+    Series("requests_total", "Inference requests that have ended.", lambda r: r.outcomes, ("outcome",)),
+    Series("retries_total", "Second attempts at a request.", lambda r: r.retries, ("reason",)),
+    Series(
+        "tokenized_total",
+        "Prompts by where their tokens came from.",
+        lambda r: r.prompts.sources,
+        ("source",),
+    ),
+    Series(
+        "tokenize_fallbacks_total",
+        "Prompts tokenized by a worker, or routed by load alone.",
+        lambda r: r.prompts.fallbacks,
+        ("fallback", "reason"),
+    ),
+    Series(
+        "handoff_fallbacks_total",
+        "Requests to a split fleet that were not split, or left blocks behind.",
+        lambda r: r.handoff_fallbacks + r.scheduler.bypasses,
+        ("reason",),
+    ),
+    Series(
+        "prefill_time_scale",
+        "Observed prefill time over the reference model's.",
+        lambda r: {model: each.speed.prefill_scale.value for model, each in r.scheduler.traffic.items()},
+        ("model",),
+    ),
+]
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self.families: list[Metric] = []
+
+    def collect(self) -> Iterable[Metric]:
+        yield from self.families
+        yield from _PROCESS.collect()
+
+    async def take(
+        self, table: list[Series[Subject]], labels: tuple[str, ...], subjects: list[tuple[list[str], Subject]]
+    ) -> None:
+        for series in table:
+            kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"kvrouter_{series.name}", series.about, labels=labels + series.labels)
+            for names, subject in subjects:
+                values = series.read(subject)
+                for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+                    family.add_metric([*names, key] if isinstance(key, str) else [*names, *key], value)
+            self.families.append(family)
+            await asyncio.sleep(0)
+
+
+async def render_metrics(router: Router) -> bytes:
+    workers = [([worker.id, worker.spec.role.value], worker) for worker in router.fleet.workers]
+    ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
+    snapshot = _Snapshot()
+    await snapshot.take(RANK_SERIES, ("worker", "role", "rank"), ranks)
+    await snapshot.take(WORKER_SERIES, ("worker", "role"), workers)
+    await snapshot.take(ROUTER_SERIES, (), [([], router)])
+    return await asyncio.to_thread(generate_latest, snapshot)

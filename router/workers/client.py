@@ -1,0 +1,59 @@
+"""Control calls to one worker."""
+
+import asyncio
+from typing import Any, TypeVar
+
+import msgspec
+
+from router.proxy.address import Address
+from router.proxy.connection import Headers, UnreachableError, UpstreamError
+from router.proxy.pool import Pool
+
+Reply = TypeVar("Reply")
+
+_NOT_OFFERED = (404, 405, 501)
+
+
+class ProbeError(Exception):
+    def __init__(self, reason: str, message: str, certain: bool = False) -> None:
+        """A `certain` failure takes the worker down at once. Any other has to happen twice."""
+        super().__init__(message)
+        self.reason = reason
+        self.certain = certain
+
+
+class WorkerClient:
+    def __init__(self, pool: Pool, address: Address, credentials: Headers) -> None:
+        self.address = address
+        self._pool = pool
+        self._credentials = credentials
+
+    async def call(self, path: str, json: Any = None, patience_s: float = 5.0) -> bytes | None:
+        """The body of a successful reply, or None if the worker does not offer this route."""
+        route = path.partition("?")[0]
+        body = b"" if json is None else msgspec.json.encode(json)
+        try:
+            async with asyncio.timeout(patience_s):
+                status, reply = await self._pool.fetch(self.address, path, self._credentials, body)
+        except TimeoutError:
+            raise ProbeError("unreachable", f"{route} gave no answer within {patience_s:g} s") from None
+        except UpstreamError as error:
+            certain = isinstance(error, UnreachableError)
+            raise ProbeError("unreachable", f"{route}: {error}", certain) from None
+        if status in _NOT_OFFERED:
+            return None
+        if status in (401, 403):
+            advice = "it refuses --worker-key" if self._credentials else "give its API key as --worker-key"
+            raise ProbeError("unauthorized", f"{route} answered {status}; {advice}", certain=True)
+        if status != 200:
+            raise ProbeError("unhealthy", f"{route} answered {status}")
+        return reply
+
+    async def read(
+        self, path: str, shape: type[Reply], json: Any = None, patience_s: float = 5.0
+    ) -> Reply | None:
+        reply = await self.call(path, json, patience_s)
+        try:
+            return None if reply is None else msgspec.json.decode(reply, type=shape)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ProbeError("unexpected_reply", f"{path.partition('?')[0]}: {error}") from None

@@ -1,0 +1,102 @@
+"""Names the reasons why a worker that answers may still be routed badly."""
+
+from collections.abc import Callable
+
+from events.types import EngineKind
+from router.config.worker_spec import Role
+from router.handoff import HANDOFFS
+from router.workers.worker import Rank, Worker
+
+_UNMATCHED_PROMPTS = 5
+_LINK_PATIENCE_S = 2.0
+
+
+def diagnose(worker: Worker, now: float) -> None:
+    for reason, worker_check in _WORKER_CHECKS.items():
+        worker.warn(reason, worker_check(worker))
+    for reason, rank_check in _RANK_CHECKS.items():
+        findings = (f"rank {rank.number}: {text}" for rank in worker.ranks if (text := rank_check(rank, now)))
+        worker.warn(reason, next(findings, None))
+
+
+def _wrong_role(worker: Worker) -> str | None:
+    reported = worker.facts.reported_role
+    if reported in (None, worker.spec.role):
+        return None
+    return f"given as --{worker.spec.role}, but the engine runs as '{reported}'"
+
+
+def _no_handoff(worker: Worker) -> str | None:
+    if worker.spec.role is Role.WORKER or (worker.facts.kind, worker.connector) in HANDOFFS:
+        return None
+    return f"kvrouter cannot split requests over {worker.facts.kind} with connector {worker.connector}"
+
+
+def _no_events(rank: Rank, now: float) -> str | None:
+    worker = rank.worker
+    # An SGLang decode worker keeps no prefix cache, so it has nothing to publish.
+    if rank.subscriber or (worker.facts.kind is EngineKind.SGLANG and worker.spec.role is Role.DECODE):
+        return None
+    return (
+        "no usable KV events, so it is routed on a record of the prompts that we sent it; "
+        "start the engine with --kv-events-config, or give events=tcp://HOST:PORT"
+    )
+
+
+def _events_unreachable(rank: Rank, now: float) -> str | None:
+    if rank.subscriber is None or rank.subscriber.status.linked:
+        return None
+    status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
+    if status.socket_error:
+        return f"cannot use the event address {endpoint}: {status.socket_error}"
+    if now < status.unlinked_since + _LINK_PATIENCE_S:
+        return None
+    if status.bound:
+        return f"no event publisher has connected to {endpoint}, where we listen; check the engine's endpoint"
+    return (
+        f"no event publisher answers at {endpoint}; check the port, or give events=bind:tcp://HOST:PORT "
+        "if the engine connects instead of binding"
+    )
+
+
+def _replay_failing(rank: Rank, now: float) -> str | None:
+    if rank.subscriber is None or rank.subscriber.status.replay_error is None:
+        return None
+    return (
+        f"replay from {rank.subscriber.source.replay} failed ({rank.subscriber.status.replay_error}), "
+        "so a lost batch clears the rank's blocks"
+    )
+
+
+def _block_size(rank: Rank, now: float) -> str | None:
+    state = rank.state
+    if state.reported_block_size in (None, state.block_size):
+        return None
+    return (
+        f"the engine reports block size {state.reported_block_size}; we follow its events' {state.block_size}"
+    )
+
+
+def _no_match(rank: Rank, now: float) -> str | None:
+    if rank.subscriber is None or rank.state.unmatched_streak < _UNMATCHED_PROMPTS:
+        return None
+    status = rank.subscriber.status
+    if status.skipped["corrupt_batch"] > status.batches:
+        cause = f"what arrives from {rank.subscriber.source.endpoint} is not KV events"
+    elif not status.batches:
+        cause = "no events have arrived; check that prefix caching is on and that the event port is its own"
+    else:
+        cause = "its events hold other tokens; check --tokenizer, and that the event port is its own"
+    return (
+        f"none of the last {rank.state.unmatched_streak} prompts that it served matched its events: {cause}"
+    )
+
+
+_WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {"role": _wrong_role, "connector": _no_handoff}
+_RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {
+    "no_events": _no_events,
+    "events_unreachable": _events_unreachable,
+    "replay_failing": _replay_failing,
+    "block_size": _block_size,
+    "no_match": _no_match,
+}

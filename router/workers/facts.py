@@ -1,0 +1,51 @@
+"""What probing tells us about a worker."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from events.sockets import EventSource
+from events.types import EngineKind
+
+
+@dataclass(frozen=True)
+class RankFacts:
+    source: EventSource | None = None
+    block_size: int | None = None
+    capacity_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    kind: EngineKind
+    models: tuple[str, ...]
+    """The names of its one base model. Empty if it does not list them; it is then offered any model."""
+    adapters: tuple[str, ...] = ()
+    ranks: dict[int, RankFacts] = field(default_factory=lambda: {0: RankFacts()})
+    version: str | None = None
+    tokenizer: str | None = None
+    max_model_len: int | None = None
+    reported_role: str | None = None
+    cards: list[dict[str, Any]] = field(default_factory=list, compare=False)
+    """Its own entries for /v1/models."""
+
+    @property
+    def base_model(self) -> str:
+        return self.models[0] if self.models else ""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One look at a healthy worker."""
+
+    start_time: float | None = None
+    usage: dict[int, float] = field(default_factory=dict)
+    """Per rank, the share of its KV memory that running requests hold."""
+    error: str | None = None
+
+
+def release_of(version: str | None) -> tuple[int, ...] | None:
+    """None for an unknown version, and for the 0.0.0 of a source build."""
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
+    release = tuple(map(int, found.groups())) if found else ()
+    return release if any(release) else None

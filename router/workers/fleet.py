@@ -1,0 +1,105 @@
+"""The registry of workers."""
+
+import asyncio
+import time
+
+from events.sockets import new_context
+from router.config.worker_spec import WorkerSpec
+from router.errors import ApiError
+from router.proxy.connection import Headers
+from router.proxy.pool import Pool
+from router.workers.catalog import Catalog
+from router.workers.client import ProbeError, WorkerClient
+from router.workers.monitor import Monitor
+from router.workers.worker import Worker
+from state.store import Store
+
+MAX_WORKERS = 4096
+_START_PATIENCE_S = 3.0
+
+
+class Fleet:
+    def __init__(self, store: Store, credentials: Headers, probe_interval_s: float) -> None:
+        self.store = store
+        self.monitors: dict[str, Monitor] = {}
+        self._credentials = credentials
+        self._probe_interval_s = probe_interval_s
+        self._pool = Pool()
+        self._zmq_context = new_context()
+        self._catalog: Catalog | None = None
+        self._settle_by = time.monotonic() + _START_PATIENCE_S
+        self._leaving: dict[str, WorkerSpec] = {}
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [monitor.worker for monitor in self.monitors.values()]
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            self._catalog = Catalog(self.workers)
+        return self._catalog
+
+    @property
+    def has_settled(self) -> bool:
+        """Every worker has been probed and its history read, or start-up has waited long enough for that."""
+        return time.monotonic() > self._settle_by or all(each.has_settled for each in self.monitors.values())
+
+    def _changed(self) -> None:
+        self._catalog = None
+
+    def monitor(self, worker_id: str) -> Monitor:
+        if worker_id not in self.monitors:
+            raise ApiError(404, "worker_not_found", f"There is no worker '{worker_id}'.")
+        return self.monitors[worker_id]
+
+    def add(self, spec: WorkerSpec) -> Monitor:
+        for other in (*(worker.spec for worker in self.workers), *self._leaving.values()):
+            if other.address == spec.address:
+                raise ApiError(
+                    409, "address_taken", f"{spec.address.url} is already worker '{other.id}'.", "url"
+                )
+            if other.id == spec.id:
+                raise ApiError(409, "name_taken", f"'{spec.id}' already names {other.address.url}.", "name")
+        if len(self.monitors) >= MAX_WORKERS:
+            raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
+        client = WorkerClient(self._pool, spec.address, self._credentials)
+        monitor = Monitor(
+            Worker(spec), client, self.store, self._zmq_context, self._probe_interval_s, self._changed
+        )
+        self.monitors[spec.id] = monitor
+        self._changed()
+        return monitor
+
+    async def remove(self, worker_id: str) -> None:
+        """Requests that the worker is serving run to their end."""
+        monitor = self.monitors.pop(worker_id)
+        self._changed()
+        self._leaving[worker_id] = monitor.worker.spec
+        try:
+            await monitor.stop()
+        finally:
+            del self._leaving[worker_id]
+
+    def set_draining(self, worker_id: str, draining: bool) -> Worker:
+        worker = self.monitor(worker_id).worker
+        worker.draining = draining
+        self._changed()
+        return worker
+
+    def report_unreachable(self, worker: Worker, cause: str) -> None:
+        """A request could not connect. The worker stays down until its next good probe."""
+        monitor = self.monitors.get(worker.id)
+        if monitor is not None and monitor.worker is worker:
+            monitor.went_down(ProbeError("unreachable", cause))
+
+    def tick(self, now: float) -> None:
+        self._pool.expire_idle(now)
+        for monitor in self.monitors.values():
+            for rank in monitor.worker.ranks:
+                rank.state.tick(now)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self.remove(worker_id) for worker_id in list(self.monitors)))
+        self._pool.close()
+        self._zmq_context.destroy()

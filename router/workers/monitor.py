@@ -1,0 +1,185 @@
+"""Keeps one worker's facts, health, usage and event subscriptions up to date."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from events.sockets import Context, EventSource
+from events.subscriber import Subscriber
+from router.workers import probe
+from router.workers.client import ProbeError, WorkerClient
+from router.workers.diagnosis import diagnose
+from router.workers.facts import EngineFacts, Reading
+from router.workers.worker import Rank, Worker
+from state.store import RankId, Store
+
+log = logging.getLogger(__name__)
+
+_CHECKS_PER_DISCOVERY = 10
+_CHECKS_PER_USAGE_LAPSE = 3
+_FAILURES_TO_GO_DOWN = 2
+_DOWN_REASONS = ("unreachable", "unauthorized", "unhealthy", "unexpected_reply")
+
+
+class Monitor:
+    def __init__(
+        self,
+        worker: Worker,
+        client: WorkerClient,
+        store: Store,
+        zmq_context: Context,
+        interval_s: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.worker = worker
+        self.client = client
+        self.first_probe_done = asyncio.Event()
+        self._store = store
+        self._zmq_context = zmq_context
+        self._interval_s = interval_s
+        self._on_change = on_change
+        self._subscriptions: dict[Rank, asyncio.Task[None]] = {}
+        self._start_time: float | None = None
+        self._failures = 0
+        self._checks_until_discovery = 0
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def has_settled(self) -> bool:
+        subscribers = [rank.subscriber for rank in self.worker.ranks if rank.subscriber]
+        return self.first_probe_done.is_set() and all(each.status.joined for each in subscribers)
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        await self._close_ranks()
+
+    def resync(self) -> None:
+        self._checks_until_discovery = 0
+        for rank in self.worker.ranks:
+            rank.state.forget_sent()
+            if rank.subscriber:
+                rank.subscriber.resync()
+
+    def went_down(self, error: ProbeError) -> None:
+        self._checks_until_discovery = 0
+        for reason in _DOWN_REASONS:
+            self.worker.warn(reason, str(error) if reason == error.reason else None)
+        self._set_healthy(False)
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._probe()
+            except ProbeError as error:
+                self._failures += 1
+                if error.certain or self._failures >= _FAILURES_TO_GO_DOWN or not self.worker.healthy:
+                    self.went_down(error)
+            except Exception:
+                log.exception("probing failed", extra={"worker": self.worker.id})
+                self.went_down(ProbeError("unexpected_reply", "probing failed; see the router's log"))
+            self.first_probe_done.set()
+            await asyncio.sleep(self._interval_s)
+
+    async def _probe(self) -> None:
+        worker = self.worker
+        self._checks_until_discovery -= 1
+        if self._checks_until_discovery <= 0:
+            await self._discover()
+        asked_at = time.monotonic()
+        known = [rank.state.known_active_blocks for rank in worker.ranks]
+        reading = await probe.check(self.client, worker.facts.kind)
+        self._take(reading, asked_at, known)
+        self._failures = 0
+        for reason in _DOWN_REASONS:
+            worker.warn(reason, None)
+        diagnose(worker, time.monotonic())
+        self._set_healthy(True)
+
+    def _take(self, reading: Reading, asked_at: float, known: list[int]) -> None:
+        self.worker.warn(
+            "usage_unknown", reading.error and f"load that bypasses us is unseen: {reading.error}"
+        )
+        restarted = reading.start_time is not None and self._start_time not in (None, reading.start_time)
+        if restarted:
+            self._checks_until_discovery = 0
+        self._start_time = reading.start_time or self._start_time
+        valid_until = time.monotonic() + _CHECKS_PER_USAGE_LAPSE * self._interval_s
+        for rank, known_when_asked in zip(self.worker.ranks, known, strict=True):
+            state = rank.state
+            if rank.subscriber:
+                rank.subscriber.engine_answered(reading.start_time, asked_at)
+            if restarted or (reading.start_time is None and not self.worker.healthy):
+                state.forget_sent()
+            if rank.number in reading.usage and state.capacity_tokens:
+                state.note_usage(
+                    reading.usage[rank.number] * state.capacity_tokens, known_when_asked, valid_until
+                )
+
+    def _set_healthy(self, healthy: bool) -> None:
+        if self.worker.healthy != healthy:
+            self.worker.healthy = healthy
+            log.info("worker is up" if healthy else "worker is down", extra={"worker": self.worker.id})
+            self._on_change()
+
+    async def _discover(self) -> None:
+        worker = self.worker
+        facts, problems = await probe.discover(self.client, worker.spec)
+        worker.warn("discovery", f"some facts are missing: {problems[0]}" if problems else None)
+        self._checks_until_discovery = _CHECKS_PER_DISCOVERY
+        # A passing failure must not be taken for an engine that has lost its ranks or events.
+        if facts == worker.facts or (problems and worker.ranks and facts.models == worker.facts.models):
+            return
+        if _cache_identity(facts) != _cache_identity(worker.facts):
+            await self._close_ranks()
+            self._open_ranks(facts)
+        worker.facts = facts
+        self._on_change()
+        for rank in worker.ranks:
+            found = facts.ranks[rank.number]
+            rank.state.reported_block_size, rank.state.capacity_tokens = (
+                found.block_size,
+                found.capacity_tokens,
+            )
+            await self._follow(rank, found.source)
+
+    def _open_ranks(self, facts: EngineFacts) -> None:
+        worker = self.worker
+        for position, (number, found) in enumerate(facts.ranks.items()):
+            state = self._store.open(
+                RankId(worker.id, number), facts.kind, found.block_size, found.capacity_tokens
+            )
+            # The header counts a server's own ranks from 0, whatever their numbers in a larger group.
+            worker.ranks.append(Rank(worker, number, state, position if len(facts.ranks) > 1 else None))
+
+    async def _close_ranks(self) -> None:
+        ranks, self.worker.ranks = self.worker.ranks, []
+        self._on_change()
+        for rank in ranks:
+            await self._unsubscribe(rank)
+            for _ in self._store.drop(RankId(self.worker.id, rank.number)):
+                await asyncio.sleep(0)
+
+    async def _follow(self, rank: Rank, source: EventSource | None) -> None:
+        if source == (rank.subscriber.source if rank.subscriber else None):
+            return
+        if rank.subscriber:
+            # Another event address means another process.
+            await self._unsubscribe(rank)
+            for _ in rank.state.reset(new_life=True):
+                await asyncio.sleep(0)
+        if source:
+            rank.subscriber = Subscriber(self._zmq_context, source, rank.state.engine, rank.state)
+            self._subscriptions[rank] = asyncio.create_task(rank.subscriber.run())
+
+    async def _unsubscribe(self, rank: Rank) -> None:
+        rank.subscriber = None
+        if task := self._subscriptions.pop(rank, None):
+            task.cancel()
+            await asyncio.wait([task])
+
+
+def _cache_identity(facts: EngineFacts) -> object:
+    """If this changes, nothing that we know about the worker's ranks still holds."""
+    return facts.kind, facts.base_model, list(facts.ranks)

@@ -1,0 +1,63 @@
+"""Learns what a worker is from its URL alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from events.types import EngineKind
+from router.config.worker_spec import WorkerSpec
+from router.workers import sglang, vllm
+from router.workers.client import ProbeError, WorkerClient
+from router.workers.endpoints import configured_source
+from router.workers.facts import EngineFacts, Reading
+
+
+class _ModelList(Struct):
+    data: list[dict[str, Any]]
+
+
+class _Card(Struct):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts, list[ProbeError]]:
+    """The worker's facts, and the failures that left some of them unknown."""
+    listed = await _list_models(client, spec)
+    problems: list[ProbeError] = []
+    describe = sglang.describe if listed.kind is EngineKind.SGLANG else vllm.describe
+    facts = await describe(client, listed, problems)
+    ranks = {
+        number: replace(rank, source=configured_source(spec, position, rank.source))
+        for position, (number, rank) in enumerate(facts.ranks.items())
+    }
+    return replace(facts, ranks=ranks), problems
+
+
+async def check(client: WorkerClient, kind: EngineKind) -> Reading:
+    """Raises ProbeError if the worker is not healthy."""
+    return await (sglang.check if kind is EngineKind.SGLANG else vllm.check)(client)
+
+
+async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
+    listing = await client.read("/v1/models", _ModelList) or _ModelList([])
+    try:
+        cards = msgspec.convert(listing.data, list[_Card])
+    except msgspec.ValidationError as error:
+        raise ProbeError("unexpected_reply", f"/v1/models: {error}") from None
+    base = [card for card in cards if card.parent is None]
+    owner = cards[0].owned_by if cards else None
+    is_sglang = owner == "sglang" or (owner != "vllm" and spec.connector == "sglang")
+    return EngineFacts(
+        kind=EngineKind.SGLANG if is_sglang else EngineKind.VLLM,
+        models=tuple(card.id for card in base),
+        adapters=tuple(card.id for card in cards if card.parent is not None),
+        tokenizer=base[0].root if base else None,
+        max_model_len=base[0].max_model_len if base else None,
+        cards=listing.data,
+    )

@@ -1,0 +1,124 @@
+"""Probing SGLang. Its server info repeats the launch arguments, so only the fields below are kept."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from events.sockets import EventSource
+from router.proxy.address import bracketed
+from router.workers.client import ProbeError, WorkerClient
+from router.workers.endpoints import for_rank, reported_source
+from router.workers.facts import EngineFacts, RankFacts, Reading, release_of
+
+Info = TypeVar("Info")
+
+_MAX_RANKS = 4096
+# Earlier releases publish pages without their parents.
+FIRST_USABLE_EVENTS = (0, 5, 10)
+# Where /ready is missing, /health generates a token and may take 20 s to give up.
+_HEALTH_PATIENCE_S = 25.0
+
+
+class _Events(Struct):
+    endpoint_port_base: int
+    endpoint_host: str = "*"
+    replay_endpoint_port_base: int | None = None
+    block_size: int | None = None
+    dp_size: int | None = None
+
+
+class _EventsConfig(Struct):
+    publisher: str = "null"
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    bind: bool | None = None
+
+
+class _ServerInfo(Struct):
+    version: str | None = None
+    page_size: int | None = None
+    dp_size: int | None = None
+    max_total_num_tokens: int | None = None
+    disaggregation_mode: str | None = None
+    kv_events: _Events | None = None
+    kv_events_config: str | None = None
+
+
+class _ModelInfo(Struct):
+    tokenizer_path: str | None = None
+
+
+class _Load(Struct):
+    dp_rank: int | None = None
+    num_used_tokens: int | None = None
+    max_total_num_tokens: int | None = None
+
+
+class _Loads(Struct):
+    loads: list[_Load]
+    process_start_time: float | None = None
+
+
+async def describe(client: WorkerClient, listed: EngineFacts, problems: list[ProbeError]) -> EngineFacts:
+    """Add to what /v1/models gave. A route that fails is added to `problems`, and the others still count."""
+    server = await _info(client, "server_info", _ServerInfo, problems)
+    model = await _info(client, "model_info", _ModelInfo, problems)
+    events = server.kv_events
+    block_size = (events.block_size if events else None) or server.page_size
+    dp_size = (events.dp_size if events else None) or server.dp_size or 1
+    ranks = {
+        rank: RankFacts(_source(server, rank, client.address.host), block_size, server.max_total_num_tokens)
+        for rank in range(min(max(dp_size, 1), _MAX_RANKS))
+    }
+    role = "worker" if server.disaggregation_mode == "null" else server.disaggregation_mode
+    # Its `root` is only the served name.
+    return replace(
+        listed, ranks=ranks, version=server.version, tokenizer=model.tokenizer_path, reported_role=role
+    )
+
+
+async def check(client: WorkerClient) -> Reading:
+    if await client.call("/ready") is None:
+        await client.call("/health", patience_s=_HEALTH_PATIENCE_S)
+    try:
+        # Its Prometheus gauges can be 30 s old.
+        reply = await client.read("/v1/loads?include=core", _Loads)
+    except ProbeError as error:
+        return Reading(error=str(error))
+    if reply is None:
+        return Reading()
+    usage = {
+        load.dp_rank or 0: load.num_used_tokens / load.max_total_num_tokens
+        for load in reply.loads
+        if load.num_used_tokens is not None and load.max_total_num_tokens
+    }
+    return Reading(reply.process_start_time, usage)
+
+
+async def _info(client: WorkerClient, name: str, shape: type[Info], problems: list[ProbeError]) -> Info:
+    try:
+        return await client.read(f"/{name}", shape) or await client.read(f"/get_{name}", shape) or shape()
+    except ProbeError as error:
+        problems.append(error)
+        return shape()
+
+
+def _source(server: _ServerInfo, rank: int, host: str) -> EventSource | None:
+    try:
+        config = msgspec.json.decode(server.kv_events_config or "{}", type=_EventsConfig)
+    except msgspec.DecodeError:
+        config = _EventsConfig()
+    if events := server.kv_events:
+        base = f"tcp://{bracketed(events.endpoint_host.strip('[]'))}"
+        config.endpoint = f"{base}:{events.endpoint_port_base}"
+        if events.replay_endpoint_port_base:
+            replay_base = config.replay_endpoint.rpartition(":")[0] if config.replay_endpoint else base
+            config.replay_endpoint = f"{replay_base}:{events.replay_endpoint_port_base}"
+    elif config.publisher != "zmq":
+        return None
+    if (release_of(server.version) or FIRST_USABLE_EVENTS) < FIRST_USABLE_EVENTS:
+        return None
+    replay = config.replay_endpoint and for_rank(config.replay_endpoint, rank)
+    return reported_source(for_rank(config.endpoint, rank), replay, host, config.bind)
