@@ -165,9 +165,12 @@ class Subscriber:
         if arrival is Arrival.AFTER_GAP:
             arrival = await self._fill_gap(seq, payload)
         if arrival is not Arrival.DUPLICATE and not await self._apply(seq, payload):
+            resets = self.status.resets.total()
             await self._catch_up()  # The engine's own copy may be sound.
             if self.sequence.last is None or self.sequence.last < seq:
                 await self._pass_over_corrupt(seq, payload)
+            elif resets == self.status.resets.total():
+                self.status.gaps["filled"] += 1
         if self.source.replay and self.status.replay_error is None:
             self._replay_due_at = time.monotonic() + _LULL_S
 
@@ -238,7 +241,6 @@ class Subscriber:
         try:
             events = decode_batch(payload, self._engine, self.status.skipped)
         except CorruptBatchError:
-            self.status.skipped["corrupt_batch"] += 1
             return False
         now = time.monotonic()
         for _ in self._sink.apply(events, now):
@@ -249,6 +251,7 @@ class Subscriber:
         return True
 
     async def _pass_over_corrupt(self, seq: int, payload: bytes) -> None:
+        self.status.skipped["corrupt_batch"] += 1
         await self._reset("corrupt_batch")
         self.sequence.advance(seq, payload)
 

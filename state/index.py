@@ -51,6 +51,12 @@ class BlockIndex:
                 return key
         return None
 
+    def repeated_keys(self, hashes: list[int]) -> list[int]:
+        """The keys of those device blocks that have more than one copy."""
+        extra_copies = self.tiers[Tier.DEVICE].extra_copies
+        repeated = extra_copies.keys() & hashes if extra_copies else ()
+        return [key for engine_hash in repeated if (key := self.device[engine_hash]) is not None]
+
     def store(self, event: BlockStored, block_size: int, now: float) -> Sequence[int | None]:
         """Returns the key of each hash, or None for an orphan."""
         table = self.tiers[event.tier]

@@ -19,18 +19,26 @@ class Entry:
     """Tokens in blocks that it shares with nobody: the end of its prompt, and what it has generated."""
     own_blocks: int = 0
     guess: Guess | None = None
+    copied_keys: list[int] | None = None
+    """Prompt blocks of which the engine gave it a copy of its own."""
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.requests = 0
+        self._entries: set[Entry] = set()
         self.prompt_tokens = 0
         self.keys = PrefixCounts()
         self._own_blocks = 0
+        self._copied_keys = PrefixCounts()
+        self._second_copies = 0
         # Once the rank has sent a BlockInactive: its active hashes, and the booked keys not among them.
         self._announced: dict[int, int | None] | None = None
         self._announced_keys = PrefixCounts()
         self._only_booked: set[int] = set()
+
+    @property
+    def requests(self) -> int:
+        return len(self._entries)
 
     @property
     def follows_events(self) -> bool:
@@ -39,9 +47,10 @@ class Ledger:
     def active_blocks(self, block_size: int) -> int:
         blocks_per_key = stride_of(block_size) // block_size
         if self._announced is None:
-            return len(self.keys) * blocks_per_key + self._own_blocks
+            return len(self.keys) * blocks_per_key + self._own_blocks + self._second_copies
         # Events cover generated blocks once they are full. Each request is also filling one more.
-        return len(self._announced) + len(self._only_booked) * blocks_per_key + self.requests
+        only_booked = len(self._only_booked) * blocks_per_key
+        return len(self._announced) + only_booked + self.requests + self._second_copies
 
     def is_active(self, engine_hash: int, key: int | None) -> bool:
         return key in self.keys or (self._announced is not None and engine_hash in self._announced)
@@ -49,7 +58,7 @@ class Ledger:
     def open(self, prompt: Prompt, block_size: int) -> Entry:
         keys = prompt.keys(block_size)
         entry = Entry(keys, prompt.length, block_size, prompt.length - len(keys) * stride_of(block_size))
-        self.requests += 1
+        self._entries.add(entry)
         self.prompt_tokens += prompt.length
         self.keys.update(keys)
         self.grow(entry, 0)
@@ -64,12 +73,31 @@ class Ledger:
         entry.own_blocks = blocks
 
     def close(self, entry: Entry) -> None:
-        self.requests -= 1
+        self._entries.remove(entry)
         self.prompt_tokens -= entry.prompt_tokens
         self._own_blocks -= entry.own_blocks
         self.keys.discard(entry.keys)
+        if self._copied_keys:
+            self._copied_keys.discard(entry.copied_keys or [])
+            self._count_second_copies()
         if self._only_booked:
             self._only_booked.difference_update([key for key in entry.keys if key not in self.keys])
+
+    def note_copies(self, last_key: int | None, copied_keys: list[int]) -> None:
+        """A store ending in `last_key` repeated these blocks.
+
+        Requests that fetch one new prefix from prefill at the same time each get a copy of it.
+        """
+        for entry in self._entries:
+            if entry.keys and entry.keys[-1] == last_key and entry.copied_keys is None:
+                entry.copied_keys = copied_keys
+                self._copied_keys.update(copied_keys)
+                self._count_second_copies()
+                return
+
+    def _count_second_copies(self) -> None:
+        holders = self.keys
+        self._second_copies = sum(min(count, holders[key] - 1) for key, count in self._copied_keys.items())
 
     def follow_events(self, stored: dict[int, int | None]) -> None:
         """Count from events from now on, starting with these blocks as the active ones."""

@@ -181,6 +181,7 @@ class RankState:
             self.skipped["index_full"] += 1
             return
         count = len(event.hashes)
+        copied: list[int] = []
         step = max(1, _STEP_BLOCKS // max(1, event.block_size // self.block_size))
         for start in range(0, count, step):
             part = event if count <= step else slice_of(event, start, start + step)
@@ -188,6 +189,9 @@ class RankState:
             self.orphans += keys.count(None)
             if event.tier is Tier.DEVICE:
                 self.ledger.activate(part.hashes, keys)
+                copied += self.index.repeated_keys(part.hashes)
                 if self._guesses.confirm(keys):
                     self.unmatched_streak = 0
             yield
+        if copied:
+            self.ledger.note_copies(self.index.device.get(event.hashes[-1]), copied)

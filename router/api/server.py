@@ -57,6 +57,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             yield running
         finally:
             router.is_stopping = True
+            log.info("stopping")
 
 
 def _listen(host: str, port: int, key: str) -> socket.socket:

@@ -1,16 +1,23 @@
 """The entry point."""
 
+from importlib import import_module
+
 import click
 
-from router.cli.demo import demo
-from router.cli.serve import serve
-from router.cli.simulate import simulate
-from router.cli.status import status
+_COMMANDS = ["demo", "serve", "simulate", "status"]
 
 
-@click.group(
-    commands=[demo, serve, simulate, status], context_settings={"help_option_names": ["-h", "--help"]}
-)
+class _LazyGroup(click.Group):
+    """Imports only the command that runs, so that `status` does not wait for the server's libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"router.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="kvrouter")
 def main() -> None:
     """A KV-cache-aware front door for vLLM and SGLang fleets."""

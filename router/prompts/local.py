@@ -14,29 +14,44 @@ from router.prompts.chat import Json
 from router.prompts.template import ChatTemplate
 
 CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
+_CORE_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
+    """Each way in which an engine may read a folder, its tokenizer.json, or a hub name. This blocks."""
+    files = _Files(source, may_download)
+    definition = files.read("tokenizer.json")
+    if definition is None:
+        raise FileNotFoundError("found no tokenizer.json")
+    config = json.loads(files.read("tokenizer_config.json") or "{}")
+    special_tokens = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+    templates = {name: ChatTemplate(text, special_tokens) for name, text in _templates(files, config).items()}
+
+    definitions = [definition]
+    if str(config.get("tokenizer_class")).startswith("GPT2Tokenizer"):
+        # Transformers 5 rebuilds this class from its vocabulary, and ignores how the file splits text.
+        prefix_space = bool(config.get("add_prefix_space"))
+        splitter = {
+            "type": "ByteLevel",
+            "add_prefix_space": prefix_space,
+            "trim_offsets": True,
+            "use_regex": True,
+        }
+        definitions.append(json.dumps({**json.loads(definition), "pre_tokenizer": splitter}))
+    return [LocalTokenizer(each, templates, special_tokens.get("bos_token", "")) for each in definitions]
 
 
 class LocalTokenizer:
-    def __init__(self, source: str, may_download: bool) -> None:
-        """`source` is a folder, its tokenizer.json, or a name on the Hugging Face hub. This blocks."""
-        files = _Files(source, may_download)
-        vocabulary = files.read("tokenizer.json")
-        if vocabulary is None:
-            raise FileNotFoundError("no tokenizer.json there")
-        tokenizer = Tokenizer.from_str(vocabulary)
+    def __init__(self, definition: str, templates: dict[str, ChatTemplate], bos: str) -> None:
+        tokenizer = Tokenizer.from_str(definition)
         tokenizer.truncation = tokenizer.padding = None
         self._tokenizer = tokenizer.compile()
-
-        config = json.loads(files.read("tokenizer_config.json") or "{}")
-        special_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        self._bos = self._tokenizer.encode(special_tokens.get("bos_token", ""), add_special_tokens=False).ids
-        self._templates = {
-            name: ChatTemplate(text, special_tokens) for name, text in _templates(files, config).items()
-        }
+        self._templates = templates
+        self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
 
     def can_encode(self, request: Json) -> bool:
         return "messages" not in request or "default" in self._templates
@@ -65,17 +80,20 @@ class _Files:
             path.parent if path.is_file() else path if path.is_dir() or path.is_absolute() else None
         )
         self._source = source
-        self._may_download = may_download
+        # A model in the cache is taken as whole, so that a start without the network does not wait for it.
+        self._may_download = may_download and not self._folder and not all(map(self._cached, _CORE_FILES))
 
     def read(self, name: str) -> str | None:
         path = self._folder / name if self._folder else self._from_hub(name)
         return path.read_text("utf-8-sig") if path and path.is_file() else None
 
-    def _from_hub(self, name: str) -> Path | None:
-        # The cache also remembers which files a model lacks, so a second start needs no network.
+    def _cached(self, name: str) -> Path | None:
         cached = try_to_load_from_cache(self._source, name)
-        if cached is not None or not self._may_download:
-            return Path(cached) if isinstance(cached, str) else None
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _from_hub(self, name: str) -> Path | None:
+        if not self._may_download:
+            return self._cached(name)
         try:
             return Path(hf_hub_download(self._source, name))
         except EntryNotFoundError:

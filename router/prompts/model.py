@@ -7,16 +7,20 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from typing import TypeVar
 
 from events.types import EngineKind
 from router.prompts.chat import Json, shape_of
-from router.prompts.local import LocalTokenizer
+from router.prompts.local import LocalTokenizer, load_tokenizers
 from router.prompts.remote import NoTokensError, RemoteTokenizer
 from router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
+Loaded = TypeVar("Loaded")
+
 _LOAD_PATIENCE_S = 20.0
+_RELOAD_AFTER_S = 300.0
 _CHECK_EVERY = 200
 _THREAD_PATIENCE_S = 5.0
 _MAX_THREAD_JOBS = 32
@@ -44,6 +48,7 @@ class ModelTokenizer:
         self._threads = threads
         self._count = count
         self._local: LocalTokenizer | None = None
+        self._readings: list[LocalTokenizer] = []
         self._load_error = "the worker names none" if source is None else None
         self._seen: Counter[frozenset[str]] = Counter()
         self._disagreeing: set[frozenset[str]] = set()
@@ -122,34 +127,41 @@ class ModelTokenizer:
             return
         with suppress(NoTokensError):  # Without both answers there is nothing to compare.
             theirs = await self._remote.encode(request, workers)
-            if await self._encode_here(self._local, request, is_large) == theirs:
-                self._disagreeing.discard(shape)
-            else:
-                self._disagreeing.add(shape)
+            for reading in dict.fromkeys([self._local, *self._readings]):
+                if await self._encode_here(reading, request, is_large) == theirs:
+                    self._local = reading
+                    self._disagreeing.discard(shape)
+                    return
+            self._disagreeing.add(shape)
 
     async def _load(self, source: str, may_download: bool) -> None:
-        loading = asyncio.wrap_future(_in_daemon_thread(lambda: LocalTokenizer(source, may_download)))
+        while not await self._try_to_load(source, may_download):
+            self.settled = True
+            await asyncio.sleep(_RELOAD_AFTER_S)
+        log.info("loaded a tokenizer", extra={"source": source})
+        for probe in _PROBES:
+            await self._check(probe, shape_of(probe), self.workers, is_large=False)
+        self.settled = True
+
+    async def _try_to_load(self, source: str, may_download: bool) -> bool:
+        loading = asyncio.wrap_future(_in_daemon_thread(lambda: load_tokenizers(source, may_download)))
         try:
             if not (await asyncio.wait([loading], timeout=_LOAD_PATIENCE_S))[0]:
                 self.settled, self._load_error = True, f"'{source}' is still loading"
-            self._local = await loading
+            self._readings = await loading
         except Exception as error:  # noqa: BLE001 - the hub and the tokenizers library raise many kinds
-            self._load_error = f"'{source}': {str(error).partition(chr(10))[0] or type(error).__name__}"
-        else:
-            self._load_error = None
-            log.info("loaded a tokenizer", extra={"source": source})
-            for probe in _PROBES:
-                await self._check(
-                    probe, shape_of(probe), [each for each in self.workers if each.healthy], False
-                )
+            first_line = str(error).partition("\n")[0]
+            self._load_error = f"'{source}': {first_line or type(error).__name__}"
+            return False
         finally:
             loading.cancel()
-        self.settled = True
+        self._local, self._load_error = self._readings[0], None
+        return True
 
 
-def _in_daemon_thread(load: Callable[[], LocalTokenizer]) -> Future[LocalTokenizer]:
+def _in_daemon_thread(load: Callable[[], Loaded]) -> Future[Loaded]:
     """A download cannot be cancelled, and in an executor's thread it would hold up the router's exit."""
-    future: Future[LocalTokenizer] = Future()
+    future: Future[Loaded] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -80,7 +80,7 @@ def _tool_call(call: Json) -> Json:
     arguments = call["function"].get("arguments")
     function = {
         "name": call["function"]["name"],
-        "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments,
+        "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
     }
     return {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}
 

@@ -7,7 +7,8 @@ from router.prompts.chat import Json, Rendered, as_parts, texts_of
 from router.prompts.template import ChatTemplate
 
 _BILLING_HEADER = "x-anthropic-billing-header"
-_END_MARK = "kvrouter-end-of-final-message "
+# Transformers marks a message to be continued with this text, and a template may print it twice.
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 def render(request: Json, template: ChatTemplate) -> Rendered:
@@ -24,7 +25,7 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
         {
             "documents": None,
             **_variables(request),
-            "add_generation_prompt": request.get("add_generation_prompt", True) and not continues,
+            "add_generation_prompt": request.get("add_generation_prompt", True),
             "messages": messages,
             "tools": None if tools is None else [_tool(tool) for tool in tools],
         }
@@ -41,9 +42,15 @@ def tokenize_request(request: Json) -> Json:
     body = {key: request[key] for key in request.keys() - {"tool_choice", "documents", "reasoning_effort"}}
     if variables := _variables(request):
         body["chat_template_kwargs"] = variables
-    if request.get("continue_final_message"):
-        body.setdefault("add_generation_prompt", False)
+    body["messages"] = [_with_reasoning(message) for message in request["messages"]]
     return body
+
+
+def _with_reasoning(message: Json) -> Json:
+    """Chat accepts `reasoning_content` as another name for `reasoning`. /tokenize does not."""
+    if message.get("reasoning") is None and message.get("reasoning_content") is not None:
+        return {**message, "reasoning": message["reasoning_content"]}
+    return message
 
 
 def _variables(request: Json) -> Json:
@@ -70,8 +77,7 @@ def _message(sent: Json, wants_parts: bool) -> Json:
     if role == "assistant":
         if sent.get("tool_calls"):
             message["tool_calls"] = [_tool_call(call) for call in sent["tool_calls"]]
-        reasoning = sent.get("reasoning")
-        if (reasoning := sent.get("reasoning_content") if reasoning is None else reasoning) is not None:
+        if (reasoning := _with_reasoning(sent).get("reasoning")) is not None:
             message["reasoning"] = message["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in sent:
         message["tool_call_id"] = sent["tool_call_id"]

@@ -1,6 +1,8 @@
 """A client's JSON body. Top-level fields can be read and edited; all other values stay byte for byte."""
 
+import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -27,18 +29,26 @@ _ROUTER_FIELDS = frozenset(
 _REPORT_MODE = "kv_cache_report_mode"
 
 
+def _split(raw: bytes) -> dict[str, Raw]:
+    with suppress(*_UNREADABLE):
+        return _decode_fields(raw)
+    # The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string.
+    try:
+        fields = json.loads(raw.decode())
+        if isinstance(fields, dict):
+            return {key.encode().decode(): Raw(json.dumps(value).encode()) for key, value in fields.items()}
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}") from None
+    raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
+
+
 class Body:
     __slots__ = ("_fields", "_values", "raw")
 
     def __init__(self, raw: bytes) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
-        try:
-            self._fields = fields = _decode_fields(raw)
-        except msgspec.ValidationError:
-            raise ApiError(400, "invalid_json", "The request body must be a JSON object.") from None
-        except _UNREADABLE as error:
-            raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}") from None
+        self._fields = fields = _split(raw)
         self._values: dict[str, Any] = {}
 
         dropped_report_mode = "vllm_xargs" in fields and self._drop_report_mode()

@@ -11,7 +11,6 @@ async def eventually(condition, within=20.0):
             value = await value
         if value:
             return value
-        assert asyncio.get_running_loop().time() < deadline, (
-            f"still false after {within} s: {inspect.getsource(condition).strip()}"
-        )
+        if asyncio.get_running_loop().time() > deadline:
+            raise AssertionError(f"still false after {within} s: {inspect.getsource(condition).strip()}")
         await asyncio.sleep(0.005)

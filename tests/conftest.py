@@ -1,0 +1,30 @@
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+import uvloop
+
+# The tests use no network, and no settings of the machine that runs them.
+os.environ["HF_HUB_OFFLINE"] = "1"
+for name in [name for name in os.environ if name.startswith("KVROUTER_")]:
+    del os.environ[name]
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir(tmp_path_factory):
+    from simulator.tokenizer import write_tokenizer
+
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+async def rig(tokenizer_dir):
+    from tests.support.rig import Rig
+
+    async with AsyncExitStack() as stack:
+        yield Rig(stack, tokenizer_dir)

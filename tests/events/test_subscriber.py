@@ -1,0 +1,232 @@
+"""Stream discipline over real ZMQ sockets."""
+
+import asyncio
+import time
+
+import pytest
+
+from events.sockets import EventSource, new_context
+from events.subscriber import Subscriber
+from events.types import EngineKind
+from tests.support.publisher import payload, removed, stored
+from tests.support.ranks import held, new_rank
+from tests.support.waiting import eventually
+
+
+class Following:
+    def __init__(self, rig, publisher):
+        source = EventSource(
+            publisher.endpoint, publisher.replay_endpoint if publisher.offers_replay else None
+        )
+        context = new_context()
+        self.rank = new_rank()
+        self.subscriber = Subscriber(context, source, EngineKind.VLLM, self.rank, replay_patience_s=0.5)
+        self.status = self.subscriber.status
+        task = asyncio.create_task(self.subscriber.run())
+        rig.stack.callback(context.destroy)
+        rig.stack.push_async_callback(asyncio.wait, [task])
+        rig.stack.callback(task.cancel)
+
+    @property
+    def hashes(self):
+        return set(self.rank.index.device)
+
+    async def until(self, *hashes):
+        await eventually(lambda: self.hashes == set(hashes))
+
+    def probe(self, start_time):
+        self.subscriber.engine_answered(start_time, time.monotonic())
+
+
+async def follow(rig, publisher):
+    following = Following(rig, publisher)
+    await publisher.subscribed()
+    await eventually(lambda: following.status.joined)
+    return following
+
+
+def root(number):
+    return stored([number], [number] * 4)
+
+
+@pytest.mark.parametrize("with_topic", [True, False])
+async def test_history_is_replayed_at_start_and_live_batches_chain_onto_it(rig, with_topic):
+    publisher = rig.publisher()
+    publisher.replay_sends_topic = with_topic
+    publisher.send(stored([1], range(4)))
+    following = await follow(rig, publisher)
+    publisher.send(stored([2], range(4, 8), parent=1))
+    await following.until(1, 2)
+    assert held(following.rank, range(8)) == (8, 0, 0)
+
+
+async def test_row_12_replay_fills_a_gap_in_order_and_once(rig):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    for number in range(11):
+        publisher.send(root(number))
+    await following.until(*range(11))
+    publisher.send(root(11), live=False)
+    publisher.send(removed(3), live=False)
+    publisher.send(removed(11), root(12), live=False)
+    publisher.send(root(11))
+    await following.until(*range(3), *range(4, 13))
+    assert (following.status.batches, following.status.gaps, following.status.resets) == (
+        15,
+        {"filled": 1},
+        {},
+    )
+
+
+@pytest.mark.parametrize("replay", ["absent", "too short", "silent"])
+async def test_row_12_a_gap_that_cannot_be_filled_clears_the_rank(rig, replay):
+    publisher = rig.publisher(replay=replay != "absent")
+    following = await follow(rig, publisher)
+    publisher.send(root(1), root(2))
+    await following.until(1, 2)
+    publisher.send(removed(1), live=False)
+    publisher.replay_is_silent = replay == "silent"
+    publisher.buffer.clear()
+    publisher.send(root(3))
+    await following.until(3)
+    assert (following.status.gaps, following.status.resets) == ({"lost": 1}, {"gap": 1})
+
+
+async def test_a_replay_that_loses_its_tail_is_asked_again(rig):
+    publisher = rig.publisher()
+    publisher.replay_loses_tail_after = 5
+    for number in range(11):
+        publisher.send(root(number))
+    following = await follow(rig, publisher)
+    assert following.hashes == set(range(11))
+    assert publisher.replay_requests == [0, 4, 8]
+
+
+async def test_a_lost_last_batch_is_found_while_the_engine_is_idle(rig):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    publisher.send(root(1), root(2))
+    publisher.send(removed(1), live=False)
+    await following.until(2)
+    assert not following.status.resets
+
+
+async def test_row_22_a_batch_that_comes_twice_adds_no_copy(rig):
+    publisher = rig.publisher(replay=False)
+    following = await follow(rig, publisher)
+    publisher.send(root(1))
+    publisher.send(root(2))
+    publisher.send_frames([b"", (0).to_bytes(8), publisher.buffer[0]])
+    publisher.send(removed(1), root(3))
+    await following.until(2, 3)
+    assert not following.status.resets
+
+
+@pytest.mark.parametrize("replay", [True, False])
+async def test_row_3_a_corrupt_batch_counts_as_lost_and_the_subscriber_lives(rig, replay):
+    publisher = rig.publisher(replay=replay)
+    following = await follow(rig, publisher)
+    publisher.send(root(1))
+    publisher.send_frames([b"one frame"])
+    publisher.send_payload(b"\xc1 garbage")
+    publisher.send({"type": "FutureEvent"}, root(2))
+    await following.until(2)
+    assert following.status.resets == {"corrupt_batch": 1}
+    assert following.status.skipped == {"malformed_frames": 1, "corrupt_batch": 1, "unknown_event": 1}
+
+
+async def test_a_batch_damaged_on_the_way_is_taken_from_replay(rig):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    publisher.send(root(1))
+    seq = publisher.send(root(2), live=False)
+    publisher.send_frames([b"", seq.to_bytes(8), b"\xc1"])
+    await following.until(1, 2)
+    assert not following.status.resets
+
+
+@pytest.mark.parametrize("new_batches", [0, 1, 2, 3, 6])
+async def test_row_11_replay_exposes_a_restart_wherever_the_new_sequence_stands(rig, new_batches):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    for number in (1, 2):
+        publisher.send(root(number))
+    await following.until(1, 2)
+    await publisher.restart()
+    for number in range(new_batches):
+        publisher.send(root(100 + number), live=False)
+    await publisher.subscribed()
+    await following.until(*range(100, 100 + new_batches))
+    assert following.status.resets == {"restart": 1}
+
+
+async def test_row_11_batches_queued_before_a_restart_do_not_outlive_it(rig):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    for number in range(3000):
+        publisher.send(root(number))
+    await eventually(lambda: following.hashes)
+    await publisher.restart()
+    publisher.send(root(5000), live=False)
+    await following.until(5000)
+    await publisher.subscribed()
+    publisher.send(root(5001))
+    await following.until(5000, 5001)
+
+
+@pytest.mark.parametrize("first_to_notice", ["stream", "probe"])
+async def test_a_restart_clears_the_rank_once_whoever_notices_first(rig, first_to_notice):
+    publisher = rig.publisher(replay=False)
+    following = await follow(rig, publisher)
+    following.probe(start_time=10)
+    publisher.send(root(1))
+    await following.until(1)
+    await publisher.restart()
+    await publisher.subscribed()
+    if first_to_notice == "probe":
+        following.probe(start_time=20)
+        await following.until()
+    publisher.send(root(2))
+    await following.until(2)
+    following.probe(start_time=20)
+    publisher.send(root(3))
+    await eventually(lambda: 3 in following.hashes)
+    await asyncio.sleep(0)
+    assert (following.hashes, following.status.resets) == ({2, 3}, {"restart": 1})
+
+
+async def test_a_broken_link_with_no_proof_of_the_same_life_clears_the_rank(rig):
+    publisher = rig.publisher(replay=False)
+    following = await follow(rig, publisher)
+    publisher.send(root(1))
+    await following.until(1)
+    await publisher.restart()
+    await publisher.subscribed()
+    await eventually(lambda: following.probe(start_time=None) or not following.hashes)
+    assert following.status.resets == {"link_lost": 1}
+
+
+async def test_a_broken_link_to_the_same_life_keeps_the_blocks_and_catches_up(rig):
+    publisher = rig.publisher()
+    following = await follow(rig, publisher)
+    publisher.send(root(1))
+    await following.until(1)
+    history = publisher.buffer
+    await publisher.restart()
+    publisher.buffer, publisher.next_seq = history, 1
+    publisher.send(root(2), live=False)
+    await following.until(1, 2)
+    assert not following.status.resets
+
+
+async def test_other_tasks_run_while_one_huge_batch_is_applied(rig):
+    publisher = rig.publisher(replay=False)
+    following = await follow(rig, publisher)
+    blocks = 200_000
+    publisher.send_payload(payload(stored(list(range(blocks)), range(blocks * 4))))
+    seen = set()
+    async with asyncio.timeout(60):
+        while following.rank.cached_blocks() < blocks:
+            seen.add(following.rank.cached_blocks())
+            await asyncio.sleep(0)
+    assert len(seen) > 5

@@ -1,0 +1,138 @@
+"""Settings as people really type them."""
+
+import pytest
+
+from router.config.load import load_settings, stray_variables
+from router.config.values import ConfigError
+
+FILE = """\
+port: 9000
+ttft-target: 2.5s
+api_key: 0123
+tokenizer:
+  small: org/small
+prefill:
+  - gpu1:8000/v1/, name = p1
+workers:
+  - url: HTTP://GPU2:8000/
+    role: Decode
+    init_port: [7300, 7301]
+    alloc_port: 53:10
+"""
+
+
+@pytest.fixture
+def load_file(tmp_path):
+    def load(content, flags=(), environ=()):
+        path = tmp_path / "kvrouter.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings({"config": str(path), **dict(flags)}, dict(environ))
+
+    return load
+
+
+def workers_of(settings):
+    return sorted((spec.role, spec.id, spec.address.url) for spec in settings.workers)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE,
+        "\ufeff" + FILE.replace("\n", "\r\n"),
+        FILE.encode("utf-16"),
+        FILE.replace("\n", " \t\n"),
+        FILE.replace(": ", ":\xa0"),
+        FILE.replace("port: 9000", "PORT: '9000'").replace("Decode", "DECODE"),
+    ],
+    ids=["plain", "bom and crlf", "utf-16", "trailing blanks", "non-breaking spaces", "letter case"],
+)
+def test_a_file_means_the_same_however_it_was_saved(load_file, content):
+    settings = load_file(content)
+    assert (settings.port, settings.ttft_target, settings.api_key) == (9000, 2.5, "0123")
+    assert settings.tokenizers == {"small": "org/small"}
+    assert workers_of(settings) == [
+        ("decode", "gpu2-8000", "http://gpu2:8000"),
+        ("prefill", "p1", "http://gpu1:8000"),
+    ]
+    assert (settings.workers[0].init_port, settings.workers[0].alloc_port) == ((7300, 7301), (53, 10))
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(load_file):
+    environ = {
+        "KVROUTER_PORT": "9001",
+        "KVROUTER_TTFT_TARGET": "500ms",
+        "KVROUTER_DECODE": "a:1,name=x b:2,c:3",
+    }
+    settings = load_file(FILE, {"port": "9002"}, environ)
+    assert (settings.port, settings.ttft_target, settings.api_key) == (9002, 0.5, "0123")
+    assert [name for _, name, _ in workers_of(settings)] == ["b-2", "c-3", "x", "p1"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("localhost:8000", "http://localhost:8000"),
+        (" http://gpu:8000// ", "http://gpu:8000"),
+        ("gpu:8000/v1/chat/completions", "http://gpu:8000"),
+        ("https://gpu:443/team/v1", "https://gpu/team"),
+        ("[::1]:8000", "http://[::1]:8000"),
+    ],
+)
+def test_urls(typed, url):
+    assert load_settings({"worker": [typed]}, {}).workers[0].address.url == url
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\npolcy: kv_aware", "line 2: unknown key 'polcy'; did you mean 'policy'?"),
+        ("policy: roundrobin", "policy: unknown value 'roundrobin'; did you mean 'round_robin'?"),
+        ("port: 80a", "line 1: port: '80a' is not a port number"),
+        ("port: [1, 2]", "port takes a single value"),
+        ("port: 1\nport: 2", "line 2: 'port' is given twice"),
+        ("port: 1\nadmin_port: 1", "admin_port must differ from port"),
+        ("ttft_target: 2,5", "ttft_target: '2,5' is not a time"),
+        ("ttft_target: nan", "ttft_target: 'nan' is not a time"),
+        ("host: localhost:80", "host: 'localhost:80' is not a host name"),
+        ("api_key:", "api_key is empty"),
+        ("tokenizer: ./nowhere", "tokenizer: nowhere does not exist"),
+        ("worker:\n\t- a:1", "line 2: YAML allows no tabs"),
+        ("port:9000", "with a space after the colon"),
+        (b"port: 1\n# caf\xe9", "line 2: not UTF-8"),
+        ("a: &a [*a]", "nested too deeply"),
+        ("worker: a:1,evnts=5557", "worker: unknown key 'evnts'; did you mean 'events'?"),
+        ("worker: a:1,events=http://a:1", "events: 'http://a:1' is not a ZMQ address"),
+        ("worker: a:99999", "url: 'a:99999' has an invalid host or port"),
+        ("worker: 8000", "a port without a host"),
+        ("worker: ftp://a:1", "must start with http:// or https://"),
+        ("worker: http//a:1", "is not a URL"),
+        ("prefill: a:1\ndecode: http://a:1/", "url http://a:1 is already used by"),
+        ("prefill: {url: 'a:1', role: decode}", "role: 'decode' contradicts 'prefill'"),
+        ("workers:\n  - {url: 'a:1', role: decoder}", "line 2: workers: role: unknown value 'decoder'"),
+    ],
+)
+def test_a_mistake_is_named_with_its_key(load_file, content, message):
+    with pytest.raises(ConfigError) as raised:
+        load_file(content)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "content", ["api_key: 'hunter2", "api_key: hunter2é", "worker: http://me:hunter2@a:1"]
+)
+def test_no_error_repeats_a_secret(load_file, content):
+    with pytest.raises(ConfigError) as raised:
+        load_file(content)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_misspelt_variable_is_pointed_out_but_those_of_kubernetes_are_not():
+    environ = {
+        "KVROUTER_POLCY": "x",
+        "KVROUTER_PORT": "tcp://10.0.0.1:8080",
+        "KVROUTER_SERVICE_HOST": "10.0.0.1",
+        "KVROUTER_PORT_8080_TCP_PROTO": "tcp",
+    }
+    assert stray_variables(environ) == ["KVROUTER_POLCY is not a setting; did you mean 'policy'?"]
+    assert load_settings({}, environ).port == 8080

@@ -1,0 +1,204 @@
+"""Where requests go."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.rig import prefill_of, tokens, warm, words
+from tests.support.waiting import eventually
+
+
+async def fleet_of(rig, shape, size, **config):
+    """The engines that prefill come first."""
+    if shape == "unsplit":
+        return await rig.engines(size, **config)
+    return [
+        *await rig.engines(size, role="prefill", **config),
+        *await rig.engines(2, role="decode", **config),
+    ]
+
+
+@pytest.mark.parametrize("shape", ["unsplit", "pairs"])
+async def test_a_follow_up_goes_to_the_workers_that_hold_its_history(rig, shape):
+    engines = await fleet_of(rig, shape, 3)
+    gateway = await rig.router(*engines)
+    chats = [[{"role": "user", "content": words(80, user)}] for user in range(6)]
+    homes = {}
+    for turn in range(3):
+        for user, messages in enumerate(chats):
+            reply = await gateway.chat(messages, max_tokens=20)
+            pair = prefill_of(reply), reply.headers["x-kvrouter-decode"]
+            assert homes.setdefault(user, pair) == pair
+            cached = reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+            assert int(reply.headers["x-kvrouter-cached-tokens"]) == cached >= 64 * turn
+            answer = reply.json()["choices"][0]["message"]["content"]
+            messages += [
+                {"role": "assistant", "content": answer},
+                {"role": "user", "content": words(60, turn)},
+            ]
+            await gateway.until_mirrors(engines)
+    assert len({name for pair in homes.values() for name in pair}) == len(engines)
+
+
+@pytest.mark.parametrize("at_once", [1, 8, 64])
+@pytest.mark.parametrize("shape", ["unsplit", "pairs"])
+async def test_row_15_one_system_prompt_spreads_and_conversations_stay_put(rig, shape, at_once):
+    engines = await fleet_of(rig, shape, 4, time_scale=0.02 if at_once == 1 else 0.5)
+    gateway = await rig.router(*engines)
+    system = tokens(3000, 0)
+    await warm(engines[0], prompt=system)
+    await gateway.until_mirrors(engines)
+    seats = asyncio.Semaphore(at_once)
+
+    async def converse(user):
+        chance, prompt, served = random.Random(user), list(system), []
+        async with seats:
+            for turn in range(3):
+                prompt += tokens(chance.randrange(600, 1200), (user + 1) * 10 + turn)
+                served.append(prefill_of(await gateway.complete(prompt, stream=True)))
+        return served
+
+    conversations = await asyncio.gather(*map(converse, range(64)))
+    shares = Counter(worker for served in conversations for worker in served)
+    assert len(shares) == 4
+    assert max(shares.values()) <= 2 * (64 * 3 / 4)
+    stayed = sum(served[turn] == served[turn - 1] for served in conversations for turn in (1, 2))
+    assert stayed > 64 * 2 * (0.95 if at_once == 1 else 0.5)
+
+
+async def test_one_long_conversation_is_not_mistaken_for_a_popular_prefix(rig):
+    gateway = await rig.router(*await rig.engines(3))
+    served = {prefill_of(await gateway.complete(tokens(500 + 40 * turn, 0))) for turn in range(30)}
+    assert len(served) == 1
+
+
+async def test_popular_prefixes_are_not_copied_while_work_is_even(rig):
+    engines = await rig.engines(2)
+    gateway = await rig.router(*engines)
+    for user in range(40):
+        await gateway.complete(tokens(2000, user % 2) + tokens(40, 10 + user))
+    assert sum(request.cached_tokens == 0 for engine in engines for request in engine.requests) == 2
+
+
+async def test_row_16_a_saturated_worker_does_not_disable_affinity_elsewhere(rig):
+    hot, _, holder = engines = await rig.engines(3)
+    gateway = await rig.router(*engines)
+    await warm(hot, prompt=tokens(16_000, 0))
+    await warm(holder, prompt=tokens(200, 1))
+    await gateway.until_mirrors(engines)
+    hot.pause()
+    for user in range(8):
+        gateway.begin(tokens(16_000, 0), stream=True, seed=user)
+    await gateway.until("inflight_requests", [8, 0, 0])
+    await gateway.complete(tokens(230, 1))
+    assert holder.requests[-1].cached_tokens == 192
+
+
+@pytest.mark.parametrize("shape", ["unsplit", "pairs"])
+async def test_row_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, shape):
+    engines = await fleet_of(rig, shape, 3)
+    newcomer = engines.pop(2)
+    gateway = await rig.router(*engines)
+    for engine in (*engines, newcomer):
+        engine.pause()
+
+    async def burst(users):
+        for user in users:
+            gateway.begin(tokens(1000, 0) + tokens(2000, 1 + user), stream=True)
+        await eventually(lambda: sum(len(each.requests) for each in (*engines, newcomer)) == users.stop)
+
+    await burst(range(8))
+    await gateway.admin.post("/admin/workers", json={"url": newcomer.url, "role": newcomer.config.role})
+    await burst(range(8, 38))
+    assert 10 <= len(newcomer.requests) <= 22
+
+
+@pytest.mark.parametrize("shape", ["unsplit", "pairs"])
+async def test_row_18_a_new_prefix_groups_before_any_event_and_the_guess_expires(rig, shape):
+    engines = await fleet_of(rig, shape, 4)
+    gateway = await rig.router(*engines)
+    for engine in engines:
+        engine.faults.mute_events = True
+        engine.pause()
+    requests = [gateway.begin(tokens(8000, 0) + tokens(20, 1 + user)) for user in range(8)]
+    await eventually(lambda: sum(len(each.requests) for each in engines) == 8)
+    for engine in engines:
+        engine.resume()
+    assert len({prefill_of(reply) for reply in await asyncio.gather(*requests)}) == 1
+    await gateway.until_cached([0] * len(engines), tokens(8001, 0))
+    assert await gateway.metric("provisional_expired_total") >= 8
+
+
+async def test_row_18_a_group_that_grows_too_large_spills_over(rig):
+    engines = await rig.engines(4)
+    gateway = await rig.router(*engines)
+    for engine in engines:
+        engine.pause()
+    for user in range(40):
+        gateway.begin(tokens(1000, 0) + tokens(200, 1 + user), stream=True)
+    await eventually(lambda: sum(len(each.requests) for each in engines) == 40)
+    assert min(len(each.requests) for each in engines) >= 5
+
+
+async def test_decode_avoids_a_rank_that_would_pass_95_percent(rig):
+    prefill = await rig.engine(role="prefill")
+    small, large = await rig.engine(role="decode", num_blocks=100), await rig.engine(role="decode")
+    gateway = await rig.router(prefill, small, large)
+    await warm(small, prompt=tokens(1400, 0))
+    await gateway.until_mirrors([prefill, small, large])
+    ids = await gateway.each("id")
+    assert (await gateway.explain(tokens(1500, 0)))["decode"] == ids[1]
+    crowded = await gateway.explain(tokens(1560, 0))
+    assert crowded["decode"] == ids[2]
+    assert "kv_full" in crowded["candidates"][1]["terms"]
+
+
+async def test_decode_cost_is_in_blocks_of_one_size_when_sizes_differ(rig):
+    engines = [
+        await rig.engine(role=role, block_size=size)
+        for role, size in [("prefill", 16), ("decode", 16), ("decode", 32)]
+    ]
+    gateway = await rig.router(*engines)
+    await warm(engines[2], prompt=tokens(321, 0))
+    await gateway.until_mirrors(engines)
+    engines[0].pause()
+    gateway.begin(tokens(320, 1))
+    await gateway.until("inflight_requests", [1, 1, 0])
+    _, loaded, holder = (await gateway.explain(tokens(640, 0)))["candidates"]
+    assert loaded["terms"] == {"missing_blocks": 20, "active_blocks": 20, "requests": 2300 / 16}
+    assert (loaded["cost"], holder["cost"]) == (40 + 2300 / 16, 10)
+
+
+async def test_a_worker_without_events_is_routed_on_what_we_sent_it(rig):
+    engines = await rig.engines(2, events="off")
+    gateway = await rig.router(*engines)
+    first = [prefill_of(await gateway.complete(tokens(200, user))) for user in range(4)]
+    assert [prefill_of(await gateway.complete(tokens(300, user))) for user in (3, 1, 0, 2)] == [
+        first[user] for user in (3, 1, 0, 2)
+    ]
+    assert (await gateway.rank())["cache_source"] == "sent_prompts"
+    assert "--kv-events-config" in await gateway.until_warned("no_events")
+    await engines[0].restart()
+    await gateway.until_cached([0, 0], tokens(300, 0))
+
+
+async def test_round_robin_takes_turns_whatever_is_cached(rig):
+    engines = await fleet_of(rig, "pairs", 3)
+    gateway = await rig.router(*engines, policy="Round-Robin")
+    for _ in range(6):
+        await gateway.explain(tokens(100, 0))
+        await gateway.complete(tokens(100, 0))
+    assert [len(each.requests) for each in engines] == [2, 2, 2, 3, 3]
+
+
+async def test_least_loaded_avoids_the_worker_with_a_request_in_flight(rig):
+    stuck, free = await rig.engines(2)
+    gateway = await rig.router(stuck, free, policy="least_loaded")
+    stuck.pause()
+    gateway.begin(tokens(100, 0))
+    await gateway.until("inflight_requests", [1, 0])
+    for _ in range(3):
+        await gateway.complete(tokens(100, 0))
+    assert (len(stuck.requests), len(free.requests)) == (1, 3)

@@ -1,0 +1,213 @@
+"""Starts engines and routers on loopback for one test, and stops them after it."""
+
+import asyncio
+import random
+import socket
+import ssl
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from router.api.server import run_router
+from router.config.load import load_settings
+from simulator.config import EngineConfig
+from simulator.engine import Engine
+from simulator.words import COMMON_WORDS
+from tests.support.publisher import Publisher
+from tests.support.stub import Stub
+from tests.support.waiting import eventually
+
+_TLS = ssl.create_default_context()  # Shared, since making one per client takes longer than most tests.
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(10, 30_000), k=count)
+
+
+def words(count, seed):
+    return " ".join(random.Random(seed).choices(sorted(COMMON_WORDS), k=count))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def http_client(url, **options):
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
+    return httpx.AsyncClient(base_url=url, timeout=60, trust_env=False, verify=_TLS, limits=limits, **options)
+
+
+def prefill_of(reply):
+    return reply.headers["x-kvrouter-prefill"]
+
+
+async def warm(engine, path="/v1/completions", headers=None, **body):
+    """Fill an engine's cache behind the router's back, so that only events can tell it."""
+    async with http_client(engine.url) as client:
+        reply = await client.post(
+            path, json={"model": engine.config.model, "max_tokens": 1, **body}, headers=headers
+        )
+        assert reply.status_code == 200, reply.text
+
+
+class Gateway:
+    """A router, seen through its HTTP routes."""
+
+    def __init__(self, url, http, admin):
+        self.url, self.http, self.admin = url, http, admin
+        self._background = []
+
+    async def ready(self):
+        async def is_ready():
+            try:
+                return (await self.http.get("/ready")).status_code == 200
+            except httpx.TransportError:
+                return False
+
+        await eventually(is_ready)
+
+    async def post(self, path="/v1/completions", headers=None, **body):
+        return await self.http.post(path, json={"model": "sim", "max_tokens": 2, **body}, headers=headers)
+
+    async def complete(self, prompt, **body):
+        reply = await self.post(prompt=prompt, **body)
+        assert reply.status_code == 200, reply.text
+        return reply
+
+    async def chat(self, messages, **body):
+        reply = await self.post("/v1/chat/completions", messages=messages, **body)
+        assert reply.status_code == 200, reply.text
+        return reply
+
+    def begin(self, prompt, **body):
+        """Send a request without waiting. Cancelling the task makes its client leave."""
+        self._background.append(asyncio.create_task(self.post(prompt=prompt, **body)))
+        return self._background[-1]
+
+    async def leave(self):
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
+
+    async def explain(self, prompt=None, **body):
+        reply = await self.admin.post(
+            "/admin/explain", json={"model": "sim", **({"prompt": prompt} if prompt else {}), **body}
+        )
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    async def cached(self, prompt=None, **body):
+        """The predicted cached tokens of each candidate, in the order that the workers were given."""
+        return [
+            candidate["cached_tokens"] for candidate in (await self.explain(prompt, **body))["candidates"]
+        ]
+
+    async def until_cached(self, expected, prompt=None, **body):
+        async def matches():
+            return await self.cached(prompt, **body) == expected
+
+        await eventually(matches)
+
+    async def workers(self):
+        reply = await self.admin.get("/admin/workers")
+        assert reply.status_code == 200, reply.text
+        return reply.json()["workers"]
+
+    async def each(self, field):
+        return [worker[field] for worker in await self.workers()]
+
+    async def until(self, field, expected):
+        async def matches():
+            return await self.each(field) == expected
+
+        await eventually(matches)
+
+    async def rank(self, worker=0, rank=0):
+        return (await self.workers())[worker]["ranks"][rank]
+
+    async def until_applied(self, seq, worker=0):
+        async def applied():
+            return (await self.rank(worker))["events"]["last_seq"] == seq
+
+        await eventually(applied)
+
+    async def until_mirrors(self, engines):
+        await self.until(
+            "cached_blocks", [sum(len(rank.cached_hashes) for rank in each.ranks) for each in engines]
+        )
+
+    async def until_warned(self, reason, worker=0):
+        async def warning():
+            return next(
+                (each for each in (await self.each("warnings"))[worker] if each.startswith(f"{reason}:")),
+                None,
+            )
+
+        text = await eventually(warning)
+        assert await self.metric("worker_warning", reason=reason) >= 1
+        return text
+
+    async def metric(self, name, **labels):
+        """The sum of a series over every label set that has these labels."""
+        families = text_string_to_metric_families((await self.admin.get("/metrics")).text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"kvrouter_{name}" and labels.items() <= sample.labels.items()
+        )
+
+
+class Rig:
+    def __init__(self, stack, tokenizer_dir):
+        self.stack = stack
+        self._tokenizer_dir = tokenizer_dir
+
+    async def engine(self, **config):
+        config = {"time_scale": 0, "tokenizer_dir": self._tokenizer_dir, **config}
+        return await self.stack.enter_async_context(Engine(EngineConfig(**config)))
+
+    async def engines(self, count, **config):
+        return [await self.engine(**config) for _ in range(count)]
+
+    async def pair(self, **config):
+        return [await self.engine(role="prefill", **config), await self.engine(role="decode", **config)]
+
+    async def stub(self, kind="vllm", host="127.0.0.1", ssl=None, routes=()):
+        stub = Stub(kind, **dict(routes))
+        await stub.start(host, ssl)
+        self.stack.push_async_callback(stub.stop)
+        return stub
+
+    def publisher(self, **options):
+        publisher = Publisher(**options)
+        self.stack.push_async_callback(publisher.stop)
+        return publisher
+
+    async def router(self, *workers, ready=True, **flags):
+        """Each worker is a simulated engine, or the SPEC of an unsplit one. Flags are those of `serve`."""
+        flags = {"port": "0", "probe_interval": "0.1", **flags}
+        for worker in workers:
+            role, spec = ("worker", worker) if isinstance(worker, str) else (worker.config.role, worker.url)
+            flags[role] = [*flags.get(role, ()), spec]
+        running = await self.stack.enter_async_context(run_router(load_settings(flags, {})))
+        gateway = await self.gateway(running.url, running.admin_url, flags.get("admin_key"))
+        if ready:
+            await gateway.ready()
+        return gateway
+
+    async def gateway(self, url, admin_url=None, admin_key=None):
+        headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
+        http = await self.stack.enter_async_context(http_client(url))
+        admin = await self.stack.enter_async_context(http_client(admin_url or url, headers=headers))
+        gateway = Gateway(url, http, admin)
+        self.stack.push_async_callback(gateway.leave)
+        return gateway
+
+    async def scripted(self, kind="vllm", replay=True, **flags):
+        """A router with one worker, whose events the test publishes."""
+        stub, publisher = await self.stub(kind), self.publisher(replay=replay)
+        gateway = await self.router(f"{stub.url},{publisher.spec}", **flags)
+        await publisher.subscribed()
+        return gateway, publisher
