@@ -31,7 +31,7 @@ def test_the_prompt_equals_the_engines(name):
             "<hi>",
         ),
         (
-            "{% for m in messages[0:] %}{% for p in m['content'] | list %}<{{ p.text }}>{% endfor %}{% endfor %}",
+            "{% for m in messages %}{% for p in m['content'] | list %}<{{ p.text }}>{% endfor %}{% endfor %}",
             "<hi>",
         ),
     ],
