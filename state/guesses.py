@@ -20,7 +20,8 @@ _PLACES_TRIED = 8
 
 @dataclass(eq=False, slots=True)
 class Guess:
-    prompt: Prompt
+    prompt: Prompt | None
+    """None for another replica's request, of which we know only the keys."""
     keys: list[int]
     expires_at: float
     prefilled: bool = False
@@ -37,7 +38,7 @@ class Guesses:
     def depth(self, keys: list[int], limit: int) -> int:
         return known_depth(keys, self._keys, limit)
 
-    def add(self, prompt: Prompt, keys: list[int], now: float) -> Guess:
+    def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
         if len(self._open) >= _MAX_GUESSES:
             self.withdraw(next(iter(self._open)))
         guess = Guess(prompt, keys, now + _LONGEST_GUESS_S)
@@ -81,7 +82,7 @@ class Guesses:
         found: dict[int, list[int]] = {}
         for guess in islice(reversed(self._open), _PROMPTS_SEARCHED):
             prompt = guess.prompt
-            if prompt.adapter != event.adapter or event.salt not in (None, prompt.salt):
+            if prompt is None or prompt.adapter != event.adapter or event.salt not in (None, prompt.salt):
                 continue
             for offset in _places(prompt.tokens, event):
                 if event.block_size == 1:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from state.backlog import Prefill
 from state.guesses import Guess
-from state.keys import Prompt, stride_of
+from state.keys import stride_of
 from state.prefixes import PrefixCounts
 
 
@@ -18,6 +19,11 @@ class Entry:
     own_tokens: int
     """Tokens in blocks that it shares with nobody: the end of its prompt, and what it has generated."""
     own_blocks: int = 0
+    prefill: Prefill | None = None
+    """Its place in the rank's backlog, until that ends."""
+    prefill_was_timed: bool = False
+    is_prefilled: bool = False
+    is_ours: bool = True
     guess: Guess | None = None
     copied_keys: list[int] | None = None
     """Prompt blocks of which the engine gave it a copy of its own."""
@@ -25,7 +31,7 @@ class Entry:
 
 class Ledger:
     def __init__(self) -> None:
-        self._entries: set[Entry] = set()
+        self.entries: set[Entry] = set()
         self.prompt_tokens = 0
         self.keys = PrefixCounts()
         self._own_blocks = 0
@@ -38,11 +44,16 @@ class Ledger:
 
     @property
     def requests(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     @property
     def follows_events(self) -> bool:
         return self._announced is not None
+
+    @property
+    def announced(self) -> dict[int, int | None]:
+        """The hashes that events show as active, with their keys."""
+        return self._announced or {}
 
     def active_blocks(self, block_size: int) -> int:
         blocks_per_key = stride_of(block_size) // block_size
@@ -55,16 +66,13 @@ class Ledger:
     def is_active(self, engine_hash: int, key: int | None) -> bool:
         return key in self.keys or (self._announced is not None and engine_hash in self._announced)
 
-    def open(self, prompt: Prompt, block_size: int) -> Entry:
-        keys = prompt.keys(block_size)
-        entry = Entry(keys, prompt.length, block_size, prompt.length - len(keys) * stride_of(block_size))
-        self._entries.add(entry)
-        self.prompt_tokens += prompt.length
-        self.keys.update(keys)
+    def open(self, entry: Entry) -> None:
+        self.entries.add(entry)
+        self.prompt_tokens += entry.prompt_tokens
+        self.keys.update(entry.keys)
         self.grow(entry, 0)
         if self._announced is not None:
-            self._only_booked.update(key for key in keys if key not in self._announced_keys)
-        return entry
+            self._only_booked.update(key for key in entry.keys if key not in self._announced_keys)
 
     def grow(self, entry: Entry, generated_tokens: int) -> None:
         entry.own_tokens += generated_tokens
@@ -73,7 +81,7 @@ class Ledger:
         entry.own_blocks = blocks
 
     def close(self, entry: Entry) -> None:
-        self._entries.remove(entry)
+        self.entries.remove(entry)
         self.prompt_tokens -= entry.prompt_tokens
         self._own_blocks -= entry.own_blocks
         self.keys.discard(entry.keys)
@@ -83,21 +91,24 @@ class Ledger:
         if self._only_booked:
             self._only_booked.difference_update([key for key in entry.keys if key not in self.keys])
 
-    def note_copies(self, last_key: int | None, copied_keys: list[int]) -> None:
-        """A store ending in `last_key` repeated these blocks.
+    def note_copies(self, last_key: int | None, copied_keys: list[int]) -> bool:
+        """A store ending in `last_key` repeated these blocks. True if that was one of our requests.
 
         Requests that fetch one new prefix from prefill at the same time each get a copy of it.
         """
-        for entry in self._entries:
+        for entry in self.entries:
             if entry.keys and entry.keys[-1] == last_key and entry.copied_keys is None:
-                entry.copied_keys = copied_keys
+                entry.copied_keys = list(copied_keys)
                 self._copied_keys.update(copied_keys)
                 self._count_second_copies()
-                return
+                return True
+        return False
 
     def _count_second_copies(self) -> None:
         holders = self.keys
-        self._second_copies = sum(min(count, holders[key] - 1) for key, count in self._copied_keys.items())
+        self._second_copies = sum(
+            max(0, min(count, holders[key] - 1)) for key, count in self._copied_keys.items()
+        )
 
     def follow_events(self, stored: dict[int, int | None]) -> None:
         """Count from events from now on, starting with these blocks as the active ones."""
@@ -105,6 +116,10 @@ class Ledger:
         self._announced_keys = PrefixCounts()
         self._only_booked = set(self.keys)
         self.activate(list(stored), list(stored.values()))
+
+    def adopt_events(self, other: "Ledger") -> None:
+        self._announced, self._announced_keys = other._announced, other._announced_keys
+        self._only_booked = self.keys.keys() - self._announced_keys.keys() if self.follows_events else set()
 
     def forget_events(self) -> None:
         self._announced = None

@@ -1,21 +1,25 @@
 """All that we know of one data-parallel rank: its cache, our guesses about it, and its load."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from events.types import AllBlocksCleared, BlockRemoved, BlockStored, EngineKind, Event, Tier
-from state.geometry import Geometry
+from events.types import EngineKind, Event, Tier
+from state.backlog import Backlog
+from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
-from state.index import BlockIndex, slice_of
+from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
 from state.prefixes import known_depth
+from state.resolver import STEP_BLOCKS, resolve
 from state.tree import Match
 
-MAX_INDEXED_BLOCKS = 16_000_000
-_STEP_BLOCKS = 1024
+_DEFAULT_BLOCK_SIZE = 16
 _ASSUMED_CAPACITY_TOKENS = 500_000
 _MAX_RECORDED_KEYS = 262_144
+
+PrefillWork = tuple[int, float]
+"""Uncached tokens, and the estimated seconds to compute them."""
 
 
 class RankState:
@@ -28,37 +32,41 @@ class RankState:
         self.hears_events = False
         """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
+        self.index = BlockIndex(counts_copies=engine is EngineKind.VLLM)
+        self.guesses = Guesses()
         self.ledger = Ledger()
-        self._guesses = Guesses()
-        self.index = self._new_index()
+        self.backlog = Backlog()
+        self.unseen_blocks = 0
+
+        self.journal: list[Change] | None = None
+        """While a store writes this rank behind, each change is added here."""
+        self.is_being_copied = False
+        self.on_entry_change: Callable[[Entry], None] = lambda entry: None
+
         self.skipped: Counter[str] = Counter()
         self.orphans = 0
         self.expired_guesses = 0
         self.unmatched_streak = 0
         """Served prompts in a row of which events announced nothing."""
         self._sent = SentRecord()
-        self.unseen_blocks = 0
         self._unseen_until = 0.0
-
-    def _new_index(self) -> BlockIndex:
-        return BlockIndex(self.engine is EngineKind.VLLM, self._guesses.find_ancestors)
 
     # What a request would find here
 
     @property
     def block_size(self) -> int:
-        return self.geometry.block_size
+        return self.geometry.block_size or _DEFAULT_BLOCK_SIZE
 
     def match(self, prompt: Prompt) -> Match:
         """What events have announced."""
-        return self.index.tree.match(prompt, self.geometry.block_size)
+        return self.index.tree.match(prompt, self.block_size)
 
     def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
-        block_size = self.geometry.block_size
+        block_size = self.block_size
         keys, limit, stride = prompt.keys(block_size), prompt.hit_limit(block_size), stride_of(block_size)
         recorded = 0 if self.hears_events else self._sent.depth(keys, limit)
-        return self._guesses.depth(keys, limit) * stride, recorded * stride
+        return self.guesses.depth(keys, limit) * stride, recorded * stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
@@ -72,7 +80,7 @@ class RankState:
 
     @property
     def known_active_blocks(self) -> int:
-        return self.ledger.active_blocks(self.geometry.block_size)
+        return self.ledger.active_blocks(self.block_size)
 
     @property
     def active_blocks(self) -> int:
@@ -85,65 +93,103 @@ class RankState:
         self.unseen_blocks = max(0, round(used_tokens / self.block_size) - known)
         self._unseen_until = valid_until
 
-    # A request's stay
+    # A request's stay. Each step after the first is safe to repeat.
 
-    def book(self, prompt: Prompt, now: float) -> Entry:
-        entry = self.ledger.open(prompt, self.block_size)
-        if entry.keys and not self.index.tree.is_on_device(entry.keys[-1]):
-            entry.guess = self._guesses.add(prompt, entry.keys, now)
+    def book(self, prompt: Prompt, now: float, work: PrefillWork | None = None) -> Entry:
+        keys = prompt.keys(self.block_size)
+        entry = Entry(
+            keys, prompt.length, self.block_size, prompt.length - len(keys) * stride_of(self.block_size)
+        )
+        self.admit(entry, prompt, work, now)
         return entry
+
+    def admit(self, entry: Entry, prompt: Prompt | None, work: PrefillWork | None, now: float) -> None:
+        self.ledger.open(entry)
+        if work is not None:
+            entry.prefill = self.backlog.add(*work, now)
+        if entry.keys and not entry.is_prefilled and not self.index.tree.is_on_device(entry.keys[-1]):
+            entry.guess = self.guesses.add(prompt, entry.keys, now)
+        self.on_entry_change(entry)
+
+    def end_prefill(self, entry: Entry, now: float, timed: bool) -> float | None:
+        """Take it out of the backlog. If its end was seen, and so `timed`, returns how long it took."""
+        prefill, entry.prefill = entry.prefill, None
+        if prefill is None:
+            return None
+        entry.prefill_was_timed = timed
+        self.on_entry_change(entry)
+        if timed:
+            return self.backlog.finish(prefill, now)
+        self.backlog.abandon(prefill, now)
+        return None
 
     def prefilled(self, entry: Entry, now: float) -> None:
         """The engine has the prompt's KV, so its events are due."""
+        if entry.is_prefilled:
+            return
+        entry.is_prefilled = True
         if entry.guess is not None:
             entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
         if not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
+        self.on_entry_change(entry)
 
-    def release(self, entry: Entry) -> None:
+    def release(self, entry: Entry, now: float) -> None:
+        if entry not in self.ledger.entries:
+            return
+        self.end_prefill(entry, now, timed=False)
         self.ledger.close(entry)
-        if entry.guess is not None and not entry.guess.prefilled:
-            self._guesses.withdraw(entry.guess)
+        if entry.guess is not None and not entry.is_prefilled:
+            self.guesses.withdraw(entry.guess)
+        self.on_entry_change(entry)
 
     def tick(self, now: float) -> None:
         """Let go of whatever has outlived its time."""
         if now > self._unseen_until:
             self.unseen_blocks = 0
-        if dropped := self.index.expire(now, _STEP_BLOCKS):
-            self.skipped["expired_offload"] += dropped
-        for guess in self._guesses.expire(now):
-            if self.hears_events:
+        if not self.is_being_copied:
+            for change in self.index.timed_out(now, STEP_BLOCKS):
+                self.skipped["expired_offload"] += len(change.hashes)
+                list(self.change([change], now))
+        for guess in self.guesses.expire(now):
+            if self.hears_events and guess.prompt is not None:
                 self.expired_guesses += 1
                 self.unmatched_streak = 0 if guess.keys[0] in self.index.tree else self.unmatched_streak + 1
 
     def forget_sent(self) -> None:
         """The cache is gone. Only prompts that the engine has yet to prefill will still be stored."""
         self._sent = SentRecord()
-        self._guesses.withdraw_prefilled()
+        self.guesses.withdraw_prefilled()
 
-    # Events
+    # The cache. These work in short steps, and are done when their result has been iterated.
 
     def apply(self, events: list[Event], now: float) -> Iterator[None]:
-        """Apply a batch, pausing at least every thousand blocks."""
-        for event in events:
-            if isinstance(event, BlockStored):
-                yield from self._store(event, now)
-            elif isinstance(event, AllBlocksCleared):
-                yield from self._clear_device()
-            elif not self.geometry.follows(event.group):
-                self.skipped["other_group"] += 1
-            elif isinstance(event, BlockRemoved):
-                for start in range(0, len(event.hashes), _STEP_BLOCKS):
-                    gone = self.index.remove(event.hashes[start : start + _STEP_BLOCKS], event.tier)
-                    if event.tier is Tier.DEVICE:
-                        self.ledger.deactivate(gone)
-                    yield
-            else:
-                if not self.ledger.follows_events:
-                    self.ledger.follow_events(self.index.device)
-                self.ledger.deactivate(event.hashes)
-                yield
+        return self.change(resolve(events, self), now)
+
+    def change(self, changes: Iterable[Change], now: float) -> Iterator[None]:
+        repeated: list[int] = []
+        for change in changes:
+            if self.journal is not None:
+                self.journal.append(change)
+            match change:
+                case Stored():
+                    self._store(change, repeated, now)
+                case Removed():
+                    gone = self.index.remove(change)
+                    self.ledger.deactivate(gone if change.tier is Tier.DEVICE else ())
+                case Deactivated():
+                    if not self.ledger.follows_events:
+                        self.ledger.follow_events(self.index.device)
+                    self.ledger.deactivate(change.hashes)
+                case Copied():
+                    self.orphans += self.index.copy(change, now)
+                case Anchored():
+                    self.index.anchor(change)
+                    continue  # Its keys stand only with the store that follows.
+                case _:
+                    yield from self._start_over(change)
+            yield
 
     def reset(self, new_life: bool) -> Iterator[None]:
         """Forget every block. After a restart, also forget what we had learnt about the engine."""
@@ -151,47 +197,36 @@ class RankState:
             self.geometry = Geometry(self.reported_block_size)
             self.ledger.forget_events()
             self.unmatched_streak = 0
-        return self._drop_index()
+        return self._start_over(Cleared(device_only=False))
 
-    def _drop_index(self) -> Iterator[None]:
-        old, self.index = self.index, self._new_index()
-        self._device_emptied()
-        return old.dismantle(_STEP_BLOCKS * 4)
+    def adopt(self, restored: "RankState") -> Iterator[None]:
+        """Take over another state's cache at once, and keep our own load."""
+        old, self.index, self.geometry = self.index, restored.index, restored.geometry
+        self.ledger.adopt_events(restored.ledger)
+        return old.dismantle(STEP_BLOCKS * 4)
 
-    def _device_emptied(self) -> None:
+    def _store(self, change: Stored, repeated: list[int], now: float) -> None:
+        """`repeated` gathers second copies over the parts of one long store."""
+        keys = self.index.store(change, now)
+        if not change.keys:
+            self.orphans += len(change.hashes)
+        if change.tier is Tier.DEVICE:
+            self.ledger.activate(change.hashes, keys)
+            repeated += self.index.repeated_keys(change.hashes)
+            if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):
+                repeated.clear()
+            if self.guesses.confirm(keys):
+                self.unmatched_streak = 0
+
+    def _start_over(self, change: Cleared | Geometry) -> Iterator[None]:
+        if isinstance(change, Geometry):
+            block_size, self.geometry = self.block_size, change
+            if self.block_size == block_size:
+                return iter(())
         self.forget_sent()
         if self.ledger.follows_events:
             self.ledger.follow_events({})
-
-    def _clear_device(self) -> Iterator[None]:
-        # vLLM's reset concerns the GPU pool alone. SGLang's flush empties its host pool too.
-        if self.engine is EngineKind.VLLM and len(self.index) > self.cached_blocks():
-            self._device_emptied()
-            return self.index.clear_device(_STEP_BLOCKS)
-        return self._drop_index()
-
-    def _store(self, event: BlockStored, now: float) -> Iterator[None]:
-        block_size = self.block_size
-        if reason := self.geometry.learn(event):
-            self.skipped[reason] += 1
-            return
-        if self.block_size != block_size:
-            yield from self._drop_index()
-        if len(self.index) >= MAX_INDEXED_BLOCKS:
-            self.skipped["index_full"] += 1
-            return
-        count = len(event.hashes)
-        copied: list[int] = []
-        step = max(1, _STEP_BLOCKS // max(1, event.block_size // self.block_size))
-        for start in range(0, count, step):
-            part = event if count <= step else slice_of(event, start, start + step)
-            keys = self.index.store(part, self.block_size, now)
-            self.orphans += keys.count(None)
-            if event.tier is Tier.DEVICE:
-                self.ledger.activate(part.hashes, keys)
-                copied += self.index.repeated_keys(part.hashes)
-                if self._guesses.confirm(keys):
-                    self.unmatched_streak = 0
-            yield
-        if copied:
-            self.ledger.note_copies(self.index.device.get(event.hashes[-1]), copied)
+        if isinstance(change, Cleared) and change.device_only:
+            return self.index.clear_device(STEP_BLOCKS)
+        old, self.index = self.index, BlockIndex(counts_copies=self.engine is EngineKind.VLLM)
+        return old.dismantle(STEP_BLOCKS * 4)

@@ -140,7 +140,7 @@ def _rank_view(rank: Rank) -> RankView:
         active_source="events" if state.ledger.follows_events else "ledger",
         unseen_blocks=state.unseen_blocks,
         inflight_requests=state.ledger.requests,
-        pending_prefill_tokens=rank.backlog.pending_tokens,
+        pending_prefill_tokens=rank.state.backlog.pending_tokens,
         routed_requests=rank.routed_requests,
         events=_stream_view(rank),
     )

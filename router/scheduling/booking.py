@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from events.types import EngineKind
-from router.scheduling.backlog import Prefill
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
 from state.keys import Prompt
-from state.ledger import Entry
 
 _TOKENS_TO_LEARN_FROM = 8
 
@@ -45,42 +43,40 @@ class Booking:
         self._generated = 0
         self._decoding_since: float | None = None
         self._answered = False
-        self._decode_entry: Entry | None = decode.rank.state.book(decode.prompt, now)
-        self._prefill_entry = None if self.is_whole else prefill.rank.state.book(prefill.prompt, now)
-        missing = prefill.prompt.length - prefill.cached_tokens
-        estimate_s = speed.prefill_scale.value * prefill.reference_s
-        self._pending: Prefill | None = prefill.rank.backlog.add(missing, estimate_s, now)
+        work = prefill.prompt.length - prefill.cached_tokens, speed.prefill_scale.value * prefill.reference_s
+        self._first = prefill.rank.state.book(prefill.prompt, now, work)
+        self._last = self._first if self.is_whole else decode.rank.state.book(decode.prompt, now)
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
-        if self._pending is not None:
-            spent = self.prefill.rank.backlog.finish(self._pending, now)
+        state = self.prefill.rank.state
+        if (spent := state.end_prefill(self._first, now, timed=True)) is not None:
             self._speed.prefill_scale.observe(spent, self.prefill.reference_s)
-            self._pending, self._decoding_since = None, now
-        if self._prefill_entry is not None:
-            self.prefill.rank.state.prefilled(self._prefill_entry, now)
-            self.prefill.rank.state.release(self._prefill_entry)
-            self._prefill_entry = None
+            self._decoding_since = now
+        state.prefilled(self._first, now)
+        if not self.is_whole:
+            state.release(self._first, now)
 
     def streamed(self, tokens: int, now: float) -> None:
         if not self._answered:
+            self._answered, self._decoding_since = True, now
             self.prefill_ended(now)
-            self._decoding_since = now
-            self._answer_began(now)
+            self.decode.rank.state.prefilled(self._last, now)
         self._grow(tokens)
 
     def completed(self, tokens: int | None, now: float) -> None:
         """The reply has ended well. `tokens` is its length, if it was not streamed and says so."""
-        self._answer_began(now)
+        self.decode.rank.state.prefilled(self._last, now)
         per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
         if per_choice >= _TOKENS_TO_LEARN_FROM and self._decoding_since is not None:
             self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
 
     def estimate_progress(self, now: float) -> None:
         """A reply that is not streamed shows nothing until its end, so move it on by the clock."""
-        if self.is_whole and self._pending is not None and now >= self._pending.due_at:
-            self._decoding_since = self._pending.due_at
-            self._drop_pending(now)
+        pending = self._first.prefill
+        if self.is_whole and pending is not None and now >= pending.due_at:
+            self._decoding_since = pending.due_at
+            self.prefill.rank.state.end_prefill(self._first, now, timed=False)
         if self._decoding_since is not None:
             tokens = int((now - self._decoding_since) / self._speed.token_gap_s.value)
             room = (self.decode.rank.worker.facts.max_model_len or 2**20) - self.decode.prompt.length
@@ -89,24 +85,10 @@ class Booking:
 
     def release(self, now: float) -> None:
         """Safe to repeat."""
-        self._drop_pending(now)
-        for candidate, entry in ((self.prefill, self._prefill_entry), (self.decode, self._decode_entry)):
-            if entry is not None:
-                candidate.rank.state.release(entry)
-        self._prefill_entry = self._decode_entry = None
+        self.prefill.rank.state.release(self._first, now)
+        self.decode.rank.state.release(self._last, now)
         self._on_release(self)
 
-    def _answer_began(self, now: float) -> None:
-        if not self._answered and self._decode_entry is not None:
-            self._answered = True
-            self.decode.rank.state.prefilled(self._decode_entry, now)
-
     def _grow(self, tokens: int) -> None:
-        if self._decode_entry is not None:
-            self._generated += tokens
-            self.decode.rank.state.ledger.grow(self._decode_entry, tokens)
-
-    def _drop_pending(self, now: float) -> None:
-        if self._pending is not None:
-            self.prefill.rank.backlog.abandon(self._pending, now)
-            self._pending = None
+        self._generated += tokens
+        self.decode.rank.state.ledger.grow(self._last, tokens)

@@ -44,7 +44,11 @@ RANK_SERIES: list[Series[Rank]] = [
         ("tier",),
     ),
     Series("inflight_requests", "Requests booked on the rank.", lambda r: r.state.ledger.requests),
-    Series("pending_prefill_tokens", "Uncached tokens awaiting prefill.", lambda r: r.backlog.pending_tokens),
+    Series(
+        "pending_prefill_tokens",
+        "Uncached tokens awaiting prefill.",
+        lambda r: r.state.backlog.pending_tokens,
+    ),
     Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
     Series(
         "unseen_blocks", "Active blocks that only the engine's gauge shows.", lambda r: r.state.unseen_blocks

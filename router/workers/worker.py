@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from events.subscriber import Subscriber
 from events.types import EngineKind
 from router.config.worker_spec import WorkerSpec
-from router.scheduling.backlog import Backlog
 from router.workers.facts import EngineFacts
 from state.rank import RankState
 
@@ -21,7 +20,6 @@ class Rank:
     pin: int | None = None
     """The value of the header that sends a request to this rank. None if the worker has no other."""
     subscriber: Subscriber | None = None
-    backlog: Backlog = field(default_factory=Backlog)
     routed_requests: int = 0
     last_turn: int = 0
     """The number of the last booking that used it."""

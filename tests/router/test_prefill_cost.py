@@ -78,9 +78,9 @@ def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
     offer = offer_of("worker")
     booking = scheduler.book(job(1000, 0, is_streamed=False), offer, 0)
     scheduler.tick(COLD_1000 / 2, ["m"])
-    assert offer.unsplit[0].backlog.pending_tokens == 1000
+    assert offer.unsplit[0].state.backlog.pending_tokens == 1000
     scheduler.tick(COLD_1000 * 2, ["m"])
-    assert (offer.unsplit[0].backlog.pending_tokens, terms(scheduler, offer, 1)["wait"]) == (0, 0)
+    assert (offer.unsplit[0].state.backlog.pending_tokens, terms(scheduler, offer, 1)["wait"]) == (0, 0)
     booking.completed(100, 50)
     booking.release(50)
     assert terms(scheduler, offer, 50)["prefill"] == pytest.approx(COLD_1000)

@@ -12,7 +12,7 @@ from tests.support.ranks import feed, held, new_rank, prompt
 def serve(rank, token_ids, now=0.0, **namespace):
     entry = rank.book(prompt(token_ids, **namespace), now)
     rank.prefilled(entry, now)
-    rank.release(entry)
+    rank.release(entry, 0)
 
 
 def test_the_last_prompt_token_never_hits():
@@ -77,7 +77,7 @@ def test_a_store_of_many_steps_keeps_its_chain():
 
 
 def test_a_full_index_counts_what_it_drops(monkeypatch):
-    monkeypatch.setattr("state.rank.MAX_INDEXED_BLOCKS", 2)
+    monkeypatch.setattr("state.resolver.MAX_INDEXED_BLOCKS", 2)
     rank = new_rank()
     feed(rank, stored([1, 2], range(8)), stored([3], range(8, 12), parent=2))
     assert (rank.cached_blocks(), rank.skipped) == (2, {"index_full": 1})
@@ -131,7 +131,7 @@ class TestProvisionalCredit:
         entry = rank.book(prompt(range(9)), now=0)
         rank.tick(30)
         rank.prefilled(entry, now=30)
-        rank.release(entry)
+        rank.release(entry, 0)
         rank.tick(30 + CONFIRM_WITHIN_S / 2)
         assert rank.guessed_tokens(prompt(range(9))) == (8, 0)
         rank.tick(30 + CONFIRM_WITHIN_S)
@@ -146,7 +146,7 @@ class TestProvisionalCredit:
 
     def test_a_failed_request_earns_none(self):
         rank = new_rank(block_size=4)
-        rank.release(rank.book(prompt(range(9)), now=0))
+        rank.release(rank.book(prompt(range(9)), now=0), 0)
         assert rank.guessed_tokens(prompt(range(9))) == (0, 0)
 
     def test_without_events_the_record_is_bounded_by_capacity_and_evicts_tails_first(self):
@@ -165,9 +165,9 @@ class TestActiveBlocks:
         assert rank.active_blocks == 2 + 1 + 1
         rank.ledger.grow(first, 3)
         assert rank.active_blocks == 5
-        rank.release(first)
+        rank.release(first, 0)
         assert rank.active_blocks == 3
-        rank.release(second)
+        rank.release(second, 0)
         assert rank.active_blocks == 0
 
     def test_requests_that_each_fetch_one_prefix_hold_a_copy_each(self):
@@ -175,9 +175,9 @@ class TestActiveBlocks:
         first, second = (rank.book(prompt([*range(8), *[last] * 4]), 0) for last in (50, 60))
         feed(rank, *(stored([1, 2, last], [*range(8), *[last] * 4]) for last in (50, 60)))
         assert rank.active_blocks == 6
-        rank.release(first)
+        rank.release(first, 0)
         assert rank.active_blocks == 3
-        rank.release(second)
+        rank.release(second, 0)
         assert rank.active_blocks == 0
 
     def test_events_count_orphans_and_traffic_that_bypasses_us(self):
@@ -200,7 +200,7 @@ class TestActiveBlocks:
         feed(rank, stored([4], range(12, 16), parent=3))
         assert rank.active_blocks == 5
         feed(rank, inactive(1, 2, 3, 4))
-        rank.release(entry)
+        rank.release(entry, 0)
         assert rank.active_blocks == 0
 
     def test_the_gauge_adds_only_what_we_do_not_see_and_then_lapses(self):

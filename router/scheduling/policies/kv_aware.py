@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from router.scheduling.backlog import WORK_HORIZON_S
 from router.scheduling.candidates import Candidate, Situation
 from router.scheduling.popularity import STRIDE
 from router.scheduling.speed import CONTEXT_TOKEN_S, TOKEN_S, reference_prefill_s
+from state.backlog import WORK_HORIZON_S
 
 _WORK_PRICE_AT_FULL_LOAD = 7
 _TARGET_MARGIN = 0.9
@@ -26,7 +26,7 @@ _FULL_KV_SHARE = 0.95
 
 def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
     """Costs are in seconds."""
-    work = {each: each.rank.backlog.recent_work(situation.now) for each in candidates}
+    work = {each: each.rank.state.backlog.recent_work(situation.now) for each in candidates}
     utilisation = min(1.0, sum(work.values()) / (WORK_HORIZON_S * len(candidates)))
     price = 1 + _WORK_PRICE_AT_FULL_LOAD * utilisation**2
     sharing = _Sharing(candidates, situation, utilisation)
@@ -50,7 +50,7 @@ def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Can
 def _price_prefill(candidate: Candidate, situation: Situation, price: float, sharing: "_Sharing") -> None:
     scale = situation.traffic.speed.prefill_scale.value
     estimate = scale * candidate.reference_s
-    wait = candidate.rank.backlog.wait(situation.now)
+    wait = candidate.rank.state.backlog.wait(situation.now)
     terms = {"wait": wait, "prefill": estimate, "work_price": (price - 1) * estimate}
     if wait + estimate > _TARGET_MARGIN * situation.ttft_target_s:
         terms["missed_target"] = situation.ttft_target_s / 2

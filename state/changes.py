@@ -1,0 +1,65 @@
+"""What events do to a rank, once their tokens have become keys.
+
+Live events and a restore both reach the index in this form. These are also stored in Redis as they
+are, so their tags and the order of their fields are part of the format.
+"""
+
+from msgspec import Struct
+
+from events.types import Tier
+
+
+class _Change(Struct, array_like=True, gc=False):
+    pass
+
+
+class Stored(_Change, tag=1):
+    """A chain of keys that continues `parent`. Each hash names `span` of them. Orphans have none."""
+
+    tier: Tier
+    parent: int | None
+    hashes: list[int]
+    keys: list[int]
+    span: int = 1
+
+
+class Copied(_Change, tag=2):
+    """Blocks that another tier may know by these hashes."""
+
+    tier: Tier
+    hashes: list[int]
+    span: int
+
+
+class Anchored(_Change, tag=3):
+    """An unannounced hash is taken to be the last of these keys, which run from a root."""
+
+    hash: int
+    keys: list[int]
+
+
+class Removed(_Change, tag=4):
+    tier: Tier
+    hashes: list[int]
+    timed_out: bool = False
+
+
+class Deactivated(_Change, tag=5):
+    hashes: list[int]
+
+
+class Cleared(_Change, tag=6):
+    device_only: bool
+
+
+class Geometry(_Change, tag=7):
+    """How a rank's events are laid out."""
+
+    block_size: int | None = None
+    confirmed: bool = False
+    """Whether the size comes from device events, which outrank all else."""
+    group: int | None = None
+    """Cache groups repeat the same hashes, so only the first dense one is indexed."""
+
+
+Change = Stored | Copied | Anchored | Removed | Deactivated | Cleared | Geometry
