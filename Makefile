@@ -7,8 +7,8 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/kvrouter demo $(ARGS)
 
-test: $(INSTALLED)
-	$(BIN)/pytest -q $(ARGS)
+test: $(INSTALLED) .tools/redis-server
+	$(BIN)/pytest -q -n 2 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,9 +30,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.tools/redis-server:
+	bash tests/get-redis.sh
+
 .engines/.installed: tests/engines/install.sh
 	PYTHON=$(PYTHON) bash tests/engines/install.sh
 	touch $@
 
 clean:
-	rm -rf .venv .engines dist
+	rm -rf .venv .tools .engines dist

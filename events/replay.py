@@ -15,7 +15,7 @@ class ReplayError(Exception):
 
 
 async def replay(
-    context: Context, endpoint: str, start: int, patience_s: float
+    context: Context, endpoint: str, patience_s: float, start: int
 ) -> AsyncGenerator[tuple[int, bytes]]:
     """Yield (sequence number, payload) from `start` on. The first may be later than asked for."""
     wake = asyncio.Event()

@@ -92,11 +92,20 @@ class LiveFeed:
         """Raises ZMQError or OSError if the address cannot be used."""
         if source.attach is Attach.BIND:
             await self._bind(source.endpoint)
-        elif source.attach is Attach.EITHER:
-            with suppress(zmq.ZMQError, OSError):
-                await self._bind(source.endpoint)
-        if not self.bound:
+        elif source.attach is Attach.CONNECT or not await self._try_to_bind(source.endpoint):
             self._batches.connect(source.endpoint)
+
+    async def bind_instead(self, endpoint: str) -> bool:
+        """Listen at an address that we have been dialling, if it is free now."""
+        self._batches.socket.disconnect(endpoint)
+        if not await self._try_to_bind(endpoint):
+            self._batches.connect(endpoint)
+        return self.bound
+
+    async def _try_to_bind(self, endpoint: str) -> bool:
+        with suppress(zmq.ZMQError, OSError):
+            await self._bind(endpoint)
+        return self.bound
 
     async def _bind(self, endpoint: str) -> None:
         address = urlsplit(endpoint)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
 
 from router.config.settings import Settings
 from router.prompts.reader import PromptReader
@@ -13,7 +14,9 @@ from router.proxy.pool import Pool
 from router.scheduling.booking import Job
 from router.scheduling.scheduler import Scheduler
 from router.workers.fleet import Fleet
-from state.store import MemoryStore
+from router.workers.roster import Roster
+from state.redis.store import RedisStore
+from state.store import MemoryStore, Store, StoreStatus
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,8 @@ class Router:
     def __init__(self, settings: Settings) -> None:
         """Starts probing at once, so it needs a running event loop."""
         self.settings = settings
-        self.fleet = Fleet(MemoryStore(), bearer(settings.worker_key), settings.probe_interval)
+        self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
+        self.fleet = Fleet(self.store, bearer(settings.worker_key), settings.probe_interval)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target)
         self.pool = Pool()
@@ -35,6 +39,7 @@ class Router:
         self._has_started = False
         for spec in settings.workers:
             self.fleet.add(spec)
+        self.roster = Roster(self.fleet)
         self._clock = asyncio.create_task(self._keep_time())
 
     def why_not_ready(self) -> str | None:
@@ -46,10 +51,13 @@ class Router:
             self.prompts.follow_fleet()
             if not self.prompts.settled:
                 return "a tokenizer is loading"
-            if not self.fleet.has_settled:
-                return "workers are being probed"
+            if self.roster.is_busy or not self.fleet.has_settled:
+                return "the workers' caches are being read"
             self._has_started = True
         return None
+
+    def store_status(self) -> StoreStatus:
+        return replace(self.store.status(), skipped_workers=self.roster.skipped)
 
     async def job_for(self, body: Body, is_chat: bool) -> Job:
         """Raises ApiError if the request's model cannot be served."""
@@ -66,7 +74,9 @@ class Router:
     async def close(self) -> None:
         self._clock.cancel()
         self.prompts.close()
+        await self.roster.close()
         await self.fleet.close()
+        await self.store.close()
         self.pool.close()
 
     async def _keep_time(self) -> None:

@@ -79,22 +79,20 @@ class Guesses:
         """Place an orphan within a prompt that we sent. Two different places mean no answer."""
         if event.tier is not Tier.DEVICE or event.media:
             return None
-        found: dict[int, list[int]] = {}
-        for guess in islice(reversed(self._open), _PROMPTS_SEARCHED):
-            prompt = guess.prompt
-            if prompt is None or prompt.adapter != event.adapter or event.salt not in (None, prompt.salt):
-                continue
-            for offset in _places(prompt.tokens, event):
-                if event.block_size == 1:
-                    ancestors = chain(prompt.root, prompt.tokens[:offset], 1)
-                else:
-                    ancestors = prompt.keys(event.block_size)[: offset // TOKEN_BYTES // event.block_size]
-                # The hash of an announced parent would have been recognised.
-                if not tree.is_announced(ancestors[-1]):
-                    found[ancestors[-1]] = ancestors
-                if len(found) > 1:
-                    return None
-        return next(iter(found.values()), None)
+        places = {
+            (prompt.root, prompt.tokens[:offset])
+            for guess in islice(reversed(self._open), _PROMPTS_SEARCHED)
+            if (prompt := guess.prompt)
+            and prompt.adapter == event.adapter
+            and event.salt in (None, prompt.salt)
+            for offset in _places(prompt.tokens, event)
+        }
+        if len(places) > _PLACES_TRIED:
+            return None
+        chains = (chain(root, tokens, event.block_size) for root, tokens in places)
+        # The hash of an announced parent would have been recognised.
+        found = list(islice((keys for keys in chains if not tree.is_announced(keys[-1])), 2))
+        return found[0] if len(found) == 1 else None
 
 
 def _places(tokens: bytes, event: BlockStored) -> list[int]:

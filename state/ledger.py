@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from state.backlog import Prefill
+from state.backlog import Prefill, PrefillEnd
 from state.guesses import Guess
 from state.keys import stride_of
 from state.prefixes import PrefixCounts
@@ -21,7 +21,7 @@ class Entry:
     own_blocks: int = 0
     prefill: Prefill | None = None
     """Its place in the rank's backlog, until that ends."""
-    prefill_was_timed: bool = False
+    prefill_end: PrefillEnd | None = None
     is_prefilled: bool = False
     is_ours: bool = True
     guess: Guess | None = None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from events.types import EngineKind, Event, Tier
-from state.backlog import Backlog
+from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
 from state.index import BlockIndex
@@ -33,6 +33,7 @@ class RankState:
         """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
         self.index = BlockIndex(counts_copies=engine is EngineKind.VLLM)
+        self.recent_roots: dict[int, None] = {}
         self.guesses = Guesses()
         self.ledger = Ledger()
         self.backlog = Backlog()
@@ -106,22 +107,18 @@ class RankState:
     def admit(self, entry: Entry, prompt: Prompt | None, work: PrefillWork | None, now: float) -> None:
         self.ledger.open(entry)
         if work is not None:
-            entry.prefill = self.backlog.add(*work, now)
+            entry.prefill = self.backlog.add(*work, now, entry.is_ours)
         if entry.keys and not entry.is_prefilled and not self.index.tree.is_on_device(entry.keys[-1]):
             entry.guess = self.guesses.add(prompt, entry.keys, now)
         self.on_entry_change(entry)
 
-    def end_prefill(self, entry: Entry, now: float, timed: bool) -> float | None:
-        """Take it out of the backlog. If its end was seen, and so `timed`, returns how long it took."""
-        prefill, entry.prefill = entry.prefill, None
-        if prefill is None:
+    def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> float | None:
+        """Take it out of the backlog. If its end was seen, returns how long it took."""
+        if entry.prefill is None:
             return None
-        entry.prefill_was_timed = timed
+        prefill, entry.prefill, entry.prefill_end = entry.prefill, None, how
         self.on_entry_change(entry)
-        if timed:
-            return self.backlog.finish(prefill, now)
-        self.backlog.abandon(prefill, now)
-        return None
+        return self.backlog.end(prefill, how, now)
 
     def prefilled(self, entry: Entry, now: float) -> None:
         """The engine has the prompt's KV, so its events are due."""
@@ -138,7 +135,7 @@ class RankState:
     def release(self, entry: Entry, now: float) -> None:
         if entry not in self.ledger.entries:
             return
-        self.end_prefill(entry, now, timed=False)
+        self.end_prefill(entry, PrefillEnd.UNSEEN, now)
         self.ledger.close(entry)
         if entry.guess is not None and not entry.is_prefilled:
             self.guesses.withdraw(entry.guess)

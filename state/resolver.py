@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MAX_INDEXED_BLOCKS = 16_000_000
 STEP_BLOCKS = 1024
+_RECENT_ROOTS = 32
 
 
 def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
@@ -91,10 +92,28 @@ def _store_chain(event: BlockStored, span: int, rank: "RankState") -> Iterator[C
             return
         yield Anchored(event.parent, ancestors)
         parent = ancestors[-1]
-    seed = root_key(event.adapter, event.salt) if parent is None else parent
+    seed = _root_of(event, span, rank) if parent is None else parent
     yield Stored(
         event.tier, parent, event.hashes, chain(seed, event.tokens, rank.block_size, event.media), span
     )
+
+
+def _root_of(event: BlockStored, span: int, rank: "RankState") -> int:
+    root, recent = root_key(event.adapter, event.salt), rank.recent_roots
+    if event.tier is Tier.DEVICE:
+        recent[root] = recent.pop(root, None)
+        if len(recent) > _RECENT_ROOTS:
+            del recent[next(iter(recent))]
+    elif span > 1 and not (event.adapter or event.salt):
+        # LMCache names no adapter or salt. Its chunk is a copy of blocks that the device has just stored.
+        opening = event.tokens[: rank.block_size * TOKEN_BYTES]
+        holders = (
+            each
+            for each in reversed(recent)
+            if rank.index.tree.is_on_device(chain(each, opening, rank.block_size)[0])
+        )
+        return next(holders, root)
+    return root
 
 
 def _slice(event: BlockStored, start: int, stop: int) -> BlockStored:

@@ -1,10 +1,13 @@
 """Where the state of each rank lives. Routing always reads a `RankState` in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from events.types import EngineKind
+from events.pacing import Pacer
+from events.subscriber import Subscriber
 from state.rank import RankState
+from state.registry import Registry
 
 
 class RankId(NamedTuple):
@@ -12,31 +15,102 @@ class RankId(NamedTuple):
     rank: int
 
 
+@dataclass
+class StoreStatus:
+    kind: str
+    state: str = "ok"
+    """`ok`, `connecting`, `down`, or `refilling` while it lacks ranks that we hold."""
+    address: str | None = None
+    fleet: str | None = None
+    error: str | None = None
+    lag_seconds: float = 0.0
+    replica: str | None = None
+    replicas: list[str] = field(default_factory=list)
+    problems: dict[str, int] = field(default_factory=dict)
+    skipped_workers: dict[str, str] = field(default_factory=dict)
+    """Stored workers that this replica cannot use, with the reason."""
+
+
+@dataclass
+class StoredRank:
+    """How a rank stands in a shared store."""
+
+    lease_holder: str | None
+    stored_seq: int | None
+    lag_seconds: float
+    stored_bytes: int
+    checkpoints: int
+    restores: dict[str, int]
+    """Attempts to load it, by outcome."""
+    started_cold: str | None
+    """Why a stored copy could not be used at the start, while that still leaves the history short."""
+
+
 class Store(Protocol):
-    name: str
+    registry: Registry
+    pacer: Pacer
 
-    def open(
-        self, rank_id: RankId, engine: EngineKind, block_size: int | None, capacity_tokens: int | None
-    ) -> RankState:
-        """Start keeping a rank."""
+    @property
+    def is_starting(self) -> bool:
+        """It is still reading what a starting router should know before it serves."""
 
-    def drop(self, rank_id: RankId) -> Iterator[None]:
-        """Forget a rank for good. Its blocks stop counting at once; iterating frees them in steps."""
+    @property
+    def has_peers(self) -> bool: ...
+
+    def status(self) -> StoreStatus: ...
+
+    def rank_status(self, rank_id: RankId) -> StoredRank | None: ...
+
+    def open(self, rank_id: RankId, state: RankState) -> None:
+        """Start sharing a rank's load."""
+
+    async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
+        """Run an open rank's subscriber until cancelled. Blocks stored under another identity are void."""
+
+    async def close_rank(self, rank_id: RankId, forget: bool) -> None:
+        """With `forget`, the rank has left the fleet, and nothing of it is kept."""
+
+    async def save_registry(self) -> None:
+        """Wait briefly for the registry's changes to be stored. If they are not, they will be later."""
+
+    async def close(self) -> None: ...
 
 
 class MemoryStore:
-    """Keeps the index in this process alone. A new router rebuilds it from the engines' replay."""
-
-    name = "memory"
+    """Keeps everything in this process alone. A new router rebuilds the index from the engines' replay."""
 
     def __init__(self) -> None:
-        self._ranks: dict[RankId, RankState] = {}
+        self.registry = Registry()
+        self.pacer = Pacer()
+        self.ranks: dict[RankId, RankState] = {}
 
-    def open(
-        self, rank_id: RankId, engine: EngineKind, block_size: int | None, capacity_tokens: int | None
-    ) -> RankState:
-        state = self._ranks[rank_id] = RankState(engine, block_size, capacity_tokens)
-        return state
+    @property
+    def is_starting(self) -> bool:
+        return False
 
-    def drop(self, rank_id: RankId) -> Iterator[None]:
-        return self._ranks.pop(rank_id).reset(new_life=True)
+    @property
+    def has_peers(self) -> bool:
+        return False
+
+    def status(self) -> StoreStatus:
+        return StoreStatus("memory")
+
+    def rank_status(self, rank_id: RankId) -> StoredRank | None:
+        return None
+
+    def open(self, rank_id: RankId, state: RankState) -> None:
+        self.ranks[rank_id] = state
+
+    async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
+        await subscriber.run()
+
+    async def close_rank(self, rank_id: RankId, forget: bool) -> None:
+        state = self.ranks.pop(rank_id)
+        if forget:
+            await self.pacer.run(state.reset(new_life=True))
+
+    async def save_registry(self) -> None:
+        """This process is the only place to keep it."""
+
+    async def close(self) -> None:
+        self.ranks.clear()

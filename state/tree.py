@@ -1,6 +1,8 @@
 """The prefixes that one rank holds, by our keys."""
 
 from collections.abc import Iterator
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -43,8 +45,8 @@ class PrefixTree:
 
     def __init__(self) -> None:
         self._nodes: dict[int, _Node] = {}
-        self._holes: set[int] = set()
-        self._assumed: set[int] = set()
+        self.holes: set[int] = set()
+        self.assumed: set[int] = set()
         self._lower_tier_copies = 0
 
     def __len__(self) -> int:
@@ -56,9 +58,9 @@ class PrefixTree:
     def match(self, prompt: Prompt, block_size: int) -> Match:
         keys = prompt.keys(block_size)
         depth = known_depth(keys, self._nodes, prompt.hit_limit(block_size))
-        if depth and self._holes:
+        if depth and self.holes:
             positions = prompt.positions(block_size)
-            depth = min([depth, *(positions[hole] for hole in positions.keys() & self._holes)])
+            depth = min([depth, *(positions[hole] for hole in positions.keys() & self.holes)])
         stride = stride_of(block_size)
         if not (depth and self._lower_tier_copies):
             return Match(depth * stride)
@@ -73,7 +75,7 @@ class PrefixTree:
 
     def is_on_device(self, key: int) -> bool:
         node = self._nodes.get(key)
-        return node is not None and (node.copies % _HOST_COPY > 0 or key in self._assumed)
+        return node is not None and (node.copies % _HOST_COPY > 0 or key in self.assumed)
 
     def ending_at(self, key: int, count: int) -> list[int]:
         """The key and its nearest ancestors, `count` in all if there are so many, deepest first."""
@@ -107,8 +109,8 @@ class PrefixTree:
 
     def _add_copy(self, key: int, node: _Node, one: int) -> None:
         if not node.copies:
-            self._holes.discard(key)
-            self._assumed.discard(key)
+            self.holes.discard(key)
+            self.assumed.discard(key)
         node.copies += one
 
     def assume(self, keys: list[int]) -> None:
@@ -121,15 +123,15 @@ class PrefixTree:
                 if parent is not None:
                     self._nodes[parent].children += 1
             if not node.copies:
-                self._holes.discard(key)
-                self._assumed.add(key)
+                self.holes.discard(key)
+                self.assumed.add(key)
             parent = key
 
     def doubt(self, key: int | None = None) -> None:
         """Stop crediting one assumed key, or all of them."""
-        doubted = self._assumed if key is None else self._assumed & {key}
-        self._holes |= doubted
-        self._assumed = self._assumed - doubted
+        doubted = self.assumed if key is None else self.assumed & {key}
+        self.holes |= doubted
+        self.assumed = self.assumed - doubted
 
     def release(self, keys: list[int], tier: Tier) -> None:
         """Take one copy from each key."""
@@ -140,7 +142,7 @@ class PrefixTree:
             if node.copies:
                 continue
             if node.children:
-                self._holes.add(key)
+                self.holes.add(key)
                 continue
             del nodes[key]
             while node.parent is not None:
@@ -150,10 +152,34 @@ class PrefixTree:
                 if node.copies or node.children:
                     break
                 del nodes[key]
-                self._holes.discard(key)
-                self._assumed.discard(key)
+                self.holes.discard(key)
+                self.assumed.discard(key)
         if tier is not Tier.DEVICE:
             self._lower_tier_copies -= len(keys)
+
+    # For checkpoints, which hold nodes in any order
+
+    def parents_of(self, keys: list[int]) -> list[int | None]:
+        return list(map(attrgetter("parent"), map(self._nodes.__getitem__, keys)))
+
+    def plant(self, keys: list[int], parents: list[int | None], tier: Tier | None) -> None:
+        """Add nodes, each with a copy if there is a tier. `count_children` and `find_holes` must follow."""
+        nodes, one = self._nodes, _ONE_COPY[tier] if tier else 0
+        for key, parent in zip(keys, parents, strict=False):
+            nodes.setdefault(key, _Node(parent, 0, 0)).copies += one
+        if one > 1:
+            self._lower_tier_copies += len(keys)
+
+    def count_children(self, step: int) -> Iterator[None]:
+        nodes, remaining = self._nodes, iter(self._nodes.values())
+        for _ in range(0, len(nodes), step):
+            for node in islice(remaining, step):
+                if node.parent is not None:
+                    nodes[node.parent].children += 1
+            yield
+
+    def find_holes(self, keys: list[int]) -> None:
+        self.holes.update(key for key in keys if not self._nodes[key].copies and key not in self.assumed)
 
     def dismantle(self, step: int) -> Iterator[None]:
         return drain(self._nodes, step)

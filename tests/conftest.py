@@ -28,3 +28,10 @@ async def rig(tokenizer_dir):
 
     async with AsyncExitStack() as stack:
         yield Rig(stack, tokenizer_dir)
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def each_store(request, rig):
+    """Runs a test once for each store. Its routers must not be able to tell them apart."""
+    if request.param == "redis":
+        rig.default_flags["redis"] = (await rig.redis()).url

@@ -14,11 +14,11 @@ from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
 from router.api.incoming import read_body
-from router.config.worker_spec import parse_spec
 from router.core import Router
 from router.errors import ApiError
 from router.proxy.body import Body
 from state.listing import BlockInfo, scan_blocks
+from state.store import StoreStatus
 
 _FIRST_PROBE_PATIENCE_S = 2.0
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
@@ -43,8 +43,14 @@ admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBea
 
 @admin.get("/workers")
 async def list_workers(router: Authorized) -> views.WorkerList:
-    workers = [views.worker_view(worker) for worker in router.fleet.workers]
-    return views.WorkerList(workers, router.settings.policy, router.fleet.store.name)
+    workers = [views.worker_view(worker, router.store) for worker in router.fleet.workers]
+    return views.WorkerList(workers, router.settings.policy, router.store_status())
+
+
+@admin.get("/store")
+async def show_store(router: Authorized) -> StoreStatus:
+    """The store's state and lag, and the live replicas. /admin/workers names each lease's holder."""
+    return router.store_status()
 
 
 @admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
@@ -52,48 +58,44 @@ async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
     """Takes `url`, `role` and any key of a worker SPEC. The worker need not be up yet."""
     raw = await read_body(request.scope, request.receive, 2**16)
     try:
-        keys = msgspec.json.decode(Body(raw).raw, type=dict[str, str | int | list[int] | None])
-        spec = parse_spec({key: _as_text(value) for key, value in keys.items()}, None, None)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise ApiError(400, "invalid_worker", str(error)) from None
-    monitor = router.fleet.add(spec)
+        keys = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, str | int | list[int] | None])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(
+            400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
+        ) from None
+    monitor = await router.roster.add({key: _as_text(value) for key, value in keys.items()})
     with suppress(TimeoutError):
         await asyncio.wait_for(monitor.first_probe_done.wait(), _FIRST_PROBE_PATIENCE_S)
-    return views.worker_view(monitor.worker)
+    return views.worker_view(monitor.worker, router.store)
 
 
 @admin.get("/workers/{worker_id}")
 async def show_worker(router: Authorized, worker_id: str) -> views.WorkerView:
-    return views.worker_view(router.fleet.monitor(worker_id).worker)
+    return views.worker_view(router.fleet.monitor(worker_id).worker, router.store)
 
 
 @admin.delete("/workers/{worker_id}")
 async def remove_worker(router: Authorized, worker_id: str) -> dict[str, str]:
     """Requests that it is serving run to their end."""
-    if defined_in := router.fleet.monitor(worker_id).worker.spec.defined_in:
-        message = f"Worker '{worker_id}' is defined in {defined_in}. Remove it there, or drain it."
-        raise ApiError(409, "worker_is_configured", message)
-    await router.fleet.remove(worker_id)
+    await router.roster.remove(worker_id)
     return {"removed": worker_id}
 
 
 @admin.post("/workers/{worker_id}/drain")
 async def drain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
     """Send it no new requests. It is idle once `inflight_requests` is 0."""
-    return views.worker_view(router.fleet.set_draining(worker_id, True))
+    return views.worker_view(await router.roster.set_draining(worker_id, True), router.store)
 
 
 @admin.delete("/workers/{worker_id}/drain")
 async def undrain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
-    return views.worker_view(router.fleet.set_draining(worker_id, False))
+    return views.worker_view(await router.roster.set_draining(worker_id, False), router.store)
 
 
 @admin.post("/workers/{worker_id}/resync")
 async def resync_worker(router: Authorized, worker_id: str) -> views.WorkerView:
     """Forget its blocks, probe it again, and read what the engine can replay."""
-    monitor = router.fleet.monitor(worker_id)
-    monitor.resync()
-    return views.worker_view(monitor.worker)
+    return views.worker_view(await router.roster.resync(worker_id), router.store)
 
 
 @admin.get("/workers/{worker_id}/blocks")

@@ -9,6 +9,7 @@ from router.scheduling.booking import Decision
 from router.scheduling.candidates import Candidate
 from router.workers.worker import Rank, Worker
 from state.listing import BlockInfo
+from state.store import Store, StoredRank, StoreStatus
 
 
 @dataclass
@@ -40,6 +41,7 @@ class RankView:
     pending_prefill_tokens: int
     routed_requests: int
     events: StreamView | None
+    stored: StoredRank | None
 
 
 @dataclass
@@ -65,7 +67,7 @@ class WorkerView:
 class WorkerList:
     workers: list[WorkerView]
     policy: str
-    store: str
+    store: StoreStatus
 
 
 @dataclass
@@ -105,8 +107,8 @@ class Explanation:
     candidates: list[CandidateView]
 
 
-def worker_view(worker: Worker) -> WorkerView:
-    ranks = [_rank_view(rank) for rank in worker.ranks]
+def worker_view(worker: Worker, store: Store) -> WorkerView:
+    ranks = [_rank_view(rank, store) for rank in worker.ranks]
     return WorkerView(
         id=worker.id,
         url=worker.spec.address.url,
@@ -126,7 +128,7 @@ def worker_view(worker: Worker) -> WorkerView:
     )
 
 
-def _rank_view(rank: Rank) -> RankView:
+def _rank_view(rank: Rank, store: Store) -> RankView:
     state = rank.state
     return RankView(
         rank=rank.number,
@@ -143,6 +145,7 @@ def _rank_view(rank: Rank) -> RankView:
         pending_prefill_tokens=rank.state.backlog.pending_tokens,
         routed_requests=rank.routed_requests,
         events=_stream_view(rank),
+        stored=store.rank_status(rank.id),
     )
 
 
@@ -155,7 +158,7 @@ def _stream_view(rank: Rank) -> StreamView | None:
         replay=rank.subscriber.source.replay,
         connected=status.linked,
         we_bind=status.bound,
-        last_seq=rank.subscriber.sequence.last,
+        last_seq=rank.subscriber.stream.sequence.last,
         batches=status.batches,
         gaps=dict(status.gaps),
         resets=dict(status.resets),

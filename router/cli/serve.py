@@ -77,7 +77,7 @@ def serve(check: bool, **flags: Any) -> None:
 
 
 def _describe(settings: Settings) -> bytes:
-    shown = asdict(settings)
+    shown = {**asdict(settings), "redis": settings.redis and str(settings.redis)}
     for name, setting in SCALARS.items():
         if not setting.repr and shown[name]:
             shown[name] = "(set)"

@@ -1,5 +1,6 @@
 """kvrouter status"""
 
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -27,8 +28,11 @@ def status(url: str, admin_key: str | None, as_json: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 240
-    console.print(_table(fleet["workers"]) if fleet["workers"] else "No workers.")
-    console.print(f"policy {fleet['policy']}, store {fleet['store']}")
+    store = fleet["store"]
+    console.print(_table(fleet["workers"], store["kind"] == "redis") if fleet["workers"] else "No workers.")
+    console.print(f"policy {fleet['policy']}, store {store['kind']}")
+    if store["kind"] == "redis":
+        console.print("\n".join(_store_lines(store)), style=None if store["state"] == "ok" else "yellow")
     for worker in fleet["workers"]:
         for warning in worker["warnings"]:
             console.print(f"{worker['id']}: {warning}", style="yellow")
@@ -60,12 +64,31 @@ def _fetch(url: str, admin_key: str | None) -> httpx.Response:
     return reply
 
 
-def _table(workers: list[dict[str, Any]]) -> Table:
+def _store_lines(store: dict[str, Any]) -> Iterator[str]:
+    state = f"{store['state']} ({store['error']})" if store["error"] else store["state"]
+    yield f"{store['address']}, fleet {store['fleet']}: {state}, lag {store['lag_seconds']:.2f} s"
+    yield "replicas: " + ", ".join(
+        name + " (this one)" * (name == store["replica"]) for name in store["replicas"]
+    )
+    if store["problems"]:
+        yield "problems so far: " + ", ".join(f"{count} {name}" for name, count in store["problems"].items())
+    for worker_id, reason in store["skipped_workers"].items():
+        yield f"stored worker {worker_id} is skipped: {reason}"
+
+
+def _lease_holders(worker: dict[str, Any]) -> str:
+    holders = {rank["stored"] and rank["stored"]["lease_holder"] for rank in worker["ranks"]}
+    return ", ".join(sorted(filter(None, holders))) or "-"
+
+
+def _table(workers: list[dict[str, Any]], with_leases: bool) -> Table:
     table = Table(box=None, pad_edge=False)
     for title in ("WORKER", "ROLE", "STATE", "ENGINE", "MODELS", "EVENTS"):
         table.add_column(title, overflow="fold")
     for title in ("CACHED", "ACTIVE", "IN FLIGHT"):
         table.add_column(title, justify="right")
+    if with_leases:
+        table.add_column("LEASE", overflow="fold")
     for worker in workers:
         linked = sum(rank["cache_source"] == "events" for rank in worker["ranks"])
         table.add_row(
@@ -76,5 +99,6 @@ def _table(workers: list[dict[str, Any]]) -> Table:
             ", ".join(worker["models"]) or "-",
             f"{linked}/{len(worker['ranks'])}",
             *(str(worker[figure]) for figure in ("cached_blocks", "active_blocks", "inflight_requests")),
+            *([_lease_holders(worker)] if with_leases else []),
         )
     return table

@@ -44,7 +44,8 @@ def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapp
 def stray_variables(environ: Mapping[str, str]) -> list[str]:
     """A warning for each of our variables that sets nothing. They are not errors: others use the prefix."""
     known = [PREFIX + key.upper() for key in (*KEYS, *_OTHER_VARIABLES)]
-    return [
+    empty_keys = [name for name in known if name.endswith("_KEY") and not environ.get(name, "unset").strip()]
+    return [f"{name} is empty, so no such key is set" for name in empty_keys] + [
         f"{name} is not a setting; {suggest(name.removeprefix(PREFIX), KEYS)}"
         for name, value in environ.items()
         if name.startswith(PREFIX) and name not in known and not _is_service_link(name, value)

@@ -7,6 +7,7 @@ from typing import Any
 from router.config import values
 from router.config.worker_spec import WorkerSpec
 from router.scheduling.policies import POLICIES
+from state.redis.address import RedisAddress
 
 ANY_MODEL = "*"
 
@@ -27,6 +28,10 @@ class Settings:
     admin_port: int | None = _setting(
         None, values.port, "PORT", "Serve the admin API, its docs and metrics on this port instead."
     )
+    redis: RedisAddress | None = _setting(  # noqa: RUF009 - it makes a field
+        None, RedisAddress.parse, "URL", "Keep the index in this Redis, and share load with other replicas."
+    )
+    fleet: str = _setting("default", values.name, "NAME", "Replicas of one fleet share its state in Redis.")
     policy: str = _setting(
         "kv_aware", values.one_of(*POLICIES), "NAME", f"How to place requests: {', '.join(POLICIES)}."
     )

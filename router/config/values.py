@@ -1,6 +1,7 @@
 """Parsers for single values as people type them. Each raises ValueError with what it expected."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
 
@@ -14,8 +15,8 @@ def suggest(word: str, known: Collection[str]) -> str:
     return f"did you mean '{close[0]}'?" if close else f"expected one of: {', '.join(known)}"
 
 
-def normal_name(name: str) -> str:
-    return name.strip().lower().replace("-", "_").replace(" ", "_")
+def normal_name(text: str) -> str:
+    return text.strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def one_of(*names: str) -> Callable[[str], str]:
@@ -54,6 +55,14 @@ def host(text: str) -> str:
     if "/" in text or " " in text or text.count(":") == 1:
         raise ValueError(f"'{text}' is not a host name or address; leave out any scheme and port")
     return text.strip("[]")
+
+
+def name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", text):
+        raise ValueError(
+            f"'{text}' must be letters, digits, '.', '_' or '-', since it goes into URLs and keys"
+        )
+    return text
 
 
 def secret(text: str) -> str:

@@ -50,6 +50,8 @@ def split_specs(text: str) -> list[dict[str, str]]:
     specs: list[dict[str, str]] = []
     for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
         key, equals, value = item.partition("=")
+        if specs and (item.lower() in tuple(Role) or item.lower().partition(":")[0] in _PARSERS):
+            raise ValueError(f"'{item}' is neither a URL nor key=value")
         if not equals or "/" in key:
             specs.append({"url": item})
         elif not specs:
@@ -79,12 +81,6 @@ def parse_spec(keys: Mapping[str, str], role: Role | None, defined_in: str | Non
         raise ValueError(f"role: '{parsed['role']}' contradicts '{role}'")
     parsed.setdefault("role", role or Role.WORKER)
     return WorkerSpec(address=parsed.pop("url"), defined_in=defined_in, **parsed)
-
-
-def _name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", text):
-        raise ValueError(f"'{text}' must be letters, digits, '.', '_' or '-', since it is used in URLs")
-    return text
 
 
 def _zmq_endpoint(text: str) -> str:
@@ -118,7 +114,7 @@ def _ports(text: str) -> tuple[int, ...]:
 _PARSERS: dict[str, Callable[[str], object]] = {
     "url": Address.parse,
     "role": parse_role,
-    "name": _name,
+    "name": values.name,
     "events": _events,
     "replay": _zmq_endpoint,
     "connector": values.one_of("nixl", "mooncake", "lmcache", "sglang"),

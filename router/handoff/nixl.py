@@ -56,7 +56,7 @@ async def run(exchange: Exchange) -> Response:
         return await exchange.send(
             booking.decode.rank, body.edited({"kv_transfer_params": params}), transfer_id
         )
-    except BaseException:
+    except LegError:
         # No call releases the blocks, and the params must never be sent twice. They wait out their lease.
         exchange.fallbacks["stranded_blocks"] += 1
         raise

@@ -1,5 +1,6 @@
 """What both engines' chat rules have in common."""
 
+import struct
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -17,6 +18,9 @@ CHAT_FIELDS = (
     "reasoning_effort",
 )
 """The fields of a chat request that shape its prompt."""
+
+MALFORMED = (TypeError, ValueError, AttributeError, LookupError, RecursionError, struct.error)
+"""What reading a request raises if its fields are not of the expected types."""
 
 _TEXT_KEYS = {
     "text": "text",
@@ -50,6 +54,11 @@ def texts_of(content: Any) -> list[str]:
 
 def as_parts(texts: list[str]) -> list[Json]:
     return [{"type": "text", "text": text} for text in texts]
+
+
+def characters_in(request: Json) -> int:
+    contents = [message.get("content") for message in request.get("messages", ())] or [request.get("prompt")]
+    return sum(len(text) for content in contents for text in texts_of(content))
 
 
 def guess_tokens(characters: int) -> int:

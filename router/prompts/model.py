@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from events.types import EngineKind
-from router.prompts.chat import Json, shape_of
+from router.prompts.chat import MALFORMED, Json, shape_of
 from router.prompts.local import LocalTokenizer, load_tokenizers
 from router.prompts.remote import NoTokensError, RemoteTokenizer
 from router.workers.worker import Worker
@@ -22,6 +22,7 @@ Loaded = TypeVar("Loaded")
 _LOAD_PATIENCE_S = 20.0
 _RELOAD_AFTER_S = 300.0
 _CHECK_EVERY = 200
+_RECHECK_EVERY = 10
 _THREAD_PATIENCE_S = 5.0
 _MAX_THREAD_JOBS = 32
 _PROBE_TEXT = "Grüße, 世界!  A tokenizer check:\n\t12345 + x_y = 🙂."
@@ -114,7 +115,7 @@ class ModelTokenizer:
 
     def _sample(self, request: Json, shape: frozenset[str], workers: list[Worker], is_large: bool) -> None:
         """Check the first request of each shape against a worker, and a few of the later ones."""
-        if self._seen[shape] % _CHECK_EVERY == 0:
+        if self._seen[shape] % (_RECHECK_EVERY if shape in self._disagreeing else _CHECK_EVERY) == 0:
             if self._background is not None and not self._background.done():
                 return
             self._background = asyncio.create_task(self._check(request, shape, workers, is_large))
@@ -125,7 +126,7 @@ class ModelTokenizer:
     ) -> None:
         if self._local is None or not self._local.can_encode(request) or not workers:
             return
-        with suppress(NoTokensError):  # Without both answers there is nothing to compare.
+        with suppress(NoTokensError, *MALFORMED):  # Without both answers there is nothing to compare.
             theirs = await self._remote.encode(request, workers)
             for reading in dict.fromkeys([self._local, *self._readings]):
                 if await self._encode_here(reading, request, is_large) == theirs:

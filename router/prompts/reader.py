@@ -1,14 +1,15 @@
 """Gives every request a `Prompt`. Where its tokens cannot be had, that holds only a guess at its length."""
 
-import struct
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import msgspec
+
 from events.types import EngineKind
 from events.wire import pack_tokens
 from router.config.settings import ANY_MODEL
-from router.prompts.chat import CHAT_FIELDS, Json, cut_at_media, guess_tokens
+from router.prompts.chat import CHAT_FIELDS, MALFORMED, Json, characters_in, cut_at_media, guess_tokens
 from router.prompts.model import ModelTokenizer
 from router.prompts.remote import NoTokensError, RemoteTokenizer
 from router.proxy.body import Body
@@ -22,7 +23,8 @@ _INLINE_MESSAGES = 128
 _MAX_TOKENS = 2**20
 # After the last text before an image, our rendering closes the message and the engine's does not.
 _CLOSING_TOKENS = 16
-_MALFORMED = (TypeError, AttributeError, LookupError, struct.error)
+_MOST_CHARACTERS_PER_TOKEN = 16
+_FLAGS = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
 
 _TokenizerKey = tuple[EngineKind, str, str | None]
 
@@ -62,12 +64,14 @@ class PromptReader:
         """One prompt for each kind of engine on offer, since their chat rules differ. Never raises."""
         prompts = {}
         for kind, workers in offer.workers.items():
-            limit = min(workers[0].facts.max_model_len or _MAX_TOKENS, _MAX_TOKENS)
+            limit = _token_limit(workers[0].facts)
             try:
+                if len(body.raw) > _INLINE_BYTES and any(map(body.is_too_complex, ("prompt", *CHAT_FIELDS))):
+                    raise NoTokensError("too_large")
                 ids, length = await (self._read_chat if is_chat else self._read_text)(body, kind, offer)
                 _check_not_truncated(body, length)
                 tokens = pack_tokens(ids[:limit])
-            except (NoTokensError, *_MALFORMED) as error:
+            except (NoTokensError, *MALFORMED) as error:
                 self._count(
                     "none", error.args[0] if isinstance(error, NoTokensError) else "unreadable_request"
                 )
@@ -100,10 +104,9 @@ class PromptReader:
             return ids, len(ids)
         request.pop("continue_final_message", None)
         ids = await self._encode(request, body, kind, offer)
+        release = release_of(offer.workers[kind][0].facts.version) or (1,)
         # From 1.0, SGLang salts a whole request with its images.
-        salted = kind is EngineKind.SGLANG and (release_of(offer.workers[kind][0].facts.version) or (1,)) >= (
-            1,
-        )
+        salted = kind is EngineKind.SGLANG and release >= (1,)
         return [] if salted else ids[:-_CLOSING_TOKENS], len(ids) + cut_tokens
 
     def _given(self, ids: Any) -> list[int]:
@@ -114,6 +117,10 @@ class PromptReader:
 
     async def _encode(self, request: Json, body: Body, kind: EngineKind, offer: Offer) -> list[int]:
         workers = offer.workers[kind]
+        if len(body.raw) > _INLINE_BYTES and characters_in(
+            request
+        ) > _MOST_CHARACTERS_PER_TOKEN * _token_limit(workers[0].facts):
+            raise NoTokensError("too_large")  # The engine is about to refuse it.
         is_large = len(body.raw) > _INLINE_BYTES or len(request.get("messages", ())) > _INLINE_MESSAGES
         return await self._tokenizer(workers[0].facts).encode(request, workers, is_large)
 
@@ -138,7 +145,14 @@ class PromptReader:
 
 
 def _fields(body: Body, *keys: str) -> Json:
-    return {key: value for key in keys if (value := body.get(key)) is not None}
+    fields = {key: value for key in keys if (value := body.get(key)) is not None}
+    for flag in fields.keys() & _FLAGS:  # The engines read "false" and 0 as false.
+        fields[flag] = msgspec.convert(fields[flag], bool, strict=False)
+    return fields
+
+
+def _token_limit(facts: EngineFacts) -> int:
+    return min(facts.max_model_len or _MAX_TOKENS, _MAX_TOKENS)
 
 
 def _check_not_truncated(body: Body, length: int) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,6 +11,11 @@ from router.errors import ApiError
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+# Decoding holds up every other request, for a time that grows with the number of values.
+_SMALL_BYTES = 512 * 1024
+_MAX_VALUES = 400_000
+_MAX_CONTAINERS = 50_000
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
 _ROUTER_FIELDS = frozenset(
@@ -30,8 +34,13 @@ _REPORT_MODE = "kv_cache_report_mode"
 
 
 def _split(raw: bytes) -> dict[str, Raw]:
-    with suppress(*_UNREADABLE):
+    if len(raw) > _SMALL_BYTES and raw.count(b'":') > _MAX_VALUES:
+        raise ApiError(400, "too_many_fields", f"The request body has more than {_MAX_VALUES} fields.")
+    try:
         return _decode_fields(raw)
+    except _UNREADABLE as error:
+        if len(raw) > _SMALL_BYTES:
+            raise ApiError(400, "invalid_json", f"The request body is not a JSON object: {error}") from None
     # The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string.
     try:
         fields = json.loads(raw.decode())
@@ -58,8 +67,8 @@ class Body:
 
     def _drop_report_mode(self) -> bool:
         try:
-            extra_arguments = _decode_fields(self._fields["vllm_xargs"])
-        except _UNREADABLE:
+            extra_arguments = _split(bytes(self._fields["vllm_xargs"]))
+        except ApiError:
             return False  # The engine will refuse it, in its own words.
         if extra_arguments.pop(_REPORT_MODE, None) is None:
             return False
@@ -69,13 +78,21 @@ class Body:
     def __contains__(self, key: str) -> bool:
         return key in self._fields
 
+    def is_too_complex(self, key: str) -> bool:
+        if len(self._fields.get(key, b"")) <= _SMALL_BYTES:
+            return False
+        raw = bytes(self._fields[key])
+        return raw.count(b",") > _MAX_VALUES or raw.count(b'{"') + raw.count(b"],") > _MAX_CONTAINERS
+
     def get(self, key: str) -> Any:
-        """A field's value, or None if it is absent or unreadable. Callers share it: do not change it."""
+        """A field's value, or None if it is absent, unreadable or too complex. Do not change it."""
         if key not in self._fields:
             return None
         if key not in self._values:
             try:
-                self._values[key] = msgspec.json.decode(self._fields[key])
+                self._values[key] = (
+                    None if self.is_too_complex(key) else msgspec.json.decode(self._fields[key])
+                )
             except _UNREADABLE:
                 self._values[key] = None
         return self._values[key]

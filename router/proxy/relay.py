@@ -35,6 +35,8 @@ class Reply:
         if response.status == 200:
             found = _COMPLETION_TOKENS.match(body, max(0, body.rfind(b'"completion_tokens":')))
             booking.completed(found and int(found[1]), time.monotonic())
+        elif response.status < 500 and response.status != 429:
+            booking.refused(time.monotonic())
         # The engine is done, however slowly the client reads.
         booking.release(time.monotonic())
         await self.whole(response.status, for_client(response.headers), body)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from events.types import EngineKind
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
+from state.backlog import PrefillEnd
 from state.keys import Prompt
 
 _TOKENS_TO_LEARN_FROM = 8
@@ -50,7 +51,7 @@ class Booking:
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
         state = self.prefill.rank.state
-        if (spent := state.end_prefill(self._first, now, timed=True)) is not None:
+        if (spent := state.end_prefill(self._first, PrefillEnd.SEEN, now)) is not None:
             self._speed.prefill_scale.observe(spent, self.prefill.reference_s)
             self._decoding_since = now
         state.prefilled(self._first, now)
@@ -68,15 +69,20 @@ class Booking:
         """The reply has ended well. `tokens` is its length, if it was not streamed and says so."""
         self.decode.rank.state.prefilled(self._last, now)
         per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
-        if per_choice >= _TOKENS_TO_LEARN_FROM and self._decoding_since is not None:
+        saw_start = self._first.prefill_end is PrefillEnd.SEEN
+        if per_choice >= _TOKENS_TO_LEARN_FROM and saw_start and self._decoding_since is not None:
             self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
+
+    def refused(self, now: float) -> None:
+        """The engine found the request invalid, so it has done none of the work that we booked."""
+        self.prefill.rank.state.end_prefill(self._first, PrefillEnd.REFUSED, now)
 
     def estimate_progress(self, now: float) -> None:
         """A reply that is not streamed shows nothing until its end, so move it on by the clock."""
         pending = self._first.prefill
         if self.is_whole and pending is not None and now >= pending.due_at:
             self._decoding_since = pending.due_at
-            self.prefill.rank.state.end_prefill(self._first, now, timed=False)
+            self.prefill.rank.state.end_prefill(self._first, PrefillEnd.UNSEEN, now)
         if self._decoding_since is not None:
             tokens = int((now - self._decoding_since) / self._speed.token_gap_s.value)
             room = (self.decode.rank.worker.facts.max_model_len or 2**20) - self.decode.prompt.length

@@ -9,7 +9,7 @@ from router.errors import ApiError
 from router.scheduling import policies
 from router.scheduling.booking import Booking, Decision, Job
 from router.scheduling.candidates import Candidate, Policy, Situation, Traffic
-from router.workers.catalog import Offer, protocol_of
+from router.workers.catalog import Offer
 from router.workers.worker import Rank
 
 
@@ -35,7 +35,7 @@ class Scheduler:
         prefill = self._policy.choose_prefill(first, situation)
         if prefill.is_whole:
             return Decision(prefill, prefill, first)
-        second = _candidates(job, offer.decode[protocol_of(prefill.rank.worker)])
+        second = _candidates(job, offer.decode[offer.pairing(prefill.rank.worker)])
         return Decision(prefill, self._policy.choose_decode(second, situation), first + second)
 
     def book(self, job: Job, offer: Offer, now: float) -> Booking:

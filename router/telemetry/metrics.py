@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from events.subscriber import StreamStatus
+from events.stream import StreamStatus
 from events.types import Tier
 from router.core import Router
 from router.workers.worker import Rank, Worker
+from state.store import StoredRank, StoreStatus
 
 Subject = TypeVar("Subject")
 Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
@@ -84,6 +85,29 @@ WORKER_SERIES: list[Series[Worker]] = [
         "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
     ),
 ]
+STORED_RANK_SERIES: list[Series[StoredRank]] = [
+    Series(
+        "lease_holder",
+        "1 for the replica that writes the rank.",
+        lambda s: {s.lease_holder: 1} if s.lease_holder else {},
+        ("replica",),
+    ),
+    Series("stored_bytes", "The size of the rank's records in Redis.", lambda s: s.stored_bytes),
+    Series("checkpoints_total", "Checkpoints that this replica wrote.", lambda s: s.checkpoints),
+    Series("restores_total", "Attempts to load the rank from Redis.", lambda s: s.restores, ("outcome",)),
+]
+STORE_SERIES: list[Series[StoreStatus]] = [
+    Series(
+        "store_state",
+        "1 for the state that the store is in.",
+        lambda s: {(s.kind, state): s.state == state for state in ("ok", "connecting", "refilling", "down")},
+        ("kind", "state"),
+    ),
+    Series("store_lag_seconds", "The age of the oldest event that Redis lacks.", lambda s: s.lag_seconds),
+    Series("store_problems_total", "Faults met in the store.", lambda s: s.problems, ("reason",)),
+    Series("store_skipped_workers", "Stored workers that cannot be used.", lambda s: len(s.skipped_workers)),
+    Series("replicas", "Live replicas, this one included.", lambda s: len(s.replicas) or 1),
+]
 ROUTER_SERIES: list[Series[Router]] = [
     Series("requests_total", "Inference requests that have ended.", lambda r: r.outcomes, ("outcome",)),
     Series("retries_total", "Second attempts at a request.", lambda r: r.retries, ("reason",)),
@@ -141,6 +165,9 @@ async def render_metrics(router: Router) -> bytes:
     ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
     snapshot = _Snapshot()
     await snapshot.take(RANK_SERIES, ("worker", "role", "rank"), ranks)
+    stored = [(names, status) for names, rank in ranks if (status := router.store.rank_status(rank.id))]
+    await snapshot.take(STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
+    await snapshot.take(STORE_SERIES, (), [([], router.store_status())])
     await snapshot.take(WORKER_SERIES, ("worker", "role"), workers)
     await snapshot.take(ROUTER_SERIES, (), [([], router)])
     return await asyncio.to_thread(generate_latest, snapshot)

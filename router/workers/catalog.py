@@ -12,7 +12,7 @@ from router.handoff import HANDOFFS
 from router.workers.worker import Rank, Worker
 
 Protocol = tuple[EngineKind, str]
-"""An engine kind and a connector. Only workers that agree on both are paired."""
+"""An engine kind and a connector."""
 
 
 @dataclass
@@ -25,12 +25,16 @@ class Offer:
     unsplit: list[Rank] = field(default_factory=list)
     prefill: list[Rank] = field(default_factory=list)
     """Only those that have a decode rank to pair with."""
-    decode: dict[Protocol, list[Rank]] = field(default_factory=dict)
+    decode: dict[tuple[Protocol, str], list[Rank]] = field(default_factory=dict)
     standalone: list[Rank] = field(default_factory=list)
     """Decode ranks that can also serve a request whole."""
     workers: dict[EngineKind, list[Worker]] = field(default_factory=dict)
     obstacle: str | None = None
     """Why nothing can be served."""
+
+    def pairing(self, worker: Worker) -> tuple[Protocol, str]:
+        """Only workers that agree on this are paired. Two models may each have an adapter of one name."""
+        return protocol_of(worker), "" if self.model in worker.facts.models else worker.facts.base_model
 
 
 def protocol_of(worker: Worker) -> Protocol:
@@ -64,9 +68,10 @@ class Catalog:
         if not self.base_models:
             raise ApiError(503, "no_worker", f"No worker is ready: {_states(self._all)}.")
         if not model:
-            if len(self.base_models) > 1:
+            named = self.base_models - {""}
+            if len(named) > 1:
                 raise ApiError(400, "model_required", f"Name a model: {', '.join(self.cards)}.", "model")
-            model = next(iter(self.base_models))
+            model = next(iter(named), "")
         offer = self._offers.get(model, self._for_any_name)
         if offer is None:
             raise self.unknown_model(model)
@@ -101,11 +106,11 @@ def _offer(model: str, workers: list[Worker]) -> Offer:
             offer.unsplit += worker.ranks
         elif worker.spec.role is Role.DECODE:
             if protocol_of(worker) in HANDOFFS:
-                offer.decode.setdefault(protocol_of(worker), []).extend(worker.ranks)
+                offer.decode.setdefault(offer.pairing(worker), []).extend(worker.ranks)
             if worker.facts.kind is EngineKind.VLLM:  # SGLang refuses a request without its prefill.
                 offer.standalone += worker.ranks
     for worker in ready:
-        if worker.spec.role is Role.PREFILL and protocol_of(worker) in offer.decode:
+        if worker.spec.role is Role.PREFILL and offer.pairing(worker) in offer.decode:
             offer.prefill += worker.ranks
     if not (offer.unsplit or offer.prefill or offer.standalone):
         offer.obstacle = f"it has no unsplit worker and no usable pair ({_states(workers)})"

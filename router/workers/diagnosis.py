@@ -6,17 +6,38 @@ from events.types import EngineKind
 from router.config.worker_spec import Role
 from router.handoff import HANDOFFS
 from router.workers.worker import Rank, Worker
+from state.store import Store
 
 _UNMATCHED_PROMPTS = 5
 _LINK_PATIENCE_S = 2.0
+_COLD_CAUSES = {"unproven": "no proof that the engine has not restarted since", "store_down": "it was down"}
 
 
-def diagnose(worker: Worker, now: float) -> None:
+def diagnose(worker: Worker, store: Store, now: float) -> None:
+    worker.warn("started_cold", _started_cold(worker, store))
+    worker.warn("one_listener", _one_listener(worker, store))
     for reason, worker_check in _WORKER_CHECKS.items():
         worker.warn(reason, worker_check(worker))
     for reason, rank_check in _RANK_CHECKS.items():
         findings = (f"rank {rank.number}: {text}" for rank in worker.ranks if (text := rank_check(rank, now)))
         worker.warn(reason, next(findings, None))
+
+
+def _started_cold(worker: Worker, store: Store) -> str | None:
+    for rank in worker.ranks:
+        if (stored := store.rank_status(rank.id)) and stored.started_cold:
+            advice = "; give the engine a replay_endpoint" if stored.started_cold == "unproven" else ""
+            cause = _COLD_CAUSES.get(stored.started_cold, stored.started_cold.replace("_", " "))
+            return f"rank {rank.number}: its blocks were not restored from Redis ({cause}){advice}"
+    return None
+
+
+def _one_listener(worker: Worker, store: Store) -> str | None:
+    if not (
+        store.has_peers and any(rank.subscriber and rank.subscriber.status.bound for rank in worker.ranks)
+    ):
+        return None
+    return "its publisher connects out, so its events reach only this replica; let it bind tcp://*:PORT"
 
 
 def _wrong_role(worker: Worker) -> str | None:

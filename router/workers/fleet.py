@@ -1,7 +1,6 @@
 """The registry of workers."""
 
 import asyncio
-import time
 
 from events.sockets import new_context
 from router.config.worker_spec import WorkerSpec
@@ -15,7 +14,6 @@ from router.workers.worker import Worker
 from state.store import Store
 
 MAX_WORKERS = 4096
-_START_PATIENCE_S = 3.0
 
 
 class Fleet:
@@ -27,7 +25,6 @@ class Fleet:
         self._pool = Pool()
         self._zmq_context = new_context()
         self._catalog: Catalog | None = None
-        self._settle_by = time.monotonic() + _START_PATIENCE_S
         self._leaving: dict[str, WorkerSpec] = {}
 
     @property
@@ -42,8 +39,7 @@ class Fleet:
 
     @property
     def has_settled(self) -> bool:
-        """Every worker has been probed and its history read, or start-up has waited long enough for that."""
-        return time.monotonic() > self._settle_by or all(each.has_settled for each in self.monitors.values())
+        return not self.store.is_starting and all(each.has_settled for each in self.monitors.values())
 
     def _changed(self) -> None:
         self._catalog = None
@@ -71,21 +67,20 @@ class Fleet:
         self._changed()
         return monitor
 
-    async def remove(self, worker_id: str) -> None:
+    async def remove(self, worker_id: str, forget: bool = True) -> None:
         """Requests that the worker is serving run to their end."""
         monitor = self.monitors.pop(worker_id)
         self._changed()
         self._leaving[worker_id] = monitor.worker.spec
         try:
-            await monitor.stop()
+            await monitor.stop(forget)
         finally:
             del self._leaving[worker_id]
 
-    def set_draining(self, worker_id: str, draining: bool) -> Worker:
-        worker = self.monitor(worker_id).worker
-        worker.draining = draining
-        self._changed()
-        return worker
+    def set_draining(self, worker: Worker, draining: bool) -> None:
+        if worker.draining != draining:
+            worker.draining = draining
+            self._changed()
 
     def report_unreachable(self, worker: Worker, cause: str) -> None:
         """A request could not connect. The worker stays down until its next good probe."""
@@ -100,6 +95,6 @@ class Fleet:
                 rank.state.tick(now)
 
     async def close(self) -> None:
-        await asyncio.gather(*(self.remove(worker_id) for worker_id in list(self.monitors)))
+        await asyncio.gather(*(self.remove(worker_id, forget=False) for worker_id in list(self.monitors)))
         self._pool.close()
         self._zmq_context.destroy()

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
@@ -12,13 +14,16 @@ from router.workers.client import ProbeError, WorkerClient
 from router.workers.diagnosis import diagnose
 from router.workers.facts import EngineFacts, Reading
 from router.workers.worker import Rank, Worker
-from state.store import RankId, Store
+from state.rank import RankState
+from state.store import Store
 
 log = logging.getLogger(__name__)
 
 _CHECKS_PER_DISCOVERY = 10
 _CHECKS_PER_USAGE_LAPSE = 3
 _FAILURES_TO_GO_DOWN = 2
+_LINK_PATIENCE_S = 3.0
+_HISTORY_PATIENCE_S = 30.0
 _DOWN_REASONS = ("unreachable", "unauthorized", "unhealthy", "unexpected_reply")
 
 
@@ -41,19 +46,25 @@ class Monitor:
         self._on_change = on_change
         self._subscriptions: dict[Rank, asyncio.Task[None]] = {}
         self._start_time: float | None = None
+        self._created_at = time.monotonic()
         self._failures = 0
         self._checks_until_discovery = 0
+        self._probe_wanted = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     @property
     def has_settled(self) -> bool:
-        subscribers = [rank.subscriber for rank in self.worker.ranks if rank.subscriber]
-        return self.first_probe_done.is_set() and all(each.status.joined for each in subscribers)
+        """It has been probed and its history read, or start-up has waited long enough for that."""
+        streams = [rank.subscriber.status for rank in self.worker.ranks if rank.subscriber]
+        if self.first_probe_done.is_set() and all(each.joined for each in streams):
+            return True
+        is_reading = any(each.linked and not each.joined for each in streams)
+        return time.monotonic() > self._created_at + (_HISTORY_PATIENCE_S if is_reading else _LINK_PATIENCE_S)
 
-    async def stop(self) -> None:
+    async def stop(self, forget: bool) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        await self._close_ranks()
+        await self._close_ranks(forget)
 
     def resync(self) -> None:
         self._checks_until_discovery = 0
@@ -80,7 +91,9 @@ class Monitor:
                 log.exception("probing failed", extra={"worker": self.worker.id})
                 self.went_down(ProbeError("unexpected_reply", "probing failed; see the router's log"))
             self.first_probe_done.set()
-            await asyncio.sleep(self._interval_s)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._probe_wanted.wait(), self._interval_s)
+            self._probe_wanted.clear()
 
     async def _probe(self) -> None:
         worker = self.worker
@@ -94,7 +107,7 @@ class Monitor:
         self._failures = 0
         for reason in _DOWN_REASONS:
             worker.warn(reason, None)
-        diagnose(worker, time.monotonic())
+        diagnose(worker, self._store, time.monotonic())
         self._set_healthy(True)
 
     def _take(self, reading: Reading, asked_at: float, known: list[int]) -> None:
@@ -128,50 +141,56 @@ class Monitor:
         facts, problems = await probe.discover(self.client, worker.spec)
         worker.warn("discovery", f"some facts are missing: {problems[0]}" if problems else None)
         self._checks_until_discovery = _CHECKS_PER_DISCOVERY
-        # A passing failure must not be taken for an engine that has lost its ranks or events.
-        if facts == worker.facts or (problems and worker.ranks and facts.models == worker.facts.models):
+        if problems and worker.ranks and facts.models == worker.facts.models:
+            # A passing failure must not be taken for an engine that has lost its ranks or events.
+            facts = replace(worker.facts, adapters=facts.adapters, cards=facts.cards)
+        if facts == worker.facts:
             return
-        if _cache_identity(facts) != _cache_identity(worker.facts):
-            await self._close_ranks()
+        if _layout(facts) != _layout(worker.facts):
+            await self._close_ranks(forget=True)
             self._open_ranks(facts)
         worker.facts = facts
         self._on_change()
         for rank in worker.ranks:
             found = facts.ranks[rank.number]
-            rank.state.reported_block_size, rank.state.capacity_tokens = (
-                found.block_size,
-                found.capacity_tokens,
-            )
+            rank.state.reported_block_size = found.block_size
+            rank.state.capacity_tokens = found.capacity_tokens
             await self._follow(rank, found.source)
 
     def _open_ranks(self, facts: EngineFacts) -> None:
         worker = self.worker
         for position, (number, found) in enumerate(facts.ranks.items()):
-            state = self._store.open(
-                RankId(worker.id, number), facts.kind, found.block_size, found.capacity_tokens
-            )
+            state = RankState(facts.kind, found.block_size, found.capacity_tokens)
             # The header counts a server's own ranks from 0, whatever their numbers in a larger group.
-            worker.ranks.append(Rank(worker, number, state, position if len(facts.ranks) > 1 else None))
+            rank = Rank(worker, number, state, position if len(facts.ranks) > 1 else None)
+            worker.ranks.append(rank)
+            self._store.open(rank.id, state)
 
-    async def _close_ranks(self) -> None:
+    async def _close_ranks(self, forget: bool) -> None:
         ranks, self.worker.ranks = self.worker.ranks, []
         self._on_change()
-        for rank in ranks:
+
+        async def close(rank: Rank) -> None:
             await self._unsubscribe(rank)
-            for _ in self._store.drop(RankId(self.worker.id, rank.number)):
-                await asyncio.sleep(0)
+            await self._store.close_rank(rank.id, forget)
+
+        # Shielded, since a rank that is out of the list would never be closed by anyone else.
+        await asyncio.shield(asyncio.gather(*map(close, ranks)))
 
     async def _follow(self, rank: Rank, source: EventSource | None) -> None:
         if source == (rank.subscriber.source if rank.subscriber else None):
             return
+        store = self._store
         if rank.subscriber:
             # Another event address means another process.
             await self._unsubscribe(rank)
-            for _ in rank.state.reset(new_life=True):
-                await asyncio.sleep(0)
+            await store.pacer.run(rank.state.reset(new_life=True))
         if source:
-            rank.subscriber = Subscriber(self._zmq_context, source, rank.state.engine, rank.state)
-            self._subscriptions[rank] = asyncio.create_task(rank.subscriber.run())
+            rank.subscriber = Subscriber(
+                self._zmq_context, store.pacer, source, rank.state, self._probe_wanted.set
+            )
+            following = store.follow(rank.id, rank.subscriber, self.worker.cache_identity)
+            self._subscriptions[rank] = asyncio.create_task(following)
 
     async def _unsubscribe(self, rank: Rank) -> None:
         rank.subscriber = None
@@ -180,6 +199,6 @@ class Monitor:
             await asyncio.wait([task])
 
 
-def _cache_identity(facts: EngineFacts) -> object:
+def _layout(facts: EngineFacts) -> object:
     """If this changes, nothing that we know about the worker's ranks still holds."""
     return facts.kind, facts.base_model, list(facts.ranks)

@@ -50,6 +50,10 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
         cards = msgspec.convert(listing.data, list[_Card])
     except msgspec.ValidationError as error:
         raise ProbeError("unexpected_reply", f"/v1/models: {error}") from None
+    if not cards and await client.call("/health") is None:
+        raise ProbeError(
+            "unexpected_reply", "it has neither /v1/models nor /health; is this an engine's URL?"
+        )
     base = [card for card in cards if card.parent is None]
     owner = cards[0].owned_by if cards else None
     is_sglang = owner == "sglang" or (owner != "vllm" and spec.connector == "sglang")

@@ -8,6 +8,7 @@ from events.types import EngineKind
 from router.config.worker_spec import WorkerSpec
 from router.workers.facts import EngineFacts
 from state.rank import RankState
+from state.store import RankId
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,10 @@ class Rank:
     last_turn: int = 0
     """The number of the last booking that used it."""
 
+    @property
+    def id(self) -> RankId:
+        return RankId(self.worker.id, self.number)
+
 
 @dataclass(eq=False)
 class Worker:
@@ -35,6 +40,9 @@ class Worker:
     draining: bool = False
     warnings: dict[str, str] = field(default_factory=dict)
     """What is wrong now, by reason."""
+    added_at: int = 0
+    """When the admin API added it, in Unix milliseconds. 0 if it did not."""
+    resynced_at: int = 0
 
     def __post_init__(self) -> None:
         self.id = self.spec.id
@@ -46,6 +54,11 @@ class Worker:
     @property
     def connector(self) -> str:
         return self.spec.connector or ("sglang" if self.facts.kind is EngineKind.SGLANG else "nixl")
+
+    def cache_identity(self) -> str:
+        """Blocks stored under another value are not this worker's. It is part of the Redis format."""
+        facts = self.facts
+        return f"{self.spec.address.url} {facts.kind} {facts.base_model} {self.added_at} {self.resynced_at}"
 
     def warn(self, reason: str, message: str | None) -> None:
         """Set the warning of this reason, or lift it if there is no message."""

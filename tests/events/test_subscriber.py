@@ -1,14 +1,15 @@
 """Stream discipline over real ZMQ sockets."""
 
 import asyncio
+import random
 import time
 
 import pytest
 
+from events.pacing import Pacer
 from events.sockets import EventSource, new_context
 from events.subscriber import Subscriber
-from events.types import EngineKind
-from tests.support.publisher import payload, removed, stored
+from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
 from tests.support.waiting import eventually
 
@@ -20,7 +21,7 @@ class Following:
         )
         context = new_context()
         self.rank = new_rank()
-        self.subscriber = Subscriber(context, source, EngineKind.VLLM, self.rank, replay_patience_s=0.5)
+        self.subscriber = Subscriber(context, Pacer(), source, self.rank, lambda: None, replay_patience_s=0.5)
         self.status = self.subscriber.status
         task = asyncio.create_task(self.subscriber.run())
         rig.stack.callback(context.destroy)
@@ -198,11 +199,12 @@ async def test_a_restart_clears_the_rank_once_whoever_notices_first(rig, first_t
 async def test_a_broken_link_with_no_proof_of_the_same_life_clears_the_rank(rig):
     publisher = rig.publisher(replay=False)
     following = await follow(rig, publisher)
-    publisher.send(root(1))
+    publisher.send(root(1), inactive(1))
     await following.until(1)
     await publisher.restart()
     await publisher.subscribed()
     await eventually(lambda: following.probe(start_time=None) or not following.hashes)
+    assert not following.rank.ledger.follows_events  # The new process may not send BlockInactive.
     assert following.status.resets == {"link_lost": 1}
 
 
@@ -230,3 +232,45 @@ async def test_other_tasks_run_while_one_huge_batch_is_applied(rig):
             seen.add(following.rank.cached_blocks())
             await asyncio.sleep(0)
     assert len(seen) > 5
+
+
+async def test_replay_is_asked_again_after_it_has_failed(rig, monkeypatch):
+    monkeypatch.setattr("events.subscriber._REPLAY_RETRY_S", 0.1)
+    publisher = rig.publisher()
+    publisher.replay_is_silent = True
+    following = await follow(rig, publisher)
+    assert following.status.replay_error
+    publisher.replay_is_silent = False
+    publisher.send(root(1), live=False)
+    await following.until(1)
+    await eventually(lambda: following.status.replay_error is None)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+async def test_random_drops_repeats_and_corruption_leave_what_a_naive_model_has(rig, seed, replay):
+    chance, publisher = random.Random(seed), rig.publisher(replay=replay)
+    following = await follow(rig, publisher)
+    model, losses, has_gap = set(), {"gap": 0, "corrupt_batch": 0}, False
+    for number in range(1, 301):
+        fate = chance.choices(["sent", "dropped", "repeated", "corrupt"], [88, 6, 4, 2])[0]
+        fate = "sent" if number in (1, 300) or (has_gap and fate == "corrupt") else fate
+        gone = chance.sample(sorted(model), min(len(model), chance.choice([0, 0, 1, 2])))
+        events = [CLEARED] if chance.random() < 0.01 else [removed(*gone), root(number)]
+        data = b"\xc1%d" % number if fate == "corrupt" else payload(*events)
+        seq = publisher.send_payload(data, live=fate != "dropped")
+        if fate == "repeated":
+            publisher.send_frames([b"", seq.to_bytes(8), data])
+
+        if fate == "dropped" and not replay:
+            has_gap = True
+            continue
+        if has_gap or fate == "corrupt":
+            losses["gap" if has_gap else "corrupt_batch"] += 1
+            model, has_gap = set(), False
+        if fate != "corrupt":
+            model = set() if events == [CLEARED] else (model - set(gone)) | {number}
+        if fate != "dropped" and (number == 300 or chance.random() < 0.1):
+            await eventually(lambda seq=seq: following.subscriber.stream.sequence.last == seq)
+            assert following.hashes == model
+    assert following.status.resets == {reason: count for reason, count in losses.items() if count}

@@ -8,6 +8,7 @@ import pytest
 from tests.support.rig import http_client, tokens
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("each_store")
 REQUESTS = 12
 
 

@@ -11,6 +11,8 @@ from tests.support.publisher import inactive, removed, stored
 from tests.support.rig import tokens
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("each_store")
+
 
 async def test_a_worker_is_added_drained_and_removed_without_losing_its_request(rig):
     first, second = await rig.engines(2)
@@ -48,6 +50,7 @@ async def test_a_worker_is_added_drained_and_removed_without_losing_its_request(
         ("POST", "workers", {"url": "127.0.0.1:1", "role": "prefil"}, 400, "did you mean 'prefill'"),
         ("POST", "workers", {"url": "127.0.0.1:1", "evnts": "5557"}, 400, "did you mean 'events'"),
         ("POST", "workers", {"url": "127.0.0.1:1", "name": "a/b"}, 400, "name: "),
+        ("POST", "workers", {"url": "127.0.0.1:1", "bootstrap_port": "abc"}, 400, "bootstrap_port: "),
         ("POST", "workers", {"role": "decode"}, 400, "url: "),
         ("POST", "workers", [], 400, "JSON object"),
         ("DELETE", "workers/w", None, 409, "defined in --worker"),
@@ -197,7 +200,7 @@ async def test_without_a_key_the_admin_api_refuses_other_sites(rig):
     assert (await gateway.admin.get("/admin/workers", headers={"origin": gateway.url})).status_code == 200
 
 
-def test_without_a_key_the_admin_api_is_closed_off_loopback():
+async def test_without_a_key_the_admin_api_is_closed_off_loopback():
     scope = {"headers": [(b"host", b"localhost:8080")]}
     check_admin(scope, Settings())
     with pytest.raises(ApiError, match="--admin-key"):

@@ -1,10 +1,14 @@
 """The router credits what an engine would really hit, and nothing else."""
 
+import socket
+
 import pytest
 
 from tests.support.publisher import CLEARED, removed, stored
 from tests.support.rig import free_port, tokens, warm, words
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("each_store")
 
 
 async def test_rows_1_and_3_one_prompt_matches_under_every_hash_seed_and_encoding(rig):
@@ -32,8 +36,7 @@ async def test_the_index_follows_eviction(rig, kind):
         assert int(reply.headers["x-kvrouter-cached-tokens"]) == engine.requests[-1].cached_tokens
 
         async def mirrors():
-            page = (await gateway.admin.get(f"/admin/workers/{(await gateway.each('id'))[0]}/blocks")).json()
-            return {int(block["hash"], 16) for block in page["blocks"]} == engine.ranks[0].cached_hashes
+            return await gateway.hashes() == engine.ranks[0].cached_hashes
 
         await eventually(mirrors)
     assert any(request.cached_tokens for request in engine.requests)
@@ -222,3 +225,13 @@ async def test_a_clear_on_vllm_keeps_offloaded_blocks(rig):
     await gateway.until_applied(publisher.send(CLEARED))
     assert await gateway.cached(list(range(9))) == [4]
     assert [await gateway.metric("cached_blocks", tier=tier) for tier in ("device", "host")] == [0, 1]
+
+
+async def test_a_connecting_publisher_is_followed_once_its_address_is_free(rig):
+    with socket.create_server(("127.0.0.1", 0)) as earlier_router:
+        endpoint = f"tcp://127.0.0.1:{earlier_router.getsockname()[1]}"
+        engine = await rig.engine(events="connect", events_endpoint=endpoint)
+        gateway = await rig.router(engine, ready=False)
+        await gateway.until("state", ["ready"])
+    await warm(engine, prompt=tokens(70, 0))
+    await gateway.until_cached([64], tokens(70, 0))

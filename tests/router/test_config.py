@@ -103,6 +103,9 @@ def test_urls(typed, url):
         ("a: &a [*a]", "nested too deeply"),
         ("worker: a:1,evnts=5557", "worker: unknown key 'evnts'; did you mean 'events'?"),
         ("worker: a:1,events=http://a:1", "events: 'http://a:1' is not a ZMQ address"),
+        ("worker: a:1,events:5557", "'events:5557' is neither a URL nor key=value"),
+        ("worker: a:1,prefill", "'prefill' is neither a URL nor key=value"),
+        ("fleet: a:b", "fleet: 'a:b' must be letters"),
         ("worker: a:99999", "url: 'a:99999' has an invalid host or port"),
         ("worker: 8000", "a port without a host"),
         ("worker: ftp://a:1", "must start with http:// or https://"),
@@ -136,3 +139,7 @@ def test_a_misspelt_variable_is_pointed_out_but_those_of_kubernetes_are_not():
     }
     assert stray_variables(environ) == ["KVROUTER_POLCY is not a setting; did you mean 'policy'?"]
     assert load_settings({}, environ).port == 8080
+
+
+def test_an_empty_key_variable_is_pointed_out():
+    assert stray_variables({"KVROUTER_API_KEY": ""}) == ["KVROUTER_API_KEY is empty, so no such key is set"]

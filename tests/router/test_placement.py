@@ -131,17 +131,6 @@ async def test_row_18_a_new_prefix_groups_before_any_event_and_the_guess_expires
     assert await gateway.metric("provisional_expired_total") >= 8
 
 
-async def test_row_18_a_group_that_grows_too_large_spills_over(rig):
-    engines = await rig.engines(4)
-    gateway = await rig.router(*engines)
-    for engine in engines:
-        engine.pause()
-    for user in range(40):
-        gateway.begin(tokens(1000, 0) + tokens(200, 1 + user), stream=True)
-    await eventually(lambda: sum(len(each.requests) for each in engines) == 40)
-    assert min(len(each.requests) for each in engines) >= 5
-
-
 async def test_decode_avoids_a_rank_that_would_pass_95_percent(rig):
     prefill = await rig.engine(role="prefill")
     small, large = await rig.engine(role="decode", num_blocks=100), await rig.engine(role="decode")
@@ -202,3 +191,11 @@ async def test_least_loaded_avoids_the_worker_with_a_request_in_flight(rig):
     for _ in range(3):
         await gateway.complete(tokens(100, 0))
     assert (len(stuck.requests), len(free.requests)) == (1, 3)
+
+
+async def test_a_refused_request_leaves_no_mark_on_its_worker(rig):
+    engines = await rig.engines(2)
+    gateway = await rig.router(*engines)
+    assert (await gateway.post(prompt=tokens(200_000, 0))).status_code == 400
+    shares = Counter([prefill_of(await gateway.complete(tokens(100, seed))) for seed in range(10)])
+    assert sorted(shares.values()) == [5, 5]

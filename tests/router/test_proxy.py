@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 
+from router.proxy.body import Body
 from router.proxy.connection import Connection
 from tests.support.rig import tokens, words
 from tests.support.stub import STREAM_HEAD, chunk, reply
@@ -324,3 +325,8 @@ async def test_our_own_errors_name_their_cause_and_reach_no_engine(rig, method, 
         ["message", "type", "param", "code"],
     )
     assert not engine.requests
+
+
+def test_the_report_mode_is_dropped_from_a_body_that_is_not_strict_json():
+    body = Body(b'{"vllm_xargs": {"kv_cache_report_mode": "full", "x": NaN}}')
+    assert body.raw == b'{"vllm_xargs":{"x":NaN}}'

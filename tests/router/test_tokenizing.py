@@ -27,6 +27,7 @@ REQUESTS = [
     {"messages": [USER], "tools": TOOLS, "tool_choice": "none"},
     {"messages": [USER], "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "book"}}},
     {"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}},
+    {"messages": [USER], "add_generation_prompt": "false"},
     {
         "messages": [
             {"role": "user", "content": [{"type": "text", "text": words(50, seed)} for seed in (1, 2)]}
@@ -70,9 +71,9 @@ async def test_each_kind_in_a_mixed_fleet_gets_its_own_tokens(rig):
     engines = [await rig.engine(kind="vllm"), await rig.engine(kind="sglang")]
     gateway = await rig.router(*engines, policy="round_robin")
     for _ in engines:
-        await gateway.chat(**REQUESTS[5])
+        await gateway.chat(**REQUESTS[6])
     await gateway.until_mirrors(engines)
-    candidates = (await gateway.explain(**REQUESTS[5]))["candidates"]
+    candidates = (await gateway.explain(**REQUESTS[6]))["candidates"]
     assert min(each["cached_by_source"]["device"] for each in candidates) >= 96
 
 
@@ -163,6 +164,7 @@ async def test_a_tokenize_route_that_hangs_is_given_up(rig):
         '"messages": []',
         '"messages": "hi"',
         '"messages": [7]',
+        '"messages": [{"role": "user", "content": "hi"}], "chat_template_kwargs": "abc"',
         '"messages": [{"role": "user", "content": 7}]',
         '"messages": [{"role": "user", "content": [{"type": "text", "text": 7}, {"type": "image_url"}]}]',
         '"messages": [{"role": "user", "content": "hi"}], "tools": [1]',
@@ -174,3 +176,10 @@ async def test_whatever_the_prompt_holds_the_engine_gets_to_judge_it(rig, tokeni
     gateway = await rig.router(stub.url, tokenizer=str(tokenizer_dir))
     answer = await gateway.http.post(path, content=f'{{"model": "sim", {body}}}')
     assert (answer.status_code, answer.json()) == (400, {"error": "the engine's words"})
+
+
+@pytest.mark.parametrize("prompt", ["word " * 200_000, [[]] * 300_000], ids=["long", "many values"])
+async def test_a_prompt_that_no_engine_would_take_is_not_read(rig, prompt):
+    gateway = await rig.router(await rig.engine())
+    assert not (await gateway.explain(prompt))["tokens_known"]
+    assert await gateway.metric("tokenize_fallbacks_total", reason="too_large") == 1

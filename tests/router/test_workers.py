@@ -96,11 +96,25 @@ async def test_an_adapter_goes_only_to_workers_that_have_it_even_if_it_is_loaded
     assert [len(stub.calls_to("/v1/completions")) for stub in stubs] == [0, 3]
 
 
-async def test_a_worker_that_offers_no_probe_route_still_serves(rig):
-    stub = await rig.stub()
-    stub.routes = {"/v1/completions": reply({"choices": []})}
+async def test_a_worker_that_lists_no_models_is_offered_any(rig):
+    stub = await rig.stub(routes={"/v1/completions": reply({"choices": []})})
+    del stub.routes["/v1/models"]
     gateway = await rig.router(stub.url)
     assert (await gateway.complete([1], model="anything")).json() == {"choices": []}
+
+
+async def test_a_url_that_is_no_engines_gets_no_traffic(rig):
+    engine = await rig.engine()
+    gateway = await rig.router(f"{engine.url}/mistyped", ready=False)
+    assert "is this an engine's URL" in await gateway.until_warned("unexpected_reply")
+    assert await gateway.each("state") == ["down"]
+
+
+async def test_adapters_of_one_name_on_different_models_are_not_paired(rig):
+    prefill = await rig.engine(role="prefill", model="a", adapters=("sql",))
+    decode = await rig.engine(role="decode", model="b", adapters=("sql",))
+    await (await rig.router(prefill, decode)).complete([1, 2], model="sql")
+    assert not prefill.requests
 
 
 async def test_a_discovery_route_that_fails_for_a_while_does_not_cost_the_index(rig):
@@ -111,6 +125,8 @@ async def test_a_discovery_route_that_fails_for_a_while_does_not_cost_the_index(
     await gateway.until_applied(publisher.send(stored([1], range(4))))
     stub.routes["/kv_event_sources"] = reply({}, 500)
     assert "/kv_event_sources answered 500" in await gateway.until_warned("discovery")
+    stub.routes["/v1/models"] = reply({"data": [{"id": "sim"}, {"id": "sql", "parent": "sim"}]})
+    await gateway.until("adapters", [["sql"]])
     assert await gateway.each("cached_blocks") == [1]
 
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from events.types import Tier
 from state.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
-from tests.support.ranks import feed, held, new_rank
+from tests.support.ranks import StoredCopy, feed, held, new_rank
 
 MEDIA = {Tier.DEVICE: "GPU", Tier.HOST: "CPU", Tier.STORAGE: "STORAGE"}
 NAMESPACES = [(None, None), ("sql", None), (None, "tenant")]
@@ -24,6 +24,7 @@ class IndexAgainstModel(RuleBasedStateMachine):
         self.copies = Counter()  # (tier, that same identity) -> copies
         self.placed = set()  # Those (tier, identity) whose chain to the root was known
         self.prompts = set()
+        self.take_a_checkpoint()
 
     def is_placed(self, block):
         return any((tier, block) in self.placed for tier in Tier)
@@ -79,7 +80,11 @@ class IndexAgainstModel(RuleBasedStateMachine):
     @precondition(lambda self: len(self.copies) > 8)
     @rule(is_gap=st.booleans())
     def clear_or_lose_batches(self, is_gap):
-        list(self.rank.reset(new_life=False)) if is_gap else feed(self.rank, CLEARED)
+        if is_gap:
+            list(self.rank.reset(new_life=False))
+            self.take_a_checkpoint()
+        else:
+            feed(self.rank, CLEARED)
         keeps_lower_tiers = self.engine == "vllm" and not is_gap
         kept = {
             key: count
@@ -88,6 +93,15 @@ class IndexAgainstModel(RuleBasedStateMachine):
         }
         self.copies = Counter(kept)
         self.placed &= self.copies.keys()
+
+    @rule()
+    def take_a_checkpoint(self):
+        self.stored = StoredCopy(self.rank)
+
+    @rule()
+    def restore_from_the_checkpoint_and_the_changes_since(self):
+        self.rank = self.stored.restore()
+        self.take_a_checkpoint()
 
     def expected(self, namespace, tokens):
         stride, by_tier = stride_of(self.block_size), Counter()

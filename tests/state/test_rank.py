@@ -40,6 +40,13 @@ def test_an_offloaded_chunk_covers_all_its_blocks_until_it_is_removed(chunk_hash
     assert (held(rank, range(8)), len(rank.index.tree)) == ((0, 0, 0), 0)
 
 
+def test_an_lmcache_chunk_belongs_to_the_adapter_whose_blocks_it_copies():
+    rank = new_rank()
+    feed(rank, stored([1, 2], range(8), lora_name="sql"), stored([-7], range(8), block_size=8, medium="cpu"))
+    feed(rank, removed(1, 2))
+    assert (held(rank, range(8), adapter="sql"), held(rank, range(8))) == ((0, 8, 0), (0, 0, 0))
+
+
 def test_only_a_tier_that_never_removes_has_a_time_limit():
     rank = new_rank(block_size=4)
     feed(rank, stored([1], range(4), medium="cpu"), stored([2, 3], range(10, 18), medium="STORAGE"))

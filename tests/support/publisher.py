@@ -105,3 +105,31 @@ class Publisher:
             ]
             for reply in [*replies, (b"\xff" * 8, b"")][: self.replay_loses_tail_after]:
                 await socket.send_multipart([*head, *reply])
+
+
+class Relay:
+    """Passes an engine's live batches on to one router, except while told to drop them."""
+
+    def __init__(self, engine):
+        self.drop_batches = 0
+        self._context = zmq.asyncio.Context()
+        self._context.linger = 0
+        source, sink = self._context.socket(zmq.SUB), self._context.socket(zmq.PUB)
+        source.subscribe(b"")
+        source.connect(engine.ranks[0].events_endpoint)
+        sink.bind("tcp://127.0.0.1:*")
+        self.spec = f"{engine.url},events={sink.last_endpoint.decode()}"
+        self._forwarding = asyncio.create_task(self._forward(source, sink))
+
+    async def _forward(self, source, sink):
+        while True:
+            frames = await source.recv_multipart()
+            if self.drop_batches:
+                self.drop_batches -= 1
+            else:
+                await sink.send_multipart(frames)
+
+    async def stop(self):
+        self._forwarding.cancel()
+        await asyncio.wait([self._forwarding])
+        self._context.destroy()

@@ -2,10 +2,15 @@
 
 from collections import Counter
 
+from events.sequence import SequenceTracker
 from events.types import EngineKind
 from events.wire import decode_batch, pack_tokens
 from state.keys import Prompt
 from state.rank import RankState
+from state.redis.archive import Head, entry_place, part_place
+from state.redis.checkpoint import dump
+from state.redis.records import seal
+from state.redis.restore import rebuild
 from tests.support.publisher import payload
 
 
@@ -34,3 +39,19 @@ def held(state, token_ids, **namespace):
     """Tokens held on (device, host, storage), for a prompt that goes one token past `token_ids`."""
     match = state.match(prompt([*token_ids, 0], **namespace))
     return match.device, match.host, match.storage
+
+
+class StoredCopy:
+    """A rank in the stored format: a checkpoint taken now, and all its later changes as one batch."""
+
+    def __init__(self, state):
+        self._state = state
+        self._parts = [seal(part, part_place("g", at)) for at, part in enumerate(dump(state, None, []))]
+        state.journal = []
+
+    def restore(self):
+        entry = seal([(0, 0, self._state.journal)], entry_place("g", 1))
+        head = Head("g", "", None, 0, 0, 0, len(self._parts), 0, 1, 0)
+        restored = new_rank(self._state.engine)
+        list(rebuild(head, self._parts, [entry], restored, SequenceTracker()))
+        return restored

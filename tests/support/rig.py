@@ -4,6 +4,8 @@ import asyncio
 import random
 import socket
 import ssl
+from contextlib import AsyncExitStack
+from tempfile import TemporaryDirectory
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,7 +15,9 @@ from router.config.load import load_settings
 from simulator.config import EngineConfig
 from simulator.engine import Engine
 from simulator.words import COMMON_WORDS
-from tests.support.publisher import Publisher
+from tests.support.process import Command
+from tests.support.publisher import Publisher, Relay
+from tests.support.redis_server import RedisServer
 from tests.support.stub import Stub
 from tests.support.waiting import eventually
 
@@ -126,6 +130,36 @@ class Gateway:
     async def rank(self, worker=0, rank=0):
         return (await self.workers())[worker]["ranks"][rank]
 
+    async def store(self):
+        return (await self.admin.get("/admin/store")).json()
+
+    async def until_store(self, field, expected):
+        async def matches():
+            return (await self.store())[field] == expected
+
+        await eventually(matches)
+
+    async def until_stored(self, worker=0):
+        """Wait until Redis has all that this router has applied of a worker's first rank."""
+
+        async def is_stored():
+            rank = await self.rank(worker)
+            return (
+                rank["stored"]["lease_holder"] and rank["stored"]["stored_seq"] == rank["events"]["last_seq"]
+            )
+
+        await eventually(is_stored)
+
+    async def holds_lease(self, worker=0):
+        return (await self.rank(worker))["stored"]["lease_holder"] == (await self.store())["replica"]
+
+    async def blocks(self, worker=0):
+        path = f"/admin/workers/{(await self.each('id'))[worker]}/blocks?limit=10000"
+        return (await self.admin.get(path)).json()["blocks"]
+
+    async def hashes(self, worker=0):
+        return {int(block["hash"], 16) for block in await self.blocks(worker)}
+
     async def until_applied(self, seq, worker=0):
         async def applied():
             return (await self.rank(worker))["events"]["last_seq"] == seq
@@ -162,6 +196,7 @@ class Gateway:
 class Rig:
     def __init__(self, stack, tokenizer_dir):
         self.stack = stack
+        self.default_flags = {"port": "0", "probe_interval": "0.1"}
         self._tokenizer_dir = tokenizer_dir
 
     async def engine(self, **config):
@@ -187,15 +222,36 @@ class Rig:
 
     async def router(self, *workers, ready=True, **flags):
         """Each worker is a simulated engine, or the SPEC of an unsplit one. Flags are those of `serve`."""
-        flags = {"port": "0", "probe_interval": "0.1", **flags}
+        flags = self.default_flags | flags
         for worker in workers:
             role, spec = ("worker", worker) if isinstance(worker, str) else (worker.config.role, worker.url)
             flags[role] = [*flags.get(role, ()), spec]
-        running = await self.stack.enter_async_context(run_router(load_settings(flags, {})))
+        life = await self.stack.enter_async_context(AsyncExitStack())
+        running = await life.enter_async_context(run_router(load_settings(flags, {})))
         gateway = await self.gateway(running.url, running.admin_url, flags.get("admin_key"))
+        gateway.stop = life.aclose
         if ready:
             await gateway.ready()
         return gateway
+
+    async def router_process(self, *flags):
+        """A router that can be killed or paused, through the gateway's `command`."""
+        command = await Command.start(self.stack, "serve", "--port", "0", "--probe-interval", "0.1", *flags)
+        gateway = await self.gateway(await command.url())
+        gateway.command = command
+        await gateway.ready()
+        return gateway
+
+    async def redis(self, *settings, **options):
+        server = RedisServer(free_port(), self.stack.enter_context(TemporaryDirectory()), settings, **options)
+        self.stack.push_async_callback(server.kill)
+        await server.start()
+        return server
+
+    def relay(self, engine):
+        relay = Relay(engine)
+        self.stack.push_async_callback(relay.stop)
+        return relay
 
     async def gateway(self, url, admin_url=None, admin_key=None):
         headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}

@@ -1,0 +1,1 @@
+"""The store that replicas share. docs/redis.md describes its format and its rules."""

@@ -1,0 +1,109 @@
+"""Carries the replicas' messages over one short Redis stream. A stream needs no channel rights in an ACL."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from state.redis.bookings import Bookings, Message
+from state.redis.link import Link, StoreError
+from state.redis.records import RecordError, seal, unseal
+from state.redis.shared import Hint, Shared
+
+_GATHER_S = 0.002
+_PROGRESS_EVERY_S = 0.1
+_HEARTBEAT_S = 1.0
+_DEAF_AFTER_S = 3.0
+_RETRY_S = 0.25
+_SEND = """
+redis.call('XADD', KEYS[1], 'MAXLEN', '~', 1000, '*', 'm', ARGV[1])
+redis.call('PEXPIRE', KEYS[1], 60000)
+"""
+_DECODER = msgspec.msgpack.Decoder(Message)
+
+
+class Bus:
+    def __init__(
+        self, shared: Shared, reader: Link, bookings: Bookings, on_hint: Callable[[Hint], None]
+    ) -> None:
+        """`reader` is a link of its own, since reading blocks it."""
+        self.has_greeted = False
+        """Our first message has come back, so the others have had it too."""
+        self._shared = shared
+        self._reader = reader
+        self._bookings = bookings
+        self._on_hint = on_hint
+        self._key = f"{shared.prefix}bookings"
+        self._wake = asyncio.Event()
+        self._sent_at = 0.0
+
+    def notice_news(self) -> None:
+        if self._bookings.has_news:
+            self._wake.set()
+
+    async def send(self, is_leaving: bool = False) -> None:
+        self._sent_at = time.monotonic()
+        try:
+            message = seal(self._bookings.next_message(is_leaving), "bookings")
+            await self._shared.link.call("EVAL", _SEND, 1, self._key, message)
+        except StoreError as error:
+            self._shared.failed(error)  # The others will see the gap.
+
+    async def keep_sending(self) -> None:
+        bookings, progress_at = self._bookings, 0.0
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PROGRESS_EVERY_S):
+                    await self._wake.wait()
+            self._wake.clear()
+            now = time.monotonic()
+            if now >= progress_at:
+                progress_at = now + _PROGRESS_EVERY_S
+                bookings.expire_peers(now)
+                bookings.note_progress()
+            if bookings.has_news or now > self._sent_at + _HEARTBEAT_S:
+                await self.send()
+                await asyncio.sleep(_GATHER_S)
+                self.notice_news()
+
+    async def keep_reading(self) -> None:
+        while True:
+            try:
+                await self._read()
+            except StoreError as error:
+                if self._reader.error is None:
+                    self._shared.failed(error)
+            await asyncio.sleep(_RETRY_S)
+
+    async def _read(self) -> None:
+        """Returns if our own heartbeat stops coming back, as when a new server's ids are lower."""
+        newest = await self._reader.call("XREVRANGE", self._key, "+", "-", "COUNT", 1)
+        position = newest[0][0] if newest else b"0-0"
+        self._bookings.wants_all = True
+        self.notice_news()
+        heard_self_at = time.monotonic()
+        while time.monotonic() < heard_self_at + _DEAF_AFTER_S:
+            reply = await self._reader.call(
+                "XREAD", "COUNT", 32, "BLOCK", 500, "STREAMS", self._key, position
+            )
+            for position, fields in reply[0][1] if reply else ():  # noqa: B007 - the last one is kept
+                if self._take(fields[-1]):
+                    heard_self_at, self.has_greeted = time.monotonic(), True
+                await self._shared.pacer.pause()
+            self.notice_news()
+
+    def _take(self, record: bytes) -> bool:
+        """True if it was our own."""
+        try:
+            message = unseal(record, "bookings", _DECODER)
+        except RecordError as error:
+            self._shared.report(error.args[0])
+            return False
+        if message.replica == self._shared.replica:
+            return True
+        self._bookings.receive(message, time.monotonic())
+        for hint in message.hints:
+            self._on_hint(hint)
+        return False

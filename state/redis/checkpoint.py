@@ -1,0 +1,175 @@
+"""A rank's whole cache as a series of small parts, and back. Tags and field order are part of the format."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import compress, count, islice
+from operator import ne
+from typing import TypeVar
+
+from msgspec import Struct
+
+from events.types import Tier
+from state.changes import Geometry
+from state.rank import RankState
+
+# A full part is then just under 32 KiB, one of the sizes that Redis allocates without waste.
+_ROWS = 1750
+
+Item = TypeVar("Item")
+
+
+class _Part(Struct, array_like=True, gc=False):
+    pass
+
+
+class Preamble(_Part, tag=1):
+    geometry: Geometry
+    follows_inactive: bool
+    timed_tiers: list[Tier]
+    """Those that have never sent a removal."""
+    last_seq: int | None
+    digests: list[int]
+
+
+class Blocks(_Part, tag=2):
+    """Keys with their parents. With a tier, each has a copy there, which the hash beside it names."""
+
+    tier: Tier | None
+    hashes: list[int]
+    keys: list[int]
+    branches: dict[int, int | None]
+    """By position, each parent that is not the key before."""
+
+
+class Orphans(_Part, tag=3):
+    tier: Tier
+    hashes: list[int]
+
+
+class ExtraCopies(_Part, tag=4):
+    tier: Tier
+    by_hash: dict[int, int]
+
+
+class Spans(_Part, tag=5):
+    tier: Tier
+    by_hash: dict[int, int]
+
+
+class Assumed(_Part, tag=6):
+    keys: list[int]
+
+
+class Anchors(_Part, tag=7):
+    by_hash: dict[int, int]
+
+
+class Active(_Part, tag=8):
+    hashes: list[int]
+
+
+Part = Preamble | Blocks | Orphans | ExtraCopies | Spans | Assumed | Anchors | Active
+
+
+def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator[Part]:
+    """The state must not change until the last part is out."""
+    index, tree = state.index, state.index.tree
+    timed = [tier for tier, table in index.tiers.items() if table.unremoved is not None]
+    yield Preamble(state.geometry, state.ledger.follows_events, timed, last_seq, digests)
+
+    def blocks(tier: Tier | None, hashes: list[int], keys: list[int]) -> Blocks:
+        parents = tree.parents_of(keys)
+        branches = compress(count(), map(ne, parents, [None, *keys]))
+        return Blocks(tier, hashes, keys, {position: parents[position] for position in branches})
+
+    for tier, table in index.tiers.items():
+        for hashes, keys in zip(_batched(table.keys), _batched(table.keys.values()), strict=True):
+            if not all(keys):
+                yield Orphans(tier, [each for each, key in zip(hashes, keys, strict=True) if key is None])
+                hashes = [each for each, key in zip(hashes, keys, strict=True) if key is not None]
+                keys = [key for key in keys if key is not None]
+            yield blocks(tier, hashes, keys)  # type: ignore[arg-type]
+        yield from (ExtraCopies(tier, dict(items)) for items in _batched(table.extra_copies.items()))
+    yield from (blocks(None, [], keys) for keys in _batched(_unnamed_keys(state)))
+    for tier, table in index.tiers.items():
+        yield from (Spans(tier, dict(items)) for items in _batched(table.spans.items(), _ROWS // 16))
+    yield from map(Assumed, _batched(tree.assumed))
+    yield Anchors(index.anchors)
+    yield from map(Active, _batched(state.ledger.announced))
+
+
+def _unnamed_keys(state: RankState) -> Iterator[int]:
+    """Nodes that no hash may name: holes, assumed ancestors, and the inner blocks of offloaded chunks."""
+    tree = state.index.tree
+    yield from tree.holes
+    yield from tree.assumed
+    for table in state.index.tiers.values():
+        for engine_hash, span in table.spans.items():
+            if (key := table.keys[engine_hash]) is not None:
+                yield from tree.ending_at(key, span)[:0:-1]
+
+
+def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
+    """Fill a new state, a part at a time. Raises LookupError if the parts do not fit together."""
+    index, tree = state.index, state.index.tree
+    unnamed: list[list[int]] = []
+    for part in parts:
+        match part:
+            case Preamble():
+                state.geometry = part.geometry
+                for tier, table in index.tiers.items():
+                    table.unremoved = deque() if tier in part.timed_tiers else None
+                if part.follows_inactive:
+                    state.ledger.follow_events({})
+            case Blocks(tier=None):
+                tree.plant(part.keys, _parents(part), None)
+                unnamed.append(part.keys)
+            case _:
+                _load_rows(part, state, now)
+        yield
+    yield from tree.count_children(_ROWS * 4)
+    for keys in unnamed:
+        tree.find_holes(keys)
+        yield
+
+
+def _load_rows(part: Part, state: RankState, now: float) -> None:
+    index, tree = state.index, state.index.tree
+    match part:
+        case Blocks(tier=Tier() as tier):
+            tree.plant(part.keys, _parents(part), tier)
+            index.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
+            index.start_clock(tier, part.hashes, now)
+        case Orphans():
+            index.tiers[part.tier].keys.update(dict.fromkeys(part.hashes))
+            index.start_clock(part.tier, part.hashes, now)
+        case ExtraCopies():
+            index.tiers[part.tier].extra_copies.update(part.by_hash)
+            index.start_clock(
+                part.tier, [each for each, extra in part.by_hash.items() for _ in range(extra)], now
+            )
+        case Spans():
+            table = index.tiers[part.tier]
+            table.spans.update(part.by_hash)
+            for engine_hash, span in part.by_hash.items():
+                if (key := table.keys[engine_hash]) is not None:
+                    tree.copy(tree.ending_at(key, span)[1:], part.tier)
+        case Assumed():
+            tree.assumed.update(part.keys)
+        case Anchors():
+            index.anchors.update(part.by_hash)
+        case Active():
+            state.ledger.activate(part.hashes, [index.device[each] for each in part.hashes])
+
+
+def _parents(part: Blocks) -> list[int | None]:
+    parents: list[int | None] = [None, *part.keys[:-1]]
+    for position, parent in part.branches.items():
+        parents[position] = parent
+    return parents
+
+
+def _batched(items: Iterable[Item], size: int = _ROWS) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch

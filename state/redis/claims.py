@@ -1,0 +1,53 @@
+"""What a replica without a rank's lease should do about the stored copy. The fuller history always wins."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from state.redis.archive import View, history_start
+
+
+class Move(Enum):
+    WAIT = auto()
+    RELOAD = auto()
+    WRITE = auto()
+
+
+@dataclass(frozen=True)
+class Standing:
+    """This replica's own copy, beside the stored one."""
+
+    replica: str
+    last: int | None
+    since: int | None
+    same_life: bool | None
+    """None while there is no proof either way."""
+    can_load: bool
+    """Loading this copy has not failed before."""
+    is_stuck: bool
+    """The stored copy was ahead at the last look too, and we have not moved."""
+    holder_is_stalled: bool
+
+
+def decide(view: View, own: Standing) -> Move:
+    lease = view.lease if view.lease and view.lease.replica != own.replica else None
+    head = view.head
+    stored_seq = head.seq if head and own.same_life is not False else None
+    own_seq, own_since = -1 if own.last is None else own.last, history_start(own.since)
+
+    if head and stored_seq is not None and own.can_load:
+        # A copy that trails ours is of use only while somebody brings it up to date.
+        is_fuller = history_start(head.since) < own_since and (lease is not None or stored_seq >= own_seq)
+        if is_fuller or (stored_seq > own_seq and own.is_stuck):
+            return Move.RELOAD
+        if stored_seq > own_seq:
+            return Move.WAIT
+    if stored_seq is not None and own.last is None:
+        return Move.WAIT  # We know nothing, and the first batch may yet prove that copy good.
+    if lease is None:
+        return Move.WRITE
+    if view.problem == "newer_record":
+        return Move.WAIT
+    is_ahead = own_seq > (-1 if stored_seq is None else stored_seq)
+    # The holder has lost history that we have, or has died, or has missed the last batch before a lull.
+    takes_over = own_since < lease.since or (own.holder_is_stalled and is_ahead and own_since == lease.since)
+    return Move.WRITE if takes_over else Move.WAIT

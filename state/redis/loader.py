@@ -1,0 +1,156 @@
+"""Takes a rank's stored copy into use, given proof that it is of the engine's present life."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from events.sequence import SequenceTracker
+from events.stream import Stream, Witness
+from state.rank import RankState
+from state.redis.archive import Head, RankArchive, View
+from state.redis.link import StoreError
+from state.redis.records import RecordError
+from state.redis.restore import rebuild
+from state.redis.shared import Shared
+from state.store import RankId
+
+log = logging.getLogger(__name__)
+
+_TRAIL_PATIENCE_S = 1.5
+_START_PATIENCE_S = 3.0
+_LOOK_AGAIN_S = 0.02
+_TRIES = 3
+
+
+class _RefusedError(Exception):
+    """The argument is the outcome to count."""
+
+
+class Loader:
+    def __init__(
+        self,
+        shared: Shared,
+        rank_id: RankId,
+        archive: RankArchive,
+        state: RankState,
+        stream: Stream,
+        identity: Callable[[], str],
+    ) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.started_cold: str | None = None
+        self._shared = shared
+        self._rank_id = rank_id
+        self._archive = archive
+        self._state = state
+        self._stream = stream
+        self._identity = identity
+        self._other_life: str | None = None
+
+    def same_life(self, head: Head, witness: Witness | None = None) -> bool | None:
+        """By what we know without asking the engine. One sign against it outweighs any for it."""
+        if head.identity != self._identity() or head.generation == self._other_life:
+            return False
+        ours = None if head.seq is None else self._stream.sequence.digest_at(head.seq)
+        if witness and witness[0] == head.seq:
+            ours = witness[1]
+        pairs = [(head.start_time, self._stream.life.start_time), (head.digest, ours)]
+        signs = [stored == own for stored, own in pairs if stored is not None and own is not None]
+        return all(signs) if signs else None
+
+    def engine_restarted(self, view: View) -> None:
+        """The copy last seen predates a restart, unless its holder noticed that before we did."""
+        if view.head and view.lease and view.lease.replica == self._archive.replica:
+            self._other_life = view.head.generation
+
+    async def recover(self, needed: int | None, witness: Witness | None) -> bool:
+        """The caller holds the stream's lock."""
+        is_start = not self._stream.status.joined
+        try:
+            await self._wait_for_facts()
+            outcome = await self._attempt(needed, witness)
+        except StoreError:
+            outcome = "store_down"
+        except (RecordError, _RefusedError) as error:
+            outcome = error.args[0]
+        self.outcomes[outcome] += 1
+        if outcome == "restored" or is_start:
+            self.started_cold = None if outcome in ("restored", "nothing_stored", "other_life") else outcome
+        if self.outcomes[outcome].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
+            facts = {**self._rank_id._asdict(), "outcome": outcome, "blocks": len(self._state.index)}
+            log.info("looked for a rank's blocks in Redis", extra=facts)
+        return outcome == "restored"
+
+    async def _wait_for_facts(self) -> None:
+        """The start time and the identity that a proof compares come from other tasks."""
+        shared, deadline = self._shared, time.monotonic() + _START_PATIENCE_S
+        while not (self._stream.life.is_probed and shared.registry.has_merged):
+            if shared.link.error or time.monotonic() > deadline:
+                return
+            await asyncio.sleep(_LOOK_AGAIN_S / 4)
+
+    async def _attempt(self, needed: int | None, witness: Witness | None) -> str:
+        for _ in range(_TRIES):
+            head = await self._head_reaching(needed, witness)
+            try:
+                await self._load(head, witness)
+            except RecordError as error:
+                now_stored = (await self._archive.look()).head
+                if now_stored is None or now_stored.generation == head.generation:
+                    self._shared.report(error.args[0], self._rank_id, head.generation)
+                    raise
+            else:
+                return "restored"
+        return "kept_changing"
+
+    async def _head_reaching(self, needed: int | None, witness: Witness | None) -> Head:
+        """The stored copy trails the live stream, so wait a little for whoever writes it."""
+        deadline = time.monotonic() + _TRAIL_PATIENCE_S
+        while True:
+            view = await self._archive.look()
+            head, outcome = view.head, view.problem or "nothing_stored"
+            if head is not None and head.seq is not None:
+                same_life = self.same_life(head, witness)
+                # Without other proof, the copy must hold the witness itself.
+                goal = witness[0] if witness and same_life is None else needed or 0
+                if same_life is not False and head.seq >= goal:
+                    return head
+                outcome = "other_life" if same_life is False else "too_old"
+            is_held = view.lease is not None and view.lease.replica != self._archive.replica
+            if needed is None or not (is_held or self._shared.has_peers()) or time.monotonic() > deadline:
+                raise _RefusedError(outcome)
+            await asyncio.sleep(_LOOK_AGAIN_S)
+
+    async def _load(self, head: Head, witness: Witness | None) -> None:
+        stream, pacer = self._stream, self._shared.pacer
+        replay_agrees = None
+        if not self.same_life(head, witness) and head.seq is not None and head.digest is not None:
+            replay_agrees = await stream.replay_agrees(head.seq, head.digest)
+        own = stream.sequence
+        witnesses = [witness] if witness else []
+        if own.last is not None and not stream.life.in_doubt:
+            witnesses.append((own.last, own.digests[-1]))
+        if replay_agrees is False or not witnesses:
+            self._demand_proof(head, [replay_agrees, self.same_life(head)])
+
+        restored, sequence = RankState(self._state.engine), SequenceTracker()
+        try:
+            await pacer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
+            stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]
+            signs = [found == digest for found, digest in stored if found is not None]
+            # Asked again, since the engine may have restarted while we loaded.
+            self._demand_proof(head, [replay_agrees, self.same_life(head), *signs])
+        except (RecordError, _RefusedError):
+            await pacer.run(restored.reset(new_life=True))
+            raise
+        stream.sequence = sequence
+        stream.life.restored()
+        await pacer.run(self._state.adopt(restored))
+
+    def _demand_proof(self, head: Head, signs: list[bool | None]) -> None:
+        if False in signs:
+            self._other_life = head.generation
+            raise _RefusedError("other_life")
+        if True not in signs:
+            raise _RefusedError("unproven")

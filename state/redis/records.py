@@ -1,0 +1,41 @@
+"""The framing of every binary record: a format byte, a checksum, then msgpack."""
+
+from typing import TypeVar
+
+import msgspec
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+FORMAT = 1
+_HEADER_BYTES = 9
+
+Content = TypeVar("Content")
+
+
+class RecordError(Exception):
+    """The argument is `newer_record` or `damaged_record`."""
+
+
+def damaged() -> RecordError:
+    return RecordError("damaged_record")
+
+
+def seal(content: object, place: str) -> bytes:
+    """The checksum also covers where the record belongs, so one that is out of place reads as damaged."""
+    body = msgspec.msgpack.encode(content)
+    return b"%c%b%b" % (FORMAT, _checksum(body, place), body)
+
+
+def unseal(record: bytes, place: str, decoder: msgspec.msgpack.Decoder[Content]) -> Content:
+    body = memoryview(record)[_HEADER_BYTES:]
+    if len(record) > _HEADER_BYTES and FORMAT < record[0] < ord(" "):
+        raise RecordError("newer_record")
+    if record[:_HEADER_BYTES] != b"%c%b" % (FORMAT, _checksum(body, place)):
+        raise damaged()
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeError):
+        raise damaged() from None
+
+
+def _checksum(body: bytes | memoryview, place: str) -> bytes:
+    return xxh3_64_digest(body, xxh3_64_intdigest(place.encode()))

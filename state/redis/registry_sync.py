@@ -1,0 +1,127 @@
+"""Merges the registry with its Redis hash, both ways: an emptied Redis is refilled, and removes nothing."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from state.redis.link import StoreError
+from state.redis.records import FORMAT
+from state.redis.shared import Shared
+from state.registry import Setting
+
+_SYNC_EVERY_S = 0.5
+_SAVE_PATIENCE_S = 1.0
+_REVISION = "revision"
+# A revision keeps its first characters for as long as the hash exists.
+_BIRTH_CHARACTERS = 8
+
+# ARGV: the revision that we know, a new one, then names with their records. An empty one prunes a deletion.
+_SYNC = f"""
+if redis.call('TYPE', KEYS[1]).ok ~= 'hash' then redis.call('DEL', KEYS[1]) end
+local revision = redis.call('HGET', KEYS[1], '{_REVISION}')
+if revision == ARGV[1] and #ARGV == 2 then return false end
+for i = 3, #ARGV, 2 do
+  local ok, old = pcall(cjson.decode, redis.call('HGET', KEYS[1], ARGV[i]) or '')
+  local readable = ok and type(old) == 'table' and type(old.format) == 'number'
+  if ARGV[i + 1] == '' then
+    if readable and old.value == cjson.null then redis.call('HDEL', KEYS[1], ARGV[i]) end
+  elseif not readable or old.format <= {FORMAT}
+      and (tonumber(old.time) or 0) < cjson.decode(ARGV[i + 1]).time then
+    redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1])
+  end
+end
+if not revision or #ARGV > 2 then
+  local birth = string.sub(revision or ARGV[2], 1, {_BIRTH_CHARACTERS})
+  redis.call('HSET', KEYS[1], '{_REVISION}', birth .. ARGV[2])
+end
+return redis.call('HGETALL', KEYS[1])
+"""
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class _Record(_Versioned):
+    time: int
+    value: Any
+
+
+class RegistrySync:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._key = f"{shared.prefix}workers"
+        self._revision = b""
+        self._stored: dict[str, Setting] = {}
+        self._skipped: dict[str, str] = {}
+        self._wake = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    def look_now(self) -> None:
+        self._wake.set()
+
+    async def save(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SAVE_PATIENCE_S):
+                await self._sync()
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            await self._sync()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SYNC_EVERY_S):
+                    await self._wake.wait()
+
+    async def _sync(self) -> None:
+        async with self._turn:
+            writes = self._writes()
+            arguments = (self._revision, secrets.token_hex(8), *writes)
+            try:
+                reply = await self._shared.link.call("EVAL", _SYNC, 1, self._key, *arguments)
+            except StoreError as error:
+                self._shared.failed(error)
+                return
+            if reply is not None:
+                self._take(reply)
+            if writes:
+                self._shared.hint(("registry", None, ""))
+            elif self._writes():
+                self.look_now()
+
+    def _writes(self) -> list[str | bytes]:
+        writes: list[str | bytes] = []
+        own = self._shared.registry.settings
+        for name, setting in own.items():
+            is_news = name not in self._stored or self._stored[name].time < setting.time
+            if is_news and self._skipped.get(name) != "newer_record":
+                writes += name, msgspec.json.encode(_Record(FORMAT, setting.time, setting.value))
+        for name in self._stored.keys() - own.keys():
+            writes += name, b""
+        return writes
+
+    def _take(self, flat: list[bytes]) -> None:
+        records = {
+            name.decode(errors="replace"): record for name, record in zip(flat[::2], flat[1::2], strict=True)
+        }
+        birth, self._revision = self._revision[:_BIRTH_CHARACTERS], records.pop(_REVISION)
+        if not self._revision.startswith(birth):
+            self._shared.report("emptied")
+        self._stored, skipped = {}, {}
+        for name, raw in records.items():
+            try:
+                if msgspec.json.decode(raw, type=_Versioned).format > FORMAT:
+                    skipped[name] = "newer_record"
+                else:
+                    record = msgspec.json.decode(raw, type=_Record)
+                    self._stored[name] = Setting(record.time, record.value)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                skipped[name] = "damaged_record"
+        for _, problem in skipped.items() - self._skipped.items():
+            self._shared.report(problem)
+        self._skipped = skipped
+        self._shared.registry.merge(self._stored)

@@ -1,0 +1,43 @@
+"""Rebuilds a rank from its stored copy, apart from the one in use, so that a bad copy earns no credit."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain
+
+import msgspec
+
+from events.sequence import SequenceTracker
+from state.changes import Change
+from state.rank import RankState
+from state.redis.archive import Head, entry_place, part_place
+from state.redis.checkpoint import Part, Preamble, load
+from state.redis.records import damaged, unseal
+
+_PART_DECODER: msgspec.msgpack.Decoder[Part] = msgspec.msgpack.Decoder(Part)
+_ENTRY_DECODER = msgspec.msgpack.Decoder(list[tuple[int, int, list[Change]]])
+
+
+def rebuild(
+    head: Head, parts: list[bytes], entries: list[bytes], state: RankState, sequence: SequenceTracker
+) -> Iterator[None]:
+    """Fill a new state and a new tracker, in short steps. Raises RecordError."""
+    now = time.monotonic()
+    opened = (unseal(part, part_place(head.generation, at), _PART_DECODER) for at, part in enumerate(parts))
+    preamble = next(opened, None)
+    if not isinstance(preamble, Preamble):
+        raise damaged()
+    try:
+        sequence.last = preamble.last_seq
+        sequence.digests.extend(preamble.digests)
+        yield from load(chain([preamble], opened), state, now)
+        for number, entry in enumerate(entries, 1):
+            for seq, digest, changes in unseal(entry, entry_place(head.generation, number), _ENTRY_DECODER):
+                if sequence.last not in (None, seq - 1):
+                    raise damaged()
+                yield from state.change(changes, now)
+                sequence.advance(seq, digest)
+    except (LookupError, ValueError, ArithmeticError):
+        raise damaged() from None
+    if sequence.last != head.seq:
+        raise damaged()
+    sequence.since, sequence.is_ahead_of_feed = head.since, True

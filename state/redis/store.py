@@ -1,0 +1,168 @@
+"""The in-process store, mirrored in Redis and joined to the other replicas. No request waits for it."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from events.subscriber import Subscriber
+from state.ledger import Entry
+from state.rank import RankState
+from state.redis.address import RedisAddress
+from state.redis.archive import RankArchive
+from state.redis.bookings import Bookings
+from state.redis.bus import Bus
+from state.redis.keeper import Keeper
+from state.redis.link import Link, StoreError
+from state.redis.records import FORMAT
+from state.redis.registry_sync import RegistrySync
+from state.redis.shared import Hint, Shared
+from state.store import MemoryStore, RankId, StoredRank, StoreStatus
+
+log = logging.getLogger(__name__)
+
+_GREETING_PATIENCE_S = 3.0
+_FAREWELL_S = 1.0
+_WATCH_EVERY_S = 0.25
+
+
+class RedisStore(MemoryStore):
+    def __init__(self, address: RedisAddress, fleet: str) -> None:
+        super().__init__()
+        self._address = address
+        self._fleet = fleet
+        self._started_at = time.monotonic()
+        self._keepers: dict[RankId, Keeper] = {}
+        replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
+        self._bookings = Bookings(replica, self.ranks)
+        self._shared = Shared(
+            Link(address),
+            f"kvrouter:v{FORMAT}:{fleet}:",
+            replica,
+            self.registry,
+            self.pacer,
+            has_peers=lambda: self.has_peers,
+            hint=self._send_hint,
+        )
+        self._reader = Link(address)
+        self._bus = Bus(self._shared, self._reader, self._bookings, self._take_hint)
+        self._registry_sync = RegistrySync(self._shared)
+        jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
+        self._tasks = [asyncio.create_task(self._keep_running(job)) for job in jobs]
+
+    @property
+    def is_starting(self) -> bool:
+        age, shared = time.monotonic() - self._started_at, self._shared
+        is_greeting = not (self.registry.has_merged and self._bus.has_greeted)
+        return is_greeting and shared.error is None and age < _GREETING_PATIENCE_S
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._bookings.peers)
+
+    def status(self) -> StoreStatus:
+        shared, keepers = self._shared, self._keepers.values()
+        if shared.error:
+            state = "down"
+        elif not self.registry.has_merged:
+            state = "connecting"
+        else:
+            state = "refilling" if any(keeper.is_missing for keeper in keepers) else "ok"
+        return StoreStatus(
+            kind="redis",
+            state=state,
+            address=str(self._address),
+            fleet=self._fleet,
+            error=shared.error,
+            lag_seconds=max((keeper.lag_seconds for keeper in keepers), default=0.0),
+            replica=shared.replica,
+            replicas=sorted([shared.replica, *self._bookings.peers]),
+            problems=dict(shared.problems),
+        )
+
+    def rank_status(self, rank_id: RankId) -> StoredRank | None:
+        return self._keepers[rank_id].status() if rank_id in self._keepers else None
+
+    def open(self, rank_id: RankId, state: RankState) -> None:
+        def on_entry_change(entry: Entry) -> None:
+            self._bookings.entry_changed(rank_id, state, entry)
+            self._bus.notice_news()
+
+        super().open(rank_id, state)
+        state.on_entry_change = on_entry_change
+        self._bookings.wants_all = (
+            True  # We passed over the others' bookings while we did not know this rank.
+        )
+        self._bus.notice_news()
+
+    async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
+        keeper = Keeper(self._shared, rank_id, self.ranks[rank_id], subscriber.stream, identity)
+        self._keepers[rank_id] = subscriber.stream.archive = keeper
+        keeping = asyncio.create_task(keeper.run())
+        try:
+            await subscriber.run()
+        finally:
+            del self._keepers[rank_id]
+            keeping.cancel()
+            await asyncio.wait([keeping])
+
+    async def close_rank(self, rank_id: RankId, forget: bool) -> None:
+        await super().close_rank(rank_id, forget)
+        if forget:
+            # If this fails, the keys expire by themselves, and their identity is void meanwhile.
+            with suppress(StoreError):
+                await RankArchive(
+                    self._shared.link, self._shared.prefix, rank_id, self._shared.replica
+                ).delete()
+
+    async def save_registry(self) -> None:
+        await self._registry_sync.save()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                await self._bus.send(is_leaving=True)
+        await self._shared.link.close()
+        await self._reader.close()
+        await super().close()
+
+    def _send_hint(self, hint: Hint) -> None:
+        self._bookings.hints[hint] = None
+        self._bus.notice_news()
+
+    def _take_hint(self, hint: Hint) -> None:
+        what, rank_id, detail = hint
+        keeper = self._keepers.get(rank_id) if rank_id else None
+        if what == "registry":
+            self._registry_sync.look_now()
+        elif keeper and what == "lease_free":
+            keeper.look_now()
+        elif keeper and what == "unreadable":
+            keeper.found_unreadable(detail)
+
+    async def _log_outages(self) -> None:
+        was_down = False
+        while True:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            error = self._shared.error
+            if error and not was_down:
+                self._shared.problems["outage"] += 1
+                log.warning("Redis is down; routing goes on from memory", extra={"cause": error})
+            elif was_down and not error:
+                log.info("Redis is back")
+            was_down = error is not None
+
+    async def _keep_running(self, job: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await job()
+            except Exception:
+                log.exception("a task of the Redis store failed")
+                self._shared.report("internal_error")
+                await asyncio.sleep(1)

@@ -1,0 +1,130 @@
+"""Writes a rank behind its events, while this replica holds its lease."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from events.pacing import Pacer
+from events.stream import Stream
+from state.rank import RankState
+from state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
+from state.redis.checkpoint import dump
+from state.redis.records import seal
+
+_STORED_DIGESTS = 1024
+_ENTRY_BYTES = 30_000
+_MAX_PENDING_BYTES = 32 * 2**20
+# A checkpoint takes about 18 bytes a block. Changes may add this much before it is worth writing another.
+_BYTES_PER_BLOCK = 29
+_LEAST_CHANGE_BYTES = 64 * 1024
+_LEAST_CHANGE_SHARE = 0.3
+_ENTRY_OVERHEAD_BYTES = 40
+_MAX_ENTRIES = 10_000
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Writer:
+    def __init__(
+        self,
+        archive: RankArchive,
+        state: RankState,
+        stream: Stream,
+        pacer: Pacer,
+        identity: Callable[[], str],
+    ) -> None:
+        self.head: Head | None = None
+        """The stored copy that the journal continues. None if a checkpoint has to come first."""
+        self.checkpoints = 0
+        self._archive = archive
+        self._state = state
+        self._stream = stream
+        self._pacer = pacer
+        self._identity = identity
+        self._pending: deque[tuple[int, int, bytes]] = deque()
+        self._pending_bytes = 0
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def is_due_for_checkpoint(self) -> bool:
+        head = self.head
+        if head is None or head.identity != self._identity() or head.entries >= _MAX_ENTRIES:
+            return True
+        changes = head.entry_bytes + head.entries * _ENTRY_OVERHEAD_BYTES
+        is_worth_it = changes > max(_LEAST_CHANGE_BYTES, _LEAST_CHANGE_SHARE * head.part_bytes)
+        return is_worth_it and head.part_bytes + changes > _BYTES_PER_BLOCK * len(self._state.index)
+
+    def batch_applied(self, seq: int, digest: int) -> None:
+        if (journal := self._state.journal) is not None:
+            packed = _encode((seq, digest, journal))
+            journal.clear()
+            self._pending.append((seq, digest, packed))
+            self._pending_bytes += len(packed)
+            if self._pending_bytes > _MAX_PENDING_BYTES:
+                self.stop()
+
+    def stop(self) -> None:
+        """The stored copy cannot be continued from here."""
+        self.head = self._state.journal = None
+        self._pending.clear()
+        self._pending_bytes = 0
+
+    async def flush(self) -> None:
+        """Write the batches that are pending now, and the engine's start time once that is known."""
+        goal = self._pending[-1][0] if self._pending else -1
+        while (old := self.head) is not None:
+            new = replace(old, start_time=self._stream.life.start_time or old.start_time)
+            entry = None
+            if self._pending and self._pending[0][0] <= goal:
+                new, entry = self._next_entry(new)
+            if new == old:
+                return
+            await self._archive.extend(old, new, entry)
+            if self.head is old:
+                self.head = new
+
+    def _next_entry(self, head: Head) -> tuple[Head, bytes]:
+        batches: list[Raw] = []
+        size = 0
+        while self._pending and (not batches or size + len(self._pending[0][2]) <= _ENTRY_BYTES):
+            seq, digest, packed = self._pending.popleft()
+            batches.append(Raw(packed))
+            size += len(packed)
+        self._pending_bytes -= size
+        entry = seal(batches, entry_place(head.generation, head.entries + 1))
+        since, entry_bytes = self._stream.sequence.since, head.entry_bytes + len(entry)
+        return replace(
+            head, seq=seq, digest=digest, since=since, entries=head.entries + 1, entry_bytes=entry_bytes
+        ), entry
+
+    async def checkpoint(self) -> None:
+        """Events wait only while the parts are packed, never for Redis."""
+        stream, state = self._stream, self._state
+        generation, parts = secrets.token_hex(8), list[bytes]()
+        async with stream.lock:
+            if self._archive.lease_id is None or not stream.is_settled:
+                raise LeaseLostError
+            sequence, identity, start_time = stream.sequence, self._identity(), stream.life.start_time
+            digests = sequence.digests[-_STORED_DIGESTS:].tolist()
+            self.stop()
+            state.is_being_copied = True
+            try:
+                for part in dump(state, sequence.last, digests):
+                    parts.append(seal(part, part_place(generation, len(parts))))
+                    await self._pacer.pause()
+            finally:
+                state.is_being_copied = False
+            last = (sequence.last, digests[-1] if digests else None, sequence.since)
+            head = Head(generation, identity, start_time, *last, len(parts), sum(map(len, parts)))
+            journal = state.journal = []
+        await self._archive.replace(head, parts)
+        self.checkpoints += 1
+        if state.journal is journal:
+            self.head = head

@@ -1,0 +1,194 @@
+"""Redis fails, in each way that it can, and routing does not."""
+
+import asyncio
+
+import pytest
+import trustme
+
+from router.config.load import load_settings
+from router.config.values import ConfigError
+from tests.support.rig import free_port, prefill_of, tokens, warm
+from tests.support.waiting import eventually
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen", "emptied", "out of memory"])
+async def test_row_33_requests_and_affinity_go_on_and_the_replicas_refill_redis(rig, redis, fault):
+    *fixed, added = engines = await rig.engines(3, replay=False)
+    replicas = [await rig.router(*fixed) for _ in range(2)]
+    await replicas[0].admin.post("/admin/workers", json={"url": added.url})
+    await eventually(lambda: added.ranks[0].subscribers == 2)
+    await replicas[1].until("state", ["ready"] * 3)
+    homes, turns = {}, 0
+
+    async def converse():
+        nonlocal turns
+        while True:
+            for user in range(3):
+                reply = await replicas[turns % 2].complete(tokens(1000 + 16 * turns, user))
+                assert homes.setdefault(user, prefill_of(reply)) == prefill_of(reply)
+            for replica in replicas:
+                await replica.until_mirrors(engines)
+            turns += 1
+
+    async def some_turns():
+        goal = turns + 3
+        await eventually(lambda: turns >= goal or traffic.done())
+
+    traffic = asyncio.create_task(converse())
+    await some_turns()
+    if fault == "killed":
+        await redis.kill()
+    elif fault == "frozen":
+        redis.freeze()
+    else:
+        await redis.call(*(["FLUSHALL"] if fault == "emptied" else ["CONFIG", "SET", "maxmemory", "1"]))
+    await some_turns()  # While it is frozen, no request that waited for Redis could end.
+    for replica in replicas:
+        if fault == "emptied":
+            await eventually(lambda replica=replica: replica.metric("store_problems_total", reason="emptied"))
+        else:
+            await replica.until_store("state", "down")
+            assert (await replica.store())["error"]
+            assert await replica.metric("store_state", state="down") == 1
+    await some_turns()
+    if fault == "killed":
+        await redis.start()
+    elif fault == "frozen":
+        redis.thaw()
+    else:
+        await redis.call("CONFIG", "SET", "maxmemory", "0")
+    await some_turns()
+    assert not traffic.done(), traffic.exception()
+    traffic.cancel()
+
+    for replica in replicas:
+        await replica.until("inflight_requests", [0] * 3)
+        await replica.until_mirrors(engines)
+        await replica.until_store("state", "ok")
+        for worker in range(3):
+            await replica.until_stored(worker)
+    for replica in replicas:
+        await replica.stop()
+    newcomer = await rig.router(*fixed)
+    assert [await newcomer.hashes(worker) for worker in range(3)] == [
+        each.ranks[0].cached_hashes for each in engines
+    ]
+
+
+async def test_the_lag_grows_while_redis_is_down_and_changes_made_meanwhile_are_kept(rig, redis):
+    engine, gone = await rig.engines(2)
+    gateway = await rig.router(f"{engine.url},name=w")
+    await gateway.admin.post("/admin/workers", json={"url": gone.url, "name": "gone"})
+    await redis.call("SAVE")
+    await redis.kill()
+    await warm(engine, prompt=tokens(100, 0))
+    await eventually(lambda: gateway.metric("store_lag_seconds"))
+    assert (await gateway.admin.delete("/admin/workers/gone")).status_code == 200
+    await gateway.admin.post("/admin/workers/w/drain")
+    await redis.start()  # From the snapshot, which still lists the removed worker.
+    await gateway.until_store("lag_seconds", 0)
+    later = await rig.router(f"{engine.url},name=w", ready=False)
+    await later.until("state", ["draining"])
+    assert await gateway.each("id") == ["w"]
+
+
+async def test_a_router_starts_and_stops_while_redis_is_frozen(rig, redis):
+    redis.freeze()
+    gateway = await rig.router(await rig.engine())
+    await gateway.complete([1, 2])
+    await gateway.until_store("state", "down")
+    await gateway.stop()
+
+
+async def test_an_acl_user_needs_only_its_own_fleets_keys(rig, caplog):
+    commands = "+ping +select +eval +@read +@write -@dangerous"
+    server = await rig.redis("requirepass other", f"user router on >p@ss/word ~kvrouter:v1:blue:* {commands}")
+    engine = await rig.engine()
+    for login in ("router:wrong-secret@", ""):
+        refused = await rig.router(engine, redis=f"redis://{login}127.0.0.1:{server.port}")
+        assert "password" in (await refused.store())["error"]
+
+    url = f"redis://router:p%40ss%2Fword@127.0.0.1:{server.port}/3"
+    first, second = [await rig.router(engine, redis=url, fleet="blue") for _ in range(2)]
+    await first.complete(tokens(100, 0))
+    await second.until_mirrors([engine])
+    await second.until_stored()
+    store = await second.store()
+    assert (store["state"], store["problems"], len(store["replicas"])) == ("ok", {}, 2)
+    shown = str([store, await refused.store(), *map(vars, caplog.records)])
+    assert not any(secret in shown for secret in ("wrong-secret", "p@ss", "p%40ss"))
+
+
+async def test_tls_is_verified(rig, tmp_path):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    files = [f"tls-{kind}-file {tmp_path}/server.pem" for kind in ("cert", "key")]
+    await rig.redis(f"tls-port {port}", "tls-auth-clients no", *files)
+    engine = await rig.engine()
+    untrusting = await rig.router(engine, redis=f"rediss://127.0.0.1:{port}")
+    assert "CERTIFICATE_VERIFY_FAILED" in (await untrusting.store())["error"]
+    trusting = await rig.router(engine, redis=f"rediss://127.0.0.1:{port}?ssl_ca_certs={tmp_path}/ca.pem")
+    await eventually(trusting.holds_lease)
+
+
+async def test_sentinel_leads_the_routers_to_the_new_primary(rig):
+    primary = await rig.redis("repl-diskless-sync-delay 0")
+    standby = await rig.redis(f"replicaof 127.0.0.1 {primary.port}")
+
+    async def is_in_step():
+        return b"master_link_status:up" in await standby.call("INFO", "replication")
+
+    await eventually(is_in_step)
+    sentinel = await rig.redis(
+        "requirepass watch",
+        f"sentinel monitor group 127.0.0.1 {primary.port} 1",
+        "sentinel down-after-milliseconds group 1000",
+        "sentinel failover-timeout group 2000",
+        is_sentinel=True,
+    )
+    url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/group?sentinel_password=watch"
+    engine = await rig.engine(replay=False)
+    gateway = await rig.router(engine, redis=url)
+    await gateway.complete(tokens(100, 0))
+    await gateway.until_mirrors([engine])
+    await gateway.until_stored()
+    await primary.kill()
+    await gateway.complete(tokens(100, 1))
+    await gateway.until_mirrors([engine])
+    await gateway.until_stored()
+    await gateway.stop()
+    assert await (await rig.router(engine, redis=standby.url)).each("cached_blocks") == [12]
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("cache", "redis://cache:6379/0"),
+        ("REDIS://:hunter2@cache:7000/2/", "redis://cache:7000/2"),
+        ("redis://me:hunter2/#?@[::1]?db=1", "redis://[::1]:6379/1"),
+        ("rediss+sentinel://hunter2@a,b:1/group/4", "rediss+sentinel://a:26379,b:1/group/4"),
+        ("unix:///run/redis.sock", "unix:///run/redis.sock?db=0"),
+    ],
+)
+def test_redis_urls(typed, shown):
+    settings = load_settings({"redis": typed}, {})
+    assert (str(settings.redis), "hunter2" in repr(settings)) == (shown, False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("http://:hunter2@cache", "must start with one of redis://"),
+        ("redis://:hunter2@cache:port", "invalid host or port"),
+        ("redis://:hunter2@cache/zero", "must be a number"),
+        ("redis://cache?password=hunter2", "unknown option"),
+        ("redis://cache?ssl_cert_reqs=none", "starts with rediss"),
+        ("rediss://cache?ssl_ca_certs=/nowhere", "/nowhere does not exist"),
+        ("redis+sentinel://:hunter2@cache", "names its group"),
+    ],
+)
+def test_a_bad_redis_url_is_named_without_its_password(typed, words):
+    with pytest.raises(ConfigError, match=f"--redis: redis: .*{words}") as raised:
+        load_settings({"redis": typed}, {})
+    assert "hunter2" not in str(raised.value)
