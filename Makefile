@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint test-install test-engines clean
+.PHONY: demo test lint test-install test-engines bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvrouter demo $(ARGS)
@@ -23,6 +23,10 @@ test-install: $(INSTALLED)
 # Real vLLM engines on the CPU: about 2.5 GB to download, and several minutes to run.
 test-engines: $(INSTALLED) .engines/.installed
 	$(BIN)/pytest -v -s tests/engines/test_vllm.py $(ARGS)
+
+bench: $(INSTALLED) .tools/redis-server
+	$(BIN)/python -m benchmarks.replicas
+	$(BIN)/python -m benchmarks.redis_store $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrouter needs Python 3.11 or later: make PYTHON=python3.11")'

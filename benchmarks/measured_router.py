@@ -16,13 +16,21 @@ _TICK_S = 0.001
 
 class StallWatch:
     def __init__(self):
-        self.longest_s = 0.0
+        self.longest_s = self.longest_in_checkpoint_s = 0.0
 
-    async def run(self):
+    async def run(self, store):
         while True:
-            before = time.perf_counter()
+            before, was_checkpointing = time.perf_counter(), store.is_checkpointing
             await asyncio.sleep(_TICK_S)
-            self.longest_s = max(self.longest_s, time.perf_counter() - before - _TICK_S)
+            stall_s = time.perf_counter() - before - _TICK_S
+            self.longest_s = max(self.longest_s, stall_s)
+            if was_checkpointing or store.is_checkpointing:
+                self.longest_in_checkpoint_s = max(self.longest_in_checkpoint_s, stall_s)
+
+    def take(self):
+        figures = {"stall_s": self.longest_s, "checkpoint_stall_s": self.longest_in_checkpoint_s}
+        self.longest_s = self.longest_in_checkpoint_s = 0.0
+        return figures
 
 
 async def main(flags):
@@ -30,13 +38,14 @@ async def main(flags):
     began_at, watch = time.perf_counter(), StallWatch()
     async with run_router(load_settings(flags, {})) as running:
         await asyncio.sleep(0.05)  # The web server's own start-up is not what we measure.
-        watching = asyncio.create_task(watch.run()) if "--watch-stalls" in sys.argv else None
+        watching = (
+            asyncio.create_task(watch.run(running.router.store)) if "--watch-stalls" in sys.argv else None
+        )
         while running.router.why_not_ready():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         facts = {"url": running.url, "ready_s": time.perf_counter() - began_at}
         while True:
-            print(json.dumps({**facts, "cpu_s": time.process_time(), "stall_s": watch.longest_s}), flush=True)
-            watch.longest_s = 0.0
+            print(json.dumps({**facts, "cpu_s": time.process_time(), **watch.take()}), flush=True)
             if not await asyncio.to_thread(sys.stdin.readline):
                 break
         if watching:

@@ -5,7 +5,6 @@ import asyncio
 import json
 import random
 import re
-import statistics
 import sys
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
+from benchmarks.figures import show
 from tests.support.publisher import payload
 from tests.support.rig import Rig
 from tests.support.stub import reply
@@ -97,7 +97,7 @@ class MeasuredRouter:
 
 
 async def publish(publishers, batches, rate):
-    """The ranks take turns. `rate` is in blocks a second, or None for as fast as possible."""
+    """The ranks take turns. `rate` is in blocks a second, or 0 for as fast as possible."""
     began_at, sent = time.monotonic(), 0
     for position in range(max(map(len, batches))):
         for publisher, own in zip(publishers, batches, strict=True):
@@ -111,48 +111,76 @@ async def used_memory(redis):
     return int(re.search(rb"used_memory:(\d+)", await redis.call("INFO", "memory"))[1])
 
 
-async def run_once(batches, rate, with_redis, watch_stalls):
-    """Watching for stalls takes CPU itself, so a run measures either those or CPU."""
-    async with AsyncExitStack() as stack:
-        rig = Rig(stack, None)
-        publishers = [rig.publisher() for _ in batches]
-        sources = {rank: {"endpoint": each.endpoint} for rank, each in enumerate(publishers)}
+class Bench:
+    """One worker whose ranks publish the batches, and a Redis."""
+
+    @classmethod
+    async def start(cls, stack, batches, rate):
+        self = cls()
+        self.rig, self._batches, self._rate = Rig(stack, None), batches, rate
+        self._publishers = [self.rig.publisher() for _ in batches]
+        sources = {rank: {"endpoint": each.endpoint} for rank, each in enumerate(self._publishers)}
         routes = {"/kv_event_sources": reply(sources), "/metrics": reply("process_start_time_seconds 1\n")}
-        flags = {"worker": [(await rig.stub(routes=routes)).url]}
-        redis = await rig.redis()
-        if with_redis:
-            flags["redis"] = redis.url
-        router = await MeasuredRouter.start(rig, flags, watch_stalls)
-        for publisher in publishers:
-            await publisher.subscribed()
-        empty, before = await used_memory(redis), await router.report()
+        self._worker = await self.rig.stub(routes=routes)
+        self.redis = await self.rig.redis()
+        return self
 
-        async def ingest():
-            await publish(publishers, batches, rate)
-            return await router.until_done(batches)
+    async def router(self, with_redis, watch_stalls):
+        flags = {"worker": [self._worker.url], "redis": self.redis.url if with_redis else None}
+        return await MeasuredRouter.start(self.rig, flags, watch_stalls)
 
-        ingesting, samples = asyncio.create_task(ingest()), []
+    async def ingest(self, *routers):
+        """Returns each router's CPU seconds, and its report."""
+        for publisher in self._publishers:
+            await publisher.subscribed(len(routers))
+        before = [await router.report() for router in routers]
+        await publish(self._publishers, self._batches, self._rate)
+
+        async def finish(router, earlier):
+            await router.until_done(self._batches)
+            report = await router.report()
+            return report["cpu_s"] - earlier["cpu_s"], report
+
+        return await asyncio.gather(*map(finish, routers, before))
+
+
+async def measure_cpu(batches, rate):
+    """Both routers follow the same events at the same time, so the machine's moods touch both alike."""
+    async with AsyncExitStack() as stack:
+        bench = await Bench.start(stack, batches, rate)
+        routers = [await bench.router(with_redis, watch_stalls=False) for with_redis in (False, True)]
+        (without, _), (with_redis, _) = await bench.ingest(*routers)
+        stored = sum(count for own in batches for count, _ in own)
+        return {
+            "Ingest CPU per stored block without Redis, µs": without / stored * 1e6,
+            "Ingest CPU with Redis over that without": with_redis / without,
+        }
+
+
+async def measure_storing(batches, rate):
+    """Watching for stalls takes CPU itself, so this is a run of its own."""
+    async with AsyncExitStack() as stack:
+        bench = await Bench.start(stack, batches, rate)
+        router = await bench.router(with_redis=True, watch_stalls=True)
+        empty, samples = await used_memory(bench.redis), []
+        ingesting = asyncio.create_task(bench.ingest(router))
         while not (await asyncio.wait([ingesting], timeout=0.1))[0]:
-            samples.append(await used_memory(redis) if watch_stalls else empty)
-        after, blocks = await router.report(), ingesting.result()["cached_blocks"]
-        figures = {"cpu_s": after["cpu_s"] - before["cpu_s"], "ingest_stall_ms": after["stall_s"] * 1000}
-        if with_redis and watch_stalls:
-            figures["checkpoints"] = await router.gateway.metric("checkpoints_total")
-            figures["bytes_at_end"] = (await used_memory(redis) - empty) / blocks
-            figures["bytes_at_peak"] = (max(samples) - empty) / blocks
-            await router.kill()
-            restored = await MeasuredRouter.start(rig, flags, watch_stalls)
-            assert await restored.gateway.each("cached_blocks") == [blocks]
-            figures["restore_s"] = restored.at_start["ready_s"]
-            figures["restore_stall_ms"] = restored.at_start["stall_s"] * 1000
-        return figures
-
-
-def show(label, values, unit=""):
-    print(
-        f"{label:52} {statistics.median(values):7.2f}{unit}  ({min(values):.2f} to {max(values):.2f})",
-        flush=True,
-    )
+            samples.append(await used_memory(bench.redis) - empty)
+        [(_, report)], [blocks] = ingesting.result(), await router.gateway.each("cached_blocks")
+        figures = {
+            "Checkpoints written": await router.gateway.metric("checkpoints_total"),
+            "Longest stall during a checkpoint, ms": report["checkpoint_stall_s"] * 1000,
+            "Longest stall at any time of the ingest, ms": report["stall_s"] * 1000,
+            "Redis memory per block at the end, bytes": (await used_memory(bench.redis) - empty) / blocks,
+            "Redis memory per block, highest sample, bytes": max(samples) / blocks,
+        }
+        await router.kill()
+        restored = await bench.router(with_redis=True, watch_stalls=True)
+        assert await restored.gateway.each("cached_blocks") == [blocks]
+        return figures | {
+            "A new router is ready, with every block, after s": restored.at_start["ready_s"],
+            "Longest stall while restoring, ms": restored.at_start["stall_s"] * 1000,
+        }
 
 
 async def main(options):
@@ -163,38 +191,8 @@ async def main(options):
     stored = sum(count for own in batches for count, _ in own)
     pace = f"{options.rate:,} blocks a second" if options.rate else "full speed"
     print(f"{capacity * options.ranks:,} blocks over {options.ranks} ranks; {stored:,} stored at {pace}")
-    print(f"Median of {options.repeats} runs (lowest to highest)")
-    runs = [
-        {
-            (redis, stalls): await run_once(batches, options.rate, redis, stalls)
-            for stalls in (False, True)
-            for redis in (False, True)
-        }
-        for _ in range(options.repeats)
-    ]
-    show(
-        "Ingest CPU per stored block, without Redis",
-        [run[False, False]["cpu_s"] / stored * 1e6 for run in runs],
-        " µs",
-    )
-    show(
-        "Ingest CPU with Redis over that without",
-        [run[True, False]["cpu_s"] / run[False, False]["cpu_s"] for run in runs],
-    )
-    show(
-        "Longest stall while ingesting, without Redis",
-        [run[False, True]["ingest_stall_ms"] for run in runs],
-        " ms",
-    )
-    for label, key, unit in [
-        ("Longest stall while ingesting and checkpointing", "ingest_stall_ms", " ms"),
-        ("Checkpoints written", "checkpoints", ""),
-        ("Redis memory per block, at the end", "bytes_at_end", " B"),
-        ("Redis memory per block, highest sample", "bytes_at_peak", " B"),
-        ("From a new router's start to ready, with every block", "restore_s", " s"),
-        ("Longest stall while restoring", "restore_stall_ms", " ms"),
-    ]:
-        show(label, [run[True, True][key] for run in runs], unit)
+    for measure in (measure_cpu, measure_storing):
+        show([await measure(batches, options.rate) for _ in range(options.repeats)])
 
 
 if __name__ == "__main__":
@@ -204,6 +202,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--turnover", type=float, default=2.5, help="blocks stored, as a multiple of --blocks"
     )
-    parser.add_argument("--rate", type=int, help="blocks stored a second; without it, as fast as possible")
+    parser.add_argument(
+        "--rate", type=int, default=50_000, help="blocks stored a second; 0 is as fast as possible"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     uvloop.run(main(parser.parse_args()))

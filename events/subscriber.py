@@ -71,7 +71,9 @@ class Subscriber:
                 self._wake.clear()
                 async with self.stream.lock:
                     is_busy = await self._guarded_step(feed)
-                await (self._pacer.pause() if is_busy else self._idle())
+                if not is_busy:
+                    await self._idle()
+                await self._pacer.pause()
         finally:
             self._set_linked(False)
             feed.close()

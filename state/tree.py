@@ -1,7 +1,7 @@
 """The prefixes that one rank holds, by our keys."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -162,21 +162,34 @@ class PrefixTree:
     def parents_of(self, keys: list[int]) -> list[int | None]:
         return list(map(attrgetter("parent"), map(self._nodes.__getitem__, keys)))
 
-    def plant(self, keys: list[int], parents: list[int | None], tier: Tier | None) -> None:
-        """Add nodes, each with a copy if there is a tier. `count_children` and `find_holes` must follow."""
+    def plant(self, keys: list[int], branches: dict[int, int | None], tier: Tier | None) -> list[int | None]:
+        """Add nodes, each with a copy if there is a tier. A key's parent is the one before, or in `branches`.
+
+        Returns the parents that `count_children` must be given once every node is in.
+        """
         nodes, one = self._nodes, _ONE_COPY[tier] if tier else 0
-        for key, parent in zip(keys, parents, strict=False):
-            nodes.setdefault(key, _Node(parent, 0, 0)).copies += one
         if one > 1:
             self._lower_tier_copies += len(keys)
+        parents: list[int | None] = [None, *keys[:-1]]
+        children = [1] * len(keys)
+        for position, parent in branches.items():
+            parents[position], children[position - 1] = parent, 0
+        if keys and len(set(keys)) == len(keys) and nodes.keys().isdisjoint(keys):
+            children[-1] = 0
+            nodes.update(zip(keys, map(_Node, parents, children, repeat(one)), strict=True))
+            return list(branches.values())
+        uncounted = []
+        for key, parent in zip(keys, parents, strict=False):
+            if key not in nodes:
+                nodes[key] = _Node(parent, 0, 0)
+                uncounted.append(parent)
+            nodes[key].copies += one
+        return uncounted
 
-    def count_children(self, step: int) -> Iterator[None]:
-        nodes, remaining = self._nodes, iter(self._nodes.values())
-        for _ in range(0, len(nodes), step):
-            for node in islice(remaining, step):
-                if node.parent is not None:
-                    nodes[node.parent].children += 1
-            yield
+    def count_children(self, parents: list[int | None]) -> None:
+        for parent in parents:
+            if parent is not None:
+                self._nodes[parent].children += 1
 
     def find_holes(self, keys: list[int]) -> None:
         self.holes.update(key for key in keys if not self._nodes[key].copies and key not in self.assumed)

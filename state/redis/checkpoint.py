@@ -113,6 +113,7 @@ def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
     """Fill a new state, a part at a time. Raises LookupError if the parts do not fit together."""
     index, tree = state.index, state.index.tree
     unnamed: list[list[int]] = []
+    uncounted: list[list[int | None]] = []
     for part in parts:
         match part:
             case Preamble():
@@ -122,24 +123,23 @@ def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
                 if part.follows_inactive:
                     state.ledger.follow_events({})
             case Blocks(tier=None):
-                tree.plant(part.keys, _parents(part), None)
+                uncounted.append(tree.plant(part.keys, part.branches, None))
                 unnamed.append(part.keys)
+            case Blocks(tier=Tier() as tier):
+                uncounted.append(tree.plant(part.keys, part.branches, tier))
+                yield  # Both tables may be due to grow, which is the longest step that there is.
+                index.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
+                index.start_clock(tier, part.hashes, now)
             case _:
                 _load_rows(part, state, now)
         yield
-    yield from tree.count_children(_ROWS * 4)
-    for keys in unnamed:
-        tree.find_holes(keys)
-        yield
+    yield from map(tree.count_children, uncounted)
+    yield from map(tree.find_holes, unnamed)
 
 
 def _load_rows(part: Part, state: RankState, now: float) -> None:
     index, tree = state.index, state.index.tree
     match part:
-        case Blocks(tier=Tier() as tier):
-            tree.plant(part.keys, _parents(part), tier)
-            index.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
-            index.start_clock(tier, part.hashes, now)
         case Orphans():
             index.tiers[part.tier].keys.update(dict.fromkeys(part.hashes))
             index.start_clock(part.tier, part.hashes, now)
@@ -160,13 +160,6 @@ def _load_rows(part: Part, state: RankState, now: float) -> None:
             index.anchors.update(part.by_hash)
         case Active():
             state.ledger.activate(part.hashes, [index.device[each] for each in part.hashes])
-
-
-def _parents(part: Blocks) -> list[int | None]:
-    parents: list[int | None] = [None, *part.keys[:-1]]
-    for position, parent in part.branches.items():
-        parents[position] = parent
-    return parents
 
 
 def _batched(items: Iterable[Item], size: int = _ROWS) -> Iterator[list[Item]]:

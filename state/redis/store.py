@@ -63,6 +63,10 @@ class RedisStore(MemoryStore):
     def has_peers(self) -> bool:
         return bool(self._bookings.peers)
 
+    @property
+    def is_checkpointing(self) -> bool:
+        return self._shared.checkpointing.locked()
+
     def status(self) -> StoreStatus:
         shared, keepers = self._shared, self._keepers.values()
         if shared.error:
