@@ -20,7 +20,7 @@ from state.store import RankId, StoredRank
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.5
-_FLUSH_EVERY_S = 0.05
+_FLUSH_EVERY_S = 0.1
 _STALLED_AFTER_S = 2.0
 _FAREWELL_S = 1.0
 
@@ -151,10 +151,10 @@ class Keeper:
         if writer.head is not None:
             self._behind_since = began_at if writer.has_pending else None
         if was_busy:
-            await asyncio.sleep(_FLUSH_EVERY_S)  # Let batches gather.
+            await asyncio.sleep(_until_next(_FLUSH_EVERY_S))  # Let batches gather.
 
     async def _look(self) -> None:
-        self._look_at = time.monotonic() + _LOOK_EVERY_S
+        self._look_at = time.monotonic() + _LOOK_EVERY_S / 2 + _until_next(_LOOK_EVERY_S / 2)
         before, expected = self._view, self._writer.head
         view = self._view = await self._archive.look()
         now, last = time.monotonic(), self._stream.sequence.last
@@ -228,3 +228,8 @@ class Keeper:
 
 def _seq_of(view: View) -> float:
     return -math.inf if view.head is None or view.head.seq is None else view.head.seq
+
+
+def _until_next(period_s: float) -> float:
+    """All ranks keep the same beat, so that their calls share a round trip."""
+    return period_s - time.monotonic() % period_s

@@ -18,8 +18,8 @@ from state.redis.records import seal
 _STORED_DIGESTS = 1024
 _ENTRY_BYTES = 30_000
 _MAX_PENDING_BYTES = 32 * 2**20
-# A checkpoint takes about 18 bytes a block. Changes may add this much before it is worth writing another.
-_BYTES_PER_BLOCK = 29
+# A checkpoint takes about 18 bytes a block. With its changes it may reach this before the next is written.
+_BYTES_PER_BLOCK = 32
 _LEAST_CHANGE_BYTES = 64 * 1024
 _LEAST_CHANGE_SHARE = 0.3
 _ENTRY_OVERHEAD_BYTES = 40

@@ -61,7 +61,7 @@ async def test_history_is_replayed_at_start_and_live_batches_chain_onto_it(rig, 
     assert held(following.rank, range(8)) == (8, 0, 0)
 
 
-async def test_row_12_replay_fills_a_gap_in_order_and_once(rig):
+async def test_fault_12_replay_fills_a_gap_in_order_and_once(rig):
     publisher = rig.publisher()
     following = await follow(rig, publisher)
     for number in range(11):
@@ -80,7 +80,7 @@ async def test_row_12_replay_fills_a_gap_in_order_and_once(rig):
 
 
 @pytest.mark.parametrize("replay", ["absent", "too short", "silent"])
-async def test_row_12_a_gap_that_cannot_be_filled_clears_the_rank(rig, replay):
+async def test_fault_12_a_gap_that_cannot_be_filled_clears_the_rank(rig, replay):
     publisher = rig.publisher(replay=replay != "absent")
     following = await follow(rig, publisher)
     publisher.send(root(1), root(2))
@@ -112,7 +112,7 @@ async def test_a_lost_last_batch_is_found_while_the_engine_is_idle(rig):
     assert not following.status.resets
 
 
-async def test_row_22_a_batch_that_comes_twice_adds_no_copy(rig):
+async def test_fault_22_a_batch_that_comes_twice_adds_no_copy(rig):
     publisher = rig.publisher(replay=False)
     following = await follow(rig, publisher)
     publisher.send(root(1))
@@ -124,7 +124,7 @@ async def test_row_22_a_batch_that_comes_twice_adds_no_copy(rig):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-async def test_row_3_a_corrupt_batch_counts_as_lost_and_the_subscriber_lives(rig, replay):
+async def test_fault_3_a_corrupt_batch_counts_as_lost_and_the_subscriber_lives(rig, replay):
     publisher = rig.publisher(replay=replay)
     following = await follow(rig, publisher)
     publisher.send(root(1))
@@ -147,7 +147,7 @@ async def test_a_batch_damaged_on_the_way_is_taken_from_replay(rig):
 
 
 @pytest.mark.parametrize("new_batches", [0, 1, 2, 3, 6])
-async def test_row_11_replay_exposes_a_restart_wherever_the_new_sequence_stands(rig, new_batches):
+async def test_fault_11_replay_exposes_a_restart_wherever_the_new_sequence_stands(rig, new_batches):
     publisher = rig.publisher()
     following = await follow(rig, publisher)
     for number in (1, 2):
@@ -161,7 +161,7 @@ async def test_row_11_replay_exposes_a_restart_wherever_the_new_sequence_stands(
     assert following.status.resets == {"restart": 1}
 
 
-async def test_row_11_batches_queued_before_a_restart_do_not_outlive_it(rig):
+async def test_fault_11_batches_queued_before_a_restart_do_not_outlive_it(rig):
     publisher = rig.publisher()
     following = await follow(rig, publisher)
     for number in range(3000):

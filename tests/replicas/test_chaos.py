@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 class Chaos:
-    """Three engines: one with replay; one whose history only the replicas and Redis have; one that loses it."""
+    """One engine has replay, one's history only the replicas and Redis have, and one's gets lost."""
 
     @classmethod
     async def start(cls, rig, redis, seed):

@@ -1,6 +1,7 @@
 """Redis fails, in each way that it can, and routing does not."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 import trustme
@@ -11,55 +12,68 @@ from tests.support.rig import free_port, prefill_of, tokens, warm
 from tests.support.waiting import eventually
 
 
+class Conversations:
+    """Three users take turns without a pause, through each replica in turn, and must stay where they are."""
+
+    def __init__(self, replicas, engines):
+        self._turns = 0
+        self.task = asyncio.create_task(self._converse(replicas, engines))
+
+    async def _converse(self, replicas, engines):
+        homes = {}
+        while True:
+            for user in range(3):
+                reply = await replicas[self._turns % 2].complete(tokens(1000 + 16 * self._turns, user))
+                assert homes.setdefault(user, prefill_of(reply)) == prefill_of(reply)
+            for replica in replicas:
+                await replica.until_mirrors(engines)
+            self._turns += 1
+
+    async def go_on(self):
+        goal = self._turns + 3
+        await eventually(lambda: self._turns >= goal or self.task.done())
+        assert not self.task.done(), self.task.exception()
+
+
+@asynccontextmanager
+async def failing(redis, fault):
+    if fault == "killed":
+        await redis.kill()
+        yield
+        await redis.start()
+    elif fault == "frozen":
+        redis.freeze()
+        yield
+        redis.thaw()
+    else:
+        await redis.call(*(["FLUSHALL"] if fault == "emptied" else ["CONFIG", "SET", "maxmemory", "1"]))
+        yield
+        await redis.call("CONFIG", "SET", "maxmemory", "0")
+
+
 @pytest.mark.parametrize("fault", ["killed", "frozen", "emptied", "out of memory"])
-async def test_row_33_requests_and_affinity_go_on_and_the_replicas_refill_redis(rig, redis, fault):
+async def test_fault_33_requests_and_affinity_go_on_and_the_replicas_refill_redis(rig, redis, fault):
     *fixed, added = engines = await rig.engines(3, replay=False)
     replicas = [await rig.router(*fixed) for _ in range(2)]
     await replicas[0].admin.post("/admin/workers", json={"url": added.url})
     await eventually(lambda: added.ranks[0].subscribers == 2)
     await replicas[1].until("state", ["ready"] * 3)
-    homes, turns = {}, 0
-
-    async def converse():
-        nonlocal turns
-        while True:
-            for user in range(3):
-                reply = await replicas[turns % 2].complete(tokens(1000 + 16 * turns, user))
-                assert homes.setdefault(user, prefill_of(reply)) == prefill_of(reply)
-            for replica in replicas:
-                await replica.until_mirrors(engines)
-            turns += 1
-
-    async def some_turns():
-        goal = turns + 3
-        await eventually(lambda: turns >= goal or traffic.done())
-
-    traffic = asyncio.create_task(converse())
-    await some_turns()
-    if fault == "killed":
-        await redis.kill()
-    elif fault == "frozen":
-        redis.freeze()
-    else:
-        await redis.call(*(["FLUSHALL"] if fault == "emptied" else ["CONFIG", "SET", "maxmemory", "1"]))
-    await some_turns()  # While it is frozen, no request that waited for Redis could end.
-    for replica in replicas:
-        if fault == "emptied":
-            await eventually(lambda replica=replica: replica.metric("store_problems_total", reason="emptied"))
-        else:
-            await replica.until_store("state", "down")
-            assert (await replica.store())["error"]
-            assert await replica.metric("store_state", state="down") == 1
-    await some_turns()
-    if fault == "killed":
-        await redis.start()
-    elif fault == "frozen":
-        redis.thaw()
-    else:
-        await redis.call("CONFIG", "SET", "maxmemory", "0")
-    await some_turns()
-    assert not traffic.done(), traffic.exception()
-    traffic.cancel()
+    conversations = Conversations(replicas, engines)
+    await conversations.go_on()
+    async with failing(redis, fault):
+        await conversations.go_on()
+        for replica in replicas:
+            if fault == "emptied":
+                await eventually(
+                    lambda replica=replica: replica.metric("store_problems_total", reason="emptied")
+                )
+            else:
+                await replica.until_store("state", "down")
+                assert (await replica.store())["error"]
+                assert await replica.metric("store_state", state="down") == 1
+        await conversations.go_on()
+    await conversations.go_on()
+    conversations.task.cancel()
 
     for replica in replicas:
         await replica.until("inflight_requests", [0] * 3)

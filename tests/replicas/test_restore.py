@@ -117,7 +117,7 @@ async def test_without_proof_it_starts_cold_and_says_so(rig, redis):
     assert "no proof" in await second.until_warned("started_cold")
 
 
-async def test_row_13_a_live_batch_that_a_peer_stores_is_proof_for_a_late_replica(rig, redis):
+async def test_fault_13_a_live_batch_that_a_peer_stores_is_proof_for_a_late_replica(rig, redis):
     engine = await rig.engine(replay=False, start_time=False)
     first = await rig.router(engine)
     await fill(first, engine, 0)
@@ -142,7 +142,7 @@ async def test_batches_that_nobody_heard_void_the_restored_blocks(rig, redis):
 
 
 @pytest.mark.parametrize("loss", ["clear", "restart", "resync", "removal"])
-async def test_row_11_a_lost_cache_is_lost_in_redis_too_and_only_its_own_keys_change(rig, redis, loss):
+async def test_fault_11_a_lost_cache_is_lost_in_redis_too_and_only_its_own_keys_change(rig, redis, loss):
     loser, keeper = engines = await rig.engines(2, kind="sglang", replay=False)
     gateway = await rig.router(f"{keeper.url},name=keeper")
     await gateway.admin.post("/admin/workers", json={"url": loser.url, "name": "loser"})

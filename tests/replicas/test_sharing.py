@@ -65,7 +65,7 @@ async def test_a_prefix_sent_through_one_replica_draws_the_others_requests(rig, 
     assert prefill_of(await second.complete(tokens(600, 1))) == home
 
 
-async def test_row_27_a_burst_spreads_and_a_killed_replicas_bookings_and_leases_pass_on(rig, redis):
+async def test_fault_27_a_burst_spreads_and_a_killed_replicas_bookings_and_leases_pass_on(rig, redis):
     engines = await rig.engines(4, usage_gauge=False)
     doomed = await rig.router_process("--redis", redis.url, *(f"--worker={engine.url}" for engine in engines))
     for worker in range(4):
@@ -147,7 +147,7 @@ async def test_every_write_is_fenced_by_the_lease(rig, redis):
 @pytest.mark.parametrize("start_time", [True, False])
 @pytest.mark.parametrize("missed", ["in the middle", "at the end"])
 @pytest.mark.parametrize("loser_holds_lease", [True, False])
-async def test_row_34_a_replica_that_missed_batches_reloads_the_good_copy(
+async def test_fault_34_a_replica_that_missed_batches_reloads_the_good_copy(
     rig, redis, loser_holds_lease, missed, start_time
 ):
     engine = await rig.engine(replay=False, start_time=start_time, num_blocks=20)

@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.usefixtures("each_store")
 
 
-async def test_rows_1_and_3_one_prompt_matches_under_every_hash_seed_and_encoding(rig):
+async def test_faults_1_and_3_one_prompt_matches_under_every_hash_seed_and_encoding(rig):
     engines = [
         await rig.engine(seed=1, hash_form="unsigned"),
         await rig.engine(seed=2, hash_form="signed", event_form="array"),
@@ -43,7 +43,7 @@ async def test_the_index_follows_eviction(rig, kind):
 
 
 @pytest.mark.parametrize(("kind", "adapter"), [("vllm", "sql"), ("sglang", "sim:sql")])
-async def test_row_19_models_adapters_and_salts_match_their_own_blocks_alone(rig, kind, adapter):
+async def test_fault_19_models_adapters_and_salts_match_their_own_blocks_alone(rig, kind, adapter):
     engine, other = await rig.engine(kind=kind, adapters=("sql",)), await rig.engine(kind=kind, model="other")
     gateway = await rig.router(engine, other)
     namespaces = [
@@ -61,7 +61,7 @@ async def test_row_19_models_adapters_and_salts_match_their_own_blocks_alone(rig
         assert found == [[64]] * done + [[0]] * (len(namespaces) - done)
 
 
-async def test_row_19_credit_stops_at_the_first_image(rig):
+async def test_fault_19_credit_stops_at_the_first_image(rig):
     engine = await rig.engine()
     gateway = await rig.router(engine)
 
@@ -78,7 +78,7 @@ async def test_row_19_credit_stops_at_the_first_image(rig):
     assert (await gateway.explain(messages=messages("AAAA")))["prompt_tokens"] > 400
 
 
-async def test_row_20_other_cache_groups_leave_the_chain_intact(rig):
+async def test_fault_20_other_cache_groups_leave_the_chain_intact(rig):
     gateway, publisher = await rig.scripted()
     publisher.send(
         stored([3], range(12), group_idx=0, kv_cache_spec_kind="sliding_window"),
@@ -93,7 +93,7 @@ async def test_row_20_other_cache_groups_leave_the_chain_intact(rig):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_row_21_each_rank_has_its_own_stream_blocks_and_load(rig, kind):
+async def test_fault_21_each_rank_has_its_own_stream_blocks_and_load(rig, kind):
     engine = await rig.engine(kind=kind, ranks=4)
     gateway = await rig.router(engine)
     for rank in range(4):
@@ -110,7 +110,7 @@ async def test_row_21_each_rank_has_its_own_stream_blocks_and_load(rig, kind):
     assert [await gateway.metric("inflight_requests", rank=str(rank)) for rank in range(4)] == [0, 0, 0, 1]
 
 
-async def test_row_22_a_demoted_block_earns_less_and_a_second_copy_survives_a_removal(rig):
+async def test_fault_22_a_demoted_block_earns_less_and_a_second_copy_survives_a_removal(rig):
     gateway, publisher = await rig.scripted()
     prompt = list(range(1, 2002))
     publisher.send(stored([1], prompt[:1000], block_size=1000), stored([2], prompt[1000:2000], 1, 1000))
@@ -128,7 +128,7 @@ async def test_row_22_a_demoted_block_earns_less_and_a_second_copy_survives_a_re
 
 @pytest.mark.parametrize("loss", ["clear", "restart", "restart without replay", "restart without any proof"])
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_row_11_a_lost_cache_stops_counting_and_other_workers_keep_theirs(rig, kind, loss):
+async def test_fault_11_a_lost_cache_stops_counting_and_other_workers_keep_theirs(rig, kind, loss):
     loser = await rig.engine(kind=kind, replay="without" not in loss, start_time="proof" not in loss)
     keeper = await rig.engine(kind=kind)
     gateway = await rig.router(loser, keeper)
@@ -147,7 +147,7 @@ async def test_row_11_a_lost_cache_stops_counting_and_other_workers_keep_theirs(
     assert await gateway.cached(tokens(70, 0)) == [0, 64]
 
 
-async def test_row_11_a_removed_worker_returns_without_its_old_blocks(rig):
+async def test_fault_11_a_removed_worker_returns_without_its_old_blocks(rig):
     stub, publisher = await rig.stub(), rig.publisher()
     gateway = await rig.router(ready=False)
     spec = {"url": stub.url, "name": "w", "events": publisher.endpoint}
@@ -166,7 +166,7 @@ async def test_row_11_a_removed_worker_returns_without_its_old_blocks(rig):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-async def test_row_12_dropped_batches_are_replayed_or_end_our_trust(rig, replay):
+async def test_fault_12_dropped_batches_are_replayed_or_end_our_trust(rig, replay):
     engine = await rig.engine(replay=replay)
     gateway = await rig.router(engine)
     await warm(engine, prompt=tokens(70, 0))
@@ -179,14 +179,14 @@ async def test_row_12_dropped_batches_are_replayed_or_end_our_trust(rig, replay)
     assert await gateway.metric("event_gaps_total", outcome="filled" if replay else "lost") == 1
 
 
-async def test_row_13_a_late_router_recovers_from_replay(rig):
+async def test_fault_13_a_late_router_recovers_from_replay(rig):
     engine = await rig.engine()
     await warm(engine, prompt=tokens(70, 0))
     gateway = await rig.router(engine)
     assert await gateway.cached(tokens(70, 0)) == [64]
 
 
-async def test_row_13_without_replay_orphans_are_counted_quietly_until_our_prompt_anchors_them(rig, caplog):
+async def test_fault_13_without_replay_orphans_are_counted_quietly_until_our_prompt_anchors_them(rig, caplog):
     engine = await rig.engine(replay=False)
     system = tokens(320, 0)
     await warm(engine, prompt=[*system, 1])

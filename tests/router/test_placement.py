@@ -44,7 +44,7 @@ async def test_a_follow_up_goes_to_the_workers_that_hold_its_history(rig, shape)
 
 @pytest.mark.parametrize("at_once", [1, 8, 64])
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
-async def test_row_15_one_system_prompt_spreads_and_conversations_stay_put(rig, shape, at_once):
+async def test_fault_15_one_system_prompt_spreads_and_conversations_stay_put(rig, shape, at_once):
     engines = await fleet_of(rig, shape, 4, time_scale=0.02 if at_once == 1 else 0.5)
     gateway = await rig.router(*engines)
     system = tokens(3000, 0)
@@ -82,7 +82,7 @@ async def test_popular_prefixes_are_not_copied_while_work_is_even(rig):
     assert sum(request.cached_tokens == 0 for engine in engines for request in engine.requests) == 2
 
 
-async def test_row_16_a_saturated_worker_does_not_disable_affinity_elsewhere(rig):
+async def test_fault_16_a_saturated_worker_does_not_disable_affinity_elsewhere(rig):
     hot, _, holder = engines = await rig.engines(3)
     gateway = await rig.router(*engines)
     await warm(hot, prompt=tokens(16_000, 0))
@@ -97,7 +97,7 @@ async def test_row_16_a_saturated_worker_does_not_disable_affinity_elsewhere(rig
 
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
-async def test_row_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, shape):
+async def test_fault_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, shape):
     engines = await fleet_of(rig, shape, 3)
     newcomer = engines.pop(2)
     gateway = await rig.router(*engines)
@@ -116,7 +116,7 @@ async def test_row_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, sha
 
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
-async def test_row_18_a_new_prefix_groups_before_any_event_and_the_guess_expires(rig, shape):
+async def test_fault_18_a_new_prefix_groups_before_any_event_and_the_guess_expires(rig, shape):
     engines = await fleet_of(rig, shape, 4)
     gateway = await rig.router(*engines)
     for engine in engines:

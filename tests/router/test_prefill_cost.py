@@ -86,7 +86,7 @@ def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
     assert terms(scheduler, offer, 50)["prefill"] == pytest.approx(COLD_1000)
 
 
-def test_row_18_a_group_that_grows_too_large_spills_over(scheduler):
+def test_fault_18_a_group_that_grows_too_large_spills_over(scheduler):
     offer = offer_of(*["worker"] * 4)
     for user in range(40):
         scheduler.book(Job({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), offer, 0)

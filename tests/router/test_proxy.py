@@ -65,7 +65,7 @@ async def test_replies_name_the_request_and_its_workers(rig):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_row_23_an_unsplit_worker_gets_the_clients_bytes(rig, kind):
+async def test_fault_23_an_unsplit_worker_gets_the_clients_bytes(rig, kind):
     engine = await rig.engine(kind=kind)
     gateway = await rig.router(engine)
     headers = {"x-tenant": "t", "authorization": "Bearer theirs", "connection": "x-hop", "x-hop": "1"}
@@ -76,7 +76,7 @@ async def test_row_23_an_unsplit_worker_gets_the_clients_bytes(rig, kind):
     assert not {"x-hop", "accept-encoding"} & received.headers.keys()
 
 
-async def test_row_23_both_legs_keep_every_other_value_byte_for_byte(rig):
+async def test_fault_23_both_legs_keep_every_other_value_byte_for_byte(rig):
     engines = await rig.pair()
     gateway = await rig.router(*engines)
     assert (await gateway.http.post("/v1/completions", content=ODD_BODY)).status_code == 200
@@ -101,7 +101,7 @@ async def test_the_report_mode_and_hand_off_fields_of_a_client_reach_no_engine(r
 @pytest.mark.parametrize(
     "limits", [{}, {"max_tokens": 9, "min_tokens": 5}, {"max_completion_tokens": 9, "min_tokens": 5}]
 )
-async def test_row_7_prefill_is_one_unstreamed_token_and_decode_gets_the_clients_values(rig, limits):
+async def test_fault_7_prefill_is_one_unstreamed_token_and_decode_gets_the_clients_values(rig, limits):
     prefill, decode = await rig.pair()
     gateway = await rig.router(prefill, decode)
     body = {
@@ -136,7 +136,7 @@ async def test_row_7_prefill_is_one_unstreamed_token_and_decode_gets_the_clients
     ],
     ids=["not json", "no choices", "bad params", "refusal", "null params", "no coordinates"],
 )
-async def test_row_7_the_prefill_reply_is_checked_before_use(rig, answer, status, decodes):
+async def test_fault_7_the_prefill_reply_is_checked_before_use(rig, answer, status, decodes):
     prefill, decode = await rig.stub(routes={"/v1/completions": answer}), await rig.engine(role="decode")
     gateway = await rig.router(decode, prefill=[prefill.url])
     assert (await gateway.post(prompt=[1, 2])).status_code == status
@@ -154,7 +154,7 @@ async def test_what_one_hand_off_cannot_carry_is_served_by_decode_alone(rig, bod
     assert await gateway.metric("handoff_fallbacks_total", reason="cannot_split") == 1
 
 
-async def test_row_25_events_split_at_every_byte_arrive_whole_and_at_once(rig):
+async def test_fault_25_events_split_at_every_byte_arrive_whole_and_at_once(rig):
     events = ['data: {"text": "é世🙂"}\n\n'.encode(), b": note\ndata: a\ndata: b\n\n", b"data: [DONE]\n\n"]
     delivered = asyncio.Queue()
 
@@ -212,7 +212,9 @@ async def test_an_engines_refusal_is_relayed_as_it_came(rig, shape):
         ),
     ],
 )
-async def test_row_26_a_client_that_leaves_frees_its_engine_and_its_booking(rig, shape, phase, stream, path):
+async def test_fault_26_a_client_that_leaves_frees_its_engine_and_its_booking(
+    rig, shape, phase, stream, path
+):
     engines = await fleet_of(rig, shape, time_scale=0.1, usage_gauge=False)
     gateway = await rig.router(*engines)
     holder = engines[0] if phase == "queued for prefill" else engines[-1]
@@ -233,7 +235,7 @@ async def test_row_26_a_client_that_leaves_frees_its_engine_and_its_booking(rig,
     assert await gateway.metric("requests_total", outcome="client_left") == 1
 
 
-async def test_row_26_the_booking_ends_even_if_closing_the_upstream_raises(rig, monkeypatch):
+async def test_fault_26_the_booking_ends_even_if_closing_the_upstream_raises(rig, monkeypatch):
     engine = await rig.engine(time_scale=0.1, usage_gauge=False)
     gateway = await rig.router(engine, probe_interval="600")
     client = gateway.begin(tokens(40, 0), stream=True, max_tokens=20_000)
@@ -256,7 +258,7 @@ async def test_a_client_that_leaves_during_its_upload_books_nothing(rig):
 
 
 @pytest.mark.parametrize(("shape", "resets"), [("vllm", 0), ("pair", 0), ("pair", 1)])
-async def test_row_28_a_reset_before_any_byte_is_retried_once_on_a_new_connection(rig, shape, resets):
+async def test_fault_28_a_reset_before_any_byte_is_retried_once_on_a_new_connection(rig, shape, resets):
     engines = await fleet_of(rig, shape)
     gateway = await rig.router(*engines)
     expected = (await gateway.complete(tokens(100, 0))).json()["choices"][0]["text"]
@@ -271,7 +273,7 @@ async def test_row_28_a_reset_before_any_byte_is_retried_once_on_a_new_connectio
         assert len(engines[0].requests) == 3
 
 
-async def test_row_28_a_second_reset_is_the_clients_error(rig):
+async def test_fault_28_a_second_reset_is_the_clients_error(rig):
     async def reset(call):
         call.writer.transport.abort()
 

@@ -57,7 +57,7 @@ async def assert_predicted(gateway, engine, request):
 
 @pytest.mark.parametrize("source", ["local", "worker"])
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_row_2_tools_variables_and_parts_give_the_engines_tokens(rig, kind, source):
+async def test_fault_2_tools_variables_and_parts_give_the_engines_tokens(rig, kind, source):
     engine = await rig.engine(kind=kind, **({} if source == "local" else {"tokenizer_dir": None}))
     gateway = await rig.router(engine)
     for request in REQUESTS:
@@ -129,7 +129,7 @@ async def test_a_clients_template_is_left_to_the_worker(rig):
 
 
 @pytest.mark.parametrize(("status", "reason"), [(500, "worker_refused"), (404, "not_offered")])
-async def test_row_2_without_tokens_a_request_is_routed_by_load_and_counted(rig, status, reason):
+async def test_fault_2_without_tokens_a_request_is_routed_by_load_and_counted(rig, status, reason):
     busy, idle = await rig.engines(2, tokenizer_dir=None)
     busy.faults.tokenize_status = idle.faults.tokenize_status = status
     gateway = await rig.router(busy, idle)

@@ -160,7 +160,7 @@ async def test_sglang_releases_with_broken_events_are_routed_on_our_record(rig):
     assert [(await gateway.rank(worker))["events"] is not None for worker in (0, 1)] == [False, True]
 
 
-async def test_row_4_the_block_size_of_events_beats_the_reported_one(rig):
+async def test_fault_4_the_block_size_of_events_beats_the_reported_one(rig):
     metrics = reply('vllm:cache_config_info{block_size="32",num_gpu_blocks="8"} 1.0\n')
     stub, publisher = await rig.stub(routes={"/metrics": metrics}), rig.publisher()
     gateway = await rig.router(f"{stub.url},{publisher.spec}")
@@ -171,7 +171,7 @@ async def test_row_4_the_block_size_of_events_beats_the_reported_one(rig):
 
 
 @pytest.mark.parametrize("topic", ["", "kv@model"])
-async def test_row_4_any_topic_is_followed(rig, topic):
+async def test_fault_4_any_topic_is_followed(rig, topic):
     engine = await rig.engine(topic=topic, discovery=False)
     gateway = await rig.router(f"{engine.url},events={engine.ranks[0].events_endpoint}")
     await eventually(lambda: engine.ranks[0].subscribed)
@@ -179,7 +179,7 @@ async def test_row_4_any_topic_is_followed(rig, topic):
     await gateway.until_cached([32], tokens(40, 0))
 
 
-async def test_row_4_a_wrong_event_port_is_named_and_affinity_goes_on(rig):
+async def test_fault_4_a_wrong_event_port_is_named_and_affinity_goes_on(rig):
     engine, port = await rig.engine(), free_port()
     gateway = await rig.router(f"{engine.url},events=127.0.0.1:{port}")
     assert f"tcp://127.0.0.1:{port}" in await gateway.until_warned("events_unreachable")
@@ -187,7 +187,7 @@ async def test_row_4_a_wrong_event_port_is_named_and_affinity_goes_on(rig):
     assert await gateway.cached(tokens(40, 0)) == [32]
 
 
-async def test_row_4_a_silent_replay_socket_is_named(rig):
+async def test_fault_4_a_silent_replay_socket_is_named(rig):
     engine = await rig.engine()
     engine.faults.replay_silent = True
     gateway = await rig.router(engine)
@@ -195,7 +195,7 @@ async def test_row_4_a_silent_replay_socket_is_named(rig):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_row_4_a_missing_or_wrong_api_key_is_named(rig, kind):
+async def test_fault_4_a_missing_or_wrong_api_key_is_named(rig, kind):
     engine = await rig.engine(kind=kind, api_key="engine-secret")
     for flags in ({}, {"worker_key": "wrong-secret"}):
         gateway = await rig.router(engine, ready=False, **flags)
@@ -206,7 +206,7 @@ async def test_row_4_a_missing_or_wrong_api_key_is_named(rig, kind):
     await gateway.complete("hello", headers={"authorization": "Bearer the-clients"})
 
 
-async def test_row_4_a_worker_that_serves_but_never_matches_is_flagged(rig):
+async def test_fault_4_a_worker_that_serves_but_never_matches_is_flagged(rig):
     engine = await rig.engine()
     engine.faults.mute_events = True
     gateway = await rig.router(engine)
