@@ -42,6 +42,8 @@ class StoredRank:
     checkpoints: int
     restores: dict[str, int]
     """Attempts to load it, by outcome."""
+    is_other_worker: bool
+    """The lease's holder knows another worker by this name, so ours is not stored."""
     started_cold: str | None
     """Why a stored copy could not be used at the start, while that still leaves the history short."""
 

@@ -15,6 +15,7 @@ _COLD_CAUSES = {"unproven": "no proof that the engine has not restarted since", 
 
 def diagnose(worker: Worker, store: Store, now: float) -> None:
     worker.warn("started_cold", _started_cold(worker, store))
+    worker.warn("name_clash", _name_clash(worker, store))
     worker.warn("one_listener", _one_listener(worker, store))
     for reason, worker_check in _WORKER_CHECKS.items():
         worker.warn(reason, worker_check(worker))
@@ -30,6 +31,14 @@ def _started_cold(worker: Worker, store: Store) -> str | None:
             cause = _COLD_CAUSES.get(stored.started_cold, stored.started_cold.replace("_", " "))
             return f"rank {rank.number}: its blocks were not restored from Redis ({cause}){advice}"
     return None
+
+
+def _name_clash(worker: Worker, store: Store) -> str | None:
+    stored = (store.rank_status(rank.id) for rank in worker.ranks)
+    holder = next((each.lease_holder for each in stored if each and each.is_other_worker), None)
+    if holder is None:
+        return None
+    return f"replica {holder} stores another URL or model under this name, so ours is not kept in Redis"
 
 
 def _one_listener(worker: Worker, store: Store) -> str | None:

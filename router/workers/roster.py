@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
 
 import msgspec
@@ -24,6 +25,7 @@ class Roster:
         self._fleet = fleet
         self._registry = fleet.store.registry
         self._registry.on_merge = self._merged
+        self._started_at = time.time() * 1000
         self._turn = asyncio.Lock()
         self._has_news = asyncio.Event()
         self._task = asyncio.create_task(self._follow_registry())
@@ -51,11 +53,15 @@ class Roster:
 
     async def remove(self, worker_id: str) -> None:
         async with self._turn:
-            if defined_in := self._fleet.monitor(worker_id).worker.spec.defined_in:
+            if worker_id in self.skipped:
+                self._registry.set(_WORKER + worker_id, None)
+                del self.skipped[worker_id]
+            elif defined_in := self._fleet.monitor(worker_id).worker.spec.defined_in:
                 message = f"Worker '{worker_id}' is defined in {defined_in}. Remove it there, or drain it."
                 raise ApiError(409, "worker_is_configured", message)
-            self._forget(worker_id)
-            await self._fleet.remove(worker_id)
+            else:
+                self._forget(worker_id)
+                await self._fleet.remove(worker_id)
         self._has_news.set()  # It may have stood in another's way.
         await self._fleet.store.save_registry()
 
@@ -80,7 +86,8 @@ class Roster:
     def _merged(self, is_first: bool) -> None:
         for monitor in self._fleet.monitors.values():
             # A resync that was asked for before we started does not concern what we have read since.
-            self._apply_to(monitor, acts_on_resync=not is_first)
+            is_recent = self._registry.set_at(_RESYNC + monitor.worker.id) > self._started_at
+            self._apply_to(monitor, acts_on_resync=is_recent or not is_first)
         self._has_news.set()
 
     def _apply_to(self, monitor: Monitor, acts_on_resync: bool) -> None:

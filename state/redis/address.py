@@ -45,6 +45,8 @@ class RedisAddress:
             raise ValueError(f"the URL must start with one of {', '.join(f'{each}://' for each in _SCHEMES)}")
         options = _options(found[5] or "", uses_tls=scheme.startswith("rediss"))
         if found[2]:
+            if any(f"{mark}{option}=" in found[2] for option in _OPTIONS for mark in "?&"):
+                raise ValueError("write an @ in the URL's options as %40")
             username, colon, password = found[2].partition(":")
             username, password = (username, password) if colon else ("", username)
             options |= {"username": unquote(username) or None, "password": unquote(password)}

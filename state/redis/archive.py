@@ -1,17 +1,20 @@
 """One rank's keys in Redis: its lease, its head, a checkpoint and the changes since."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
 
-from state.redis.link import Argument, Link
+from state.redis.link import Argument, Link, StoreError
 from state.redis.records import RecordError, damaged, seal, unseal
 from state.store import RankId
 
 LEASE_MS = 5000
+_BEAT_S = 0.5
 # Nobody deletes the keys of a worker that leaves the configuration while no router runs.
 _RETENTION_MS = 7 * 24 * 3600 * 1000
 _PAGE_BYTES = 256 * 1024
@@ -171,6 +174,22 @@ class RankArchive:
         lease_id, self.lease_id = self.lease_id, None
         if lease_id is not None:
             await self._link.call("EVAL", _RELEASE, 5, *self._keys, lease_id)
+
+    @asynccontextmanager
+    async def showing_progress(self) -> AsyncIterator[None]:
+        """Keep the lease through work that writes nothing, or the others would take us for stalled."""
+
+        async def beat() -> None:
+            with suppress(StoreError):  # The next write will meet the same fault.
+                while True:
+                    await asyncio.sleep(_BEAT_S)
+                    await self._run(_FENCE)
+
+        beating = asyncio.create_task(beat())
+        try:
+            yield
+        finally:
+            beating.cancel()
 
     async def replace(self, head: Head, parts: list[bytes]) -> None:
         """Readers see the old copy until the last part is in. The changes are then trimmed to none."""

@@ -18,6 +18,7 @@ _HEARTBEAT_S = 1.0
 _DEAF_AFTER_S = 3.0
 _RETRY_S = 0.25
 _SEND = """
+if redis.call('TYPE', KEYS[1]).ok ~= 'stream' then redis.call('DEL', KEYS[1]) end
 redis.call('XADD', KEYS[1], 'MAXLEN', '~', 1000, '*', 'm', ARGV[1])
 redis.call('PEXPIRE', KEYS[1], 60000)
 """

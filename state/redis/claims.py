@@ -26,6 +26,8 @@ class Standing:
     is_stuck: bool
     """The stored copy was ahead at the last look too, and we have not moved."""
     holder_is_stalled: bool
+    is_other_worker: bool
+    """The copy is of another worker by the same name, as during a change of configuration."""
 
 
 def decide(view: View, own: Standing) -> Move:
@@ -45,7 +47,7 @@ def decide(view: View, own: Standing) -> Move:
         return Move.WAIT  # We know nothing, and the first batch may yet prove that copy good.
     if lease is None:
         return Move.WRITE
-    if view.problem == "newer_record":
+    if view.problem == "newer_record" or own.is_other_worker:
         return Move.WAIT
     is_ahead = own_seq > (-1 if stored_seq is None else stored_seq)
     # The holder has lost history that we have, or has died, or has missed the last batch before a lull.

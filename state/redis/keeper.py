@@ -23,6 +23,8 @@ _LOOK_EVERY_S = 0.5
 _FLUSH_EVERY_S = 0.1
 _STALLED_AFTER_S = 2.0
 _FAREWELL_S = 1.0
+# When a copy is worth loading again, by the outcome of the last try. After any other, it never is.
+_RELOAD_AGAIN_S = {"restored": 0.0, "store_down": 0.0, "kept_changing": 0.0, "too_old": 5.0}
 
 
 class Keeper:
@@ -41,7 +43,9 @@ class Keeper:
         self._last_when_looked: tuple[float, int | None] = (0.0, None)
         self._holder_moved_at = 0.0
         self._behind_since: float | None = None
-        self._unusable: tuple[str, int | None] | None = None
+        self._identity = identity
+        self._failed_reload: tuple[str, bool] | None = None
+        self._reload_again_at = 0.0
 
     # Status
 
@@ -52,15 +56,19 @@ class Keeper:
     @property
     def is_missing(self) -> bool:
         """Redis has no usable copy of blocks that we hold."""
-        return self._head is None and self._stream.sequence.last is not None
+        return self._head is None and self._stream.sequence.last is not None and self._stream.status.linked
 
     @property
     def lag_seconds(self) -> float:
-        return 0.0 if self._behind_since is None else time.monotonic() - self._behind_since
+        """A rank whose engine is gone is not written, and so does not count as behind."""
+        if self._behind_since is None or not self._stream.status.linked:
+            return 0.0
+        return time.monotonic() - self._behind_since
 
     def status(self) -> StoredRank:
         head, lease = self._head, self._view.lease
         holder = self._shared.replica if self._writer.head else lease.replica if lease else None
+        is_theirs = holder not in (None, self._shared.replica)
         return StoredRank(
             lease_holder=None if self._shared.link.error else holder,
             stored_seq=head.seq if head else None,
@@ -68,6 +76,7 @@ class Keeper:
             stored_bytes=head.part_bytes + head.entry_bytes if head else 0,
             checkpoints=self._writer.checkpoints,
             restores=dict(self._loader.outcomes),
+            is_other_worker=is_theirs and head is not None and head.identity != self._identity(),
             started_cold=None if self._stream.sequence.since == 0 else self._loader.started_cold,
         )
 
@@ -82,7 +91,7 @@ class Keeper:
 
     def cleared(self, reason: str) -> None:
         if reason == "restart":
-            self._loader.engine_restarted(View(self._view.lease, self._head))
+            self._loader.disown(self._writer.last_generation)
         # The loss may be ours alone, so the right to write must be claimed anew.
         self._step_down()
         self.look_now()
@@ -92,7 +101,7 @@ class Keeper:
             if not self._shared.has_peers():
                 return False  # The stored copy is our own.
             await self._hand_over()
-        if not await self._loader.recover(needed, witness):
+        if await self._loader.recover(needed, witness) != "restored":
             return False
         self._step_down()
         self._behind_since = None
@@ -142,6 +151,9 @@ class Keeper:
             await self._look()
         if self._archive.lease_id is None:
             return
+        if not self._stream.status.linked:
+            await self._hand_over(flush=True)  # Another replica may still hear the engine.
+            return
         began_at, was_busy = time.monotonic(), writer.has_pending
         await writer.flush()
         is_my_turn = not self._shared.checkpointing.locked() and self._stream.is_settled
@@ -184,8 +196,9 @@ class Keeper:
         if move is Move.RELOAD and (head := self._view.head) is not None:
             async with self._stream.lock:
                 last = self._stream.sequence.last
-                if not await self._loader.recover(last, None):
-                    self._unusable = head.generation, last if last is None else -1
+                outcome = await self._loader.recover(last, None)
+                self._failed_reload = head.generation, last is None
+                self._reload_again_at = time.monotonic() + _RELOAD_AGAIN_S.get(outcome, math.inf)
         elif move is Move.WRITE:
             async with self._shared.checkpointing:
                 self._view = await self._archive.look()  # We may have waited long for our turn.
@@ -198,16 +211,18 @@ class Keeper:
         stream, head = self._stream, view.head
         if not (stream.is_settled and stream.life.is_probed and self._shared.registry.has_merged):
             return Move.WAIT
-        last = stream.sequence.last
+        now, last = time.monotonic(), stream.sequence.last
+        # A copy that was unproven while we had no batch is worth another try once we have one.
+        has_failed = head is not None and self._failed_reload == (head.generation, last is None)
         standing = Standing(
             replica=self._shared.replica,
             last=last,
             since=stream.sequence.since,
             same_life=self._loader.same_life(head) if head else None,
-            # A copy that was unproven while we had no batch is worth another try once we have one.
-            can_load=head is not None and self._unusable != (head.generation, last if last is None else -1),
+            can_load=not has_failed or now >= self._reload_again_at,
             is_stuck=is_stuck,
-            holder_is_stalled=time.monotonic() > self._holder_moved_at + _STALLED_AFTER_S,
+            holder_is_stalled=now > self._holder_moved_at + _STALLED_AFTER_S,
+            is_other_worker=head is not None and head.identity != self._identity(),
         )
         return decide(view, standing)
 

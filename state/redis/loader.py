@@ -9,7 +9,7 @@ from collections.abc import Callable
 from events.sequence import SequenceTracker
 from events.stream import Stream, Witness
 from state.rank import RankState
-from state.redis.archive import Head, RankArchive, View
+from state.redis.archive import Head, RankArchive
 from state.redis.link import StoreError
 from state.redis.records import RecordError
 from state.redis.restore import rebuild
@@ -59,13 +59,12 @@ class Loader:
         signs = [stored == own for stored, own in pairs if stored is not None and own is not None]
         return all(signs) if signs else None
 
-    def engine_restarted(self, view: View) -> None:
-        """The copy last seen predates a restart, unless its holder noticed that before we did."""
-        if view.head and view.lease and view.lease.replica == self._archive.replica:
-            self._other_life = view.head.generation
+    def disown(self, generation: str | None) -> None:
+        """This copy predates a restart of the engine."""
+        self._other_life = generation or self._other_life
 
-    async def recover(self, needed: int | None, witness: Witness | None) -> bool:
-        """The caller holds the stream's lock."""
+    async def recover(self, needed: int | None, witness: Witness | None) -> str:
+        """Returns the outcome. The caller holds the stream's lock."""
         is_start = not self._stream.status.joined
         try:
             await self._wait_for_facts()
@@ -80,7 +79,7 @@ class Loader:
         if self.outcomes[outcome].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
             facts = {**self._rank_id._asdict(), "outcome": outcome, "blocks": len(self._state.index)}
             log.info("looked for a rank's blocks in Redis", extra=facts)
-        return outcome == "restored"
+        return outcome
 
     async def _wait_for_facts(self) -> None:
         """The start time and the identity that a proof compares come from other tasks."""
@@ -139,7 +138,9 @@ class Loader:
             await pacer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
             stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]
             signs = [found == digest for found, digest in stored if found is not None]
-            # Asked again, since the engine may have restarted while we loaded.
+            # The engine may have restarted while we loaded, so ask again.
+            if stream.life.verdict:
+                raise _RefusedError("kept_changing")
             self._demand_proof(head, [replay_agrees, self.same_life(head), *signs])
         except (RecordError, _RefusedError):
             await pacer.run(restored.reset(new_life=True))

@@ -67,9 +67,13 @@ class RedisStore(MemoryStore):
     def is_checkpointing(self) -> bool:
         return self._shared.checkpointing.locked()
 
+    @property
+    def _error(self) -> str | None:
+        return self._shared.error or self._reader.error
+
     def status(self) -> StoreStatus:
         shared, keepers = self._shared, self._keepers.values()
-        if shared.error:
+        if self._error:
             state = "down"
         elif not self.registry.has_merged:
             state = "connecting"
@@ -80,7 +84,7 @@ class RedisStore(MemoryStore):
             state=state,
             address=str(self._address),
             fleet=self._fleet,
-            error=shared.error,
+            error=self._error,
             lag_seconds=max((keeper.lag_seconds for keeper in keepers), default=0.0),
             replica=shared.replica,
             replicas=sorted([shared.replica, *self._bookings.peers]),
@@ -154,7 +158,7 @@ class RedisStore(MemoryStore):
         was_down = False
         while True:
             await asyncio.sleep(_WATCH_EVERY_S)
-            error = self._shared.error
+            error = self._error
             if error and not was_down:
                 self._shared.problems["outage"] += 1
                 log.warning("Redis is down; routing goes on from memory", extra={"cause": error})

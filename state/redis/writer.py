@@ -40,6 +40,7 @@ class Writer:
         self.head: Head | None = None
         """The stored copy that the journal continues. None if a checkpoint has to come first."""
         self.checkpoints = 0
+        self.last_generation: str | None = None
         self._archive = archive
         self._state = state
         self._stream = stream
@@ -108,7 +109,7 @@ class Writer:
         """Events wait only while the parts are packed, never for Redis."""
         stream, state = self._stream, self._state
         generation, parts = secrets.token_hex(8), list[bytes]()
-        async with stream.lock:
+        async with self._archive.showing_progress(), stream.lock:
             if self._archive.lease_id is None or not stream.is_settled:
                 raise LeaseLostError
             sequence, identity, start_time = stream.sequence, self._identity(), stream.life.start_time
@@ -125,6 +126,6 @@ class Writer:
             head = Head(generation, identity, start_time, *last, len(parts), sum(map(len, parts)))
             journal = state.journal = []
         await self._archive.replace(head, parts)
-        self.checkpoints += 1
+        self.checkpoints, self.last_generation = self.checkpoints + 1, generation
         if state.journal is journal:
             self.head = head

@@ -89,6 +89,37 @@ async def test_fault_33_requests_and_affinity_go_on_and_the_replicas_refill_redi
     ]
 
 
+async def test_fault_33_no_request_waits_for_a_redis_that_never_answers(rig, redis, monkeypatch):
+    monkeypatch.setattr("state.redis.link.PATIENCE_S", 600)  # So a call that is awaited would hang the test.
+    engines = await rig.engines(3, replay=False)
+    conversations = Conversations([await rig.router(*engines) for _ in range(2)], engines)
+    await conversations.go_on()
+    async with failing(redis, "frozen"):
+        await conversations.go_on()
+    conversations.task.cancel()
+
+
+async def test_a_replica_that_cannot_hear_the_others_says_so(rig, redis):
+    engine = await rig.engine()
+    await rig.router(engine)
+    await redis.call("CONFIG", "SET", "maxclients", "3")  # Each replica has two connections.
+    await (await rig.router(engine)).until_store("state", "down")
+
+
+async def test_a_dead_engine_does_not_keep_the_store_refilling(rig, redis):
+    dead, alive = await rig.engines(2)
+    gateway = await rig.router(dead, alive)
+    await redis.kill()
+    await warm(dead, prompt=tokens(100, 0))
+    await gateway.until_mirrors([dead, alive])
+    await dead.stop()
+    await gateway.until("state", ["down", "ready"])
+    await redis.start()
+    await eventually(lambda: gateway.holds_lease(1))
+    await gateway.until_store("state", "ok")
+    assert (await gateway.store())["lag_seconds"] == 0
+
+
 async def test_the_lag_grows_while_redis_is_down_and_changes_made_meanwhile_are_kept(rig, redis):
     engine, gone = await rig.engines(2)
     gateway = await rig.router(f"{engine.url},name=w")
@@ -199,6 +230,7 @@ def test_redis_urls(typed, shown):
         ("redis://cache?password=hunter2", "unknown option"),
         ("redis://cache?ssl_cert_reqs=none", "starts with rediss"),
         ("rediss://cache?ssl_ca_certs=/nowhere", "/nowhere does not exist"),
+        ("redis+sentinel://cache/group?sentinel_password=a@hunter2/b", "as %40"),
         ("redis+sentinel://:hunter2@cache", "names its group"),
     ],
 )

@@ -10,14 +10,8 @@ from state.redis.archive import Head, LeaseLostError, RankArchive
 from state.redis.link import Link
 from state.store import RankId
 from tests.support.process import Command
-from tests.support.rig import free_port, prefill_of, tokens, warm
+from tests.support.rig import free_port, prefill_of, tokens, until_acquainted, warm
 from tests.support.waiting import eventually
-
-
-async def until_acquainted(*gateways):
-    names = sorted([(await gateway.store())["replica"] for gateway in gateways])
-    for gateway in gateways:
-        await gateway.until_store("replicas", names)
 
 
 async def load_of(gateway):
@@ -237,6 +231,33 @@ async def test_a_configured_worker_beats_a_stored_one_at_its_address(rig, redis)
     assert (await second.store())["skipped_workers"] == {
         "stored": "worker 'configured' has its name or address"
     }
+    assert (await second.admin.delete("/admin/workers/stored")).status_code == 200
+    await first.until("id", [])
+
+
+async def test_a_replica_that_reaches_redis_late_does_not_undo_a_resync(rig, redis):
+    engine = await rig.engine(replay=False)
+    await redis.call("ACL", "SETUSER", "late", "off", ">x", "~*", "+@all")
+    late = await rig.router(f"{engine.url},name=w", redis=f"redis://late:x@127.0.0.1:{redis.port}")
+    punctual = await rig.router(f"{engine.url},name=w")
+    await warm(engine, prompt=tokens(100, 0))
+    for replica in (late, punctual):
+        await replica.until_mirrors([engine])
+    await punctual.admin.post("/admin/workers/w/resync")
+    await redis.call("ACL", "SETUSER", "late", "on")
+    for replica in (late, punctual):
+        await replica.until("cached_blocks", [0])
+
+
+async def test_two_workers_of_one_name_are_warned_of_and_do_not_fight_for_the_lease(rig, redis, monkeypatch):
+    monkeypatch.setattr("state.redis.keeper._STALLED_AFTER_S", 0)
+    ours, theirs = await rig.engines(2)
+    await warm(theirs, prompt=tokens(100, 0))
+    holder = await rig.router(f"{ours.url},name=w")
+    await eventually(holder.holds_lease)
+    other = await rig.router(f"{theirs.url},name=w")
+    assert (await holder.store())["replica"] in await other.until_warned("name_clash")
+    assert await other.metric("checkpoints_total") == 0
 
 
 async def test_two_fleets_in_one_redis_share_nothing(rig, redis):

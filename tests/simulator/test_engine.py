@@ -115,7 +115,7 @@ async def test_a_pause_stops_generation_with_every_token_delivered(launch):
     engine, client = await launch()
     body = {"prompt": "Hello", "max_tokens": ENDLESS, "stream": True}
     async with client.stream("POST", "/v1/completions", json=body) as response:
-        await eventually(lambda: engine.ranks[0].running)
+        await eventually(lambda: engine.ranks[0].cached_hashes)  # Only generated tokens can fill a block.
         engine.pause()
         generated = (await client.metrics())["vllm:generation_tokens_total"]
         lines, received = response.aiter_lines(), 0

@@ -46,6 +46,12 @@ def prefill_of(reply):
     return reply.headers["x-kvrouter-prefill"]
 
 
+async def until_acquainted(*gateways):
+    names = sorted([(await gateway.store())["replica"] for gateway in gateways])
+    for gateway in gateways:
+        await gateway.until_store("replicas", names)
+
+
 async def warm(engine, path="/v1/completions", headers=None, **body):
     """Fill an engine's cache behind the router's back, so that only events can tell it."""
     async with http_client(engine.url) as client:
