@@ -5,6 +5,9 @@ import time
 from collections.abc import Iterable
 
 _TIME_SLICE_S = 0.002
+# A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
+_LONG_STEP_S = 0.005
+_REST_S = 0.002
 
 
 class Pacer:
@@ -14,13 +17,17 @@ class Pacer:
         self._turn = asyncio.Lock()
         self._slice_ends_at = 0.0
 
-    async def pause(self) -> None:
+    async def pause(self, rest_s: float = 0) -> None:
         if time.monotonic() > self._slice_ends_at:
             async with self._turn:
-                await asyncio.sleep(0)
+                await asyncio.sleep(rest_s)
             self._slice_ends_at = time.monotonic() + _TIME_SLICE_S
 
     async def run(self, steps: Iterable[None]) -> None:
+        began_at = time.monotonic()
         for _ in steps:
-            if time.monotonic() > self._slice_ends_at:
-                await self.pause()
+            now = time.monotonic()
+            if now > self._slice_ends_at:
+                await self.pause(_REST_S if now - began_at > _LONG_STEP_S else 0)
+                now = time.monotonic()
+            began_at = now

@@ -59,10 +59,9 @@ class BlockIndex:
         return key
 
     def store(self, change: Stored, now: float) -> Sequence[int | None]:
-        """Returns the key of each hash, or None for an orphan."""
+        """Name keys that the tree has just grown. Returns the key of each hash, or None for an orphan."""
         tier, hashes, keys, span = change.tier, change.hashes, change.keys, change.span
         self.start_clock(tier, hashes, now)
-        self.tree.grow(change.parent, keys, tier)
         known = self.tiers[tier].keys
         if span == 1 and keys:
             fresh = dict(zip(hashes, keys, strict=True))

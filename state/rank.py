@@ -171,6 +171,8 @@ class RankState:
                 self.journal.append(change)
             match change:
                 case Stored():
+                    self.index.tree.grow(change.parent, change.keys, change.tier)
+                    yield  # The tree and the table of hashes resize together, and each can take a while.
                     self._store(change, repeated, now)
                 case Removed():
                     gone = self.index.remove(change)

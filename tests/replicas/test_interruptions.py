@@ -101,8 +101,8 @@ async def test_a_holder_shows_progress_while_it_packs_a_long_checkpoint(pair, re
         is_packing.set()
         return dump(*arguments)
 
-    async def slow_pause(pacer):
-        await (may_finish.wait() if asyncio.current_task() in packers else pause(pacer))
+    async def slow_pause(pacer, *rest):
+        await (may_finish.wait() if asyncio.current_task() in packers else pause(pacer, *rest))
 
     monkeypatch.setattr(writer, "dump", noted_dump)
     monkeypatch.setattr(Pacer, "pause", slow_pause)
