@@ -1,10 +1,11 @@
 """Starts engines and routers on loopback for one test, and stops them after it."""
 
 import asyncio
+import os
 import random
 import socket
 import ssl
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from tempfile import TemporaryDirectory
 
 import httpx
@@ -22,6 +23,8 @@ from tests.support.stub import Stub
 from tests.support.waiting import eventually
 
 _TLS = ssl.create_default_context()  # Shared, since making one per client takes longer than most tests.
+# Below the ports that the kernel hands out, and apart for each process, so none is taken before it is used.
+_PORTS = iter(range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20 * 1000, 32_000))
 
 
 def tokens(count, seed):
@@ -33,8 +36,10 @@ def words(count, seed):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no free port is left")
 
 
 def http_client(url, **options):
