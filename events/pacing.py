@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 _TIME_SLICE_S = 0.002
 # A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
@@ -31,3 +32,10 @@ class Pacer:
                 await self.pause(_REST_S if now - began_at > _LONG_STEP_S else 0)
                 now = time.monotonic()
             began_at = now
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    """Return when the event is set or the time is up, whichever comes first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

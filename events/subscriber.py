@@ -4,12 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import zmq
 
-from events.pacing import Pacer
+from events.pacing import Pacer, wait_at_most
 from events.replay import replay
 from events.sockets import Attach, Context, EventSource, LiveFeed
 from events.stream import EventSink, Stream
@@ -90,9 +89,7 @@ class Subscriber:
                 return
 
     async def _idle(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._replay_due_at and self._replay_due_at - time.monotonic()):
-                await self._wake.wait()
+        await wait_at_most(self._wake, self._replay_due_at and self._replay_due_at - time.monotonic())
 
     async def _guarded_step(self, feed: LiveFeed) -> bool:
         try:

@@ -1,15 +1,14 @@
 """The admin API."""
 
-import asyncio
 import re
 import time
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 
+from events.pacing import wait_at_most
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
@@ -64,8 +63,7 @@ async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
             400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
         ) from None
     monitor = await router.roster.add({key: _as_text(value) for key, value in keys.items()})
-    with suppress(TimeoutError):
-        await asyncio.wait_for(monitor.first_probe_done.wait(), _FIRST_PROBE_PATIENCE_S)
+    await wait_at_most(monitor.first_probe_done, _FIRST_PROBE_PATIENCE_S)
     return views.worker_view(monitor.worker, router.store)
 
 
@@ -120,10 +118,8 @@ async def list_blocks(
         if rank.number >= first_rank and len(blocks) <= limit:
             page: list[BlockInfo] = []
             after = last_hash if rank.number == first_rank else -1
-            for _ in scan_blocks(
-                rank.state, page, limit + 1 - len(blocks), after, Tier(tier) if tier else None, active
-            ):
-                await asyncio.sleep(0)
+            room, only_tier = limit + 1 - len(blocks), Tier(tier) if tier else None
+            await router.store.pacer.run(scan_blocks(rank.state, page, room, after, only_tier, active))
             blocks += [views.block_view(rank, block) for block in page]
     last = blocks[limit - 1] if len(blocks) > limit else None
     return views.BlockPage(blocks[:limit], f"{last.rank}:{last.hash}" if last else None)

@@ -16,8 +16,7 @@ _MAX_CONTROL_REPLY_BYTES = 64 * 2**20
 
 
 class Pool:
-    def __init__(self, idle_expiry_s: float = IDLE_EXPIRY_S) -> None:
-        self._idle_expiry_s = idle_expiry_s
+    def __init__(self) -> None:
         self._idle: dict[str, deque[tuple[float, Connection]]] = {}
         self._tls: ssl.SSLContext | None = None
 
@@ -82,7 +81,7 @@ class Pool:
         idle = self._idle.setdefault(address.url, deque())
         if len(idle) >= _MAX_IDLE_PER_WORKER:
             idle.popleft()[1].close()
-        idle.append((time.monotonic() + self._idle_expiry_s, connection))
+        idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
 
     async def _connect(self, address: Address) -> Connection:
         if address.scheme == "https" and self._tls is None:

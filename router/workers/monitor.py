@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
+from events.pacing import wait_at_most
 from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
 from router.workers import probe
@@ -91,8 +91,7 @@ class Monitor:
                 log.exception("probing failed", extra={"worker": self.worker.id})
                 self.went_down(ProbeError("unexpected_reply", "probing failed; see the router's log"))
             self.first_probe_done.set()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._probe_wanted.wait(), self._interval_s)
+            await wait_at_most(self._probe_wanted, self._interval_s)
             self._probe_wanted.clear()
 
     async def _probe(self) -> None:

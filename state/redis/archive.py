@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -143,7 +144,7 @@ class RankArchive:
         names = ("lease", "head", "checkpoint", "changes", "staging")
         self._keys = [f"{prefix}{{{rank_id.worker}/{rank_id.rank}}}:{name}" for name in names]
 
-    async def _run(self, script: str, *arguments: Argument) -> object:
+    async def _run(self, script: str, *arguments: Argument) -> Any:
         return await self._link.call("EVAL", script, 5, *self._keys, self.lease_id or "-", *arguments)
 
     async def _write(self, script: str, *arguments: Argument) -> None:
@@ -152,9 +153,7 @@ class RankArchive:
 
     async def look(self) -> View:
         """This also renews our lease."""
-        fields, record, parts, entries = await self._link.call(
-            "EVAL", _LOOK, 5, *self._keys, self.lease_id or "-"
-        )
+        fields, record, parts, entries = await self._run(_LOOK)
         lease = _lease_of(fields)
         if record is None:
             return View(lease)

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
+from events.pacing import wait_at_most
 from state.redis.bookings import Bookings, Message
 from state.redis.link import Link, StoreError
 from state.redis.records import RecordError, seal, unseal
@@ -55,9 +55,7 @@ class Bus:
     async def keep_sending(self) -> None:
         bookings, progress_at = self._bookings, 0.0
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PROGRESS_EVERY_S):
-                    await self._wake.wait()
+            await wait_at_most(self._wake, _PROGRESS_EVERY_S)
             self._wake.clear()
             now = time.monotonic()
             if now >= progress_at:

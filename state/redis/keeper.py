@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from events.pacing import wait_at_most
 from events.stream import Stream, Witness
 from state.rank import RankState
 from state.redis.archive import Head, LeaseLostError, RankArchive, View
@@ -122,9 +123,7 @@ class Keeper:
         try:
             while True:
                 await self._guarded_step()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(max(0.0, self._look_at - time.monotonic())):
-                        await self._wake.wait()
+                await wait_at_most(self._wake, max(0.0, self._look_at - time.monotonic()))
         finally:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FAREWELL_S):

@@ -1,7 +1,6 @@
 """One connection to Redis. Calls made together share a round trip, and all fail at once while it is down."""
 
 import asyncio
-import logging
 from contextlib import suppress
 from typing import Any
 
@@ -9,8 +8,6 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, ReadOnlyError, RedisError, ResponseError
 
 from state.redis.address import RedisAddress
-
-log = logging.getLogger(__name__)
 
 PATIENCE_S = 2.0
 _CONNECT_PATIENCE_S = 3.0
@@ -27,7 +24,6 @@ class Link:
     def __init__(self, address: RedisAddress) -> None:
         self.error: str | None = None
         """Why it is down."""
-        self.has_tried = asyncio.Event()
         self._pool = address.new_pool()
         # Each caller awaits its call, so their number bounds this queue.
         self._queue: list[tuple[tuple[Argument, ...], asyncio.Future[Any]]] = []
@@ -59,7 +55,6 @@ class Link:
                     await connection.send_command("PING")
                     await connection.read_response()
                 self.error = None
-                self.has_tried.set()
                 while True:
                     await self._wake.wait()
                     async with asyncio.timeout(PATIENCE_S):
@@ -91,7 +86,6 @@ class Link:
 
     def _fail(self, error: str) -> None:
         self.error = error
-        self.has_tried.set()
         for _, reply in self._queue:
             if not reply.done():
                 reply.set_exception(StoreError(error))

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from events.pacing import wait_at_most
 from state.redis.link import StoreError
 from state.redis.records import FORMAT
 from state.redis.shared import Shared
@@ -73,9 +74,7 @@ class RegistrySync:
         while True:
             self._wake.clear()
             await self._sync()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SYNC_EVERY_S):
-                    await self._wake.wait()
+            await wait_at_most(self._wake, _SYNC_EVERY_S)
 
     async def _sync(self) -> None:
         async with self._turn:

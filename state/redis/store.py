@@ -101,9 +101,8 @@ class RedisStore(MemoryStore):
 
         super().open(rank_id, state)
         state.on_entry_change = on_entry_change
-        self._bookings.wants_all = (
-            True  # We passed over the others' bookings while we did not know this rank.
-        )
+        # We passed over the others' bookings while we did not know this rank.
+        self._bookings.wants_all = True
         self._bus.notice_news()
 
     async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
