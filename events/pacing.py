@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 _TIME_SLICE_S = 0.002
 # A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
 _LONG_STEP_S = 0.005
 _REST_S = 0.002
+_CANCEL_AGAIN_S = 3.0  # Longer than any task takes to clean up.
 
 
 class Pacer:
@@ -39,3 +41,9 @@ async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel and wait. It insists, since a library that uses `asyncio.wait_for` can lose a cancellation."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)

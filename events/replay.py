@@ -30,7 +30,8 @@ async def replay(
             wake.clear()
             frames = inbox.take()
             if frames is None:
-                await asyncio.wait_for(wake.wait(), patience_s)
+                async with asyncio.timeout(patience_s):
+                    await wake.wait()
             elif len(frames) < 2 or len(frames[-2]) != 8:
                 raise ReplayError("the reply is not an event batch")
             elif frames[-2] == _END_MARKER:

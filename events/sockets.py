@@ -112,7 +112,8 @@ class LiveFeed:
         if address.scheme == "tcp" and address.hostname != "*" and "[" not in endpoint:
             # ZMQ binds addresses and interface names, but not host names.
             lookup = asyncio.get_running_loop().getaddrinfo(address.hostname, None, family=socket.AF_INET)
-            endpoint = f"tcp://{(await asyncio.wait_for(lookup, 5))[0][4][0]}:{address.port}"
+            async with asyncio.timeout(5):
+                endpoint = f"tcp://{(await lookup)[0][4][0]}:{address.port}"
         self._batches.socket.set(zmq.IPV6, "[" in endpoint)
         self._batches.socket.bind(endpoint)
         self.bound = True

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from events.pacing import wait_at_most
+from events.pacing import end_tasks, wait_at_most
 from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
 from router.workers import probe
@@ -62,8 +62,7 @@ class Monitor:
         return time.monotonic() > self._created_at + (_HISTORY_PATIENCE_S if is_reading else _LINK_PATIENCE_S)
 
     async def stop(self, forget: bool) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        await end_tasks(self._task)
         await self._close_ranks(forget)
 
     def resync(self) -> None:
@@ -194,8 +193,7 @@ class Monitor:
     async def _unsubscribe(self, rank: Rank) -> None:
         rank.subscriber = None
         if task := self._subscriptions.pop(rank, None):
-            task.cancel()
-            await asyncio.wait([task])
+            await end_tasks(task)
 
 
 def _layout(facts: EngineFacts) -> object:

@@ -7,6 +7,7 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, ReadOnlyError, RedisError, ResponseError
 
+from events.pacing import end_tasks
 from state.redis.address import RedisAddress
 
 PATIENCE_S = 2.0
@@ -39,8 +40,7 @@ class Link:
         return await reply
 
     async def close(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        await end_tasks(self._task)
         self._fail("the link is closed")
         for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
             with suppress(RedisError, OSError):

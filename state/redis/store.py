@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from events.pacing import end_tasks
 from events.subscriber import Subscriber
 from state.ledger import Entry
 from state.rank import RankState
@@ -113,8 +114,7 @@ class RedisStore(MemoryStore):
             await subscriber.run()
         finally:
             del self._keepers[rank_id]
-            keeping.cancel()
-            await asyncio.wait([keeping])
+            await end_tasks(keeping)
 
     async def close_rank(self, rank_id: RankId, forget: bool) -> None:
         await super().close_rank(rank_id, forget)
@@ -129,9 +129,7 @@ class RedisStore(MemoryStore):
         await self._registry_sync.save()
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        await end_tasks(*self._tasks)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
                 await self._bus.send(is_leaving=True)

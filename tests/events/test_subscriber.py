@@ -7,7 +7,8 @@ import time
 import pytest
 
 from events.pacing import Pacer
-from events.sockets import EventSource, new_context
+from events.replay import replay
+from events.sockets import EventSource, Inbox, new_context
 from events.subscriber import Subscriber
 from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
@@ -274,3 +275,29 @@ async def test_random_drops_repeats_and_corruption_leave_what_a_naive_model_has(
             await eventually(lambda seq=seq: following.subscriber.stream.sequence.last == seq)
             assert following.hashes == model
     assert following.status.resets == {reason: count for reason, count in losses.items() if count}
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_replay_ends_when_cancelled_just_as_its_answer_arrives(rig, monkeypatch, turns):
+    publisher, context, signalled = rig.publisher(), new_context(), Inbox._signalled
+    rig.stack.callback(context.destroy)
+
+    async def read_for_ever():
+        while True:
+            async for _ in replay(context, publisher.replay_endpoint, 60, 0):
+                pass
+
+    def cancel_after(turns_left):
+        if turns_left:
+            asyncio.get_running_loop().call_soon(cancel_after, turns_left - 1)
+        elif not reading.cancelling():
+            reading.cancel()
+
+    def signal_and_cancel(inbox):
+        signalled(inbox)
+        if inbox._wake.is_set():
+            cancel_after(turns)
+
+    monkeypatch.setattr(Inbox, "_signalled", signal_and_cancel)
+    reading = asyncio.create_task(read_for_ever())
+    await eventually(lambda: reading.cancelled())
