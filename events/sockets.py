@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+DEFAULT_FRAME_BYTES = 64 * 2**20
 _MAX_SOCKETS = 16_384
 _QUEUED_BATCHES = 10_000
 _POLLIN = int(zmq.POLLIN)
@@ -32,10 +33,12 @@ class EventSource:
     attach: Attach = Attach.CONNECT
 
 
-def new_context() -> Context:
+def new_context(max_frame_bytes: int = DEFAULT_FRAME_BYTES) -> Context:
+    """A frame that is too large is read and counted. At twice the size, the link is dropped instead."""
     context: Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
+    context.setsockopt(zmq.MAXMSGSIZE, 2 * max_frame_bytes)
     return context
 
 
@@ -94,6 +97,12 @@ class LiveFeed:
             await self._bind(source.endpoint)
         elif source.attach is Attach.CONNECT or not await self._try_to_bind(source.endpoint):
             self._batches.connect(source.endpoint)
+
+    def dial_again(self, endpoint: str) -> None:
+        """ZMQ reconnects by itself, except after it has dropped a link for a frame's size."""
+        with suppress(zmq.ZMQError):
+            self._batches.socket.disconnect(endpoint)
+        self._batches.connect(endpoint)
 
     async def bind_instead(self, endpoint: str) -> bool:
         """Listen at an address that we have been dialling, if it is free now."""

@@ -68,7 +68,9 @@ class StreamStatus:
 
 
 class Stream:
-    def __init__(self, name: str, sink: EventSink, replay: Replay | None, pacer: Pacer) -> None:
+    def __init__(
+        self, name: str, sink: EventSink, replay: Replay | None, pacer: Pacer, max_batch_bytes: int
+    ) -> None:
         self.status = StreamStatus()
         self.sequence = SequenceTracker()
         self.life = LifeWatch()
@@ -80,6 +82,7 @@ class Stream:
         self._sink = sink
         self._replay = replay
         self._pacer = pacer
+        self._max_batch_bytes = max_batch_bytes
         self._repairs = 0
 
     @property
@@ -198,7 +201,9 @@ class Stream:
         return False
 
     async def _apply(self, seq: int, payload: bytes) -> bool:
-        """False if the batch is corrupt. It then has had no effect."""
+        """False if the batch is corrupt or too large. It then has had no effect."""
+        if len(payload) > self._max_batch_bytes:
+            return False
         try:
             events = decode_batch(payload, self._sink.engine, self.status.skipped)
         except CorruptBatchError:
@@ -215,7 +220,9 @@ class Stream:
     async def _apply_or_pass_over(self, seq: int, payload: bytes) -> None:
         if await self._apply(seq, payload):
             return
-        self.status.skipped["corrupt_batch"] += 1
+        self.status.skipped[
+            "oversized_batch" if len(payload) > self._max_batch_bytes else "corrupt_batch"
+        ] += 1
         if self.archive and await self.archive.recover(seq, None):
             self.status.gaps["reloaded"] += 1
             return

@@ -10,7 +10,7 @@ import zmq
 
 from events.pacing import Pacer, wait_at_most
 from events.replay import replay
-from events.sockets import Attach, Context, EventSource, LiveFeed
+from events.sockets import DEFAULT_FRAME_BYTES, Attach, Context, EventSource, LiveFeed
 from events.stream import EventSink, Stream
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,12 @@ class Subscriber:
         source: EventSource,
         sink: EventSink,
         ask_for_probe: Callable[[], None],
+        max_batch_bytes: int = DEFAULT_FRAME_BYTES,
         replay_patience_s: float = 2.0,
     ) -> None:
         self.source = source
         replayer = partial(replay, context, source.replay, replay_patience_s) if source.replay else None
-        self.stream = Stream(source.endpoint, sink, replayer, pacer)
+        self.stream = Stream(source.endpoint, sink, replayer, pacer, max_batch_bytes)
         self.status = self.stream.status
         self._context = context
         self._pacer = pacer
@@ -43,6 +44,7 @@ class Subscriber:
         self._wake = asyncio.Event()
         self._replay_due_at: float | None = None
         self._bind_again = False
+        self._dial_again_at: float | None = None
 
     def resync(self) -> None:
         """Forget the rank's blocks and read whatever the engine can replay."""
@@ -89,7 +91,8 @@ class Subscriber:
                 return
 
     async def _idle(self) -> None:
-        await wait_at_most(self._wake, self._replay_due_at and self._replay_due_at - time.monotonic())
+        due_at = self._replay_due_at or self._dial_again_at
+        await wait_at_most(self._wake, due_at and due_at - time.monotonic())
 
     async def _guarded_step(self, feed: LiveFeed) -> bool:
         try:
@@ -118,6 +121,9 @@ class Subscriber:
         elif self._replay_due_at is not None and self._replay_due_at <= time.monotonic():
             self._replay_due_at = None
             await stream.catch_up()
+        elif self._dial_again_at is not None and self._dial_again_at <= time.monotonic():
+            self._dial_again_at = None
+            feed.dial_again(self.source.endpoint)
         elif self._bind_again:
             self._bind_again = False
             self.status.bound = await feed.bind_instead(self.source.endpoint)
@@ -128,9 +134,10 @@ class Subscriber:
         return True
 
     def _set_linked(self, linked: bool) -> None:
-        self._bind_again = False
+        self._bind_again, self._dial_again_at = False, None
         if self.status.linked and not linked:
             self.status.unlinked_since = time.monotonic()
+            self._dial_again_at = None if self.status.bound else time.monotonic() + _RETRY_S
         self.status.linked = self._sink.hears_events = linked
 
     async def _link_made(self) -> None:

@@ -7,20 +7,28 @@ from collections import Counter
 from dataclasses import replace
 
 from router.config.settings import Settings
+from router.errors import ApiError
+from router.handoff.exchange import Services
+from router.handoff.failover import RetryBudget
+from router.handoff.notices import Notices
+from router.handoff.splitting import why_whole
 from router.prompts.reader import PromptReader
+from router.proxy.apis import Api
 from router.proxy.body import Body
-from router.proxy.headers import bearer
+from router.proxy.open_requests import OpenRequests
 from router.proxy.pool import Pool
 from router.scheduling.booking import Job
 from router.scheduling.scheduler import Scheduler
 from router.workers.fleet import Fleet
 from router.workers.roster import Roster
+from router.workers.watchdog import Watchdog
 from state.redis.store import RedisStore
 from state.store import MemoryStore, Store, StoreStatus
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.05
+_ERRANDS_GRACE_S = 2.0
 
 
 class Router:
@@ -28,13 +36,21 @@ class Router:
         """Starts probing at once, so it needs a running event loop."""
         self.settings = settings
         self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
-        self.fleet = Fleet(self.store, bearer(settings.worker_key), settings.probe_interval)
+        self.fleet = Fleet(self.store, settings)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
-        self.scheduler = Scheduler(settings.policy, settings.ttft_target)
+        self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
         self.pool = Pool()
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
-        self.handoff_fallbacks: Counter[str] = Counter()
+        self.retries_refused: Counter[str] = Counter()
+        self.retry_budget = RetryBudget()
+        self.open_requests = OpenRequests(settings.max_open_requests)
+        self.services = Services(
+            self.pool,
+            Watchdog(self.fleet, self.pool, settings),
+            Notices(self.store, settings.lmcache_notify, settings.lmcache_timeout),
+            uses_our_key=bool(settings.worker_key or settings.api_key),
+        )
         self.is_stopping = False
         self._has_started = False
         for spec in settings.workers:
@@ -59,20 +75,32 @@ class Router:
     def store_status(self) -> StoreStatus:
         return replace(self.store.status(), skipped_workers=self.roster.skipped)
 
-    async def job_for(self, body: Body, is_chat: bool) -> Job:
-        """Raises ApiError if the request's model cannot be served."""
+    async def job_for(self, api: Api, body: Body) -> Job:
+        """Raises ApiError if the fleet cannot serve the request."""
         offer = self.fleet.catalog.offer(body.text("model"))
-        choices = max(body.count("n") or 1, body.count("best_of") or 1)
+        obstacle = why_whole(api, body, offer.members)
+        if obstacle and offer.must_split:
+            message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
+            raise ApiError(400, "cannot_split", message, obstacle.param)
         return Job(
-            prompts=await self.prompts.read(body, is_chat, offer),
+            prompts=await self.prompts.read(body, api.name == "chat", offer),
             is_streamed=bool(body.get("stream")),
-            can_split=choices == 1 and not _needs_one_engine(body),
-            choices=min(choices, 1024),
-            max_tokens=body.count("max_completion_tokens") or body.count("max_tokens"),
+            can_split=obstacle is None,
+            choices=min(max(body.count("n") or 1, body.count("best_of") or 1), 1024),
+            max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
         )
+
+    async def drain(self) -> None:
+        """Refuse new requests, and give those that are running their grace."""
+        self.is_stopping = True
+        log.info("stopping", extra={"open_requests": len(self.open_requests)})
+        await self.open_requests.close(self.settings.shutdown_grace)
 
     async def close(self) -> None:
         self._clock.cancel()
+        await self.services.errands.close(_ERRANDS_GRACE_S)
+        await self.services.notices.close()
+        await self.services.watchdog.close()
         self.prompts.close()
         await self.roster.close()
         await self.fleet.close()
@@ -90,13 +118,3 @@ class Router:
                 self.pool.expire_idle(now)
             except Exception:
                 log.exception("housekeeping failed")
-
-
-def _needs_one_engine(body: Body) -> bool:
-    """A hand-off describes one prompt, and decode never sees the prompt's logits."""
-    prompt = body.get("prompt")
-    is_batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    scores_prompt = body.get("prompt_logprobs") is not None or (
-        body.get("echo") and body.get("logprobs") is not None
-    )
-    return bool(is_batch or scores_prompt or body.get("use_beam_search"))

@@ -51,6 +51,8 @@ class StoredRank:
 class Store(Protocol):
     registry: Registry
     pacer: Pacer
+    on_notice: Callable[[str], None]
+    """Called with each notice that another replica passes on."""
 
     @property
     def is_starting(self) -> bool:
@@ -58,6 +60,12 @@ class Store(Protocol):
 
     @property
     def has_peers(self) -> bool: ...
+
+    @property
+    def is_down(self) -> bool: ...
+
+    def pass_on_notice(self, transfer_id: str) -> bool:
+        """Tell the other replicas that a part of a transfer has ended. False if we cannot."""
 
     def status(self) -> StoreStatus: ...
 
@@ -85,6 +93,7 @@ class MemoryStore:
         self.registry = Registry()
         self.pacer = Pacer()
         self.ranks: dict[RankId, RankState] = {}
+        self.on_notice: Callable[[str], None] = lambda transfer_id: None
 
     @property
     def is_starting(self) -> bool:
@@ -92,6 +101,13 @@ class MemoryStore:
 
     @property
     def has_peers(self) -> bool:
+        return False
+
+    @property
+    def is_down(self) -> bool:
+        return False
+
+    def pass_on_notice(self, transfer_id: str) -> bool:
         return False
 
     def status(self) -> StoreStatus:

@@ -8,14 +8,18 @@ from starlette.types import Scope
 from router.config.settings import Settings
 from router.errors import ApiError
 from router.proxy.address import is_loopback
+from router.proxy.headers import ANTHROPIC_KEY
 
 
 def header(scope: Scope, name: bytes) -> bytes:
-    return next((bytes(value) for key, value in scope["headers"] if key == name), b"")
+    for key, value in scope["headers"]:
+        if key == name:
+            return bytes(value)
+    return b""
 
 
 def check_client(scope: Scope, settings: Settings) -> None:
-    if settings.api_key:
+    if settings.api_key and not hmac.compare_digest(header(scope, ANTHROPIC_KEY), settings.api_key.encode()):
         _check_bearer(scope, settings.api_key, "API key")
 
 

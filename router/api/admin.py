@@ -12,14 +12,15 @@ from events.pacing import wait_at_most
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
-from router.api.incoming import read_body
+from router.api.incoming import read_body, read_json
 from router.core import Router
 from router.errors import ApiError
-from router.proxy.body import Body
+from router.proxy.apis import CHAT, COMPLETIONS, RESPONSES
 from state.listing import BlockInfo, scan_blocks
 from state.store import StoreStatus
 
 _FIRST_PROBE_PATIENCE_S = 2.0
+_API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
 
 
@@ -55,7 +56,7 @@ async def show_store(router: Authorized) -> StoreStatus:
 @admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
 async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
     """Takes `url`, `role` and any key of a worker SPEC. The worker need not be up yet."""
-    raw = await read_body(request.scope, request.receive, 2**16)
+    raw = await read_body(request.scope, request.receive, 2**16, router.settings.upload_timeout)
     try:
         keys = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, str | int | list[int] | None])
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -127,11 +128,12 @@ async def list_blocks(
 
 @admin.post("/explain", openapi_extra=_takes({"messages": [{"role": "user", "content": "Hello"}]}))
 async def explain(router: Authorized, request: Request) -> views.Explanation:
-    """Where a completion or chat request would go, and why. It books nothing."""
-    body = Body(await read_body(request.scope, request.receive, router.settings.max_body_bytes))
-    if "messages" not in body and "prompt" not in body:
-        raise ApiError(400, "invalid_request", "The body needs 'messages' or 'prompt'.")
-    job = await router.job_for(body, is_chat="messages" in body)
+    """Where a completion, chat or Responses request would go, and why. It books nothing."""
+    body = await read_json(request.scope, request.receive, router.settings)
+    api = next((api for field, api in _API_OF_FIELD.items() if field in body), None)
+    if api is None:
+        raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
+    job = await router.job_for(api, body)
     offer = router.fleet.catalog.offer(body.text("model"))
     return views.explanation(router.scheduler.decide(job, offer, time.monotonic()))
 

@@ -12,9 +12,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from router.api.access import check_client
 from router.api.admin import admin
 from router.api.incoming import ClientLeftError
-from router.api.inference import PATHS, InferenceEndpoint
+from router.api.inference import InferenceEndpoint
 from router.core import Router
 from router.errors import ApiError
+from router.proxy.apis import APIS, CHAT, MESSAGES
 from router.telemetry.metrics import render_metrics
 
 probes = APIRouter(tags=["probes"])
@@ -76,12 +77,12 @@ def build_app(router: Router, front_door: bool, operations: bool) -> ASGIApp:
 
     app.include_router(models)
     inference = InferenceEndpoint(router)
-    for path in PATHS:
+    for path in APIS:
         app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         # Inference skips FastAPI's middleware, each layer of which would wrap every streamed chunk.
-        is_inference = scope["path"] in PATHS and scope.get("method") == "POST"
+        is_inference = scope["path"] in APIS and scope.get("method") == "POST"
         await (inference if is_inference else app)(scope, receive, send)
 
     return dispatch
@@ -102,4 +103,5 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
         )
     elif not isinstance(error, ApiError):
         error = ApiError(400, "client_left", "The request ended early.")
-    return Response(error.body(), error.status, headers, "application/json")
+    api = MESSAGES if request.scope["path"].startswith(MESSAGES.path) else CHAT
+    return Response(api.error_body(error), error.status, headers, "application/json")

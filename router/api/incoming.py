@@ -1,35 +1,45 @@
-"""Reading a client's request."""
+"""Reading a client's request, within our limits."""
 
 import asyncio
 
 from starlette.types import Receive, Scope
 
 from router.api.access import header
+from router.config.settings import Settings
 from router.errors import ApiError
+from router.proxy.body import Body
 
-_UPLOAD_STALL_S = 60.0
+_MIB = 2**20
 
 
 class ClientLeftError(Exception):
     pass
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    declared = header(scope, b"content-length")
+async def read_json(scope: Scope, receive: Receive, settings: Settings) -> Body:
+    raw = await read_body(scope, receive, settings.max_body_bytes, settings.upload_timeout)
+    if len(raw) > _MIB:  # Each pass over it holds the interpreter, but others get their turn in between.
+        return await asyncio.to_thread(Body, raw, settings.max_json_depth)
+    return Body(raw, settings.max_json_depth)
+
+
+async def read_body(scope: Scope, receive: Receive, limit: int, seconds_per_mib: float) -> bytes:
+    declared = int(header(scope, b"content-length") or 0)
     size = 0
     parts: list[bytes] = []
-    while max(size, int(declared or 0)) <= limit:
-        try:
-            async with asyncio.timeout(_UPLOAD_STALL_S):
+    try:
+        async with asyncio.timeout(seconds_per_mib) as deadline:
+            while max(size, declared) <= limit:
                 message = await receive()
-        except TimeoutError:
-            raise ApiError(
-                408, "upload_stalled", f"No more of the body came for {_UPLOAD_STALL_S:g} s."
-            ) from None
-        if message["type"] == "http.disconnect":
-            raise ClientLeftError
-        parts.append(message.get("body", b""))
-        size += len(parts[-1])
-        if size <= limit and not message.get("more_body"):
-            return b"".join(parts)
+                if message["type"] == "http.disconnect":
+                    raise ClientLeftError
+                parts.append(message.get("body", b""))
+                size += len(parts[-1])
+                if size <= limit and not message.get("more_body"):
+                    return b"".join(parts)
+                if size % _MIB < len(parts[-1]):
+                    deadline.reschedule(asyncio.get_running_loop().time() + seconds_per_mib)
+    except TimeoutError:
+        advice = f"The body came too slowly: each MiB of it may take {seconds_per_mib:g} s."
+        raise ApiError(408, "upload_stalled", advice) from None
     raise ApiError(413, "body_too_large", f"The request body is over the limit of {limit} bytes.")

@@ -1,33 +1,32 @@
-"""The one path of every inference request: authenticate, parse, tokenize, schedule, hand off, relay."""
+"""The front door of every inference request: its key, limits, body, deadline and outcome."""
 
 import asyncio
 import logging
 import re
 import secrets
-import time
 from contextlib import suppress
 
 from starlette.types import Receive, Scope, Send
 
+from router.api import attempts
 from router.api.access import check_client, header
-from router.api.incoming import ClientLeftError, read_body
+from router.api.incoming import ClientLeftError, read_json
+from router.api.reply import Reply
 from router.core import Router
 from router.errors import ApiError
-from router.handoff import HANDOFFS
-from router.handoff.exchange import Exchange, LegError, serve_whole
+from router.handoff.exchange import Request
+from router.handoff.leg import LegError
+from router.proxy.apis import APIS, RESPONSES
 from router.proxy.body import Body
-from router.proxy.connection import Headers, NoReplyError, UnreachableError, UpstreamError
 from router.proxy.headers import REQUEST_ID, bearer, for_engine
-from router.proxy.relay import Reply
-from router.scheduling.booking import Booking
-from router.workers.catalog import protocol_of
+from router.proxy.open_requests import end_now
 
 log = logging.getLogger(__name__)
 
-PATHS = ("/v1/chat/completions", "/v1/completions")
-
 _USABLE_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _LAST_WORDS_S = 5.0
+# These refer to, or leave behind, a response that only one worker would know of.
+_STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
 
 
 class InferenceEndpoint:
@@ -35,22 +34,21 @@ class InferenceEndpoint:
 
     def __init__(self, router: Router) -> None:
         self._router = router
-        settings = router.settings
-        self._credentials = bearer(settings.worker_key) if settings.worker_key or settings.api_key else None
+        self._credentials = bearer(router.settings.worker_key) if router.services.uses_our_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = header(scope, REQUEST_ID)
         if not _USABLE_REQUEST_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16).encode()
-        reply = Reply(send, [(REQUEST_ID, request_id)])
+        reply = Reply(send, APIS[scope["path"]], [(REQUEST_ID, request_id)])
         try:
             await self._serve_while_wanted(scope, receive, request_id, reply)
-            outcome = "ok" if reply.status == 200 else "engine_error"
+            outcome = "engine_error" if reply.has_error_event else "ok"
         except ClientLeftError:
             outcome = "client_left"
         except Exception as error:  # noqa: BLE001 - whatever happened, the client gets an answer
             failure = _as_api_error(error)
-            outcome = failure.code
+            outcome = "engine_error" if isinstance(failure, LegError) and failure.answer else failure.code
             await _tell(reply, failure)
         self._router.outcomes[outcome] += 1
         if log.isEnabledFor(logging.DEBUG):
@@ -62,82 +60,48 @@ class InferenceEndpoint:
     async def _serve_while_wanted(
         self, scope: Scope, receive: Receive, request_id: bytes, reply: Reply
     ) -> None:
-        settings = self._router.settings
+        router, api = self._router, APIS[scope["path"]]
+        settings = router.settings
         check_client(scope, settings)
-        watcher = None
+        watcher, deadline = None, asyncio.timeout(settings.request_timeout)
         try:
-            async with asyncio.timeout(settings.request_timeout) as deadline:
-                body = Body(await read_body(scope, receive, settings.max_body_bytes))
+            async with deadline:
+                router.open_requests.enter(deadline)
+                body = await read_json(scope, receive, settings)
                 watcher = asyncio.create_task(_end_when_client_leaves(receive, deadline))
-                await self._serve(scope, body, request_id, reply)
+                if api is RESPONSES:
+                    _check_stateless(body)
+                headers = for_engine(scope["headers"], self._credentials)
+                await attempts.serve(router, Request(api, headers, body, request_id), reply)
         except TimeoutError:
             if watcher is not None and watcher.done():
                 raise ClientLeftError from None
-            raise ApiError(
-                504, "timeout", f"No complete answer within {settings.request_timeout:g} s."
-            ) from None
+            if router.open_requests.were_cut:
+                raise ApiError(503, "shutting_down", "The router shut down before the reply ended.") from None
+            message = f"No complete answer within {settings.request_timeout:g} s."
+            raise ApiError(504, "timeout", message) from None
         finally:
+            router.open_requests.leave(deadline)
             if watcher is not None:
                 watcher.cancel()
 
-    async def _serve(self, scope: Scope, body: Body, request_id: bytes, reply: Reply) -> None:
-        router, path = self._router, scope["path"]
-        job = await router.job_for(body, is_chat=path == "/v1/chat/completions")
-        headers = for_engine(scope["headers"], self._credentials)
-        for is_retry in (False, True):
-            # The fleet may have changed while we waited for tokens or for the first attempt.
-            booking = router.scheduler.book(
-                job, router.fleet.catalog.offer(body.text("model")), time.monotonic()
-            )
-            reply.headers = [(REQUEST_ID, request_id), *_routing_headers(booking)]
-            exchange = Exchange(
-                router.pool, path, headers, body, request_id, booking, is_retry, router.handoff_fallbacks
-            )
-            try:
-                await _attempt(exchange, reply)
-                return
-            except LegError as error:
-                if isinstance(error.cause, UnreachableError):
-                    router.fleet.report_unreachable(error.rank.worker, str(error.cause))
-                if is_retry or not isinstance(error.cause, UnreachableError | NoReplyError):
-                    raise
-                router.retries["no_reply" if isinstance(error.cause, NoReplyError) else "unreachable"] += 1
-            finally:
-                booking.release(time.monotonic())
 
-
-async def _attempt(exchange: Exchange, reply: Reply) -> None:
-    booking = exchange.booking
-    handoff = serve_whole if booking.is_whole else HANDOFFS[protocol_of(booking.prefill.rank.worker)]
-    response = await handoff(exchange)
-    try:
-        await reply.relay(response, booking)
-    except UpstreamError as error:
-        raise LegError(booking.decode.rank, error) from None
-    finally:
-        response.close()
-
-
-def _routing_headers(booking: Booking) -> Headers:
-    return [
-        (b"x-kvrouter-prefill", booking.prefill.rank.worker.id.encode()),
-        (b"x-kvrouter-decode", booking.decode.rank.worker.id.encode()),
-        (b"x-kvrouter-cached-tokens", b"%d" % booking.prefill.cached_tokens),
-    ]
+def _check_stateless(body: Body) -> None:
+    for name in _STATEFUL_FIELDS:
+        if body.get(name):
+            message = f"{name} is not supported: no responses are kept. Send the whole history as input."
+            raise ApiError(400, "stateful_request", message, name)
 
 
 async def _end_when_client_leaves(receive: Receive, deadline: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    if not deadline.expired():
-        deadline.reschedule(0)
+    end_now(deadline)
 
 
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, LegError):
-        return ApiError(502, "worker_failed", str(error))
     log.error("a request failed inside the router", exc_info=error)
     return ApiError(500, "internal_error", "The router failed; its log has the cause.")
 

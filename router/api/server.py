@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from router.api.app import build_app
+from router.api.http_protocol import protocol_for
 from router.config.settings import Settings
 from router.config.values import ConfigError
 from router.core import Router
@@ -19,7 +19,7 @@ from router.proxy.address import bracketed
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_SHUTDOWN_GRACE_S = 30
+_LAST_WORDS_S = 2
 # Longer than load balancers and clients keep an idle connection, so that they close it and we do not.
 _KEEP_ALIVE_S = 650
 
@@ -46,18 +46,16 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             back = stack.enter_context(_listen(settings.host, settings.admin_port, "admin_port"))
         router = Router(settings)
         stack.push_async_callback(router.close)
+        router.services.notices.listen()
         running = Running(router, _url(settings.host, front), _url(settings.host, back))
         if back is not front:
-            await stack.enter_async_context(
-                _serving(build_app(router, front_door=False, operations=True), back)
-            )
-        await stack.enter_async_context(_serving(build_app(router, True, operations=back is front), front))
+            await stack.enter_async_context(_serving(router, back, front_door=False, operations=True))
+        await stack.enter_async_context(_serving(router, front, front_door=True, operations=back is front))
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
         try:
             yield running
         finally:
-            router.is_stopping = True
-            log.info("stopping")
+            await router.drain()
 
 
 def _listen(host: str, port: int, key: str) -> socket.socket:
@@ -76,12 +74,14 @@ def _url(host: str, listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def _serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def _serving(
+    router: Router, listener: socket.socket, front_door: bool, operations: bool
+) -> AsyncIterator[None]:
     # Accepted sockets inherit this. Without it, a reply's second write can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        app,
-        http="httptools",
+        build_app(router, front_door, operations),
+        http=protocol_for(router),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -90,7 +90,7 @@ async def _serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        timeout_graceful_shutdown=_LAST_WORDS_S,
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))

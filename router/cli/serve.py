@@ -70,8 +70,11 @@ def serve(check: bool, **flags: Any) -> None:
     gc.freeze()  # Keeps full collections short: they then skip everything that was imported.
 
     async def main(stop: asyncio.Event) -> None:
-        async with run_router(settings):
+        async with run_router(settings) as running:
             await stop.wait()
+            # Load balancers go on sending until they have seen /ready fail.
+            running.router.is_stopping = True
+            await asyncio.sleep(settings.shutdown_delay)
 
     run_until_signalled(main)
 

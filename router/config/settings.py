@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from events.sockets import DEFAULT_FRAME_BYTES
 from router.config import values
 from router.config.worker_spec import WorkerSpec
+from router.proxy.body import DEFAULT_DEPTH
 from router.scheduling.policies import POLICIES
 from state.redis.address import RedisAddress
 
@@ -36,12 +38,39 @@ class Settings:
         "kv_aware", values.one_of(*POLICIES), "NAME", f"How to place requests: {', '.join(POLICIES)}."
     )
     ttft_target: float = _setting(5.0, values.seconds, "SECONDS", "Time to first token to aim for.")
+    bypass: str = _setting(
+        "never",
+        values.one_of("never", "auto"),
+        "never|auto",
+        "With auto, a decode worker that holds most of a prompt serves it alone.",
+    )
     api_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that clients must send.")
     admin_key: str | None = _setting(None, values.secret, "KEY", "Bearer token for the admin API.")
     worker_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that we send to workers.")
     probe_interval: float = _setting(1.0, values.seconds, "SECONDS", "Time between checks of each worker.")
     request_timeout: float = _setting(3600.0, values.seconds, "SECONDS", "Longest life of one request.")
+    max_retries: int = _setting(3, values.count_or_zero, "N", "Further attempts at a request that failed.")
+    hang_timeout: float = _setting(
+        20.0, values.seconds, "SECONDS", "A rank with no progress for this long is hung."
+    )
+    stall_timeout: float = _setting(120.0, values.seconds, "SECONDS", "Longest silence inside one stream.")
+    lmcache_notify: str | None = _setting(
+        None, values.listening_address, "tcp://HOST:PORT", "Receive LMCache's transfer notices here."
+    )
+    lmcache_timeout: float = _setting(5.0, values.seconds, "SECONDS", "Longest wait for those notices.")
+    shutdown_delay: float = _setting(
+        2.0, values.seconds_or_zero, "SECONDS", "How long new requests are still served after SIGTERM."
+    )
+    shutdown_grace: float = _setting(
+        30.0, values.seconds_or_zero, "SECONDS", "How long running requests then get to finish."
+    )
     max_body_bytes: int = _setting(64 * 2**20, values.count, "BYTES", "Largest request body.")
+    max_json_depth: int = _setting(DEFAULT_DEPTH, values.count, "N", "Deepest nesting in a request body.")
+    upload_timeout: float = _setting(
+        60.0, values.seconds, "SECONDS", "Time allowed for a request's headers, and for each MiB of its body."
+    )
+    max_open_requests: int = _setting(16_384, values.count, "N", "Most inference requests open at once.")
+    max_event_bytes: int = _setting(DEFAULT_FRAME_BYTES, values.count, "BYTES", "Largest batch of KV events.")
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )

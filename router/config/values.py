@@ -40,6 +40,16 @@ def count(text: str) -> int:
     return int(text)
 
 
+def count_or_zero(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+(\.0*)? ?(m?s)?", text) else seconds(text)
+
+
 def seconds(text: str) -> float:
     number, divisor = (text[:-2], 1000) if text.endswith("ms") else (text.removesuffix("s"), 1)
     try:
@@ -55,6 +65,14 @@ def host(text: str) -> str:
     if "/" in text or " " in text or text.count(":") == 1:
         raise ValueError(f"'{text}' is not a host name or address; leave out any scheme and port")
     return text.strip("[]")
+
+
+def listening_address(text: str) -> str:
+    found = re.fullmatch(r"(?:tcp://)?(\*|[\w.-]+|\[[0-9a-f:.]+\]):(\d{1,5})/?", text, re.A | re.I)
+    if not found or not 0 < int(found[2]) <= 65535:
+        raise ValueError(f"'{text}' is not a ZMQ address, such as tcp://0.0.0.0:7500")
+    # ZMQ listens on addresses and interfaces, but not on host names.
+    return f"tcp://{'127.0.0.1' if found[1].lower() == 'localhost' else found[1]}:{found[2]}"
 
 
 def name(text: str) -> str:

@@ -117,7 +117,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "name": values.name,
     "events": _events,
     "replay": _zmq_endpoint,
-    "connector": values.one_of("nixl", "mooncake", "lmcache", "sglang"),
+    "connector": values.one_of("nixl", "nixl_push", "mooncake", "lmcache", "sglang"),
     "bootstrap_port": values.port,
     "init_port": _ports,
     "alloc_port": _ports,

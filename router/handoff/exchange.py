@@ -1,50 +1,94 @@
 """One attempt at a request, as a hand-off sees it."""
 
+import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from router.handoff.errands import Errands
+from router.handoff.hits import Hits
+from router.handoff.leg import Leg, LegError
+from router.handoff.notices import Notices
+from router.proxy.apis import Api
 from router.proxy.body import Body
-from router.proxy.connection import Headers, Response, UpstreamError
+from router.proxy.connection import Headers, UpstreamError
 from router.proxy.headers import RANK, REQUEST_ID
 from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
+from router.workers.watchdog import Watchdog
 from router.workers.worker import Rank
 
 
-class LegError(Exception):
-    def __init__(self, rank: Rank, cause: UpstreamError) -> None:
-        super().__init__(f"Worker '{rank.worker.id}' failed: {cause}.")
-        self.rank = rank
-        self.cause = cause
-
-
 @dataclass(slots=True)
-class Exchange:
+class Services:
+    """What all attempts share."""
+
     pool: Pool
-    path: str
+    watchdog: Watchdog
+    notices: Notices
+    uses_our_key: bool
+    errands: Errands = field(default_factory=Errands)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    api: Api
     headers: Headers
     body: Body
-    request_id: bytes
-    booking: Booking
-    is_retry: bool
-    fallbacks: Counter[str]
+    id: bytes
 
-    async def send(self, rank: Rank, body: bytes, request_id: bytes) -> Response:
-        headers = [*self.headers, (REQUEST_ID, request_id)]
+
+class Exchange:
+    __slots__ = ("booking", "decode", "hits", "id", "is_retry", "prefill", "request", "services")
+
+    def __init__(self, services: Services, request: Request, booking: Booking, is_retry: bool) -> None:
+        self.services = services
+        self.request = request
+        self.booking = booking
+        self.is_retry = is_retry
+        self.prefill = booking.prefill.rank
+        self.decode = booking.decode.rank
+        self.hits = Hits(booking.prefill, services.fallbacks)
+        self.id = request.id
+        if not booking.is_whole:
+            # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
+            self.id += b"-" + secrets.token_hex(6).encode()
+
+    async def send(self, rank: Rank, body: bytes) -> Leg:
+        """Returns at the leg's first output, or raises LegError. The caller must close the leg."""
+        services, api = self.services, self.request.api
+        headers = [*self.request.headers, (REQUEST_ID, self.id)]
         if rank.pin is not None:
             headers.append((RANK, b"%d" % rank.pin))
         try:
-            return await self.pool.request(
-                rank.worker.spec.address, "POST", self.path, headers, body, self.is_retry
+            # A retry takes a new connection, since the idle ones may all be as dead as the last.
+            response = await services.pool.send(
+                rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
         except UpstreamError as error:
-            raise LegError(rank, error) from None
+            raise LegError.of(rank, error) from None
+        pulse = services.watchdog.pulse_of(rank)
+        pulse.opened(response, api, self.booking.estimate_s, time.monotonic())
+        leg = Leg(rank, response, pulse)
+        try:
+            await leg.begin(services.uses_our_key)
+        except BaseException:
+            leg.close()
+            raise
+        return leg
+
+    async def decode_alone(self, reason: str) -> Leg:
+        """Prefill has left nothing to fetch, so decode computes the prompt itself."""
+        self.services.fallbacks[reason] += 1
+        self.hits = Hits(self.booking.decode, self.services.fallbacks)
+        return await self.send(self.decode, self.request.body.raw)
 
 
-Handoff = Callable[[Exchange], Awaitable[Response]]
-"""Runs the legs, and returns the response that the client is to get. The caller closes it."""
+Handoff = Callable[[Exchange], Awaitable[Leg]]
+"""Runs the legs, and returns the one that the client is to get. If it raises, it has closed them all."""
 
 
-async def serve_whole(exchange: Exchange) -> Response:
-    return await exchange.send(exchange.booking.decode.rank, exchange.body.raw, exchange.request_id)
+async def serve_whole(exchange: Exchange) -> Leg:
+    return await exchange.send(exchange.decode, exchange.request.body.raw)

@@ -1,17 +1,15 @@
 """vLLM's NIXL pull: prefill computes and holds the KV, then decode fetches it from where prefill says."""
 
-import secrets
-import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw, Struct
 
-from router.handoff.exchange import Exchange, LegError
+from router.handoff.exchange import Exchange
+from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.vllm_legs import NULL, decode_body, run_prefill
 from router.proxy.address import is_loopback
-from router.proxy.body import Body
-from router.proxy.connection import Response, UpstreamError
 
-_MAX_REPLY_BYTES = 64 * 2**20
 _HOLD_FOR_DECODE = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -20,70 +18,56 @@ _HOLD_FOR_DECODE = {
     "remote_host": None,
     "remote_port": None,
 }
-_NULL = Raw(b"null")
 
 
-class _PrefillReply(Struct):
-    choices: Raw
-    kv_transfer_params: Raw = _NULL
+class Params(Struct):
+    """The part that we read. They are passed on untouched, since their keys grow with every release."""
 
-
-class _Coordinates(Struct):
-    remote_block_ids: Raw = _NULL
+    remote_block_ids: Raw = NULL
     remote_engine_id: str | None = None
+    remote_request_id: str | None = None
     remote_host: str | None = None
+    remote_port: int | None = None
+    tp_size: int | None = None
+    transfer_mode: str | None = None
+    remote_prefill_cached_tokens: int | None = None
 
 
-async def run(exchange: Exchange) -> Response:
-    booking, body = exchange.booking, exchange.body
-    # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
-    transfer_id = b"%b-%b" % (exchange.request_id, secrets.token_hex(4).encode())
-    response = await exchange.send(booking.prefill.rank, _prefill_body(body), transfer_id)
-    if response.status != 200:
-        return response
+_decode_params = msgspec.json.Decoder(Params | None).decode
+
+
+async def run(exchange: Exchange) -> Leg:
+    return await prefill_then_decode(exchange, "nixl", lambda params: params.remote_block_ids != NULL)
+
+
+async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Callable[[Params], bool]) -> Leg:
+    reply = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE})
     try:
-        params = _transfer_params(await response.read_all(_MAX_REPLY_BYTES), exchange)
-    except UpstreamError as error:
-        raise LegError(booking.prefill.rank, error) from None
-    finally:
-        response.close()
-    booking.prefill_ended(time.monotonic())
+        params: Params | None = _decode_params(reply.kv_transfer_params)
+    except (msgspec.DecodeError, UnicodeError):
+        raise LegError(exchange.prefill, Fault.BROKEN, "its kv_transfer_params are not valid") from None
+    if params is None or not (params.remote_engine_id and params.remote_host and is_usable(params)):
+        return await exchange.decode_alone("no_handoff_data")
+    _check_setup(exchange, connector, params)
+    if params.remote_prefill_cached_tokens is not None:
+        exchange.hits.prefill_reported(None, params.remote_prefill_cached_tokens)
 
-    if params is None:
-        exchange.fallbacks["no_handoff_data"] += 1
-        return await exchange.send(booking.decode.rank, body.raw, transfer_id)
+    # Nothing may wait here: no one renews prefill's lease until decode has the request.
     try:
-        return await exchange.send(
-            booking.decode.rank, body.edited({"kv_transfer_params": params}), transfer_id
-        )
+        return await exchange.send(exchange.decode, decode_body(exchange, reply.kv_transfer_params))
     except LegError:
-        # No call releases the blocks, and the params must never be sent twice. They wait out their lease.
-        exchange.fallbacks["stranded_blocks"] += 1
+        # No call releases the blocks, and the params must never be sent twice.
+        exchange.services.fallbacks["stranded_blocks"] += 1
         raise
 
 
-def _prefill_body(body: Body) -> bytes:
-    changes = {"max_tokens": 1, "stream": False, "kv_transfer_params": _HOLD_FOR_DECODE}
-    if "max_completion_tokens" in body:
-        changes["max_completion_tokens"] = 1
-    return body.edited(changes, without=("stream_options", "min_tokens"))
-
-
-def _transfer_params(reply: bytes, exchange: Exchange) -> Raw | None:
-    """Passed on untouched, since its keys grow with every release. None if prefill holds nothing."""
-    try:
-        params = msgspec.json.decode(reply, type=_PrefillReply).kv_transfer_params
-        where = msgspec.json.decode(params, type=_Coordinates | None)
-    except (msgspec.DecodeError, UnicodeError):
-        raise UpstreamError("its reply is not a completion") from None
-    if where is None or where.remote_block_ids == _NULL or not (where.remote_engine_id and where.remote_host):
-        return None
-
-    worker, peer = exchange.booking.prefill.rank.worker, exchange.booking.decode.rank.worker
+def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:
+    worker, peer = exchange.prefill.worker, exchange.decode.worker
+    actual = "nixl_push" if params.transfer_mode == "push" else "nixl"
+    worker.warn("transfer_mode", None if actual == connector else f"give it connector={actual}")
     hosts = worker.spec.address.host, peer.spec.address.host
-    if not is_loopback(where.remote_host):
+    if not is_loopback(params.remote_host or ""):
         worker.warn("side_channel", None)
     elif hosts[0] != hosts[1] and not all(map(is_loopback, hosts)):
         advice = "set VLLM_NIXL_SIDE_CHANNEL_HOST to an address that they can reach"
-        worker.warn("side_channel", f"it tells decode workers to fetch from {where.remote_host}; {advice}")
-    return params
+        worker.warn("side_channel", f"it tells decode workers to fetch from {params.remote_host}; {advice}")

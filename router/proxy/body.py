@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from router.errors import ApiError
+from router.proxy.nesting import TooManyValuesError, is_deeper_than
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -21,16 +22,28 @@ _MAX_CONTAINERS = 50_000
 _ROUTER_FIELDS = frozenset(
     {
         "kv_transfer_params",
+        "ec_transfer_params",
         "bootstrap_host",
         "bootstrap_port",
         "bootstrap_room",
+        "bootstrap_pair_key",
+        "decode_tp_size",
         "data_parallel_rank",
         "routed_dp_rank",
         "disagg_prefill_dp_rank",
     }
 )
-# It makes vLLM announce cache hits as new copies that are never removed.
-_REPORT_MODE = "kv_cache_report_mode"
+# vLLM reads hand-off data from these too. The report mode announces hits as copies that are never removed.
+_ROUTER_EXTRAS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
+DEFAULT_DEPTH = 128
+
+
+def _check_depth(raw: bytes, limit: int) -> None:
+    try:
+        if is_deeper_than(limit, raw):
+            raise ApiError(400, "invalid_json", f"The request body is nested more than {limit} levels deep.")
+    except TooManyValuesError:
+        raise ApiError(400, "too_many_fields", "The request body has too many values.") from None
 
 
 def _split(raw: bytes) -> dict[str, Raw]:
@@ -54,25 +67,27 @@ def _split(raw: bytes) -> dict[str, Raw]:
 class Body:
     __slots__ = ("_fields", "_values", "raw")
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes, max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
+        _check_depth(raw, max_depth)
         self._fields = fields = _split(raw)
         self._values: dict[str, Any] = {}
 
-        dropped_report_mode = "vllm_xargs" in fields and self._drop_report_mode()
-        if dropped_report_mode or not _ROUTER_FIELDS.isdisjoint(fields):
+        dropped_extras = "vllm_xargs" in fields and self._drop_extras()
+        if dropped_extras or not _ROUTER_FIELDS.isdisjoint(fields):
             self._fields = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
             self.raw = self.edited({})
 
-    def _drop_report_mode(self) -> bool:
+    def _drop_extras(self) -> bool:
         try:
             extra_arguments = _split(bytes(self._fields["vllm_xargs"]))
         except ApiError:
             return False  # The engine will refuse it, in its own words.
-        if extra_arguments.pop(_REPORT_MODE, None) is None:
+        kept = {key: value for key, value in extra_arguments.items() if key not in _ROUTER_EXTRAS}
+        if len(kept) == len(extra_arguments):
             return False
-        self._fields["vllm_xargs"] = Raw(msgspec.json.encode(extra_arguments))
+        self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
         return True
 
     def __contains__(self, key: str) -> bool:
@@ -106,7 +121,7 @@ class Body:
         value = self.get(key)
         try:
             return int(value) if value is not None and int(value) > 0 else None
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             return None
 
     def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> bytes:

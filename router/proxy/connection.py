@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection to an engine, carrying one exchange at a time."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import cast
 
@@ -24,24 +25,53 @@ class NoReplyError(UpstreamError):
     """The connection ended before any byte of a reply. The engine may or may not have acted."""
 
 
+class SilenceError(UpstreamError):
+    """We gave up on an engine that had stopped making progress."""
+
+
 class Response:
     """Owns its connection until `close`, which is safe to repeat and never raises."""
 
-    __slots__ = ("_buffered", "_chunks", "_connection", "_ended", "_error", "_waiter", "headers", "status")
+    __slots__ = (
+        "_buffered",
+        "_chunks",
+        "_connection",
+        "_error",
+        "_waiter",
+        "has_ended",
+        "headers",
+        "heard_at",
+        "status",
+    )
 
     def __init__(self, connection: "Connection") -> None:
         self.status = 0
         self.headers: Headers = []
         """Names are in lower case."""
+        self.heard_at = 0.0
+        """When bytes last came, or when we were last ready for more."""
         self._connection: Connection | None = connection
         self._chunks: list[bytes] = []
         self._buffered = 0
-        self._ended = False
+        self.has_ended = False
         self._error: UpstreamError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def header(self, name: bytes) -> bytes:
         return next((value for key, value in self.headers if key == name), b"")
+
+    @property
+    def ends_at_close(self) -> bool:
+        return not (self.header(b"content-length") or self.header(b"transfer-encoding"))
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
+    def fail(self, error: UpstreamError) -> None:
+        """Cut the connection. The reader gets `error` after what has already arrived."""
+        if self._connection is not None and not self.has_ended:
+            self._connection.fail(error)
 
     async def wait_for_head(self) -> None:
         while not self.status:
@@ -50,13 +80,14 @@ class Response:
     async def read(self) -> bytes:
         """All of the body that has arrived since the last call. Empty at its end."""
         while not self._chunks:
-            if self._ended:
+            if self.has_ended:
                 return b""
             await self._more()
         data = b"".join(self._chunks)
         self._chunks.clear()
         if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
             self._connection.resume()
+            self.heard_at = time.monotonic()
         self._buffered = 0
         return data
 
@@ -73,7 +104,7 @@ class Response:
         """Before the body's end this cuts the connection, which makes the engine abort the request."""
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.finish(self._ended)
+            connection.finish(self.has_ended)
 
     def _more(self) -> asyncio.Future[None]:
         if self._error is not None:
@@ -121,8 +152,8 @@ class Connection(asyncio.Protocol):
             self.is_open = False
             self._transport.abort()
 
-    def _fail(self, error: UpstreamError) -> None:
-        if self._response is not None and not self._response._ended and self._response._error is None:
+    def fail(self, error: UpstreamError) -> None:
+        if self._response is not None and not self._response.has_ended and self._response._error is None:
             self._response._error = error
             self._response._wake()
         self.close()
@@ -138,15 +169,16 @@ class Connection(asyncio.Protocol):
         if response is None:
             self.close()
             return
+        response.heard_at = time.monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail(UpstreamError("the reply is not valid HTTP"))
+            self.fail(UpstreamError("the reply is not valid HTTP"))
             return
         if not response.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
-                self._fail(UpstreamError("the reply's headers are too large"))
+                self.fail(UpstreamError("the reply's headers are too large"))
         elif response._buffered > _PAUSE_AT_BYTES:
             self._transport.pause_reading()
         response._wake()
@@ -160,17 +192,17 @@ class Connection(asyncio.Protocol):
         if response is None:
             return
         if not (response.status or self._head_bytes):
-            self._fail(NoReplyError("the connection closed before any reply"))
-        elif response.status and exc is None and _ends_at_close(response):
-            response._ended = True
+            self.fail(NoReplyError("the connection closed before any reply"))
+        elif response.status and exc is None and response.ends_at_close:
+            response.has_ended = True
             response._wake()
         else:
-            self._fail(UpstreamError("the connection closed in the middle of the reply"))
+            self.fail(UpstreamError("the connection closed in the middle of the reply"))
 
     # Called by the parser
 
     def on_message_begin(self) -> None:
-        if self._response is None or self._response._ended:
+        if self._response is None or self._response.has_ended:
             raise UpstreamError("a reply that nobody asked for")
         self._receiving = self._response
 
@@ -191,9 +223,5 @@ class Connection(asyncio.Protocol):
         self._receiving._buffered += len(data)
 
     def on_message_complete(self) -> None:
-        self._receiving._ended = self._receiving.status > 0
+        self._receiving.has_ended = self._receiving.status > 0
         self._receiving._wake()
-
-
-def _ends_at_close(response: Response) -> bool:
-    return not (response.header(b"content-length") or response.header(b"transfer-encoding"))

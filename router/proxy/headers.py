@@ -5,6 +5,7 @@ from router.proxy.connection import Headers
 REQUEST_ID = b"x-request-id"
 RANK = b"x-data-parallel-rank"
 _AUTHORIZATION = b"authorization"
+ANTHROPIC_KEY = b"x-api-key"
 
 _OWN_TO_EACH_HOP = frozenset(
     {
@@ -21,8 +22,21 @@ _OWN_TO_EACH_HOP = frozenset(
         REQUEST_ID,
     }
 )
+# Engines, their sidecars and other routers take a host or a rank from these.
+_STEERING_PREFIXES = (
+    b"x-data-parallel-",
+    b"x-dp-rank",
+    b"x-encoder-host",
+    b"x-gateway-destination-",
+    b"x-override-",
+    b"x-prefill-",
+    b"x-prefiller-",
+    b"x-smg-target-",
+    b"x-worker-instance-",
+)
 # Without accept-encoding the reply stays readable, which the hand-off and the event framing need.
-_NOT_FOR_ENGINES = _OWN_TO_EACH_HOP | {b"accept-encoding", b"content-type", b"expect", b"host", RANK}
+_NOT_FOR_ENGINES = _OWN_TO_EACH_HOP | {b"accept-encoding", b"content-type", b"expect", b"host"}
+_WITHOUT_KEYS = _NOT_FOR_ENGINES | {_AUTHORIZATION, ANTHROPIC_KEY}
 _NOT_FOR_CLIENTS = _OWN_TO_EACH_HOP | {b"date", b"server"}
 
 
@@ -32,12 +46,11 @@ def bearer(key: str | None) -> Headers:
 
 def for_engine(headers: Headers, credentials: Headers | None) -> Headers:
     """With `credentials` None, the client's own authorization passes through."""
-    dropped = _NOT_FOR_ENGINES if credentials is None else _NOT_FOR_ENGINES | {_AUTHORIZATION}
+    dropped = _NOT_FOR_ENGINES if credentials is None else _WITHOUT_KEYS
     for name, value in headers:
         if name == b"connection":
             dropped |= {each.strip() for each in value.lower().split(b",")}
-    # SGLang can be set to take hand-off hosts from x-override-* headers.
-    kept = [each for each in headers if each[0] not in dropped and not each[0].startswith(b"x-override-")]
+    kept = [each for each in headers if each[0] not in dropped and not each[0].startswith(_STEERING_PREFIXES)]
     return [*kept, (b"content-type", b"application/json"), *(credentials or ())]
 
 

@@ -20,6 +20,16 @@ class Pool:
         self._idle: dict[str, deque[tuple[float, Connection]]] = {}
         self._tls: ssl.SSLContext | None = None
 
+    async def send(
+        self, address: Address, method: str, path: str, headers: Headers, body: bytes, fresh: bool = False
+    ) -> Response:
+        """Returns once the request is on its way. The caller must close the response."""
+        connection = (None if fresh else self._take_idle(address)) or await self._connect(address)
+        lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
+        lines += [b"%b: %b\r\n" % header for header in headers]
+        lines.append(b"content-length: %d\r\n\r\n" % len(body) if method == "POST" else b"\r\n")
+        return connection.send(b"".join(lines), body)
+
     async def request(
         self,
         address: Address,
@@ -30,11 +40,7 @@ class Pool:
         fresh: bool = False,
     ) -> Response:
         """Returns once the reply's head is in. The caller must close the response."""
-        connection = (None if fresh else self._take_idle(address)) or await self._connect(address)
-        lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
-        lines += [b"%b: %b\r\n" % header for header in headers]
-        lines.append(b"content-length: %d\r\n\r\n" % len(body) if method == "POST" else b"\r\n")
-        response = connection.send(b"".join(lines), body)
+        response = await self.send(address, method, path, headers, body, fresh)
         try:
             await response.wait_for_head()
         except BaseException:

@@ -44,7 +44,9 @@ class Booking:
         self._generated = 0
         self._decoding_since: float | None = None
         self._answered = False
-        work = prefill.prompt.length - prefill.cached_tokens, speed.prefill_scale.value * prefill.reference_s
+        self.estimate_s = speed.prefill_scale.value * prefill.reference_s
+        """How long its prefill should take. A rank that is silent for less is not hung."""
+        work = prefill.prompt.length - prefill.cached_tokens, self.estimate_s
         self._first = prefill.rank.state.book(prefill.prompt, now, work)
         self._last = self._first if self.is_whole else decode.rank.state.book(decode.prompt, now)
 

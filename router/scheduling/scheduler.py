@@ -5,6 +5,7 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import cast
 
+from router.config.worker_spec import Role
 from router.errors import ApiError
 from router.scheduling import policies
 from router.scheduling.booking import Booking, Decision, Job
@@ -12,14 +13,19 @@ from router.scheduling.candidates import Candidate, Policy, Situation, Traffic
 from router.workers.catalog import Offer
 from router.workers.worker import Rank
 
+# Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.
+_BYPASS_HELD_SHARE = 0.5
+_BYPASS_MISSING_TOKENS = 8192
+
 
 class Scheduler:
-    def __init__(self, policy_name: str, ttft_target_s: float) -> None:
+    def __init__(self, policy_name: str, ttft_target_s: float, bypass: bool = False) -> None:
         self.traffic: dict[str, Traffic] = {}
         self.bypasses: Counter[str] = Counter()
         """Requests that a decode worker served alone, by reason."""
         self._policy = cast(Policy, import_module(f"{policies.__name__}.{policy_name}"))
         self._ttft_target_s = ttft_target_s
+        self._bypass = bypass
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
@@ -36,7 +42,11 @@ class Scheduler:
         if prefill.is_whole:
             return Decision(prefill, prefill, first)
         second = _candidates(job, offer.decode[offer.pairing(prefill.rank.worker)])
-        return Decision(prefill, self._policy.choose_decode(second, situation), first + second)
+        decode = self._policy.choose_decode(second, situation)
+        if self._bypass and decode.rank in offer.standalone and _holds_most(decode):
+            decode.is_whole = True
+            return Decision(decode, decode, first + second)
+        return Decision(prefill, decode, first + second)
 
     def book(self, job: Job, offer: Offer, now: float) -> Booking:
         decision = self.decide(job, offer, now)
@@ -44,8 +54,9 @@ class Scheduler:
         for rank in {decision.prefill.rank, decision.decode.rank}:
             rank.routed_requests += 1
             rank.last_turn = self._turn
-        if decision.prefill.is_whole and not offer.unsplit:
-            self.bypasses["no_prefill_worker" if job.can_split else "cannot_split"] += 1
+        if decision.prefill.is_whole and decision.prefill.rank.worker.spec.role is Role.DECODE:
+            reason = "cached_on_decode" if offer.prefill else "no_prefill_worker"
+            self.bypasses[reason if job.can_split else "cannot_split"] += 1
         traffic = self._traffic_of(decision.prefill.rank)
         traffic.popularity.add(decision.prefill.prompt)
         booking = Booking(job, decision, traffic.speed, now, self._unstreamed.discard)
@@ -64,6 +75,11 @@ class Scheduler:
         if model not in self.traffic:
             self.traffic[model] = Traffic()
         return self.traffic[model]
+
+
+def _holds_most(decode: Candidate) -> bool:
+    length, held = decode.prompt.length, decode.match.device
+    return held > _BYPASS_HELD_SHARE * length and length - held <= _BYPASS_MISSING_TOKENS
 
 
 def _candidates(job: Job, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:

@@ -51,6 +51,9 @@ RANK_SERIES: list[Series[Rank]] = [
         lambda r: r.state.backlog.pending_tokens,
     ),
     Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
+    Series("prompt_tokens_total", "Prompt tokens of requests whose hit is known.", lambda r: r.prompt_tokens),
+    Series("cached_tokens_total", "Those of them that were cached at prefill.", lambda r: r.cached_tokens),
+    Series("predicted_cached_tokens_total", "Those that we expected to be.", lambda r: r.predicted_tokens),
     Series(
         "unseen_blocks", "Active blocks that only the engine's gauge shows.", lambda r: r.state.unseen_blocks
     ),
@@ -84,6 +87,7 @@ WORKER_SERIES: list[Series[Worker]] = [
     Series(
         "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
     ),
+    Series("worker_faults_total", "Legs that failed on the worker.", lambda w: w.faults, ("reason",)),
 ]
 STORED_RANK_SERIES: list[Series[StoredRank]] = [
     Series(
@@ -110,7 +114,16 @@ STORE_SERIES: list[Series[StoreStatus]] = [
 ]
 ROUTER_SERIES: list[Series[Router]] = [
     Series("requests_total", "Inference requests that have ended.", lambda r: r.outcomes, ("outcome",)),
-    Series("retries_total", "Second attempts at a request.", lambda r: r.retries, ("reason",)),
+    Series("open_requests", "Inference requests open on this replica.", lambda r: len(r.open_requests)),
+    Series("retries_total", "Further attempts at a request.", lambda r: r.retries, ("reason",)),
+    Series("retries_refused_total", "Failures that were final.", lambda r: r.retries_refused, ("reason",)),
+    Series(
+        "watchdog_findings_total",
+        "Silences looked into.",
+        lambda r: r.services.watchdog.findings,
+        ("finding",),
+    ),
+    Series("lmcache_notices_total", "Transfer notices.", lambda r: r.services.notices.counts, ("outcome",)),
     Series(
         "tokenized_total",
         "Prompts by where their tokens came from.",
@@ -126,7 +139,7 @@ ROUTER_SERIES: list[Series[Router]] = [
     Series(
         "handoff_fallbacks_total",
         "Requests to a split fleet that were not split, or left blocks behind.",
-        lambda r: r.handoff_fallbacks + r.scheduler.bypasses,
+        lambda r: r.services.fallbacks + r.scheduler.bypasses,
         ("reason",),
     ),
     Series(

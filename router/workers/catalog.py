@@ -1,14 +1,13 @@
 """Which ranks can serve which model right now."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from events.types import EngineKind
 from router.config.worker_spec import Role
 from router.errors import ApiError
-from router.handoff import HANDOFFS
 from router.workers.worker import Rank, Worker
 
 Protocol = tuple[EngineKind, str]
@@ -20,6 +19,8 @@ class Offer:
     """The ready ranks of one model name."""
 
     model: str
+    members: list[Worker]
+    """All that have the model, whatever their state."""
     adapter: dict[EngineKind, str | None] = field(default_factory=dict)
     """The adapter that this name selects, which depends on the kind of engine."""
     unsplit: list[Rank] = field(default_factory=list)
@@ -29,8 +30,20 @@ class Offer:
     standalone: list[Rank] = field(default_factory=list)
     """Decode ranks that can also serve a request whole."""
     workers: dict[EngineKind, list[Worker]] = field(default_factory=dict)
-    obstacle: str | None = None
-    """Why nothing can be served."""
+
+    def serves(self, can_split: bool = True) -> bool:
+        return bool(self.unsplit or self.standalone or (can_split and self.prefill))
+
+    @property
+    def is_decode_alone(self) -> bool:
+        return not (self.unsplit or self.prefill)
+
+    @property
+    def must_split(self) -> bool:
+        return not any(map(_can_serve_whole, self.members))
+
+    def without(self, avoided: Collection[Worker]) -> "Offer":
+        return _offer(self.model, self.members, avoided)
 
     def pairing(self, worker: Worker) -> tuple[Protocol, str]:
         """Only workers that agree on this are paired. Two models may each have an adapter of one name."""
@@ -55,13 +68,13 @@ class Catalog:
                 serving.setdefault(name, []).append(worker)
             for card in worker.facts.cards:
                 self.cards.setdefault(card["id"], card)
-        self._offers = {name: _offer(name, own + unlisted) for name, own in serving.items()}
-        self._for_any_name = _offer("", unlisted) if unlisted else None
+        self._offers = {name: _preferred(name, own + unlisted) for name, own in serving.items()}
+        self._for_any_name = _preferred("", unlisted) if unlisted else None
         self.base_models = {worker.facts.base_model for worker in probed}
 
     @property
     def can_serve(self) -> bool:
-        return any(offer and not offer.obstacle for offer in (*self._offers.values(), self._for_any_name))
+        return any(offer and offer.serves() for offer in (*self._offers.values(), self._for_any_name))
 
     def offer(self, model: str | None) -> Offer:
         """Raises ApiError if the model is unknown or cannot be served now."""
@@ -75,8 +88,9 @@ class Catalog:
         offer = self._offers.get(model, self._for_any_name)
         if offer is None:
             raise self.unknown_model(model)
-        if offer.obstacle:
-            raise ApiError(503, "no_worker", f"The model cannot be served now: {offer.obstacle}.")
+        if not offer.serves():
+            obstacle = f"it has no unsplit worker and no usable pair ({_states(offer.members)})"
+            raise ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
         return offer
 
     def unknown_model(self, model: str) -> ApiError:
@@ -96,32 +110,46 @@ def _names_of(worker: Worker) -> dict[str, str | None]:
     return names
 
 
-def _offer(model: str, workers: list[Worker]) -> Offer:
-    offer = Offer(model)
-    ready = [worker for worker in workers if worker.state == "ready"]
+def _can_serve_whole(worker: Worker) -> bool:
+    # SGLang's decode worker refuses a request without its prefill.
+    is_vllm_decode = worker.spec.role is Role.DECODE and worker.facts.kind is EngineKind.VLLM
+    return worker.spec.role is Role.WORKER or is_vllm_decode
+
+
+def _preferred(model: str, members: list[Worker]) -> Offer:
+    offer = _offer(model, members, {worker for worker in members if worker.is_shunned})
+    return offer if offer.serves() else _offer(model, members, ())
+
+
+def _offer(model: str, members: list[Worker], avoided: Collection[Worker]) -> Offer:
+    offer = Offer(model, members)
+    ready = [worker for worker in members if worker.state == "ready"]
     for worker in ready:
         offer.workers.setdefault(worker.facts.kind, []).append(worker)
         offer.adapter[worker.facts.kind] = _names_of(worker).get(model)
-        if worker.spec.role is Role.WORKER:
-            offer.unsplit += worker.ranks
-        elif worker.spec.role is Role.DECODE:
-            if protocol_of(worker) in HANDOFFS:
-                offer.decode.setdefault(offer.pairing(worker), []).extend(worker.ranks)
-            if worker.facts.kind is EngineKind.VLLM:  # SGLang refuses a request without its prefill.
-                offer.standalone += worker.ranks
+    ready = [worker for worker in ready if worker not in avoided]
     for worker in ready:
-        if worker.spec.role is Role.PREFILL and offer.pairing(worker) in offer.decode:
+        if _can_serve_whole(worker):
+            (offer.unsplit if worker.spec.role is Role.WORKER else offer.standalone).extend(worker.ranks)
+        if worker.spec.role is Role.DECODE and worker.can_pair:
+            offer.decode.setdefault(offer.pairing(worker), []).extend(worker.ranks)
+    for worker in ready:
+        if worker.spec.role is Role.PREFILL and worker.can_pair and offer.pairing(worker) in offer.decode:
             offer.prefill += worker.ranks
-    if not (offer.unsplit or offer.prefill or offer.standalone):
-        offer.obstacle = f"it has no unsplit worker and no usable pair ({_states(workers)})"
     return offer
 
 
 def _states(workers: list[Worker]) -> str:
     """A summary for clients, who should not learn the workers' addresses from an error."""
-    counts = Counter(
-        f"{worker.spec.role} "
-        + ("on an unsupported connector" if "connector" in worker.warnings else worker.state)
-        for worker in workers
-    )
+    counts = Counter(f"{worker.spec.role} {worker.state}{_protocol_note(worker)}" for worker in workers)
     return ", ".join(f"{count} {state}" for state, count in counts.items()) or "none is configured"
+
+
+def _protocol_note(worker: Worker) -> str:
+    if worker.spec.role is Role.WORKER or worker.state != "ready":
+        return ""
+    return (
+        f" on {worker.connector}"
+        if worker.can_pair
+        else " but in another role or on an unsupported connector"
+    )

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from events.types import EngineKind
 from router.config.worker_spec import Role
-from router.handoff import HANDOFFS
 from router.workers.worker import Rank, Worker
 from state.store import Store
 
@@ -54,12 +53,6 @@ def _wrong_role(worker: Worker) -> str | None:
     if reported in (None, worker.spec.role):
         return None
     return f"given as --{worker.spec.role}, but the engine runs as '{reported}'"
-
-
-def _no_handoff(worker: Worker) -> str | None:
-    if worker.spec.role is Role.WORKER or (worker.facts.kind, worker.connector) in HANDOFFS:
-        return None
-    return f"kvrouter cannot split requests over {worker.facts.kind} with connector {worker.connector}"
 
 
 def _no_events(rank: Rank, now: float) -> str | None:
@@ -122,7 +115,10 @@ def _no_match(rank: Rank, now: float) -> str | None:
     )
 
 
-_WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {"role": _wrong_role, "connector": _no_handoff}
+_WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {
+    "role": _wrong_role,
+    "connector": lambda worker: worker.connector_problem,
+}
 _RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {
     "no_events": _no_events,
     "events_unreachable": _events_unreachable,

@@ -26,6 +26,7 @@ class EngineFacts:
     tokenizer: str | None = None
     max_model_len: int | None = None
     reported_role: str | None = None
+    bootstrap_port: int | None = None
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)
     """Its own entries for /v1/models."""
 
@@ -41,6 +42,8 @@ class Reading:
     start_time: float | None = None
     usage: dict[int, float] = field(default_factory=dict)
     """Per rank, the share of its KV memory that running requests hold."""
+    work_done: dict[int, object] = field(default_factory=dict)
+    """Per rank, figures that change only when the engine works."""
     error: str | None = None
 
 

@@ -3,9 +3,10 @@
 import asyncio
 
 from events.sockets import new_context
+from router.config.settings import Settings
 from router.config.worker_spec import WorkerSpec
 from router.errors import ApiError
-from router.proxy.connection import Headers
+from router.proxy.headers import bearer
 from router.proxy.pool import Pool
 from router.workers.catalog import Catalog
 from router.workers.client import ProbeError, WorkerClient
@@ -17,13 +18,13 @@ MAX_WORKERS = 4096
 
 
 class Fleet:
-    def __init__(self, store: Store, credentials: Headers, probe_interval_s: float) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.monitors: dict[str, Monitor] = {}
-        self._credentials = credentials
-        self._probe_interval_s = probe_interval_s
+        self._credentials = bearer(settings.worker_key)
+        self._settings = settings
         self._pool = Pool()
-        self._zmq_context = new_context()
+        self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
         self._leaving: dict[str, WorkerSpec] = {}
 
@@ -60,9 +61,7 @@ class Fleet:
         if len(self.monitors) >= MAX_WORKERS:
             raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
         client = WorkerClient(self._pool, spec.address, self._credentials)
-        monitor = Monitor(
-            Worker(spec), client, self.store, self._zmq_context, self._probe_interval_s, self._changed
-        )
+        monitor = Monitor(Worker(spec), client, self.store, self._zmq_context, self._settings, self._changed)
         self.monitors[spec.id] = monitor
         self._changed()
         return monitor
@@ -88,9 +87,25 @@ class Fleet:
         if monitor is not None and monitor.worker is worker:
             monitor.went_down(ProbeError("unreachable", cause))
 
+    def set_hung(self, worker: Worker, finding: str | None) -> None:
+        worker.is_hung = finding is not None
+        worker.warn("hung", finding)
+        self._changed()
+
+    def blame(self, worker: Worker, now: float) -> None:
+        """It failed a request that another worker then served."""
+        if worker.standing.blame(now):
+            worker.warn("failing", "it fails requests that others serve, so it is avoided; see its log")
+            self._changed()
+
     def tick(self, now: float) -> None:
         self._pool.expire_idle(now)
         for monitor in self.monitors.values():
+            standing = monitor.worker.standing
+            if standing.shunned_until is not None and now > standing.shunned_until:
+                standing.shunned_until = None
+                monitor.worker.warn("failing", None)
+                self._changed()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from events.pacing import end_tasks, wait_at_most
 from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
+from router.config.settings import Settings
 from router.workers import probe
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.diagnosis import diagnose
@@ -34,7 +35,7 @@ class Monitor:
         client: WorkerClient,
         store: Store,
         zmq_context: Context,
-        interval_s: float,
+        settings: Settings,
         on_change: Callable[[], None],
     ) -> None:
         self.worker = worker
@@ -42,7 +43,8 @@ class Monitor:
         self.first_probe_done = asyncio.Event()
         self._store = store
         self._zmq_context = zmq_context
-        self._interval_s = interval_s
+        self._interval_s = settings.probe_interval
+        self._max_batch_bytes = settings.max_event_bytes
         self._on_change = on_change
         self._subscriptions: dict[Rank, asyncio.Task[None]] = {}
         self._start_time: float | None = None
@@ -119,6 +121,7 @@ class Monitor:
         valid_until = time.monotonic() + _CHECKS_PER_USAGE_LAPSE * self._interval_s
         for rank, known_when_asked in zip(self.worker.ranks, known, strict=True):
             state = rank.state
+            rank.work_done = reading.work_done.get(rank.number, rank.work_done)
             if rank.subscriber:
                 rank.subscriber.engine_answered(reading.start_time, asked_at)
             if restarted or (reading.start_time is None and not self.worker.healthy):
@@ -185,7 +188,12 @@ class Monitor:
             await store.pacer.run(rank.state.reset(new_life=True))
         if source:
             rank.subscriber = Subscriber(
-                self._zmq_context, store.pacer, source, rank.state, self._probe_wanted.set
+                self._zmq_context,
+                store.pacer,
+                source,
+                rank.state,
+                self._probe_wanted.set,
+                self._max_batch_bytes,
             )
             following = store.follow(rank.id, rank.subscriber, self.worker.cache_identity)
             self._subscriptions[rank] = asyncio.create_task(following)

@@ -42,6 +42,7 @@ class _ServerInfo(Struct):
     dp_size: int | None = None
     max_total_num_tokens: int | None = None
     disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
     kv_events: _Events | None = None
     kv_events_config: str | None = None
 
@@ -51,6 +52,7 @@ class _ModelInfo(Struct):
 
 
 class _Load(Struct):
+    total_prefill_uncached_tokens: int | None = None
     dp_rank: int | None = None
     num_used_tokens: int | None = None
     max_total_num_tokens: int | None = None
@@ -75,7 +77,12 @@ async def describe(client: WorkerClient, listed: EngineFacts, problems: list[Pro
     role = "worker" if server.disaggregation_mode == "null" else server.disaggregation_mode
     # Its `root` is only the served name.
     return replace(
-        listed, ranks=ranks, version=server.version, tokenizer=model.tokenizer_path, reported_role=role
+        listed,
+        ranks=ranks,
+        version=server.version,
+        tokenizer=model.tokenizer_path,
+        reported_role=role,
+        bootstrap_port=server.disaggregation_bootstrap_port,
     )
 
 
@@ -94,7 +101,10 @@ async def check(client: WorkerClient) -> Reading:
         for load in reply.loads
         if load.num_used_tokens is not None and load.max_total_num_tokens
     }
-    return Reading(reply.process_start_time, usage)
+    work_done: dict[int, object] = {
+        load.dp_rank or 0: (load.num_used_tokens, load.total_prefill_uncached_tokens) for load in reply.loads
+    }
+    return Reading(reply.process_start_time, usage, work_done)
 
 
 async def _info(client: WorkerClient, name: str, shape: type[Info], problems: list[ProbeError]) -> Info:

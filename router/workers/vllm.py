@@ -61,7 +61,12 @@ async def check(client: WorkerClient) -> Reading:
         for labels, share in _samples(metrics, name)
     }
     started = next((value for _, value in _samples(metrics, b"process_start_time_seconds")), None)
-    return Reading(started, usage)
+    # Prompt tokens are counted only at a request's first token, but each chunk of a prefill takes blocks.
+    work_done: dict[int, object] = {
+        _rank_of(labels): (tokens, usage.get(_rank_of(labels)))
+        for labels, tokens in _samples(metrics, b"vllm:generation_tokens_total")
+    }
+    return Reading(started, usage, work_done)
 
 
 def _source(publisher: _Publisher | None, host: str) -> EventSource | None:

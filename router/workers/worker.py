@@ -1,16 +1,20 @@
 """A worker and its ranks, as the scheduler and the admin API see them."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
 from events.subscriber import Subscriber
 from events.types import EngineKind
-from router.config.worker_spec import WorkerSpec
+from router.config.worker_spec import Role, WorkerSpec
 from router.workers.facts import EngineFacts
+from router.workers.standing import Standing
 from state.rank import RankState
 from state.store import RankId
 
 log = logging.getLogger(__name__)
+
+_BOOTSTRAP_PORT = 8998
 
 
 @dataclass(eq=False)
@@ -24,6 +28,14 @@ class Rank:
     routed_requests: int = 0
     last_turn: int = 0
     """The number of the last booking that used it."""
+    work_done: object = None
+    """Figures of the last probe that change only when the engine works."""
+    engine_id: tuple[str, float] | None = None
+    """Mooncake's name for it, and until when we trust that."""
+    # Sums over the requests that it prefilled and whose hit an engine reported.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    predicted_tokens: int = 0
 
     @property
     def id(self) -> RankId:
@@ -37,7 +49,12 @@ class Worker:
     ranks: list[Rank] = field(default_factory=list)
     """Empty until a probe has succeeded. `facts` means nothing before then."""
     healthy: bool = False
+    is_hung: bool = False
     draining: bool = False
+    standing: Standing = field(default_factory=Standing)
+    faults: Counter[str] = field(default_factory=Counter)
+    reports_hits: bool = False
+    """One of its replies has had a cache hit in its usage, so a reply without one means 0."""
     warnings: dict[str, str] = field(default_factory=dict)
     """What is wrong now, by reason."""
     added_at: int = 0
@@ -49,11 +66,36 @@ class Worker:
 
     @property
     def state(self) -> str:
-        return "draining" if self.draining else "ready" if self.healthy else "down"
+        return "draining" if self.draining else "ready" if self.healthy and not self.is_hung else "down"
 
     @property
     def connector(self) -> str:
         return self.spec.connector or ("sglang" if self.facts.kind is EngineKind.SGLANG else "nixl")
+
+    @property
+    def is_shunned(self) -> bool:
+        return self.standing.shunned_until is not None
+
+    @property
+    def bootstrap_port(self) -> int:
+        return self.spec.bootstrap_port or self.facts.bootstrap_port or _BOOTSTRAP_PORT
+
+    @property
+    def can_pair(self) -> bool:
+        is_as_given = self.facts.reported_role in (None, self.spec.role)
+        return self.spec.role is not Role.WORKER and is_as_given and self.connector_problem is None
+
+    @property
+    def connector_problem(self) -> str | None:
+        spec = self.spec
+        if spec.role is Role.WORKER:
+            return None
+        if (self.connector == "sglang") != (self.facts.kind is EngineKind.SGLANG):
+            return f"{self.facts.kind} has no connector {self.connector}"
+        is_receiver = self.connector == "lmcache" and spec.role is Role.DECODE
+        if is_receiver and not 0 < len(spec.init_port) == len(spec.alloc_port):
+            return "LMCache needs its init_port and alloc_port, each with one port per TP rank"
+        return None
 
     def cache_identity(self) -> str:
         """Blocks stored under another value are not this worker's. It is part of the Redis format."""

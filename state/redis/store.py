@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import count
 
 from events.pacing import end_tasks
 from events.subscriber import Subscriber
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _GREETING_PATIENCE_S = 3.0
 _FAREWELL_S = 1.0
 _WATCH_EVERY_S = 0.25
+_MAX_HINTS = 8192
 
 
 class RedisStore(MemoryStore):
@@ -37,6 +39,7 @@ class RedisStore(MemoryStore):
         self._fleet = fleet
         self._started_at = time.monotonic()
         self._keepers: dict[RankId, Keeper] = {}
+        self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks)
         self._shared = Shared(
@@ -71,6 +74,17 @@ class RedisStore(MemoryStore):
     @property
     def _error(self) -> str | None:
         return self._shared.error or self._reader.error
+
+    @property
+    def is_down(self) -> bool:
+        return self._error is not None
+
+    def pass_on_notice(self, transfer_id: str) -> bool:
+        if self.is_down or len(self._bookings.hints) >= _MAX_HINTS:
+            return False
+        # Equal hints merge, and each TP rank sends the same notice.
+        self._send_hint(("notice", None, f"{next(self._notice_numbers)} {transfer_id}"))
+        return True
 
     def status(self) -> StoreStatus:
         shared, keepers = self._shared, self._keepers.values()
@@ -146,6 +160,8 @@ class RedisStore(MemoryStore):
         keeper = self._keepers.get(rank_id) if rank_id else None
         if what == "registry":
             self._registry_sync.look_now()
+        elif what == "notice":
+            self.on_notice(detail.partition(" ")[2])
         elif keeper and what == "lease_free":
             keeper.look_now()
         elif keeper and what == "unreadable":

@@ -125,23 +125,22 @@ async def test_fault_7_prefill_is_one_unstreamed_token_and_decode_gets_the_clien
 
 
 @pytest.mark.parametrize(
-    ("answer", "status", "decodes"),
+    ("answer", "fallback"),
     [
-        (reply("<html>"), 502, 0),
-        (reply({"error": "inside a 200"}), 502, 0),
-        (reply({"choices": [], "kv_transfer_params": "text"}), 502, 0),
-        (reply({"error": {"message": "too long"}}, 400), 400, 0),
-        (reply({"choices": [], "kv_transfer_params": None}), 200, 1),
-        (reply({"choices": [], "kv_transfer_params": {"do_remote_prefill": True}}), 200, 1),
+        (reply("<html>"), "no_prefill_worker"),
+        (reply({"error": "inside a 200"}), "no_prefill_worker"),
+        (reply({"choices": [], "kv_transfer_params": "text"}), "no_prefill_worker"),
+        (reply({"choices": [], "kv_transfer_params": None}), "no_handoff_data"),
+        (reply({"choices": [], "kv_transfer_params": {"do_remote_prefill": True}}), "no_handoff_data"),
     ],
-    ids=["not json", "no choices", "bad params", "refusal", "null params", "no coordinates"],
+    ids=["not json", "no choices", "bad params", "null params", "no coordinates"],
 )
-async def test_fault_7_the_prefill_reply_is_checked_before_use(rig, answer, status, decodes):
+async def test_fault_7_the_prefill_reply_is_checked_before_use(rig, answer, fallback):
     prefill, decode = await rig.stub(routes={"/v1/completions": answer}), await rig.engine(role="decode")
     gateway = await rig.router(decode, prefill=[prefill.url])
-    assert (await gateway.post(prompt=[1, 2])).status_code == status
-    assert ["kv_transfer_params" in each.json for each in decode.requests] == [False] * decodes
-    assert await gateway.metric("handoff_fallbacks_total", reason="no_handoff_data") == decodes
+    await gateway.complete([1, 2])
+    assert ["kv_transfer_params" in each.json for each in decode.requests] == [False]
+    assert await gateway.metric("handoff_fallbacks_total", reason=fallback) == 1
     assert await gateway.each("inflight_requests") == [0, 0]
 
 

@@ -140,8 +140,8 @@ async def test_decode_serves_alone_while_no_prefill_worker_is_up(rig):
 
 async def test_a_pair_that_we_cannot_split_over_is_named(rig):
     prefill, decode = await rig.engines(2, kind="sglang")
-    gateway = await rig.router(prefill=[prefill.url], decode=[decode.url], ready=False)
-    assert "sglang" in await gateway.until_warned("connector", worker=1)
+    gateway = await rig.router(prefill=[prefill.url], decode=[f"{decode.url},connector=nixl"], ready=False)
+    assert "sglang has no connector nixl" in await gateway.until_warned("connector", worker=1)
     assert "runs as 'worker'" in await gateway.until_warned("role")
     answer = await gateway.post(prompt=[1])
     assert (answer.status_code, "unsupported connector" in answer.text) == (503, True)

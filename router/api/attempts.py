@@ -1,0 +1,94 @@
+"""Gets one request served: schedule, hand off, relay, and again elsewhere until its first output."""
+
+import time
+
+from router.api.reply import Reply
+from router.core import Router
+from router.errors import ApiError
+from router.handoff.exchange import Exchange, Request, serve_whole
+from router.handoff.failover import Failover
+from router.handoff.leg import Fault, LegError
+from router.handoff.protocols import HANDOFFS
+from router.proxy.connection import Headers
+from router.proxy.headers import REQUEST_ID
+from router.scheduling.booking import Booking, Job
+from router.workers.catalog import Offer
+
+
+async def serve(router: Router, request: Request, reply: Reply) -> None:
+    job = await router.job_for(request.api, request.body)
+    failover = Failover(router.retry_budget, router.settings.max_retries)
+    while True:
+        booking = router.scheduler.book(job, _offer(router, request, job, failover), time.monotonic())
+        reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
+        if failover.errors:
+            router.retries[failover.errors[-1].fault] += 1
+        exchange = Exchange(router.services, request, booking, is_retry=bool(failover.errors))
+        try:
+            handoff = serve_whole if booking.is_whole else HANDOFFS[exchange.prefill.worker.connector]
+            leg = await handoff(exchange)
+            try:
+                _settle_blame(router, exchange, failover)
+                await reply.relay(leg, exchange)
+                return
+            finally:
+                leg.close()
+        except LegError as error:
+            if not _may_retry(router, error, booking, failover if reply.status is None else None):
+                raise
+        finally:
+            booking.release(time.monotonic())
+
+
+def _offer(router: Router, request: Request, job: Job, failover: Failover) -> Offer:
+    """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
+    try:
+        offer = failover.narrow(router.fleet.catalog.offer(request.body.text("model")), job.can_split)
+    except ApiError:
+        if not failover.errors:
+            raise
+        offer = None
+    if offer is not None:
+        return offer
+    if not failover.errors:
+        raise ApiError(503, "no_worker", "No ready worker can serve this request.")
+    router.retries_refused["no_other_worker"] += 1
+    raise failover.errors[-1]
+
+
+def _may_retry(router: Router, error: LegError, booking: Booking, failover: Failover | None) -> bool:
+    worker, now = error.rank.worker, time.monotonic()
+    if error.fault in (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE):
+        booking.refused(now)
+    if error.fault is Fault.REFUSED:
+        return False
+    worker.faults[error.fault] += 1
+    if error.fault is Fault.UNREACHABLE:
+        router.fleet.report_unreachable(worker, error.cause)
+    refusal = "output_sent" if failover is None else failover.failed(error, booking.is_whole, now)
+    if refusal:
+        router.retries_refused[refusal] += 1
+    return not refusal
+
+
+def _settle_blame(router: Router, exchange: Exchange, failover: Failover) -> None:
+    served = {exchange.prefill.worker, exchange.decode.worker}
+    for worker in served:
+        worker.standing.served()
+    if not failover.errors:
+        if not exchange.booking.is_whole:
+            exchange.decode.worker.warn("transfers_failing", None)
+        return
+    for worker in failover.succeeded(served):
+        router.fleet.blame(worker, time.monotonic())
+    last = failover.errors[-1]
+    if last.rank.worker in served and failover.was_split and exchange.booking.is_whole:
+        last.rank.worker.warn("transfers_failing", f"it serves alone, but not after a hand-off: {last.cause}")
+
+
+def _routing_headers(booking: Booking) -> Headers:
+    return [
+        (b"x-kvrouter-prefill", booking.prefill.rank.worker.id.encode()),
+        (b"x-kvrouter-decode", booking.decode.rank.worker.id.encode()),
+        (b"x-kvrouter-cached-tokens", b"%d" % booking.prefill.cached_tokens),
+    ]

@@ -1,0 +1,121 @@
+"""One request to one rank, and the ways in which it can fail."""
+
+import time
+from enum import StrEnum
+
+from router.errors import ApiError
+from router.proxy.connection import NoReplyError, Response, SilenceError, UnreachableError, UpstreamError
+from router.proxy.sse import EventFramer
+from router.proxy.stream_events import StreamError, first_news
+from router.workers.pulse import Pulse
+from router.workers.worker import Rank
+
+_MAX_REPLY_BYTES = 512 * 2**20
+_MAX_OPENING_BYTES = 64 * 2**20
+
+
+class Fault(StrEnum):
+    UNREACHABLE = "unreachable"
+    NO_REPLY = "no_reply"
+    BROKEN = "broken_reply"
+    HUNG = "hung"
+    SERVER_ERROR = "server_error"
+    BUSY = "busy"
+    REFUSED = "refused"
+    """The request is at fault, not the worker."""
+
+
+_FAULT_OF_CAUSE = {
+    UnreachableError: Fault.UNREACHABLE,
+    NoReplyError: Fault.NO_REPLY,
+    SilenceError: Fault.HUNG,
+}
+
+
+class LegError(ApiError):
+    """What the client is told if no other attempt does better."""
+
+    def __init__(self, rank: Rank, fault: Fault, cause: str, status: int = 502) -> None:
+        super().__init__(status, "worker_failed", f"Worker '{rank.worker.id}' failed: {cause.rstrip('.')}.")
+        self.rank = rank
+        self.fault = fault
+        self.cause = cause
+        self.answer: tuple[Response, bytes] | None = None
+        """The engine's own error reply and its body, which the client gets as they came."""
+
+    @classmethod
+    def of(cls, rank: Rank, error: UpstreamError) -> "LegError":
+        fault = _FAULT_OF_CAUSE.get(type(error), Fault.BROKEN)
+        return cls(rank, fault, str(error), 504 if fault is Fault.HUNG else 502)
+
+    @classmethod
+    def in_stream(cls, rank: Rank, error: StreamError) -> "LegError":
+        return cls(rank, _fault_of_status(error.status), error.message, error.status)
+
+
+def _fault_of_status(status: int) -> Fault:
+    if status in (429, 503):
+        return Fault.BUSY
+    return Fault.SERVER_ERROR if status >= 500 and status != 501 else Fault.REFUSED
+
+
+class Leg:
+    """Owns its response until `close`, which is safe to repeat."""
+
+    __slots__ = ("_pulse", "first", "framer", "is_stream", "rank", "response")
+
+    def __init__(self, rank: Rank, response: Response, pulse: Pulse) -> None:
+        self.rank = rank
+        self.response = response
+        self.is_stream = False
+        self.first = b""
+        """The whole reply, or a stream's events up to and including its first output."""
+        self.framer = EventFramer()
+        self._pulse = pulse
+
+    async def begin(self, uses_our_key: bool) -> None:
+        """Wait for the first output. Raises LegError if anything else comes."""
+        response = self.response
+        try:
+            await response.wait_for_head()
+            content_type = response.header(b"content-type")
+            self.is_stream = response.status == 200 and content_type.startswith(b"text/event-stream")
+            self.first = await (self._opening() if self.is_stream else response.read_all(_MAX_REPLY_BYTES))
+        except UpstreamError as error:
+            raise LegError.of(self.rank, error) from None
+        if response.status in (401, 403) and uses_our_key:
+            raise LegError(
+                self.rank, Fault.SERVER_ERROR, f"it answered {response.status} to the router's key"
+            )
+        if response.status != 200:
+            refusal = LegError(self.rank, _fault_of_status(response.status), f"it answered {response.status}")
+            refusal.answer = response, self.first
+            raise refusal
+        if not self.first:
+            raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
+        self._pulse.output_began(response, time.monotonic())
+
+    async def _opening(self) -> bytes:
+        held = b""
+        while len(held) < _MAX_OPENING_BYTES and (data := await self.response.read()):
+            events = self.framer.feed(data)
+            held += events
+            if news := first_news(events):
+                if isinstance(news, StreamError):
+                    raise LegError.in_stream(self.rank, news)
+                return held
+        raise UpstreamError("its stream ended before any output")
+
+    async def more(self) -> bytes:
+        """A stream's next whole events. Empty at its end."""
+        try:
+            while data := await self.response.read():
+                if events := self.framer.feed(data):
+                    return events
+        except UpstreamError as error:
+            raise LegError.of(self.rank, error) from None
+        return b""
+
+    def close(self) -> None:
+        self._pulse.closed(self.response)
+        self.response.close()

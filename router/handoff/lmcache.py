@@ -1,0 +1,55 @@
+"""LMCache: prefill writes the KV into decode's buffer and sends us notices. Decode finds it by content.
+
+`ret_first_tok` is left out: with it, aborting the prefill leg takes the engine down.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from router.handoff.exchange import Exchange
+from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.vllm_legs import one_token_body, run_prefill
+
+_CLEAN_UP_PATIENCE_S = 600.0
+
+
+async def run(exchange: Exchange) -> Leg:
+    transferring = asyncio.create_task(_transfer(exchange))
+    try:
+        await asyncio.shield(transferring)
+        return await exchange.send(exchange.decode, exchange.request.body.raw)
+    except BaseException as error:
+        if _may_have_sent(error, exchange):
+            exchange.services.errands.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_PATIENCE_S)
+        raise
+
+
+async def _transfer(exchange: Exchange) -> None:
+    receiver, notices = exchange.decode.worker.spec, exchange.services.notices
+    with notices.expecting(len(receiver.init_port)) as transfer:
+        spec = {
+            "req_id": transfer.id,
+            "receiver_host": receiver.address.host,
+            "receiver_init_port": receiver.init_port,
+            "receiver_alloc_port": receiver.alloc_port,
+        }
+        await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec}})
+        # A failed transfer sends no notice. Decode then computes what it lacks.
+        if lapse := await notices.wait(transfer, exchange.prefill.worker):
+            exchange.services.fallbacks[lapse] += 1
+
+
+def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
+    never_ran = (Fault.UNREACHABLE, Fault.BUSY, Fault.REFUSED)
+    return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
+
+
+async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[None]) -> None:
+    """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
+    try:
+        with suppress(LegError):
+            await transferring
+        (await exchange.send(exchange.decode, one_token_body(exchange, {}))).close()
+    except BaseException:
+        exchange.services.fallbacks["stranded_blocks"] += 1
+        raise

@@ -1,0 +1,18 @@
+"""vLLM's NIXL push: decode registers its blocks with prefill, which writes to them.
+
+The engines match the legs by route and request id. They could go together, but decode can renew prefill's
+lease only with the id in prefill's reply, and a long queue on decode would then lose the blocks.
+"""
+
+from router.handoff.exchange import Exchange
+from router.handoff.leg import Leg
+from router.handoff.nixl import Params, prefill_then_decode
+
+
+async def run(exchange: Exchange) -> Leg:
+    return await prefill_then_decode(exchange, "nixl_push", _is_complete)
+
+
+def _is_complete(params: Params) -> bool:
+    # Decode's scheduler reads these without a check, so a missing one would take the engine down.
+    return bool(params.remote_port and params.tp_size and params.remote_request_id)

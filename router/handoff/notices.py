@@ -1,0 +1,141 @@
+"""LMCache's notices that a transfer has ended. Prefill sends them to one replica, which passes them on."""
+
+import asyncio
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+from msgspec import Struct
+
+from events.pacing import end_tasks, wait_at_most
+from events.sockets import Inbox, new_context
+from router.config.values import ConfigError
+from router.workers.worker import Worker
+from state.store import Store
+
+log = logging.getLogger(__name__)
+
+_ID_PREFIX = "kvrouter-"
+_MAX_NOTICE_BYTES = 4096
+# For a notice that may have no way to reach us. The transfer has mostly ended when prefill replies.
+_SHORT_PATIENCE_S = 0.25
+_BIND_AGAIN_S = 1.0
+
+
+class _Notice(Struct):
+    req_id: str
+
+
+@dataclass(slots=True)
+class Transfer:
+    id: str
+    missing: int
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Notices:
+    def __init__(self, store: Store, endpoint: str | None, patience_s: float) -> None:
+        self.counts: Counter[str] = Counter()
+        self._store = store
+        self._endpoint = endpoint
+        self._patience_s = patience_s
+        self._own_prefix = f"{_ID_PREFIX}{secrets.token_hex(4)}-"
+        self._awaited: dict[str, Transfer] = {}
+        self._bind_error: str | None = None
+        self._listening: asyncio.Task[None] | None = None
+        store.on_notice = self._take_passed_on
+
+    def listen(self) -> None:
+        """With a shared store, another replica may hold the address. We then take it when that one ends."""
+        if self._endpoint is None:
+            return
+        self._context, self._wake = new_context(), asyncio.Event()
+        self._inbox = Inbox(self._context, zmq.PULL, self._wake)
+        self._inbox.socket.set(zmq.MAXMSGSIZE, _MAX_NOTICE_BYTES)
+        self._inbox.socket.set(zmq.IPV6, "[" in self._endpoint)
+        self._listening = asyncio.create_task(self._read(self._endpoint))
+        self._bind(self._endpoint)
+        if self._bind_error and self._store.status().kind == "memory":
+            raise ConfigError(f"lmcache_notify: {self._bind_error}")
+        if self._bind_error:
+            log.warning(f"{self._bind_error}; notices must come through another replica until we can")
+
+    async def close(self) -> None:
+        if self._listening is not None:
+            await end_tasks(self._listening)
+            self._inbox.close()
+            self._context.destroy()
+
+    @contextmanager
+    def expecting(self, count: int) -> Iterator[Transfer]:
+        """Begin before the prefill leg, since notices can overtake its reply."""
+        transfer = Transfer(self._own_prefix + secrets.token_hex(8), count)
+        self._awaited[transfer.id] = transfer
+        try:
+            yield transfer
+        finally:
+            del self._awaited[transfer.id]
+
+    async def wait(self, transfer: Transfer, sender: Worker) -> str | None:
+        """Returns why not all of them came, if they did not."""
+        patience_s, lapse = self._patience_s, "notice_timeout"
+        advice = "check that its pd_proxy_host and pd_proxy_port lead to --lmcache-notify"
+        if self._store.is_down:
+            patience_s, lapse = min(patience_s, _SHORT_PATIENCE_S), "notice_store_down"
+            advice = "they cannot pass between replicas while Redis is down"
+        elif self._endpoint is None and not self._store.has_peers:
+            patience_s, lapse = min(patience_s, _SHORT_PATIENCE_S), "notice_unheard"
+            advice = "give --lmcache-notify"
+        await wait_at_most(transfer.arrived, patience_s)
+        if transfer.arrived.is_set():
+            sender.warn("notices", None)
+            return None
+        sender.warn("notices", f"its transfer notices did not arrive, so decode may recompute; {advice}")
+        return lapse
+
+    def _bind(self, endpoint: str) -> None:
+        try:
+            self._inbox.socket.bind(endpoint)
+            self._bind_error = None
+        except zmq.ZMQError as error:
+            self._bind_error = f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}"
+
+    async def _read(self, endpoint: str) -> None:
+        while self._bind_error:
+            await asyncio.sleep(_BIND_AGAIN_S)
+            self._bind(endpoint)
+        while True:
+            self._wake.clear()
+            if (frames := self._inbox.take()) is None:
+                await self._wake.wait()
+            else:
+                self.counts[self._take_frame(frames[-1])] += 1
+                await self._store.pacer.pause()
+
+    def _take_frame(self, frame: bytes) -> str:
+        try:
+            transfer_id = msgspec.msgpack.decode(frame, type=_Notice).req_id
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return "malformed"
+        if transfer_id.startswith(self._own_prefix):
+            return self._take(transfer_id)
+        is_for_a_replica = transfer_id.startswith(_ID_PREFIX) and self._store.pass_on_notice(transfer_id)
+        return "passed_on" if is_for_a_replica else "unknown"
+
+    def _take_passed_on(self, transfer_id: str) -> None:
+        if transfer_id.startswith(self._own_prefix):
+            self.counts[self._take(transfer_id)] += 1
+
+    def _take(self, transfer_id: str) -> str:
+        transfer = self._awaited.get(transfer_id)
+        if transfer is None:
+            return "late"
+        transfer.missing -= 1
+        if transfer.missing <= 0:
+            transfer.arrived.set()
+        return "received"

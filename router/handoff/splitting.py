@@ -1,0 +1,47 @@
+"""Which requests one worker must serve whole."""
+
+from typing import NamedTuple
+
+from events.types import EngineKind
+from router.proxy.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
+from router.proxy.body import Body
+from router.workers.facts import release_of
+from router.workers.worker import Worker
+
+# Earlier releases drop the bootstrap fields on these routes.
+_FIRST_SGLANG = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
+
+
+class Obstacle(NamedTuple):
+    what: str
+    param: str | None = None
+
+
+def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
+    """A hand-off describes one sample of one prompt, and decode never sees the prompt's logits."""
+    if api is EMBEDDINGS:
+        return Obstacle("an embedding")
+    for name in ("n", "best_of"):
+        if (body.count(name) or 1) > 1:
+            return Obstacle(f"{name} above 1", name)
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
+        return Obstacle("several prompts", "prompt")
+    if body.get("prompt_logprobs") is not None:
+        return Obstacle("log probabilities of the prompt", "prompt_logprobs")
+    if body.get("echo") and body.get("logprobs") is not None and body.get("logprobs") is not False:
+        return Obstacle("log probabilities of the prompt", "echo")
+    if body.get("use_beam_search"):
+        return Obstacle("beam search", "use_beam_search")
+    if api in _FIRST_SGLANG and not all(_carries(api, worker) for worker in workers):
+        return Obstacle(f"{api.path} on these engines")
+    return None
+
+
+def _carries(api: Api, worker: Worker) -> bool:
+    if not worker.can_pair:
+        return True
+    if worker.facts.kind is EngineKind.SGLANG:
+        return (release_of(worker.facts.version) or _FIRST_SGLANG[api]) >= _FIRST_SGLANG[api]
+    # Decode must be told prefill's rank beforehand, and this route of vLLM cannot be pinned to one.
+    return not (api is RESPONSES and worker.connector == "mooncake" and len(worker.ranks) > 1)

@@ -1,0 +1,68 @@
+"""The inference APIs that we serve, and how each one limits, ends and fails a reply."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from router.errors import ApiError
+
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,15})')
+_ANTHROPIC_TYPES = {413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
+
+
+def _anthropic_body(error: ApiError) -> bytes:
+    fields = error.fields
+    usual = "api_error" if error.status >= 500 else fields["type"]
+    fields["type"] = _ANTHROPIC_TYPES.get(error.status, usual)
+    return msgspec.json.encode({"type": "error", "error": fields})
+
+
+def _completions_event(error: ApiError, last_events: bytes) -> bytes:
+    return b"data: %b\n\ndata: [DONE]\n\n" % error.body()
+
+
+def _responses_event(error: ApiError, last_events: bytes) -> bytes:
+    number = max(map(int, _SEQUENCE_NUMBER.findall(last_events)), default=-1) + 1
+    # The API's own event is flat, but the openai client raises only on a nested error.
+    event = {**error.fields, "type": "error", "sequence_number": number, "error": error.fields}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
+
+
+def _messages_event(error: ApiError, last_events: bytes) -> bytes:
+    return b"event: error\ndata: %b\n\n" % _anthropic_body(error)
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    name: str
+    path: str
+    limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
+    """The fields that limit the output. The first always works, and a later one overrules it."""
+    stream_end: re.Pattern[bytes] = re.compile(rb"\[DONE\]")
+    error_body: Callable[[ApiError], bytes] = ApiError.body
+    error_event: Callable[[ApiError, bytes], bytes] = _completions_event
+    """Takes the last events that the client was sent."""
+
+
+COMPLETIONS = Api("completions", "/v1/completions")
+CHAT = Api("chat", "/v1/chat/completions")
+RESPONSES = Api(
+    "responses",
+    "/v1/responses",
+    limits=("max_output_tokens",),
+    stream_end=re.compile(rb"response\.(completed|incomplete)"),
+    error_event=_responses_event,
+)
+MESSAGES = Api(
+    "messages",
+    "/v1/messages",
+    limits=("max_tokens",),
+    stream_end=re.compile(rb"message_stop"),
+    error_body=_anthropic_body,
+    error_event=_messages_event,
+)
+EMBEDDINGS = Api("embeddings", "/v1/embeddings", limits=())
+
+APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)}

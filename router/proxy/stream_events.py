@@ -1,0 +1,102 @@
+"""Reads what the events of a reply mean, in any of our APIs: output, an error, or neither yet."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+_BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
+# Engines send these before they have run the request, or just ahead of the news that it failed.
+_OPENING_TYPES = frozenset(
+    {"response.created", "response.queued", "response.in_progress", "message_start", "ping"}
+)
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "BadRequestError": 400,
+    "rate_limit_error": 429,
+    "overloaded_error": 503,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class StreamError:
+    status: int
+    message: str
+
+
+class _Choice(Struct):
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+
+class _Response(Struct):
+    error: Any = None
+
+
+class _Event(Struct):
+    type: str | None = None
+    object: str | None = None
+    choices: list[_Choice] | None = None
+    error: Any = None
+    response: _Response | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def first_news(events: bytes) -> StreamError | bool:
+    """True if output comes first, the error if one does, and False if the events only open the stream."""
+    for data in _payloads(events):
+        event = _parse(data)
+        if error := _error_in(event, data):
+            return error
+        if not _only_opens(event):
+            return True
+    return False
+
+
+def error_among(events: bytes) -> StreamError | None:
+    if b"error" not in events:
+        return None
+    return next(filter(None, (_error_in(_parse(data), data) for data in _payloads(events))), None)
+
+
+def _payloads(events: bytes) -> list[bytes]:
+    return [
+        b"\n".join(lines)
+        for event in _BLANK_LINE.split(events)
+        if (lines := [line[5:] for line in event.splitlines() if line.startswith(b"data:")])
+    ]
+
+
+def _parse(data: bytes) -> _Event:
+    try:
+        return _decode_event(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _Event()
+
+
+def _only_opens(event: _Event) -> bool:
+    if not event.choices:
+        return event.type in _OPENING_TYPES
+    choice = event.choices[0]
+    filled = [key for key, value in (choice.delta or {}).items() if value]
+    return filled == ["role"] and choice.finish_reason is None
+
+
+def _error_in(event: _Event, data: bytes) -> StreamError | None:
+    error = event.error
+    if event.type == "response.failed":
+        error = (event.response and event.response.error) or "the response failed"
+    elif not error and "error" in (event.type, event.object):
+        error = msgspec.json.decode(data, type=dict[str, Any])
+    if not error:
+        return None
+    if not isinstance(error, dict):
+        return StreamError(500, str(error))
+    code = error.get("code")
+    is_status = isinstance(code, int) and 400 <= code <= 599
+    status = int(error["code"]) if is_status else _STATUS_OF_TYPE.get(str(error.get("type")), 500)
+    return StreamError(status, str(error.get("message") or "it reported an error"))

@@ -1,0 +1,122 @@
+"""Finds ranks that pass their health check but do no work, and streams that have stalled.
+
+Output, KV events and the engine's counters all show progress. When there is none, a one-token request
+tells a hang from a long generation that is not streamed.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+
+import msgspec
+
+from events.pacing import end_tasks
+from router.config.settings import Settings
+from router.proxy.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
+from router.proxy.connection import SilenceError, UpstreamError
+from router.proxy.headers import RANK, bearer
+from router.proxy.pool import Pool
+from router.workers.fleet import Fleet
+from router.workers.pulse import Pulse
+from router.workers.worker import Rank
+
+log = logging.getLogger(__name__)
+
+_LOOKS_PER_TIMEOUT = 40
+_TRIAL_AFTER_SHARE = 0.25
+_PREFILL_MARGIN = 2
+# SGLang's scheduler answers 400 to a request without a room, which is proof enough that it runs.
+_SIGNS_OF_LIFE = (200, 400)
+_TRIALS: dict[Api, dict[str, object]] = {
+    COMPLETIONS: {"prompt": [1], "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    EMBEDDINGS: {"input": [1]},
+}
+
+
+class Watchdog:
+    def __init__(self, fleet: Fleet, pool: Pool, settings: Settings) -> None:
+        self.findings: Counter[str] = Counter()
+        self._fleet = fleet
+        self._pool = pool
+        self._credentials = bearer(settings.worker_key)
+        self._hang_timeout_s = settings.hang_timeout
+        self._stall_timeout_s = settings.stall_timeout
+        self._pulses: dict[Rank, Pulse] = {}
+        self._trials: dict[Rank, asyncio.Task[None]] = {}
+        self._hung: set[Rank] = set()
+        self._task = asyncio.create_task(self._keep_watch())
+
+    def pulse_of(self, rank: Rank) -> Pulse:
+        if rank not in self._pulses:
+            self._pulses[rank] = Pulse()
+        return self._pulses[rank]
+
+    async def close(self) -> None:
+        await end_tasks(self._task, *self._trials.values())
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._hang_timeout_s, self._stall_timeout_s) / _LOOKS_PER_TIMEOUT)
+            try:
+                for rank, pulse in list(self._pulses.items()):
+                    self._look(rank, pulse, time.monotonic())
+            except Exception:
+                log.exception("watching for hangs failed")
+
+    def _look(self, rank: Rank, pulse: Pulse, now: float) -> None:
+        batches = rank.subscriber.status.batches if rank.subscriber else 0
+        pulse.take_signs((rank.work_done, batches), now)
+        for response in pulse.flowing:
+            if response.is_awaited and now - response.heard_at > self._stall_timeout_s:
+                self.findings["stalled_stream"] += 1
+                response.fail(SilenceError(f"its stream was silent for {self._stall_timeout_s:g} s"))
+        is_gone = not rank.worker.healthy or rank not in rank.worker.ranks
+        if pulse.silent_since is None or (pulse.is_idle and is_gone):
+            self._forget(rank)
+            return
+        silence_s = now - pulse.silent_since
+        if silence_s > _TRIAL_AFTER_SHARE * self._hang_timeout_s and rank not in self._trials:
+            self._trials[rank] = asyncio.create_task(self._try(rank, pulse))
+        is_hung = silence_s > self._hang_timeout_s and (
+            rank in self._hung or silence_s > _PREFILL_MARGIN * max(pulse.waiting.values(), default=0)
+        )
+        self._set_hung(rank, is_hung)
+        if is_hung:
+            for response in (*pulse.waiting, *pulse.flowing):
+                response.fail(SilenceError(f"it made no progress for {silence_s:.0f} s"))
+
+    def _forget(self, rank: Rank) -> None:
+        del self._pulses[rank]
+        self._set_hung(rank, False)
+        if trial := self._trials.pop(rank, None):
+            trial.cancel()
+
+    def _set_hung(self, rank: Rank, is_hung: bool) -> None:
+        if is_hung == (rank in self._hung):
+            return
+        self._hung ^= {rank}
+        if is_hung:
+            self.findings["hung_rank"] += 1
+        number = next((each.number for each in rank.worker.ranks if each in self._hung), None)
+        finding = f"rank {number} made no progress for {self._hang_timeout_s:g} s; restart the engine"
+        self._fleet.set_hung(rank.worker, None if number is None else finding)
+
+    async def _try(self, rank: Rank, pulse: Pulse) -> None:
+        worker, api = rank.worker, pulse.api if pulse.api in _TRIALS else CHAT
+        model = {"model": worker.facts.base_model} if worker.facts.models else {}
+        headers = self._credentials + ([] if rank.pin is None else [(RANK, b"%d" % rank.pin)])
+        status = None
+        with suppress(TimeoutError, UpstreamError):
+            async with asyncio.timeout(self._hang_timeout_s):
+                body = msgspec.json.encode(model | _TRIALS[api])
+                status, _ = await self._pool.fetch(worker.spec.address, api.path, headers, body)
+        # A hung engine's queue fills up too, so "busy" counts only where there are no counters to go by.
+        if status in _SIGNS_OF_LIFE or (status in (429, 503) and rank.work_done is None):
+            self.findings["trial_answered"] += 1
+            pulse.progressed(time.monotonic())
+        else:
+            await asyncio.sleep(_TRIAL_AFTER_SHARE * self._hang_timeout_s)
+        del self._trials[rank]
