@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+CONNECTORS = ("nixl", "nixl_push", "mooncake", "lmcache", "sglang")
+
 _CHOICES = {
     "kind": ("vllm", "sglang"),
     "role": ("worker", "prefill", "decode"),
+    "connector": (*CONNECTORS, None),
     "events": ("bind", "connect", "off"),
     "event_form": ("map", "array"),
     "hash_form": ("unsigned", "signed", "bytes", None),
@@ -16,6 +19,7 @@ _CHOICES = {
 _MINIMUMS = {
     "port": 0,
     "ranks": 1,
+    "tp_size": 1,
     "block_size": 1,
     "num_blocks": 2,
     "max_model_len": 8,
@@ -37,7 +41,7 @@ def split_endpoint(endpoint: str) -> tuple[str, int]:
     """Return the host and port of `tcp://HOST:PORT`."""
     host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
     if not (endpoint.startswith("tcp://") and host and port.isdecimal()):
-        raise ValueError(f"an event endpoint looks like tcp://127.0.0.1:5557, not {endpoint!r}")
+        raise ValueError(f"an endpoint looks like tcp://127.0.0.1:5557, not {endpoint!r}")
     return host, int(port)
 
 
@@ -72,12 +76,31 @@ class EngineConfig:
     keep_alive: float = 5.0
     kv_lease: float = 30.0
     keep_requests: int = 1000
+    connector: Literal["nixl", "nixl_push", "mooncake", "lmcache", "sglang"] | None = None
+    tp_size: int = 1
+    lmcache_notify: str | None = None
+    transfer_timeout: float | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()
         self._check_numbers()
         self._check_model()
         self._check_addresses()
+
+    @property
+    def handoff(self) -> str | None:
+        """The connector in use. An unsplit engine has none."""
+        if self.role == "worker":
+            return None
+        return self.connector or ("nixl" if self.kind == "vllm" else "sglang")
+
+    @property
+    def peer_timeout(self) -> float:
+        return self.transfer_timeout or (480.0 if self.kind == "vllm" else 300.0)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return (self.kind, self.role) != ("sglang", "decode")
 
     @property
     def usable_blocks(self) -> int:
@@ -101,8 +124,9 @@ class EngineConfig:
             if getattr(self, name) not in choices:
                 listed = ", ".join(map(str, choices))
                 raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
-        if self.kind == "sglang" and self.role != "worker":
-            raise ValueError(f"role {self.role!r} needs kind 'vllm': SGLang's hand-off is not simulated")
+        needed = "sglang" if self.connector == "sglang" else "vllm"
+        if self.connector and self.kind != needed:
+            raise ValueError(f"connector {self.connector!r} needs kind {needed!r}")
 
     def _check_numbers(self) -> None:
         for name, minimum in _MINIMUMS.items():
@@ -113,9 +137,10 @@ class EngineConfig:
             raise ValueError("block_size 1 needs kind 'sglang'")
         if not 0 <= self.time_scale < math.inf:
             raise ValueError(f"time_scale must be finite and at least 0, not {self.time_scale!r}")
-        for name in ("keep_alive", "kv_lease"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be a positive number of seconds, not {getattr(self, name)!r}")
+        for name in ("keep_alive", "kv_lease", "transfer_timeout"):
+            seconds = getattr(self, name)
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
 
     def _check_model(self) -> None:
         names = (self.model, *self.adapters)
@@ -127,6 +152,10 @@ class EngineConfig:
             raise ValueError(f"host must be a loopback address, not {self.host!r}")
         if self.port > _HIGHEST_PORT:
             raise ValueError(f"port must be at most {_HIGHEST_PORT}, not {self.port}")
+        if self.lmcache_notify is not None:
+            host, port = split_endpoint(self.lmcache_notify)
+            if not is_loopback(host) or not 0 < port <= _HIGHEST_PORT:
+                raise ValueError("lmcache_notify must name a loopback host and a port")
         if (self.events == "connect") != (self.events_endpoint is not None):
             raise ValueError("events='connect' and events_endpoint must be given together")
         if self.events_endpoint is not None:

@@ -1,6 +1,7 @@
 """A simulated engine: its ranks and sockets, started and killed as one."""
 
 import asyncio
+import logging
 from collections import deque
 from contextlib import AsyncExitStack
 from typing import Self
@@ -12,11 +13,14 @@ from simulator.api.server import HttpServer
 from simulator.config import EngineConfig
 from simulator.core.scheduler import Sampler
 from simulator.faults import Faults
-from simulator.nixl import Connector
+from simulator.handoff.choice import connector_class
+from simulator.handoff.connector import Connector
 from simulator.process import Journal, Process, ReceivedRequest
 from simulator.publisher import Publisher, bind_each, connect_each
 from simulator.rank import Rank
 from simulator.sampler import sample_word
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -26,7 +30,11 @@ class Engine:
         self._faults = Faults()
         self._journal = Journal(deque(maxlen=config.keep_requests))
         self._port = config.port
-        self._side_channel_port = 0
+        self._side_ports: dict[str, int] = {}
+        self._connector = self._new_connector()
+        self._dying: asyncio.Task[None] | None = None
+        # Why a request ended this life, if one did.
+        self.crash_reason: str | None = None
         self._life: AsyncExitStack | None = None
         self._changing_life = asyncio.Lock()
 
@@ -42,6 +50,26 @@ class Engine:
         if not self._port:
             raise RuntimeError("the engine has no port until it has been started")
         return f"http://{self.config.bracketed_host}:{self._port}"
+
+    @property
+    def spec(self) -> str:
+        """This engine as `kvrouter serve` takes it."""
+        return self.url + "".join(f",{key}={value}" for key, value in self._connector.spec_keys().items())
+
+    @property
+    def open_requests(self) -> int:
+        """Inference requests that have not ended and whose clients are still connected."""
+        return self._journal.open_requests
+
+    @property
+    def transfers(self) -> int:
+        """Transfers that this engine has received and used in this life."""
+        return sum(rank.scheduler.totals.transfers for rank in self.ranks)
+
+    @property
+    def stranded(self) -> int:
+        """Leases, reservations and unread chunks that are held for a peer right now."""
+        return self._connector.stranded if self._life else 0
 
     @property
     def faults(self) -> Faults:
@@ -91,18 +119,32 @@ class Engine:
         for rank in self.ranks:
             rank.resume()
 
+    def _new_connector(self) -> Connector:
+        return connector_class(self.config)(self.config, self._faults, self._side_ports, self._crash)
+
+    def _crash(self, reason: str) -> None:
+        if self.crash_reason is None:
+            _log.error("the engine at %s crashed: %s", self.url, reason)
+            self.crash_reason = reason
+            self._dying = asyncio.create_task(self._end(self._life))
+
+    async def _end(self, life: AsyncExitStack | None) -> None:
+        async with self._changing_life:
+            if life and life is self._life:
+                self._life = None
+                await life.aclose()
+
     async def _open(self, life: AsyncExitStack) -> None:
         config = self.config
         publishers = self._open_publishers(life) if config.events != "off" else []
-        connector = Connector(config)
+        connector = self._connector = self._new_connector()
+        self.crash_reason = None
         routes = Routes(Process(config, self._faults, self._journal, self.ranks, connector, self.reset_cache))
         server = HttpServer(routes.handle, config.keep_alive)
         life.push_async_callback(self._kill, server, connector)
         for rank in self.ranks:
             rank.start(publishers[rank.index] if publishers else None)
-        if config.role != "worker":
-            await connector.start(self._side_channel_port)
-            self._side_channel_port = connector.port
+        await connector.start()
         self._port = await server.start(config.host, self._port)
 
     async def _kill(self, server: HttpServer, connector: Connector) -> None:

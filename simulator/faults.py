@@ -14,7 +14,11 @@ class Faults:
     fail_status: int | None = None
     hang: bool = False
     break_after_chunks: int | None = None
+    stall_after_chunks: int | None = None
     reset_reused_connections: int = 0
     no_handoff_params: bool = False
+    first_token_stops: bool = False
+    drop_notices: bool = False
+    fail_transfers: bool = False
     tokenize_status: int | None = None
     unhealthy: bool = False

@@ -2,75 +2,62 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
 
-from simulator.core.sequence import Sequence
-from simulator.core.timing import transfer_seconds
-from simulator.nixl import Claim, RemoteBlocks, TransferError
-from simulator.process import Process
-from simulator.rank import Rank
+from simulator.handoff.channel import TransferError
+from simulator.handoff.connector import Connector, Json, Leg
 
 
 class Generation:
-    """Owns its sequences' blocks and claims until `close`, apart from those that it has leased out."""
+    """Runs one leg per sequence, and owns them until `close`."""
 
-    def __init__(
-        self, process: Process, rank: Rank, sequences: list[Sequence], remote: RemoteBlocks | None, name: str
-    ) -> None:
-        self._rank = rank
-        self._sequences = sequences
-        self._connector = process.connector
-        self._remote = remote
-        self._time_scale = process.config.time_scale
-        self._progress = asyncio.Event()
-        self._claims: dict[Sequence, Claim] = {}
-        self._leased: set[Sequence] = set()
-        self._name = name
-        # With several choices, this names the last lease only.
-        self.handoff: dict[str, Any] | None = None
+    def __init__(self, connector: Connector, legs: list[Leg]) -> None:
+        self._connector = connector
+        self._legs = legs
+        self._rank = legs[0].job.rank
+
+    @property
+    def handoff(self) -> Json | None:
+        """With several choices, this is the last one's only."""
+        return self._legs[-1].reply_params
 
     async def tokens(self) -> AsyncIterator[tuple[int, int]]:
         """Run the sequences, and yield the choice index and position of each generated token."""
+        await self._hand_off()
+        sequences = [leg.job.sequence for leg in self._legs]
+        progress = asyncio.Event()
+        for sequence in sequences:
+            self._rank.watch(sequence, progress)
+        seen = [0] * len(sequences)
+        while True:
+            for index, sequence in enumerate(sequences):
+                while seen[index] < sequence.generated:
+                    yield index, seen[index]
+                    seen[index] += 1
+            if seen == [sequence.max_tokens for sequence in sequences]:
+                return
+            await progress.wait()
+            progress.clear()
+
+    def close(self) -> None:
+        for leg in self._legs:
+            leg.close()
+
+    async def _hand_off(self) -> None:
         try:
-            await self._submit()
-            seen = [0] * len(self._sequences)
-            while seen != [sequence.max_tokens for sequence in self._sequences]:
-                await self._progress.wait()
-                self._progress.clear()
-                for index, sequence in enumerate(self._sequences):
-                    while seen[index] < sequence.generated:
-                        yield index, seen[index]
-                        seen[index] += 1
-                    await self._move_kv(sequence)
+            for leg in self._legs:
+                await leg.prepare()
+            if len(self._legs) == 1:
+                await self._legs[0].run()
+            else:
+                await self._run_together()
         except TransferError:
             self._connector.failed[self._rank.index] += 1
             raise
 
-    def close(self) -> None:
-        for claim in self._claims.values():
-            self._connector.finish(claim)
-        self._claims.clear()
-        for sequence in self._sequences:
-            if sequence not in self._leased:
-                self._rank.remove(sequence)
-
-    async def _submit(self) -> None:
-        if self._remote:
-            for sequence in self._sequences:
-                sequence.awaits_remote_kv = True
-                self._claims[sequence] = await self._connector.claim(self._remote)
-        for sequence in self._sequences:
-            self._rank.submit(sequence, self._progress)
-
-    async def _move_kv(self, sequence: Sequence) -> None:
-        if sequence in self._claims and sequence.blocks:
-            await self._fetch(sequence)
-        elif sequence.keeps_blocks and sequence.finished and sequence not in self._leased:
-            self._leased.add(sequence)
-            self.handoff = self._connector.lease(self._rank, sequence, self._name)
-
-    async def _fetch(self, sequence: Sequence) -> None:
-        await asyncio.sleep(transfer_seconds(sequence.uncomputed) * self._time_scale)
-        intact = await self._claims[sequence].read(sequence)
-        self._connector.finish(self._claims.pop(sequence))
-        self._rank.receive(sequence, intact=intact)
+    async def _run_together(self) -> None:
+        runs = [asyncio.create_task(leg.run()) for leg in self._legs]
+        try:
+            await asyncio.gather(*runs)
+        finally:
+            for run in runs:
+                run.cancel()

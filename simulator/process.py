@@ -9,7 +9,7 @@ from typing import Any, Literal
 from simulator.config import EngineConfig
 from simulator.core.sequence import Sequence
 from simulator.faults import Faults
-from simulator.nixl import Connector
+from simulator.handoff.connector import Connector
 from simulator.rank import Rank
 
 
@@ -36,6 +36,7 @@ class Journal:
 
     requests: deque[ReceivedRequest]
     tokenize_calls: int = 0
+    open_requests: int = 0
 
 
 @dataclass(frozen=True, slots=True)

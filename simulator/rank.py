@@ -1,10 +1,12 @@
 """One data-parallel rank: a scheduler run against the event loop's clock."""
 
 import asyncio
+import time
+from dataclasses import dataclass, field
 from random import Random
 
 from simulator.config import EngineConfig
-from simulator.core.scheduler import Sampler, Scheduler
+from simulator.core.scheduler import Sampler, Scheduler, Step
 from simulator.core.sequence import Sequence
 from simulator.publisher import Publisher
 
@@ -12,11 +14,34 @@ from simulator.publisher import Publisher
 _CATCH_UP_SECONDS = 0.005
 
 
+@dataclass(slots=True)
+class StepTotals:
+    """Completed steps, as SGLang's load report sums them up."""
+
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    prefill_microseconds: int = 0
+    # Of decode steps: the count, then the sums of size, time, size squared, size by time, and tokens.
+    decode_moments: list[float] = field(default_factory=lambda: [0.0] * 6)
+
+    def add(self, step: Step) -> None:
+        """Call before the step is completed."""
+        microseconds = round(step.seconds * 1e6)
+        if prefilled := sum(tokens for sequence, tokens in step.work if not sequence.decoding):
+            self.prefill_steps += 1
+            self.prefill_tokens += prefilled
+            self.prefill_microseconds += microseconds
+        if size := sum(sequence.decoding for sequence, _ in step.work):
+            gains = (1, size, microseconds, size * size, size * microseconds, size)
+            self.decode_moments = [sum(pair) for pair in zip(self.decode_moments, gains, strict=True)]
+
+
 class Rank:
     def __init__(self, config: EngineConfig, index: int, sampler: Sampler) -> None:
         self.index = index
         self.events_endpoint: str | None = None
         self.replay_endpoint: str | None = None
+        self.paused_at: float | None = None
         self._config = config
         self._sampler = sampler
         self._publisher: Publisher | None = None
@@ -41,7 +66,7 @@ class Rank:
 
     @property
     def waiting(self) -> int:
-        return self.scheduler.waiting
+        return self.scheduler.waiting + len(self.bootstrapping)
 
     @property
     def subscribers(self) -> int:
@@ -70,10 +95,12 @@ class Rank:
         self._begin_life()
 
     def pause(self) -> None:
+        self.paused_at = self.paused_at or time.time()
         self._unpaused.clear()
         self._flush()
 
     def resume(self) -> None:
+        self.paused_at = None
         self._unpaused.set()
 
     def submit(self, sequence: Sequence, progress: asyncio.Event) -> None:
@@ -82,8 +109,13 @@ class Rank:
         self.scheduler.add(sequence)
         self._changed.set()
 
-    def receive(self, sequence: Sequence, *, intact: bool) -> None:
-        self.scheduler.receive(sequence, intact=intact)
+    def watch(self, sequence: Sequence, progress: asyncio.Event) -> None:
+        """Report a queued sequence's progress to another event from now on."""
+        if sequence in self._watchers:
+            self._watchers[sequence] = progress
+
+    def receive(self, sequence: Sequence, *, intact: bool, tokens: int | None = None) -> None:
+        self.scheduler.receive(sequence, intact=intact, tokens=tokens)
         self._changed.set()
 
     def remove(self, sequence: Sequence) -> None:
@@ -102,6 +134,10 @@ class Rank:
     def _begin_life(self) -> None:
         self.scheduler = Scheduler(self._config, self._sampler, Random(f"{self._config.seed}/{self.index}"))
         self._watchers: dict[Sequence, asyncio.Event] = {}
+        self.steps = StepTotals()
+        # SGLang's prefill legs that wait for their decode legs, and are not yet queued.
+        self.bootstrapping: set[Sequence] = set()
+        self.paused_at = None
         self._changed = asyncio.Event()
         self._unpaused = asyncio.Event()
         self._unpaused.set()
@@ -110,13 +146,14 @@ class Rank:
         clock = asyncio.get_running_loop().time
         due = clock()
         while True:
-            await self._wait_out_pause()
+            await self.wait_out_pause()
             step = self.scheduler.plan()
             self._notify(step.fetches)
             if step.work:
                 due = max(due, clock() - _CATCH_UP_SECONDS) + step.seconds * self._config.time_scale
                 await asyncio.sleep(max(0.0, due - clock()) if self._config.time_scale else 0)
-                await self._wait_out_pause()
+                await self.wait_out_pause()
+                self.steps.add(step)
                 self._notify(self.scheduler.complete(step))
                 self._flush()
             else:
@@ -125,7 +162,7 @@ class Rank:
                 await self._changed.wait()
                 due = clock()
 
-    async def _wait_out_pause(self) -> None:
+    async def wait_out_pause(self) -> None:
         # A resume that is followed at once by a pause still wakes the waiter.
         while not self._unpaused.is_set():
             await self._unpaused.wait()

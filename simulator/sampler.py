@@ -5,12 +5,14 @@ from functools import cache
 import xxhash
 
 from simulator.core.sequence import Sequence
-from simulator.tokenizer import encode
+from simulator.tokenizer import END_TOKEN, encode
 from simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
 
 
 def sample_word(sequence: Sequence) -> int:
     """Pick a word. Corrupt KV always picks another one than sound KV would."""
+    if sequence.stops_at_once:
+        return END_TOKEN
     words = word_tokens()
     draw = xxhash.xxh3_64_intdigest(sequence.checksum.to_bytes(4, "big"), seed=sequence.sample)
     return words[(draw + sequence.corrupt) % len(words)]

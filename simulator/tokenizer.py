@@ -14,6 +14,7 @@ from simulator.words import COMMON_WORDS, FRAGMENTS, MULTI_BYTE_WORDS
 VOCABULARY_LIMIT = 200_000
 IMAGE_PLACEHOLDER = "<|image_pad|>"
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", IMAGE_PLACEHOLDER)
+END_TOKEN = SPECIAL_TOKENS.index("<|im_end|>")
 
 CHAT_TEMPLATE = r"""
 {%- if tools %}

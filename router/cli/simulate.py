@@ -11,7 +11,7 @@ import click
 
 from router.cli.running import run_until_signalled
 from router.config.values import ConfigError
-from simulator.config import EngineConfig
+from simulator.config import CONNECTORS, EngineConfig
 from simulator.engine import Engine
 from simulator.tokenizer import write_tokenizer
 
@@ -24,6 +24,11 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--decode", type=_COUNT, default=0, help="Number of decode engines.")
 @click.option("--workers", "--worker", type=_COUNT, default=0, help="Number of unsplit engines.")
 @click.option("--engine", "kind", type=click.Choice(["vllm", "sglang"], case_sensitive=False), default="vllm")
+@click.option("--connector", type=click.Choice(CONNECTORS), help="The hand-off; by default nixl or sglang.")
+@click.option("--tp-size", default=_DEFAULT.tp_size, help="LMCache: ports and notices per transfer.")
+@click.option(
+    "--lmcache-notify", default="tcp://127.0.0.1:7500", help="LMCache: where the router will listen."
+)
 @click.option("--port", type=int, default=8100, help="The first engine's port; 0 picks free ones.")
 @click.option("--model", default=_DEFAULT.model)
 @click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter's name.")
@@ -36,20 +41,22 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--replay/--no-replay", default=True)
 @click.option("--seed", default=_DEFAULT.seed)
 def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any) -> None:
-    """Run simulated engines on loopback. Without counts: 2 prefill and 2 decode, or 2 of SGLang."""
+    """Run simulated engines on loopback. Without counts: 2 prefill and 2 decode, or 2 unsplit of SGLang."""
+    if options["connector"] == "sglang":
+        options["kind"] = "sglang"
     roles = ["prefill"] * prefill + ["decode"] * decode + ["worker"] * workers
-    roles = roles or (
-        ["prefill", "prefill", "decode", "decode"] if options["kind"] == "vllm" else ["worker"] * 2
-    )
+    split = options["kind"] == "vllm" or options["connector"]
+    roles = roles or (["prefill", "prefill", "decode", "decode"] if split else ["worker"] * 2)
 
     async def main(stop: asyncio.Event) -> None:
         async with simulated_fleet(roles, port, **options) as engines:
             click.echo(
                 f"{len(engines)} simulated engines serve the model '{options['model']}'. Route to them with:"
             )
-            click.echo(
-                " ".join(["kvrouter serve", *(f"--{each.config.role} {each.url}" for each in engines)])
-            )
+            flags = [f"--{each.config.role} {each.spec}" for each in engines]
+            if any(each.config.handoff == "lmcache" for each in engines):
+                flags.append(f"--lmcache-notify {options['lmcache_notify']}")
+            click.echo(" ".join(["kvrouter serve", *flags]))
             await stop.wait()
 
     run_until_signalled(main)

@@ -1,11 +1,22 @@
 """The request fields that the simulator acts on. Any others are accepted and ignored."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from simulator.api.errors import schema_error
+
+_Shape = TypeVar("_Shape")
+# Every route that generates takes these. Each kind ignores the other's.
+_HANDOFF_FIELDS = (
+    "kv_transfer_params",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
+)
 
 
 class StreamOptions(msgspec.Struct):
@@ -38,6 +49,11 @@ class Body(msgspec.Struct):
     rid: str | list[str] | None = None
     lora_path: str | None = None
     routed_dp_rank: int | None = None
+    ignore_eos: bool | None = False
+    bootstrap_host: str | list[str] | None = None
+    bootstrap_port: int | list[int | None] | None = None
+    bootstrap_room: int | list[int] | None = None
+    disagg_prefill_dp_rank: int | None = None
 
 
 def parse_json(raw: bytes) -> Any:
@@ -56,11 +72,20 @@ def parse_json(raw: bytes) -> Any:
     )
 
 
-def parse_body(document: Any, *, needs_messages: bool = False) -> Body:
+def convert(document: Any, shape: type[_Shape]) -> _Shape:
     try:
-        body = msgspec.convert(document, Body, strict=False)
+        return msgspec.convert(document, shape, strict=False)
     except msgspec.ValidationError as error:
         raise schema_error({"type": "value_error", "loc": "body", "msg": str(error)}) from error
+
+
+def carry_over(document: dict[str, Any], names: tuple[str, ...]) -> Body:
+    """A body with the hand-off fields and the named ones of another API's request, and no others."""
+    return convert({name: document[name] for name in (*names, *_HANDOFF_FIELDS) if name in document}, Body)
+
+
+def parse_body(document: Any, *, needs_messages: bool = False) -> Body:
+    body = convert(document, Body)
     if needs_messages and body.messages is None:
         shown = f"<dict of {len(document)} items>"
         raise schema_error(

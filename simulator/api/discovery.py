@@ -57,6 +57,10 @@ def vllm_event_sources(process: Process) -> Json:
     }
 
 
+def _mode(process: Process) -> str:
+    return "null" if process.config.role == "worker" else process.config.role
+
+
 def sglang_model_info(process: Process) -> Json:
     config = process.config
     return {
@@ -65,7 +69,7 @@ def sglang_model_info(process: Process) -> Json:
         "tokenizer_path": config.tokenizer_path,
         "is_generation": True,
         "weight_version": "default",
-        "disaggregation_mode": "null",
+        "disaggregation_mode": _mode(process),
         "has_image_understanding": False,
     }
 
@@ -79,7 +83,10 @@ def sglang_server_info(process: Process) -> Json:
         "context_length": config.max_model_len,
         "page_size": config.block_size,
         "dp_size": config.ranks,
-        "disaggregation_mode": "null",
+        "disaggregation_mode": _mode(process),
+        "disaggregation_bootstrap_port": process.connector.channel.ports.get("bootstrap"),
+        "disable_radix_cache": not config.caches_prefixes,
+        "tp_size": config.tp_size,
         "max_total_num_tokens": config.num_blocks * config.block_size,
         "version": VERSIONS["sglang"],
     }
@@ -119,18 +126,23 @@ def sglang_loads(process: Process) -> Json:
 
 
 def _sglang_load(process: Process, rank: Rank) -> Json:
-    config = process.config
-    queued = sum(len(sequence.tokens) for sequence in rank.scheduler.queue)
+    config, totals, steps = process.config, rank.scheduler.totals, rank.steps
+    queued = sum(len(sequence.tokens) for sequence in (*rank.scheduler.queue, *rank.bootstrapping))
     used = rank.active_blocks * config.block_size
     load = {
-        "timestamp": time.time(),
+        # The scheduler stamps its own report, so a frozen one's grows old.
+        "timestamp": rank.paused_at or time.time(),
         "dp_rank": rank.index,
         "num_running_reqs": rank.running,
         "num_waiting_reqs": rank.waiting,
         "num_waiting_uncached_tokens": queued,
         "max_total_num_tokens": config.num_blocks * config.block_size,
         "max_running_requests": config.max_running,
-        "cache_hit_rate": rank.scheduler.totals.hit_rate,
+        "cache_hit_rate": totals.hit_rate,
+        "total_prefill_steps": steps.prefill_steps,
+        "total_prefill_uncached_tokens": steps.prefill_tokens,
+        "total_prefill_busy_us": steps.prefill_microseconds,
+        "decode_moments": steps.decode_moments if steps.decode_moments[0] else None,
     }
     usage = {"num_used_tokens": used, "num_total_tokens": used + queued, "token_usage": round(rank.usage, 4)}
     return load | usage if config.usage_gauge else load

@@ -3,6 +3,16 @@
 from typing import Any
 
 _TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+_SCHEMA_LABEL = "Bad Request"
+_ANTHROPIC_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "request_timeout_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -14,9 +24,15 @@ class ApiError(Exception):
         self._param = param
         self._label = label or _TYPES.get(status, "InternalServerError" if status >= 500 else _TYPES[400])
 
-    def body(self, kind: str) -> dict[str, Any]:
+    def body(self, kind: str, path: str = "") -> dict[str, Any]:
         fields = {"message": str(self), "type": self._label, "param": self._param, "code": self.status}
-        return {"error": fields} if kind == "vllm" else {"object": "error", **fields, "param": None}
+        # vLLM checks the schema before the route's own handler, which translates all other errors.
+        if path == "/v1/messages" and (kind == "sglang" or self._label != _SCHEMA_LABEL):
+            label = self._label if kind == "vllm" else _ANTHROPIC_TYPES.get(self.status, "api_error")
+            return {"type": "error", "error": {"type": label, "message": str(self)}}
+        if kind == "vllm" or path == "/v1/responses":
+            return {"error": fields}
+        return {"object": "error", **fields, "param": None}
 
 
 def bad_parameter(message: str, param: str, value: int | None = None) -> ApiError:
@@ -25,4 +41,4 @@ def bad_parameter(message: str, param: str, value: int | None = None) -> ApiErro
 
 
 def schema_error(problem: dict[str, Any]) -> ApiError:
-    return ApiError(f"1 validation error:\n  {problem}", param=problem["loc"], label="Bad Request")
+    return ApiError(f"1 validation error:\n  {problem}", param=problem["loc"], label=_SCHEMA_LABEL)

@@ -1,58 +1,23 @@
-"""The completion and chat routes."""
+"""The five inference routes, from request to reply."""
 
-from contextlib import suppress
 from itertools import cycle
-from typing import Any
 
-import msgspec
-
-from simulator.api.body import Body, parse_body, parse_json
+from simulator.api.body import Body, parse_json
+from simulator.api.endpoints import ENDPOINTS, Endpoint
 from simulator.api.errors import ApiError
-from simulator.api.replies import Reply, SglangReply, VllmReply
+from simulator.api.replies import Reply
 from simulator.api.server import Exchange
+from simulator.api.stream import EventStream
 from simulator.api.validation import pinned_rank, sequences_for
 from simulator.core.sequence import Sequence
 from simulator.generation import Generation
-from simulator.nixl import RemoteBlocks, TransferError
+from simulator.handoff.channel import TransferError
+from simulator.handoff.connector import Job, Leg
 from simulator.process import Process, ReceivedRequest
 from simulator.rank import Rank
 
 # vLLM's balancer counts a waiting request as this many running ones.
 _WAITING_WEIGHT = 4
-
-
-def _failed_transfer() -> ApiError:
-    return ApiError("Internal server error", 500)
-
-
-class _EventStream:
-    """Server-sent events, cut short after `limit` of them."""
-
-    def __init__(self, exchange: Exchange, limit: int | None) -> None:
-        self._exchange = exchange
-        self._limit = limit
-        self._begun = False
-        self._sent = 0
-
-    async def begin(self) -> None:
-        if not self._begun:
-            self._begun = True
-            await self._exchange.begin_stream()
-            await self._cut_at_limit()
-
-    async def send(self, events: list[dict[str, Any]]) -> None:
-        for event in events:
-            await self.send_data(msgspec.json.encode(event))
-
-    async def send_data(self, data: bytes) -> None:
-        await self.begin()
-        await self._exchange.write(b"data: " + data + b"\n\n")
-        self._sent += 1
-        await self._cut_at_limit()
-
-    async def _cut_at_limit(self) -> None:
-        if self._sent == self._limit:
-            await self._exchange.cut()
 
 
 class Inference:
@@ -63,15 +28,18 @@ class Inference:
 
     async def handle(self, exchange: Exchange) -> None:
         record = ReceivedRequest(exchange.path, exchange.headers, exchange.body, exchange.client_port)
-        self._process.journal.requests.append(record)
+        journal = self._process.journal
+        journal.requests.append(record)
+        journal.open_requests += 1
         try:
             record.json = parse_json(exchange.body)
             await self._inject_faults(exchange, record)
-            await self._serve(exchange, record)
+            await self._serve(exchange, record, ENDPOINTS[exchange.path])
         except ApiError:
             record.outcome = "rejected"
             raise
         finally:
+            journal.open_requests -= 1
             record.outcome = record.outcome or "aborted"
 
     async def _inject_faults(self, exchange: Exchange, record: ReceivedRequest) -> None:
@@ -85,59 +53,43 @@ class Inference:
         if faults.hang:
             await exchange.hang()
 
-    async def _serve(self, exchange: Exchange, record: ReceivedRequest) -> None:
-        chat = exchange.path == "/v1/chat/completions"
-        body = parse_body(record.json, needs_messages=chat)
-        remote = self._remote_blocks(body)
+    async def _serve(self, exchange: Exchange, record: ReceivedRequest, endpoint: Endpoint) -> None:
+        config, connector = self._config, self._process.connector
+        body = endpoint.parse(record.json, config.kind)
+        reply = endpoint.replies[config.kind](config, body, exchange.headers.get("x-request-id"))
         try:
-            sequences = sequences_for(body, self._config, chat=chat)
-            rank = self._choose_rank(exchange, body, len(sequences))
+            connector.check(body)
+            sequences = self._sequences_for(body, endpoint)
+            pin = exchange.headers.get("x-data-parallel-rank") if config.kind in endpoint.pinned_on else None
+            rank = self._choose_rank(pin, body, len(sequences))
         except ApiError:
-            await self._decline(remote)
+            await connector.decline(body.kv_transfer_params or {}, reply.id)
             raise
         record.rank, record.sequences = rank.index, sequences
-        shape = VllmReply if self._config.kind == "vllm" else SglangReply
-        reply = shape(self._config, body, sequences, exchange.headers.get("x-request-id"), chat)
-        self._prepare_handoff(body, sequences, remote, reply)
-        generation = Generation(self._process, rank, sequences, remote, reply.id)
+        jobs = [Job(body, reply.id, rank, sequence, index) for index, sequence in enumerate(sequences)]
+        legs = [Leg(connector, job) if endpoint.embeds else connector.leg(job) for job in jobs]
+        reply.follow(legs)
+        generation = Generation(connector, legs)
         try:
             answer = self._stream if body.stream else self._answer_whole
             await answer(exchange, record, generation, reply)
         finally:
             generation.close()
 
-    def _transfer_params(self, body: Body) -> dict[str, Any]:
-        # An unsplit worker has no connector, and ignores them.
-        return (body.kv_transfer_params or {}) if self._config.role != "worker" else {}
+    def _sequences_for(self, body: Body, endpoint: Endpoint) -> list[Sequence]:
+        sequences = sequences_for(body, self._config, chat=body.messages is not None)
+        stops = self._process.faults.first_token_stops and not (body.ignore_eos or body.min_tokens)
+        for sequence in sequences:
+            sequence.embeds = endpoint.embeds
+            if stops:
+                sequence.stop_at_once()
+        return sequences
 
-    def _remote_blocks(self, body: Body) -> RemoteBlocks | None:
-        """Incomplete parameters are ignored, and the engine computes the prompt itself."""
-        params = self._transfer_params(body)
-        if params.get("do_remote_prefill"):
-            with suppress(msgspec.ValidationError):
-                return msgspec.convert(params, RemoteBlocks)
-        return None
-
-    def _prepare_handoff(
-        self, body: Body, sequences: list[Sequence], remote: RemoteBlocks | None, reply: Reply
-    ) -> None:
-        if remote:
-            reported = remote.remote_prefill_cached_tokens
-            reply.remote_cached_tokens = len(sequences[-1].tokens) if reported is None else reported
-        elif self._transfer_params(body).get("do_remote_decode"):
-            for sequence in sequences:
-                sequence.keeps_blocks = not self._process.faults.no_handoff_params
-
-    async def _decline(self, remote: RemoteBlocks | None) -> None:
-        """Tell the prefill engine that its blocks will not be read."""
-        if remote:
-            connector = self._process.connector
-            with suppress(TransferError):
-                connector.finish(await connector.claim(remote))
-
-    def _choose_rank(self, exchange: Exchange, body: Body, sequences: int) -> Rank:
+    def _choose_rank(self, pin: str | None, body: Body, sequences: int) -> Rank:
         ranks = self._process.ranks
-        pinned = pinned_rank(exchange.headers.get("x-data-parallel-rank"), body, self._config)
+        pinned = pinned_rank(pin, body, self._config)
+        if pinned is None:
+            pinned = self._process.connector.rank_for(body)
         if pinned is not None:
             rank = ranks[pinned]
         elif self._config.kind == "vllm":
@@ -155,25 +107,29 @@ class Inference:
             async for _ in generation.tokens():
                 pass
         except TransferError as error:
-            raise _failed_transfer() from error
+            raise self._failure(error) from error
         record.outcome = "finished"
         await exchange.reply_json(reply.whole(generation.handoff))
 
     async def _stream(
         self, exchange: Exchange, record: ReceivedRequest, generation: Generation, reply: Reply
     ) -> None:
-        stream = _EventStream(exchange, self._process.faults.break_after_chunks)
-        # SGLang holds its headers back until it has a first token.
-        if self._config.kind == "vllm":
+        stream = EventStream(exchange, self._process.faults, named=reply.names_events)
+        if (opening := reply.opening_events()) is not None:
             await stream.begin()
+            await stream.send(opening)
         try:
             async for index, position in generation.tokens():
                 await stream.send(reply.token_events(index, position))
-        except TransferError:
+        except TransferError as error:
             record.outcome = "rejected"
-            await stream.send([_failed_transfer().body(self._config.kind)])
+            await stream.send(reply.error_events(self._failure(error)) or await exchange.cut())
         else:
             await stream.send(reply.closing_events())
-        await stream.send_data(b"[DONE]")
+        await stream.send_done()
         record.outcome = record.outcome or "finished"
         await exchange.end_stream()
+
+    def _failure(self, error: TransferError) -> ApiError:
+        # vLLM keeps the reason to its log.
+        return ApiError("Internal server error" if self._config.kind == "vllm" else str(error), error.status)

@@ -80,7 +80,7 @@ def _vllm_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
         "sliding_window": None,
     }
     yield _Sample("cache_config_info", cache, 1)
-    if config.role != "worker":
+    if config.handoff in ("nixl", "nixl_push"):
         yield from _nixl_samples(process, rank, labels)
 
 
@@ -100,7 +100,8 @@ def _nixl_samples(process: Process, rank: Rank, labels: dict[str, object]) -> It
 
 def _sglang_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
     config, totals = process.config, rank.scheduler.totals
-    server: dict[str, object] = {"engine_type": "unified", "model_name": config.model}
+    engine_type = "unified" if config.role == "worker" else config.role
+    server: dict[str, object] = {"engine_type": engine_type, "model_name": config.model}
     labels = server | {"moe_ep_rank": 0, "pp_rank": 0, "tp_rank": 0}
     if config.ranks > 1:
         labels["dp_rank"] = rank.index
@@ -114,8 +115,10 @@ def _sglang_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
     }
     yield from (_Sample(name, labels, value) for name, value in gauges.items())
     if rank.index == 0:
-        # SGLang counts tokens in its front end, for all ranks together.
+        # SGLang counts tokens in its front end, for all ranks together, and only when a request finishes.
         every = [each.scheduler.totals for each in process.ranks]
-        yield _Sample("prompt_tokens_total", server, sum(each.prompt_tokens for each in every))
-        yield _Sample("generation_tokens_total", server, sum(each.generated_tokens for each in every))
+        yield _Sample("prompt_tokens_total", server, sum(each.finished_prompt_tokens for each in every))
+        yield _Sample(
+            "generation_tokens_total", server, sum(each.finished_generated_tokens for each in every)
+        )
         yield _Sample("cached_tokens_total", server, sum(each.hit_tokens for each in every))

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from simulator.api.body import Body
+from simulator.api.errors import ApiError
 from simulator.config import EngineConfig
 from simulator.core.sequence import Sequence
-from simulator.tokenizer import decode
+from simulator.handoff.connector import Leg
+from simulator.tokenizer import END_TOKEN, decode
 
 VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
 _FINGERPRINT = {"system_fingerprint": f"vllm-{VERSIONS['vllm']}-simulated"}
@@ -20,23 +22,40 @@ def _nulls(*names: str) -> Json:
     return dict.fromkeys(names)
 
 
-def _output(sequence: Sequence) -> list[int]:
+def text_of(tokens: list[int]) -> str:
+    return decode([token for token in tokens if token != END_TOKEN])
+
+
+def output_of(sequence: Sequence) -> list[int]:
     return sequence.tokens[len(sequence.prompt.tokens) :]
 
 
 class Reply(ABC):
-    def __init__(
-        self, config: EngineConfig, body: Body, sequences: list[Sequence], request_id: str | None, chat: bool
-    ) -> None:
+    # Whether each event has an `event:` line. Such streams do not end in `[DONE]`.
+    names_events = False
+
+    def __init__(self, config: EngineConfig, body: Body, request_id: str | None) -> None:
         self._config = config
         self._body = body
-        self._sequences = sequences
-        self._chat = chat
+        self._chat = body.messages is not None
+        self._legs: list[Leg] = []
+        self._sequences: list[Sequence] = []
         self._created = int(time.time())
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.id = self._make_id(request_id)
-        # A decode engine reports this in place of its own hit.
-        self.remote_cached_tokens: int | None = None
+
+    def follow(self, legs: list[Leg]) -> None:
+        self._legs = legs
+        self._sequences = [leg.job.sequence for leg in legs]
+
+    def opening_events(self) -> list[Json] | None:
+        """What goes out with the headers, before any token. None holds the headers back too."""
+        return []
+
+    def error_events(self, error: ApiError) -> list[Json] | None:
+        """The events that end a failed stream. None breaks the connection instead."""
+        body = error.body(self._config.kind)
+        return [body if self._config.kind == "vllm" else {"error": body}]
 
     @abstractmethod
     def whole(self, handoff: Json | None) -> Json:
@@ -68,14 +87,27 @@ class Reply(ABC):
         generated = sum(sequence.generated for sequence in self._sequences)
         return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
 
+    def _cache_counts(self) -> tuple[int, int]:
+        """Prompt tokens that usage reports as read from the cache, and as written to it."""
+        if self._config.kind == "sglang":
+            return sum(_hit(leg) for leg in self._legs if leg.job.sequence.sample == 0), 0
+        # With several choices, vLLM reports the hit of the last one alone.
+        leg, size = self._legs[-1], self._config.block_size
+        cacheable = len(leg.job.sequence.prompt.tokens) // size * size
+        return _hit(leg), cacheable - _hit(leg) if leg.cached_tokens is None else 0
+
+    def _choice(self, index: int, content: Json, *, last: bool) -> Json:
+        reason = "stop" if self._sequences[index].stops_at_once else "length"
+        return {"index": index, **content, "logprobs": None, "finish_reason": reason if last else None}
+
     def _token(self, index: int, position: int) -> tuple[int, bool]:
         """A generated token, and whether it is its choice's last."""
         sequence = self._sequences[index]
         return sequence.tokens[len(sequence.prompt.tokens) + position], position + 1 == sequence.max_tokens
 
 
-def _choice(index: int, content: Json, *, last: bool) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": "length" if last else None}
+def _hit(leg: Leg) -> int:
+    return (leg.job.sequence.cached_tokens or 0) if leg.cached_tokens is None else leg.cached_tokens
 
 
 class VllmReply(Reply):
@@ -95,12 +127,12 @@ class VllmReply(Reply):
         events = []
         if self._chat:
             if position == 0:
-                role = _choice(index, {"delta": {"role": "assistant", "content": ""}}, last=False)
+                role = self._choice(index, {"delta": {"role": "assistant", "content": ""}}, last=False)
                 events.append(self._envelope([role]) | self._prompt_ids(index) | {"prompt_text": None})
-            choice = _choice(index, {"delta": {"content": decode([token])}}, last=last)
+            choice = self._choice(index, {"delta": {"content": text_of([token])}}, last=last)
             choice |= _nulls("stop_reason") if last else {}
         else:
-            choice = _choice(index, {"text": decode([token])}, last=last) | _nulls("stop_reason")
+            choice = self._choice(index, {"text": text_of([token])}, last=last) | _nulls("stop_reason")
             choice |= _nulls("prompt_token_ids") if position else self._prompt_ids(index)
         event = self._envelope([choice | self._token_ids([token])])
         return [*events, event | _FINGERPRINT if last and not self._streams_usage else event]
@@ -113,25 +145,19 @@ class VllmReply(Reply):
         return f"chatcmpl-{name}" if self._chat else f"cmpl-{name}"
 
     def _whole_choice(self, index: int, sequence: Sequence) -> Json:
-        output = _output(sequence)
+        output = output_of(sequence)
         ending = {"stop_reason": None, **self._token_ids(output)}
         if self._chat:
             unused = _nulls("refusal", "annotations", "audio", "function_call", "reasoning")
-            content: Json = {"message": {"role": "assistant", "content": decode(output), **unused}}
+            content: Json = {"message": {"role": "assistant", "content": text_of(output), **unused}}
         else:
-            content = {"text": decode(output)}
+            content = {"text": text_of(output)}
             ending |= {"prompt_logprobs": None, **self._prompt_ids(index)}
-        return _choice(index, content, last=True) | ending | {"routed_experts": None}
+        return self._choice(index, content, last=True) | ending | {"routed_experts": None}
 
     def _usage(self) -> Json:
-        # With several choices, vLLM reports the hit of the last one alone.
-        sequence, size = self._sequences[-1], self._config.block_size
-        remote = self.remote_cached_tokens
-        cached = (sequence.cached_tokens or 0) if remote is None else remote
-        details = {"cached_tokens": cached}
-        if self._chat:
-            cacheable = len(sequence.prompt.tokens) // size * size
-            details["created_cache_tokens"] = cacheable - cached if remote is None else 0
+        cached, created = self._cache_counts()
+        details = {"cached_tokens": cached, **({"created_cache_tokens": created} if self._chat else {})}
         return self._counts() | {"prompt_tokens_details": details}
 
     def _token_ids(self, tokens: list[int]) -> Json:
@@ -143,13 +169,16 @@ class VllmReply(Reply):
 
 
 class SglangReply(Reply):
+    def opening_events(self) -> None:
+        return None
+
     def whole(self, handoff: Json | None) -> Json:
         choices = []
         for index, sequence in enumerate(self._sequences):
-            text = decode(_output(sequence))
+            text = text_of(output_of(sequence))
             message = {"role": "assistant", "content": text, "reasoning_content": None}
             content: Json = {"message": message} if self._chat else {"text": text}
-            choices.append(_choice(index, content, last=True) | _nulls("matched_stop"))
+            choices.append(self._choice(index, content, last=True) | _nulls("matched_stop"))
         span = {"version": "default", "start": 0, "end": self._sequences[0].generated}
         metadata = {"weight_version": "default", "weight_versions": [span]}
         return self._envelope(choices) | {"usage": self._usage(), "metadata": metadata}
@@ -157,9 +186,9 @@ class SglangReply(Reply):
     def token_events(self, index: int, position: int) -> list[Json]:
         token, last = self._token(index, position)
         if not self._chat:
-            return [self._event(index, {"text": decode([token])}, last=last)]
+            return [self._event(index, {"text": text_of([token])}, last=last)]
         events = [self._delta(index, {"role": "assistant", "content": ""})] if position == 0 else []
-        events.append(self._delta(index, {"content": decode([token])}))
+        events.append(self._delta(index, {"content": text_of([token])}))
         return [*events, self._delta(index, {}, last=True)] if last else events
 
     def closing_events(self) -> list[Json]:
@@ -172,10 +201,10 @@ class SglangReply(Reply):
         return self._event(index, {"delta": {"reasoning_content": None, **delta}}, last=last)
 
     def _event(self, index: int, content: Json, *, last: bool) -> Json:
-        return self._envelope([_choice(index, content, last=last) | _nulls("matched_stop")])
+        return self._envelope([self._choice(index, content, last=last) | _nulls("matched_stop")])
 
     def _usage(self) -> Json:
-        cached = sum(sequence.cached_tokens or 0 for sequence in self._sequences if sequence.sample == 0)
+        cached, _ = self._cache_counts()
         return self._counts() | {
             "prompt_tokens_details": {"cached_tokens": cached},
             "reasoning_tokens": 0,

@@ -7,6 +7,7 @@ from typing import Any
 from simulator.api import discovery, metrics
 from simulator.api.body import Body, parse_body, parse_json
 from simulator.api.chat import chat_prompt
+from simulator.api.endpoints import ENDPOINTS
 from simulator.api.errors import ApiError
 from simulator.api.inference import Inference
 from simulator.api.server import Exchange
@@ -33,8 +34,7 @@ class Routes:
         self._config = process.config
         inference = Inference(process)
         self._table: Table = {
-            ("POST", "/v1/completions"): inference.handle,
-            ("POST", "/v1/chat/completions"): inference.handle,
+            **{("POST", path): inference.handle for path in ENDPOINTS},
             ("POST", "/tokenize"): self._tokenize,
             ("GET", "/v1/models"): self._document(discovery.models),
             ("GET", "/metrics"): self._metrics,
@@ -48,7 +48,7 @@ class Routes:
             try:
                 await handler(exchange)
             except ApiError as error:
-                await exchange.reply_json(error.body(self._config.kind), error.status)
+                await exchange.reply_json(error.body(self._config.kind, exchange.path), error.status)
         elif any(path == exchange.path for _, path in self._table):
             await exchange.reply_json({"detail": "Method Not Allowed"}, 405)
         else:

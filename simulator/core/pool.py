@@ -19,6 +19,7 @@ class BlockPool:
         self.block_size = config.block_size
         self.changes: list[Change] = []
         self._reports_inactive = config.block_inactive and config.role != "prefill"
+        self._caches = config.caches_prefixes
         self._root = hashlib.sha256(str(config.seed).encode()).digest()
         # Blocks are made on first use, so that a large pool starts at once.
         self._made = 0
@@ -65,7 +66,7 @@ class BlockPool:
     def store(self, sequence: Sequence, tokens: int) -> None:
         """Cache the full blocks among a sequence's first `tokens` tokens."""
         end = tokens // self.block_size
-        if end > sequence.stored_blocks:
+        if self._caches and end > sequence.stored_blocks:
             self._hash(sequence, end)
             self._insert(sequence, sequence.stored_blocks, end)
             sequence.stored_blocks = end

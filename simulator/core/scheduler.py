@@ -38,6 +38,8 @@ class Totals:
     received_blocks: int = 0
     transfers: int = 0
     preemptions: int = 0
+    finished_prompt_tokens: int = 0
+    finished_generated_tokens: int = 0
 
     @property
     def hit_rate(self) -> float:
@@ -53,11 +55,11 @@ class Scheduler:
         self.pool = BlockPool(config) if self._is_vllm else RadixPool(config)
         self.totals = Totals()
         self.queue: deque[Sequence] = deque()
-        # Dicts serve as sets that keep arrival order. A fetch's value says whether its KV has landed.
+        # Dicts serve as sets that keep arrival order. A landed fetch's value counts the tokens with KV.
         self._running: dict[Sequence, None] = {}
-        self._fetching: dict[Sequence, bool] = {}
+        self._fetching: dict[Sequence, int | None] = {}
         self._owes_clear = False
-        if not self._is_vllm:
+        if not self._is_vllm and config.caches_prefixes:
             self.pool.changes.append(Cleared())
 
     @property
@@ -83,15 +85,17 @@ class Scheduler:
         self._fetching.pop(sequence, None)
         self.pool.release(sequence)
 
-    def receive(self, sequence: Sequence, *, intact: bool) -> None:
-        """Note that the KV of one of a step's fetches has landed."""
+    def receive(self, sequence: Sequence, *, intact: bool, tokens: int | None = None) -> None:
+        """Note that the KV of one of a step's fetches has landed: of its first `tokens` tokens, or of all."""
         if sequence not in self._fetching:
             return
-        self._fetching[sequence] = True
-        sequence.corrupt |= not intact
-        self.totals.transfers += 1
-        self.totals.received_tokens += sequence.uncomputed
-        self.totals.received_blocks += len(sequence.blocks) - sequence.stored_blocks
+        covered = len(sequence.tokens) if tokens is None else max(tokens, sequence.computed)
+        self._fetching[sequence] = covered
+        if covered > sequence.computed:
+            sequence.corrupt |= not intact
+            self.totals.transfers += 1
+            self.totals.received_tokens += covered - sequence.computed
+            self.totals.received_blocks += -(-covered // self.pool.block_size) - sequence.stored_blocks
 
     def reset_cache(self) -> bool:
         if self.pool.active_blocks or (self.queue and not self._is_vllm):
@@ -100,7 +104,7 @@ class Scheduler:
         if self._is_vllm:
             # vLLM publishes only from a step, so an idle engine keeps this to itself.
             self._owes_clear = True
-        else:
+        elif self._config.caches_prefixes:
             self.pool.changes.append(Cleared())
         return True
 
@@ -139,10 +143,12 @@ class Scheduler:
         return advanced
 
     def _start_fetched(self) -> None:
-        for sequence in [sequence for sequence, landed in self._fetching.items() if landed]:
+        for sequence, covered in list(self._fetching.items()):
+            if covered is None:
+                continue
             del self._fetching[sequence]
-            self.pool.store(sequence, len(sequence.tokens))
-            sequence.computed = len(sequence.tokens) - 1
+            self.pool.store(sequence, covered)
+            sequence.computed = min(covered, len(sequence.tokens) - 1)
             sequence.awaits_remote_kv = False
             self._running[sequence] = None
 
@@ -166,7 +172,7 @@ class Scheduler:
                 self.totals.queried_tokens += len(sequence.tokens) if sequence.reads_cache else 0
                 self.totals.hit_tokens += sequence.computed
             if sequence.awaits_remote_kv:
-                self._fetching[sequence] = False
+                self._fetching[sequence] = None
                 step.fetches.append(sequence)
             else:
                 self._running[sequence] = None
@@ -185,8 +191,10 @@ class Scheduler:
         if not sequence.generated:
             self.totals.prompt_tokens += len(sequence.tokens)
         sequence.append(self._sampler(sequence))
-        self.totals.generated_tokens += 1
+        self.totals.generated_tokens += not sequence.embeds
         if sequence.finished:
+            self.totals.finished_prompt_tokens += len(sequence.prompt.tokens)
+            self.totals.finished_generated_tokens += 0 if sequence.embeds else sequence.generated
             self._retire(sequence)
             if not sequence.keeps_blocks:
                 self.pool.release(sequence)

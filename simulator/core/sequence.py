@@ -27,6 +27,7 @@ class Sequence:
     announces_hits: bool = False
     awaits_remote_kv: bool = False
     keeps_blocks: bool = False
+    embeds: bool = False
 
     tokens: list[int] = field(init=False)
     # A running checksum of `tokens`, so that sampling does not have to read them all.
@@ -37,6 +38,7 @@ class Sequence:
     computed: int = field(init=False, default=0)
     cached_tokens: int | None = field(init=False, default=None)
     corrupt: bool = field(init=False, default=False)
+    stops_at_once: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.tokens)
@@ -57,6 +59,11 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.generated > 0 and self.uncomputed == 1
+
+    def stop_at_once(self) -> None:
+        """Make the first token the end of the sequence."""
+        self.stops_at_once = True
+        self.max_tokens = 1
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

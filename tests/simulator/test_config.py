@@ -7,7 +7,11 @@ from simulator.config import EngineConfig
     ("settings", "complaint"),
     [
         ({"kind": "tgi"}, "kind must be one of vllm, sglang"),
-        ({"kind": "sglang", "role": "decode"}, "needs kind 'vllm'"),
+        ({"kind": "sglang", "connector": "mooncake"}, "needs kind 'vllm'"),
+        ({"connector": "sglang"}, "needs kind 'sglang'"),
+        ({"connector": "p2p"}, "connector must be one of"),
+        ({"transfer_timeout": 0}, "transfer_timeout must be a positive"),
+        ({"lmcache_notify": "tcp://0.0.0.0:7500"}, "loopback"),
         ({"block_size": 1}, "needs kind 'sglang'"),
         ({"ranks": 0}, "ranks must be an integer of at least 1"),
         ({"port": 70000}, "port must be at most"),

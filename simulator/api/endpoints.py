@@ -1,0 +1,44 @@
+"""How each inference route reads its request and shapes its reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from simulator.api.body import Body, parse_body
+from simulator.api.embeddings import EmbeddingsReply, parse_embeddings
+from simulator.api.messages import SglangMessagesReply, VllmMessagesReply, parse_messages
+from simulator.api.replies import Reply, SglangReply, VllmReply
+from simulator.api.responses import SglangResponsesReply, VllmResponsesReply, parse_responses
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    # Gives the equivalent chat request, or else completion request, for an engine kind.
+    parse: Callable[[Any, str], Body]
+    replies: dict[str, type[Reply]]
+    # The kinds that read `X-data-parallel-rank` here.
+    pinned_on: tuple[str, ...] = ("vllm", "sglang")
+    embeds: bool = False
+
+
+def _parse_completion(document: Any, kind: str) -> Body:
+    body = parse_body(document)
+    body.messages = None
+    return body
+
+
+def _parse_chat(document: Any, kind: str) -> Body:
+    return parse_body(document, needs_messages=True)
+
+
+ENDPOINTS = {
+    "/v1/completions": Endpoint(_parse_completion, {"vllm": VllmReply, "sglang": SglangReply}),
+    "/v1/chat/completions": Endpoint(_parse_chat, {"vllm": VllmReply, "sglang": SglangReply}),
+    "/v1/responses": Endpoint(
+        parse_responses, {"vllm": VllmResponsesReply, "sglang": SglangResponsesReply}, pinned_on=("sglang",)
+    ),
+    "/v1/messages": Endpoint(parse_messages, {"vllm": VllmMessagesReply, "sglang": SglangMessagesReply}),
+    "/v1/embeddings": Endpoint(
+        parse_embeddings, {"vllm": EmbeddingsReply, "sglang": EmbeddingsReply}, pinned_on=(), embeds=True
+    ),
+}

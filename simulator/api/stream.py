@@ -1,0 +1,45 @@
+"""Server-sent events, and the faults that cut or stall them."""
+
+from typing import Any
+
+import msgspec
+
+from simulator.api.server import Exchange
+from simulator.faults import Faults
+
+
+class EventStream:
+    def __init__(self, exchange: Exchange, faults: Faults, *, named: bool) -> None:
+        self._exchange = exchange
+        self._break_after = faults.break_after_chunks
+        self._stall_after = faults.stall_after_chunks
+        self._named = named
+        self._begun = False
+        self._sent = 0
+
+    async def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            await self._exchange.begin_stream()
+            await self._inject_faults()
+
+    async def send(self, events: list[dict[str, Any]]) -> None:
+        for event in events:
+            name = f"event: {event['type']}\n".encode() if self._named else b""
+            await self._write(name + b"data: " + msgspec.json.encode(event))
+
+    async def send_done(self) -> None:
+        if not self._named:
+            await self._write(b"data: [DONE]")
+
+    async def _write(self, event: bytes) -> None:
+        await self.begin()
+        await self._exchange.write(event + b"\n\n")
+        self._sent += 1
+        await self._inject_faults()
+
+    async def _inject_faults(self) -> None:
+        if self._sent == self._break_after:
+            await self._exchange.cut()
+        if self._sent == self._stall_after:
+            await self._exchange.hang()

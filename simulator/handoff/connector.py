@@ -1,0 +1,195 @@
+"""What every hand-off offers the engine. As they stand, these classes are an unsplit engine's."""
+
+import asyncio
+import uuid
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from simulator.api.body import Body
+from simulator.config import EngineConfig
+from simulator.core.sequence import Sequence
+from simulator.core.timing import transfer_seconds
+from simulator.faults import Faults
+from simulator.handoff.channel import Channel, TransferError
+from simulator.rank import Rank
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sequence of a request. `index` is its place among the request's choices."""
+
+    body: Body
+    request_id: str
+    rank: Rank
+    sequence: Sequence
+    index: int
+
+    @property
+    def params(self) -> Json:
+        return self.body.kv_transfer_params or {}
+
+
+class Connector:
+    def __init__(
+        self, config: EngineConfig, faults: Faults, ports: dict[str, int], crash: Callable[[str], None]
+    ) -> None:
+        self.config = config
+        self.faults = faults
+        self.channel = Channel(config.host, ports)
+        self.expired: Counter[int] = Counter()
+        self.failed: Counter[int] = Counter()
+        self.late_notifications: Counter[int] = Counter()
+        self.reservations: set[Leg] = set()
+        identity = uuid.uuid4()
+        suffixes = [f"_dp{rank}" for rank in range(config.ranks)] if config.ranks > 1 else [""]
+        self.engine_ids = [f"{identity}{suffix}" for suffix in suffixes]
+        self._crash = crash
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def stranded(self) -> int:
+        return len(self.reservations)
+
+    def spec_keys(self) -> dict[str, object]:
+        """What a router must be told besides the engine's URL."""
+        return {}
+
+    async def start(self) -> None:
+        """Open the listeners."""
+
+    def check(self, body: Body) -> None:
+        """Refuse a request that the protocol rules out."""
+
+    def rank_for(self, body: Body) -> int | None:
+        """The rank of a request that is not pinned, if the protocol decides it."""
+        return None
+
+    def leg(self, job: Job) -> "Leg":
+        return Leg(self, job)
+
+    async def decline(self, params: Json, request_id: str) -> None:
+        """Tell the prefill engine that the blocks of a refused request will not be read."""
+
+    def crash(self, reason: str) -> None:
+        """End the engine, as an exception in a real scheduler does."""
+        if self.channel.alive:
+            self._crash(reason)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run work that outlives its request, but not the engine."""
+        if not self.channel.alive:
+            work.close()
+            return
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def halt(self) -> None:
+        self.channel.halt()
+        for task in self._tasks:
+            task.cancel()
+
+    async def halted(self) -> None:
+        """Call once no request is left that could hold anything."""
+        await self.channel.halted()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    @asynccontextmanager
+    async def waiting_for(self, what: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.config.peer_timeout):
+                yield
+        except TimeoutError:
+            raise TransferError(f"timed out waiting for {what}") from None
+
+
+class Leg:
+    """One sequence's part in a hand-off. It owns the sequence's blocks, unless it hands them over."""
+
+    def __init__(self, connector: Connector, job: Job) -> None:
+        self.job = job
+        self.reply_params: Json | None = None
+        # What usage reports in place of this engine's own hit.
+        self.cached_tokens: int | None = None
+        self._connector = connector
+        self._handed_over = False
+        self._progress = asyncio.Event()
+
+    async def prepare(self) -> None:
+        """Do what must be done before any sequence of the request is queued."""
+
+    async def run(self) -> None:
+        """Queue the sequence, and return once its tokens may go to the client."""
+        self.job.rank.submit(self.job.sequence, self._progress)
+
+    def close(self) -> None:
+        self._connector.reservations.discard(self)
+        if not self._handed_over:
+            self.job.rank.remove(self.job.sequence)
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._progress.wait()
+            self._progress.clear()
+
+    async def _compute(self, *, keep_blocks: bool) -> None:
+        sequence = self.job.sequence
+        sequence.keeps_blocks = keep_blocks
+        self.job.rank.submit(sequence, self._progress)
+        await self._until(lambda: sequence.finished)
+
+    async def _reserve(self) -> None:
+        """Queue the sequence, and wait until it has room for its remote KV."""
+        sequence = self.job.sequence
+        sequence.awaits_remote_kv = True
+        self.job.rank.submit(sequence, self._progress)
+        await self._until(lambda: sequence.blocks)
+        self._connector.reservations.add(self)
+
+    async def _load(self, tokens: int) -> None:
+        """Spend the time that so many tokens' KV takes to arrive."""
+        await asyncio.sleep(transfer_seconds(tokens) * self._connector.config.time_scale)
+        await self.job.rank.wait_out_pause()
+        if self._connector.faults.fail_transfers:
+            raise TransferError("injected failure")
+
+    def _land(self, *, intact: bool, tokens: int | None = None) -> None:
+        self._connector.reservations.discard(self)
+        self.job.rank.receive(self.job.sequence, intact=intact, tokens=tokens)
+
+
+class FatalLeg(Leg):
+    """A request on which the real engine's scheduler raises."""
+
+    def __init__(self, connector: Connector, job: Job, reason: str) -> None:
+        super().__init__(connector, job)
+        self._reason = reason
+
+    async def run(self) -> None:
+        await self.job.rank.wait_out_pause()
+        self._connector.crash(self._reason)
+        await forever()
+
+
+async def forever() -> NoReturn:
+    while True:
+        await asyncio.Event().wait()
+
+
+def checksum(sequence: Sequence) -> int:
+    """Stands in for a prompt's KV."""
+    return zlib.crc32(array("I", sequence.prompt.tokens))
+
+
+def reported_hit(params: Json, otherwise: int) -> int:
+    """vLLM's usage repeats the prefill engine's hit if it is given one, whatever the connector."""
+    hit = params.get("remote_prefill_cached_tokens")
+    return hit if params.get("do_remote_prefill") and isinstance(hit, int) else otherwise

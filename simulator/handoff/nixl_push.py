@@ -1,0 +1,69 @@
+"""NIXL push: decode registers its blocks with prefill, which fills them. The legs match by request id."""
+
+from simulator.handoff.channel import Link
+from simulator.handoff.connector import FatalLeg, Job, Json, Leg
+from simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
+from simulator.handoff.nixl_pull import describe_blocks
+
+_REQUIRED = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "remote_request_id")
+
+
+class NixlPush(MeetingConnector):
+    @property
+    def hold_seconds(self) -> float:
+        return self.config.kv_lease
+
+    def spec_keys(self) -> dict[str, object]:
+        return {"connector": "nixl_push"}
+
+    async def start(self) -> None:
+        await self.channel.listen("push", self.attend_engine)
+
+    def leg(self, job: Job) -> Leg:
+        if job.params.get("do_remote_prefill"):
+            if missing := [key for key in _REQUIRED if key not in job.params]:
+                return FatalLeg(self, job, f"KeyError: {missing[0]!r}")
+            return _DecodeLeg(self, job)
+        if job.params.get("do_remote_decode") and not self.faults.no_handoff_params:
+            return _PrefillLeg(self, job)
+        return Leg(self, job)
+
+    async def decline(self, params: Json, request_id: str) -> None:
+        if params.get("do_remote_prefill") and all(key in params for key in _REQUIRED):
+            await release(lambda: self.register(params, f"{_leased_to(params)}/0"))
+
+    async def register(self, params: Json, name: str) -> Link:
+        return await self.channel.dial(
+            params["remote_host"], params["remote_port"], "push", params["remote_engine_id"], name
+        )
+
+
+def _name(job: Job) -> str:
+    # The request id begins with the route's own prefix, so legs on different routes never meet.
+    return f"{job.request_id}/{job.index}"
+
+
+def _leased_to(params: Json) -> str:
+    """The request that `remote_request_id` names, provided that it has the prefill engine's suffix."""
+    return str(params["remote_request_id"]).rpartition("-")[0]
+
+
+class _PrefillLeg(Leg):
+    _connector: NixlPush
+
+    async def run(self) -> None:
+        await self._compute(keep_blocks=True)
+        self.reply_params = describe_blocks(self._connector, self.job, "push")
+        self._handed_over = True
+        self._connector.hold(_name(self.job), self.job)
+
+
+class _DecodeLeg(ReceivingLeg):
+    _connector: NixlPush
+
+    async def dial(self) -> Link:
+        return await self._connector.register(self.job.params, _name(self.job))
+
+    def _releases(self) -> bool:
+        # Before it has registered, decode can name the blocks only by the id in prefill's reply.
+        return self in self._connector.reservations or _leased_to(self.job.params) == self.job.request_id
