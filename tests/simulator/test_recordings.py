@@ -145,6 +145,7 @@ def assert_within(ours, theirs, where):
 async def test_descriptions_hold_only_real_fields(launch, kind, name, path):
     _, client = await launch(**SETTINGS[kind])
     [call] = [call for call in read_calls(f"{FOLDERS[kind]}/{name}") if call.path == path]
+    await client.text("Hi")
     assert_within(await client.json(path), json.loads(call.reply), path)
 
 
