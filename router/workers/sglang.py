@@ -53,6 +53,7 @@ class _ModelInfo(Struct):
 
 class _Load(Struct):
     total_prefill_uncached_tokens: int | None = None
+    decode_moments: object = None
     dp_rank: int | None = None
     num_used_tokens: int | None = None
     max_total_num_tokens: int | None = None
@@ -102,7 +103,8 @@ async def check(client: WorkerClient) -> Reading:
         if load.num_used_tokens is not None and load.max_total_num_tokens
     }
     work_done: dict[int, object] = {
-        load.dp_rank or 0: (load.num_used_tokens, load.total_prefill_uncached_tokens) for load in reply.loads
+        load.dp_rank or 0: (load.num_used_tokens, load.total_prefill_uncached_tokens, load.decode_moments)
+        for load in reply.loads
     }
     return Reading(reply.process_start_time, usage, work_done)
 

@@ -235,7 +235,7 @@ class Rig:
         """Each worker is a simulated engine, or the SPEC of an unsplit one. Flags are those of `serve`."""
         flags = self.default_flags | flags
         for worker in workers:
-            role, spec = ("worker", worker) if isinstance(worker, str) else (worker.config.role, worker.url)
+            role, spec = ("worker", worker) if isinstance(worker, str) else (worker.config.role, worker.spec)
             flags[role] = [*flags.get(role, ()), spec]
         life = await self.stack.enter_async_context(AsyncExitStack())
         running = await life.enter_async_context(run_router(load_settings(flags, {})))
