@@ -38,7 +38,7 @@ class Reply:
             await self._start(200, headers)
             rest = await self._relay_events(leg, exchange)
         else:
-            rest = await hits.corrected(leg.first)
+            rest = hits.corrected(leg.first)
         now = time.monotonic()
         booking.completed(hits.usage.output_tokens if hits.usage else None, now)
         # The engine is done, however slowly the client reads.
@@ -54,7 +54,7 @@ class Reply:
         while events:
             booking.streamed(events.count(b"data:"), time.monotonic())
             if _HAS_USAGE in events:
-                events = await _with_true_hit(events, exchange.hits)
+                events = _with_true_hit(events, exchange.hits)
             earlier, self._last_events = self._last_events, events
             await send({"type": "http.response.body", "body": events, "more_body": True})
             events = await leg.more()
@@ -93,9 +93,9 @@ class Reply:
         await self._send({"type": "http.response.body", "body": body})
 
 
-async def _with_true_hit(events: bytes, hits: Hits) -> bytes:
+def _with_true_hit(events: bytes, hits: Hits) -> bytes:
     parts = _DATA_LINE.split(events)
     for at in range(1, len(parts), 2):
         if _HAS_USAGE in parts[at]:
-            parts[at] = await hits.corrected(parts[at])
+            parts[at] = hits.corrected(parts[at])
     return b"".join(parts)

@@ -41,7 +41,17 @@ class Request:
 
 
 class Exchange:
-    __slots__ = ("booking", "decode", "hits", "id", "is_retry", "prefill", "request", "services")
+    __slots__ = (
+        "booking",
+        "decode",
+        "hits",
+        "id",
+        "is_retry",
+        "last_reached",
+        "prefill",
+        "request",
+        "services",
+    )
 
     def __init__(self, services: Services, request: Request, booking: Booking, is_retry: bool) -> None:
         self.services = services
@@ -51,6 +61,7 @@ class Exchange:
         self.prefill = booking.prefill.rank
         self.decode = booking.decode.rank
         self.hits = Hits(booking.prefill, services.fallbacks)
+        self.last_reached: Rank | None = None
         self.id = request.id
         if not booking.is_whole:
             # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
@@ -69,6 +80,7 @@ class Exchange:
             )
         except UpstreamError as error:
             raise LegError.of(rank, error) from None
+        self.last_reached = rank
         pulse = services.watchdog.pulse_of(rank)
         pulse.opened(response, api, self.booking.estimate_s, time.monotonic())
         leg = Leg(rank, response, pulse)

@@ -1,17 +1,13 @@
 """A request's true cache hit. A vLLM decode worker may count every transferred token as cached."""
 
-import asyncio
 from collections import Counter
-from typing import Any
 
 from router.proxy.usage import Usage, read_usage, with_hit
 from router.scheduling.candidates import Candidate
 
-_PREFILL_PATIENCE_S = 1.0
-
 
 class Hits:
-    __slots__ = ("_fallbacks", "_is_transferred", "_prefill", "_prefill_hit", "_prefilling", "usage")
+    __slots__ = ("_fallbacks", "_is_transferred", "_prefill", "_prefill_hit", "usage")
 
     def __init__(self, prefill: Candidate, fallbacks: Counter[str]) -> None:
         self.usage: Usage | None = None
@@ -20,18 +16,13 @@ class Hits:
         self._fallbacks = fallbacks
         self._is_transferred = False
         self._prefill_hit: int | None = None
-        self._prefilling: asyncio.Task[Any] | None = None
-
-    def await_prefill(self, prefilling: asyncio.Task[Any]) -> None:
-        """Decode has begun, and prefill's reply is still on its way."""
-        self._is_transferred, self._prefilling = True, prefilling
 
     def prefill_reported(self, usage: Usage | None, hit_in_params: int | None = None) -> None:
         self._is_transferred = True
         self.usage = self.usage or usage
         self._prefill_hit = self._hit_in(usage) if hit_in_params is None else hit_in_params
 
-    async def corrected(self, payload: bytes) -> bytes:
+    def corrected(self, payload: bytes) -> bytes:
         """Takes a whole reply, or the data of one event."""
         usage = read_usage(payload)
         if usage is None:
@@ -39,9 +30,6 @@ class Hits:
         self.usage = usage
         if not self._is_transferred or usage.cached_tokens is None:
             return payload
-        if self._prefilling is not None:
-            await asyncio.wait([self._prefilling], timeout=_PREFILL_PATIENCE_S)
-            self._prefilling = None
         if self._prefill_hit is None:
             self._fallbacks["predicted_usage"] += 1
             self._prefill_hit = self._prefill.held_tokens

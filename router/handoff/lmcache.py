@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import one_token_body, run_prefill
+from router.handoff.vllm_legs import consume, run_prefill
 
 _CLEAN_UP_PATIENCE_S = 600.0
 
@@ -46,10 +46,6 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
 
 async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[None]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
-    try:
-        with suppress(LegError):
-            await transferring
-        (await exchange.send(exchange.decode, one_token_body(exchange, {}))).close()
-    except BaseException:
-        exchange.services.fallbacks["stranded_blocks"] += 1
-        raise
+    with suppress(LegError):
+        await transferring
+    await consume(exchange, {})

@@ -1,4 +1,8 @@
-"""vLLM's Mooncake connector: both legs go at once under one transfer id, and decode asks prefill to send."""
+"""vLLM's Mooncake connector: the legs share a transfer id, and decode asks prefill to send.
+
+They could go together, but a decode worker whose prefill then fails or is aborted keeps its blocks for
+minutes, even after its own leg is closed.
+"""
 
 import asyncio
 import time
@@ -9,8 +13,7 @@ from msgspec import Struct
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.together import together
-from router.handoff.vllm_legs import decode_body, run_prefill
+from router.handoff.vllm_legs import hand_over, run_prefill
 from router.proxy.address import Address
 from router.proxy.connection import UpstreamError
 
@@ -23,40 +26,25 @@ class _Engine(Struct):
     engine_id: str
 
 
-class _NothingOfferedError(LegError):
-    """Prefill's one token ended the request, and it then keeps no blocks."""
-
-
 async def run(exchange: Exchange) -> Leg:
     worker, transfer_id = exchange.prefill.worker, exchange.id.decode()
     bootstrap = replace(worker.spec.address, scheme="http", port=worker.bootstrap_port, base_path="")
-    params = {
+    for_prefill = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
+    for_decode = {
         "do_remote_decode": False,
         "do_remote_prefill": True,
         "transfer_id": transfer_id,
         "remote_engine_id": await _engine_id(exchange, bootstrap),
         "remote_bootstrap_addr": bootstrap.url,
     }
-    prefilling = asyncio.create_task(_prefill(exchange, transfer_id))
-    exchange.hits.await_prefill(prefilling)
     try:
-        return await together(
-            exchange, prefilling, exchange.send(exchange.decode, decode_body(exchange, params))
-        )
-    except _NothingOfferedError:
-        return await exchange.decode_alone("no_handoff_data")
-    except LegError as error:
+        reply = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
+        if not reply.reached_limit:  # It then keeps no blocks. /v1/messages has no ignore_eos.
+            return await exchange.decode_alone("no_handoff_data")
+        return await hand_over(exchange, for_decode)
+    except LegError:
         exchange.prefill.engine_id = None
-        if error.rank is exchange.decode and prefilling.done():
-            exchange.services.fallbacks["stranded_blocks"] += 1
         raise
-
-
-async def _prefill(exchange: Exchange, transfer_id: str) -> None:
-    params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
-    reply = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": params})
-    if not reply.reached_limit:
-        raise _NothingOfferedError(exchange.prefill, Fault.REFUSED, "it offers no blocks")
 
 
 async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:

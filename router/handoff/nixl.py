@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import NULL, decode_body, run_prefill
+from router.handoff.vllm_legs import NULL, hand_over, run_prefill
 from router.proxy.address import is_loopback
 
 _HOLD_FOR_DECODE = {
@@ -51,14 +51,7 @@ async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Cal
     _check_setup(exchange, connector, params)
     if params.remote_prefill_cached_tokens is not None:
         exchange.hits.prefill_reported(None, params.remote_prefill_cached_tokens)
-
-    # Nothing may wait here: no one renews prefill's lease until decode has the request.
-    try:
-        return await exchange.send(exchange.decode, decode_body(exchange, reply.kv_transfer_params))
-    except LegError:
-        # No call releases the blocks, and the params must never be sent twice.
-        exchange.services.fallbacks["stranded_blocks"] += 1
-        raise
+    return await hand_over(exchange, reply.kv_transfer_params)
 
 
 def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:

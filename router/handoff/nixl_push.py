@@ -1,7 +1,7 @@
 """vLLM's NIXL push: decode registers its blocks with prefill, which writes to them.
 
-The engines match the legs by route and request id. They could go together, but decode can renew prefill's
-lease only with the id in prefill's reply, and a long queue on decode would then lose the blocks.
+The engines match the legs by route and request id. They could go together, but a decode worker whose
+prefill then fails keeps its blocks for good, and it can renew prefill's lease only with the id in its reply.
 """
 
 from router.handoff.exchange import Exchange

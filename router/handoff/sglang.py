@@ -7,12 +7,12 @@ import time
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Leg, LegError
-from router.handoff.together import together
 from router.proxy.address import bracketed
 from router.proxy.stream_events import error_among
 from router.workers.worker import Rank
 
 _ROOMS = 2**63
+_PREFILL_TAIL_S = 60.0
 
 
 async def run(exchange: Exchange) -> Leg:
@@ -24,7 +24,30 @@ async def run(exchange: Exchange) -> Leg:
     }
     where = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
     prefilling = asyncio.create_task(_prefill(exchange, body.edited(meeting)))
-    return await together(exchange, prefilling, exchange.send(exchange.decode, body.edited(meeting | where)))
+    decoding = asyncio.create_task(exchange.send(exchange.decode, body.edited(meeting | where)))
+    try:
+        await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
+        if prefilling.done() and not _has_succeeded(decoding):
+            prefilling.result()  # Its failure comes first, since decode's would only be the consequence.
+        return await decoding
+    except BaseException:
+        # Either would wait five minutes for the other.
+        prefilling.cancel()
+        decoding.cancel()
+        decoding.add_done_callback(_close_if_open)
+        raise
+    finally:
+        # Its reply can trail decode's first token by a whole batch.
+        exchange.services.errands.adopt(prefilling, _PREFILL_TAIL_S)
+
+
+def _has_succeeded(task: asyncio.Task[Leg]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is None
+
+
+def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
+    if _has_succeeded(decoding):
+        decoding.result().close()
 
 
 async def _prefill(exchange: Exchange, body: bytes) -> None:

@@ -1,5 +1,6 @@
 """What the hand-offs of vLLM's connectors have in common."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 
@@ -7,11 +8,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from router.handoff.exchange import Exchange
-from router.handoff.leg import Fault, LegError
+from router.handoff.leg import Fault, Leg, LegError
 from router.proxy.apis import RESPONSES
 from router.proxy.usage import Figures
 
 NULL = Raw(b"null")
+_RELEASE_PATIENCE_S = 30.0
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
 
 
@@ -37,19 +39,15 @@ class PrefillReply(Struct):
 _decode_reply = msgspec.json.Decoder(PrefillReply).decode
 
 
-def one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> bytes:
+def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> bytes:
     """Stop conditions go, since most connectors hand over only a request that ended on its limit."""
     api, body = exchange.request.api, exchange.request.body
     limits = {name: 1 for name in api.limits if name == api.limits[0] or name in body}
     return body.edited({**limits, "stream": False, **_identity(exchange), **changes}, _NOT_FOR_PREFILL)
 
 
-def decode_body(exchange: Exchange, params: object) -> bytes:
-    return exchange.request.body.edited({**_identity(exchange), "kv_transfer_params": params})
-
-
 async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> PrefillReply:
-    leg = await exchange.send(exchange.prefill, one_token_body(exchange, changes))
+    leg = await exchange.send(exchange.prefill, _one_token_body(exchange, changes))
     leg.close()
     try:
         reply = _decode_reply(leg.first)
@@ -60,6 +58,31 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
     exchange.booking.prefill_ended(time.monotonic())
     exchange.hits.prefill_reported(reply.usage.usage() if reply.usage else None)
     return reply
+
+
+async def hand_over(exchange: Exchange, params: object) -> Leg:
+    """Call it at once: no one renews prefill's hold on the blocks until decode has the request."""
+    handed = {**_identity(exchange), "kv_transfer_params": params}
+    try:
+        return await exchange.send(exchange.decode, exchange.request.body.edited(handed))
+    except LegError:
+        # No call releases the blocks, and the params must never be sent twice.
+        exchange.services.fallbacks["stranded_blocks"] += 1
+        raise
+    except asyncio.CancelledError:
+        # Decode releases them if it has the request. If it has not, the params are still unused.
+        if exchange.last_reached is not exchange.decode:
+            exchange.services.errands.adopt(consume(exchange, handed), _RELEASE_PATIENCE_S)
+        raise
+
+
+async def consume(exchange: Exchange, changes: Mapping[str, object]) -> None:
+    """Frees KV that no client waits for, by having decode read it."""
+    try:
+        (await exchange.send(exchange.decode, _one_token_body(exchange, changes))).close()
+    except BaseException:
+        exchange.services.fallbacks["stranded_blocks"] += 1
+        raise
 
 
 def _identity(exchange: Exchange) -> dict[str, str]:

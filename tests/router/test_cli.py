@@ -71,7 +71,7 @@ async def test_the_demo_shows_hits_and_its_example_works(rig):
         ("serve --config missing.yaml", 2, "cannot read missing.yaml"),
         ("serve --port {taken}", 2, "Address already in use"),
         ("serve --check --worker gpu:8000/v1 --api-key secret", 0, '"api_key": "(set)"'),
-        ("simulate --engine sglang --prefill 1", 2, "needs kind 'vllm'"),
+        ("simulate --engine sglang --connector mooncake", 2, "needs kind 'vllm'"),
         ("status --url 127.0.0.1:{free}", 1, "no router answers"),
     ],
 )

@@ -144,15 +144,6 @@ async def test_fault_7_the_prefill_reply_is_checked_before_use(rig, answer, fall
     assert await gateway.each("inflight_requests") == [0, 0]
 
 
-@pytest.mark.parametrize("body", [{"n": 2}, {"prompt": [[1, 2], [3, 4]]}, {"prompt_logprobs": 0}])
-async def test_what_one_hand_off_cannot_carry_is_served_by_decode_alone(rig, body):
-    prefill, decode = await rig.pair()
-    gateway = await rig.router(prefill, decode)
-    await gateway.complete(**{"prompt": [1, 2], **body})
-    assert (len(prefill.requests), "kv_transfer_params" in decode.requests[0].json) == (0, False)
-    assert await gateway.metric("handoff_fallbacks_total", reason="cannot_split") == 1
-
-
 async def test_fault_25_events_split_at_every_byte_arrive_whole_and_at_once(rig):
     events = ['data: {"text": "é世🙂"}\n\n'.encode(), b": note\ndata: a\ndata: b\n\n", b"data: [DONE]\n\n"]
     delivered = asyncio.Queue()
