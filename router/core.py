@@ -64,7 +64,7 @@ class Router:
         offer = self.fleet.catalog.offer(body.text("model"))
         choices = max(body.count("n") or 1, body.count("best_of") or 1)
         return Job(
-            prompts=await self.prompts.read(body, is_chat, offer),
+            prompts=await self.prompts.read(body, "chat" if is_chat else "completions", offer),
             is_streamed=bool(body.get("stream")),
             can_split=choices == 1 and not _needs_one_engine(body),
             choices=min(choices, 1024),

@@ -22,12 +22,21 @@ CHAT_FIELDS = (
 MALFORMED = (TypeError, ValueError, AttributeError, LookupError, RecursionError, struct.error)
 """What reading a request raises if its fields are not of the expected types."""
 
+NAME_FIRST = "name_first"
+"""Our own field: tool calls give their name before their arguments, as no chat request to vLLM can."""
+BILLING_HEADER = "x-anthropic-billing-header"
+MAX_NAME_CHARACTERS = 256
+"""The bound on a name that a conversion repeats, and could so blow up."""
+IMAGE = {"type": "image_url"}
+"""Stands for any image, since nothing from there on is tokenized."""
+
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
     "output_text": "text",
     "refusal": "refusal",
     "thinking": "thinking",
+    "tool_reference": "name",
 }
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_MEDIA_ITEM = 512
@@ -48,16 +57,65 @@ def text_of(part: Any) -> str | None:
 
 
 def texts_of(content: Any) -> list[str]:
-    parts = [content] if isinstance(content, str) else content or []
-    return [text for part in parts if (text := text_of(part)) is not None]
+    if isinstance(content, str):
+        return [content]
+    return [text for part in content or () if (text := text_of(part)) is not None]
 
 
 def as_parts(texts: list[str]) -> list[Json]:
     return [{"type": "text", "text": text} for text in texts]
 
 
+def is_reference(part: Any) -> bool:
+    """Whether a content part names a deferred tool, for the template to describe."""
+    return isinstance(part, dict) and part.get("type") == "tool_reference"
+
+
+def parts_with_references(content: Any) -> list[Json]:
+    return [
+        {"type": "tool_reference", "name": part["name"]}
+        if is_reference(part)
+        else {"type": "text", "text": text_of(part)}
+        for part in content
+    ]
+
+
+def function_tool(sent: Json, parameters: Any, strict: bool | None) -> Json:
+    """A chat tool with the name, description and deferral of another API's."""
+    function = {
+        "name": sent["name"],
+        "description": sent.get("description"),
+        "parameters": parameters,
+        "strict": strict,
+        "defer_loading": sent.get("defer_loading"),
+    }
+    return {
+        "type": "function",
+        "function": {key: value for key, value in function.items() if value is not None},
+    }
+
+
+def with_deferral(tool: Json, sent: Json) -> Json:
+    """Adds `defer_loading` where the client put it. A tool's own also reaches its function."""
+    outer, inner = sent.get("defer_loading"), sent["function"].get("defer_loading")
+    if outer is not None:
+        tool["defer_loading"] = tool["function"]["defer_loading"] = outer
+    if inner is not None:
+        tool["function"]["defer_loading"] = inner
+    return tool
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
 def characters_in(request: Json) -> int:
     contents = [message.get("content") for message in request.get("messages", ())] or [request.get("prompt")]
+    contents += [message.get("reasoning_content") for message in request.get("messages", ())]
     return sum(len(text) for content in contents for text in texts_of(content))
 
 
@@ -87,15 +145,16 @@ def shape_of(request: Json) -> frozenset[str]:
     """Which of the rules a request exercises. Agreement with the engine is judged per shape."""
     if "messages" not in request:
         return frozenset({"text"})
-    messages = request["messages"]
-    features = {
-        "chat": True,
-        "tools": request.get("tools"),
-        "variables": any(
-            request.get(key) for key in ("chat_template_kwargs", "reasoning_effort", "documents")
-        ),
-        "parts": any(isinstance(message.get("content"), list) for message in messages),
-        "rich_messages": any(len(message) > 2 or message["role"] == "developer" for message in messages),
-        "assistant_last": messages[-1]["role"] == "assistant",
-    }
-    return frozenset(name for name, present in features.items() if present)
+    features = {"chat"}
+    if request.get("tools"):
+        features.add("tools")
+    if request.get("chat_template_kwargs") or request.get("reasoning_effort") or request.get("documents"):
+        features.add("variables")
+    for message in request["messages"]:
+        if isinstance(message.get("content"), list):
+            features.add("parts")
+        if len(message) > 2 or message["role"] == "developer":
+            features.add("rich_messages")
+    if request["messages"][-1]["role"] == "assistant":
+        features.add("assistant_last")
+    return frozenset(features)

@@ -9,9 +9,12 @@ from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
 from events.types import EngineKind
+from events.wire import pack_tokens
 from router.prompts import sglang_chat, vllm_chat
 from router.prompts.chat import Json
 from router.prompts.template import ChatTemplate
+from router.prompts.traits import traits_of
+from router.prompts.turns import TurnCache, turn_marker
 
 CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
 _CORE_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -52,25 +55,31 @@ class LocalTokenizer:
         self._tokenizer = tokenizer.compile()
         self._templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
+        self.traits = traits_of(templates)
+        marker = turn_marker(templates["default"], self._tokenizer) if "default" in templates else None
+        self._turns = TurnCache(self._tokenizer, marker) if marker else None
 
     def can_encode(self, request: Json) -> bool:
         return "messages" not in request or "default" in self._templates
 
-    def encode(self, request: Json, kind: EngineKind) -> list[int]:
-        """The ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
+    def encode(self, request: Json, kind: EngineKind) -> bytes:
+        """The packed ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
         is_chat = "messages" in request
         special = request.get("add_special_tokens") if kind is EngineKind.VLLM else None
         special = not is_chat if special is None else bool(special)
         if not is_chat:
-            return self._tokenizer.encode(request["prompt"], add_special_tokens=special).ids
+            return pack_tokens(self._tokenizer.encode(request["prompt"], add_special_tokens=special).ids)
 
         name = "tool_use" if request.get("tools") and "tool_use" in self._templates else "default"
         text, continuation = CHAT_RULES[kind].render(request, self._templates[name])
-        ids = self._tokenizer.encode(text, add_special_tokens=special).ids
+        if self._turns and not special:
+            tokens = self._turns.encode(text)
+        else:
+            tokens = pack_tokens(self._tokenizer.encode(text, add_special_tokens=special).ids)
         if continuation:
             more = self._tokenizer.encode(continuation).ids
-            ids += more[1:] if more[:1] == self._bos else more
-        return ids
+            tokens += pack_tokens(more[1:] if more[:1] == self._bos else more)
+        return tokens
 
 
 class _Files:

@@ -11,13 +11,14 @@ from typing import TypeVar
 
 from events.types import EngineKind
 from router.prompts.chat import MALFORMED, Json, shape_of
-from router.prompts.local import LocalTokenizer, load_tokenizers
+from router.prompts.local import CHAT_RULES, LocalTokenizer, load_tokenizers
 from router.prompts.remote import NoTokensError, RemoteTokenizer
+from router.prompts.traits import Traits
 from router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-Loaded = TypeVar("Loaded")
+Result = TypeVar("Result")
 
 _LOAD_PATIENCE_S = 20.0
 _RELOAD_AFTER_S = 300.0
@@ -71,11 +72,15 @@ class ModelTokenizer:
             )
         return None
 
+    @property
+    def traits(self) -> Traits:
+        return self._local.traits if self._local else Traits()
+
     def close(self) -> None:
         if self._background:
             self._background.cancel()
 
-    async def encode(self, request: Json, workers: list[Worker], is_large: bool) -> list[int]:
+    async def encode(self, request: Json, workers: list[Worker], is_large: bool) -> bytes:
         """Raises NoTokensError if neither way works."""
         shape = shape_of(request)
         if request.get("chat_template") is not None:
@@ -97,21 +102,28 @@ class ModelTokenizer:
         self._count("worker", reason)
         return ids
 
-    async def _encode_here(self, local: LocalTokenizer, request: Json, is_large: bool) -> list[int]:
-        if is_large and self._thread_jobs >= _MAX_THREAD_JOBS:
+    async def in_thread(self, job: Callable[[], Result]) -> Result:
+        """Raises NoTokensError if the threads are too busy."""
+        if self._thread_jobs >= _MAX_THREAD_JOBS:
             raise NoTokensError("local_busy")
         self._thread_jobs += 1
         try:
-            if not is_large:
-                return local.encode(request, self._kind)
             async with asyncio.timeout(_THREAD_PATIENCE_S):
-                return await asyncio.wrap_future(self._threads.submit(local.encode, request, self._kind))
+                return await asyncio.wrap_future(self._threads.submit(job))
         except TimeoutError:
             raise NoTokensError("local_busy") from None
-        except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
-            raise NoTokensError("local_error") from None
         finally:
             self._thread_jobs -= 1
+
+    async def _encode_here(self, local: LocalTokenizer, request: Json, is_large: bool) -> bytes:
+        try:
+            if is_large:
+                return await self.in_thread(lambda: local.encode(request, self._kind))
+            return local.encode(request, self._kind)
+        except NoTokensError:
+            raise
+        except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
+            raise NoTokensError("local_error") from None
 
     def _sample(self, request: Json, shape: frozenset[str], workers: list[Worker], is_large: bool) -> None:
         """Check the first request of each shape against a worker, and a few of the later ones."""
@@ -127,6 +139,8 @@ class ModelTokenizer:
         if self._local is None or not self._local.can_encode(request) or not workers:
             return
         with suppress(NoTokensError, *MALFORMED):  # Without both answers there is nothing to compare.
+            # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
+            request = CHAT_RULES[self._kind].as_tokenize_reads(request)
             theirs = await self._remote.encode(request, workers)
             for reading in dict.fromkeys([self._local, *self._readings]):
                 if await self._encode_here(reading, request, is_large) == theirs:
@@ -160,9 +174,9 @@ class ModelTokenizer:
         return True
 
 
-def _in_daemon_thread(load: Callable[[], Loaded]) -> Future[Loaded]:
+def _in_daemon_thread(load: Callable[[], Result]) -> Future[Result]:
     """A download cannot be cancelled, and in an executor's thread it would hold up the router's exit."""
-    future: Future[Loaded] = Future()
+    future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

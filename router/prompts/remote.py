@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from events.wire import pack_tokens
 from router.prompts.chat import Json
 from router.prompts.local import CHAT_RULES
 from router.workers.client import ProbeError
@@ -26,7 +27,7 @@ class RemoteTokenizer:
         self._turn = 0
         self._calls = 0
 
-    async def encode(self, request: Json, workers: list[Worker]) -> list[int]:
+    async def encode(self, request: Json, workers: list[Worker]) -> bytes:
         """Asks one of `workers`, in turn. They must be of one kind and model."""
         self._turn += 1
         worker = workers[self._turn % len(workers)]
@@ -46,4 +47,4 @@ class RemoteTokenizer:
             self._calls -= 1
         if reply is None:
             raise NoTokensError("not_offered")
-        return reply.tokens
+        return pack_tokens(reply.tokens)

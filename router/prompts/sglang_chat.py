@@ -4,11 +4,20 @@ import json
 
 from jinja2 import TemplateError
 
-from router.prompts.chat import Json, Rendered, as_parts, texts_of
+from router.prompts.chat import (
+    Json,
+    Rendered,
+    as_parts,
+    is_reference,
+    parts_with_references,
+    texts_of,
+    with_deferral,
+)
 from router.prompts.template import ChatTemplate
 
 _MESSAGE_NAMES = {"message", "msg", "m"}
-_FUNCTION_KEYS = ("description", "name", "parameters", "strict")
+_FUNCTION_KEYS = ("description", "name", "parameters", "strict", "defer_loading")
+_KEYS_LEFT_OUT_IF_NULL = ("strict", "defer_loading")
 
 
 def render(request: Json, template: ChatTemplate) -> Rendered:
@@ -42,6 +51,15 @@ def tokenize_request(request: Json) -> Json:
     return {key: request[key] for key in request.keys() - {"add_generation_prompt", "add_special_tokens"}}
 
 
+def as_tokenize_reads(request: Json) -> Json:
+    """That route drops a function's null fields, which moves them to its end."""
+    tools = []
+    for tool in request.get("tools", ()):
+        function = {key: value for key, value in tool["function"].items() if value is not None}
+        tools.append(with_deferral({**tool, "function": function}, tool))
+    return {**request, "tools": tools} if tools else request
+
+
 def _variables(request: Json) -> Json:
     variables: Json = {}
     if (effort := request.get("reasoning_effort")) is not None:
@@ -59,19 +77,22 @@ def _message(sent: Json, wants_parts: bool) -> Json:
     if isinstance(content, str):
         message["content"] = content
     elif not wants_parts:
-        message["content"] = " ".join(texts_of(content))
+        message["content"] = " ".join(texts_of([part for part in content if not is_reference(part)]))
     if role != "user":
         reasoning = sent.get("reasoning_content")
         optional = {
             "tool_call_id": sent.get("tool_call_id"),
             "name": sent.get("name"),
+            "phase": sent.get("phase"),
             "reasoning_content": sent.get("reasoning")
             if reasoning is None and role == "assistant"
             else reasoning,
             "tool_calls": sent.get("tool_calls") and [_tool_call(call) for call in sent["tool_calls"]],
         }
         message |= {key: value for key, value in optional.items() if value is not None}
-    if "content" not in message:
+    if "content" not in message and any(map(is_reference, content)):
+        message["content"] = parts_with_references(content)
+    elif "content" not in message:
         message["content"] = " ".join(texts_of(content)) if role == "tool" else as_parts(texts_of(content))
     return message
 
@@ -91,11 +112,14 @@ def _tools(request: Json) -> list[Json] | None:
     if isinstance(choice, dict):
         tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
     return [
-        {"type": tool.get("type", "function"), "function": _function(tool["function"])} for tool in tools
+        with_deferral({"type": tool.get("type", "function"), "function": _function(tool["function"])}, tool)
+        for tool in tools
     ] or None
 
 
 def _function(sent: Json) -> Json:
     """The client's own order of keys, then the missing ones as null."""
     keys = [key for key in (*sent, *_FUNCTION_KEYS) if key in _FUNCTION_KEYS]
-    return {key: sent.get(key) for key in keys if key != "strict" or sent.get(key) is not None}
+    return {
+        key: sent.get(key) for key in keys if key not in _KEYS_LEFT_OUT_IF_NULL or sent.get(key) is not None
+    }

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from router.prompts.sandbox import Sandbox
 
 
 class _GenerationTag(Extension):
@@ -31,14 +32,15 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             special_tokens, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
         )
         self._template = environment.from_string(source)
+        # Each rendering copies the globals, which is slow for the ChainMap that Jinja makes of them.
+        self._template.globals = dict(self._template.globals)
+        self.source = source
         self.knows_developer_role = "'developer'" in source or '"developer"' in source
         self.mentions_media = any(word in source for word in ("image", "audio", "video", "vision"))
 
@@ -48,6 +50,10 @@ class ChatTemplate:
         }
         """The variables whose `content` the template loops over. The engines tell its format by these."""
         self.loops_over_passed_content = _loops_over_passed_content(tree)
+        self.variables = {name.name for name in tree.find_all(nodes.Name)}
+        self.keys_read = {each.attr for each in tree.find_all(nodes.Getattr)} | {
+            each.value for each in tree.find_all(nodes.Const) if isinstance(each.value, str)
+        }
 
     def render(self, variables: dict[str, Any]) -> str:
         return self._template.render(variables)

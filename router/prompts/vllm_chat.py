@@ -3,10 +3,19 @@
 import json
 from typing import Any
 
-from router.prompts.chat import Json, Rendered, as_parts, texts_of
+from router.prompts.chat import (
+    BILLING_HEADER,
+    NAME_FIRST,
+    Json,
+    Rendered,
+    as_parts,
+    is_reference,
+    parts_with_references,
+    texts_of,
+    with_deferral,
+)
 from router.prompts.template import ChatTemplate
 
-_BILLING_HEADER = "x-anthropic-billing-header"
 # Transformers marks a message to be continued with this text, and a template may print it twice.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
@@ -16,6 +25,9 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
     messages = [_message(message, wants_parts) for message in request["messages"]]
     if not template.knows_developer_role and any(message["role"] == "developer" for message in messages):
         messages = _developer_as_system(messages)
+    if NAME_FIRST in request:
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"] = dict(reversed(call["function"].items()))
 
     continues = bool(request.get("continue_final_message"))
     if continues:
@@ -39,11 +51,18 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
 
 def tokenize_request(request: Json) -> Json:
     """The body for /tokenize, which lacks some chat fields and takes them as template variables instead."""
-    body = {key: request[key] for key in request.keys() - {"tool_choice", "documents", "reasoning_effort"}}
+    body = {
+        key: request[key]
+        for key in request.keys() - {"tool_choice", "documents", "reasoning_effort", NAME_FIRST}
+    }
     if variables := _variables(request):
         body["chat_template_kwargs"] = variables
     body["messages"] = [_with_reasoning(message) for message in request["messages"]]
     return body
+
+
+def as_tokenize_reads(request: Json) -> Json:
+    return {key: value for key, value in request.items() if key != NAME_FIRST}
 
 
 def _with_reasoning(message: Json) -> Json:
@@ -64,13 +83,15 @@ def _variables(request: Json) -> Json:
 
 
 def _message(sent: Json, wants_parts: bool) -> Json:
-    role = sent["role"]
-    texts = texts_of(sent.get("content"))
+    role, content = sent["role"], sent.get("content")
+    texts = texts_of(content)
     if role == "system":
         texts = [kept for text in texts if (kept := _without_billing_header(text)) is not None]
     message: Json = {"role": role}
     if not wants_parts:
         message["content"] = "\n".join(filter(None, texts))
+    elif isinstance(content, list) and any(map(is_reference, content)):
+        message["content"] = parts_with_references(content)
     else:
         message["content"] = "\n".join(texts) if role == "tool" else as_parts(texts)
 
@@ -89,7 +110,7 @@ def _message(sent: Json, wants_parts: bool) -> Json:
 
 
 def _without_billing_header(text: str) -> str | None:
-    return (text.partition("\n")[2] or None) if text.startswith(_BILLING_HEADER) else text
+    return (text.partition("\n")[2] or None) if text.startswith(BILLING_HEADER) else text
 
 
 def _tool_call(call: Json) -> Json:
@@ -110,7 +131,7 @@ def _tool(sent: Json) -> Json:
     function = {key: sent["function"].get(key) for key in ("name", "description", "parameters")}
     if sent["function"].get("strict") is not None:
         function["strict"] = sent["function"]["strict"]
-    return {"type": "function", "function": function}
+    return with_deferral({"type": "function", "function": function}, sent)
 
 
 def _developer_as_system(messages: list[Json]) -> list[Json]:

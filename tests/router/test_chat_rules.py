@@ -5,6 +5,7 @@ import json
 import pytest
 
 from events.types import EngineKind
+from events.wire import pack_tokens
 from router.prompts.local import CHAT_RULES, load_tokenizers
 from router.prompts.template import ChatTemplate
 from tests.support.recordings import DATA, read_recording
@@ -44,4 +45,4 @@ def test_vllm_gives_parts_only_to_templates_that_loop_over_them(source, expected
 def test_a_gpt2_class_tokenizer_is_also_read_as_transformers_5_reads_it():
     readings = load_tokenizers(str(DATA / "smollm2-tokenizer"), may_download=False)
     as_written, rebuilt = (each.encode({"prompt": ":\n\t1"}, EngineKind.VLLM) for each in readings)
-    assert (as_written, rebuilt) == ([42, 3354, 33], [42, 198, 197, 33])
+    assert (as_written, rebuilt) == (pack_tokens([42, 3354, 33]), pack_tokens([42, 198, 197, 33]))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import struct
 
 import pytest
 
@@ -113,7 +114,8 @@ async def test_the_reading_of_the_tokenizer_that_the_engine_uses_is_adopted(rig)
     rebuilt = load_tokenizers(source, may_download=False)[1]
 
     async def tokenize(call):
-        return reply({"tokens": rebuilt.encode(json.loads(call.body), EngineKind.VLLM)})
+        packed = rebuilt.encode(json.loads(call.body), EngineKind.VLLM)
+        return reply({"tokens": [token for (token,) in struct.iter_unpack("<I", packed)]})
 
     gateway = await rig.router((await rig.stub(routes={"/tokenize": tokenize})).url, tokenizer=source)
     assert (await gateway.explain(":\n\t1"))["prompt_tokens"] == 4

@@ -1,0 +1,62 @@
+"""What the engines find out about a chat template at start, and then convert other APIs' requests by."""
+
+from typing import NamedTuple
+
+from jinja2.ext import loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from router.prompts import vllm_chat
+from router.prompts.template import ChatTemplate
+
+_LATE_TEXT = "a late instruction"
+_THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+
+
+class Traits(NamedTuple):
+    """The defaults are Qwen3's. They stand in while there is no local template."""
+
+    accepts_late_system: bool = True
+    prints_late_system: bool = True
+    reads_reasoning_content: bool = True
+    thinking_switch: str | None = "enable_thinking"
+    """The variable that turns thinking on and off."""
+    least_effort: str = "none"
+
+
+def traits_of(templates: dict[str, ChatTemplate]) -> Traits:
+    template = templates.get("default")
+    if template is None:
+        return Traits()
+    late = _with_late_system(template)
+    return Traits(
+        accepts_late_system=None not in (late, _with_late_system(templates.get("tool_use", template))),
+        prints_late_system=_LATE_TEXT in (late or ""),
+        reads_reasoning_content="reasoning_content" in template.keys_read,
+        thinking_switch=next(
+            (name for name in ("enable_thinking", "thinking") if name in template.variables), None
+        ),
+        least_effort="none" if _knows_no_effort(template) else "low",
+    )
+
+
+def _with_late_system(template: ChatTemplate) -> str | None:
+    """The engines try this in bare Jinja, so a template also fails for want of `bos_token` and the like."""
+    turns = [("system", "a"), ("user", "b"), ("system", _LATE_TEXT), ("user", "c")]
+    bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    try:
+        return bare.from_string(template.source).render(
+            messages=[{"role": role, "content": text} for role, text in turns], add_generation_prompt=False
+        )
+    except Exception:  # noqa: BLE001 - a template can raise anything
+        return None
+
+
+def _knows_no_effort(template: ChatTemplate) -> bool:
+    def prompt(effort: str) -> str | None:
+        request = {"messages": [{"role": "user", "content": "a"}], "reasoning_effort": effort}
+        try:
+            return vllm_chat.render(request, template).text
+        except Exception:  # noqa: BLE001 - a template can raise anything
+            return None
+
+    return prompt("none") not in (None, *map(prompt, _THINKING_EFFORTS))
