@@ -3,7 +3,7 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -22,8 +22,6 @@ from router.workers.facts import EngineFacts, release_of
 from router.workers.fleet import Fleet
 from router.workers.worker import Worker
 from state.keys import Prompt
-
-Api = Literal["completions", "chat", "responses", "messages", "embeddings"]
 
 _CONVERTERS = {"responses": responses_api, "messages": messages_api, "embeddings": embeddings_api}
 _FIELDS = {
@@ -79,7 +77,7 @@ class PromptReader:
             tokenizer.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def read(self, body: Body, api: Api, offer: Offer) -> dict[EngineKind, Prompt]:
+    async def read(self, body: Body, api: str, offer: Offer) -> dict[EngineKind, Prompt]:
         """One prompt for each kind of engine on offer, since their chat rules differ. Never raises."""
         prompts: dict[EngineKind, Prompt] = {}
         for kind, workers in offer.workers.items():
@@ -99,7 +97,7 @@ class PromptReader:
             prompts[kind] = RecurringPrompt(tokens[: limit * TOKEN_BYTES], adapter, salt, length)
         return prompts
 
-    async def _read(self, body: Body, api: Api, workers: list[Worker]) -> tuple[bytes, int]:
+    async def _read(self, body: Body, api: str, workers: list[Worker]) -> tuple[bytes, int]:
         """The packed tokens that can match, and the length of the whole prompt."""
         facts = workers[0].facts
         is_large = len(body.raw) > _INLINE_BYTES
@@ -185,7 +183,7 @@ class PromptReader:
         return self._tokenizers[key]
 
 
-def as_chat(request: Json, api: Api, kind: EngineKind, traits: Traits) -> Json:
+def as_chat(request: Json, api: str, kind: EngineKind, traits: Traits) -> Json:
     converted = _CONVERTERS[api].to_chat(request, kind, traits)
     return {key: value for key, value in converted.items() if value is not None}
 
