@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import time
 from contextlib import suppress
 
 from router.handoff.exchange import Exchange
@@ -26,6 +27,8 @@ async def run(exchange: Exchange) -> Leg:
 
 async def _transfer(exchange: Exchange) -> None:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
+    # Prefill blocks on a hung receiver, which must then be found as well.
+    exchange.services.watchdog.pulse_of(exchange.decode).expect(exchange.request.api, time.monotonic())
     with notices.expecting(len(receiver.init_port)) as transfer:
         spec = {
             "req_id": transfer.id,

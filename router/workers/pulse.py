@@ -17,6 +17,10 @@ class Pulse:
 
     def opened(self, response: Response, api: Api, prefill_s: float, now: float) -> None:
         self.waiting[response] = prefill_s
+        self.expect(api, now)
+
+    def expect(self, api: Api, now: float) -> None:
+        """A request now depends on the rank."""
         self.api = api
         if self.silent_since is None:
             self.silent_since = now

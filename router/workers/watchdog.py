@@ -14,6 +14,7 @@ import msgspec
 
 from events.pacing import end_tasks
 from router.config.settings import Settings
+from router.config.worker_spec import Role
 from router.proxy.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
 from router.proxy.connection import SilenceError, UpstreamError
 from router.proxy.headers import RANK, bearer
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _LOOKS_PER_TIMEOUT = 40
 _TRIAL_AFTER_SHARE = 0.25
 _PREFILL_MARGIN = 2
+_TIMEOUTS_WITHOUT_TRAFFIC = 6
 # SGLang's scheduler answers 400 to a request without a room, which is proof enough that it runs.
 _SIGNS_OF_LIFE = (200, 400)
 _TRIALS: dict[Api, dict[str, object]] = {
@@ -73,12 +75,12 @@ class Watchdog:
             if response.is_awaited and now - response.heard_at > self._stall_timeout_s:
                 self.findings["stalled_stream"] += 1
                 response.fail(SilenceError(f"its stream was silent for {self._stall_timeout_s:g} s"))
-        is_gone = not rank.worker.healthy or rank not in rank.worker.ranks
-        if pulse.silent_since is None or (pulse.is_idle and is_gone):
+        if pulse.silent_since is None or (pulse.is_idle and self._is_moot(rank, now - pulse.silent_since)):
             self._forget(rank)
             return
         silence_s = now - pulse.silent_since
-        if silence_s > _TRIAL_AFTER_SHARE * self._hang_timeout_s and rank not in self._trials:
+        is_trial_due = silence_s > _TRIAL_AFTER_SHARE * self._hang_timeout_s and rank not in self._trials
+        if is_trial_due and _takes_trials(rank):
             self._trials[rank] = asyncio.create_task(self._try(rank, pulse))
         is_hung = silence_s > self._hang_timeout_s and (
             rank in self._hung or silence_s > _PREFILL_MARGIN * max(pulse.waiting.values(), default=0)
@@ -87,6 +89,14 @@ class Watchdog:
         if is_hung:
             for response in (*pulse.waiting, *pulse.flowing):
                 response.fail(SilenceError(f"it made no progress for {silence_s:.0f} s"))
+
+    def _is_moot(self, rank: Rank, silence_s: float) -> bool:
+        """Whether to stop watching a silent rank that no request waits for."""
+        if not rank.worker.healthy or rank not in rank.worker.ranks:
+            return True
+        # Without trials, only traffic can show that it works again.
+        is_resting = rank in self._hung and silence_s < _TIMEOUTS_WITHOUT_TRAFFIC * self._hang_timeout_s
+        return not (_takes_trials(rank) or is_resting)
 
     def _forget(self, rank: Rank) -> None:
         del self._pulses[rank]
@@ -120,3 +130,8 @@ class Watchdog:
         else:
             await asyncio.sleep(_TRIAL_AFTER_SHARE * self._hang_timeout_s)
         del self._trials[rank]
+
+
+def _takes_trials(rank: Rank) -> bool:
+    """A request without a receiver kills an LMCache prefill engine."""
+    return not (rank.worker.connector == "lmcache" and rank.worker.spec.role is Role.PREFILL)

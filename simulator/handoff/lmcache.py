@@ -71,6 +71,8 @@ class LMCache(Connector):
     def leg(self, job: Job) -> Leg:
         if "disagg_spec" in job.params and (fault := self._fault_in(job.params["disagg_spec"])):
             return FatalLeg(self, job, fault)
+        if "disagg_spec" not in job.params and self.config.role == "prefill":
+            return FatalLeg(self, job, "AttributeError: a sender's request has no transfer_spec")
         return _PrefillLeg(self, job) if self.config.role == "prefill" else _DecodeLeg(self, job)
 
     def send_chunks(self, spec: Json, prompt: Prompt) -> None:
@@ -150,8 +152,7 @@ class _PrefillLeg(_LMCacheLeg):
         await self._until(lambda: sequence.generated)
         if "ret_first_tok" in params:
             self.reply_params = {"first_tok": sequence.tokens[len(sequence.prompt.tokens)]}
-        if "disagg_spec" in params:
-            self._connector.send_chunks(params["disagg_spec"], sequence.prompt)
+        self._connector.send_chunks(params["disagg_spec"], sequence.prompt)
 
 
 class _DecodeLeg(_LMCacheLeg):

@@ -85,7 +85,7 @@ async def test_a_missing_address_or_port_is_named(rig):
     await deaf.complete(PROMPT)
     assert "give --lmcache-notify" in await deaf.until_warned("notices")
 
-    portless = await rig.router(prefill, decode=[f"{decode.url},connector=lmcache"], **flags)
+    portless = await rig.router(prefill=[prefill.spec], decode=[f"{decode.url},connector=lmcache"], **flags)
     assert "init_port" in await portless.until_warned("connector", worker=1)
     await portless.complete(PROMPT)
     assert len(prefill.requests) == 1

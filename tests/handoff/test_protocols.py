@@ -17,17 +17,21 @@ each_vllm_connector = pytest.mark.parametrize("connector", CONNECTORS[:-1])
 async def test_fault_9_every_api_gives_an_unsplit_engines_text_and_prefills_hit(rig, connector):
     fleet = await split_fleet(rig, connector)
     unsplit = await rig.gateway((await rig.engine(kind=fleet.prefill[0].config.kind)).url)
+    # Through a decode worker of its own, so that only prefill holds the start of each prompt.
+    _, [spare], _ = await split_engines(rig, connector, prefill=0)
+    warmer = await rig.router(*fleet.prefill, spare, lmcache_timeout="1ms")
     async with Clients(fleet.gateway) as ours, Clients(unsplit) as theirs:
         answers = []
         for seed, (api, stream) in enumerate((api, stream) for api in PATHS for stream in (False, True)):
             start = words(100, seed)
-            for engine_url in (fleet.prefill[0].url, unsplit.url):
-                await (await rig.gateway(engine_url)).post(PATHS[api], **body_for(api, start, limit=1))
+            for door in (warmer, unsplit):
+                await door.post(PATHS[api], **body_for(api, start, limit=1))
+            transfers = fleet.decode[0].transfers
             prompt = f"{start} {words(500, 50 + seed)}"
             answers.append(await ours.ask(api, prompt, stream))
             assert answers[-1] == await theirs.ask(api, prompt, stream), (api, stream)
             assert 0 < answers[-1].cached_tokens < 200
-    assert fleet.decode[0].transfers == len(answers)
+            assert fleet.decode[0].transfers == transfers + 1
     assert await fleet.gateway.metric("cached_tokens_total") == sum(each.cached_tokens for each in answers)
     assert await fleet.gateway.metric("prompt_tokens_total") == sum(each.prompt_tokens for each in answers)
     assert await fleet.gateway.metric("handoff_fallbacks_total") == 0

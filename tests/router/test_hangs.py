@@ -36,6 +36,9 @@ async def test_only_the_hung_side_of_a_hand_off_is_taken_out(rig, connector, rol
     victim.pause()
     await fleet.gateway.complete(tokens(300, 0), stream=True)
     await fleet.gateway.until("state", ["down" if each is victim else "ready" for each in fleet.engines])
+    victim.resume()
+    await fleet.gateway.until("state", ["ready"] * 4)
+    assert not victim.crash_reason
 
 
 async def test_a_hang_is_found_although_every_client_gives_up_first(rig):
