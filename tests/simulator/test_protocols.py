@@ -147,7 +147,7 @@ async def test_a_failed_load_is_a_500_or_an_error_event(pair_of, connector):
     await pair.nothing_is_held()
 
 
-@pytest.mark.parametrize("connector", CONNECTORS)
+@pytest.mark.parametrize("connector", [each for each in CONNECTORS if each != "lmcache"])
 async def test_only_sglangs_decode_refuses_a_plain_token(pair_of, connector):
     pair = await pair_of(connector)
     assert (await pair.to_prefill.send(PROMPT)).status_code == 200
@@ -270,6 +270,7 @@ async def test_mooncake_fails_on_the_engine_id_of_an_earlier_life(pair_of):
         ("mooncake", "decode", SEND, "kv_consumer"),
         ("nixl_push", "decode", {"do_remote_prefill": True, "remote_engine_id": "e"}, "remote_host"),
         ("lmcache", "prefill", {"disagg_spec": {"req_id": "r"}}, "receiver_host"),
+        ("lmcache", "prefill", None, "transfer_spec"),
     ],
 )
 async def test_fatal_params_kill_the_engine(launch, connector, role, params, reason):
@@ -278,7 +279,7 @@ async def test_fatal_params_kill_the_engine(launch, connector, role, params, rea
         await client.send(PROMPT, kv_transfer_params=params)
     assert reason in engine.crash_reason
     await engine.restart()
-    assert ((await client.send(PROMPT)).status_code, engine.crash_reason) == (200, None)
+    assert ((await client.get("/health")).status_code, engine.crash_reason) == (200, None)
 
 
 @pytest.mark.parametrize("mistake", ["request id", "route"])

@@ -72,13 +72,14 @@ class Publisher:
     def spec(self):
         return f"events={self.endpoint},replay={self.replay_endpoint if self.offers_replay else 'off'}"
 
-    async def subscribed(self, count=1):
-        def joined():
-            while self._live.poll(0):
-                self._subscribers += self._live.recv()[0]
-            return self._subscribers >= count
+    @property
+    def subscribers(self):
+        while self._live.poll(0):
+            self._subscribers += self._live.recv()[0]
+        return self._subscribers
 
-        await eventually(joined)
+    async def subscribed(self, count=1):
+        await eventually(lambda: self.subscribers >= count)
 
     def send(self, *events, live=True):
         return self.send_payload(payload(*events), live)

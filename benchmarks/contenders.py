@@ -1,0 +1,69 @@
+"""Starts kvrouter or vllm-router, each as a process, in front of the same prefill and decode workers."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from benchmarks.peers import VLLM_ROUTER
+from router.proxy.address import Address
+from tests.support.process import KVROUTER
+from tests.support.rig import free_port, http_client
+from tests.support.waiting import eventually
+
+NO_PEER = "Skipped the rows against vllm-router: benchmarks/install-peers.sh installs it."
+
+
+@dataclass
+class Contender:
+    pid: int
+    address: Address
+
+
+async def spawn(stack, *command, **options):
+    process = await asyncio.create_subprocess_exec(*map(str, command), **options)
+
+    async def end():
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+    stack.push_async_callback(end)
+    return process
+
+
+async def spawn_module(stack, module, *arguments):
+    return await spawn(stack, sys.executable, "-m", module, *arguments, stdout=asyncio.subprocess.PIPE)
+
+
+async def start_ours(stack, prefill, decode, *flags):
+    workers = [f"--prefill={url}" for url in prefill] + [f"--decode={url}" for url in decode]
+    return await _start(stack, "/ready", KVROUTER, "serve", *workers, *flags)
+
+
+async def start_peer(stack, prefill, decode, model, decode_policy="round_robin"):
+    """`prefill` maps each URL to its event address. The peer's block size is fixed at 16."""
+    command = [VLLM_ROUTER, "--vllm-pd-disaggregation", "--kv-event-model", model]
+    command += ["--prefill-policy", "kv_aware", "--decode-policy", decode_policy]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command += ["--worker-startup-check-interval", "1"]
+    for url, events in prefill.items():
+        command += ["--prefill", url, "--pd-kv-events", f"{url}={events}"]
+    command += [word for url in decode for word in ("--decode", url)]
+    return await _start(stack, "/readiness", *command)
+
+
+async def _start(stack, ready_path, *command):
+    port = free_port()
+    listening = ("--host", "127.0.0.1", "--port", port, "--log-level", "error")
+    process = await spawn(stack, *command, *listening, stdout=asyncio.subprocess.DEVNULL)
+    address = Address.parse(f"127.0.0.1:{port}")
+    async with http_client(address.url) as client:
+
+        async def is_ready():
+            await asyncio.sleep(0.1)
+            with suppress(Exception):
+                return (await client.get(ready_path)).status_code == 200
+
+        await eventually(is_ready, within=120)
+    return Contender(process.pid, address)

@@ -1,0 +1,151 @@
+"""CPU per request and per streamed chunk, against vllm-router: python -m benchmarks.request_cost"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from contextlib import AsyncExitStack, closing
+from itertools import count
+
+import msgspec
+import uvloop
+
+from benchmarks.contenders import NO_PEER, spawn_module, start_ours, start_peer
+from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
+from benchmarks.peers import VLLM_ROUTER
+from benchmarks.processes import cpu_seconds
+from router.proxy.pool import Pool
+from tests.support.rig import Rig, until_acquainted, words
+
+_CHAT = "/v1/chat/completions"
+_JSON = [(b"content-type", b"application/json")]
+_STREAMS = 200
+_CHUNKS = 120
+_seeds = count(1)
+
+
+def chat_body(system, question_bytes, **more):
+    question = {"role": "user", "content": words(question_bytes // 3, next(_seeds))[:question_bytes]}
+    return msgspec.json.encode({"model": MODEL, "messages": [*system, question], "max_tokens": 16, **more})
+
+
+async def post(pool, address, body):
+    response = await pool.request(address, "POST", _CHAT, _JSON, body)
+    try:
+        answer = await response.read_all(2**24)
+    finally:
+        response.close()
+    if response.status != 200:
+        raise RuntimeError(f"{address.url} answered {response.status}: {answer[:200]}")
+    return answer
+
+
+async def send_all(pool, addresses, bodies, in_flight):
+    async def client(address):
+        for body in unsent:
+            await post(pool, address, body)
+
+    unsent = iter(bodies)
+    await asyncio.gather(*(client(addresses[seat % len(addresses)]) for seat in range(in_flight)))
+
+
+def requests(number, system, in_flight):
+    async def microseconds_each(pool, router):
+        bodies = [chat_body(system, 940) for _ in range(number)]
+        before = cpu_seconds(router.pid)
+        await send_all(pool, [router.address], bodies, in_flight)
+        return (cpu_seconds(router.pid) - before) / number * 1e6
+
+    return microseconds_each
+
+
+async def microseconds_a_chunk(pool, router):
+    """The requests' own cost is included: about 2 µs a chunk on either side."""
+
+    async def stream(seat):
+        await asyncio.sleep(seat * 0.001)
+        answer = await post(pool, router.address, chat_body([], 40, stream=True, max_tokens=_CHUNKS))
+        return answer.count(b" word")
+
+    before = cpu_seconds(router.pid)
+    chunks = sum(await asyncio.gather(*map(stream, range(_STREAMS))))
+    if chunks != _STREAMS * _CHUNKS:
+        raise RuntimeError(f"only {chunks} chunks arrived")
+    return (cpu_seconds(router.pid) - before) / chunks * 1e6
+
+
+ROWS = {
+    "1 KB chat request, 16 in flight": (requests(2000, [], 16), 1.0),
+    "1 KB chat request, one at a time": (requests(1000, [], 1), 1.0),
+    "64 KB chat request with a recurring system prompt": (requests(200, [LONG_SYSTEM_PROMPT], 16), 0.5),
+    f"Streamed chunk, {_STREAMS} paced streams": (microseconds_a_chunk, 1.5),
+}
+
+
+def spread(values, digits):
+    low, middle, high = (
+        f"{each:,.{digits}f}" for each in (min(values), statistics.median(values), max(values))
+    )
+    return f"{middle} ({low} to {high})"
+
+
+async def compare(pool, ours, peer, options):
+    print("| CPU per | Ours, µs | vllm-router, µs | Ratio | Target |\n|---|---|---|---|---|")
+    for label, (measure, target) in ROWS.items():
+        if options.only in label:
+            pairs = [[await measure(pool, each) for each in (ours, peer)] for _ in range(1 + options.repeats)]
+            mine, theirs = zip(*pairs[1:], strict=True)  # The first turn only warms up.
+            ratios = [a / b for a, b in pairs[1:]]
+            print(
+                f"| {label} | {spread(mine, 0)} | {spread(theirs, 0)} | {spread(ratios, 2)} | {target} |",
+                flush=True,
+            )
+
+
+async def replica_rates(stack, pool, prefill, decode, repeats):
+    rig = Rig(stack, None)
+    redis, replicas = await rig.redis(), []
+    print("\n| Replicas with Redis | 1 KB requests a second | Cores that they used |\n|---|---|---|")
+    for _ in range(2):
+        replicas.append(await start_ours(stack, prefill, decode, "--redis", redis.url))
+        await until_acquainted(*[await rig.gateway(each.address.url) for each in replicas])
+        rates, cores = [], []
+        for _ in range(1 + repeats):
+            bodies = [chat_body([], 940) for _ in range(4000)]
+            began_at, before = time.perf_counter(), sum(cpu_seconds(each.pid) for each in replicas)
+            await send_all(pool, [each.address for each in replicas], bodies, 32)
+            seconds = time.perf_counter() - began_at
+            rates.append(len(bodies) / seconds)
+            cores.append((sum(cpu_seconds(each.pid) for each in replicas) - before) / seconds)
+        print(f"| {len(replicas)} | {spread(rates[1:], 0)} | {spread(cores[1:], 2)} |", flush=True)
+
+
+async def main(options):
+    async with AsyncExitStack() as stack:
+        pool = stack.enter_context(closing(Pool()))
+        fleet = await spawn_module(stack, "benchmarks.instant_fleet", options.tokenizer)
+        workers = json.loads(await fleet.stdout.readline())
+        prefill, decode = dict(workers[:2]), dict(workers[2:])
+        if VLLM_ROUTER.exists():
+            async with AsyncExitStack() as routers:
+                ours = await start_ours(routers, prefill, decode)
+                peer = await start_peer(routers, prefill, decode, MODEL)
+                await compare(pool, ours, peer, options)
+                gateway = await Rig(routers, None).gateway(ours.address.url)
+                if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric(
+                    "cached_blocks"
+                ):
+                    raise RuntimeError("our router did not tokenize locally and follow the events")
+        else:
+            print(NO_PEER)
+        if not options.only:
+            await replica_rates(stack, pool, prefill, decode, options.repeats)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", default="", help="measure only the rows that have this text")
+    uvloop.run(main(parser.parse_args()))
