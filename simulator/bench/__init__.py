@@ -1,0 +1,1 @@
+"""Measuring a workload: the load generator, the figures and their reports."""

@@ -1,0 +1,1 @@
+"""Seeded workloads, the stages that limit them, and the files that describe them."""

@@ -1,0 +1,26 @@
+"""Reading text as editors and shells save it: with a BOM, in UTF-16, with any line ending, or gzipped."""
+
+import codecs
+import gzip
+import zlib
+from pathlib import Path
+
+from simulator.workloads.parameters import WorkloadError
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error) as error:
+        raise WorkloadError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise WorkloadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
