@@ -31,7 +31,7 @@ class Backlog:
         self.pending_tokens = 0
         self.vouched_at = -math.inf
         """When another replica last confirmed that a prefill of its own is still pending."""
-        self._count = self._own_count = 0
+        self.prefills = self._own_count = 0
         self._pending_s = 0.0
         self._free_at = 0.0
         self._last_finish_at = -math.inf
@@ -39,20 +39,20 @@ class Backlog:
         self._work_at = 0.0
 
     def wait(self, now: float) -> float:
-        if self._count and self._free_at >= now:
+        if self.prefills and self._free_at >= now:
             return self._free_at - now
         # A replica that has fallen silent must not make a rank look ever busier.
         overdue_s = (now if self._own_count else self.vouched_at) - self._free_at
-        return _OVERDUE_WAIT_S + overdue_s if self._count and overdue_s > 0 else 0.0
+        return _OVERDUE_WAIT_S + overdue_s if self.prefills and overdue_s > 0 else 0.0
 
     def recent_work(self, now: float) -> float:
         """Estimated prefill seconds sent here, fading over WORK_HORIZON_S."""
         return self._work_s and self._work_s * math.exp((self._work_at - now) / WORK_HORIZON_S)
 
     def add(self, tokens: int, estimate_s: float, now: float, is_ours: bool) -> Prefill:
-        self._free_at = (max(self._free_at, now) if self._count else now) + estimate_s
+        self._free_at = (max(self._free_at, now) if self.prefills else now) + estimate_s
         self._work_s, self._work_at = self.recent_work(now) + estimate_s, now
-        self._count += 1
+        self.prefills += 1
         self._own_count += is_ours
         self._pending_s += estimate_s
         self.pending_tokens += tokens
@@ -60,9 +60,9 @@ class Backlog:
 
     def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> float | None:
         """If its end was seen, returns how long the rank spent on it."""
-        self._count -= 1
+        self.prefills -= 1
         self._own_count -= prefill.is_ours
-        self._pending_s = self._pending_s - prefill.estimate_s if self._count else 0.0
+        self._pending_s = self._pending_s - prefill.estimate_s if self.prefills else 0.0
         self.pending_tokens -= prefill.tokens
         if how is PrefillEnd.SEEN:
             began_at, self._last_finish_at = max(prefill.sent_at, self._last_finish_at), now

@@ -14,11 +14,13 @@ from router.workers.worker import Rank
 
 
 class Scheduler:
-    def __init__(self, policy_name: str, ttft_target_s: float) -> None:
+    def __init__(self, policy: str | Policy, ttft_target_s: float) -> None:
         self.traffic: dict[str, Traffic] = {}
         self.bypasses: Counter[str] = Counter()
         """Requests that a decode worker served alone, by reason."""
-        self._policy = cast(Policy, import_module(f"{policies.__name__}.{policy_name}"))
+        if isinstance(policy, str):
+            policy = cast(Policy, import_module(f"{policies.__name__}.{policy}"))
+        self._policy = policy
         self._ttft_target_s = ttft_target_s
         self._turn = 0
         self._unstreamed: set[Booking] = set()

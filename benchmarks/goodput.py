@@ -1,0 +1,178 @@
+"""Goodput in virtual time, against other routers' rules. docs/performance.md has the method and the figures."""
+
+import argparse
+import os
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from benchmarks.rivals import RIVALS
+from router.bench.virtual import VirtualFleet, run
+from simulator.bench.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
+from simulator.workloads.parameters import NO_LIMIT, WorkloadError
+from simulator.workloads.rag import RAGWorkload
+from simulator.workloads.stage import Stage
+from simulator.workloads.trace import TraceWorkload
+from simulator.workloads.workload import Workload
+from simulator.workloads.zipf import ZipfWorkload
+
+FLEETS = {"pd": VirtualFleet(prefill=8, decode=8), "unsplit": VirtualFleet(unsplit=8)}
+AIMS = {"pd": 1.15, "unsplit": 1.0, "shed": 0.85}
+WORKLOADS = ("Conv", "RAG-10", "RAG-20", "Zipf")
+IN_TARGET_SHARE = 0.9
+P99_TARGETS = 6
+OVERLOAD = 1.5
+RATE_STEP = 1.01
+TRACE_SOURCE = "FAST25-release/traces/conversation_trace.jsonl in https://github.com/kvcache-ai/Mooncake"
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    requests: int
+    ttft_target_s: float
+    first_rate: float
+    """Where the search begins, on a split fleet."""
+
+    def stages(self, rate):
+        workload = replace(self.workload, request_rate=rate)
+        return [Stage(workload, total_requests=self.requests, max_concurrent_requests=NO_LIMIT)]
+
+
+@cache
+def case_of(name):
+    if name == "Conv":
+        trace = TraceWorkload(trace=os.environ["TRACE"])
+        return Case(trace, trace.length, 5, 7)
+    return {
+        "RAG-10": Case(RAGWorkload(arrivals="poisson", ramp_requests=600), 3000, 15, 14),
+        "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 2000, 15, 1.1),
+        "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1600), 8000, 1, 48),
+    }[name]
+
+
+class _LostError(Exception):
+    """Too many requests have missed already."""
+
+
+def sustains(policy, fleet, case, rate, seed):
+    stages, target_s = case.stages(rate), case.ttft_target_s
+    arrivals = [request.arrival_s for request in stages[0].requests(seed)]
+    measured = arrivals[int(len(arrivals) * WARM_UP_SHARE) :]
+    misses = 0
+
+    def give_up_early(outcome):
+        nonlocal misses
+        misses += outcome.arrival_s >= measured[0] and not outcome.meets(target_s, GAP_TARGET_S)
+        if misses > (1 - IN_TARGET_SHARE) * len(measured) + 1:
+            raise _LostError
+
+    try:
+        summary = summarize(run(policy, fleet, stages, target_s, seed, on_progress=give_up_early), target_s)
+    except _LostError:
+        return False
+    return summary.in_target >= IN_TARGET_SHARE and summary.ttft_s.p99 < P99_TARGETS * target_s
+
+
+def highest_rate(holds: Callable[[float], bool], start: float, least: float) -> float:
+    """To within RATE_STEP, by widening strides from `start` and then bisection. 0 if `least` fails."""
+    low = high = None
+    steps, stride = 0, 4
+    while low is None or high is None or high - low > 1:
+        if holds(start * RATE_STEP**steps):
+            low = steps
+        elif start * RATE_STEP**steps <= least:
+            return 0.0
+        else:
+            high = steps
+        if low is None or high is None:
+            steps, stride = steps + (stride if high is None else -stride), stride * 2
+        else:
+            steps = (low + high) // 2
+    return start * RATE_STEP**low
+
+
+def goodput(make_policy, fleet, case, seed, start, least=None):
+    def holds(rate):
+        return sustains(make_policy(), fleet, case, rate, seed)
+
+    return highest_rate(holds, start, least or case.first_rate / 50)
+
+
+def best_rival(fleet, case, seed, start, leader):
+    """Only the leader is searched in full. Each other rival must first sustain a step above the best rate."""
+    best = goodput(RIVALS[leader], fleet, case, seed, start)
+    for name in [name for name in RIVALS if name != leader]:
+        above = best * RATE_STEP
+        rate = goodput(RIVALS[name], fleet, case, seed, above or start, least=above)
+        if rate > best:
+            best, leader = rate, name
+    return best, leader
+
+
+def compare(fleet, case, seeds):
+    """For each seed: our goodput, the best rival's, and its name."""
+    ours = theirs = case.first_rate * (0.55 if fleet.unsplit else 1)
+    leader, rows = "Min TTFT", []
+    for seed in seeds:
+        theirs, leader = best_rival(fleet, case, seed, theirs or ours, leader)
+        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or case.first_rate)
+        rows.append((ours, theirs, leader))
+    return rows
+
+
+def overloaded(fleet, case, seed, capacity):
+    """Requests in target per second at OVERLOAD times the capacity with shedding, its peak, and without."""
+
+    def served(load, shed):
+        outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed)
+        return summarize(outcomes, case.ttft_target_s).goodput
+
+    shedding = [served(load, True) for load in (1, (1 + OVERLOAD) / 2, OVERLOAD)]
+    return shedding[-1], max(*shedding, served(1, False)), served(OVERLOAD, False)
+
+
+def spread(values):
+    values = list(values)
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def ratios(rows, aim):
+    values = [row[0] / row[1] if row[1] else float("inf") for row in rows]
+    return f"ratio {spread(values)}, aim {aim}: {'met' if statistics.median(values) >= aim else 'MISSED'}"
+
+
+def report(name, shape, seeds):
+    fleet, case = FLEETS[shape], case_of(name)
+    rows = compare(fleet, case, seeds)
+    ours, theirs, leaders = zip(*rows, strict=True)
+    rival = f"{' or '.join(dict.fromkeys(leaders))} {spread(theirs)}"
+    print(f"{name:7}{shape:8} ours {spread(ours)}, {rival}; {ratios(rows, AIMS[shape])}", flush=True)
+    if shape == "pd":
+        rows = [overloaded(fleet, case, seed, capacity) for seed, capacity in zip(seeds, ours, strict=True)]
+        shedding, peak, plain = map(spread, zip(*rows, strict=True))
+        figures = f"at {OVERLOAD}x {shedding}, peak {peak}, without shedding {plain}"
+        print(f"{name:7}{'shed':8} {figures}; {ratios(rows, AIMS['shed'])}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    options = parser.parse_args()
+    print(f"Simulated goodput in requests per second: median (range) of {len(options.seeds)} seeds")
+    for name in options.workloads:
+        if name == "Conv" and not os.environ.get("TRACE"):
+            print(f"Conv   skipped: set TRACE to a copy of {TRACE_SOURCE}", flush=True)
+            continue
+        try:
+            for shape in options.fleets:
+                report(name, shape, options.seeds)
+        except WorkloadError as error:
+            parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Policies compared in virtual time: the router's own scheduler and index over simulated engines."""
