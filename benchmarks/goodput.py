@@ -1,4 +1,4 @@
-"""Goodput in virtual time, against other routers' rules. docs/performance.md has the method and the figures."""
+"""Goodput in virtual time, against other routers' rules. docs/performance.md has the method."""
 
 import argparse
 import os

@@ -53,7 +53,7 @@ class LlmD(Rival):
     """The precise-prefix guide: the highest 3 x prefix share + 2 x queue score + 2 x free KV."""
 
     def choose_prefill(self, candidates, situation):
-        return self._best(candidates, lambda each: each.rank.state.backlog.prefills)
+        return self._best(candidates, lambda each: len(each.rank.state.backlog.prefills))
 
     def choose_decode(self, candidates, situation):
         return self._best(candidates, _requests)

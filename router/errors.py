@@ -1,18 +1,30 @@
-"""The errors that we answer ourselves, in OpenAI's shape."""
+"""The errors that we answer ourselves. `proxy/apis.py` words them for each API."""
 
 import msgspec
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, retry_after_s: int | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.retry_after_s = retry_after_s
+
+    @property
+    def fields(self) -> dict[str, str | None]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
     def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        """In OpenAI's shape."""
+        return msgspec.json.encode({"error": self.fields})

@@ -1,12 +1,15 @@
 """The prefill work that we have sent to one rank and that it has not finished."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-WORK_HORIZON_S = 30.0
+BATCH_TOKENS = 8192
+"""What engines prefill in one step by default. Prompts that share a step all end with it."""
 # A rank that should have finished and has not is busy for some unknown time longer.
 _OVERDUE_WAIT_S = 0.031
+_STALLED_AFTER_ESTIMATES = 2
 
 
 class PrefillEnd(IntEnum):
@@ -28,49 +31,77 @@ class Prefill:
 
 class Backlog:
     def __init__(self) -> None:
+        self.prefills: dict[Prefill, None] = {}
         self.pending_tokens = 0
+        self.free_at = 0.0
+        self.changes = 0
+        self.sent_by_others = 0
+        """Prefills that other replicas have sent since our last."""
         self.vouched_at = -math.inf
         """When another replica last confirmed that a prefill of its own is still pending."""
-        self.prefills = self._own_count = 0
+        self.horizon_s = 30.0
+        self.on_end: Callable[[], None] | None = None
+        self._own_count = 0
         self._pending_s = 0.0
-        self._free_at = 0.0
+        self._stalls_at = math.inf
         self._last_finish_at = -math.inf
         self._work_s = 0.0
         self._work_at = 0.0
 
     def wait(self, now: float) -> float:
-        if self.prefills and self._free_at >= now:
-            return self._free_at - now
+        if not self.prefills:
+            return 0.0
         # A replica that has fallen silent must not make a rank look ever busier.
-        overdue_s = (now if self._own_count else self.vouched_at) - self._free_at
-        return _OVERDUE_WAIT_S + overdue_s if self.prefills and overdue_s > 0 else 0.0
+        overdue_s = (now if self._own_count else self.vouched_at) - min(self.free_at, self._stalls_at)
+        return max(self.free_at - now, _OVERDUE_WAIT_S + overdue_s if overdue_s > 0 else 0.0)
+
+    def is_stalled(self, now: float) -> bool:
+        """Its oldest prefill is so late that estimates for the rest mean little."""
+        return (now if self._own_count else self.vouched_at) > self._stalls_at
 
     def recent_work(self, now: float) -> float:
-        """Estimated prefill seconds sent here, fading over WORK_HORIZON_S."""
-        return self._work_s and self._work_s * math.exp((self._work_at - now) / WORK_HORIZON_S)
+        """Estimated prefill seconds sent here, fading over `horizon_s`."""
+        return self._work_s and self._work_s * math.exp((self._work_at - now) / self.horizon_s)
 
     def add(self, tokens: int, estimate_s: float, now: float, is_ours: bool) -> Prefill:
-        self._free_at = (max(self._free_at, now) if self.prefills else now) + estimate_s
+        self.free_at = (max(self.free_at, now) if self.prefills else now) + estimate_s
         self._work_s, self._work_at = self.recent_work(now) + estimate_s, now
-        self.prefills += 1
+        self.sent_by_others = 0 if is_ours else self.sent_by_others + 1
         self._own_count += is_ours
         self._pending_s += estimate_s
         self.pending_tokens += tokens
-        return Prefill(tokens, estimate_s, now, self._free_at, is_ours)
+        prefill = Prefill(tokens, estimate_s, now, self.free_at, is_ours)
+        self.prefills[prefill] = None
+        self._note_change()
+        return prefill
 
     def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> float | None:
         """If its end was seen, returns how long the rank spent on it."""
-        self.prefills -= 1
+        del self.prefills[prefill]
         self._own_count -= prefill.is_ours
         self._pending_s = self._pending_s - prefill.estimate_s if self.prefills else 0.0
         self.pending_tokens -= prefill.tokens
+        spent_s = None
         if how is PrefillEnd.SEEN:
-            began_at, self._last_finish_at = max(prefill.sent_at, self._last_finish_at), now
-            self._free_at = now + self._pending_s
-            return now - began_at
-        # This says nothing about the others' progress.
-        self._free_at = min(self._free_at, now + self._pending_s)
+            spent_s = now - max(prefill.sent_at, self._last_finish_at)
+            self._last_finish_at, self.free_at = now, now + self._pending_s
+        else:
+            # This says nothing about the others' progress.
+            self.free_at = min(self.free_at, now + self._pending_s)
         if how is PrefillEnd.REFUSED:
-            counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / WORK_HORIZON_S)
+            counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / self.horizon_s)
             self._work_s, self._work_at = max(0.0, self.recent_work(now) - counted), now
-        return None
+        self._note_change()
+        if self.on_end:
+            self.on_end()
+        return spent_s
+
+    def _note_change(self) -> None:
+        self.changes += 1
+        self._stalls_at = math.inf
+        if oldest := next(iter(self.prefills), None):
+            # Its turn came when the one before ended, whether or not we saw that.
+            began_at = max(oldest.due_at - oldest.estimate_s, self._last_finish_at)
+            same_step = BATCH_TOKENS / max(BATCH_TOKENS, self.pending_tokens - oldest.tokens)
+            others_s = same_step * (self._pending_s - oldest.estimate_s)
+            self._stalls_at = began_at + _STALLED_AFTER_ESTIMATES * oldest.estimate_s + others_s

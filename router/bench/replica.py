@@ -1,5 +1,6 @@
 """One router in virtual time: its scheduler, its view of the ranks, and its link to the other replicas."""
 
+import math
 from functools import partial
 
 from events.types import EngineKind, Event
@@ -7,6 +8,7 @@ from router.bench.clock import Clock
 from router.bench.fleet import VirtualFleet
 from router.config.worker_spec import Role, WorkerSpec
 from router.proxy.address import Address
+from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.scheduler import Scheduler
 from router.workers.catalog import Catalog
 from router.workers.facts import EngineFacts
@@ -19,8 +21,13 @@ MODEL = "virtual"
 
 
 class Replica:
-    def __init__(self, name: str, scheduler: Scheduler, fleet: VirtualFleet, clock: Clock) -> None:
+    def __init__(
+        self, name: str, scheduler: Scheduler, shed: bool, fleet: VirtualFleet, clock: Clock
+    ) -> None:
         self.scheduler = scheduler
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now))
+        self.dispatcher.replicas = fleet.replicas
+        self._wake_at = math.inf
         self.ranks: dict[str, Rank] = {}
         self._clock = clock
         self._lag_s = fleet.replica_lag_s
@@ -53,6 +60,17 @@ class Replica:
         self.scheduler.tick(now, [MODEL])
         self._bookings.note_progress()
         self._tell_peers()
+
+    def _wake(self, when: float) -> None:
+        if when < self._wake_at:
+            self._wake_at = when
+            self._clock.at(when, self._advance)
+
+    def _advance(self) -> None:
+        if self._clock.now >= self._wake_at:
+            self._wake_at = math.inf
+            self.dispatcher.advance(self._clock.now)
+            self._wake(self.dispatcher.wake_at)
 
     def _entry_changed(self, rank: Rank, entry: Entry) -> None:
         self._bookings.entry_changed(rank.id, rank.state, entry)

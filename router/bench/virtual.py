@@ -10,6 +10,7 @@ from router.bench.engine import Engine
 from router.bench.fleet import VirtualFleet
 from router.bench.legs import Leg, Text, as_events, prompt_of
 from router.bench.replica import Replica
+from router.errors import ApiError
 from router.scheduling.booking import Booking, Job
 from router.scheduling.candidates import Policy
 from router.scheduling.scheduler import Scheduler
@@ -36,7 +37,7 @@ def run(
 ) -> list[Outcome]:
     """The outcomes in order of arrival. `on_progress` is given each as its request ends."""
     schedulers = [Scheduler(policy, ttft_target_s) for _ in range(fleet.replicas)]
-    world = _World(fleet, schedulers, Feed(stages, seed, duration_s), seed, on_progress)
+    world = _World(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
     world.clock.run()
     return world.outcomes
 
@@ -46,6 +47,7 @@ class _World:
         self,
         fleet: VirtualFleet,
         schedulers: list[Scheduler],
+        shed: bool,
         feed: Feed,
         seed: int,
         on_progress: Callable[[Outcome], None] | None,
@@ -58,7 +60,9 @@ class _World:
             for name, config in fleet.engines().items()
         }
         self.longest_sequence = next(iter(self.engines.values())).config.longest_sequence
-        self._replicas = [Replica(str(number), each, fleet, clock) for number, each in enumerate(schedulers)]
+        self._replicas = [
+            Replica(str(number), each, shed, fleet, clock) for number, each in enumerate(schedulers)
+        ]
         for replica in self._replicas:
             replica.join([peer for peer in self._replicas if peer is not replica])
         self._balancer = Random(f"{seed}/replicas")
@@ -116,10 +120,20 @@ class _Journey:
             world.end(outcome)
             return
         job = Job({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
-        self._dispatch(replica.scheduler.book(job, replica.offer, self._clock.now))
+        try:
+            result = replica.dispatcher.submit(job, lambda: replica.offer, self._dispatch, self._clock.now)
+        except ApiError as error:
+            self._dispatch(error)
+        else:
+            if isinstance(result, Booking):
+                self._dispatch(result)
 
-    def _dispatch(self, booking: Booking) -> None:
+    def _dispatch(self, booking: Booking | ApiError) -> None:
         world, outcome = self._world, self._outcome
+        if isinstance(booking, ApiError):
+            outcome.status, outcome.shed = booking.status, booking.status == 429
+            world.end(outcome)
+            return
         self._booking = booking
         outcome.prefill_worker = booking.prefill.rank.worker.id
         outcome.decode_worker = booking.decode.rank.worker.id

@@ -1,6 +1,6 @@
 """One request's load on its ranks, from the moment that they are chosen until it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from events.types import EngineKind
@@ -21,6 +21,8 @@ class Job:
     can_split: bool = True
     choices: int = 1
     max_tokens: int | None = None
+    priority: int = 0
+    """Higher goes first."""
 
 
 @dataclass(slots=True)
@@ -28,7 +30,7 @@ class Decision:
     prefill: Candidate
     decode: Candidate
     """The same as `prefill` if one rank serves the request whole."""
-    candidates: list[Candidate]
+    candidates: Sequence[Candidate] = ()
 
 
 class Booking:
@@ -44,7 +46,10 @@ class Booking:
         self._generated = 0
         self._decoding_since: float | None = None
         self._answered = False
-        work = prefill.prompt.length - prefill.cached_tokens, speed.prefill_scale.value * prefill.reference_s
+        self._found_rank_idle = not prefill.rank.state.backlog.prefills
+        self.estimate_s = speed.scale_of(prefill.rank) * prefill.reference_s
+        """How long its prefill should take. A rank that is silent for less is not hung."""
+        work = prefill.prompt.length - prefill.cached_tokens, self.estimate_s
         self._first = prefill.rank.state.book(prefill.prompt, now, work)
         self._last = self._first if self.is_whole else decode.rank.state.book(decode.prompt, now)
 
@@ -52,7 +57,9 @@ class Booking:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
         state = self.prefill.rank.state
         if (spent := state.end_prefill(self._first, PrefillEnd.SEEN, now)) is not None:
-            self._speed.prefill_scale.observe(spent, self.prefill.reference_s)
+            self._speed.observe_prefill(
+                self.prefill.rank, spent, self.prefill.reference_s, self._found_rank_idle, now
+            )
             self._decoding_since = now
         state.prefilled(self._first, now)
         if not self.is_whole:

@@ -13,6 +13,8 @@ from state.keys import Prompt
 HOST_CREDIT = 0.8
 STORAGE_CREDIT = 0.5
 
+_NO_TERMS: dict[str, float] = {}
+
 
 class Candidate:
     """One rank, as it would meet one prompt."""
@@ -26,35 +28,36 @@ class Candidate:
         "match",
         "prompt",
         "rank",
+        "reference_s",
+        "seen_changes",
         "terms",
     )
 
     def __init__(self, rank: Rank, prompt: Prompt, is_whole: bool = False) -> None:
+        state = rank.state
         self.rank = rank
         self.prompt = prompt
         self.is_whole = is_whole
         """It would both prefill and decode."""
-        self.match = match = rank.state.match(prompt)
-        provisional, recorded = rank.state.guessed_tokens(prompt)
-        self.held_tokens = max(match.tokens, recorded)
+        self.match = match = state.match(prompt)
+        provisional, recorded = state.guessed_tokens(prompt)
+        self.held_tokens = max(match.device + match.host + match.storage, recorded)
         """Cached already, as opposed to being on its way there."""
         self.cached_tokens = max(self.held_tokens, provisional)
         weighted = match.device + HOST_CREDIT * match.host + STORAGE_CREDIT * match.storage
-        self.credit = max(weighted, provisional, recorded)
+        self.credit = credit = max(weighted, provisional, recorded)
         """Cached tokens, with those in lower tiers counting for less."""
+        self.reference_s = reference_prefill_s(credit, prompt.length - credit)
+        self.seen_changes = state.backlog.changes
         self.cost = 0.0
-        self.terms: dict[str, float] = {}
-
-    @property
-    def reference_s(self) -> float:
-        return reference_prefill_s(self.credit, self.prompt.length - self.credit)
+        self.terms = _NO_TERMS
 
 
-@dataclass
+@dataclass(eq=False)
 class Traffic:
     """What we have learnt from one model's requests."""
 
-    speed: Speed = field(default_factory=Speed)
+    speed: Speed
     popularity: Popularity = field(default_factory=Popularity)
 
 
@@ -63,10 +66,21 @@ class Situation:
     now: float
     ttft_target_s: float
     traffic: Traffic
+    utilisation: float
+    """The share of their time that the ranks have lately spent on prefill."""
+    explains: bool = False
+    """Someone will read `terms`."""
+    age_s: float = 0.0
+    """How long the request has been held."""
+    held_ahead_s: dict[Rank, float] = field(default_factory=dict)
+    """The work of the held requests that go before it, by the rank that they wait for."""
 
 
 class Policy(Protocol):
-    """Sets each candidate's `cost` and `terms`, and picks one. Explain calls it too: keep no state."""
+    """Sets each candidate's `cost` and `terms`, and picks one. Explain calls it too: keep no state.
+
+    One that sets `WEIGHS_CACHE_AND_WAIT` has requests held for it, and sees only a large fleet's shortlist.
+    """
 
     def choose_prefill(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
         """Among prefill ranks, and ranks that would serve the request whole."""

@@ -1,56 +1,113 @@
 """Finds the candidates for a request, lets the policy choose, and books the choice. It does no I/O."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from importlib import import_module
 from typing import cast
 
+from router.config.worker_spec import Role
 from router.errors import ApiError
-from router.scheduling import policies
+from router.scheduling import load, policies
 from router.scheduling.booking import Booking, Decision, Job
 from router.scheduling.candidates import Candidate, Policy, Situation, Traffic
+from router.scheduling.shortlist import SMALL_FLEET, shortlist
+from router.scheduling.speed import Speed
 from router.workers.catalog import Offer
 from router.workers.worker import Rank
 
+# Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.
+_BYPASS_HELD_SHARE = 0.5
+_BYPASS_MISSING_TOKENS = 8192
+_WORK_HORIZON_TARGETS = 6
+# Recent work only breaks ties between ranks that wait alike.
+_TIE_WEIGHT = 1e-6
+
 
 class Scheduler:
-    def __init__(self, policy: str | Policy, ttft_target_s: float) -> None:
+    def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
         self.traffic: dict[str, Traffic] = {}
         self.bypasses: Counter[str] = Counter()
         """Requests that a decode worker served alone, by reason."""
         if isinstance(policy, str):
             policy = cast(Policy, import_module(f"{policies.__name__}.{policy}"))
-        self._policy = policy
-        self._ttft_target_s = ttft_target_s
+        self.policy = policy
+        self.weighs_cache_and_wait: bool = getattr(policy, "WEIGHS_CACHE_AND_WAIT", False)
+        self.ttft_target_s = ttft_target_s
+        self._bypass = bypass
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
     def decide(self, job: Job, offer: Offer, now: float) -> Decision:
-        """Books nothing. Raises ApiError if no rank can take the request."""
-        first = _candidates(job, offer.unsplit, is_whole=True)
-        if job.can_split:
-            first += _candidates(job, offer.prefill)
-        first = first or _candidates(job, offer.standalone, is_whole=True)
-        if not first:
-            raise ApiError(503, "no_worker", "No ready worker can serve this request.")
-        situation = Situation(now, self._ttft_target_s, self._traffic_of(first[0].rank))
-        prefill = self._policy.choose_prefill(first, situation)
-        if prefill.is_whole:
-            return Decision(prefill, prefill, first)
-        second = _candidates(job, offer.decode[offer.pairing(prefill.rank.worker)])
-        return Decision(prefill, self._policy.choose_decode(second, situation), first + second)
+        """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
+        return self.explain(job, offer, self.situation(job, offer, now))
+
+    def explain(self, job: Job, offer: Offer, situation: Situation) -> Decision:
+        decision = self.pair(
+            job, offer, self.choose(self.candidates(job, offer, situation), situation), situation
+        )
+        situation.explains = True
+        first = self.candidates(job, offer, situation)
+        self.policy.choose_prefill(first, situation)
+        second = []
+        if decision.decode.rank not in first_ranks(job, offer):
+            second = _candidates(job, offer.decode[offer.pairing(decision.decode.rank.worker)])
+            self.policy.choose_decode(second, situation)
+        priced = {each.rank: each for each in first + second}
+        return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
 
     def book(self, job: Job, offer: Offer, now: float) -> Booking:
-        decision = self.decide(job, offer, now)
+        """At once, however busy the ranks are."""
+        situation = self.situation(job, offer, now)
+        prefill = self.choose(self.candidates(job, offer, situation), situation)
+        return self.commit(job, offer, self.pair(job, offer, prefill, situation), situation)
+
+    def situation(self, job: Job, offer: Offer, now: float) -> Situation:
+        if not (ranks := first_ranks(job, offer)):
+            raise _no_worker()
+        model = ranks[0].worker.facts.base_model
+        if (traffic := self.traffic.get(model)) is None:
+            traffic = self.traffic[model] = Traffic(Speed(self.ttft_target_s))
+        return Situation(now, self.ttft_target_s, traffic, load.utilisation(ranks, now))
+
+    def candidates(self, job: Job, offer: Offer, situation: Situation) -> list[Candidate]:
+        """For the first leg."""
+        found = self._first(job, offer.unsplit, situation, is_whole=True) if offer.unsplit else []
+        if job.can_split and offer.prefill:
+            found += self._first(job, offer.prefill, situation, is_whole=False)
+        if not (found := found or self._first(job, offer.standalone, situation, is_whole=True)):
+            raise _no_worker()
+        return found
+
+    def choose(self, candidates: list[Candidate], situation: Situation) -> Candidate:
+        return candidates[0] if len(candidates) == 1 else self.policy.choose_prefill(candidates, situation)
+
+    def pair(self, job: Job, offer: Offer, prefill: Candidate, situation: Situation) -> Decision:
+        if prefill.is_whole:
+            return Decision(prefill, prefill)
+        ranks = offer.decode[offer.pairing(prefill.rank.worker)]
+        if self._shortlists(ranks, situation):
+            second = shortlist(ranks, job.prompts, False, load.decode_tokens, _capacity)
+        else:
+            second = _candidates(job, ranks)
+        decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, situation)
+        if self._bypass and _holds_most(decode) and decode.rank in offer.standalone:
+            decode.is_whole = True
+            return Decision(decode, decode)
+        return Decision(prefill, decode)
+
+    def commit(self, job: Job, offer: Offer, decision: Decision, situation: Situation) -> Booking:
+        prefill, traffic = decision.prefill, situation.traffic
         self._turn += 1
-        for rank in {decision.prefill.rank, decision.decode.rank}:
+        for rank in {prefill.rank, decision.decode.rank}:
             rank.routed_requests += 1
             rank.last_turn = self._turn
-        if decision.prefill.is_whole and not offer.unsplit:
-            self.bypasses["no_prefill_worker" if job.can_split else "cannot_split"] += 1
-        traffic = self._traffic_of(decision.prefill.rank)
-        traffic.popularity.add(decision.prefill.prompt)
-        booking = Booking(job, decision, traffic.speed, now, self._unstreamed.discard)
+        if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
+            reason = "cached_on_decode" if offer.prefill else "no_prefill_worker"
+            self.bypasses[reason if job.can_split else "cannot_split"] += 1
+        prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
+        traffic.popularity.add(prefill.prompt)
+        booking = Booking(job, decision, traffic.speed, situation.now, self._unstreamed.discard)
         if not job.is_streamed:
             self._unstreamed.add(booking)
         return booking
@@ -60,12 +117,48 @@ class Scheduler:
             booking.estimate_progress(now)
         for model in self.traffic.keys() - models:
             del self.traffic[model]
+        for traffic in self.traffic.values():
+            traffic.speed.forget_unused(now)
 
-    def _traffic_of(self, rank: Rank) -> Traffic:
-        model = rank.worker.facts.base_model
-        if model not in self.traffic:
-            self.traffic[model] = Traffic()
-        return self.traffic[model]
+    def _shortlists(self, ranks: list[Rank], situation: Situation) -> bool:
+        return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not situation.explains
+
+    def _first(self, job: Job, ranks: list[Rank], situation: Situation, is_whole: bool) -> list[Candidate]:
+        if not self._shortlists(ranks, situation):
+            return _candidates(job, ranks, is_whole)
+        now, own_scales = situation.now, situation.traffic.speed.own_scales
+        scale = situation.traffic.speed.prefill_scale.value
+
+        def busy_s(rank: Rank) -> float:
+            backlog = rank.state.backlog
+            decoding_s = scale * load.decoding_s(rank.state) if is_whole else 0.0
+            return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
+
+        def pace(rank: Rank) -> int | None:
+            return round(math.log2(own_scales[rank])) if rank in own_scales else None
+
+        return shortlist(ranks, job.prompts, is_whole, busy_s, pace)
+
+
+def first_ranks(job: Job, offer: Offer) -> list[Rank]:
+    """Those that could take the request's first leg."""
+    prefill = offer.prefill if job.can_split else []
+    return (
+        offer.unsplit + prefill if offer.unsplit and prefill else offer.unsplit or prefill or offer.standalone
+    )
+
+
+def _no_worker() -> ApiError:
+    return ApiError(503, "no_worker", "No ready worker can serve this request.")
+
+
+def _capacity(rank: Rank) -> int | None:
+    return rank.state.capacity_tokens
+
+
+def _holds_most(decode: Candidate) -> bool:
+    length, held = decode.prompt.length, decode.match.device
+    return held > _BYPASS_HELD_SHARE * length and length - held <= _BYPASS_MISSING_TOKENS
 
 
 def _candidates(job: Job, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:

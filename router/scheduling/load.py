@@ -1,0 +1,48 @@
+"""Measures of how busy ranks are."""
+
+from collections.abc import Sequence
+
+from router.scheduling.candidates import Candidate
+from router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
+from router.workers.worker import Rank
+from state.rank import RankState
+
+REQUEST_TOKENS = 2300
+"""One more request in a decode step takes as long as so many more tokens of context."""
+_FULL_KV_SHARE = 0.95
+_SAMPLED_RANKS = 32
+_REPLY_STEPS = 100
+
+
+def utilisation(ranks: Sequence[Rank], now: float) -> float:
+    """The share of their time that they have lately spent on prefill."""
+    sample, busy = ranks[:: len(ranks) // _SAMPLED_RANKS + 1], 0.0
+    for rank in sample:
+        backlog = rank.state.backlog
+        busy += backlog.recent_work(now) / backlog.horizon_s
+    return min(1.0, busy / len(sample))
+
+
+def decode_step_s(state: RankState) -> float:
+    """One step of the reference model over the rank's requests."""
+    return STEP_S + CONTEXT_TOKEN_S * state.ledger.prompt_tokens + TOKEN_S * state.ledger.requests
+
+
+def decoding_s(state: RankState) -> float:
+    """What the rank's requests would add to a typical reply, on the reference model."""
+    return _REPLY_STEPS * (decode_step_s(state) - STEP_S)
+
+
+def decode_tokens(rank: Rank) -> float:
+    state = rank.state
+    return state.active_blocks * state.block_size + REQUEST_TOKENS * state.ledger.requests
+
+
+def has_room(candidate: Candidate) -> bool:
+    state = candidate.rank.state
+    if not state.capacity_tokens:
+        return True
+    size = state.block_size
+    query = -(-candidate.prompt.length // size) * size
+    room = _FULL_KV_SHARE * state.capacity_tokens - state.active_blocks * size
+    return query <= room or query - state.tokens_in_use(candidate.prompt) <= room

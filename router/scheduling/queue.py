@@ -1,0 +1,92 @@
+"""The requests that are held for one model's ranks, in the order of their turns."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from router.errors import ApiError
+from router.scheduling.booking import Booking, Job
+from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.scheduler import first_ranks
+from router.workers.catalog import Offer
+from router.workers.worker import Rank
+
+_WORK_DELAY = 3
+_LATE_DELAY_TARGETS = 2
+_LONGEST_DELAY_TARGETS = 4
+
+_order = attrgetter("order")
+_numbers = count()
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request that waits for its ranks."""
+
+    job: Job
+    find_offer: Callable[[], Offer]
+    """Gives the offer as it stands, or raises ApiError."""
+    on_result: Callable[[Booking | ApiError], None]
+    offer: Offer
+    arrived_at: float
+    candidates: list[Candidate]
+    work_s: float = 0.0
+    """Its prefill on the rank where that is shortest."""
+    order: tuple[int, float, int] = (0, 0.0, 0)
+    ordered_at: float = 0.0
+    number: int = field(default_factory=_numbers.__next__)
+    line: "Line | None" = None
+
+    def refresh(self) -> None:
+        """Look again at the ranks that have begun or ended a prefill, since their caches have changed."""
+        for place, each in enumerate(self.candidates):
+            if each.seen_changes != each.rank.state.backlog.changes:
+                self.candidates[place] = Candidate(each.rank, each.prompt, each.is_whole)
+
+    def take_order(self, situation: Situation) -> None:
+        """Short work goes first and late work last, but either way by a bounded delay."""
+        scale_of, target_s = situation.traffic.speed.scale_of, situation.ttft_target_s
+        self.work_s = work_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
+        is_late = situation.now - self.arrived_at + work_s > target_s
+        delay_s = _WORK_DELAY * work_s + _LATE_DELAY_TARGETS * target_s * is_late
+        turn_at = self.arrived_at + min(delay_s, _LONGEST_DELAY_TARGETS * target_s)
+        self.order, self.ordered_at = (-self.job.priority, turn_at, self.number), situation.now
+
+
+class Line:
+    def __init__(self) -> None:
+        self.tickets: list[Ticket] = []
+        self.ranks: dict[Rank, None] = {}
+        """All that some ticket could use."""
+        self._offers: dict[tuple[int, bool], Offer] = {}
+
+    def add(self, ticket: Ticket) -> None:
+        insort(self.tickets, ticket, key=_order)
+        ticket.line = self
+
+    def remove(self, ticket: Ticket) -> None:
+        del self.tickets[self.place_of(ticket)]
+        ticket.line = None
+
+    def place_of(self, ticket: Ticket) -> int:
+        return bisect_left(self.tickets, ticket.order, key=_order)
+
+    def reorder(self, ticket: Ticket, situation: Situation) -> None:
+        self.remove(ticket)
+        ticket.refresh()
+        ticket.take_order(situation)
+        self.add(ticket)
+
+    def watch(self, job: Job, offer: Offer, on_prefill_end: Callable[[], None]) -> None:
+        key = id(offer), job.can_split
+        if key not in self._offers:
+            self._offers[key] = offer
+            for rank in first_ranks(job, offer):
+                self.ranks[rank] = None
+                rank.state.backlog.on_end = on_prefill_end
+
+    def forget_ranks(self) -> None:
+        self.ranks.clear()
+        self._offers.clear()

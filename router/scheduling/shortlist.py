@@ -1,0 +1,43 @@
+"""Cuts a large fleet down to the ranks that could win, with one look at each cache."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from events.types import EngineKind
+from router.scheduling.candidates import Candidate
+from router.workers.worker import Rank
+from state.keys import Prompt, stride_of
+
+SMALL_FLEET = 16
+_LIGHTEST = 4
+
+
+def shortlist(
+    ranks: Sequence[Rank],
+    prompts: Mapping[EngineKind, Prompt],
+    is_whole: bool,
+    load: Callable[[Rank], float],
+    kind: Callable[[Rank], Hashable],
+) -> list[Candidate]:
+    """The few lightest ranks, and each that holds more of the prompt than every lighter rank of its kind."""
+    found: list[Candidate] = []
+    # The most credit so far, and the key that a rank must have to beat it, if there is one.
+    best: dict[Hashable, tuple[float, list[int]]] = {}
+    for rank in sorted(ranks, key=load):
+        state = rank.state
+        group = state.engine, state.geometry.block_size, kind(rank)
+        credit, next_key = best.get(group) or (-1.0, [])
+        is_wanted = credit < 0 or len(found) < _LIGHTEST
+        could_beat = next_key and (
+            next_key[0] in state.index.tree or state.guesses.depth(next_key, 1) or not state.hears_events
+        )
+        if (is_wanted or could_beat) and (prompt := prompts.get(state.engine)):
+            candidate, size = Candidate(rank, prompt, is_whole), state.block_size
+            if candidate.credit > credit:
+                depth = int(candidate.credit) // stride_of(size)
+                best[group] = (
+                    candidate.credit,
+                    prompt.keys(size)[depth : min(depth + 1, prompt.hit_limit(size))],
+                )
+            if is_wanted or candidate.credit > credit:
+                found.append(candidate)
+    return found
