@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 
 from benchmarks.rivals import RIVALS
 from router.bench.virtual import VirtualFleet, run
@@ -34,21 +35,35 @@ class Case:
     ttft_target_s: float
     first_rate: float
     """Where the search begins, on a split fleet."""
+    warm_up_rate: float | None = None
+    """If given, the warm-up is a stage of its own that climbs to this rate, whatever rate is measured."""
+
+    @property
+    def warm_up_requests(self):
+        return int(self.requests * WARM_UP_SHARE)
 
     def stages(self, rate):
-        workload = replace(self.workload, request_rate=rate)
-        return [Stage(workload, total_requests=self.requests, max_concurrent_requests=NO_LIMIT)]
+        def stage(requests, **parameters):
+            return Stage(replace(self.workload, **parameters), requests, max_concurrent_requests=NO_LIMIT)
+
+        if self.warm_up_rate is None:
+            return [stage(self.requests, request_rate=rate)]
+        first = self.warm_up_requests
+        return [
+            stage(first, request_rate=self.warm_up_rate, ramp_requests=first),
+            stage(self.requests - first, request_rate=rate),
+        ]
 
 
 @cache
 def case_of(name):
     if name == "Conv":
         trace = TraceWorkload(trace=os.environ["TRACE"])
-        return Case(trace, trace.length, 5, 7)
+        return Case(trace, trace.length, 5, 6.6)
     return {
-        "RAG-10": Case(RAGWorkload(arrivals="poisson", ramp_requests=600), 3000, 15, 14),
-        "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 2000, 15, 1.1),
-        "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1600), 8000, 1, 48),
+        "RAG-10": Case(RAGWorkload(arrivals="poisson"), 3000, 15, 10, warm_up_rate=6),
+        "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 1500, 15, 1.1),
+        "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1200), 6000, 1, 44),
     }[name]
 
 
@@ -58,14 +73,14 @@ class _LostError(Exception):
 
 def sustains(policy, fleet, case, rate, seed):
     stages, target_s = case.stages(rate), case.ttft_target_s
-    arrivals = [request.arrival_s for request in stages[0].requests(seed)]
-    measured = arrivals[int(len(arrivals) * WARM_UP_SHARE) :]
+    warm_until_s = max(each.arrival_s for each in islice(stages[0].requests(seed), case.warm_up_requests))
     misses = 0
 
     def give_up_early(outcome):
         nonlocal misses
-        misses += outcome.arrival_s >= measured[0] and not outcome.meets(target_s, GAP_TARGET_S)
-        if misses > (1 - IN_TARGET_SHARE) * len(measured) + 1:
+        is_measured = outcome.stage == len(stages) - 1 and outcome.arrival_s > warm_until_s
+        misses += is_measured and not outcome.meets(target_s, GAP_TARGET_S)
+        if misses > (1 - IN_TARGET_SHARE) * (case.requests - case.warm_up_requests) + 1:
             raise _LostError
 
     try:

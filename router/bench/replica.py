@@ -26,7 +26,7 @@ class Replica:
     ) -> None:
         self.scheduler = scheduler
         self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now))
-        self.dispatcher.replicas = fleet.replicas
+        scheduler.replicas = fleet.replicas
         self._wake_at = math.inf
         self.ranks: dict[str, Rank] = {}
         self._clock = clock

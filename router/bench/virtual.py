@@ -121,12 +121,14 @@ class _Journey:
             return
         job = Job({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
         try:
-            result = replica.dispatcher.submit(job, lambda: replica.offer, self._dispatch, self._clock.now)
+            result = replica.dispatcher.submit(job, lambda: replica.offer, self._clock.now)
         except ApiError as error:
             self._dispatch(error)
         else:
             if isinstance(result, Booking):
                 self._dispatch(result)
+            else:
+                result.on_result = self._dispatch
 
     def _dispatch(self, booking: Booking | ApiError) -> None:
         world, outcome = self._world, self._outcome

@@ -68,6 +68,7 @@ class Situation:
     traffic: Traffic
     utilisation: float
     """The share of their time that the ranks have lately spent on prefill."""
+    replicas: int = 1
     explains: bool = False
     """Someone will read `terms`."""
     age_s: float = 0.0

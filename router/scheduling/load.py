@@ -20,7 +20,7 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     for rank in sample:
         backlog = rank.state.backlog
         busy += backlog.recent_work(now) / backlog.horizon_s
-    return min(1.0, busy / len(sample))
+    return min(1.0, busy / max(1, len(sample)))
 
 
 def decode_step_s(state: RankState) -> float:

@@ -42,6 +42,9 @@ class Popularity:
         first = bisect_left(lines, prefix)
         return max(1, bisect_left(lines, prefix + _AFTER_ANY_TOKEN, first) - first)
 
+    def is_shared_by_most(self, prompt: Prompt, tokens: int) -> bool:
+        return 2 * self.sharers(prompt, tokens) > len(self._by_age)
+
     def own_share(self, prompt: Prompt, start: int, end: int) -> float:
         """One over the sharers, averaged over the tokens from `start` to `end`."""
 

@@ -1,11 +1,12 @@
 """The requests that are held for one model's ranks, in the order of their turns."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
+from router.config.worker_spec import Role
 from router.errors import ApiError
 from router.scheduling.booking import Booking, Job
 from router.scheduling.candidates import Candidate, Situation
@@ -16,6 +17,8 @@ from router.workers.worker import Rank
 _WORK_DELAY = 3
 _LATE_DELAY_TARGETS = 2
 _LONGEST_DELAY_TARGETS = 4
+_REORDER_AFTER_TARGETS = 0.1
+_FREE_RANKS_TRIED = 4
 
 _order = attrgetter("order")
 _numbers = count()
@@ -28,10 +31,10 @@ class Ticket:
     job: Job
     find_offer: Callable[[], Offer]
     """Gives the offer as it stands, or raises ApiError."""
-    on_result: Callable[[Booking | ApiError], None]
     offer: Offer
-    arrived_at: float
     candidates: list[Candidate]
+    arrived_at: float
+    on_result: Callable[[Booking | ApiError], None] = lambda result: None
     work_s: float = 0.0
     """Its prefill on the rank where that is shortest."""
     order: tuple[int, float, int] = (0, 0.0, 0)
@@ -56,37 +59,57 @@ class Ticket:
 
 
 class Line:
-    def __init__(self) -> None:
+    def __init__(self, on_prefill_end: Callable[[], None]) -> None:
         self.tickets: list[Ticket] = []
         self.ranks: dict[Rank, None] = {}
         """All that some ticket could use."""
-        self._offers: dict[tuple[int, bool], Offer] = {}
+        self._on_prefill_end = on_prefill_end
+        self._by_offer: dict[tuple[int, bool], tuple[Offer, set[Rank]]] = {}
 
     def add(self, ticket: Ticket) -> None:
         insort(self.tickets, ticket, key=_order)
         ticket.line = self
 
     def remove(self, ticket: Ticket) -> None:
-        del self.tickets[self.place_of(ticket)]
+        del self.tickets[bisect_left(self.tickets, ticket.order, key=_order)]
         ticket.line = None
 
-    def place_of(self, ticket: Ticket) -> int:
-        return bisect_left(self.tickets, ticket.order, key=_order)
+    def ahead_of(self, ticket: Ticket) -> list[Ticket]:
+        return self.tickets[: bisect_left(self.tickets, ticket.order, key=_order)]
 
-    def reorder(self, ticket: Ticket, situation: Situation) -> None:
-        self.remove(ticket)
-        ticket.refresh()
-        ticket.take_order(situation)
-        self.add(ticket)
+    def reorder_front(self, depth: int, situation: Situation) -> None:
+        since = situation.now - _REORDER_AFTER_TARGETS * situation.ttft_target_s
+        for ticket in self.tickets[:depth]:
+            if ticket.ordered_at <= since:
+                self.remove(ticket)
+                ticket.refresh()
+                ticket.take_order(situation)
+                self.add(ticket)
 
-    def watch(self, job: Job, offer: Offer, on_prefill_end: Callable[[], None]) -> None:
+    def watch(self, job: Job, offer: Offer) -> set[Rank]:
+        """Returns the ranks that the job could use."""
         key = id(offer), job.can_split
-        if key not in self._offers:
-            self._offers[key] = offer
-            for rank in first_ranks(job, offer):
+        if key not in self._by_offer:
+            ranks = first_ranks(job, offer)
+            self._by_offer[key] = offer, set(ranks)
+            for rank in ranks:
                 self.ranks[rank] = None
-                rank.state.backlog.on_end = on_prefill_end
+                rank.state.backlog.on_end = self._on_prefill_end
+        return self._by_offer[key][1]
 
     def forget_ranks(self) -> None:
         self.ranks.clear()
-        self._offers.clear()
+        self._by_offer.clear()
+
+    def candidates_of(self, ticket: Ticket, free: Iterable[Rank]) -> list[Candidate]:
+        ticket.refresh()
+        usable = self.watch(ticket.job, ticket.offer)
+        if len(usable) == len(ticket.candidates):
+            return ticket.candidates
+        # Its shortlist dates from its arrival, when other ranks were the lightest.
+        known, prompts = {each.rank for each in ticket.candidates}, ticket.job.prompts
+        return ticket.candidates + [
+            Candidate(rank, prompt, rank.worker.spec.role is not Role.PREFILL)
+            for rank in islice(filter(usable.__contains__, free), _FREE_RANKS_TRIED)
+            if rank not in known and (prompt := prompts.get(rank.state.engine))
+        ]

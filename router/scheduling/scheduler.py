@@ -34,6 +34,7 @@ class Scheduler:
         self.policy = policy
         self.weighs_cache_and_wait: bool = getattr(policy, "WEIGHS_CACHE_AND_WAIT", False)
         self.ttft_target_s = ttft_target_s
+        self.replicas = 1
         self._bypass = bypass
         self._turn = 0
         self._unstreamed: set[Booking] = set()
@@ -68,7 +69,7 @@ class Scheduler:
         model = ranks[0].worker.facts.base_model
         if (traffic := self.traffic.get(model)) is None:
             traffic = self.traffic[model] = Traffic(Speed(self.ttft_target_s))
-        return Situation(now, self.ttft_target_s, traffic, load.utilisation(ranks, now))
+        return Situation(now, self.ttft_target_s, traffic, load.utilisation(ranks, now), self.replicas)
 
     def candidates(self, job: Job, offer: Offer, situation: Situation) -> list[Candidate]:
         """For the first leg."""
@@ -90,6 +91,8 @@ class Scheduler:
             second = shortlist(ranks, job.prompts, False, load.decode_tokens, _capacity)
         else:
             second = _candidates(job, ranks)
+        if not second:
+            raise _no_worker()
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, situation)
         if self._bypass and _holds_most(decode) and decode.rank in offer.standalone:
             decode.is_whole = True

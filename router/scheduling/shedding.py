@@ -1,12 +1,14 @@
 """When `--shed` turns a request away."""
 
 import math
-from collections import Counter
+from typing import NamedTuple
 
 from router.errors import ApiError
 from router.scheduling.booking import Decision
 from router.scheduling.candidates import Situation
 from router.scheduling.load import decode_step_s, has_room
+from router.scheduling.queue import Ticket
+from router.scheduling.scheduler import first_ranks
 from router.scheduling.speed import STEP_S
 
 # The first token also needs the transfer and a decode step.
@@ -15,36 +17,49 @@ _SLOWEST_DECODE_STEPS = 4.5
 _LONGEST_RETRY_AFTER_S = 60
 
 _CAUSES = {
-    "ttft_target": "its first token would miss the target",
-    "decode_full": "no worker has room to decode it",
+    "ttft_target": "the first token would miss its target",
+    "decode_full": "no worker has room to decode",
     "queue_full": "too many requests are waiting",
 }
 
 
-class Shedder:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+class Refusal(NamedTuple):
+    reason: str
+    wait_s: float
 
-    def would_miss(self, ttft_s: float, situation: Situation) -> bool:
-        return ttft_s > _TARGET_MARGIN * situation.ttft_target_s
-
-    def reason_against(self, decision: Decision, situation: Situation, is_alone: bool) -> str | None:
-        """`is_alone`: no other request is held."""
-        prefill, decoder = decision.prefill, decision.decode.rank.state
-        is_slow = decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
-        if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):
-            return "decode_full"
-        wait_s, speed = prefill.rank.state.backlog.wait(situation.now), situation.traffic.speed
-        # A prompt too long for the target would be refused for ever, so it is served when it is in no way.
-        if is_alone and not (wait_s or situation.age_s):
-            return None
-        # An unsplit fleet may never teach us its speed. A split one does with its first reply.
-        is_known = speed.is_learnt or prefill.is_whole
-        ahead_s = wait_s + speed.scale_of(prefill.rank) * prefill.reference_s if is_known else 0.0
-        return "ttft_target" if self.would_miss(situation.age_s + ahead_s, situation) else None
-
-    def refusal(self, reason: str, wait_s: float) -> ApiError:
-        self.counts[reason] += 1
-        retry_after_s = min(_LONGEST_RETRY_AFTER_S, max(1, math.ceil(wait_s)))
-        message = f"The fleet is overloaded: {_CAUSES[reason]}. Try again in {retry_after_s} s."
+    def as_error(self) -> ApiError:
+        retry_after_s = min(_LONGEST_RETRY_AFTER_S, max(1, math.ceil(self.wait_s)))
+        message = f"The fleet is overloaded: {_CAUSES[self.reason]}. Try again in {retry_after_s} s."
         return ApiError(429, "overloaded", message, retry_after_s=retry_after_s)
+
+
+def against_holding(
+    ticket: Ticket, ahead: list[Ticket], is_full: bool, situation: Situation
+) -> Refusal | None:
+    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(ticket.job, ticket.offer))
+    wait_s += min([each.rank.state.backlog.wait(situation.now) for each in ticket.candidates])
+    if is_full:
+        return Refusal("queue_full", wait_s)
+    if (
+        situation.traffic.speed.is_learnt
+        and wait_s + ticket.work_s > _TARGET_MARGIN * situation.ttft_target_s
+    ):
+        return Refusal("ttft_target", wait_s)
+    return None
+
+
+def against_sending(decision: Decision, is_alone: bool, situation: Situation) -> Refusal | None:
+    """`is_alone`: no request is held."""
+    prefill, decoder, speed = decision.prefill, decision.decode.rank.state, situation.traffic.speed
+    wait_s = prefill.rank.state.backlog.wait(situation.now)
+    is_slow = decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
+    if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):
+        return Refusal("decode_full", wait_s)
+    # A prompt too long for the target would be refused for ever, so it is served when it is in nobody's way.
+    if is_alone and not wait_s:
+        return None
+    # A split fleet teaches us its speed with its first reply. An unsplit one may never.
+    if not (speed.is_learnt or prefill.is_whole):
+        return None
+    ttft_s = situation.age_s + wait_s + speed.scale_of(prefill.rank) * prefill.reference_s
+    return Refusal("ttft_target", wait_s) if ttft_s > _TARGET_MARGIN * situation.ttft_target_s else None

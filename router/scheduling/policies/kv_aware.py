@@ -1,6 +1,7 @@
 """The default policy: follow the cache, as far as load allows. docs/routing.md gives the reasons."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 
 from router.scheduling.candidates import Candidate, Situation
@@ -10,7 +11,7 @@ from router.scheduling.speed import STEP_S, reference_prefill_s
 
 WEIGHS_CACHE_AND_WAIT = True
 
-_WORK_PRICE_AT_FULL_LOAD = 7
+_WORK_PRICE_AT_FULL_LOAD = 20
 _TARGET_MARGIN = 0.9
 _MISSED_TARGET_PRICE = 0.5
 _STALL_PER_REQUEST = 0.25
@@ -18,6 +19,7 @@ _STALL_PER_REQUEST = 0.25
 _NEAR_TIE = 0.1
 _COMMON_PREFIX_SHARERS = 8
 _COPY_BELOW_WORK_SHARE = 0.5
+_SMALL_COPY_TOKENS = 10_000
 _LIGHT_UTILISATION = 0.5
 _HEAVY_UTILISATION = 0.8
 
@@ -64,9 +66,11 @@ def _price_prefill(
     estimate = scale * candidate.reference_s
     wait = rank.state.backlog.wait(situation.now)
     held_ahead = situation.held_ahead_s.get(rank, 0.0)
-    missed = in_flight = shared = decoding = 0.0
+    missed = stalled = in_flight = shared = decoding = 0.0
     if situation.age_s + wait + held_ahead + estimate > _TARGET_MARGIN * target_s:
         missed = _MISSED_TARGET_PRICE * target_s
+    if wait and rank.state.backlog.is_stalled(situation.now):
+        stalled = (price - 1) * wait
     if wait and candidate.cached_tokens > candidate.held_tokens:
         # Time spent computing this very prefix is no loss: another rank would have to spend it too.
         in_flight = -min(wait, scale * _stretch_s(candidate.held_tokens, candidate.cached_tokens))
@@ -75,7 +79,7 @@ def _price_prefill(
     if candidate.is_whole:
         stalls = _STALL_PER_REQUEST * estimate * rank.state.ledger.requests
         decoding = stalls + scale * decoding_s(rank.state)
-    candidate.cost = wait + held_ahead + price * estimate + missed + in_flight + shared + decoding
+    candidate.cost = wait + held_ahead + price * estimate + missed + stalled + in_flight + shared + decoding
     if situation.explains:
         terms = {
             "wait": wait,
@@ -83,6 +87,7 @@ def _price_prefill(
             "prefill": estimate,
             "work_price": (price - 1) * estimate,
             "missed_target": missed,
+            "stalled": stalled,
             "prefix_in_flight": in_flight,
             "shared_prefix": shared,
             "decoding": decoding,
@@ -109,7 +114,7 @@ class _Sharing:
 
     @classmethod
     def among(cls, candidates: Sequence[Candidate], situation: Situation) -> "_Sharing | None":
-        if situation.utilisation >= _HEAVY_UTILISATION:
+        if situation.age_s or situation.utilisation >= _HEAVY_UTILISATION:
             return None
         holder = max(candidates, key=attrgetter("held_tokens"))
         fewest = min(map(attrgetter("cached_tokens"), candidates))
@@ -128,11 +133,20 @@ class _Sharing:
         if start >= end:
             return 0.0, 0.0
         if (own := self._own_shares.get(start)) is None:
-            own = self._own_shares[start] = self._traffic.popularity.own_share(
-                self._holder.prompt, start, end
-            )
+            own = self._own_shares[start] = self._own_share(start, end)
         copy_s = self._traffic.speed.scale_of(candidate.rank) * _stretch_s(start, end)
         return own * copy_s, (1 - own) * copy_s
+
+    def _own_share(self, start: int, end: int) -> float:
+        popularity, prompt = self._traffic.popularity, self._holder.prompt
+        # A large copy evicts much, which only the fleet's main prefix is worth.
+        if end - start > _SMALL_COPY_TOKENS and not self._is_main_prefix:
+            return 1.0
+        return popularity.own_share(prompt, start, end)
+
+    @cached_property
+    def _is_main_prefix(self) -> bool:
+        return self._traffic.popularity.is_shared_by_most(self._holder.prompt, self._holder.held_tokens)
 
 
 def choose_decode(candidates: Sequence[Candidate], situation: Situation) -> Candidate:

@@ -1,0 +1,75 @@
+"""The dispatcher on the event loop: a request waits here for its booking."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from router.errors import ApiError
+from router.scheduling.booking import Booking, Job
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.queue import Ticket
+from router.scheduling.scheduler import Scheduler
+from router.workers.catalog import Offer
+
+log = logging.getLogger(__name__)
+
+# After a walk of the queue, the loop has so many times as long for other work.
+_REST_PER_WALK = 2
+_LONGEST_REST_S = 0.02
+_AFTER_FAILURE_S = 1.0
+
+
+class Gate:
+    def __init__(self, scheduler: Scheduler, shed: bool) -> None:
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(0.0))
+        self._timer: asyncio.Handle | None = None
+        self._due_at = math.inf
+        self._rested_at = 0.0
+
+    async def book(self, job: Job, find_offer: Callable[[], Offer]) -> Booking:
+        """Raises ApiError if the request is shed, or its model can no longer be served."""
+        result = self.dispatcher.submit(job, find_offer, time.monotonic())
+        return await self._wait(result) if isinstance(result, Ticket) else result
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    async def _wait(self, ticket: Ticket) -> Booking:
+        results: asyncio.Queue[Booking | ApiError] = asyncio.Queue(1)
+        ticket.on_result = results.put_nowait
+        try:
+            result = await results.get()
+        except asyncio.CancelledError:
+            now = time.monotonic()
+            self.dispatcher.withdraw(ticket, now)
+            if not results.empty() and isinstance(unused := results.get_nowait(), Booking):
+                unused.refused(now)
+                unused.release(now)
+            raise
+        if isinstance(result, ApiError):
+            raise result
+        return result
+
+    def _wake(self, when: float) -> None:
+        when = max(when, self._rested_at)
+        if when < self._due_at:
+            self.close()
+            self._due_at = when
+            self._timer = asyncio.get_running_loop().call_later(
+                max(0, when - time.monotonic()), self._advance
+            )
+
+    def _advance(self) -> None:
+        began_at, self._due_at = time.monotonic(), math.inf
+        try:
+            self.dispatcher.advance(began_at)
+        except Exception:
+            log.exception("dispatching held requests failed")
+            self._wake(began_at + _AFTER_FAILURE_S)
+            return
+        now = time.monotonic()
+        self._rested_at = now + min(_LONGEST_REST_S, _REST_PER_WALK * (now - began_at))
+        self._wake(self.dispatcher.wake_at)

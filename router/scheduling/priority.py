@@ -1,0 +1,26 @@
+"""A request's priority, which orders the requests that are held."""
+
+import re
+
+from events.types import EngineKind
+from router.errors import ApiError
+from router.proxy.body import Body
+from router.workers.catalog import Offer
+
+HEADER = b"x-kvrouter-priority"
+_WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")
+
+
+def priority_of(header: bytes, body: Body, offer: Offer) -> int:
+    """Higher goes first. The body's field means what the engine takes it to: on vLLM, lower goes first."""
+    if header:
+        if not _WHOLE_NUMBER.fullmatch(header.strip()):
+            name = HEADER.decode()
+            raise ApiError(
+                400, "invalid_priority", f"{name} must be a whole number; higher goes first.", name
+            )
+        return int(header)
+    stated = body.get("priority")
+    if not isinstance(stated, int):  # The engine says what is wrong with it.
+        return 0
+    return -stated if EngineKind.VLLM in offer.workers else stated
