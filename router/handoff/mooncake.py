@@ -1,0 +1,65 @@
+"""vLLM's Mooncake connector: the legs share a transfer id, and decode asks prefill to send.
+
+They could go together, but a decode worker whose prefill then fails or is aborted keeps its blocks for
+minutes, even after its own leg is closed.
+"""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import msgspec
+from msgspec import Struct
+
+from router.handoff.exchange import Exchange
+from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.vllm_legs import hand_over, run_prefill
+from router.proxy.address import Address
+from router.proxy.connection import UpstreamError
+
+# An engine's id changes when it restarts, which takes far longer than this.
+_ENGINE_ID_LIFE_S = 2.0
+_QUERY_PATIENCE_S = 5.0
+
+
+class _Engine(Struct):
+    engine_id: str
+
+
+async def run(exchange: Exchange) -> Leg:
+    worker, transfer_id = exchange.prefill.worker, exchange.id.decode()
+    bootstrap = replace(worker.spec.address, scheme="http", port=worker.bootstrap_port, base_path="")
+    for_prefill = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
+    for_decode = {
+        "do_remote_decode": False,
+        "do_remote_prefill": True,
+        "transfer_id": transfer_id,
+        "remote_engine_id": await _engine_id(exchange, bootstrap),
+        "remote_bootstrap_addr": bootstrap.url,
+    }
+    try:
+        reply = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
+        if not reply.reached_limit:  # It then keeps no blocks. /v1/messages has no ignore_eos.
+            return await exchange.decode_alone("no_handoff_data")
+        return await hand_over(exchange, for_decode)
+    except LegError:
+        exchange.prefill.engine_id = None
+        raise
+
+
+async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
+    rank = exchange.prefill
+    if rank.engine_id is not None and time.monotonic() < rank.engine_id[1]:
+        return rank.engine_id[0]
+    try:
+        async with asyncio.timeout(_QUERY_PATIENCE_S):
+            _, reply = await exchange.services.pool.fetch(bootstrap, "/query", [])
+        engine_id = msgspec.json.decode(reply, type=dict[int, _Engine])[rank.number].engine_id
+    except (TimeoutError, UpstreamError, msgspec.DecodeError, UnicodeError, KeyError) as error:
+        cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"
+        finding = f"no Mooncake bootstrap server answers on port {bootstrap.port} ({cause})"
+        rank.worker.warn("bootstrap", f"{finding}; check bootstrap_port")
+        raise LegError(rank, Fault.BROKEN, finding) from None
+    rank.worker.warn("bootstrap", None)
+    rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_LIFE_S
+    return engine_id

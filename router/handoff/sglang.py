@@ -1,0 +1,73 @@
+"""SGLang's bootstrap: both workers get the whole request at once, and meet in a room on prefill's server."""
+
+import asyncio
+import math
+import secrets
+import time
+
+from router.handoff.exchange import Exchange
+from router.handoff.leg import Leg, LegError
+from router.proxy.address import bracketed
+from router.proxy.stream_events import error_among
+from router.workers.worker import Rank
+
+_ROOMS = 2**63
+_PREFILL_TAIL_S = 60.0
+
+
+async def run(exchange: Exchange) -> Leg:
+    prefill, body = exchange.prefill, exchange.request.body
+    meeting = {
+        "bootstrap_host": bracketed(prefill.worker.spec.address.host),
+        "bootstrap_port": prefill.worker.bootstrap_port,
+        "bootstrap_room": _new_room(prefill, exchange.decode),
+    }
+    where = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
+    prefilling = asyncio.create_task(_prefill(exchange, body.edited(meeting)))
+    decoding = asyncio.create_task(exchange.send(exchange.decode, body.edited(meeting | where)))
+    try:
+        await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
+        if prefilling.done() and not _has_succeeded(decoding):
+            prefilling.result()  # Its failure comes first, since decode's would only be the consequence.
+        return await decoding
+    except BaseException:
+        # Either would wait five minutes for the other.
+        prefilling.cancel()
+        decoding.cancel()
+        decoding.add_done_callback(_close_if_open)
+        raise
+    finally:
+        # Its reply can trail decode's first token by a whole batch.
+        exchange.services.errands.adopt(prefilling, _PREFILL_TAIL_S)
+
+
+def _has_succeeded(task: asyncio.Task[Leg]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is None
+
+
+def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
+    if _has_succeeded(decoding):
+        decoding.result().close()
+
+
+async def _prefill(exchange: Exchange, body: bytes) -> None:
+    """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer."""
+    leg = await exchange.send(exchange.prefill, body)
+    try:
+        events = leg.first if leg.is_stream else b""
+        while events:
+            if error := error_among(events):
+                raise LegError.in_stream(leg.rank, error)
+            events = await leg.more()
+    finally:
+        leg.close()
+    exchange.booking.prefill_ended(time.monotonic())
+
+
+def _new_room(prefill: Rank, decode: Rank) -> int:
+    """A room's remainder picks prefill's rank. In old releases it also picks decode's, where it can."""
+    prefill_ranks, decode_ranks = len(prefill.worker.facts.ranks), len(decode.worker.facts.ranks)
+    period = math.lcm(prefill_ranks, decode_ranks)
+    for_prefill = range(prefill.pin or 0, period, prefill_ranks)
+    remainder = next((each for each in for_prefill if each % decode_ranks == decode.pin), prefill.pin or 0)
+    return (1 + secrets.randbelow(_ROOMS // period - 1)) * period + remainder
