@@ -15,9 +15,12 @@ from router.handoff.splitting import why_whole
 from router.prompts.reader import PromptReader
 from router.proxy.apis import Api
 from router.proxy.body import Body
+from router.proxy.connection import Headers
 from router.proxy.open_requests import OpenRequests
 from router.proxy.pool import Pool
 from router.scheduling.booking import Job
+from router.scheduling.gate import Gate
+from router.scheduling.priority import priority_of
 from router.scheduling.scheduler import Scheduler
 from router.workers.fleet import Fleet
 from router.workers.roster import Roster
@@ -39,6 +42,7 @@ class Router:
         self.fleet = Fleet(self.store, settings)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
+        self.gate = Gate(self.scheduler, settings.shed)
         self.pool = Pool()
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
@@ -75,7 +79,7 @@ class Router:
     def store_status(self) -> StoreStatus:
         return replace(self.store.status(), skipped_workers=self.roster.skipped)
 
-    async def job_for(self, api: Api, body: Body) -> Job:
+    async def job_for(self, api: Api, body: Body, headers: Headers) -> Job:
         """Raises ApiError if the fleet cannot serve the request."""
         offer = self.fleet.catalog.offer(body.text("model"))
         obstacle = why_whole(api, body, offer.members)
@@ -88,6 +92,7 @@ class Router:
             can_split=obstacle is None,
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), 1024),
             max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
+            priority=priority_of(headers, body, offer),
         )
 
     async def drain(self) -> None:
@@ -101,6 +106,7 @@ class Router:
         await self.services.errands.close(_ERRANDS_GRACE_S)
         await self.services.notices.close()
         await self.services.watchdog.close()
+        self.gate.close()
         self.prompts.close()
         await self.roster.close()
         await self.fleet.close()
@@ -108,12 +114,17 @@ class Router:
         self.pool.close()
 
     async def _keep_time(self) -> None:
+        catalog = self.fleet.catalog
         while True:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             try:
                 self.fleet.tick(now)
                 self.scheduler.tick(now, self.fleet.catalog.base_models)
+                self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1
+                if catalog is not self.fleet.catalog:
+                    catalog = self.fleet.catalog
+                    self.gate.dispatcher.follow_fleet(now)
                 self.prompts.follow_fleet()
                 self.pool.expire_idle(now)
             except Exception:

@@ -133,9 +133,9 @@ async def explain(router: Authorized, request: Request) -> views.Explanation:
     api = next((api for field, api in _API_OF_FIELD.items() if field in body), None)
     if api is None:
         raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
-    job = await router.job_for(api, body)
+    job = await router.job_for(api, body, request.scope["headers"])
     offer = router.fleet.catalog.offer(body.text("model"))
-    return views.explanation(router.scheduler.decide(job, offer, time.monotonic()))
+    return views.explanation(router.gate.dispatcher.forecast(job, offer, time.monotonic()))
 
 
 def _as_text(value: str | int | list[int] | None) -> str:

@@ -1,6 +1,7 @@
 """Gets one request served: schedule, hand off, relay, and again elsewhere until its first output."""
 
 import time
+from functools import partial
 
 from router.api.reply import Reply
 from router.core import Router
@@ -16,10 +17,14 @@ from router.workers.catalog import Offer
 
 
 async def serve(router: Router, request: Request, reply: Reply) -> None:
-    job = await router.job_for(request.api, request.body)
+    job = await router.job_for(request.api, request.body, request.headers)
     failover = Failover(router.retry_budget, router.settings.max_retries)
+    find_offer = partial(_offer, router, request.body.text("model"), job, failover)
     while True:
-        booking = router.scheduler.book(job, _offer(router, request, job, failover), time.monotonic())
+        if failover.errors:  # It has had its turn in the queue.
+            booking = router.scheduler.book(job, find_offer(), time.monotonic())
+        else:
+            booking = await router.gate.book(job, find_offer)
         reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
         if failover.errors:
             router.retries[failover.errors[-1].fault] += 1
@@ -40,10 +45,10 @@ async def serve(router: Router, request: Request, reply: Reply) -> None:
             booking.release(time.monotonic())
 
 
-def _offer(router: Router, request: Request, job: Job, failover: Failover) -> Offer:
+def _offer(router: Router, model: str | None, job: Job, failover: Failover) -> Offer:
     """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
     try:
-        offer = failover.narrow(router.fleet.catalog.offer(request.body.text("model")), job.can_split)
+        offer = failover.narrow(router.fleet.catalog.offer(model), job.can_split)
     except ApiError:
         if not failover.errors:
             raise

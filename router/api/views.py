@@ -5,8 +5,8 @@ from typing import Literal
 
 from events.types import Tier
 from router.config.worker_spec import Role
-from router.scheduling.booking import Decision
 from router.scheduling.candidates import Candidate
+from router.scheduling.dispatcher import Forecast
 from router.workers.worker import Rank, Worker
 from state.listing import BlockInfo
 from state.store import Store, StoredRank, StoreStatus
@@ -99,11 +99,20 @@ class CandidateView:
 
 
 @dataclass
+class QueueView:
+    action: Literal["send", "hold", "shed"]
+    priority: int
+    requests_ahead: int
+    lead_seconds: float
+
+
+@dataclass
 class Explanation:
     prompt_tokens: int
     tokens_known: bool
     prefill: str
     decode: str
+    queue: QueueView
     candidates: list[CandidateView]
 
 
@@ -170,13 +179,15 @@ def block_view(rank: Rank, block: BlockInfo) -> BlockView:
     return BlockView(f"{block.hash:016x}", rank.number, block.tiers, "active" if block.active else "inactive")
 
 
-def explanation(decision: Decision) -> Explanation:
+def explanation(forecast: Forecast) -> Explanation:
+    decision = forecast.decision
     prompt = decision.prefill.prompt
     return Explanation(
         prompt_tokens=prompt.length,
         tokens_known=bool(prompt.tokens),
         prefill=decision.prefill.rank.worker.id,
         decode=decision.decode.rank.worker.id,
+        queue=QueueView(forecast.action, forecast.priority, forecast.requests_ahead, forecast.lead_s),
         candidates=[
             _candidate_view(each, each in (decision.prefill, decision.decode)) for each in decision.candidates
         ],

@@ -36,9 +36,9 @@ def _options() -> list[click.Parameter]:
         about = setting.metadata["about"] + (
             "" if setting.default is None else f" [default: {setting.default}]"
         )
-        options.append(
-            click.Option(["--" + name.replace("_", "-")], metavar=setting.metadata["metavar"], help=about)
-        )
+        flag, metavar = "--" + name.replace("_", "-"), setting.metadata["metavar"]
+        bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if setting.type is bool else {}
+        options.append(click.Option([flag], metavar=metavar, help=about, **bare))
     return options
 
 

@@ -38,6 +38,7 @@ class Settings:
         "kv_aware", values.one_of(*POLICIES), "NAME", f"How to place requests: {', '.join(POLICIES)}."
     )
     ttft_target: float = _setting(5.0, values.seconds, "SECONDS", "Time to first token to aim for.")
+    shed: bool = _setting(False, values.switch, "[true|false]", "Answer 429 when that target cannot be met.")
     bypass: str = _setting(
         "never",
         values.one_of("never", "auto"),

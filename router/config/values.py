@@ -5,6 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
 
+_ON = ("true", "yes", "on", "1")
+_OFF = ("false", "no", "off", "0")
+
 
 class ConfigError(Exception):
     """A mistake in the settings. The message names the key, and never repeats a secret."""
@@ -26,6 +29,12 @@ def one_of(*names: str) -> Callable[[str], str]:
         return normal_name(text)
 
     return parse
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError(f"'{text}' is neither true nor false")
+    return text.lower() in _ON
 
 
 def port(text: str) -> int:

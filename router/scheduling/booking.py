@@ -77,8 +77,10 @@ class Booking:
         self.decode.rank.state.prefilled(self._last, now)
         per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
         saw_start = self._first.prefill_end is PrefillEnd.SEEN
-        if per_choice >= _TOKENS_TO_LEARN_FROM and saw_start and self._decoding_since is not None:
-            self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
+        if per_choice >= _TOKENS_TO_LEARN_FROM:
+            self._speed.reply_tokens.observe(per_choice, 1)
+            if saw_start and self._decoding_since is not None:
+                self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
 
     def refused(self, now: float) -> None:
         """The engine found the request invalid, so it has done none of the work that we booked."""

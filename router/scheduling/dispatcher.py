@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from router.errors import ApiError
 from router.scheduling.booking import Booking, Decision, Job
@@ -23,14 +24,13 @@ LONGEST_HOLD_TARGETS = 8
 WALK_DEPTH = 64
 _PASSED_FOR_A_BATCH = 2
 _SWEEP_TARGETS = 0.05
-_HOLD_UNSPLIT = True
 
 
 @dataclass(slots=True)
 class Forecast:
     decision: Decision
-    action: str
-    """`send`, `hold` or `shed`."""
+    action: Literal["send", "hold", "shed"]
+    priority: int
     requests_ahead: int
     lead_s: float
 
@@ -110,18 +110,19 @@ class Dispatcher:
             earlier.refresh()
             claim(scheduler.choose(earlier.candidates, situation), situation)
         decision = scheduler.explain(job, offer, situation)
+        action: Literal["send", "hold", "shed"]
         if may_hold and not can_take(decision.prefill, situation):
             action = "shed" if self._against_holding(ticket, line, situation) else "hold"
         else:
             action = "shed" if self._sheds and against_sending(decision, not self.held, situation) else "send"
-        return Forecast(decision, action, len(ahead), situation.traffic.speed.lead_s)
+        return Forecast(decision, action, job.priority, len(ahead), situation.traffic.speed.lead_s)
 
     def _may_hold(self, job: Job, offer: Offer, situation: Situation) -> bool:
         if not self._scheduler.weighs_cache_and_wait:
             return False
         if offer.unsplit:
             # Only a stream shows when an unsplit worker's prefill ends.
-            return (_HOLD_UNSPLIT and situation.traffic.speed.is_learnt) or (self._sheds and job.is_streamed)
+            return situation.traffic.speed.is_learnt or (self._sheds and job.is_streamed)
         return job.can_split and bool(offer.prefill)
 
     def _against_holding(self, ticket: Ticket, line: Line | None, situation: Situation) -> Refusal | None:
@@ -146,7 +147,7 @@ class Dispatcher:
             self._on_change()
 
     def _walk(self, traffic: Traffic, line: Line, now: float) -> float:
-        """Give each ticket its best rank, in order, while some rank could take one. Returns when to repeat."""
+        """Give each ticket its best rank, in order, while some rank is open. Returns when to repeat."""
         scheduler, ranks = self._scheduler, list(line.ranks)
         situation = Situation(
             now, scheduler.ttft_target_s, traffic, utilisation(ranks, now), scheduler.replicas

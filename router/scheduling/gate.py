@@ -58,9 +58,9 @@ class Gate:
         if when < self._due_at:
             self.close()
             self._due_at = when
-            self._timer = asyncio.get_running_loop().call_later(
-                max(0, when - time.monotonic()), self._advance
-            )
+            # The loop's timers go by milliseconds, and one that fired early would only be set again.
+            delay_s = math.ceil(1000 * max(0.0, when - time.monotonic())) / 1000
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._advance)
 
     def _advance(self) -> None:
         began_at, self._due_at = time.monotonic(), math.inf

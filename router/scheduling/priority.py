@@ -5,15 +5,16 @@ import re
 from events.types import EngineKind
 from router.errors import ApiError
 from router.proxy.body import Body
+from router.proxy.connection import Headers
 from router.workers.catalog import Offer
 
 HEADER = b"x-kvrouter-priority"
 _WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")
 
 
-def priority_of(header: bytes, body: Body, offer: Offer) -> int:
+def priority_of(headers: Headers, body: Body, offer: Offer) -> int:
     """Higher goes first. The body's field means what the engine takes it to: on vLLM, lower goes first."""
-    if header:
+    if header := next((value for name, value in headers if name == HEADER), None):
         if not _WHOLE_NUMBER.fullmatch(header.strip()):
             name = HEADER.decode()
             raise ApiError(

@@ -10,6 +10,7 @@ _ATTENTION_PAIR_S = 2.1e-9
 CONTEXT_TOKEN_S = 26e-9
 _DECAY = 0.98
 _FIRST_TOKEN_GAP_S = 0.025
+_FIRST_REPLY_TOKENS = 512
 
 _SETTLED_SAMPLES = 8
 _OUTLIER_RATIO = 8
@@ -59,6 +60,7 @@ class Speed:
     def __init__(self, ttft_target_s: float) -> None:
         self.prefill_scale = FadingRatio(1.0)
         self.token_gap_s = FadingRatio(_FIRST_TOKEN_GAP_S)
+        self.reply_tokens = FadingRatio(_FIRST_REPLY_TOKENS)
         self.own_scales: dict[Rank, float] = {}
         """Of the ranks that are clearly slower or faster than the fleet."""
         self._target_s = ttft_target_s

@@ -142,6 +142,18 @@ ROUTER_SERIES: list[Series[Router]] = [
         lambda r: r.services.fallbacks + r.scheduler.bypasses,
         ("reason",),
     ),
+    Series("held_requests", "Requests that wait in the router for a rank.", lambda r: r.gate.dispatcher.held),
+    Series(
+        "holds_total", "Waits in the router that have ended.", lambda r: r.gate.dispatcher.holds, ("outcome",)
+    ),
+    Series("held_seconds_total", "The sum of those waits.", lambda r: r.gate.dispatcher.held_s),
+    Series("shed_total", "Requests refused by --shed.", lambda r: r.gate.dispatcher.shed, ("reason",)),
+    Series(
+        "dispatch_lead_seconds",
+        "How long before a rank is free its next request is sent.",
+        lambda r: {model: each.speed.lead_s for model, each in r.scheduler.traffic.items()},
+        ("model",),
+    ),
     Series(
         "prefill_time_scale",
         "Observed prefill time over the reference model's.",

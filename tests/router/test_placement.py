@@ -98,21 +98,28 @@ async def test_fault_16_a_saturated_worker_does_not_disable_affinity_elsewhere(r
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
 async def test_fault_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, shape):
-    engines = await fleet_of(rig, shape, 3)
+    engines = await fleet_of(rig, shape, 3, time_scale=0.2)
     newcomer = engines.pop(2)
     gateway = await rig.router(*engines)
     for engine in (*engines, newcomer):
         engine.pause()
 
     async def burst(users):
-        for user in users:
-            gateway.begin(tokens(1000, 0) + tokens(2000, 1 + user), stream=True)
-        await eventually(lambda: sum(len(each.requests) for each in (*engines, newcomer)) == users.stop)
+        async def all_booked_or_held():
+            sent = sum(len(each.requests) for each in (*engines, newcomer))
+            return sent + await gateway.metric("held_requests") == users.stop
 
-    await burst(range(8))
+        requests = [gateway.begin(tokens(1000, 0) + tokens(2000, 1 + user), stream=True) for user in users]
+        await eventually(all_booked_or_held)
+        return requests
+
+    requests = await burst(range(8))
     await gateway.admin.post("/admin/workers", json={"url": newcomer.url, "role": newcomer.config.role})
-    await burst(range(8, 38))
-    assert 10 <= len(newcomer.requests) <= 22
+    requests += await burst(range(8, 38))
+    for engine in (*engines, newcomer):
+        engine.resume()
+    await asyncio.gather(*requests)
+    assert 4 <= len(newcomer.requests) <= 28
 
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])

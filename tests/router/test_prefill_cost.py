@@ -57,12 +57,12 @@ def test_the_speed_is_learnt_without_counting_time_in_the_queue(scheduler, slown
     assert terms(scheduler, offer, 100)["prefill"] == pytest.approx(slowness * COLD_1000)
 
 
-def test_work_costs_eight_times_as_much_on_a_full_fleet(scheduler):
+def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
     offer = offer_of("prefill", "decode")
     for seed in range(12):
         scheduler.book(job(30_000, seed), offer, 0)
     priced = terms(scheduler, offer, 0)
-    assert priced["work_price"] == pytest.approx(7 * COLD_1000)
+    assert priced["work_price"] == pytest.approx(20 * COLD_1000)
     assert priced["missed_target"] == 2.5
 
 

@@ -14,7 +14,9 @@ WEIGHS_CACHE_AND_WAIT = True
 _WORK_PRICE_AT_FULL_LOAD = 20
 _TARGET_MARGIN = 0.9
 _MISSED_TARGET_PRICE = 0.5
-_STALL_PER_REQUEST = 0.25
+_SPARE_STEPS_PER_TOKEN = 4
+_LOWEST_STALL_PRICE = 0.25
+_HIGHEST_STALL_PRICE = 3
 
 _NEAR_TIE = 0.1
 _COMMON_PREFIX_SHARERS = 8
@@ -77,7 +79,7 @@ def _price_prefill(
     if sharing:
         shared = -price * sharing.lightness * sharing.split(candidate)[1]
     if candidate.is_whole:
-        stalls = _STALL_PER_REQUEST * estimate * rank.state.ledger.requests
+        stalls = _stall_price(situation) * estimate * rank.state.ledger.requests
         decoding = stalls + scale * decoding_s(rank.state)
     candidate.cost = wait + held_ahead + price * estimate + missed + stalled + in_flight + shared + decoding
     if situation.explains:
@@ -93,6 +95,13 @@ def _price_prefill(
             "decoding": decoding,
         }
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
+
+
+def _stall_price(situation: Situation) -> float:
+    """Of stalling one reply for a second. Using up all the delay that it can bear costs a whole target."""
+    speed = situation.traffic.speed
+    bearable_s = speed.reply_tokens.value * _SPARE_STEPS_PER_TOKEN * STEP_S * speed.prefill_scale.value
+    return min(_HIGHEST_STALL_PRICE, max(_LOWEST_STALL_PRICE, situation.ttft_target_s / bearable_s))
 
 
 def _stretch_s(start: float, end: float) -> float:
