@@ -34,6 +34,10 @@ class TraceWorkload(Workload):
     def length(self) -> int:
         return len(self.lines)
 
+    @property
+    def mean_rate(self) -> float:
+        return len(self.lines) / max(self._arrival_times()[-1], 1e-9)
+
     def requests(self, seed: int, stage: int = 0) -> Iterator[Request]:
         size = self.trace_block_size
         for line, arrival_s in zip(self.lines, self._arrival_times(), strict=True):

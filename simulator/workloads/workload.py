@@ -25,6 +25,11 @@ class Workload(Checked, ABC):
         """In order of arrival. The stages of one seed share documents and system prompts, and draw apart."""
 
     @property
+    @abstractmethod
+    def mean_rate(self) -> float:
+        """Requests per second."""
+
+    @property
     def length(self) -> int | None:
         """How many requests there are, if they ever end."""
         return None
@@ -41,6 +46,10 @@ class GeneratedWorkload(Workload):
         super().__post_init__()
         if self.jitter and self.arrivals != "fixed":
             raise WorkloadError("jitter varies a fixed interval, so it cannot go with poisson arrivals")
+
+    @property
+    def mean_rate(self) -> float:
+        return self.request_rate
 
     def arrival_times(self, seed: int, stage: int, group: int = 1) -> Iterator[float]:
         """When each group of so many requests begins. The rate changes the times and nothing else."""

@@ -1,0 +1,31 @@
+"""The HTML report: one file, with no scripts and no outside assets."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from simulator.bench import plots, table
+from simulator.bench.results import Run
+
+_TEMPLATE = Path(__file__).with_name("report.html")
+
+
+def as_html(runs: Sequence[Run]) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+        runs=runs,
+        tables=list(table.tables(runs)),
+        notes=table.notes(runs),
+        warnings=table.warnings(runs),
+        plots=list(plots.plots(runs)),
+        frame=plots,
+        percent=table.percent,
+        settings=_settings,
+    )
+
+
+def _settings(run: Run) -> str:
+    return json.dumps({**run.subject, **asdict(run.method), "stages": run.stages}, indent=2)
