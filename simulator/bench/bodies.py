@@ -32,7 +32,9 @@ def body(request: Request, model: str, prompt_format: str, extra: Mapping[str, A
     else:
         turns = groupby(segments, lambda segment: segment.role)
         fields["messages"] = [{"role": role, "content": "".join(map(_text, parts))} for role, parts in turns]
-    return msgspec.json.encode({key: value for key, value in {**fields, **extra}.items() if value is not None})
+    return msgspec.json.encode(
+        {key: value for key, value in {**fields, **extra}.items() if value is not None}
+    )
 
 
 @lru_cache(maxsize=512)

@@ -35,9 +35,14 @@ class Load:
         self._sent = self._first_failures = self._short_replies = 0
         self._stopped_because: str | None = None
 
-    async def run(self, on_progress: Callable[[Outcome], None] | None = None) -> list[Outcome]:
+    async def run(
+        self, on_progress: Callable[[Outcome], None] | None = None, stop: asyncio.Event | None = None
+    ) -> list[Outcome]:
+        """Setting `stop` cuts off the requests that are running, and leaves them out."""
         self._began, cpu_s = time.perf_counter(), time.process_time()
         async with asyncio.TaskGroup() as group:
+            if stop:
+                self._tasks.add(group.create_task(self._obey(stop)))
             while not (self._feed.done or self._stopped_because):
                 if arrival := self._feed.take(self._now()):
                     due_s = max(arrival.arrival_s, self._unblocked_s)
@@ -52,10 +57,6 @@ class Load:
         self.core_share = (time.process_time() - cpu_s) / self._now()
         return self.outcomes
 
-    def stop(self, because: str = "it was interrupted") -> None:
-        self._stopped_because = self._stopped_because or because
-        self._changed.set()
-
     def warnings(self) -> Iterator[str]:
         if self._stopped_because:
             yield (
@@ -69,12 +70,20 @@ class Load:
                 f"late, by up to {lateness.max * 1000:,.0f} ms. Lower the rate or give it a core of its own."
             )
         if self.core_share > _BUSY_CORE_SHARE:
-            yield f"The load generator used {self.core_share:.0%} of a core, so its own delays are in the times."
+            yield f"The load generator used {self.core_share:.0%} of a core, which adds to the times."
         if self._short_replies:
             yield (
-                f"Replies shorter than asked for: {self._short_replies:,}. The server may not know ignore_eos, "
+                f"Replies shorter than asked for: {self._short_replies:,}. The server may lack ignore_eos, "
                 "or may report no usage."
             )
+
+    async def _obey(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._stop("it was interrupted")
+
+    def _stop(self, because: str) -> None:
+        self._stopped_because = self._stopped_because or because
+        self._changed.set()
 
     def _now(self) -> float:
         return time.perf_counter() - self._began
@@ -87,7 +96,9 @@ class Load:
             async with asyncio.timeout(delay_s):
                 await self._changed.wait()
 
-    async def _send(self, arrival: Arrival, due_s: float, on_progress: Callable[[Outcome], None] | None) -> None:
+    async def _send(
+        self, arrival: Arrival, due_s: float, on_progress: Callable[[Outcome], None] | None
+    ) -> None:
         request, number = arrival.request, self._sent
         self._sent += 1
         payload = self._client.body(request)
@@ -104,7 +115,7 @@ class Load:
         self._short_replies += outcome.completed and outcome.output_tokens < request.output_tokens
         self._first_failures += number < _HOPELESS_AFTER and outcome.error is not None
         if self._first_failures == _HOPELESS_AFTER:
-            self.stop(f"its first {_HOPELESS_AFTER} requests all failed")
+            self._stop(f"its first {_HOPELESS_AFTER} requests all failed")
         if self._feed.wake_s is None:
             self._unblocked_s = self._now()
             self._changed.set()

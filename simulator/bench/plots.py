@@ -56,7 +56,9 @@ def plots(runs: Sequence[Run]) -> Iterator[Plot]:
         times = _time_axis("TTFT p90", [method.ttft_target_s, *(y for line in lines for _, y in line)])
         yield Plot("TTFT as the run goes on", _run_axis(lines), times, lines, y_target=method.ttft_target_s)
     if any(lines := [_over_time(run, hit_rate) for run in runs]):
-        yield Plot("Hit rate as the run goes on", _run_axis(lines), _share_axis("Prompt tokens cached"), lines)
+        yield Plot(
+            "Hit rate as the run goes on", _run_axis(lines), _share_axis("Prompt tokens cached"), lines
+        )
 
 
 def _distribution(

@@ -1,10 +1,10 @@
 """The HTML report: one file, with no scripts and no outside assets."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import msgspec
 from jinja2 import Environment, StrictUndefined
 
 from simulator.bench import plots, table
@@ -13,9 +13,11 @@ from simulator.bench.results import Run
 _TEMPLATE = Path(__file__).with_name("report.html")
 
 
-def as_html(runs: Sequence[Run]) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+def as_html(runs: Sequence[Run]) -> bytes:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    page = environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         runs=runs,
         tables=list(table.tables(runs)),
         notes=table.notes(runs),
@@ -25,7 +27,9 @@ def as_html(runs: Sequence[Run]) -> str:
         percent=table.percent,
         settings=_settings,
     )
+    return page.encode()
 
 
 def _settings(run: Run) -> str:
-    return json.dumps({**run.subject, **asdict(run.method), "stages": run.stages}, indent=2)
+    settings = {**run.subject, **asdict(run.method), "stages": run.stages}
+    return msgspec.json.format(msgspec.json.encode(settings)).decode()

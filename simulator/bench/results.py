@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -86,6 +86,17 @@ def finished_run(
         stage_summaries=[figures(each) for each in by_stage] if len(stages) > 1 else [],
         outcomes=sorted(outcomes, key=lambda each: each.arrival_s),
     )
+
+
+def with_distinct_labels(runs: Sequence[Run]) -> list[Run]:
+    labels: list[str] = []
+    for run in runs:
+        label, number = run.label, 1
+        while label in labels:
+            number += 1
+            label = f"{run.label} ({number})"
+        labels.append(label)
+    return [replace(run, label=label) for run, label in zip(runs, labels, strict=True)]
 
 
 def as_json(runs: Sequence[Run]) -> bytes:

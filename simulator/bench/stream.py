@@ -100,7 +100,9 @@ class StreamReader:
         outcome, delta = self._outcome, choice.delta
         self._finished = self._finished or choice.finish_reason is not None
         # A chat's opening event names the role, and some servers send it before the prefill.
-        is_token = not delta or delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
+        is_token = (
+            not delta or delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
+        )
         if is_token or (self._finished and outcome.first_token_s is None):
             if outcome.first_token_s is None:
                 outcome.first_token_s = now

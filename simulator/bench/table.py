@@ -29,7 +29,9 @@ def figure(value: float | None) -> str:
     """Three significant digits, and never an exponent."""
     if value is None:
         return UNKNOWN
-    return f"{value:,.{0 if value >= 99.95 or not value else 1 if value >= 9.995 else 2 if value >= 1 else 3}f}"
+    return (
+        f"{value:,.{0 if value >= 99.95 or not value else 1 if value >= 9.995 else 2 if value >= 1 else 3}f}"
+    )
 
 
 def percent(share: float | None) -> str:
@@ -64,6 +66,11 @@ def _notes(run: Run) -> Iterator[str]:
         f"{seconds(method.gap_target_s)}. The first {method.warm_up_share:.0%} of requests are left out."
     )
     yield from (each.description() for each in run.warm_up)
+    if _was_held(run.summary):
+        yield (
+            "Requests were held before sending, at max_concurrent_requests or by a late load generator. "
+            "TTFT counts from the sending."
+        )
     if run.summary.hit_rate_is_predicted:
         yield "The hit rate rests on the router's predictions, where the engines reported no cached tokens."
     if run.summary.completed and run.summary.hit_rate is None:
@@ -71,6 +78,10 @@ def _notes(run: Run) -> Iterator[str]:
             "The server reported no cached tokens. vLLM needs --enable-prompt-tokens-details for that, "
             "and SGLang --enable-cache-report."
         )
+
+
+def _was_held(summary: Summary) -> bool:
+    return summary.send_delay_s is not None and summary.send_delay_s.max > _NOTICEABLE_DELAY_S
 
 
 def _warnings(run: Run) -> Iterator[str]:
@@ -120,7 +131,7 @@ def _times(summary: Summary) -> dict[str, str]:
         **_spread("TTFT", summary.ttft_s, ("mean", "p50", "p90", "p99", "max")),
         **_spread("Token gap", summary.token_gap_s, ("p50", "p90", "p99")),
         "Worst wait": worst_wait,
-        "Held before sending, max": seconds(delay.max) if delay and delay.max > _NOTICEABLE_DELAY_S else "",
+        "Held before sending, max": seconds(delay.max) if delay and _was_held(summary) else "",
     }
 
 

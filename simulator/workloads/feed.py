@@ -20,8 +20,8 @@ def require_an_end(stages: Sequence[Stage], duration_s: float | None) -> None:
     for number, stage in enumerate(stages, 1):
         if duration_s is None and not stage.ends:
             raise WorkloadError(
-                f"stage {number} would never end: set its total_requests or time_duration_sec, "
-                "or an overall --duration"
+                f"stage {number} would never end: set total_requests or time_duration_sec in its file, "
+                "or give --total-requests or an overall --duration"
             )
 
 

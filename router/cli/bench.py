@@ -1,0 +1,126 @@
+"""kvrouter bench"""
+
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_flags_of_other_mode
+from router.cli.bench_runs import against_urls, in_virtual_time
+from router.cli.running import SettingsError
+from router.scheduling.policies import POLICIES
+from simulator.bench import terminal
+from simulator.bench.client import ClientOptions
+from simulator.bench.report import as_html
+from simulator.bench.results import Method, Run, as_json, read_runs, with_distinct_labels
+from simulator.workloads.feed import require_an_end
+from simulator.workloads.parameters import WorkloadError
+from simulator.workloads.plan import Plan, plan_from_flags, read_plan
+from simulator.workloads.warm_up import planned_requests, warm_ups
+
+_STANDARD_OUTPUT = Path("-")
+_INTERRUPTED = 130
+
+
+@click.command(cls=SectionedCommand, params=flags())
+@click.pass_context
+def bench(ctx: click.Context, /, **given: Any) -> None:
+    """Measure an OpenAI-compatible server, or without --url compare policies in virtual time.
+
+    \b
+    kvrouter bench --workload zipf --request-rate 15 --total-requests 1000
+    kvrouter bench --stages rag-hbm --html report.html
+    kvrouter bench --url localhost:8080 --workload chat --duration 60
+    """
+    refuse_flags_of_other_mode(ctx, has_url=bool(given["urls"]))
+    method = Method(
+        given["seed"], given["duration"], given["ttft_target"], given["gap_target"], given["warm_up_share"]
+    )
+    _check_outputs(given["json_file"], given["html_file"])
+    try:
+        earlier = [run for path in given["beside"] for run in read_runs(path)]
+        plan = _plan(given)
+        require_an_end(plan.stages, method.duration_s)
+    except WorkloadError as error:
+        raise SettingsError(str(error)) from None
+
+    runs, interrupted = (_measure_servers if given["urls"] else _compare_policies)(given, plan, method)
+    if runs:
+        _report([*earlier, *runs], given["json_file"], given["html_file"])
+    if interrupted:
+        ctx.exit(_INTERRUPTED)
+    if not all(any(outcome.completed for outcome in run.outcomes) for run in runs):
+        raise click.ClickException("a run completed no request")
+
+
+def _plan(given: dict[str, Any]) -> Plan:
+    parameters = {name: given[name] for name in PARAMETERS if given[name] is not None}
+    if given["stages"] is None:
+        return plan_from_flags(given["workload"] or ("trace" if "trace" in parameters else "rag"), parameters)
+    if given["workload"]:
+        raise click.UsageError("give --workload or --stages, not both")
+    return read_plan(given["stages"], parameters)
+
+
+def _measure_servers(given: dict[str, Any], plan: Plan, method: Method) -> tuple[list[Run], bool]:
+    labels = _labels(given["labels"], [address.authority + address.base_path for address in given["urls"]])
+    # Such a run can take hours, so this cannot wait for its report.
+    for warm_up in warm_ups(plan.stages, planned_requests(plan.stages, method.duration_s)):
+        if warm_up.is_too_short:
+            terminal.console(stderr=True).print(
+                f"Warning: {warm_up.warning()}", style="yellow", soft_wrap=True
+            )
+    options = ClientOptions(
+        given["model"],
+        given["api_key"],
+        given["prompt_format"],
+        given["extra_body"] or {},
+        given["request_timeout"],
+    )
+    return against_urls(list(zip(labels, given["urls"], strict=True)), options, plan, method)
+
+
+def _compare_policies(given: dict[str, Any], plan: Plan, method: Method) -> tuple[list[Run], bool]:
+    policies = given["policies"] or POLICIES
+    labelled = list(zip(_labels(given["labels"], policies), policies, strict=True))
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return in_virtual_time(labelled, given["shed"], plan, method)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _labels(chosen: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
+    if chosen and len(chosen) != len(defaults):
+        raise click.UsageError(f"--label: give one for each of these runs: {', '.join(defaults)}")
+    return chosen or defaults
+
+
+def _check_outputs(json_file: Path | None, html_file: Path | None) -> None:
+    """Before the run, so that a slip in a path does not lose it."""
+    if json_file and json_file == html_file:
+        raise click.UsageError("--json and --html need different files")
+    for flag, path in (("--json", json_file), ("--html", html_file)):
+        if path and path != _STANDARD_OUTPUT:
+            if not os.path.isdir(path.parent):
+                raise SettingsError(f"{flag}: there is no folder {path.parent}")
+            if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+                raise SettingsError(f"{flag}: cannot write {path}")
+
+
+def _report(runs: list[Run], json_file: Path | None, html_file: Path | None) -> None:
+    runs = with_distinct_labels(runs)
+    output = terminal.console(stderr=_STANDARD_OUTPUT in (json_file, html_file))
+    terminal.show(runs, output)
+    for path, render in ((json_file, as_json), (html_file, as_html)):
+        if path == _STANDARD_OUTPUT:
+            click.echo(render(runs), nl=False)
+        elif path:
+            try:
+                path.write_bytes(render(runs))
+            except OSError as error:
+                raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+            output.print(f"Wrote {path}", soft_wrap=True)

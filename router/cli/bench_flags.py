@@ -1,0 +1,182 @@
+"""The flags of `kvrouter bench`. Those of workloads and fleets are made from their parameters."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from router.config import values
+from router.proxy.address import Address
+from router.scheduling.policies import POLICIES
+from simulator.bench.bodies import PATHS
+from simulator.bench.client import ClientOptions
+from simulator.bench.results import Method
+from simulator.workloads.fleet import FleetShape
+from simulator.workloads.parameters import Rule, rules
+from simulator.workloads.plan import SHIPPED, WORKLOADS
+from simulator.workloads.stage import Stage
+from simulator.workloads.values import coerced
+
+PARAMETERS = {
+    name: rule for part in (*WORKLOADS.values(), Stage, FleetShape) for name, rule in rules(part).items()
+}
+_ONLY_URL = "With --url"
+_ONLY_VIRTUAL = "In virtual time, by default on 8 prefill and 8 decode engines"
+_METAVARS = {int: "N", float: "X"}
+
+
+class _Flag(click.Option):
+    def __init__(self, section: str, names: str, about: str, metavar: str | None = None, **more: Any) -> None:
+        super().__init__(names.split(), help=about, metavar=metavar, **more)
+        self.section = section
+
+
+class SectionedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = [each for each in self.params if isinstance(each, _Flag)]
+        for section in dict.fromkeys(each.section for each in flags):
+            records = (each.get_help_record(ctx) for each in flags if each.section == section)
+            with formatter.section(section):
+                formatter.write_dl([record for record in records if record])
+
+
+def refuse_flags_of_other_mode(ctx: click.Context, has_url: bool) -> None:
+    for each in ctx.command.params:
+        is_typed = ctx.get_parameter_source(each.name or "") is click.core.ParameterSource.COMMANDLINE
+        if is_typed and getattr(each, "section", None) == (_ONLY_VIRTUAL if has_url else _ONLY_URL):
+            reason = "is for virtual time, so it cannot go with --url" if has_url else "needs --url"
+            raise click.UsageError(f"{each.opts[0]} {reason}")
+
+
+def flags() -> list[click.Parameter]:
+    return [*_workload_flags(), *_url_flags(), *_virtual_flags(), *_result_flags()]
+
+
+def _workload_flags() -> Iterator[_Flag]:
+    section = "Workload (a flag overrides the stages file)"
+    kinds = click.Choice(list(WORKLOADS), case_sensitive=False)
+    yield _Flag(section, "--workload", "The default is rag, or trace with --trace.", type=kinds)
+    yield _Flag(section, "--stages", f"A stages file, or one of: {', '.join(sorted(SHIPPED))}.", "FILE")
+    yield _Flag(section, "--duration", "Stop sending after so long.", "SECONDS", type=_parsed(values.seconds))
+    yield _Flag(section, "--seed", "Another seed gives other prompts.", "N", default=0, show_default=True)
+    for name in PARAMETERS:
+        if name not in rules(FleetShape):
+            yield _parameter_flag(section, name)
+
+
+def _url_flags() -> Iterator[_Flag]:
+    yield _Flag(
+        _ONLY_URL, "--url urls", "A server to drive; repeat it to compare.", "URL", multiple=True, type=_url
+    )
+    yield _Flag(_ONLY_URL, "--model", "The default is the first in /v1/models.", "NAME")
+    yield _Flag(
+        _ONLY_URL,
+        "--api-key",
+        "A bearer token.",
+        "KEY",
+        type=_parsed(values.secret),
+        envvar="KVROUTER_API_KEY",
+        show_envvar=True,
+    )
+    yield _Flag(
+        _ONLY_URL,
+        "--prompt-format",
+        "Token ids, or words for servers that need them.",
+        type=click.Choice(list(PATHS), case_sensitive=False),
+        default=ClientOptions.prompt_format,
+        show_default=True,
+    )
+    yield _Flag(_ONLY_URL, "--extra-body", "Fields to add; null drops one.", "JSON", type=_json_object)
+    yield _time_flag(
+        _ONLY_URL, "--request-timeout", "Longest life of a request.", ClientOptions.request_timeout_s
+    )
+
+
+def _virtual_flags() -> Iterator[_Flag]:
+    yield _Flag(
+        _ONLY_VIRTUAL,
+        "--policy policies",
+        f"Repeat it to compare. The default is all: {', '.join(POLICIES)}.",
+        "NAME",
+        multiple=True,
+        type=_parsed(values.one_of(*POLICIES)),
+    )
+    yield _Flag(_ONLY_VIRTUAL, "--shed", "Refuse requests that cannot meet the target.", is_flag=True)
+    for name in rules(FleetShape):
+        yield _parameter_flag(_ONLY_VIRTUAL, name)
+
+
+def _result_flags() -> Iterator[_Flag]:
+    section = "Results"
+    yield _time_flag(section, "--ttft-target", "Time to first token to meet.", Method.ttft_target_s)
+    yield _time_flag(section, "--gap-target", "Mean time between tokens to meet.", Method.gap_target_s)
+    yield _Flag(
+        section,
+        "--warm-up-share",
+        "The first requests, left out of the figures.",
+        "X",
+        type=_ruled(Rule(float, "", most=0.99)),
+        default=Method.warm_up_share,
+        show_default=True,
+    )
+    file = click.Path(dir_okay=False, readable=False, path_type=Path)
+    yield _Flag(
+        section, "--json json_file", "Write every figure and request; - is standard output.", type=file
+    )
+    yield _Flag(section, "--html html_file", "Write a report with plots.", type=file)
+    yield _Flag(section, "--beside", "Show the runs of an earlier --json file too.", type=file, multiple=True)
+    yield _Flag(section, "--label labels", "A name for each run, in order.", "NAME", multiple=True)
+
+
+def _time_flag(section: str, name: str, about: str, default: float) -> _Flag:
+    parse = _parsed(values.seconds)
+    return _Flag(section, name, about, "SECONDS", type=parse, default=f"{default:g}", show_default=True)
+
+
+def _parameter_flag(section: str, name: str) -> _Flag:
+    rule, flag = PARAMETERS[name], name.replace("_", "-")
+    owners: dict[Any, list[str]] = {}
+    for short, part in (*WORKLOADS.items(), ("default", Stage), ("default", FleetShape)):
+        if name in rules(part):
+            owners.setdefault(getattr(part, name), []).append(short)
+    defaults = [
+        ", ".join(shorts) + ("" if default in (None, "") else f": {default}")
+        for default, shorts in owners.items()
+        if (default, shorts) != (None, ["default"])
+    ]
+    about = rule.help + " -1 is no limit." * rule.is_limit + f"  [{'; '.join(defaults)}]" * bool(defaults)
+    if rule.kind is bool:
+        return _Flag(section, f"--{flag}/--no-{flag}", about, default=None)
+    metavar = _METAVARS.get(rule.kind) or "|".join(rule.choices) or "FILE"
+    return _Flag(section, f"--{flag}", about, metavar, type=_ruled(rule))
+
+
+def _parsed(parse: Callable[[str], object]) -> Callable[[object], object]:
+    return lambda given: parse(str(given).strip())
+
+
+def _ruled(rule: Rule) -> Callable[[object], object]:
+    def parse(given: object) -> object:
+        if not rule.allows(value := coerced(given, rule)):
+            raise ValueError(f"must be {rule.expected}, not '{given}'")
+        return value
+
+    return parse
+
+
+def _url(text: str) -> Address:
+    if "@" in text or "?" in text:
+        raise ValueError("a URL takes no credentials or query; use --api-key")
+    return Address.parse(text.strip())
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError('must be a JSON object, such as {"ignore_eos": null}')
+    return fields

@@ -1,0 +1,150 @@
+"""The two ways in which `kvrouter bench` runs a plan: against servers, and in virtual time."""
+
+import asyncio
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+import click
+
+from router.bench import virtual
+from router.cli.running import run_until_signalled
+from router.proxy.address import Address
+from router.proxy.connection import UpstreamError
+from router.proxy.pool import Pool
+from simulator.bench import terminal
+from simulator.bench.client import Client, ClientOptions, Http
+from simulator.bench.load import Load
+from simulator.bench.outcome import Outcome
+from simulator.bench.results import Method, Run, finished_run
+from simulator.bench.stream import ReplyError
+from simulator.workloads.plan import Plan
+from simulator.workloads.warm_up import planned_requests
+
+_OPEN_FILES = 65536
+_FORMAT_HINT = (
+    "If the server takes no token ids, try --prompt-format text or chat. "
+    "If it refuses a field, drop that with --extra-body."
+)
+
+
+def client_for(pool: Pool, address: Address, options: ClientOptions) -> Client:
+    return Client(Http(partial(pool.request, address), UpstreamError), options)
+
+
+def against_urls(
+    servers: list[tuple[str, Address]], options: ClientOptions, plan: Plan, method: Method
+) -> tuple[list[Run], bool]:
+    """One run after another, and whether they were interrupted."""
+    runs: list[Run] = []
+    interrupted = False
+
+    async def drive(pool: Pool, stop: asyncio.Event) -> None:
+        clients = [client_for(pool, address, options) for _, address in servers]
+        for client, (_, address) in zip(clients, servers, strict=True):
+            try:
+                await client.discover_model()
+            except ReplyError as error:
+                raise click.ClickException(f"{address.url}: {error}") from None
+        for client, (label, address) in zip(clients, servers, strict=True):
+            if not stop.is_set():
+                load = Load(client, plan.stages, method.seed, method.duration_s)
+                with _progress(label, plan, method) as on_progress:
+                    await load.run(on_progress, stop)
+                subject = {"url": address.url, "model": client.model, "prompt_format": options.prompt_format}
+                warnings = [*load.warnings(), *_url_warnings(load.outcomes, plan)]
+                runs.append(
+                    finished_run(label, subject, method, plan.stages, load.outcomes, warnings=warnings)
+                )
+
+    async def main(stop: asyncio.Event) -> None:
+        nonlocal interrupted
+        with closing(Pool()) as pool:
+            await drive(pool, stop)
+        interrupted = stop.is_set()
+
+    _allow_many_connections()
+    run_until_signalled(main)
+    return runs, interrupted
+
+
+def in_virtual_time(
+    policies: list[tuple[str, str]], shed: bool, plan: Plan, method: Method
+) -> tuple[list[Run], bool]:
+    """One run after another, and whether they were interrupted."""
+    prefill, decode, workers = counts = plan.fleet.counts
+    sizes = {"block_size": plan.fleet.block_size, "num_blocks": plan.fleet.num_blocks}
+    shape = {"prefill": prefill, "decode": decode, "workers": workers, **sizes}
+    fleet = virtual.VirtualFleet(
+        prefill=prefill,
+        decode=decode,
+        unsplit=workers,
+        block_size=sizes["block_size"],
+        blocks=sizes["num_blocks"],
+    )
+    runs: list[Run] = []
+    for label, policy in policies:
+        outcomes: list[Outcome] = []
+        warnings = ["kvc_tiers had no effect: virtual engines have only a device cache."] * bool(
+            plan.kvc_tiers
+        )
+        interrupted = False
+        try:
+            with _progress(label, plan, method, outcomes) as on_progress:
+                virtual.run(
+                    policy,
+                    fleet,
+                    plan.stages,
+                    method.ttft_target_s,
+                    method.seed,
+                    shed=shed,
+                    on_progress=on_progress,
+                    duration_s=method.duration_s,
+                )
+        except KeyboardInterrupt:
+            interrupted = True
+            warnings.append(
+                "The run ended early, because it was interrupted. Unfinished requests are left out."
+            )
+        subject = {"policy": policy, "shed": shed, "fleet": shape, "kvc_tiers": plan.kvc_tiers}
+        runs.append(
+            finished_run(
+                label, subject, method, plan.stages, outcomes, warnings=warnings, fleet_counts=counts
+            )
+        )
+        if interrupted:
+            return runs, True
+    return runs, False
+
+
+@contextmanager
+def _progress(
+    label: str, plan: Plan, method: Method, ended: list[Outcome] | None = None
+) -> Iterator[Callable[[Outcome], None]]:
+    outcomes, failed = [] if ended is None else ended, 0
+
+    def on_progress(outcome: Outcome) -> None:
+        nonlocal failed
+        outcomes.append(outcome)
+        failed += outcome.error is not None
+        update(len(outcomes), failed)
+
+    with terminal.progress(label, sum(planned_requests(plan.stages, method.duration_s))) as update:
+        yield on_progress
+
+
+def _url_warnings(outcomes: list[Outcome], plan: Plan) -> Iterator[str]:
+    if outcomes and all(each.status in (400, 404, 422) for each in outcomes):
+        yield _FORMAT_HINT
+    if plan.kvc_tiers:
+        yield "kvc_tiers had no effect: it describes simulated engines, and a server has its own caches."
+
+
+def _allow_many_connections() -> None:
+    """Each running request holds a socket. If this fails, the requests that get none say so."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
