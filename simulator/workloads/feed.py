@@ -75,5 +75,10 @@ class Feed:
 
     def _advance(self) -> None:
         request, self._next = next(self._requests, None), None
-        if request and self._start_s + request.arrival_s < self._end_s:
-            self._next = Arrival(request, self._start_s + request.arrival_s, self._number)
+        if request is None:
+            return
+        arrival_s = self._start_s + request.arrival_s
+        if arrival_s < self._end_s:
+            self._next = Arrival(request, arrival_s, self._number)
+        elif arrival_s >= self._run_end_s:
+            self._stages.clear()  # The run's time ended within this stage, so no later one has a turn.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from typing import Any
 
 NO_LIMIT = -1
@@ -28,7 +29,7 @@ class Rule:
         if self.kind not in (int, float):
             return "true or false" if self.kind is bool else "text"
         number = "a whole number" if self.kind is int else "a number"
-        span = f"{number} from {self.least:,.10g} to {self.most:,.10g}"
+        span = f"{number} from {Decimal(str(self.least)):f} to {self.most:,.10g}"
         return f"{span}, or -1 for no limit" if self.is_limit else span
 
     def allows(self, value: Any) -> bool:

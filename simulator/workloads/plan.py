@@ -55,12 +55,15 @@ def read_plan(source: str, flags: Mapping[str, Any]) -> Plan:
     """`source` is a path or a shipped name. A flag overrides its parameter in each stage that has it."""
     path = _locate(source)
     text = read_text(path)
+    if not text.strip():
+        raise WorkloadError(f"{source} is empty")
     try:
         document = json.loads(text, object_pairs_hook=Pairs)
     except json.JSONDecodeError as error:
         place = f"{source}, line {error.lineno}, column {error.colno}"
         hint = "JSON takes double quotes, and no comments or trailing commas"
-        raise WorkloadError(f"{place}: not valid JSON ({error.msg}). {hint}") from None
+        near = text[error.pos :][:20].partition("\n")[0]
+        raise WorkloadError(f"{place}: not valid JSON at {near!r} ({error.msg}). {hint}") from None
     except (ValueError, RecursionError):
         raise WorkloadError(f"{source}: a value is too long or too deeply nested") from None
     with inside(source):

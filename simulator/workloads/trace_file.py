@@ -25,10 +25,11 @@ def read_trace(path: Path, block_size: int) -> tuple[TraceLine, ...]:
     lines = []
     for number, raw in enumerate(read_text(path).split("\n"), 1):
         # Files that were joined with cat keep each one's BOM.
-        if text := raw.lstrip("\ufeff").strip():
+        text = raw.lstrip("\ufeff").strip()
+        if text and not text.startswith(("#", "//")):
             try:
                 lines.append(_parse(text, block_size))
-            except (msgspec.DecodeError, WorkloadError, RecursionError) as error:
+            except (WorkloadError, RecursionError) as error:
                 raise WorkloadError(f"{path}, line {number}: {error}") from None
     if not lines:
         raise WorkloadError(f"{path} holds no requests")
@@ -36,7 +37,12 @@ def read_trace(path: Path, block_size: int) -> tuple[TraceLine, ...]:
 
 
 def _parse(text: str, block_size: int) -> TraceLine:
-    line = _DECODER.decode(text)
+    if not text.startswith("{"):
+        raise WorkloadError(f"expected one JSON object a line, with no list around them, not {text[:40]!r}")
+    try:
+        line = _DECODER.decode(text)
+    except msgspec.DecodeError as error:
+        raise WorkloadError(f"{error}. The line begins {text[:80]!r}") from None
     needed = -(-line.input_length // block_size)
     if len(line.hash_ids) != needed:
         raise WorkloadError(
