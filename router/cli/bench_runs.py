@@ -23,6 +23,7 @@ from simulator.workloads.plan import Plan
 from simulator.workloads.warm_up import planned_requests
 
 _OPEN_FILES = 65536
+_LENGTH_HINT = "The prompts seem too long for this model: choose smaller sizes, or another workload."
 _FORMAT_HINT = (
     "If the server takes no token ids, try --prompt-format text or chat. "
     "If it refuses a field, drop that with --extra-body."
@@ -136,7 +137,7 @@ def _progress(
 
 def _url_warnings(outcomes: list[Outcome], plan: Plan) -> Iterator[str]:
     if outcomes and all(each.status in (400, 404, 422) for each in outcomes):
-        yield _FORMAT_HINT
+        yield _LENGTH_HINT if "length" in (outcomes[0].error or "") else _FORMAT_HINT
     if plan.kvc_tiers:
         yield "kvc_tiers had no effect: it describes simulated engines, and a server has its own caches."
 

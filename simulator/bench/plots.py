@@ -9,7 +9,7 @@ from simulator.bench.outcome import Outcome
 from simulator.bench.results import Run
 from simulator.bench.summary import hit_rate, percentile, split_warm_up
 
-LEFT, RIGHT, TOP, BOTTOM = 62, 500, 16, 236
+LEFT, RIGHT, TOP, BOTTOM = 70, 500, 16, 236
 _CURVE_POINTS = 200
 _SLICES = 40
 _LEAST_PER_SLICE = 10

@@ -70,10 +70,9 @@ def finished_run(
     )
     by_stage = [[each for each in outcomes if each.stage == number] for number in range(len(stages))]
     warm_up = warm_ups(stages, [len(each) for each in by_stage])
-    summary = figures(outcomes)
     warnings = [*warnings, *(each.warning() for each in warm_up if each.is_too_short)]
-    early_failures = Counter(each.error for each in outcomes if each.error) - Counter(summary.errors)
-    warnings += [f"{count:,} failed in the warm-up: {cause}" for cause, count in early_failures.items()]
+    failures = Counter(each.error for each in outcomes if each.error).most_common()
+    warnings += [f"{count:,} of all {len(outcomes):,} requests failed: {cause}" for cause, count in failures]
     return Run(
         label=label,
         virtual=fleet_counts is not None,
@@ -82,7 +81,7 @@ def finished_run(
         stages=[stage_as_json(stage) for stage in stages],
         warm_up=warm_up,
         warnings=warnings,
-        summary=summary,
+        summary=figures(outcomes),
         stage_summaries=[figures(each) for each in by_stage] if len(stages) > 1 else [],
         outcomes=sorted(outcomes, key=lambda each: each.arrival_s),
     )

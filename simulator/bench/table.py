@@ -1,6 +1,6 @@
 """The rows and remarks that the terminal and the HTML report both show."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from simulator.bench.outcome import TIERS
@@ -51,7 +51,7 @@ def notes(runs: Sequence[Run]) -> list[str]:
 
 
 def warnings(runs: Sequence[Run]) -> list[str]:
-    found = _shared_once(runs, _warnings)
+    found = _shared_once(runs, lambda run: run.warnings)
     if any(run.stages != runs[0].stages or run.method != runs[0].method for run in runs):
         found.append("These runs differ in their stages, seed, duration, targets or warm-up share.")
     return found
@@ -84,12 +84,7 @@ def _was_held(summary: Summary) -> bool:
     return summary.send_delay_s is not None and summary.send_delay_s.max > _NOTICEABLE_DELAY_S
 
 
-def _warnings(run: Run) -> Iterator[str]:
-    yield from run.warnings
-    yield from (f"{count:,} failed: {cause}" for cause, count in run.summary.errors.items())
-
-
-def _shared_once(runs: Sequence[Run], remarks: Callable[[Run], Iterator[str]]) -> list[str]:
+def _shared_once(runs: Sequence[Run], remarks: Callable[[Run], Iterable[str]]) -> list[str]:
     made = [list(remarks(run)) for run in runs]
     lines = (
         line if all(line in other for other in made) else f"{run.label}: {line}"

@@ -33,12 +33,12 @@ class WarmUp:
         half, most, nearly_all = (f"{self.requests_to_see[percent]:,}" for percent in PERCENTS)
         return (
             f"RAG warm-up: seeing 50, 75 and 95% of the {self.distinct_prompts:,} distinct prompts takes "
-            f"{half}, {most} and {nearly_all} requests on average, and eviction only delays a warm cache."
+            f"{half}, {most} and {nearly_all} requests on average. A cache needs at least that."
         )
 
     def warning(self) -> str:
-        missed = [(percent, need) for percent, need in self.requests_to_see.items() if self.requests < need]
-        goal = f"the {missed[-1][1]:,} that see {missed[-1][0]}% of" if missed else "it takes to see"
+        needed = self.requests_to_see.get(PERCENTS[-1])
+        goal = f"the {needed:,} that see {PERCENTS[-1]}% of" if needed else "it takes to see"
         return (
             f"The run is shorter than its warm-up: {self.requests:,} RAG requests are fewer than {goal} "
             "the prompts, so the figures are those of a cache that is still filling."

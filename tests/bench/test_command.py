@@ -64,8 +64,8 @@ def test_each_stage_gets_its_own_figures(run):
 def test_a_run_that_completes_nothing_reports_why_and_fails(run):
     result = run(f"{SMALL} --num-blocks 2 --policy kv_aware --html report.html")
     assert result.exit_code == 1
-    assert "24 failed: longer than" in result.stdout
-    assert "24 failed: longer than" in Path("report.html").read_text()
+    assert "30 of all 30 requests failed" in result.stdout
+    assert "30 of all 30 requests failed" in Path("report.html").read_text()
 
 
 def test_an_interrupted_comparison_still_reports(run, monkeypatch):
