@@ -91,7 +91,7 @@ def spread(values, digits):
 
 
 async def compare(pool, ours, peer, options):
-    print("| CPU per | Ours, µs | vllm-router, µs | Ratio | Target |\n|---|---|---|---|---|")
+    print("| CPU per | Ours, µs | vllm-router, µs | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     for label, (measure, target) in ROWS.items():
         if options.only in label:
             pairs = [[await measure(pool, each) for each in (ours, peer)] for _ in range(1 + options.repeats)]
