@@ -22,6 +22,8 @@ _MINIMUMS = {
     "tp_size": 1,
     "block_size": 1,
     "num_blocks": 2,
+    "host_blocks": 0,
+    "storage_blocks": 0,
     "max_model_len": 8,
     "max_running": 1,
     "replay_buffer": 1,
@@ -80,10 +82,15 @@ class EngineConfig:
     tp_size: int = 1
     lmcache_notify: str | None = None
     transfer_timeout: float | None = None
+    host_blocks: int = 0
+    host_gb_per_sec: float = 25.0
+    storage_blocks: int = 0
+    storage_gb_per_sec: float = 5.0
 
     def __post_init__(self) -> None:
         self._check_choices()
         self._check_numbers()
+        self._check_tiers()
         self._check_model()
         self._check_addresses()
 
@@ -141,6 +148,13 @@ class EngineConfig:
             seconds = getattr(self, name)
             if seconds is not None and not 0 < seconds < math.inf:
                 raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
+
+    def _check_tiers(self) -> None:
+        if self.storage_blocks and not self.host_blocks:
+            raise ValueError("storage_blocks needs host_blocks: engines reach storage through host memory")
+        for name in ("host_gb_per_sec", "storage_gb_per_sec"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be a positive number, not {getattr(self, name)!r}")
 
     def _check_model(self) -> None:
         names = (self.model, *self.adapters)

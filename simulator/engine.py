@@ -12,6 +12,7 @@ from simulator.api.routes import Routes
 from simulator.api.server import HttpServer
 from simulator.config import EngineConfig
 from simulator.core.scheduler import Sampler
+from simulator.core.tiers import Tier, storage_for
 from simulator.faults import Faults
 from simulator.handoff.choice import connector_class
 from simulator.handoff.connector import Connector
@@ -24,9 +25,13 @@ _log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, sampler: Sampler = sample_word) -> None:
+    def __init__(
+        self, config: EngineConfig, sampler: Sampler = sample_word, storage: Tier | None = None
+    ) -> None:
+        """To share storage, pass another engine's `storage`."""
         self.config = config
-        self.ranks = [Rank(config, index, sampler) for index in range(config.ranks)]
+        self.storage = storage_for(config, storage)
+        self.ranks = [Rank(config, index, sampler, self.storage) for index in range(config.ranks)]
         self._faults = Faults()
         self._journal = Journal(deque(maxlen=config.keep_requests))
         self._port = config.port

@@ -29,6 +29,11 @@ class ReceivedRequest:
         """This engine's own hit, for the last choice if there are several. None until scheduled."""
         return self.sequences[-1].cached_tokens if self.sequences else None
 
+    @property
+    def cached_by_tier(self) -> dict[str, int] | None:
+        """The same hit, by the tier that it came from."""
+        return None if self.cached_tokens is None else self.sequences[-1].cached_by_tier
+
 
 @dataclass(slots=True)
 class Journal:

@@ -8,6 +8,7 @@ from random import Random
 from simulator.config import EngineConfig
 from simulator.core.scheduler import Sampler, Scheduler, Step
 from simulator.core.sequence import Sequence
+from simulator.core.tiers import Tier
 from simulator.publisher import Publisher
 
 # Timers fire late. Later steps make up for this much, so that short steps keep their average pace.
@@ -37,13 +38,16 @@ class StepTotals:
 
 
 class Rank:
-    def __init__(self, config: EngineConfig, index: int, sampler: Sampler) -> None:
+    def __init__(
+        self, config: EngineConfig, index: int, sampler: Sampler, storage: Tier | None = None
+    ) -> None:
         self.index = index
         self.events_endpoint: str | None = None
         self.replay_endpoint: str | None = None
         self.paused_at: float | None = None
         self._config = config
         self._sampler = sampler
+        self._storage = storage
         self._publisher: Publisher | None = None
         self._stepping: asyncio.Task[None] | None = None
         self._begin_life()
@@ -55,6 +59,11 @@ class Rank:
     @property
     def cached_hashes(self) -> set[int]:
         return self.scheduler.pool.cached_hashes
+
+    @property
+    def host_hashes(self) -> set[int]:
+        lower = self.scheduler.pool.lower
+        return lower.host.cached_hashes if lower else set()
 
     @property
     def usage(self) -> float:
@@ -132,7 +141,8 @@ class Rank:
         return succeeded
 
     def _begin_life(self) -> None:
-        self.scheduler = Scheduler(self._config, self._sampler, Random(f"{self._config.seed}/{self.index}"))
+        random = Random(f"{self._config.seed}/{self.index}")
+        self.scheduler = Scheduler(self._config, self._sampler, random, self._storage)
         self._watchers: dict[Sequence, asyncio.Event] = {}
         self.steps = StepTotals()
         # SGLang's prefill legs that wait for their decode legs, and are not yet queued.

@@ -9,12 +9,40 @@ from simulator.core.changes import Change, Cleared, Inactive, Removed, Stored
 
 Event = dict[str, Any]
 
+_MEDIA = {
+    "vllm": {"device": "GPU", "host": "CPU", "storage": "STORAGE"},
+    "sglang": {"device": "GPU", "host": "CPU_PINNED"},
+}
+
 
 def encode_batch(changes: list[Change], config: EngineConfig, rank: int, now: float) -> bytes:
-    events = [_as_map(change, config) for change in changes]
+    events = [event for change in changes for event in _as_maps(change, config)]
     if config.event_form == "array":
         return msgspec.msgpack.encode([now, [_as_array(event, config) for event in events], rank])
     return msgspec.msgpack.encode([now, events, rank])
+
+
+def _as_maps(change: Change, config: EngineConfig) -> list[Event]:
+    if config.kind == "vllm" and isinstance(change, Stored) and change.tier != "device":
+        return [_offloaded(digest, change, config) for digest in change.digests]
+    return [_as_map(change, config)]
+
+
+def _offloaded(digest: bytes, change: Stored, config: EngineConfig) -> Event:
+    """vLLM's offloading connector names one block an event, by its hash alone."""
+    event = {
+        "type": "BlockStored",
+        "block_hashes": [_hash(digest, config)],
+        "parent_block_hash": None,
+        "token_ids": [],
+        "block_size": 0,
+        "lora_id": None,
+        "medium": _MEDIA["vllm"][change.tier],
+        "lora_name": None,
+    }
+    if config.event_form == "array":
+        return event | {"extra_keys": None, "group_idx": 0, "kv_cache_spec_kind": None}
+    return event | {"group_idx": 0}
 
 
 def _as_map(change: Change, config: EngineConfig) -> Event:
@@ -26,7 +54,8 @@ def _as_map(change: Change, config: EngineConfig) -> Event:
             return {"type": "BlockStored", "block_hashes": hashes, **_stored_fields(change, config)}
         case Removed():
             group = {"group_idx": 0} if config.kind == "vllm" else {}
-            return {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU", **group}
+            medium = _MEDIA[config.kind][change.tier]
+            return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, **group}
         case Inactive():
             return {"type": "BlockInactive", "block_hashes": hashes, "medium": "GPU"}
 
@@ -38,7 +67,7 @@ def _stored_fields(change: Stored, config: EngineConfig) -> Event:
         "token_ids": change.tokens,
         "block_size": size,
         "lora_id": None,
-        "medium": "GPU",
+        "medium": _MEDIA[config.kind][change.tier],
     }
     if config.kind == "sglang":
         optional = {"cache_salt": prompt.salt, "lora_name": prompt.adapter}

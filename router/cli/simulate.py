@@ -35,6 +35,12 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--ranks", default=_DEFAULT.ranks, help="Data-parallel ranks per engine.")
 @click.option("--block-size", default=_DEFAULT.block_size)
 @click.option("--num-blocks", default=_DEFAULT.num_blocks, help="KV blocks per rank.")
+@click.option("--host-blocks", default=_DEFAULT.host_blocks, help="KV blocks in host memory, per rank.")
+@click.option("--host-gb-per-sec", default=_DEFAULT.host_gb_per_sec, help="How fast they load.")
+@click.option(
+    "--storage-blocks", default=_DEFAULT.storage_blocks, help="KV blocks in storage, shared by all."
+)
+@click.option("--storage-gb-per-sec", default=_DEFAULT.storage_gb_per_sec, help="How fast they load.")
 @click.option("--time-scale", default=_DEFAULT.time_scale, help="Multiplies every modelled duration.")
 @click.option("--block-inactive", is_flag=True, help="Also publish BlockInactive.")
 @click.option("--events", type=click.Choice(["bind", "off"]), default="bind")
@@ -68,11 +74,12 @@ async def simulated_fleet(
 ) -> AsyncIterator[list[Engine]]:
     async with AsyncExitStack() as stack:
         tokenizer = write_tokenizer(Path(stack.enter_context(TemporaryDirectory(prefix="kvrouter-"))))
-        engines = []
+        engines: list[Engine] = []
         for offset, role in enumerate(roles):
             port = first_port and first_port + offset
             try:
-                engine = Engine(EngineConfig(role=role, port=port, tokenizer_dir=tokenizer, **options))
+                config = EngineConfig(role=role, port=port, tokenizer_dir=tokenizer, **options)
+                engine = Engine(config, storage=engines[0].storage if engines else None)
                 engines.append(await stack.enter_async_context(engine))
             except ValueError as error:
                 raise ConfigError(str(error)) from None

@@ -48,6 +48,7 @@ class Body(msgspec.Struct):
     vllm_xargs: dict[str, Any] | None = None
     rid: str | list[str] | None = None
     lora_path: str | None = None
+    return_cached_tokens_details: bool = False
     routed_dp_rank: int | None = None
     ignore_eos: bool | None = False
     bootstrap_host: str | list[str] | None = None

@@ -59,14 +59,19 @@ def _vllm_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
         "num_requests_waiting": rank.waiting,
         "kv_cache_usage_perc": rank.usage,
         "prefix_cache_queries_total": totals.queried_tokens,
-        "prefix_cache_hits_total": totals.hit_tokens,
-        "external_prefix_cache_hits_total": totals.received_tokens,
+        "prefix_cache_hits_total": totals.device_tokens,
+        "external_prefix_cache_hits_total": totals.received_tokens
+        + totals.host_tokens
+        + totals.storage_tokens,
         "num_preemptions_total": totals.preemptions,
         "prompt_tokens_total": totals.prompt_tokens,
         "prompt_tokens_cached_total": totals.hit_tokens + totals.received_tokens,
         "generation_tokens_total": totals.generated_tokens,
     }
     yield from (_Sample(name, labels, value) for name, value in values.items())
+    sources = {"device": totals.device_tokens, "host": totals.host_tokens, "disk": totals.storage_tokens}
+    for source, tokens in sources.items():
+        yield _Sample("prompt_tokens_cached_by_source_total", labels | {"source": source}, tokens)
     cache: dict[str, object] = {
         "engine": rank.index,
         "block_size": config.block_size,
@@ -121,4 +126,11 @@ def _sglang_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
         yield _Sample(
             "generation_tokens_total", server, sum(each.finished_generated_tokens for each in every)
         )
-        yield _Sample("cached_tokens_total", server, sum(each.hit_tokens for each in every))
+        sources = {
+            "device": sum(each.device_tokens for each in every),
+            "host": sum(each.host_tokens for each in every),
+            "storage": sum(each.storage_tokens for each in every),
+        }
+        for source, tokens in sources.items():
+            if tokens or source == "device":
+                yield _Sample("cached_tokens_total", server | {"cache_source": source}, tokens)

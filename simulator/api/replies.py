@@ -181,7 +181,7 @@ class SglangReply(Reply):
             choices.append(self._choice(index, content, last=True) | _nulls("matched_stop"))
         span = {"version": "default", "start": 0, "end": self._sequences[0].generated}
         metadata = {"weight_version": "default", "weight_versions": [span]}
-        return self._envelope(choices) | {"usage": self._usage(), "metadata": metadata}
+        return self._envelope(choices) | {"usage": self._usage(), "metadata": metadata} | self._extension()
 
     def token_events(self, index: int, position: int) -> list[Json]:
         token, last = self._token(index, position)
@@ -192,7 +192,21 @@ class SglangReply(Reply):
         return [*events, self._delta(index, {}, last=True)] if last else events
 
     def closing_events(self) -> list[Json]:
-        return [self._envelope([]) | {"usage": self._usage()}] if self._streams_usage else []
+        usage = {"usage": self._usage()} if self._streams_usage else {}
+        return [self._envelope([]) | fields for fields in (self._extension(), usage) if fields]
+
+    def _extension(self) -> Json:
+        """The first choice's hit by tier, if it was asked for and there is one."""
+        leg = self._legs[0]
+        hits = leg.cached_by_tier or leg.job.sequence.cached_by_tier
+        if not (self._body.return_cached_tokens_details and any(hits.values())):
+            return {}
+        details: Json = dict(hits)
+        if self._config.storage_blocks and self._config.caches_prefixes:
+            details["storage_backend"] = "HiCacheFile"
+        elif not hits["storage"]:
+            del details["storage"]
+        return {"sglext": {"cached_tokens_details": details}}
 
     def _make_id(self, request_id: str | None) -> str:
         return self._body.rid if isinstance(self._body.rid, str) else uuid.uuid4().hex

@@ -1,8 +1,11 @@
 """What a pool reports about its cache, before any wire format is chosen."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from simulator.core.prompt import Prompt
+
+TierName = Literal["device", "host", "storage"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,11 +15,13 @@ class Stored:
     tokens: list[int]
     start: int
     prompt: Prompt
+    tier: TierName = "device"
 
 
 @dataclass(frozen=True, slots=True)
 class Removed:
     digests: list[bytes]
+    tier: TierName = "device"
 
 
 @dataclass(frozen=True, slots=True)

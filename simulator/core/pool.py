@@ -5,8 +5,9 @@ from array import array
 from collections import OrderedDict
 
 from simulator.config import EngineConfig
-from simulator.core.changes import Change, Inactive, Removed, Stored, short_hash
+from simulator.core.changes import Change, Inactive, Removed, short_hash
 from simulator.core.sequence import Block, Sequence
+from simulator.core.tiers import LowerTiers, Tier
 
 
 class BlockPool:
@@ -14,10 +15,11 @@ class BlockPool:
 
     _SPARE_BLOCKS = 0
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, storage: Tier | None = None) -> None:
         self.capacity = config.usable_blocks
         self.block_size = config.block_size
         self.changes: list[Change] = []
+        self.lower = LowerTiers(config, storage) if config.host_blocks and config.caches_prefixes else None
         self._reports_inactive = config.block_inactive and config.role != "prefill"
         self._caches = config.caches_prefixes
         self._root = hashlib.sha256(str(config.seed).encode()).digest()
@@ -52,6 +54,11 @@ class BlockPool:
         self._reuse(sequence, hits)
         self._clear_space(min(missing + self._SPARE_BLOCKS, self.free_blocks))
         sequence.blocks += self._allocate(missing)
+        if self.lower and sequence.reads_cache and not sequence.awaits_remote_kv:
+            self.lower.load(sequence)
+            # The host announces what it takes from storage before the device does.
+            self.changes += self.lower.write(sequence, 0, sequence.computed // self.block_size)
+            self.store(sequence, sequence.computed)
         return True
 
     def grow(self, sequence: Sequence) -> bool:
@@ -69,6 +76,8 @@ class BlockPool:
         if self._caches and end > sequence.stored_blocks:
             self._hash(sequence, end)
             self._insert(sequence, sequence.stored_blocks, end)
+            if self.lower:
+                self.changes += self.lower.write(sequence, sequence.stored_blocks, end)
             sequence.stored_blocks = end
 
     def release(self, sequence: Sequence) -> None:
@@ -86,6 +95,8 @@ class BlockPool:
         self._empty.clear()
         self._evictable.clear()
         self._copies.clear()
+        if self.lower:
+            self.lower.reset()
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
@@ -117,20 +128,14 @@ class BlockPool:
         sequence.computed = len(hits) * self.block_size
         sequence.corrupt |= any(block.corrupt for block in hits)
         if hits and sequence.announces_hits:
-            self._announce(sequence, 0, len(hits))
+            self.changes.append(sequence.stored(0, len(hits), self.block_size))
 
     def _insert(self, sequence: Sequence, first: int, end: int) -> None:
         for block, digest in zip(sequence.blocks[first:end], sequence.digests[first:end], strict=True):
             block.digest = digest
             block.corrupt = sequence.corrupt
             self._copies.setdefault(digest, []).append(block)
-        self._announce(sequence, first, end)
-
-    def _announce(self, sequence: Sequence, first: int, end: int) -> None:
-        start = first * self.block_size
-        parent = sequence.digests[first - 1] if first else None
-        tokens = sequence.tokens[start : end * self.block_size]
-        self.changes.append(Stored(sequence.digests[first:end], parent, tokens, start, sequence.prompt))
+        self.changes.append(sequence.stored(first, end, self.block_size))
 
     def _hold(self, block: Block) -> None:
         self._evictable.pop(block, None)

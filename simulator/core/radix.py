@@ -53,7 +53,7 @@ class RadixPool(BlockPool):
         while previous := node[-1].previous:
             node.append(previous)
         digests = [self._forget(block) for block in reversed(node)]
-        if self.changes and isinstance(self.changes[-1], Removed):
+        if self.changes and isinstance(self.changes[-1], Removed) and self.changes[-1].tier == "device":
             self.changes[-1].digests.extend(digests)
         else:
             self.changes.append(Removed(digests))

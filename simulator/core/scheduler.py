@@ -10,6 +10,7 @@ from simulator.core.changes import Cleared
 from simulator.core.pool import BlockPool
 from simulator.core.radix import RadixPool
 from simulator.core.sequence import Sequence
+from simulator.core.tiers import Tier
 from simulator.core.timing import step_seconds
 
 PREFILL_CHUNK = 8192
@@ -34,6 +35,9 @@ class Totals:
     generated_tokens: int = 0
     queried_tokens: int = 0
     hit_tokens: int = 0
+    # The parts of `hit_tokens` that came from below the device.
+    host_tokens: int = 0
+    storage_tokens: int = 0
     received_tokens: int = 0
     received_blocks: int = 0
     transfers: int = 0
@@ -42,17 +46,23 @@ class Totals:
     finished_generated_tokens: int = 0
 
     @property
+    def device_tokens(self) -> int:
+        return self.hit_tokens - self.host_tokens - self.storage_tokens
+
+    @property
     def hit_rate(self) -> float:
         return self.hit_tokens / max(1, self.queried_tokens)
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, sampler: Sampler, random: Random) -> None:
+    def __init__(
+        self, config: EngineConfig, sampler: Sampler, random: Random, storage: Tier | None = None
+    ) -> None:
         self._config = config
         self._sampler = sampler
         self._random = random
         self._is_vllm = config.kind == "vllm"
-        self.pool = BlockPool(config) if self._is_vllm else RadixPool(config)
+        self.pool = (BlockPool if self._is_vllm else RadixPool)(config, storage)
         self.totals = Totals()
         self.queue: deque[Sequence] = deque()
         # Dicts serve as sets that keep arrival order. A landed fetch's value counts the tokens with KV.
@@ -125,7 +135,7 @@ class Scheduler:
             budget -= self._schedule(step, sequence, budget)
         self._admit(step, budget)
         if step.work:
-            step.seconds = step_seconds(step.work, self._random)
+            step.seconds += step_seconds(step.work, self._random)
         return step
 
     def complete(self, step: Step) -> list[Sequence]:
@@ -171,11 +181,14 @@ class Scheduler:
                 sequence.cached_tokens = sequence.computed
                 self.totals.queried_tokens += len(sequence.tokens) if sequence.reads_cache else 0
                 self.totals.hit_tokens += sequence.computed
+                self.totals.host_tokens += sequence.host_tokens
+                self.totals.storage_tokens += sequence.storage_tokens
             if sequence.awaits_remote_kv:
                 self._fetching[sequence] = None
                 step.fetches.append(sequence)
             else:
                 self._running[sequence] = None
+                step.seconds += sequence.load_seconds
                 budget -= self._schedule(step, sequence, budget)
 
     def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:

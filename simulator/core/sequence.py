@@ -4,6 +4,7 @@ import zlib
 from array import array
 from dataclasses import dataclass, field
 
+from simulator.core.changes import Stored, TierName
 from simulator.core.prompt import Prompt
 
 
@@ -37,6 +38,11 @@ class Sequence:
     stored_blocks: int = field(init=False, default=0)
     computed: int = field(init=False, default=0)
     cached_tokens: int | None = field(init=False, default=None)
+    # The parts of `cached_tokens` that came from below the device.
+    host_tokens: int = field(init=False, default=0)
+    storage_tokens: int = field(init=False, default=0)
+    # What loading them adds to the step that admits it.
+    load_seconds: float = field(init=False, default=0.0)
     corrupt: bool = field(init=False, default=False)
     stops_at_once: bool = field(init=False, default=False)
 
@@ -59,6 +65,18 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.generated > 0 and self.uncomputed == 1
+
+    @property
+    def cached_by_tier(self) -> dict[str, int]:
+        device = (self.cached_tokens or 0) - self.host_tokens - self.storage_tokens
+        return {"device": device, "host": self.host_tokens, "storage": self.storage_tokens}
+
+    def stored(self, first: int, end: int, block_size: int, tier: TierName = "device") -> Stored:
+        """The news that a tier has taken its blocks `first` to `end`."""
+        start = first * block_size
+        parent = self.digests[first - 1] if first else None
+        tokens = self.tokens[start : end * block_size]
+        return Stored(self.digests[first:end], parent, tokens, start, self.prompt, tier)
 
     def stop_at_once(self) -> None:
         """Make the first token the end of the sequence."""

@@ -30,3 +30,7 @@ def step_seconds(work: Iterable[tuple[Sequence, int]], random: Random) -> float:
 
 def transfer_seconds(tokens: int) -> float:
     return TRANSFER_SECONDS + TRANSFER_TOKEN_SECONDS * tokens
+
+
+def load_seconds(tokens: int, gb_per_sec: float) -> float:
+    return tokens * KV_BYTES_PER_TOKEN / (gb_per_sec * 1e9)

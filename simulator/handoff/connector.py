@@ -119,6 +119,7 @@ class Leg:
         self.reply_params: Json | None = None
         # What usage reports in place of this engine's own hit.
         self.cached_tokens: int | None = None
+        self.cached_by_tier: dict[str, int] | None = None
         self._connector = connector
         self._handed_over = False
         self._progress = asyncio.Event()

@@ -20,6 +20,7 @@ _MAX_MEETINGS = 65536
 class _Offer(TypedDict):
     checksum: int | None
     cached_tokens: int | None
+    cached_by_tier: dict[str, int]
     stopped: bool
 
 
@@ -112,7 +113,12 @@ class MeetingConnector(Connector):
             sequence = meeting.held.sequence
             content = None if sequence.corrupt else checksum(sequence)
             meeting.peer.send(
-                _Offer(checksum=content, cached_tokens=sequence.cached_tokens, stopped=sequence.stops_at_once)
+                _Offer(
+                    checksum=content,
+                    cached_tokens=sequence.cached_tokens,
+                    cached_by_tier=sequence.cached_by_tier,
+                    stopped=sequence.stops_at_once,
+                )
             )
 
     def _expire(self, meeting: Meeting) -> None:
@@ -155,6 +161,7 @@ class ReceivingLeg(Leg):
         await self._load(sequence.uncomputed)
         self._link.send("taken")
         self._link.close()
+        self.cached_by_tier = offer["cached_by_tier"]
         self._adopt(offer["cached_tokens"], stopped=offer["stopped"])
         self._land(intact=offer["checksum"] == checksum(sequence))
 

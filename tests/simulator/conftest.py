@@ -16,8 +16,8 @@ async def launch():
     """Start an engine that takes no time, and return it with a client for it."""
     async with AsyncExitStack() as stack:
 
-        async def start(sampler=sample_word, **settings):
-            engine = Engine(EngineConfig(**{"time_scale": 0, **settings}), sampler)
+        async def start(sampler=sample_word, storage=None, **settings):
+            engine = Engine(EngineConfig(**{"time_scale": 0, **settings}), sampler, storage)
             await stack.enter_async_context(engine)
             # Loading certificates would take longer than most tests do.
             http = httpx.AsyncClient(base_url=engine.url, verify=False, trust_env=False, timeout=20)

@@ -171,14 +171,16 @@ async def test_sglang_server_info_differs_from_the_recording_only_in_its_ports(l
 async def test_metrics_have_the_recorded_names_and_labels(launch, kind, name, unrecorded):
     _, client = await launch(**SETTINGS[kind])
     [call] = [call for call in read_calls(f"{FOLDERS[kind]}/{name}") if call.path == "/metrics"]
-    theirs = {sample.name: sample.labels for sample in samples_of(call.reply)}
+    theirs = {}
+    for sample in samples_of(call.reply):
+        theirs.setdefault(sample.name, []).append(sample.labels)
     ours = {sample.name: sample.labels for sample in samples_of((await client.get("/metrics")).text)}
     assert ours.keys() - theirs.keys() == {f"sglang:{counter}_total" for counter in unrecorded}
     for series in ours.keys() & theirs.keys():
         if series == "vllm:cache_config_info":
-            assert ours[series].items() <= theirs[series].items()
+            assert ours[series].items() <= theirs[series][-1].items()
         else:
-            assert ours[series] == theirs[series]
+            assert ours[series] in theirs[series]
 
 
 class HandoffReplay:
