@@ -16,14 +16,20 @@ from simulator.core import timing
 from simulator.core.changes import Change
 from simulator.core.pool import BlockPool
 from simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESIDE_DECODING
+from simulator.core.tiers import Tier
 
 
 class Engine:
     def __init__(
-        self, config: EngineConfig, clock: Clock, random: Random, publish: Callable[[list[Change]], None]
+        self,
+        config: EngineConfig,
+        clock: Clock,
+        random: Random,
+        publish: Callable[[list[Change]], None],
+        storage: Tier | None = None,
     ) -> None:
         self.config = config
-        self.pool = BlockPool(config)
+        self.pool = BlockPool(config, storage)
         self._clock = clock
         self._random = random
         self._publish = publish
@@ -84,6 +90,7 @@ class Engine:
         work: list[tuple[Leg, int]] = []
         for leg in self._prefilling:
             budget -= self._schedule(work, leg, budget)
+        continued = len(work)
         self._admit(work, budget)
         now, self._is_stepping = self._clock.now, bool(work or self._decoding)
         if work:
@@ -92,7 +99,10 @@ class Engine:
                 for leg, tokens in work
             )
             variation = self._random.uniform(1 - timing.PREFILL_VARIATION, 1 + timing.PREFILL_VARIATION)
-            self._end_at(now + (self._decode_s(1) + compute_s * self.config.time_scale) * variation, 1, work)
+            load_s = sum(leg.load_seconds for leg, _ in work[continued:]) * self.config.time_scale
+            self._end_at(
+                now + load_s + (self._decode_s(1) + compute_s * self.config.time_scale) * variation, 1, work
+            )
         elif self._decoding:
             steps = self._decoding[0][0] - self._step
             self._bulk = now, steps

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from simulator.config import EngineConfig
+from simulator.workloads.fleet import CacheTier
 
 _HOP_S = 0.002
 
@@ -23,6 +25,8 @@ class VirtualFleet:
     """How long an engine takes over a request before its scheduler sees it."""
     replicas: int = 1
     replica_lag_s: float = 0.005
+    tiers: tuple[CacheTier, ...] = ()
+    """Of the prefill and unsplit engines."""
 
     def __post_init__(self) -> None:
         if min(self.prefill, self.decode, self.unsplit) < 0 or not (self.decode or self.unsplit):
@@ -43,6 +47,10 @@ class VirtualFleet:
 
     def engines(self) -> dict[str, EngineConfig]:
         """By worker name."""
+        tiers: dict[str, Any] = {}
+        for tier in self.tiers:
+            tiers[f"{tier.name}_blocks"] = max(1, tier.capacity_tokens // self.block_size)
+            tiers[f"{tier.name}_gb_per_sec"] = tier.load_gb_per_sec
         return {
             f"{role}-{number}": EngineConfig(
                 role=role,  # type: ignore[arg-type]
@@ -50,6 +58,7 @@ class VirtualFleet:
                 num_blocks=self.blocks,
                 max_model_len=max(8, self.blocks * self.block_size),
                 time_scale=self.time_scale * self.slowness[number % len(self.slowness)],
+                **({} if role == "decode" else tiers),
             )
             for role, workers in (
                 ("prefill", self.prefill),

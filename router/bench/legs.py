@@ -6,7 +6,7 @@ from typing import cast
 
 from xxhash import xxh3_64_digest
 
-from events.types import TOKEN_BYTES, BlockRemoved, BlockStored, Event
+from events.types import TOKEN_BYTES, BlockRemoved, BlockStored, Event, Tier
 from simulator.core import prompt as engine_prompt
 from simulator.core.changes import Change, Removed, Stored
 from simulator.core.sequence import Sequence
@@ -72,7 +72,11 @@ def as_events(changes: list[Change], block_size: int) -> list[Event]:
     events: list[Event] = []
     removed: list[int] = []
     for change in changes:
-        if isinstance(change, Removed):
+        if isinstance(change, Stored | Removed) and change.tier != "device":
+            removed, tier, hashes = [], Tier(change.tier), list(map(int.from_bytes, change.digests))
+            is_store = isinstance(change, Stored)
+            events.append(BlockStored(hashes, None, b"", 0, tier) if is_store else BlockRemoved(hashes, tier))
+        elif isinstance(change, Removed):
             if not removed:
                 events.append(BlockRemoved(removed))
             removed += map(int.from_bytes, change.digests)

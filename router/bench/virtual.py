@@ -17,6 +17,7 @@ from router.scheduling.scheduler import Scheduler
 from simulator.bench.outcome import Outcome
 from simulator.core import timing
 from simulator.core.changes import Change
+from simulator.core.tiers import storage_for
 from simulator.workloads.feed import Arrival, Feed
 from simulator.workloads.stage import Stage
 
@@ -55,8 +56,15 @@ class _World:
         self.fleet = fleet
         self.clock = clock = Clock()
         self.outcomes: list[Outcome] = []
+        storage = storage_for(max(fleet.engines().values(), key=lambda config: config.storage_blocks))
         self.engines = {
-            name: Engine(config, clock, Random(f"{seed}/{name}"), partial(self._publish, name))
+            name: Engine(
+                config,
+                clock,
+                Random(f"{seed}/{name}"),
+                partial(self._publish, name),
+                storage if config.storage_blocks else None,
+            )
             for name, config in fleet.engines().items()
         }
         self.longest_sequence = next(iter(self.engines.values())).config.longest_sequence
@@ -185,7 +193,12 @@ class _Journey:
 
     def _note_prefill(self, leg: Leg) -> None:
         outcome, cached = self._outcome, leg.cached_tokens or 0
-        outcome.cached_tokens, outcome.cached_by_tier = cached, {"device": cached}
+        tiers = ["device", *(tier.name for tier in self._world.fleet.tiers)]
+        outcome.cached_tokens, outcome.cached_by_tier = (
+            cached,
+            {tier: leg.cached_by_tier[tier] for tier in tiers},
+        )
         missing = outcome.prompt_tokens - cached
         token_s = timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (cached + missing / 2)
         outcome.prefill_s = (timing.STEP_SECONDS + missing * token_s) * self._prefiller.config.time_scale
+        outcome.prefill_s += leg.load_seconds * self._prefiller.config.time_scale

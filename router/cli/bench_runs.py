@@ -83,13 +83,12 @@ def in_virtual_time(
         unsplit=workers,
         block_size=sizes["block_size"],
         blocks=sizes["num_blocks"],
+        tiers=plan.kvc_tiers,
     )
     runs: list[Run] = []
     for label, policy in policies:
         outcomes: list[Outcome] = []
-        warnings = ["kvc_tiers had no effect: virtual engines have only a device cache."] * bool(
-            plan.kvc_tiers
-        )
+        warnings: list[str] = []
         interrupted = False
         try:
             with _progress(label, plan, method, outcomes) as on_progress:

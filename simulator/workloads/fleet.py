@@ -45,10 +45,6 @@ class CacheTier(Checked):
     def capacity_tokens(self) -> int:
         return int(self.capacity_gb * _GB / KV_BYTES_PER_TOKEN)
 
-    @property
-    def load_tokens_per_s(self) -> float:
-        return self.load_gb_per_sec * _GB / KV_BYTES_PER_TOKEN
-
 
 # From the fastest down, under the names that `kvc_tiers` gives them.
 DEFAULT_TIERS = {

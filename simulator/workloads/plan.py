@@ -141,4 +141,6 @@ def _read_tiers(entries: Any) -> tuple[CacheTier, ...]:
             raise WorkloadError(f"{name} is given twice")
         with inside(name):
             tiers[name] = replace(DEFAULT_TIERS[name], **given)
+    if "DistributedFS" in tiers and "CPUMemory" not in tiers:
+        raise WorkloadError("DistributedFS needs CPUMemory: engines reach storage through host memory")
     return tuple(tiers[name] for name in DEFAULT_TIERS if name in tiers)

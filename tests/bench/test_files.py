@@ -112,6 +112,7 @@ def test_a_bad_trace_line_is_named(replay, line, named):
         (document({"jitter": 0, "Jitter": 1}), "jitter is given twice"),
         (document({}, "RAGWorklod"), "did you mean 'RAGWorkload'"),
         (document({}, "TraceWorkload"), "trace is missing"),
+        (document({}, kvc_tiers=["DistributedFS"]), "kvc_tiers: DistributedFS needs CPUMemory"),
         (document({}, kvc_tiers=["CPUMem"]), "kvc_tiers: unknown type 'CPUMem'; did you mean 'CPUMemory'"),
         (document({}, kvc_tiers=[{"type": "CPUMemory", "capacity_gb": 0}]), "CPUMemory: capacity_gb must be"),
         (document({}, fleet={"prefill": 2}), "fleet: prefill and decode engines need each other"),
