@@ -91,6 +91,8 @@ async def test_blocks_from_anothers_storage_are_known_once_loaded(rig, kind):
     )
     reader, writer = await rig.stack.enter_async_context(fleet)
     gateway = await rig.router(reader, writer)
+    # Until a device store has named the cache group, token-less stores are skipped.
+    await warm(reader, prompt=tokens(17, 2))
     await warm(writer, prompt=A)
     predicted, found = await predicted_and_found(gateway, reader, A)
     assert (sum(predicted.values()), found["storage"]) == (0, 320)
