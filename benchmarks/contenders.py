@@ -1,7 +1,6 @@
 """Starts kvrouter or vllm-router, each as a process, in front of the same prefill and decode workers."""
 
 import asyncio
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,8 +19,8 @@ class Contender:
     address: Address
 
 
-async def spawn(stack, *command, **options):
-    process = await asyncio.create_subprocess_exec(*map(str, command), **options)
+async def spawn(stack, *command, stdout=asyncio.subprocess.PIPE):
+    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=stdout)
 
     async def end():
         with suppress(ProcessLookupError):
@@ -32,19 +31,15 @@ async def spawn(stack, *command, **options):
     return process
 
 
-async def spawn_module(stack, module, *arguments):
-    return await spawn(stack, sys.executable, "-m", module, *arguments, stdout=asyncio.subprocess.PIPE)
-
-
 async def start_ours(stack, prefill, decode, *flags):
     workers = [f"--prefill={url}" for url in prefill] + [f"--decode={url}" for url in decode]
     return await _start(stack, "/ready", KVROUTER, "serve", *workers, *flags)
 
 
-async def start_peer(stack, prefill, decode, model, decode_policy="round_robin"):
+async def start_peer(stack, prefill, decode, model):
     """`prefill` maps each URL to its event address. The peer's block size is fixed at 16."""
     command = [VLLM_ROUTER, "--vllm-pd-disaggregation", "--kv-event-model", model]
-    command += ["--prefill-policy", "kv_aware", "--decode-policy", decode_policy]
+    command += ["--prefill-policy", "kv_aware", "--decode-policy", "round_robin"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     command += ["--worker-startup-check-interval", "1"]
     for url, events in prefill.items():

@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import json
-import statistics
+import sys
 import time
 from contextlib import AsyncExitStack, closing
 from itertools import count
@@ -11,7 +11,8 @@ from itertools import count
 import msgspec
 import uvloop
 
-from benchmarks.contenders import NO_PEER, spawn_module, start_ours, start_peer
+from benchmarks.contenders import NO_PEER, spawn, start_ours, start_peer
+from benchmarks.figures import spread
 from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import cpu_seconds
@@ -83,13 +84,6 @@ ROWS = {
 }
 
 
-def spread(values, digits):
-    low, middle, high = (
-        f"{each:,.{digits}f}" for each in (min(values), statistics.median(values), max(values))
-    )
-    return f"{middle} ({low} to {high})"
-
-
 async def compare(pool, ours, peer, options):
     print("| CPU per | Ours, µs | vllm-router, µs | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     for label, (measure, target) in ROWS.items():
@@ -124,7 +118,7 @@ async def replica_rates(stack, pool, prefill, decode, repeats):
 async def main(options):
     async with AsyncExitStack() as stack:
         pool = stack.enter_context(closing(Pool()))
-        fleet = await spawn_module(stack, "benchmarks.instant_fleet", options.tokenizer)
+        fleet = await spawn(stack, sys.executable, "-m", "benchmarks.instant_fleet", options.tokenizer)
         workers = json.loads(await fleet.stdout.readline())
         prefill, decode = dict(workers[:2]), dict(workers[2:])
         if VLLM_ROUTER.exists():

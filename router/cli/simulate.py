@@ -35,6 +35,7 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--ranks", default=_DEFAULT.ranks, help="Data-parallel ranks per engine.")
 @click.option("--block-size", default=_DEFAULT.block_size)
 @click.option("--num-blocks", default=_DEFAULT.num_blocks, help="KV blocks per rank.")
+@click.option("--max-model-len", default=_DEFAULT.max_model_len, help="The longest prompt and reply.")
 @click.option("--host-blocks", default=_DEFAULT.host_blocks, help="KV blocks in host memory, per rank.")
 @click.option("--host-gb-per-sec", default=_DEFAULT.host_gb_per_sec, help="How fast they load.")
 @click.option(

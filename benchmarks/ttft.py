@@ -1,0 +1,159 @@
+"""Time to first token over sockets, against vllm-router: python -m benchmarks.ttft"""
+
+import argparse
+import os
+import re
+import statistics
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass, replace
+
+import uvloop
+
+from benchmarks.contenders import NO_PEER, spawn, start_ours, start_peer
+from benchmarks.figures import spread
+from benchmarks.goodput import TRACE_SOURCE, case_of
+from benchmarks.peers import VLLM_ROUTER
+from router.cli.bench_runs import client_for
+from router.proxy.pool import Pool
+from simulator.bench.client import ClientOptions
+from simulator.bench.load import Load
+from simulator.bench.summary import WARM_UP_SHARE, hit_rate, split_warm_up
+from simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
+from simulator.workloads.parameters import NO_LIMIT
+from simulator.workloads.stage import Stage
+from tests.support.process import KVROUTER
+from tests.support.rig import http_client
+
+PREFILL, DECODE = 4, 2
+BUSY = 0.85
+_BUSY_WITHIN = 0.04
+_CALIBRATIONS = 4
+# The study's 1,536 blocks of 512 tokens, in the only block size that the peer takes.
+_ENGINE = ("--block-size", 16, "--num-blocks", 49_152, "--max-model-len", 131_072, "--port", 0)
+# Long replies would cost this machine more than everything else, and do not bear on the first token.
+_SHORT_REPLIES = ClientOptions(extra_body={"max_tokens": 4})
+
+
+@dataclass(frozen=True)
+class Setting:
+    requests: int
+    time_scale: float
+    rate: float
+    """Requests per simulated second at which the search for the peer's load begins."""
+
+
+SETTINGS = {
+    "Conv": Setting(900, 0.2, 3.0),
+    "RAG-10": Setting(400, 0.08, 0.75),
+    "RAG-20": Setting(300, 0.08, 0.48),
+    "Zipf": Setting(1500, 0.4, 10.0),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """In simulated seconds."""
+
+    mean_ttft_s: float
+    in_target: float
+    hit_rate: float
+    busy: float
+
+
+def prefill_seconds(outcome):
+    cached = outcome.cached_tokens or 0
+    missing = outcome.prompt_tokens - cached
+    return STEP_SECONDS + missing * (TOKEN_SECONDS + ATTENTION_PAIR_SECONDS * (cached + missing / 2))
+
+
+def result_of(outcomes, time_scale, target_s):
+    if failed := [each.error for each in outcomes if not each.completed]:
+        raise RuntimeError(f"{len(failed)} requests failed, the first with: {failed[0]}")
+    measured = split_warm_up(outcomes, WARM_UP_SHARE)[1]
+    waits = [each.ttft_s / time_scale for each in measured]
+    span_s = (max(each.sent_s for each in measured) - min(each.sent_s for each in measured)) / time_scale
+    busy = sum(map(prefill_seconds, measured)) / PREFILL / span_s
+    return Result(
+        statistics.mean(waits), sum(w <= target_s for w in waits) / len(waits), hit_rate(measured), busy
+    )
+
+
+async def start_fleet(stack, time_scale, seed):
+    shape = ("--prefill", PREFILL, "--decode", DECODE, "--time-scale", time_scale, "--seed", seed)
+    fleet = await spawn(stack, KVROUTER, "simulate", *shape, *_ENGINE)
+    await fleet.stdout.readline()
+    command = (await fleet.stdout.readline()).decode()
+    prefill = {}
+    for url in re.findall(r"--prefill (\S+)", command):
+        async with http_client(url) as client:
+            source = (await client.get("/kv_event_sources")).json()["0"]
+        prefill[url] = source["endpoint"].replace("*", "127.0.0.1")
+    return prefill, re.findall(r"--decode (\S+)", command)
+
+
+async def run(is_ours, name, rate, seed):
+    """Each run has a fleet of its own, with cold caches."""
+    case, setting = case_of(name), SETTINGS[name]
+    workload = replace(case.workload, request_rate=rate / setting.time_scale)
+    if getattr(workload, "ramp_requests", 0):
+        workload = replace(workload, ramp_requests=int(setting.requests * WARM_UP_SHARE))
+    async with AsyncExitStack() as stack:
+        prefill, decode = await start_fleet(stack, setting.time_scale, seed)
+        if is_ours:
+            target = f"--ttft-target={case.ttft_target_s * setting.time_scale}"
+            router = await start_ours(stack, prefill, decode, target)
+        else:
+            router = await start_peer(stack, prefill, decode, "sim")
+        client = client_for(stack.enter_context(closing(Pool())), router.address, _SHORT_REPLIES)
+        await client.discover_model()
+        load = Load(client, [Stage(workload, setting.requests, max_concurrent_requests=NO_LIMIT)], seed)
+        await load.run()
+    return result_of(load.outcomes, setting.time_scale, case.ttft_target_s)
+
+
+async def compare(name, seeds):
+    rate = SETTINGS[name].rate
+    first = await run(False, name, rate, 0)
+    for _ in range(_CALIBRATIONS):
+        if abs(first.busy - BUSY) > _BUSY_WITHIN:
+            rate *= BUSY / first.busy
+            first = await run(False, name, rate, 0)
+    theirs, ours = [], []
+    for seed in range(seeds):
+        theirs.append(await run(False, name, rate, seed) if seed else first)
+        ours.append(await run(True, name, rate, seed))
+
+    def both(field, form):
+        return " / ".join(
+            format(statistics.mean(getattr(r, field) for r in each), form) for each in (ours, theirs)
+        )
+
+    ratios = [mine.mean_ttft_s / peer.mean_ttft_s for mine, peer in zip(ours, theirs, strict=True)]
+    cells = (
+        both("busy", ".0%"),
+        both("hit_rate", ".0%"),
+        both("in_target", ".1%"),
+        both("mean_ttft_s", ".2f"),
+    )
+    print(f"| {name} | {rate:.2f} | {' | '.join(cells)} | {spread(ratios, 2)} |", flush=True)
+
+
+async def main(options):
+    print("Each pair is ours / vllm-router's. Times are simulated seconds.\n")
+    print("| Workload | Requests/s | Prefill busy | Hit rate | In target | Mean TTFT | Ratio (target 0.85) |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for name in options.workloads:
+        if name == "Conv" and not os.environ.get("TRACE"):
+            print(f"| Conv | Skipped: set TRACE to {TRACE_SOURCE} |")
+        else:
+            await compare(name, options.seeds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--seeds", type=int, default=3)
+    if VLLM_ROUTER.exists():
+        uvloop.run(main(parser.parse_args()))
+    else:
+        print(NO_PEER)
