@@ -33,6 +33,17 @@ class EventSource:
     attach: Attach = Attach.CONNECT
 
 
+@dataclass(frozen=True)
+class Heartbeat:
+    """Engines send nothing while idle, so only the transport can tell a dead link."""
+
+    interval_s: float = 2.0
+    timeout_s: float = 6.0
+
+
+DEFAULT_HEARTBEAT = Heartbeat()
+
+
 def new_context(max_frame_bytes: int = DEFAULT_FRAME_BYTES) -> Context:
     """A frame that is too large is read and counted. At twice the size, the link is dropped instead."""
     context: Context = zmq.Context()
@@ -74,7 +85,7 @@ class Inbox:
 class LiveFeed:
     """The SUB socket of one rank, and the state of its link."""
 
-    def __init__(self, context: Context, wake: asyncio.Event) -> None:
+    def __init__(self, context: Context, wake: asyncio.Event, heartbeat: Heartbeat) -> None:
         self._batches = Inbox(context, zmq.SUB, wake)
         self._monitor = Inbox(context, zmq.PAIR, wake)
         self._handshake_failed = False
@@ -83,9 +94,10 @@ class LiveFeed:
 
         sub = self._batches.socket
         sub.set(zmq.RCVHWM, _QUEUED_BATCHES)
-        # Engines send nothing while idle, so only the transport can tell a dead link.
-        sub.set(zmq.HEARTBEAT_IVL, 2_000)
-        sub.set(zmq.HEARTBEAT_TIMEOUT, 6_000)
+        sub.set(zmq.HEARTBEAT_IVL, round(heartbeat.interval_s * 1000))
+        sub.set(zmq.HEARTBEAT_TIMEOUT, round(heartbeat.timeout_s * 1000))
+        # A relay that has stopped forwarding may still accept the next link, which ZMQ would give 30 s.
+        sub.set(zmq.HANDSHAKE_IVL, round(heartbeat.timeout_s * 1000))
         sub.subscribe(b"")  # Every topic: a wrong one would silently give no events.
         address = f"inproc://link-{id(self)}-{sub.underlying}"
         sub.monitor(address, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)

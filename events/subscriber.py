@@ -10,7 +10,15 @@ import zmq
 
 from events.pacing import Pacer, wait_at_most
 from events.replay import replay
-from events.sockets import DEFAULT_FRAME_BYTES, Attach, Context, EventSource, LiveFeed
+from events.sockets import (
+    DEFAULT_FRAME_BYTES,
+    DEFAULT_HEARTBEAT,
+    Attach,
+    Context,
+    EventSource,
+    Heartbeat,
+    LiveFeed,
+)
 from events.stream import EventSink, Stream
 
 log = logging.getLogger(__name__)
@@ -32,12 +40,14 @@ class Subscriber:
         ask_for_probe: Callable[[], None],
         max_batch_bytes: int = DEFAULT_FRAME_BYTES,
         replay_patience_s: float = 2.0,
+        heartbeat: Heartbeat = DEFAULT_HEARTBEAT,
     ) -> None:
         self.source = source
         replayer = partial(replay, context, source.replay, replay_patience_s) if source.replay else None
         self.stream = Stream(source.endpoint, sink, replayer, pacer, max_batch_bytes)
         self.status = self.stream.status
         self._context = context
+        self._heartbeat = heartbeat
         self._pacer = pacer
         self._sink = sink
         self._ask_for_probe = ask_for_probe
@@ -65,7 +75,7 @@ class Subscriber:
 
     async def run(self) -> None:
         """Follow the stream until cancelled."""
-        feed = LiveFeed(self._context, self._wake)
+        feed = LiveFeed(self._context, self._wake, self._heartbeat)
         try:
             await self._attach(feed)
             while True:

@@ -24,7 +24,7 @@ async def read_json(scope: Scope, receive: Receive, settings: Settings) -> Body:
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int, seconds_per_mib: float) -> bytes:
-    declared = int(header(scope, b"content-length") or 0)
+    declared = int(header(scope, b"content-length").lstrip(b"0") or 0)
     size = 0
     parts: list[bytes] = []
     try:

@@ -1,5 +1,6 @@
 """A client's JSON body. Top-level fields can be read and edited; all other values stay byte for byte."""
 
+import codecs
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _SMALL_BYTES = 512 * 1024
 _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
+_WHITE_SPACE = b" \t\r\n"
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
 _ROUTER_FIELDS = frozenset(
@@ -46,8 +48,30 @@ def _check_depth(raw: bytes, limit: int) -> None:
         raise ApiError(400, "too_many_fields", "The request body has too many values.") from None
 
 
+def _check_utf8(raw: bytes) -> None:
+    """The parser checks only the values that it decodes, and we leave most as they are."""
+    if raw.isascii():
+        return
+    decode = codecs.getincrementaldecoder("utf-8")().decode
+    try:
+        for at in range(0, len(raw), _SMALL_BYTES):
+            decode(raw[at : at + _SMALL_BYTES])
+    except UnicodeError as error:
+        raise ApiError(
+            400, "invalid_json", f"The request body is not valid UTF-8: {error.args[-1]}."
+        ) from None
+
+
+def _has_too_many_fields(raw: bytes) -> bool:
+    if len(raw) <= _SMALL_BYTES or raw.count(b":") <= _MAX_VALUES:
+        return False
+    # A quote that is escaped belongs to text, such as a JSON document in a prompt.
+    dense = raw.replace(b"\\\\", b"").translate(None, _WHITE_SPACE)
+    return dense.count(b'":') - dense.count(b'\\":') > _MAX_VALUES
+
+
 def _split(raw: bytes) -> dict[str, Raw]:
-    if len(raw) > _SMALL_BYTES and raw.count(b'":') > _MAX_VALUES:
+    if _has_too_many_fields(raw):
         raise ApiError(400, "too_many_fields", f"The request body has more than {_MAX_VALUES} fields.")
     try:
         return _decode_fields(raw)
@@ -70,6 +94,7 @@ class Body:
     def __init__(self, raw: bytes, max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
+        _check_utf8(raw)
         _check_depth(raw, max_depth)
         self._fields = fields = _split(raw)
         self._values: dict[str, Any] = {}
@@ -80,15 +105,16 @@ class Body:
             self.raw = self.edited({})
 
     def _drop_extras(self) -> bool:
-        try:
-            extra_arguments = _split(bytes(self._fields["vllm_xargs"]))
-        except ApiError:
-            return False  # The engine will refuse it, in its own words.
-        kept = {key: value for key, value in extra_arguments.items() if key not in _ROUTER_EXTRAS}
-        if len(kept) == len(extra_arguments):
-            return False
-        self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
-        return True
+        """True if `raw` has to be written again."""
+        extras = bytes(self._fields["vllm_xargs"])
+        if extras.startswith(b"{"):  # Anything else the engine will refuse, in its own words.
+            arguments = _split(extras)
+            if not _ROUTER_EXTRAS.isdisjoint(arguments):
+                kept = {key: value for key, value in arguments.items() if key not in _ROUTER_EXTRAS}
+                self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
+                return True
+        # The field may be there twice, and we have seen only the last.
+        return self.raw.translate(None, _WHITE_SPACE) != self.edited({}).translate(None, _WHITE_SPACE)
 
     def __contains__(self, key: str) -> bool:
         return key in self._fields

@@ -189,7 +189,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open = False
         response = self._response
-        if response is None:
+        if response is None or response._error is not None:
             return
         if not (response.status or self._head_bytes):
             self.fail(NoReplyError("the connection closed before any reply"))
@@ -212,6 +212,8 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
+        if not 100 <= status <= 599:
+            raise UpstreamError("a status that HTTP does not have")
         if status < 200:
             self._receiving.headers.clear()
         else:

@@ -3,12 +3,13 @@
 import asyncio
 import random
 import time
+from contextlib import closing, suppress
 
 import pytest
 
 from events.pacing import Pacer
 from events.replay import replay
-from events.sockets import EventSource, Inbox, new_context
+from events.sockets import DEFAULT_FRAME_BYTES, EventSource, Heartbeat, Inbox, new_context
 from events.subscriber import Subscriber
 from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
@@ -16,13 +17,15 @@ from tests.support.waiting import eventually
 
 
 class Following:
-    def __init__(self, rig, publisher):
+    def __init__(self, rig, publisher, endpoint=None, max_batch_bytes=DEFAULT_FRAME_BYTES, **options):
         source = EventSource(
-            publisher.endpoint, publisher.replay_endpoint if publisher.offers_replay else None
+            endpoint or publisher.endpoint, publisher.replay_endpoint if publisher.offers_replay else None
         )
-        context = new_context()
+        context, options = new_context(max_batch_bytes), {"replay_patience_s": 0.5, **options}
         self.rank = new_rank()
-        self.subscriber = Subscriber(context, Pacer(), source, self.rank, lambda: None, replay_patience_s=0.5)
+        self.subscriber = Subscriber(
+            context, Pacer(), source, self.rank, lambda: None, max_batch_bytes, **options
+        )
         self.status = self.subscriber.status
         task = asyncio.create_task(self.subscriber.run())
         rig.stack.callback(context.destroy)
@@ -40,8 +43,8 @@ class Following:
         self.subscriber.engine_answered(start_time, time.monotonic())
 
 
-async def follow(rig, publisher):
-    following = Following(rig, publisher)
+async def follow(rig, publisher, **options):
+    following = Following(rig, publisher, **options)
     await publisher.subscribed()
     await eventually(lambda: following.status.joined)
     return following
@@ -301,3 +304,70 @@ async def test_a_replay_ends_when_cancelled_just_as_its_answer_arrives(rig, monk
     monkeypatch.setattr(Inbox, "_signalled", signal_and_cancel)
     reading = asyncio.create_task(read_for_ever())
     await eventually(lambda: reading.cancelled())
+
+
+class TcpRelay:
+    """Links that are open or opened while it is stalled stay open, and never carry another byte."""
+
+    async def start(self, rig, endpoint):
+        self.is_stalled = False
+        self.links = self.heard = 0
+        self._port = int(endpoint.rpartition(":")[2])
+        server = await asyncio.start_server(self._link, "127.0.0.1", 0)
+        rig.stack.callback(server.close)
+        return f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+    async def _link(self, reader, writer):
+        self.links += 1
+        is_dead = self.is_stalled
+        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", self._port)
+
+        async def forward(source, sink):
+            nonlocal is_dead
+            with closing(sink), suppress(ConnectionError):
+                while data := await source.read(65536):
+                    self.heard += 1
+                    is_dead |= self.is_stalled
+                    if not (is_dead or sink.is_closing()):
+                        sink.write(data)
+
+        await asyncio.gather(forward(reader, their_writer), forward(their_reader, writer))
+
+
+async def test_fault_14_a_silent_link_is_reopened_and_an_idle_engine_keeps_its_blocks(rig):
+    publisher, relay = rig.publisher(), TcpRelay()
+    endpoint = await relay.start(rig, publisher.endpoint)
+    heartbeat = Heartbeat(interval_s=0.02, timeout_s=0.3)
+    following = await follow(rig, publisher, endpoint=endpoint, heartbeat=heartbeat, replay_patience_s=10)
+    publisher.send(root(1), root(2))
+    await following.until(1, 2)
+    idle_from = relay.heard
+    await eventually(lambda: relay.heard > idle_from + 40)  # Pings and pongs, for longer than the timeout.
+    assert following.hashes == {1, 2}
+
+    relay.is_stalled, links = True, relay.links
+    publisher.send(removed(1), root(3))
+    await eventually(lambda: not following.status.linked)
+    await eventually(lambda: relay.links > links)
+    relay.is_stalled = False
+    await following.until(2, 3)
+    publisher.send(root(4))
+    await following.until(2, 3, 4)
+    assert following.status.linked
+    assert following.status.resets == {}
+
+
+@pytest.mark.parametrize("replay", [True, False])
+async def test_a_batch_of_twice_the_limit_drops_the_link_which_is_made_again(rig, monkeypatch, replay):
+    monkeypatch.setattr("events.subscriber._RETRY_S", 0.2)
+    publisher = rig.publisher(replay=replay)
+    following = await follow(rig, publisher, max_batch_bytes=1000, replay_patience_s=0.2)
+    publisher.send(root(1), root(2))
+    await following.until(1, 2)
+    publisher.send(removed(1, pad="x" * 2000))
+    await publisher.subscribed(2)
+    publisher.send(root(3))
+    await following.until(3)
+    assert (following.status.gaps, following.status.skipped) == ({"lost": 1}, {})
+    publisher.send(root(4))
+    await following.until(3, 4)
