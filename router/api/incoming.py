@@ -4,10 +4,12 @@ import asyncio
 
 from starlette.types import Receive, Scope
 
+from events.pacing import Pacer
 from router.api.access import header
 from router.config.settings import Settings
 from router.errors import ApiError
-from router.proxy.body import Body
+from router.proxy.body import Body, checks
+from router.proxy.nesting import SLICE_BYTES
 
 _MIB = 2**20
 
@@ -18,9 +20,14 @@ class ClientLeftError(Exception):
 
 async def read_json(scope: Scope, receive: Receive, settings: Settings) -> Body:
     raw = await read_body(scope, receive, settings.max_body_bytes, settings.upload_timeout)
-    if len(raw) > _MIB:  # Each pass over it holds the interpreter, but others get their turn in between.
-        return await asyncio.to_thread(Body, raw, settings.max_json_depth)
-    return Body(raw, settings.max_json_depth)
+    steps = checks(raw, settings.max_json_depth)
+    if len(raw) > SLICE_BYTES:
+        await Pacer().run(
+            steps
+        )  # A thread would hold the interpreter, and the loop waits for it at each call.
+    else:
+        list(steps)
+    return Body(raw, is_checked=True)
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int, seconds_per_mib: float) -> bytes:

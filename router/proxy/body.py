@@ -2,14 +2,14 @@
 
 import codecs
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from router.errors import ApiError
-from router.proxy.nesting import TooManyValuesError, is_deeper_than
+from router.proxy.nesting import SLICE_BYTES, measure
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -18,6 +18,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _SMALL_BYTES = 512 * 1024
 _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
+_MAX_BRACKETS = 1_600_000
 _WHITE_SPACE = b" \t\r\n"
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
@@ -40,39 +41,33 @@ _ROUTER_EXTRAS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cach
 DEFAULT_DEPTH = 128
 
 
-def _check_depth(raw: bytes, limit: int) -> None:
-    try:
-        if is_deeper_than(limit, raw):
-            raise ApiError(400, "invalid_json", f"The request body is nested more than {limit} levels deep.")
-    except TooManyValuesError:
-        raise ApiError(400, "too_many_fields", "The request body has too many values.") from None
-
-
-def _check_utf8(raw: bytes) -> None:
-    """The parser checks only the values that it decodes, and we leave most as they are."""
-    if raw.isascii():
+def checks(raw: bytes, max_depth: int) -> Iterator[None]:
+    """What must hold before `raw` is parsed, in short steps. Raises ApiError."""
+    # The parser checks the UTF-8 only of values that it decodes, and we leave most as they are.
+    if len(raw) > SLICE_BYTES or not raw.isascii():
+        decode = codecs.getincrementaldecoder("utf-8")().decode
+        for at in range(0, len(raw), SLICE_BYTES):
+            try:
+                decode(raw[at : at + SLICE_BYTES])
+            except UnicodeDecodeError as error:
+                message = f"The request body is not valid UTF-8: {error.reason}."
+                raise ApiError(400, "invalid_json", message) from None
+            yield
+    if len(raw) <= _SMALL_BYTES and raw.count(b"[") + raw.count(b"{") <= max_depth:
         return
-    decode = codecs.getincrementaldecoder("utf-8")().decode
-    try:
-        for at in range(0, len(raw), _SMALL_BYTES):
-            decode(raw[at : at + _SMALL_BYTES])
-    except UnicodeError as error:
-        raise ApiError(
-            400, "invalid_json", f"The request body is not valid UTF-8: {error.args[-1]}."
-        ) from None
-
-
-def _has_too_many_fields(raw: bytes) -> bool:
-    if len(raw) <= _SMALL_BYTES or raw.count(b":") <= _MAX_VALUES:
-        return False
-    # A quote that is escaped belongs to text, such as a JSON document in a prompt.
-    dense = raw.replace(b"\\\\", b"").translate(None, _WHITE_SPACE)
-    return dense.count(b'":') - dense.count(b'\\":') > _MAX_VALUES
+    for shape in measure(raw):
+        if shape.depth > max_depth:
+            raise ApiError(
+                400, "invalid_json", f"The request body is nested more than {max_depth} levels deep."
+            )
+        if shape.fields > _MAX_VALUES:
+            raise ApiError(400, "too_many_fields", f"The request body has more than {_MAX_VALUES} fields.")
+        if shape.brackets > _MAX_BRACKETS:
+            raise ApiError(400, "too_many_fields", "The request body has too many values.")
+        yield
 
 
 def _split(raw: bytes) -> dict[str, Raw]:
-    if _has_too_many_fields(raw):
-        raise ApiError(400, "too_many_fields", f"The request body has more than {_MAX_VALUES} fields.")
     try:
         return _decode_fields(raw)
     except _UNREADABLE as error:
@@ -89,15 +84,16 @@ def _split(raw: bytes) -> dict[str, Raw]:
 
 
 class Body:
-    __slots__ = ("_fields", "_values", "raw")
+    __slots__ = ("_complex", "_fields", "_values", "raw")
 
-    def __init__(self, raw: bytes, max_depth: int = DEFAULT_DEPTH) -> None:
+    def __init__(self, raw: bytes, is_checked: bool = False) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
-        _check_utf8(raw)
-        _check_depth(raw, max_depth)
+        if not is_checked:
+            list(checks(raw, DEFAULT_DEPTH))
         self._fields = fields = _split(raw)
         self._values: dict[str, Any] = {}
+        self._complex: dict[str, bool] = {}
 
         dropped_extras = "vllm_xargs" in fields and self._drop_extras()
         if dropped_extras or not _ROUTER_FIELDS.isdisjoint(fields):
@@ -122,8 +118,12 @@ class Body:
     def is_too_complex(self, key: str) -> bool:
         if len(self._fields.get(key, b"")) <= _SMALL_BYTES:
             return False
-        raw = bytes(self._fields[key])
-        return raw.count(b",") > _MAX_VALUES or raw.count(b'{"') + raw.count(b"],") > _MAX_CONTAINERS
+        if key not in self._complex:
+            raw = bytes(self._fields[key])
+            self._complex[key] = (
+                raw.count(b",") > _MAX_VALUES or raw.count(b'{"') + raw.count(b"],") > _MAX_CONTAINERS
+            )
+        return self._complex[key]
 
     def get(self, key: str) -> Any:
         """A field's value, or None if it is absent, unreadable or too complex. Do not change it."""

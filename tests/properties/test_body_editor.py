@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from router.errors import ApiError
 from router.proxy.body import Body
-from router.proxy.nesting import is_deeper_than
+from router.proxy.nesting import measure
 from tests.properties.strategies import DAMAGE, SCALARS, TEXT, damaged, nested
 
 REMOVED = ["kv_transfer_params", "bootstrap_host", "data_parallel_rank"]
@@ -95,8 +95,10 @@ def test_damaged_bytes_are_refused_exactly_when_an_engine_could_not_read_them(wr
 
 
 @given(nested(SCALARS), st.lists(st.none() | TEXT, max_size=6), st.booleans())
-def test_nesting_is_measured_as_a_parser_would(value, wrappers, only_ascii):
+def test_depth_and_fields_are_measured_as_a_parser_would_in_slices_of_any_size(value, wrappers, only_ascii):
     for key in wrappers:
-        value = [value] if key is None else {key: value}
-    raw, depth = json.dumps(value, ensure_ascii=only_ascii).encode(), depth_of(value)
-    assert [is_deeper_than(limit, raw) for limit in range(depth + 2)] == [True] * depth + [False] * 2
+        value = [value, [], key] if key is None else {key: value}
+    raw = json.dumps(value, ensure_ascii=only_ascii).encode()
+    for slice_bytes in (1, 2, 3, 7, len(raw)):
+        *_, shape = measure(raw, slice_bytes)
+        assert (shape.depth, shape.fields) == (depth_of(value), len(every_key(raw)))
