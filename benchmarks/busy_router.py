@@ -33,11 +33,14 @@ class Stream(asyncio.Protocol):
     chunks = 0
     longest_gap_s = 0.0
     heard_at = 0.0
+    opening = b""
 
     def data_received(self, data):
         now = time.perf_counter()
         if self.chunks:
             self.longest_gap_s = max(self.longest_gap_s, now - self.heard_at)
+        else:
+            self.opening += data
         self.heard_at = now
         self.chunks += data.count(b"data: ")
 
@@ -61,7 +64,8 @@ async def open_streams(stack, gateway):
         transport.write(request("/v1/completions", body))
         streams.append(stream)
         await asyncio.sleep(0.002)  # Spreads their chunks over time.
-    await eventually(lambda: all(stream.chunks for stream in streams), within=60)
+    await eventually(lambda: all(s.chunks or b'"error"' in s.opening for s in streams), within=60)
+    assert all(s.chunks for s in streams), next(s.opening for s in streams if not s.chunks)
     return streams
 
 
@@ -107,6 +111,7 @@ async def measure(long_prompt, huge_body):
         for model in ("streams", "huge"):
             flags += ["--worker", await paced_engine(stack, model)]
         gateway = await rig.router_process(*flags)
+        await gateway.until("state", ["ready"] * 2)
         streams = await open_streams(stack, gateway)
         prober, sender = await RawClient.open(rig, gateway), await RawClient.open(rig, gateway)
 

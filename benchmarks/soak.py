@@ -12,6 +12,8 @@ import sys
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import uvloop
@@ -19,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.proxy.apis import APIS
 from simulator.config import CONNECTORS
+from simulator.tokenizer import write_tokenizer
 from tests.support.bodies import body_for
 from tests.support.process import Command
 from tests.support.rig import Rig, free_port, words
@@ -41,8 +44,9 @@ class Fleet:
     def __init__(self, rig, gateway, notify):
         self.changes = Counter()
         self._rig, self._admin, self._notify = rig, gateway.admin, notify
+        self._folder = rig.stack.enter_context(TemporaryDirectory())  # A killed process cannot tidy up.
         self._numbers = itertools.count()
-        self._processes, self._workers = {}, {}
+        self._processes, self._workers = {}, {model: {} for model in _MODELS}
 
     async def start(self, model):
         shape = ["--workers", "2"]
@@ -50,9 +54,9 @@ class Fleet:
             shape = ["--prefill", "1", "--decode", "1", "--connector", model]
         # Small caches are full within the first period, so what grows after that is a leak.
         flags = ["--port", "0", "--num-blocks", "256", "--lmcache-notify", self._notify, "--model", model]
-        process = await Command.start(self._rig.stack, "simulate", *shape, *flags)
+        process = await Command.start(self._rig.stack, "simulate", *shape, *flags, TMPDIR=self._folder)
         printed = (await process.line_with("kvrouter serve")).split()[2:6]
-        self._processes[model], self._workers[model] = process, {}
+        self._processes[model] = process
         for flag, spec in zip(printed[::2], printed[1::2], strict=True):
             url, *keys = spec.split(",")
             await self._add(model, {"url": url, "role": flag[2:], **dict(key.split("=") for key in keys)})
@@ -81,10 +85,10 @@ class Fleet:
             dead = list(self._workers[model])
             await self._processes[model].kill()
             self.changes["killed"] += len(dead)
-            await asyncio.sleep(1)
+            # The model stays, as in a rollout. Loading its tokenizer anew could fill another malloc arena.
+            await self.start(model)
             for name in dead:
                 await self._remove(model, name)
-            await self.start(model)
 
 
 class Traffic:
@@ -176,8 +180,9 @@ async def main(seconds, rate):
     async with AsyncExitStack() as stack:
         rig, notify = Rig(stack, None), f"tcp://127.0.0.1:{free_port()}"
         redis = await rig.redis()
-        flags = ("--port", "0", "--redis", redis.url, "--lmcache-notify", notify)
-        router = await Command.start(stack, "serve", *flags)
+        tokenizer = write_tokenizer(Path(stack.enter_context(TemporaryDirectory())))
+        flags = ("--redis", redis.url, "--lmcache-notify", notify, "--tokenizer", str(tokenizer))
+        router = await Command.start(stack, "serve", "--port", "0", *flags)
         gateway = await rig.gateway(await router.url())
         fleet, traffic = Fleet(rig, gateway, notify), Traffic(gateway)
         for model in _MODELS:

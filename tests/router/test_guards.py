@@ -7,12 +7,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.proxy.apis import APIS
-from simulator.config import CONNECTORS
 from tests.support.bodies import body_for
+from tests.support.fleets import CONNECTORS, split_engines
 from tests.support.process import Command
 from tests.support.publisher import payload, stored
 from tests.support.raw_client import RawClient, head, request
-from tests.support.rig import free_port
 from tests.support.stub import chunk, reply
 from tests.support.waiting import eventually
 
@@ -57,11 +56,9 @@ def served(stub):
     return [call for call in stub.calls if call.path in APIS]
 
 
-async def split_fleet(rig, connector, **config):
-    notify = f"tcp://127.0.0.1:{free_port()}"
-    kind = "sglang" if connector == "sglang" else "vllm"
-    engines = await rig.pair(kind=kind, connector=connector, lmcache_notify=notify, **config)
-    return engines, {"lmcache_notify": notify}
+async def split_pair(rig, connector, **config):
+    prefill, decode, flags = await split_engines(rig, connector, **config)
+    return [*prefill, *decode], flags
 
 
 def routes_of(connector):
@@ -115,7 +112,7 @@ async def test_a_clients_key_passes_only_if_the_router_has_none(rig, flags, expe
 
 @pytest.mark.parametrize("connector", CONNECTORS)
 async def test_fault_4_every_leg_of_every_route_carries_the_worker_key(rig, connector):
-    engines, flags = await split_fleet(rig, connector, api_key=KEYS["worker_key"])
+    engines, flags = await split_pair(rig, connector, api_key=KEYS["worker_key"])
     gateway = await rig.router(*engines, **KEYS, **flags)
     for path in routes_of(connector):
         answer = await gateway.http.post(path, json=body_for(path), headers={"x-api-key": "client-secret"})
@@ -453,7 +450,7 @@ async def test_nothing_that_a_client_sends_becomes_a_label(rig):
 
 @pytest.mark.parametrize("connector", CONNECTORS)
 async def test_fault_35_a_client_cannot_name_a_host_or_a_rank(rig, connector):
-    engines, flags = await split_fleet(rig, connector)
+    engines, flags = await split_pair(rig, connector)
     gateway, second = await rig.router(*engines, **flags), await rig.stub()
     host, port, mark = "127.0.0.1", second.port, "from-the-client"
     spec = {
