@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 # Mostly the characters that a JSON or SSE reader can trip over.
 TEXT = st.text(st.sampled_from('"\\[]{}:, \n\r\0aé€😀'), max_size=6)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats(-1e9, 1e9) | TEXT
-CUTS = st.lists(st.integers(0, 2**16), max_size=8)
+CUTS = st.lists(st.integers(0, 2**16), max_size=8) | st.just(range(500))  # Or after every byte.
 DAMAGE = st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 3), st.binary(max_size=3)), max_size=3)
 
 

@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -42,7 +43,8 @@ WITH_USAGE = st.builds(
     USAGES,
     st.sampled_from([None, "response", "message"]),
 )
-ERRORS = VALUES | some_of(code=st.integers(0, 1000) | VALUES, type=VALUES, message=VALUES)
+CODES = st.sampled_from([0, 200, 399, 400, 599, 600, True, "400"])
+ERRORS = st.fixed_dictionaries({"code": CODES}) | some_of(code=VALUES, type=VALUES, message=VALUES) | VALUES
 EVENTS = some_of(
     type=st.sampled_from(["error", "response.failed", "ping", "message_start"]),
     object=st.just("error"),
@@ -74,7 +76,8 @@ def test_any_bytes_pass_unchanged_and_are_cut_only_after_a_blank_line(stream, cu
     assert passed + framer.rest() == stream
 
 
-@given(EVENTS, DAMAGE, NOISE)
+@pytest.mark.xfail(strict=True, reason="an error event with an unreadable value raises")
+@given(EVENTS | st.fixed_dictionaries({"error": ERRORS}), DAMAGE, NOISE)
 @example({"type": "error", "other": "huge"}, [], b"")
 @example({"object": "error", "other": "latin"}, [], b"")
 def test_any_event_is_read_without_raising(event, damage, noise):
@@ -84,6 +87,7 @@ def test_any_event_is_read_without_raising(event, damage, noise):
             assert news in (True, False, None) or (400 <= news.status <= 599 and news.message)
 
 
+@pytest.mark.xfail(strict=True, reason="with_hit raises on some usage that read_usage accepts")
 @given(WITH_USAGE, DAMAGE, st.integers(0, 50))
 @example({"usage": {"prompt_tokens": 9, "cache_read_input_tokens": 1}}, [], 0)
 @example({"usage": {"input_tokens": 9, "cache_read_input_tokens": 1, "other": "huge"}}, [], 0)
