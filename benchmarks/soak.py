@@ -1,6 +1,7 @@
 """Whether a router levels off under ever-new prompts, clients that leave and worker churn.
 
-python -m benchmarks.soak [--minutes 10] [--rate 15]. It reads the router's process metrics, so it needs Linux.
+python -m benchmarks.soak [--minutes 10] [--rate 15]
+It reads the router's process metrics, so it needs Linux.
 """
 
 import argparse

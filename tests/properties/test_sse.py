@@ -1,4 +1,5 @@
 import json
+import operator
 import re
 
 import pytest
@@ -38,9 +39,14 @@ USAGES = some_of(
     cache_read_input_tokens=COUNTS,
     cache_creation_input_tokens=COUNTS,
 )
+WITH_A_HIT = [
+    {"prompt_tokens": 40, "prompt_tokens_details": {"cached_tokens": 40}},
+    {"input_tokens": 40, "input_tokens_details": {"cached_tokens": 40}},
+    {"input_tokens": 0, "cache_read_input_tokens": 40},
+]
 WITH_USAGE = st.builds(
     lambda usage, place: {place: {"usage": usage}} if place else {"usage": usage},
-    USAGES,
+    st.builds(operator.or_, USAGES, st.sampled_from([{}, *WITH_A_HIT])),
     st.sampled_from([None, "response", "message"]),
 )
 CODES = st.sampled_from([0, 200, 399, 400, 599, 600, True, "400"])
