@@ -16,12 +16,12 @@ from router.prompts.reader import PromptReader
 from router.proxy.apis import Api
 from router.proxy.body import Body
 from router.proxy.connection import Headers
-from router.proxy.open_requests import OpenRequests
 from router.proxy.pool import Pool
 from router.scheduling.booking import Job
 from router.scheduling.gate import Gate
 from router.scheduling.priority import priority_of
 from router.scheduling.scheduler import Scheduler
+from router.server.open_requests import OpenRequests
 from router.workers.fleet import Fleet
 from router.workers.roster import Roster
 from router.workers.watchdog import Watchdog
@@ -48,7 +48,7 @@ class Router:
         self.retries: Counter[str] = Counter()
         self.retries_refused: Counter[str] = Counter()
         self.retry_budget = RetryBudget()
-        self.open_requests = OpenRequests(settings.max_open_requests)
+        self.open_requests = OpenRequests(settings.max_open_requests, settings.request_timeout)
         self.services = Services(
             self.pool,
             Watchdog(self.fleet, self.pool, settings),
@@ -119,6 +119,7 @@ class Router:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             try:
+                self.open_requests.expire(now)
                 self.fleet.tick(now)
                 self.scheduler.tick(now, self.fleet.catalog.base_models)
                 self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1

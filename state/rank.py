@@ -29,6 +29,7 @@ class RankState:
         self.engine = engine
         self.reported_block_size = block_size
         self.capacity_tokens = capacity_tokens
+        self.keeps_cache = True
         self.hears_events = False
         """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
@@ -108,7 +109,8 @@ class RankState:
         self.ledger.open(entry)
         if work is not None:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours)
-        if entry.keys and not entry.is_prefilled and not self.index.tree.is_on_device(entry.keys[-1]):
+        is_to_be_stored = self.keeps_cache and entry.keys and not entry.is_prefilled
+        if is_to_be_stored and not self.index.tree.is_on_device(entry.keys[-1]):
             entry.guess = self.guesses.add(prompt, entry.keys, now)
         self.on_entry_change(entry)
 
@@ -127,7 +129,7 @@ class RankState:
         entry.is_prefilled = True
         if entry.guess is not None:
             entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
-        if not self.hears_events:
+        if self.keeps_cache and not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
         self.on_entry_change(entry)

@@ -12,7 +12,7 @@ from events.pacing import wait_at_most
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
-from router.api.incoming import read_body, read_json
+from router.api.inference import read_json
 from router.core import Router
 from router.errors import ApiError
 from router.proxy.apis import CHAT, COMPLETIONS, RESPONSES
@@ -26,7 +26,7 @@ _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
 
 async def _authorized_router(request: Request) -> Router:
     router: Router = request.app.state.router
-    check_admin(request.scope, router.settings)
+    check_admin(request.scope["call"], router.settings)
     return router
 
 
@@ -56,7 +56,8 @@ async def show_store(router: Authorized) -> StoreStatus:
 @admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
 async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
     """Takes `url`, `role` and any key of a worker SPEC. The worker need not be up yet."""
-    raw = await read_body(request.scope, request.receive, 2**16, router.settings.upload_timeout)
+    with (call := request.scope["call"]):
+        raw = await call.body(2**16)
     try:
         keys = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, str | int | list[int] | None])
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -129,11 +130,12 @@ async def list_blocks(
 @admin.post("/explain", openapi_extra=_takes({"messages": [{"role": "user", "content": "Hello"}]}))
 async def explain(router: Authorized, request: Request) -> views.Explanation:
     """Where a completion, chat or Responses request would go, and why. It books nothing."""
-    body = await read_json(request.scope, request.receive, router.settings)
+    with (call := request.scope["call"]):
+        body = await read_json(call, router.settings)
     api = next((api for field, api in _API_OF_FIELD.items() if field in body), None)
     if api is None:
         raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
-    job = await router.job_for(api, body, request.scope["headers"])
+    job = await router.job_for(api, body, call.headers)
     offer = router.fleet.catalog.offer(body.text("model"))
     return views.explanation(router.gate.dispatcher.forecast(job, offer, time.monotonic()))
 

@@ -1,4 +1,4 @@
-"""Puts the routes together, for one port or for two."""
+"""The routes that FastAPI serves: all but inference."""
 
 from importlib.metadata import version
 
@@ -7,15 +7,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from router.api.access import check_client
 from router.api.admin import admin
-from router.api.incoming import ClientLeftError
-from router.api.inference import InferenceEndpoint
 from router.core import Router
 from router.errors import ApiError
-from router.proxy.apis import APIS, CHAT, MESSAGES
+from router.proxy.apis import APIS, api_near
+from router.server.call import ClientLeftError
 from router.telemetry.metrics import render_metrics
 
 probes = APIRouter(tags=["probes"])
@@ -40,14 +39,14 @@ async def ready(request: Request) -> dict[str, str]:
 @models.get("/v1/models")
 async def list_models(request: Request) -> Response:
     router: Router = request.app.state.router
-    check_client(request.scope, router.settings)
+    check_client(request.scope["call"], router.settings)
     return JSONResponse({"object": "list", "data": list(router.fleet.catalog.cards.values())})
 
 
 @models.get("/v1/models/{model:path}")
 async def show_model(request: Request, model: str) -> Response:
     router: Router = request.app.state.router
-    check_client(request.scope, router.settings)
+    check_client(request.scope["call"], router.settings)
     if model not in router.fleet.catalog.cards:
         raise router.fleet.catalog.unknown_model(model)
     return JSONResponse(router.fleet.catalog.cards[model])
@@ -72,20 +71,21 @@ def build_app(router: Router, front_door: bool, operations: bool) -> ASGIApp:
     if operations:
         app.include_router(admin)
         app.include_router(metrics)
-    if not front_door:
-        return app
+    if front_door:
+        app.include_router(models)
+        for path in APIS:
+            app.router.add_route(
+                path,
+                _only_post,
+                methods=["GET", "PUT", "PATCH", "DELETE", "OPTIONS"],
+                include_in_schema=False,
+            )
+    return app
 
-    app.include_router(models)
-    inference = InferenceEndpoint(router)
-    for path in APIS:
-        app.router.add_route(path, inference, methods=["POST"])  # type: ignore[arg-type]
 
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        # Inference skips FastAPI's middleware, each layer of which would wrap every streamed chunk.
-        is_inference = scope["path"] in APIS and scope.get("method") == "POST"
-        await (inference if is_inference else app)(scope, receive, send)
-
-    return dispatch
+async def _only_post(request: Request) -> Response:
+    """A POST to an inference route never comes this way, since the framework would cost it too much."""
+    raise HTTPException(405, headers={"allow": "POST"})
 
 
 async def _in_our_shape(request: Request, error: Exception) -> Response:
@@ -103,5 +103,6 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
         )
     elif not isinstance(error, ApiError):
         error = ApiError(400, "client_left", "The request ended early.")
-    api = MESSAGES if request.scope["path"].startswith(MESSAGES.path) else CHAT
-    return Response(api.error_body(error), error.status, headers, "application/json")
+    return Response(
+        api_near(request.scope["path"]).error_body(error), error.status, headers, "application/json"
+    )

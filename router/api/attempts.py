@@ -39,7 +39,7 @@ async def serve(router: Router, request: Request, reply: Reply) -> None:
             finally:
                 leg.close()
         except LegError as error:
-            if not _may_retry(router, error, booking, failover if reply.status is None else None):
+            if not _may_retry(router, error, booking, None if reply.has_begun else failover):
                 raise
         finally:
             booking.release(time.monotonic())

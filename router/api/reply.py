@@ -3,94 +3,85 @@
 import re
 import time
 
-from starlette.types import Send
-
 from router.errors import ApiError
 from router.handoff.exchange import Exchange
 from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.proxy.apis import Api
-from router.proxy.connection import Headers
+from router.proxy.connection import Headers, UpstreamError
 from router.proxy.headers import for_client
 from router.proxy.stream_events import error_among
+from router.server.call import Call
 
 _HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
 _DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")
 
 
 class Reply:
-    __slots__ = ("_api", "_last_events", "_send", "has_error_event", "headers", "is_finished", "status")
+    __slots__ = ("_api", "_call", "_earlier_events", "_last_events", "has_error_event", "headers")
 
-    def __init__(self, send: Send, api: Api, headers: Headers) -> None:
+    def __init__(self, call: Call, api: Api, headers: Headers) -> None:
         self.headers = headers
-        self.status: int | None = None
-        self.is_finished = False
         self.has_error_event = False
-        self._send = send
+        self._call = call
         self._api = api
-        self._last_events = b""
+        self._earlier_events = self._last_events = b""
+
+    @property
+    def has_begun(self) -> bool:
+        return self._call.status is not None
 
     async def relay(self, leg: Leg, exchange: Exchange) -> None:
         """Raises LegError if a stream breaks off."""
-        booking, hits = exchange.booking, exchange.hits
-        headers = for_client(leg.response.headers)
+        hits, headers = exchange.hits, for_client(leg.response.headers) + self.headers
         if leg.is_stream:
-            await self._start(200, headers)
-            rest = await self._relay_events(leg, exchange)
+            await self._relay_stream(leg, exchange, headers)
         else:
-            rest = hits.corrected(leg.first)
-        now = time.monotonic()
-        booking.completed(hits.usage.output_tokens if hits.usage else None, now)
-        # The engine is done, however slowly the client reads.
-        booking.release(now)
-        leg.close()
+            self._call.answer(200, headers, hits.corrected(leg.first))
+        exchange.booking.completed(hits.usage.output_tokens if hits.usage else None, time.monotonic())
         hits.count()
-        await (self._finish(rest) if leg.is_stream else self._whole(200, headers, rest))
 
-    async def _relay_events(self, leg: Leg, exchange: Exchange) -> bytes:
-        """Returns what follows the last whole event."""
-        booking, send = exchange.booking, self._send
-        events, earlier = leg.first, b""
-        while events:
-            booking.streamed(events.count(b"data:"), time.monotonic())
+    async def _relay_stream(self, leg: Leg, exchange: Exchange, headers: Headers) -> None:
+        call, response, feed, streamed = self._call, leg.response, leg.framer.feed, exchange.booking.streamed
+
+        def noted(events: bytes) -> bytes:
+            streamed(events.count(b"data:"), response.heard_at)
             if _HAS_USAGE in events:
                 events = _with_true_hit(events, exchange.hits)
-            earlier, self._last_events = self._last_events, events
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-            events = await leg.more()
-        ending = earlier + self._last_events + leg.framer.rest()
+            self._earlier_events, self._last_events = self._last_events, events
+            return events
+
+        def pass_on(data: bytes) -> bool:
+            if events := feed(data):
+                call.stream_more(noted(events))
+            return not call.is_congested
+
+        call.stream(headers, noted(leg.first))
+        try:
+            while not await response.forward(pass_on):
+                await call.until_uncongested()
+        except UpstreamError as error:
+            raise LegError.of(leg.rank, error) from None
+        ending = self._earlier_events + self._last_events + leg.framer.rest()
         self.has_error_event = error_among(ending) is not None
         # Without a length or chunks, only the last event tells a whole stream from a broken one.
-        if leg.response.ends_at_close and not (self.has_error_event or self._api.stream_end.search(ending)):
+        if response.ends_at_close and not (self.has_error_event or self._api.stream_end.search(ending)):
             raise LegError(leg.rank, Fault.BROKEN, "the connection closed in the middle of the reply")
-        return leg.framer.rest()
+        call.end_stream(leg.framer.rest())
 
-    async def fail(self, error: ApiError) -> None:
-        if self.status is not None:
-            if not self.is_finished:
-                await self._finish(self._api.error_event(error, self._last_events))
+    def fail(self, error: ApiError) -> None:
+        call = self._call
+        if self.has_begun:
+            if not call.is_answered:
+                call.end_stream(self._api.error_event(error, self._last_events))
         elif isinstance(error, LegError) and error.answer is not None:
             response, body = error.answer
-            await self._whole(response.status, for_client(response.headers), body)
+            call.answer(response.status, for_client(response.headers) + self.headers, body)
         else:
-            headers = [(b"content-type", b"application/json")]
+            headers = [(b"content-type", b"application/json"), *self.headers]
             if error.retry_after_s is not None:
                 headers.append((b"retry-after", b"%d" % error.retry_after_s))
-            if error.status == 408:  # The rest of its body would be taken for the next request.
-                headers.append((b"connection", b"close"))
-            await self._whole(error.status, headers, self._api.error_body(error))
-
-    async def _whole(self, status: int, headers: Headers, body: bytes) -> None:
-        await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self._finish(body)
-
-    async def _start(self, status: int, headers: Headers) -> None:
-        self.status = status
-        await self._send({"type": "http.response.start", "status": status, "headers": headers + self.headers})
-
-    async def _finish(self, body: bytes) -> None:
-        self.is_finished = True
-        await self._send({"type": "http.response.body", "body": body})
+            call.answer(error.status, headers, self._api.error_body(error))
 
 
 def _with_true_hit(events: bytes, hits: Hits) -> bytes:

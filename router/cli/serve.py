@@ -68,6 +68,7 @@ def serve(check: bool, **flags: Any) -> None:
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.freeze()  # Keeps full collections short: they then skip everything that was imported.
+    gc.set_threshold(10_000)  # Most of a request's objects are gone before the collector looks.
 
     async def main(stop: asyncio.Event) -> None:
         async with run_router(settings) as running:

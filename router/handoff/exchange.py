@@ -1,6 +1,6 @@
 """One attempt at a request, as a hand-off sees it."""
 
-import secrets
+import random
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -18,6 +18,12 @@ from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
 from router.workers.watchdog import Watchdog
 from router.workers.worker import Rank
+
+_IDS = random.Random()  # Seeded by the system. Ids need only be unique, and this saves a system call.
+
+
+def new_id(size: int) -> bytes:
+    return _IDS.randbytes(size).hex().encode()
 
 
 @dataclass(slots=True)
@@ -65,7 +71,7 @@ class Exchange:
         self.id = request.id
         if not booking.is_whole:
             # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
-            self.id += b"-" + secrets.token_hex(6).encode()
+            self.id += b"-" + new_id(6)
 
     async def send(self, rank: Rank, body: bytes) -> Leg:
         """Returns at the leg's first output, or raises LegError. The caller must close the leg."""

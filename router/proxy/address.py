@@ -3,13 +3,14 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import urlsplit
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _API_SUFFIX = re.compile(r"(/v1(/(chat/completions|completions|models))?)?/*$", re.IGNORECASE)
 
 
+@lru_cache(4096)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

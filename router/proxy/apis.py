@@ -66,3 +66,8 @@ MESSAGES = Api(
 EMBEDDINGS = Api("embeddings", "/v1/embeddings", limits=())
 
 APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)}
+
+
+def api_near(path: str) -> Api:
+    """The API whose error shape a caller of this path expects."""
+    return MESSAGES if path.startswith(MESSAGES.path) else CHAT

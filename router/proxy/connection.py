@@ -37,6 +37,7 @@ class Response:
         "_chunks",
         "_connection",
         "_error",
+        "_take",
         "_waiter",
         "has_ended",
         "headers",
@@ -56,9 +57,13 @@ class Response:
         self.has_ended = False
         self._error: UpstreamError | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], bool] | None = None
 
     def header(self, name: bytes) -> bytes:
-        return next((value for key, value in self.headers if key == name), b"")
+        for key, value in self.headers:
+            if key == name:
+                return value
+        return b""
 
     @property
     def ends_at_close(self) -> bool:
@@ -83,6 +88,33 @@ class Response:
             if self.has_ended:
                 return b""
             await self._more()
+        return self._unread()
+
+    async def forward(self, take: Callable[[bytes], bool]) -> bool:
+        """Hand the body to `take` straight from the socket, since waking a task for each chunk is costly.
+
+        Returns True at its end, or False as soon as `take` does.
+        """
+        try:
+            self._take = take
+            while self._take is not None and (not self._chunks or take(self._unread())):
+                if self.has_ended:
+                    return True
+                await self._more()
+            return False
+        finally:
+            self._take = None
+
+    def _pass_on(self, take: Callable[[bytes], bool]) -> None:
+        try:
+            if not take(self._unread()):
+                self._take = None
+                self._wake()
+        except Exception as error:  # noqa: BLE001 - it is raised in `forward`
+            if self._waiter is not None:
+                self._waiter.set_exception(error)
+
+    def _unread(self) -> bytes:
         data = b"".join(self._chunks)
         self._chunks.clear()
         if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
@@ -179,6 +211,9 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.fail(UpstreamError("the reply's headers are too large"))
+        elif response._take and response.is_awaited and not response.has_ended:
+            response._pass_on(response._take)
+            return
         elif response._buffered > _PAUSE_AT_BYTES:
             self._transport.pause_reading()
         response._wake()

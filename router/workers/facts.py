@@ -27,6 +27,7 @@ class EngineFacts:
     max_model_len: int | None = None
     reported_role: str | None = None
     bootstrap_port: int | None = None
+    keeps_cache: bool = True
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)
     """Its own entries for /v1/models."""
 

@@ -155,6 +155,7 @@ class Monitor:
         for rank in worker.ranks:
             found = facts.ranks[rank.number]
             rank.state.reported_block_size = found.block_size
+            rank.state.keeps_cache = facts.keeps_cache
             rank.state.capacity_tokens = found.capacity_tokens
             await self._follow(rank, found.source)
 

@@ -43,6 +43,7 @@ class _ServerInfo(Struct):
     max_total_num_tokens: int | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
+    disable_radix_cache: bool | None = None
     kv_events: _Events | None = None
     kv_events_config: str | None = None
 
@@ -84,6 +85,7 @@ async def describe(client: WorkerClient, listed: EngineFacts, problems: list[Pro
         tokenizer=model.tokenizer_path,
         reported_role=role,
         bootstrap_port=server.disaggregation_bootstrap_port,
+        keeps_cache=not server.disable_radix_cache,
     )
 
 
@@ -118,6 +120,8 @@ async def _info(client: WorkerClient, name: str, shape: type[Info], problems: li
 
 
 def _source(server: _ServerInfo, rank: int, host: str) -> EventSource | None:
+    if server.disable_radix_cache:  # It still lists an event socket, but nothing comes of it.
+        return None
     try:
         config = msgspec.json.decode(server.kv_events_config or "{}", type=_EventsConfig)
     except msgspec.DecodeError:

@@ -187,3 +187,10 @@ async def test_bypass_needs_the_flag_and_most_of_the_prompt(rig, bypass, held, i
     assert len(fleet.prefill[0].requests) == (not is_alone)
     assert answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == held * is_alone
     assert await fleet.gateway.metric("handoff_fallbacks_total", reason="cached_on_decode") == is_alone
+
+
+async def test_an_sglang_decode_worker_without_a_cache_earns_no_credit(rig):
+    fleet = await split_fleet(rig, "sglang")
+    await fleet.gateway.complete(tokens(100, 0))
+    assert await fleet.gateway.cached(tokens(100, 0)) == [96, 0]
+    assert await fleet.gateway.each("warnings") == [[], []]

@@ -1,0 +1,76 @@
+"""Accepts connections on one socket, runs their calls, and keeps their time."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from events.pacing import end_tasks
+from router.errors import ApiError
+from router.server.call import Call
+from router.server.connection import Connection
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+_LAST_WORDS_S = 2.0
+
+
+class Listener:
+    def __init__(
+        self,
+        handle: Callable[[Call], Coroutine[Any, Any, None]],
+        refuse: Callable[[Call, ApiError], None],
+        upload_timeout_s: float,
+    ) -> None:
+        self.refuse = refuse
+        self.upload_timeout_s = upload_timeout_s
+        self.connections: set[Connection] = set()
+        self._handle = handle
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
+
+    def start(self, call: Call) -> None:
+        self._tasks[call] = self._loop.create_task(self._run(call))
+
+    @asynccontextmanager
+    async def serving(self, listening: socket.socket) -> AsyncIterator[None]:
+        # Accepted sockets inherit this. Without it, a stream's second write can wait 40 ms for an ACK.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = await self._loop.create_server(lambda: Connection(self), sock=listening, backlog=BACKLOG)
+        clock = asyncio.create_task(self._keep_time())
+        try:
+            yield
+        finally:
+            server.close()
+            for connection in list(self.connections):
+                connection.close_when_idle()
+            give_up_at = time.monotonic() + _LAST_WORDS_S
+            while self.connections and time.monotonic() < give_up_at:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            for connection in list(self.connections):
+                connection.abort()
+            await end_tasks(clock, *self._tasks.values())
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await self._handle(call)
+        except Exception:
+            log.exception("a request failed inside the router")
+            if call.status is None:
+                self.refuse(
+                    call, ApiError(500, "internal_error", "The router failed; its log has the cause.")
+                )
+        finally:
+            del self._tasks[call]
+
+    async def _keep_time(self) -> None:
+        """One clock for all, since a timer for each would be set and cancelled several times a request."""
+        while True:
+            await asyncio.sleep(min(1.0, self.upload_timeout_s / 4))
+            now = time.monotonic()
+            for connection in [each for each in self.connections if each.due_at < now]:
+                connection.time_is_up()
