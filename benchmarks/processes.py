@@ -27,7 +27,11 @@ async def until_quiet(pid):
     quiet = 0
     while quiet < _QUIET_LOOKS:
         await asyncio.sleep(_LOOK_S)
-        quiet = 0 if any(map(_is_runnable, Path(f"/proc/{pid}/task").iterdir())) else quiet + 1
+        quiet = 0 if any(map(_is_runnable, _threads(pid))) else quiet + 1
+
+
+def _threads(pid):
+    return Path(f"/proc/{pid}/task").iterdir()
 
 
 def _is_runnable(thread):

@@ -1,11 +1,21 @@
 """Engine events in one form, whichever release sent them."""
 
+import struct
+from collections.abc import Sequence
 from enum import StrEnum
+from typing import Final
 
 from msgspec import Struct
 
 TOKEN_BYTES = 4
 """Token ids travel as packed little-endian 32-bit integers, which slice and hash without a Python loop."""
+HASH_MASK = 2**64 - 1
+"""Engine hashes are held unsigned."""
+
+
+def pack_tokens(token_ids: Sequence[int]) -> bytes:
+    """Raises struct.error for anything but integers that fit 32 unsigned bits."""
+    return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
 
 
 class EngineKind(StrEnum):
@@ -19,6 +29,10 @@ class Tier(StrEnum):
     DEVICE = "device"
     HOST = "host"
     STORAGE = "storage"
+
+
+DEVICE: Final = Tier.DEVICE
+"""For code that runs once per event: Python 3.11 is slow to look up an enum's member."""
 
 
 class BlockStored(Struct, gc=False):

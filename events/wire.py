@@ -2,14 +2,24 @@
 
 import struct
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from events.types import AllBlocksCleared, BlockInactive, BlockRemoved, BlockStored, EngineKind, Event, Tier
+from events.plain import decode_plain
+from events.types import (
+    HASH_MASK,
+    AllBlocksCleared,
+    BlockInactive,
+    BlockRemoved,
+    BlockStored,
+    EngineKind,
+    Event,
+    Tier,
+    pack_tokens,
+)
 
-_HASH_MASK = 2**64 - 1
+__all__ = ["CorruptBatchError", "decode_any", "decode_batch", "pack_tokens"]
 
 # Older releases send an event as an array: its type, then these fields.
 _ARRAY_FIELDS = {
@@ -52,13 +62,15 @@ class _SkippedError(Exception):
     """One event is left out. The argument is the reason to count."""
 
 
-def pack_tokens(token_ids: Sequence[int]) -> bytes:
-    """Raises struct.error for anything but integers that fit 32 unsigned bits."""
-    return struct.pack(f"<{len(token_ids)}I", *token_ids)
-
-
 def decode_batch(payload: bytes, engine: EngineKind, skipped: Counter[str]) -> list[Event]:
     """Decode one batch, in order. Each event that is left out adds its reason to `skipped`."""
+    try:
+        return decode_plain(payload)
+    except (msgspec.DecodeError, ValueError, RecursionError, struct.error):
+        return decode_any(payload, engine, skipped)
+
+
+def decode_any(payload: bytes, engine: EngineKind, skipped: Counter[str]) -> list[Event]:
     try:
         batch = msgspec.msgpack.decode(payload)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
@@ -169,7 +181,7 @@ def _hashes(raw: Any) -> list[int]:
     """One form for signed, unsigned and byte hashes. vLLM's integer is its digest's last 8 bytes."""
     if not isinstance(raw, list):
         raise TypeError("block_hashes")
-    return [int.from_bytes(item[-8:]) if type(item) is bytes else item & _HASH_MASK for item in raw]
+    return [int.from_bytes(item[-8:]) if type(item) is bytes else item & HASH_MASK for item in raw]
 
 
 def _tier(fields: Fields) -> Tier:

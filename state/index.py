@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from events.types import Tier
+from events.types import DEVICE, Tier
 from state.changes import Anchored, Copied, Removed, Stored
-from state.tree import PrefixTree, drain
+from state.tables import add_if_all_new, drain
+from state.tree import PrefixTree
 
 UNREMOVED_TIER_TTL_S = 1800.0
 _MAX_ANCHORS = 4096
@@ -29,7 +30,7 @@ class BlockIndex:
         """vLLM announces and removes each copy of a block by itself. SGLang merges copies."""
         self.tree = PrefixTree()
         self.tiers = {tier: TierTable() for tier in Tier}
-        self.device = self.tiers[Tier.DEVICE].keys
+        self.device, self._host, self._storage = (table.keys for table in self.tiers.values())
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
         """The keys taken for parents that were never announced."""
@@ -38,7 +39,7 @@ class BlockIndex:
             self.tiers[Tier.STORAGE].unremoved = deque()
 
     def __len__(self) -> int:
-        return len(self.device) + len(self.tiers[Tier.HOST].keys) + len(self.tiers[Tier.STORAGE].keys)
+        return len(self.device) + len(self._host) + len(self._storage)
 
     def key_of(self, engine_hash: int) -> int | None:
         for table in self.tiers.values():
@@ -48,8 +49,10 @@ class BlockIndex:
 
     def repeated_keys(self, hashes: list[int]) -> list[int]:
         """The keys of those device blocks that have more than one copy."""
-        extra_copies = self.tiers[Tier.DEVICE].extra_copies
-        repeated = extra_copies.keys() & hashes if extra_copies else ()
+        extra_copies = self.tiers[DEVICE].extra_copies
+        if not extra_copies:
+            return []
+        repeated = extra_copies.keys() & hashes
         return [key for engine_hash in repeated if (key := self.device[engine_hash]) is not None]
 
     def parent_key(self, engine_hash: int) -> int | None:
@@ -61,13 +64,11 @@ class BlockIndex:
     def store(self, change: Stored, now: float) -> Sequence[int | None]:
         """Name keys that the tree has just grown. Returns the key of each hash, or None for an orphan."""
         tier, hashes, keys, span = change.tier, change.hashes, change.keys, change.span
-        self.start_clock(tier, hashes, now)
+        if tier is not DEVICE:
+            self.start_clock(tier, hashes, now)
         known = self.tiers[tier].keys
-        if span == 1 and keys:
-            fresh = dict(zip(hashes, keys, strict=True))
-            if len(fresh) == len(keys) and known.keys().isdisjoint(hashes):
-                known.update(fresh)
-                return keys
+        if span == 1 and keys and add_if_all_new(known, hashes, keys):
+            return keys
         for position, engine_hash in enumerate(hashes):
             self._record(tier, engine_hash, keys[position * span : (position + 1) * span][::-1])
         return [known[engine_hash] for engine_hash in hashes]
@@ -107,7 +108,7 @@ class BlockIndex:
             table.spans[engine_hash] = len(held)
 
     def remove(self, change: Removed) -> list[int]:
-        """Take one copy of each hash from a tier. Returns those that have now left it."""
+        """Take one copy of each hash from a tier. Returns those of which it now has none."""
         if not change.timed_out:
             self.tiers[change.tier].unremoved = None
         return self._remove(change.hashes, change.tier)
@@ -115,20 +116,24 @@ class BlockIndex:
     def _remove(self, hashes: list[int], tier: Tier) -> list[int]:
         table = self.tiers[tier]
         known, extra_copies, spans = table.keys, table.extra_copies, table.spans
-        gone: list[int] = []
-        released: list[int] = []
-        for engine_hash in hashes:
-            if engine_hash in extra_copies:
-                if (left := extra_copies.pop(engine_hash) - 1) > 0:
-                    extra_copies[engine_hash] = left
-            elif engine_hash in known:
-                gone.append(engine_hash)
-                if (key := known.pop(engine_hash)) is not None:
-                    released += (
-                        self.tree.ending_at(key, spans.pop(engine_hash)) if engine_hash in spans else [key]
-                    )
+        gone = hashes
+        if extra_copies and not extra_copies.keys().isdisjoint(hashes):
+            gone = []
+            for engine_hash in hashes:
+                if (extra := extra_copies.pop(engine_hash, 0)) > 1:
+                    extra_copies[engine_hash] = extra - 1
+                elif not extra:
+                    gone.append(engine_hash)
+        released = []
+        for engine_hash in gone:
+            if (key := known.pop(engine_hash, None)) is None:
+                continue
+            if spans and engine_hash in spans:
+                released += self.tree.ending_at(key, spans.pop(engine_hash))
+            else:
+                released.append(key)
         self.tree.release(released, tier)
-        if self.anchors and tier is Tier.DEVICE:
+        if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:
                 self.tree.doubt(self.anchors.pop(engine_hash))
         return gone
@@ -143,11 +148,11 @@ class BlockIndex:
 
     def clear_device(self, step: int) -> Iterator[None]:
         """Empty the device tier and keep the others."""
-        self.tiers[Tier.DEVICE].extra_copies.clear()
+        self.tiers[DEVICE].extra_copies.clear()
         self.anchors.clear()
         self.tree.doubt()
         while self.device:
-            self._remove(list(islice(reversed(self.device), step)), Tier.DEVICE)
+            self._remove(list(islice(reversed(self.device), step)), DEVICE)
             yield
 
     def dismantle(self, step: int) -> Iterator[None]:

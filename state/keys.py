@@ -6,7 +6,7 @@ either: each rank has its own index, and serves one base model.
 
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -19,6 +19,7 @@ PAGE_STRIDE = 16
 # CPython stores an integer of up to 60 bits in 32 bytes, and a longer one in 48.
 _SPARE_BITS = 4
 _PRIME = 0xE3779B97F4A7C45
+_PIECES_AT_ONCE = 64
 
 
 def root_key(adapter: str | None, salt: str | None) -> int:
@@ -34,10 +35,26 @@ def chain(parent: int, tokens: bytes, block_size: int, media: Sequence[bytes] | 
     if block_size == 1:
         return _token_chain(parent, tokens, 1)
     width = block_size * TOKEN_BYTES
-    blocks = [tokens[start : start + width] for start in range(0, len(tokens) - width + 1, width)]
+    if len(tokens) == width and not media:
+        return [xxh3_64_intdigest(tokens, parent) >> _SPARE_BITS]
+    blocks = _split(tokens, width)
     if media:
         blocks = [block + identity for block, identity in zip(blocks, media, strict=False)]
     return [parent := xxh3_64_intdigest(block, parent) >> _SPARE_BITS for block in blocks]
+
+
+def _split(tokens: bytes, width: int) -> list[bytes]:
+    """Every whole piece of that width. Unpacking many at a time is several times faster than slicing."""
+    pieces: list[bytes] = []
+    count = len(tokens) // width
+    for first in range(0, count, _PIECES_AT_ONCE):
+        pieces += _cutter(width, min(count - first, _PIECES_AT_ONCE)).unpack_from(tokens, first * width)
+    return pieces
+
+
+@lru_cache(4 * _PIECES_AT_ONCE)
+def _cutter(width: int, count: int) -> struct.Struct:
+    return struct.Struct(f"{width}s" * count)
 
 
 def _token_chain(parent: int, tokens: bytes, stride: int) -> list[int]:
@@ -49,9 +66,7 @@ def _token_chain(parent: int, tokens: bytes, stride: int) -> list[int]:
     if stride == 1:
         steps = [token for (token,) in struct.iter_unpack("<I", tokens)]
     else:
-        width = stride * TOKEN_BYTES
-        starts = range(0, len(tokens) - width + 1, width)
-        steps = [int.from_bytes(tokens[start : start + width], "little") for start in starts]
+        steps = [int.from_bytes(piece, "little") for piece in _split(tokens, stride * TOKEN_BYTES)]
     factor = _step_factor(stride)
     return [parent := (parent + step) * factor % _PRIME for step in steps]
 
@@ -64,7 +79,7 @@ def _step_factor(stride: int) -> int:
 class Prompt:
     """A request's tokens in its namespace. Keys are computed once per block size."""
 
-    __slots__ = ("_keys", "_positions", "adapter", "length", "root", "salt", "tokens")
+    __slots__ = ("_deepest_first", "_keys", "_positions", "adapter", "length", "root", "salt", "tokens")
 
     def __init__(
         self, tokens: bytes, adapter: str | None = None, salt: str | None = None, length: int = 0
@@ -76,6 +91,7 @@ class Prompt:
         self.root = root_key(adapter, salt)
         self.length = max(length, len(tokens) // TOKEN_BYTES)
         self._keys: dict[int, list[int]] = {}
+        self._deepest_first: dict[int, list[int]] = {}
         self._positions: dict[int, dict[int, int]] = {}
 
     def keys(self, block_size: int) -> list[int]:
@@ -92,6 +108,13 @@ class Prompt:
     def hit_limit(self, block_size: int) -> int:
         """How many of the keys can hit. Engines always recompute the last token."""
         return min(len(self.tokens) // TOKEN_BYTES, max(0, self.length - 1)) // stride_of(block_size)
+
+    def deepest_first(self, block_size: int) -> list[int]:
+        """The keys that can hit, in the order that `held_depth` takes."""
+        keys = self._deepest_first.get(block_size)
+        if keys is None:
+            keys = self._deepest_first[block_size] = self.keys(block_size)[: self.hit_limit(block_size)][::-1]
+        return keys
 
     def positions(self, block_size: int) -> dict[int, int]:
         """For the key of every block, how many strides of the prompt lie wholly before it."""

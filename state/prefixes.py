@@ -1,5 +1,6 @@
 """Sets of block keys in which a key's ancestors are always present too."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
 
@@ -16,6 +17,15 @@ def known_depth(keys: list[int], known: Container[int], limit: int) -> int:
         else:
             high = middle - 1
     return low
+
+
+def held_depth(deepest_first: list[int], known: Container[int]) -> int:
+    """The same search at C's speed, which pays when one reversed chain is tried against many ranks."""
+    if not deepest_first or deepest_first[-1] not in known:
+        return 0
+    if deepest_first[0] in known:
+        return len(deepest_first)
+    return len(deepest_first) - bisect_left(deepest_first, True, key=known.__contains__)
 
 
 class PrefixCounts(Counter[int]):

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from events.types import EngineKind, Event, Tier
+from events.types import DEVICE, EngineKind, Event, Tier
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
 from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
-from state.prefixes import known_depth
+from state.prefixes import held_depth, known_depth
 from state.resolver import STEP_BLOCKS, resolve
 from state.tree import Match
 
@@ -60,14 +60,14 @@ class RankState:
 
     def match(self, prompt: Prompt) -> Match:
         """What events have announced."""
-        return self.index.tree.match(prompt, self.block_size)
+        return self.index.tree.match(prompt, self.geometry.block_size or _DEFAULT_BLOCK_SIZE)
 
     def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
         block_size = self.block_size
-        keys, limit, stride = prompt.keys(block_size), prompt.hit_limit(block_size), stride_of(block_size)
-        recorded = 0 if self.hears_events else self._sent.depth(keys, limit)
-        return self.guesses.depth(keys, limit) * stride, recorded * stride
+        keys, stride = prompt.deepest_first(block_size), stride_of(block_size)
+        recorded = 0 if self.hears_events else held_depth(keys, self._sent.keys)
+        return held_depth(keys, self.guesses.keys) * stride, recorded * stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
@@ -169,25 +169,25 @@ class RankState:
         for change in changes:
             if self.journal is not None:
                 self.journal.append(change)
-            match change:
-                case Stored():
-                    self.index.tree.grow(change.parent, change.keys, change.tier)
-                    yield  # The tree and the table of hashes resize together, and each can take a while.
-                    self._store(change, repeated, now)
-                case Removed():
-                    gone = self.index.remove(change)
-                    self.ledger.deactivate(gone if change.tier is Tier.DEVICE else ())
-                case Deactivated():
-                    if not self.ledger.follows_events:
-                        self.ledger.follow_events(self.index.device)
-                    self.ledger.deactivate(change.hashes)
-                case Copied():
-                    self.orphans += self.index.copy(change, now)
-                case Anchored():
-                    self.index.anchor(change)
-                    continue  # Its keys stand only with the store that follows.
-                case _:
-                    yield from self._start_over(change)
+            if type(change) is Stored:
+                self.index.tree.grow(change.parent, change.keys, change.tier)
+                yield  # The tree and the table of hashes resize together, and each can take a while.
+                self._store(change, repeated, now)
+            elif type(change) is Removed:
+                gone = self.index.remove(change)
+                if change.tier is DEVICE:
+                    self.ledger.deactivate(gone)
+            elif isinstance(change, Deactivated):
+                if not self.ledger.follows_events:
+                    self.ledger.follow_events(self.index.device)
+                self.ledger.deactivate(change.hashes)
+            elif isinstance(change, Copied):
+                self.orphans += self.index.copy(change, now)
+            elif isinstance(change, Anchored):
+                self.index.anchor(change)
+                continue  # Its keys stand only with the store that follows.
+            elif isinstance(change, Cleared | Geometry):
+                yield from self._start_over(change)
             yield
 
     def reset(self, new_life: bool) -> Iterator[None]:
@@ -209,7 +209,7 @@ class RankState:
         keys = self.index.store(change, now)
         if not change.keys:
             self.orphans += len(change.hashes)
-        if change.tier is Tier.DEVICE:
+        if change.tier is DEVICE:
             self.ledger.activate(change.hashes, keys)
             repeated += self.index.repeated_keys(change.hashes)
             if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):

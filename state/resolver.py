@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from events.types import TOKEN_BYTES, AllBlocksCleared, BlockRemoved, BlockStored, EngineKind, Event, Tier
+from events.types import DEVICE, TOKEN_BYTES, AllBlocksCleared, BlockRemoved, BlockStored, EngineKind, Event
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.keys import chain, root_key
 
@@ -20,8 +20,19 @@ _RECENT_ROOTS = 32
 def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
     """Each change must be applied before the next is asked for. None is much longer than STEP_BLOCKS."""
     for event in events:
-        if isinstance(event, BlockStored):
-            yield from _store(event, rank)
+        if (
+            type(event) is BlockRemoved
+            and event.group == rank.geometry.group
+            and len(event.hashes) <= STEP_BLOCKS
+        ):
+            yield Removed(event.tier, event.hashes)
+        elif isinstance(event, BlockStored):
+            if (parent := _plain_parent(event, rank)) is None:
+                yield from _store(event, rank)
+            else:
+                yield Stored(
+                    DEVICE, parent, event.hashes, chain(parent, event.tokens, event.block_size, event.media)
+                )
         elif isinstance(event, AllBlocksCleared):
             # vLLM's reset concerns the GPU pool alone. SGLang's flush empties its host pool too.
             yield Cleared(rank.engine is EngineKind.VLLM and len(rank.index) > rank.cached_blocks())
@@ -31,6 +42,22 @@ def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
             for start in range(0, len(event.hashes), STEP_BLOCKS):
                 hashes = event.hashes[start : start + STEP_BLOCKS]
                 yield Removed(event.tier, hashes) if isinstance(event, BlockRemoved) else Deactivated(hashes)
+
+
+def _plain_parent(event: BlockStored, rank: "RankState") -> int | None:
+    """The parent's key, if the store simply continues a device chain, as each generated block does."""
+    geometry, index = rank.geometry, rank.index
+    if (
+        event.tier is DEVICE
+        and event.parent is not None
+        and geometry.confirmed
+        and event.block_size == geometry.block_size
+        and event.group == geometry.group
+        and len(event.hashes) <= STEP_BLOCKS
+        and len(index) < MAX_INDEXED_BLOCKS
+    ):
+        return index.device.get(event.parent)
+    return None
 
 
 def _store(event: BlockStored, rank: "RankState") -> Iterator[Change]:
@@ -43,7 +70,7 @@ def _store(event: BlockStored, rank: "RankState") -> Iterator[Change]:
     count, step = len(event.hashes), max(1, STEP_BLOCKS // span)
     for start in range(0, count, step):
         part = event if count <= step else _slice(event, start, start + step)
-        if event.tier is not Tier.DEVICE:
+        if event.tier is not DEVICE:
             # An offload hides its salt, and often its tokens, so what its hashes already name comes first.
             known = _leading_known(part, rank) if part.tokens else len(part.hashes)
             if known:
@@ -58,7 +85,7 @@ def _reason_to_skip(event: BlockStored, rank: "RankState") -> str | None:
     geometry = rank.geometry
     if event.group not in (None, geometry.group) and not (event.tokens and geometry.group is None):
         return "other_group"
-    if event.tier is Tier.DEVICE:
+    if event.tier is DEVICE:
         if geometry.confirmed and len(event.hashes) == 1 and event.block_size < rank.block_size:
             return "partial_block"
     elif event.tokens and geometry.block_size:
@@ -71,7 +98,7 @@ def _reason_to_skip(event: BlockStored, rank: "RankState") -> str | None:
 
 def _geometry_after(event: BlockStored, before: Geometry) -> Geometry:
     group = event.group if before.group is None else before.group
-    if event.tier is Tier.DEVICE:
+    if event.tier is DEVICE:
         after = Geometry(event.block_size, True, group)
     else:
         after = Geometry(before.block_size or event.block_size, before.confirmed, group)
@@ -100,7 +127,7 @@ def _store_chain(event: BlockStored, span: int, rank: "RankState") -> Iterator[C
 
 def _root_of(event: BlockStored, span: int, rank: "RankState") -> int:
     root, recent = root_key(event.adapter, event.salt), rank.recent_roots
-    if event.tier is Tier.DEVICE:
+    if event.tier is DEVICE:
         recent[root] = recent.pop(root, None)
         if len(recent) > _RECENT_ROOTS:
             del recent[next(iter(recent))]

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import repeat
-from operator import attrgetter
-from typing import Any
 
 from msgspec import Struct
 
-from events.types import Tier
+from events.types import DEVICE, Tier
 from state.keys import Prompt, stride_of
-from state.prefixes import known_depth
+from state.prefixes import held_depth
+from state.tables import add_if_all_new, drain
 
 # A node's copies in all tiers share one integer, 20 bits each.
 _HOST_COPY = 1 << 20
@@ -36,15 +35,30 @@ class _Node(Struct, gc=False):
     copies: int
 
 
+def _link(parent: int | None, copies: int) -> _Node | int:
+    """A node with one child."""
+    return parent if copies == 1 and parent is not None else _Node(parent, 1, copies)
+
+
+def _chain_of_nodes(parent: int | None, keys: list[int], copies: int) -> list[_Node | int]:
+    if len(keys) == 1:
+        return [_Node(parent, 0, copies)]
+    inner = keys[:-2] if copies == 1 else map(_link, keys[:-2], repeat(copies))
+    return [_link(parent, copies), *inner, _Node(keys[-2], 0, copies)]
+
+
 class PrefixTree:
     """A node stays while it has a copy or a child, so matching is a binary search.
 
     A node without a copy is either a hole, which ends a match, or assumed: never announced to us,
     but implied by an announced descendant.
+
+    Most nodes are plain links of a chain, with a parent, one child and one copy, on the device. Such a
+    link is held as its parent's key alone, until `_node` is asked for it.
     """
 
     def __init__(self) -> None:
-        self._nodes: dict[int, _Node] = {}
+        self._nodes: dict[int, _Node | int] = {}
         self.holes: set[int] = set()
         self.assumed: set[int] = set()
         self._lower_tier_copies = 0
@@ -56,73 +70,94 @@ class PrefixTree:
         return key in self._nodes
 
     def match(self, prompt: Prompt, block_size: int) -> Match:
-        keys = prompt.keys(block_size)
-        depth = known_depth(keys, self._nodes, prompt.hit_limit(block_size))
+        depth = held_depth(prompt.deepest_first(block_size), self._nodes)
         if depth and self.holes:
             positions = prompt.positions(block_size)
             depth = min([depth, *(positions[hole] for hole in positions.keys() & self.holes)])
         stride = stride_of(block_size)
         if not (depth and self._lower_tier_copies):
             return Match(depth * stride)
-        nodes = self._nodes
-        lower = [copies for key in keys[:depth] if (copies := nodes[key].copies) and not copies % _HOST_COPY]
+        nodes = map(self._nodes.__getitem__, prompt.keys(block_size)[:depth])
+        lower = [
+            copies
+            for node in nodes
+            if type(node) is _Node and (copies := node.copies) and not copies % _HOST_COPY
+        ]
         host = sum(1 for copies in lower if copies % _STORAGE_COPY)
         return Match((depth - len(lower)) * stride, host * stride, (len(lower) - host) * stride)
 
-    def is_announced(self, key: int) -> bool:
+    def _node(self, key: int) -> _Node:
+        node = self._nodes[key]
+        if isinstance(node, int):
+            node = self._nodes[key] = _Node(node, 1, 1)
+        return node
+
+    def _copies(self, key: int) -> int:
         node = self._nodes.get(key)
-        return node is not None and node.copies > 0
+        return 0 if node is None else 1 if isinstance(node, int) else node.copies
+
+    def is_announced(self, key: int) -> bool:
+        return self._copies(key) > 0
 
     def is_on_device(self, key: int) -> bool:
-        node = self._nodes.get(key)
-        return node is not None and (node.copies % _HOST_COPY > 0 or key in self.assumed)
+        return self._copies(key) % _HOST_COPY > 0 or key in self.assumed
 
     def ending_at(self, key: int, count: int) -> list[int]:
         """The key and its nearest ancestors, `count` in all if there are so many, deepest first."""
         keys = [key]
-        while len(keys) < count and (parent := self._nodes[keys[-1]].parent) is not None:
+        while len(keys) < count:
+            node = self._nodes[keys[-1]]
+            if (parent := node if isinstance(node, int) else node.parent) is None:
+                break
             keys.append(parent)
         return keys
 
     def grow(self, parent: int | None, keys: list[int], tier: Tier) -> None:
         """Add a copy of each key of a chain that continues `parent`, which must be in the tree."""
+        if not keys:
+            return
         nodes, one = self._nodes, _ONE_COPY[tier]
-        above = None if parent is None else nodes[parent]
-        for key in keys:
-            node = nodes.get(key)
-            if node is None:
-                node = nodes[key] = _Node(parent, 0, one)
-                if above is not None:
-                    above.children += 1
-            else:
-                self._add_copy(key, node, one)
-            parent, above = key, node
-        if tier is not Tier.DEVICE:
+        if keys[0] in nodes or not add_if_all_new(nodes, keys, _chain_of_nodes(parent, keys, one)):
+            for key in keys:
+                self._add_bare(key, parent)
+                parent = key
+            self.copy(keys, tier)
+            return
+        if parent is not None:
+            self._gain_child(parent)
+        if tier is not DEVICE:
             self._lower_tier_copies += len(keys)
+
+    def _add_bare(self, key: int, parent: int | None) -> None:
+        if key not in self._nodes:
+            self._nodes[key] = _Node(parent, 0, 0)
+            if parent is not None:
+                self._gain_child(parent)
+
+    def _gain_child(self, key: int) -> None:
+        node = self._node(key)
+        node.children += 1
+        if node.children == 1:
+            self._nodes[key] = _link(node.parent, node.copies)
 
     def copy(self, keys: list[int], tier: Tier) -> None:
         """Add a copy of keys that are already in the tree."""
+        one = _ONE_COPY[tier]
         for key in keys:
-            self._add_copy(key, self._nodes[key], _ONE_COPY[tier])
-        if tier is not Tier.DEVICE:
+            node = self._node(key)
+            if not node.copies:
+                self.holes.discard(key)
+                self.assumed.discard(key)
+            node.copies += one
+        if tier is not DEVICE:
             self._lower_tier_copies += len(keys)
-
-    def _add_copy(self, key: int, node: _Node, one: int) -> None:
-        if not node.copies:
-            self.holes.discard(key)
-            self.assumed.discard(key)
-        node.copies += one
 
     def assume(self, keys: list[int]) -> None:
         """Credit a chain from the root to the device. The caller then grows a child from its end."""
         parent = None
         for key in keys:
-            node = self._nodes.get(key)
-            if node is None:
-                node = self._nodes[key] = _Node(parent, 0, 0)
-                if parent is not None:
-                    self._nodes[parent].children += 1
-            if not node.copies:
+            self._add_bare(key, parent)
+            if not self._copies(key):
                 self.holes.discard(key)
                 self.assumed.add(key)
             parent = key
@@ -134,33 +169,45 @@ class PrefixTree:
         self.assumed = self.assumed - doubted
 
     def release(self, keys: list[int], tier: Tier) -> None:
-        """Take one copy from each key."""
+        """Take one copy from each key. It is quickest deepest first, which is how engines evict."""
         nodes, one = self._nodes, _ONE_COPY[tier]
+        bereft: int | None = None  # It has lost a child, which it still counts.
         for key in keys:
-            node = nodes[key]
+            if key == bereft and type(link := nodes[key]) is int:
+                del nodes[key]
+                bereft = link
+                continue
+            if bereft is not None:
+                self._lose_child(bereft)
+                bereft = None
+            node = self._node(key)
             node.copies -= one
             if node.copies:
                 continue
             if node.children:
                 self.holes.add(key)
-                continue
-            del nodes[key]
-            while node.parent is not None:
-                key = node.parent
-                node = nodes[key]
-                node.children -= 1
-                if node.copies or node.children:
-                    break
+            else:
                 del nodes[key]
-                self.holes.discard(key)
-                self.assumed.discard(key)
-        if tier is not Tier.DEVICE:
+                bereft = node.parent
+        self._lose_child(bereft)
+        if tier is not DEVICE:
             self._lower_tier_copies -= len(keys)
+
+    def _lose_child(self, key: int | None) -> None:
+        while key is not None:
+            node = self._node(key)
+            node.children -= 1
+            if node.copies or node.children:
+                return
+            del self._nodes[key]
+            self.holes.discard(key)
+            self.assumed.discard(key)
+            key = node.parent
 
     # For checkpoints, which hold nodes in any order
 
     def parents_of(self, keys: list[int]) -> list[int | None]:
-        return list(map(attrgetter("parent"), map(self._nodes.__getitem__, keys)))
+        return [node if isinstance(node, int) else node.parent for node in map(self._nodes.__getitem__, keys)]
 
     def plant(self, keys: list[int], branches: dict[int, int | None], tier: Tier | None) -> list[int | None]:
         """Add nodes, each with a copy if there is a tier. A key's parent is the one before, or in `branches`.
@@ -171,36 +218,27 @@ class PrefixTree:
         if one > 1:
             self._lower_tier_copies += len(keys)
         parents: list[int | None] = [None, *keys[:-1]]
-        children = [1] * len(keys)
         for position, parent in branches.items():
-            parents[position], children[position - 1] = parent, 0
-        if keys and len(set(keys)) == len(keys) and nodes.keys().isdisjoint(keys):
-            children[-1] = 0
-            nodes.update(zip(keys, map(_Node, parents, children, repeat(one)), strict=True))
+            parents[position] = parent
+        if keys and add_if_all_new(nodes, keys, list(map(_link, parents, repeat(one)))):
+            for position in [0, *branches]:
+                self._node(keys[position - 1]).children = 0
             return list(branches.values())
         uncounted = []
         for key, parent in zip(keys, parents, strict=False):
             if key not in nodes:
                 nodes[key] = _Node(parent, 0, 0)
                 uncounted.append(parent)
-            nodes[key].copies += one
+            self._node(key).copies += one
         return uncounted
 
     def count_children(self, parents: list[int | None]) -> None:
         for parent in parents:
             if parent is not None:
-                self._nodes[parent].children += 1
+                self._gain_child(parent)
 
     def find_holes(self, keys: list[int]) -> None:
-        self.holes.update(key for key in keys if not self._nodes[key].copies and key not in self.assumed)
+        self.holes.update(key for key in keys if not self._node(key).copies and key not in self.assumed)
 
     def dismantle(self, step: int) -> Iterator[None]:
         return drain(self._nodes, step)
-
-
-def drain(table: dict[int, Any], step: int) -> Iterator[None]:
-    """Empty a table, pausing every `step` entries."""
-    while table:
-        for _ in range(min(step, len(table))):
-            table.popitem()
-        yield

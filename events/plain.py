@@ -1,0 +1,82 @@
+"""A quick way through the usual batch: device blocks of plain text, as current engines send them.
+
+The types below admit nothing else, so msgspec does the checking. `wire.py` reads every other batch.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from events.types import (
+    DEVICE,
+    HASH_MASK,
+    BlockInactive,
+    BlockRemoved,
+    BlockStored,
+    Event,
+    pack_tokens,
+)
+
+
+class _OnDevice(msgspec.Struct, kw_only=True, gc=False):
+    medium: Literal["GPU"] | None = None
+    group_idx: int | None = None
+    ownership: None = None
+
+
+class _Stored(_OnDevice, tag="BlockStored"):
+    block_hashes: list[int]
+    token_ids: tuple[int, ...]
+    block_size: int
+    parent_block_hash: int | None = None
+    kv_cache_spec_kind: Literal["full_attention", "mla_attention"] | None = None
+    extra_keys: list[None] | None = None
+    lora_id: None = None
+    lora_name: None = None
+    cache_salt: None = None
+    request_cache_salt: None = None
+
+
+class _Removed(_OnDevice, tag="BlockRemoved"):
+    block_hashes: tuple[int, ...]
+
+
+class _Inactive(_OnDevice, tag="BlockInactive"):
+    block_hashes: list[int]
+
+
+class _Batch(msgspec.Struct, array_like=True, gc=False):
+    time: float
+    events: list[_Stored | _Removed | _Inactive]
+
+
+_decode = msgspec.msgpack.Decoder(_Batch).decode
+
+
+def decode_plain(payload: bytes) -> list[Event]:
+    """Raises msgspec.DecodeError, ValueError or struct.error for any other batch."""
+    events: list[BlockStored | BlockRemoved | BlockInactive] = []
+    run: BlockRemoved | None = None
+    for raw in _decode(payload).events:
+        if type(raw) is _Removed:
+            if run is None or run.group != raw.group_idx:
+                events.append(run := BlockRemoved([], DEVICE, raw.group_idx))
+            run.hashes += raw.block_hashes
+        else:
+            run = None
+            events.append(
+                _stored(raw) if type(raw) is _Stored else BlockInactive(list(raw.block_hashes), raw.group_idx)
+            )
+    for event in events:
+        if min(event.hashes) < 0:
+            event.hashes = [each & HASH_MASK for each in event.hashes]
+    return list(events)
+
+
+def _stored(raw: _Stored) -> BlockStored:
+    if not len(raw.token_ids) == len(raw.block_hashes) * raw.block_size > 0:
+        raise ValueError("token_ids")
+    parent = None if raw.parent_block_hash is None else raw.parent_block_hash & HASH_MASK
+    return BlockStored(
+        raw.block_hashes, parent, pack_tokens(raw.token_ids), raw.block_size, group=raw.group_idx
+    )
