@@ -21,7 +21,10 @@ _PASSES = 20
 
 # How many leading blocks of a prompt a rank holds.
 _SHAPES = {
-    "each rank holds all": lambda chance: _BLOCKS,
+    "each holds all": lambda chance: _BLOCKS,
+    "each holds a system prompt and a tenth hold more": lambda chance: (
+        chance.randint(64, _BLOCKS) if chance.random() < 0.1 else 64
+    ),
     "each holds a random part": lambda chance: chance.randint(1, _BLOCKS),
 }
 

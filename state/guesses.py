@@ -33,10 +33,10 @@ class Guesses:
     def __init__(self) -> None:
         self._open: dict[Guess, None] = {}
         self._by_last_key: dict[int, list[Guess]] = {}
-        self.keys = PrefixCounts()
+        self._keys = PrefixCounts()
 
     def depth(self, keys: list[int], limit: int) -> int:
-        return known_depth(keys, self.keys, limit)
+        return known_depth(keys, self._keys, limit)
 
     def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
         if len(self._open) >= _MAX_GUESSES:
@@ -44,14 +44,14 @@ class Guesses:
         guess = Guess(prompt, keys, now + _LONGEST_GUESS_S)
         self._open[guess] = None
         self._by_last_key.setdefault(keys[-1], []).append(guess)
-        self.keys.update(keys)
+        self._keys.update(keys)
         return guess
 
     def withdraw(self, guess: Guess) -> None:
         if guess not in self._open:
             return
         del self._open[guess]
-        self.keys.discard(guess.keys)
+        self._keys.discard(guess.keys)
         alike = self._by_last_key[guess.keys[-1]]
         alike.remove(guess)
         if not alike:
@@ -116,12 +116,15 @@ class SentRecord:
     """Stands in for the cache of a rank that publishes no events: what it served, least recent first."""
 
     def __init__(self) -> None:
-        self.keys: OrderedDict[int, None] = OrderedDict()
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def depth(self, keys: list[int], limit: int) -> int:
+        return known_depth(keys, self._keys, limit)
 
     def add(self, keys: list[int], capacity: int) -> None:
         # Deepest first, as the engines evict, so that no key outlives its parent.
         for key in reversed(keys):
-            self.keys[key] = None
-            self.keys.move_to_end(key)
-        while len(self.keys) > capacity:
-            self.keys.popitem(last=False)
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > capacity:
+            self._keys.popitem(last=False)

@@ -12,11 +12,12 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from events.types import TOKEN_BYTES
+from state.prefixes import Search
 
 PAGE_STRIDE = 16
 """Tokens between the keys that are compared on a rank whose blocks are single tokens."""
 
-# CPython stores an integer of up to 60 bits in 32 bytes, and a longer one in 48.
+# CPython can hold an integer of up to 60 bits in 32 bytes, and a longer one in 48.
 _SPARE_BITS = 4
 _PRIME = 0xE3779B97F4A7C45
 _PIECES_AT_ONCE = 64
@@ -79,7 +80,7 @@ def _step_factor(stride: int) -> int:
 class Prompt:
     """A request's tokens in its namespace. Keys are computed once per block size."""
 
-    __slots__ = ("_deepest_first", "_keys", "_positions", "adapter", "length", "root", "salt", "tokens")
+    __slots__ = ("_keys", "_positions", "_searches", "adapter", "length", "root", "salt", "tokens")
 
     def __init__(
         self, tokens: bytes, adapter: str | None = None, salt: str | None = None, length: int = 0
@@ -91,7 +92,7 @@ class Prompt:
         self.root = root_key(adapter, salt)
         self.length = max(length, len(tokens) // TOKEN_BYTES)
         self._keys: dict[int, list[int]] = {}
-        self._deepest_first: dict[int, list[int]] = {}
+        self._searches: dict[int, Search] = {}
         self._positions: dict[int, dict[int, int]] = {}
 
     def keys(self, block_size: int) -> list[int]:
@@ -109,12 +110,12 @@ class Prompt:
         """How many of the keys can hit. Engines always recompute the last token."""
         return min(len(self.tokens) // TOKEN_BYTES, max(0, self.length - 1)) // stride_of(block_size)
 
-    def deepest_first(self, block_size: int) -> list[int]:
-        """The keys that can hit, in the order that `held_depth` takes."""
-        keys = self._deepest_first.get(block_size)
-        if keys is None:
-            keys = self._deepest_first[block_size] = self.keys(block_size)[: self.hit_limit(block_size)][::-1]
-        return keys
+    def search(self, block_size: int) -> Search:
+        search = self._searches.get(block_size)
+        if search is None:
+            search = Search(self.keys(block_size), self.hit_limit(block_size), stride_of(block_size))
+            self._searches[block_size] = search
+        return search
 
     def positions(self, block_size: int) -> dict[int, int]:
         """For the key of every block, how many strides of the prompt lie wholly before it."""

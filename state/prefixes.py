@@ -1,31 +1,39 @@
 """Sets of block keys in which a key's ancestors are always present too."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
+from dataclasses import dataclass
 
 
-def known_depth(keys: list[int], known: Container[int], limit: int) -> int:
-    """How many leading keys, at most `limit`, are known. Ancestors are, so a binary search will do."""
-    if limit <= 0 or keys[0] not in known:
-        return 0
-    low, high = 1, limit
+def known_depth(keys: list[int], known: Container[int], limit: int, guess: int = 0) -> int:
+    """How many leading keys, at most `limit`, are known. Ancestors are, so a binary search will do.
+
+    A right `guess`, which may not exceed `limit`, settles it in two looks.
+    """
+    if guess and keys[guess - 1] not in known:
+        low, high = 0, guess - 1
+    elif guess < limit and keys[guess] in known:
+        low, high = guess + 1, limit
+    else:
+        return guess
     while low < high:
-        middle = (low + high + 1) >> 1
-        if keys[middle - 1] in known:
-            low = middle
+        middle = (low + high) >> 1
+        if keys[middle] in known:
+            low = middle + 1
         else:
-            high = middle - 1
+            high = middle
     return low
 
 
-def held_depth(deepest_first: list[int], known: Container[int]) -> int:
-    """The same search at C's speed, which pays when one reversed chain is tried against many ranks."""
-    if not deepest_first or deepest_first[-1] not in known:
-        return 0
-    if deepest_first[0] in known:
-        return len(deepest_first)
-    return len(deepest_first) - bisect_left(deepest_first, True, key=known.__contains__)
+@dataclass(slots=True)
+class Search:
+    """One prompt's way from rank to rank."""
+
+    keys: list[int]
+    limit: int
+    stride: int
+    last_depth: int = 0
+    """Most ranks hold as much as the one before: nothing, or the system prompt."""
 
 
 class PrefixCounts(Counter[int]):

@@ -10,7 +10,7 @@ from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
 from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
-from state.prefixes import held_depth, known_depth
+from state.prefixes import known_depth
 from state.resolver import STEP_BLOCKS, resolve
 from state.tree import Match
 
@@ -64,10 +64,9 @@ class RankState:
 
     def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
-        block_size = self.block_size
-        keys, stride = prompt.deepest_first(block_size), stride_of(block_size)
-        recorded = 0 if self.hears_events else held_depth(keys, self._sent.keys)
-        return held_depth(keys, self.guesses.keys) * stride, recorded * stride
+        search = prompt.search(self.block_size)
+        recorded = 0 if self.hears_events else self._sent.depth(search.keys, search.limit)
+        return self.guesses.depth(search.keys, search.limit) * search.stride, recorded * search.stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""

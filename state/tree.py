@@ -6,8 +6,8 @@ from itertools import repeat
 from msgspec import Struct
 
 from events.types import DEVICE, Tier
-from state.keys import Prompt, stride_of
-from state.prefixes import held_depth
+from state.keys import Prompt
+from state.prefixes import known_depth
 from state.tables import add_if_all_new, drain
 
 # A node's copies in all tiers share one integer, 20 bits each.
@@ -70,14 +70,15 @@ class PrefixTree:
         return key in self._nodes
 
     def match(self, prompt: Prompt, block_size: int) -> Match:
-        depth = held_depth(prompt.deepest_first(block_size), self._nodes)
+        search = prompt.search(block_size)
+        depth = search.last_depth = known_depth(search.keys, self._nodes, search.limit, search.last_depth)
         if depth and self.holes:
             positions = prompt.positions(block_size)
             depth = min([depth, *(positions[hole] for hole in positions.keys() & self.holes)])
-        stride = stride_of(block_size)
+        stride = search.stride
         if not (depth and self._lower_tier_copies):
             return Match(depth * stride)
-        nodes = map(self._nodes.__getitem__, prompt.keys(block_size)[:depth])
+        nodes = map(self._nodes.__getitem__, search.keys[:depth])
         lower = [
             copies
             for node in nodes
