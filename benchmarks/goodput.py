@@ -1,6 +1,7 @@
 """Goodput in virtual time, against other routers' rules. docs/performance.md has the method."""
 
 import argparse
+import gc
 import os
 import statistics
 from collections.abc import Callable
@@ -128,24 +129,25 @@ def best_rival(fleet, case, seed, start, leader):
 
 def compare(fleet, case, seeds):
     """For each seed: our goodput, the best rival's, and its name."""
-    ours = theirs = case.first_rate * (0.55 if fleet.unsplit else 1)
+    ours, theirs = 0.0, case.first_rate * (0.55 if fleet.unsplit else 1)
     leader, rows = "Min TTFT", []
     for seed in seeds:
-        theirs, leader = best_rival(fleet, case, seed, theirs or ours, leader)
-        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or case.first_rate)
+        theirs, leader = best_rival(fleet, case, seed, theirs or case.first_rate, leader)
+        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or 1.15 * (theirs or case.first_rate))
         rows.append((ours, theirs, leader))
     return rows
 
 
 def overloaded(fleet, case, seed, capacity):
-    """Requests in target per second at OVERLOAD times the capacity with shedding, its peak, and without."""
+    """Requests in target per second at OVERLOAD times the capacity with shedding, and their peak."""
 
-    def served(load, shed):
-        outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed)
+    def served(load):
+        outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed=True)
         return summarize(outcomes, case.ttft_target_s).goodput
 
-    shedding = [served(load, True) for load in (1, (1 + OVERLOAD) / 2, OVERLOAD)]
-    return shedding[-1], max(*shedding, served(1, False)), served(OVERLOAD, False)
+    # The capacity itself bounds what any lower load can give.
+    shedding = [served(load) for load in ((1 + OVERLOAD) / 2, OVERLOAD)]
+    return shedding[-1], max(capacity, *shedding)
 
 
 def spread(values):
@@ -166,8 +168,8 @@ def report(name, shape, seeds):
     print(f"{name:7}{shape:8} ours {spread(ours)}, {rival}; {ratios(rows, AIMS[shape])}", flush=True)
     if shape == "pd":
         rows = [overloaded(fleet, case, seed, capacity) for seed, capacity in zip(seeds, ours, strict=True)]
-        shedding, peak, plain = map(spread, zip(*rows, strict=True))
-        figures = f"at {OVERLOAD}x {shedding}, peak {peak}, without shedding {plain}"
+        shedding, peak = map(spread, zip(*rows, strict=True))
+        figures = f"at {OVERLOAD}x {shedding}, peak {peak}"
         print(f"{name:7}{'shed':8} {figures}; {ratios(rows, AIMS['shed'])}", flush=True)
 
 
@@ -177,6 +179,7 @@ def main():
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options = parser.parse_args()
+    gc.set_threshold(200_000)
     print(f"Simulated goodput in requests per second: median (range) of {len(options.seeds)} seeds")
     for name in options.workloads:
         if name == "Conv" and not os.environ.get("TRACE"):

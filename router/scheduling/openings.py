@@ -8,8 +8,8 @@ from state.backlog import BATCH_TOKENS
 
 # Longer than a booking takes to reach another replica.
 _TURN_S = 0.010
-_SHORT_TOKENS = 512
-_SMALL_BATCH_TOKENS = 2048
+# Prompts up to this long gain more from sharing a step than from being put in order.
+_SHORT_TOKENS = 2048
 
 
 def opens_at(rank: Rank, situation: Situation) -> float:
@@ -29,8 +29,8 @@ def can_take(candidate: Candidate, situation: Situation) -> bool:
     if rank in situation.held_ahead_s:
         return False
     missing = candidate.prompt.length - candidate.cached_tokens
-    batch = BATCH_TOKENS if missing <= _SHORT_TOKENS else _SMALL_BATCH_TOKENS
-    return rank.state.backlog.pending_tokens + missing <= batch or opens_at(rank, situation) <= situation.now
+    is_batched = missing <= _SHORT_TOKENS and rank.state.backlog.pending_tokens + missing <= BATCH_TOKENS
+    return is_batched or opens_at(rank, situation) <= situation.now
 
 
 def claim(candidate: Candidate, situation: Situation) -> None:

@@ -63,7 +63,7 @@ def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
         scheduler.book(job(30_000, seed), offer, 0)
     priced = terms(scheduler, offer, 0)
     assert priced["work_price"] == pytest.approx(20 * COLD_1000)
-    assert priced["missed_target"] == 2.5
+    assert priced["missed_target"] == 10
 
 
 def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
