@@ -40,7 +40,8 @@ class Backlog:
         self.vouched_at = -math.inf
         """When another replica last confirmed that a prefill of its own is still pending."""
         self.horizon_s = 30.0
-        self.on_end: Callable[[], None] | None = None
+        self.on_relief: Callable[[], None] = lambda: None
+        """Called when the rank may have room for another prefill."""
         self._own_count = 0
         self._pending_s = 0.0
         self._stalls_at = math.inf
@@ -92,8 +93,7 @@ class Backlog:
             counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / self.horizon_s)
             self._work_s, self._work_at = max(0.0, self.recent_work(now) - counted), now
         self._note_change()
-        if self.on_end:
-            self.on_end()
+        self.on_relief()
         return spent_s
 
     def _note_change(self) -> None:

@@ -103,6 +103,8 @@ class Booking:
         self.prefill.rank.state.release(self._first, now)
         self.decode.rank.state.release(self._last, now)
         self._on_release(self)
+        if self.is_whole:
+            self.prefill.rank.state.backlog.on_relief()
 
     def _grow(self, tokens: int) -> None:
         self._generated += tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from router.scheduling.candidates import Candidate
+from router.scheduling.candidates import Candidate, Situation
 from router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
 from router.workers.worker import Rank
 from state.rank import RankState
@@ -12,6 +12,7 @@ REQUEST_TOKENS = 2300
 _FULL_KV_SHARE = 0.95
 _SAMPLED_RANKS = 32
 _REPLY_STEPS = 100
+_BEARABLE_STALL_STEPS = 3
 
 
 def utilisation(ranks: Sequence[Rank], now: float) -> float:
@@ -31,6 +32,15 @@ def decode_step_s(state: RankState) -> float:
 def decoding_s(state: RankState) -> float:
     """What the rank's requests would add to a typical reply, on the reference model."""
     return _REPLY_STEPS * (decode_step_s(state) - STEP_S)
+
+
+def replies_to_await_s(candidate: Candidate, situation: Situation) -> float:
+    """How long an unsplit rank needs to finish its replies, if this prefill would stall them unbearably."""
+    state, speed = candidate.rank.state, situation.traffic.speed
+    tokens = speed.reply_tokens.value
+    if not state.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
+        return 0.0
+    return tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
 
 
 def decode_tokens(rank: Rank) -> float:

@@ -3,6 +3,7 @@
 import math
 
 from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.load import replies_to_await_s
 from router.workers.worker import Rank
 from state.backlog import BATCH_TOKENS
 
@@ -10,6 +11,7 @@ from state.backlog import BATCH_TOKENS
 _TURN_S = 0.010
 # Prompts up to this long gain more from sharing a step than from being put in order.
 _SHORT_TOKENS = 2048
+_PATIENT_TARGETS = 0.85
 
 
 def opens_at(rank: Rank, situation: Situation) -> float:
@@ -28,6 +30,10 @@ def can_take(candidate: Candidate, situation: Situation) -> bool:
     rank = candidate.rank
     if rank in situation.held_ahead_s:
         return False
+    if candidate.is_whole and replies_to_await_s(candidate, situation):
+        ttft_s = situation.age_s + situation.traffic.speed.scale_of(rank) * candidate.reference_s
+        if ttft_s < _PATIENT_TARGETS * situation.ttft_target_s:
+            return False
     missing = candidate.prompt.length - candidate.cached_tokens
     is_batched = missing <= _SHORT_TOKENS and rank.state.backlog.pending_tokens + missing <= BATCH_TOKENS
     return is_batched or opens_at(rank, situation) <= situation.now

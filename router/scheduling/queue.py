@@ -59,11 +59,11 @@ class Ticket:
 
 
 class Line:
-    def __init__(self, on_prefill_end: Callable[[], None]) -> None:
+    def __init__(self, on_relief: Callable[[], None]) -> None:
         self.tickets: list[Ticket] = []
         self.ranks: dict[Rank, None] = {}
         """All that some ticket could use."""
-        self._on_prefill_end = on_prefill_end
+        self._on_relief = on_relief
         self._by_offer: dict[tuple[int, bool], tuple[Offer, set[Rank]]] = {}
 
     def add(self, ticket: Ticket) -> None:
@@ -94,7 +94,7 @@ class Line:
             self._by_offer[key] = offer, set(ranks)
             for rank in ranks:
                 self.ranks[rank] = None
-                rank.state.backlog.on_end = self._on_prefill_end
+                rank.state.backlog.on_relief = self._on_relief
         return self._by_offer[key][1]
 
     def forget_ranks(self) -> None:

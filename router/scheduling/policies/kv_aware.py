@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from router.scheduling.candidates import Candidate, Situation
-from router.scheduling.load import REQUEST_TOKENS, decoding_s, has_room
+from router.scheduling.load import REQUEST_TOKENS, decoding_s, has_room, replies_to_await_s
 from router.scheduling.popularity import STRIDE
 from router.scheduling.speed import STEP_S, reference_prefill_s
 
@@ -14,9 +14,7 @@ WEIGHS_CACHE_AND_WAIT = True
 _WORK_PRICE_AT_FULL_LOAD = 20
 _TARGET_MARGIN = 0.9
 _MISSED_TARGET_PRICE = 2
-_SPARE_STEPS_PER_TOKEN = 4
-_LOWEST_STALL_PRICE = 0.25
-_HIGHEST_STALL_PRICE = 3
+_STALL_PER_REQUEST = 0.25
 
 _NEAR_TIE = 0.1
 _COMMON_PREFIX_SHARERS = 8
@@ -68,8 +66,9 @@ def _price_prefill(
     estimate = scale * candidate.reference_s
     wait = rank.state.backlog.wait(situation.now)
     held_ahead = situation.held_ahead_s.get(rank, 0.0)
+    replies = replies_to_await_s(candidate, situation) if candidate.is_whole else 0.0
     missed = stalled = in_flight = shared = decoding = 0.0
-    if situation.age_s + wait + held_ahead + estimate > _TARGET_MARGIN * target_s:
+    if situation.age_s + wait + held_ahead + replies + estimate > _TARGET_MARGIN * target_s:
         missed = _MISSED_TARGET_PRICE * target_s
     if wait and rank.state.backlog.is_stalled(situation.now):
         stalled = (price - 1) * wait
@@ -79,13 +78,14 @@ def _price_prefill(
     if sharing:
         shared = -price * sharing.lightness * sharing.split(candidate)[1]
     if candidate.is_whole:
-        stalls = _stall_price(situation) * estimate * rank.state.ledger.requests
+        stalls = _STALL_PER_REQUEST * estimate * rank.state.ledger.requests
         decoding = stalls + scale * decoding_s(rank.state)
-    candidate.cost = wait + held_ahead + price * estimate + missed + stalled + in_flight + shared + decoding
+    candidate.cost = wait + held_ahead + replies + price * estimate + missed + stalled + in_flight + shared + decoding
     if situation.explains:
         terms = {
             "wait": wait,
             "held_ahead": held_ahead,
+            "replies_ahead": replies,
             "prefill": estimate,
             "work_price": (price - 1) * estimate,
             "missed_target": missed,
@@ -95,13 +95,6 @@ def _price_prefill(
             "decoding": decoding,
         }
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
-
-
-def _stall_price(situation: Situation) -> float:
-    """Of stalling one reply for a second. Using up all the delay that it can bear costs a whole target."""
-    speed = situation.traffic.speed
-    bearable_s = speed.reply_tokens.value * _SPARE_STEPS_PER_TOKEN * STEP_S * speed.prefill_scale.value
-    return min(_HIGHEST_STALL_PRICE, max(_LOWEST_STALL_PRICE, situation.ttft_target_s / bearable_s))
 
 
 def _stretch_s(start: float, end: float) -> float:
