@@ -1,0 +1,177 @@
+"""How ingest and decisions grow with the fleet and its caches: python -m benchmarks.index_scale
+
+Each row is a process of its own. It runs the router's streams, index and scheduler, without sockets.
+"""
+
+import argparse
+import asyncio
+import gc
+import os
+import random
+import sys
+import time
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from statistics import median, quantiles
+
+import uvloop
+
+from benchmarks.event_stream import BLOCK_SIZE, EventStream
+from benchmarks.processes import resident_bytes
+from events.pacing import Pacer
+from events.sockets import DEFAULT_FRAME_BYTES
+from events.stream import Stream
+from events.types import EngineKind, pack_tokens
+from router.config.worker_spec import Role, WorkerSpec
+from router.proxy.address import Address
+from router.scheduling.booking import Job
+from router.scheduling.scheduler import Scheduler
+from router.workers.catalog import Catalog
+from router.workers.facts import EngineFacts
+from router.workers.worker import Rank, Worker
+from state.keys import Prompt
+from tests.support.publisher import stored
+from tests.support.ranks import feed, new_rank
+
+_MODEL = "model"
+_TURNOVER_BLOCKS = 500_000
+_SYSTEM_BLOCKS, _HISTORY_BLOCKS, _NEW_BLOCKS = 64, 384, 64
+_REQUESTS = 400
+_IN_FLIGHT = 64
+_REQUEST_GAP_S = 0.25
+_TICK_S = 0.001
+
+_HEADINGS = (
+    "Ranks",
+    "Blocks",
+    "Filling, µs a block",
+    "Evicting and storing, µs a block",
+    "Bytes a block",
+    "Longest stall, ms",
+    "Decision, µs: median",
+    "99th percentile",
+    "Booking and release, µs",
+)
+
+
+def new_fleet(size):
+    """Workers of one rank each, prefill and decode in turn."""
+    for number in range(size):
+        role = Role.DECODE if number % 2 else Role.PREFILL
+        spec = WorkerSpec(Address("http", "127.0.0.1", number + 1), role, f"worker-{number}")
+        worker = Worker(spec, EngineFacts(EngineKind.VLLM, (_MODEL,)), healthy=True)
+        worker.ranks.append(Rank(worker, 0, new_rank()))
+        yield worker.ranks[0]
+
+
+class Ingest:
+    """Every rank gets the same batches. Each has its own index, so that only saves making them."""
+
+    def __init__(self, ranks, capacity):
+        self.longest_stall_s = 0.0
+        self._pacer, self._numbers = Pacer(), count()
+        self._ranks, self._source = ranks, EventStream(capacity, seed=0, decodes=False)
+        self._streams = [Stream("", rank.state, None, self._pacer, DEFAULT_FRAME_BYTES) for rank in ranks]
+
+    def prepare(self, blocks):
+        return [(next(self._numbers), *batch) for batch in self._source.batches(blocks)]
+
+    async def run(self, batches):
+        """Returns the CPU µs for each block stored."""
+        watching, before = asyncio.create_task(self._watch()), time.process_time()
+        for seq, _, payload in batches:
+            for stream in self._streams:
+                await stream.receive(seq, payload)
+                await self._pacer.pause()
+        spent_s = time.process_time() - before
+        watching.cancel()
+        return spent_s / sum(blocks for _, blocks, _ in batches) / len(self._ranks) * 1e6
+
+    async def _watch(self):
+        """A stall is counted in CPU time, so that other processes do not add to it."""
+        while True:
+            before = time.process_time()
+            await asyncio.sleep(_TICK_S)
+            self.longest_stall_s = max(self.longest_stall_s, time.process_time() - before)
+
+    def check(self):
+        if any(rank.state.cached_blocks() != self._source.cached_blocks for rank in self._ranks):
+            sys.exit("A rank has not indexed the blocks that it was sent.")
+
+
+def cache_conversations(ranks):
+    """Returns prompts whose system prompt is on every rank, and whose history is on one pair."""
+    chance, prompts = random.Random(0), []
+
+    def blocks(size):
+        hashes = [chance.getrandbits(64) for _ in range(size)]
+        return hashes, chance.choices(range(150_000), k=size * BLOCK_SIZE)
+
+    system_hashes, system = blocks(_SYSTEM_BLOCKS)
+    for rank in ranks:
+        feed(rank.state, stored(system_hashes, system, block_size=BLOCK_SIZE))
+    for _ in range(_REQUESTS):
+        hashes, history = blocks(_HISTORY_BLOCKS)
+        for rank in (chance.choice(ranks[::2]), chance.choice(ranks[1::2])):
+            feed(rank.state, stored(hashes, history, system_hashes[-1], BLOCK_SIZE))
+        prompts.append(pack_tokens(system + history + blocks(_NEW_BLOCKS)[1]))
+    return prompts
+
+
+def time_decisions(ranks):
+    """CPU µs of each choice of a pair, hashing included, and of each booking with its release."""
+    scheduler, offer = Scheduler("kv_aware", 5.0), Catalog(rank.worker for rank in ranks).offer(_MODEL)
+    deciding, booking, in_flight, found = [], [], deque(), 0
+    for number, tokens in enumerate(cache_conversations(ranks)):
+        now, began_at = number * _REQUEST_GAP_S, time.process_time()
+        job = Job({EngineKind.VLLM: Prompt(tokens)})
+        situation = scheduler.situation(job, offer, now)
+        prefill = scheduler.choose(scheduler.candidates(job, offer, situation), situation)
+        decision = scheduler.pair(job, offer, prefill, situation)
+        decided_at = time.process_time()
+        if in_flight:
+            in_flight[-1].streamed(1, now)
+        in_flight.append(scheduler.commit(job, offer, decision, situation))
+        if len(in_flight) > _IN_FLIGHT:
+            in_flight.popleft().release(now)
+        booking.append((time.process_time() - decided_at) * 1e6)
+        deciding.append((decided_at - began_at) * 1e6)
+        found += prefill.match.device == (_SYSTEM_BLOCKS + _HISTORY_BLOCKS) * BLOCK_SIZE
+    if found < _REQUESTS / 2:
+        sys.exit(f"Only {found} of {_REQUESTS} requests went to the rank that held their history.")
+    return deciding[_IN_FLIGHT:], booking[_IN_FLIGHT:]
+
+
+async def measure(size, blocks):
+    ranks = list(new_fleet(size))
+    ingest = Ingest(ranks, blocks // size)
+    filling, turning_over = ingest.prepare(blocks // size), ingest.prepare(_TURNOVER_BLOCKS // size + 1)
+    gc.freeze()  # As `kvrouter serve` does.
+    empty_bytes = resident_bytes(os.getpid())
+    filling_us, turnover_us = await ingest.run(filling), await ingest.run(turning_over)
+    block_bytes = (resident_bytes(os.getpid()) - empty_bytes) / blocks
+    ingest.check()
+    deciding, booking = time_decisions(ranks)
+    whole = [block_bytes, ingest.longest_stall_s * 1000, median(deciding), quantiles(deciding, n=100)[-1]]
+    cells = [f"{size:,}", f"{blocks:,}", f"{filling_us:.1f}", f"{turnover_us:.1f}"]
+    return [*cells, *(f"{figure:,.0f}" for figure in [*whole, median(booking)])]
+
+
+def row(size, blocks):
+    return uvloop.run(measure(size, blocks))
+
+
+def main(options):
+    print(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|", flush=True)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for blocks in options.blocks:
+            for size in options.ranks:
+                print(f"| {' | '.join(pool.submit(row, size, blocks).result())} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16, 128, 1024])
+    parser.add_argument("--blocks", type=int, nargs="+", default=[1_000_000, 10_000_000], help="of all ranks")
+    main(parser.parse_args())
