@@ -3,13 +3,15 @@
 import math
 
 from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.load import replies_to_await_s
 from router.workers.worker import Rank
 from state.backlog import BATCH_TOKENS
 
 # Longer than a booking takes to reach another replica.
 _TURN_S = 0.010
-_SHORT_TOKENS = 512
-_SMALL_BATCH_TOKENS = 2048
+# Prompts up to this long gain more from sharing a step than from being put in order.
+_SHORT_TOKENS = 2048
+_PATIENT_TARGETS = 0.85
 
 
 def opens_at(rank: Rank, situation: Situation) -> float:
@@ -28,9 +30,13 @@ def can_take(candidate: Candidate, situation: Situation) -> bool:
     rank = candidate.rank
     if rank in situation.held_ahead_s:
         return False
+    if candidate.is_whole and replies_to_await_s(candidate, situation):
+        ttft_s = situation.age_s + situation.traffic.speed.scale_of(rank) * candidate.reference_s
+        if ttft_s < _PATIENT_TARGETS * situation.ttft_target_s:
+            return False
     missing = candidate.prompt.length - candidate.cached_tokens
-    batch = BATCH_TOKENS if missing <= _SHORT_TOKENS else _SMALL_BATCH_TOKENS
-    return rank.state.backlog.pending_tokens + missing <= batch or opens_at(rank, situation) <= situation.now
+    is_batched = missing <= _SHORT_TOKENS and rank.state.backlog.pending_tokens + missing <= BATCH_TOKENS
+    return is_batched or opens_at(rank, situation) <= situation.now
 
 
 def claim(candidate: Candidate, situation: Situation) -> None:
