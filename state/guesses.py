@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from events.types import TOKEN_BYTES, BlockStored, Tier
+from state.chains import Chains, Run
 from state.keys import Prompt, chain, stride_of
-from state.prefixes import PrefixCounts, known_depth
+from state.prefixes import known_depth
 from state.tree import PrefixTree
 
 CONFIRM_WITHIN_S = 2.0
@@ -31,27 +32,23 @@ class Guesses:
     """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
 
     def __init__(self) -> None:
-        self._open: dict[Guess, None] = {}
+        self._open: dict[Guess, Run] = {}
         self._by_last_key: dict[int, list[Guess]] = {}
-        self._keys = PrefixCounts()
-
-    def depth(self, keys: list[int], limit: int) -> int:
-        return known_depth(keys, self._keys, limit)
+        self._chains = Chains()
+        self.depth = self._chains.depth
 
     def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
         if len(self._open) >= _MAX_GUESSES:
             self.withdraw(next(iter(self._open)))
         guess = Guess(prompt, keys, now + _LONGEST_GUESS_S)
-        self._open[guess] = None
+        self._open[guess] = self._chains.add(keys)
         self._by_last_key.setdefault(keys[-1], []).append(guess)
-        self._keys.update(keys)
         return guess
 
     def withdraw(self, guess: Guess) -> None:
         if guess not in self._open:
             return
-        del self._open[guess]
-        self._keys.discard(guess.keys)
+        self._chains.remove(self._open.pop(guess))
         alike = self._by_last_key[guess.keys[-1]]
         alike.remove(guess)
         if not alike:

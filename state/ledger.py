@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from state.backlog import Prefill, PrefillEnd
+from state.chains import Chains, Run
 from state.guesses import Guess
 from state.keys import stride_of
 from state.prefixes import PrefixCounts
@@ -31,9 +33,10 @@ class Entry:
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: set[Entry] = set()
+        self.entries: dict[Entry, Run] = {}
         self.prompt_tokens = 0
-        self.keys = PrefixCounts()
+        self.chains = Chains()
+        self._holders: PrefixCounts | None = None
         self._own_blocks = 0
         self._copied_keys = PrefixCounts()
         self._second_copies = 0
@@ -47,6 +50,13 @@ class Ledger:
         return len(self.entries)
 
     @property
+    def holders(self) -> PrefixCounts:
+        """The requests that hold each key. It costs time for each block, so it is kept only at need."""
+        if self._holders is None:
+            self._holders = PrefixCounts(chain.from_iterable(entry.keys for entry in self.entries))
+        return self._holders
+
+    @property
     def follows_events(self) -> bool:
         return self._announced is not None
 
@@ -58,18 +68,19 @@ class Ledger:
     def active_blocks(self, block_size: int) -> int:
         blocks_per_key = stride_of(block_size) // block_size
         if self._announced is None:
-            return len(self.keys) * blocks_per_key + self._own_blocks + self._second_copies
+            return self.chains.distinct_keys * blocks_per_key + self._own_blocks + self._second_copies
         # Events cover generated blocks once they are full. Each request is also filling one more.
         only_booked = len(self._only_booked) * blocks_per_key
         return len(self._announced) + only_booked + self.requests + self._second_copies
 
     def is_active(self, engine_hash: int, key: int | None) -> bool:
-        return key in self.keys or (self._announced is not None and engine_hash in self._announced)
+        return key in self.holders or (self._announced is not None and engine_hash in self._announced)
 
     def open(self, entry: Entry) -> None:
-        self.entries.add(entry)
+        self.entries[entry] = self.chains.add(entry.keys)
         self.prompt_tokens += entry.prompt_tokens
-        self.keys.update(entry.keys)
+        if self._holders is not None:
+            self._holders.update(entry.keys)
         self.grow(entry, 0)
         if self._announced is not None:
             self._only_booked.update(key for key in entry.keys if key not in self._announced_keys)
@@ -81,15 +92,18 @@ class Ledger:
         entry.own_blocks = blocks
 
     def close(self, entry: Entry) -> None:
-        self.entries.remove(entry)
+        self.chains.remove(self.entries.pop(entry))
         self.prompt_tokens -= entry.prompt_tokens
         self._own_blocks -= entry.own_blocks
-        self.keys.discard(entry.keys)
+        if not (self._copied_keys or self.follows_events):
+            self._holders = None
+        if self._holders is not None:
+            self._holders.discard(entry.keys)
         if self._copied_keys:
             self._copied_keys.discard(entry.copied_keys or [])
             self._count_second_copies()
         if self._only_booked:
-            self._only_booked.difference_update([key for key in entry.keys if key not in self.keys])
+            self._only_booked.difference_update([key for key in entry.keys if key not in self.holders])
 
     def note_copies(self, last_key: int | None, copied_keys: list[int]) -> bool:
         """A store ending in `last_key` repeated these blocks. True if that was one of our requests.
@@ -105,7 +119,7 @@ class Ledger:
         return False
 
     def _count_second_copies(self) -> None:
-        holders = self.keys
+        holders = self.holders
         self._second_copies = sum(
             max(0, min(count, holders[key] - 1)) for key, count in self._copied_keys.items()
         )
@@ -114,12 +128,14 @@ class Ledger:
         """Count from events from now on, starting with these blocks as the active ones."""
         self._announced = {}
         self._announced_keys = PrefixCounts()
-        self._only_booked = set(self.keys)
+        self._only_booked = set(self.holders)
         self.activate(list(stored), list(stored.values()))
 
     def adopt_events(self, other: "Ledger") -> None:
         self._announced, self._announced_keys = other._announced, other._announced_keys
-        self._only_booked = self.keys.keys() - self._announced_keys.keys() if self.follows_events else set()
+        self._only_booked = (
+            self.holders.keys() - self._announced_keys.keys() if self.follows_events else set()
+        )
 
     def forget_events(self) -> None:
         self._announced = None
@@ -141,4 +157,6 @@ class Ledger:
             return
         keys = [key for engine_hash in hashes if (key := self._announced.pop(engine_hash, None)) is not None]
         self._announced_keys.discard(keys)
-        self._only_booked.update(key for key in keys if key in self.keys and key not in self._announced_keys)
+        self._only_booked.update(
+            key for key in keys if key in self.holders and key not in self._announced_keys
+        )

@@ -10,7 +10,6 @@ from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
 from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
-from state.prefixes import known_depth
 from state.resolver import STEP_BLOCKS, resolve
 from state.tree import Match
 
@@ -72,7 +71,7 @@ class RankState:
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
         keys = prompt.keys(self.block_size)
-        return known_depth(keys, self.ledger.keys, len(keys)) * stride_of(self.block_size)
+        return self.ledger.chains.depth(keys, len(keys)) * stride_of(self.block_size)
 
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
         return len(self.index.tiers[tier].keys)
