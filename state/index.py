@@ -85,6 +85,15 @@ class BlockIndex:
             orphans += key is None
         return orphans
 
+    def adopt(self, hashes: list[int], keys: Sequence[int | None]) -> None:
+        """Name lower tiers' orphans. vLLM announces a block from storage on the host before the device."""
+        for tier in (Tier.HOST, Tier.STORAGE):
+            if known := self.tiers[tier].keys:
+                for engine_hash, key in zip(hashes, keys, strict=True):
+                    if key is not None and known.get(engine_hash, key) is None:
+                        known[engine_hash] = key
+                        self.tree.copy([key], tier)
+
     def anchor(self, change: Anchored) -> None:
         self.tree.assume(change.keys)
         if len(self.anchors) >= _MAX_ANCHORS:

@@ -210,6 +210,7 @@ class RankState:
         if not change.keys:
             self.orphans += len(change.hashes)
         if change.tier is DEVICE:
+            self.index.adopt(change.hashes, keys)
             self.ledger.activate(change.hashes, keys)
             repeated += self.index.repeated_keys(change.hashes)
             if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):

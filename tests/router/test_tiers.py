@@ -79,12 +79,7 @@ async def test_a_prompt_goes_to_the_engine_whose_host_has_it(rig, kind):
     assert engines[1].requests[-1].cached_by_tier == {"device": 0, "host": 320, "storage": 0}
 
 
-UNNAMED_COPY = pytest.mark.xfail(
-    strict=True, reason="a token-less store that precedes the device's stays an orphan"
-)
-
-
-@pytest.mark.parametrize("kind", [pytest.param("vllm", marks=UNNAMED_COPY), "sglang"])
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_blocks_from_anothers_storage_are_known_once_loaded(rig, kind):
     fleet = simulated_fleet(
         ["worker"] * 2, kind=kind, time_scale=0, host_blocks=60, storage_blocks=100, **DEVICE

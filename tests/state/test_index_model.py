@@ -66,6 +66,8 @@ class IndexAgainstModel(RuleBasedStateMachine):
             self.copies[tier, block] = self.copies[tier, block] + 1 if self.engine == "vllm" else 1
             if chained or known:
                 self.placed.add((tier, block))
+            if tier is Tier.DEVICE and (tier, block) in self.placed:
+                self.placed |= {(each, block) for each in Tier} & self.copies.keys()
 
     @precondition(lambda self: self.hashes)
     @rule(data=st.data(), tier=st.sampled_from([Tier.DEVICE, *Tier]))
