@@ -91,7 +91,10 @@ def _error_in(event: _Event, data: bytes) -> StreamError | None:
     if event.type == "response.failed":
         error = (event.response and event.response.error) or "the response failed"
     elif not error and "error" in (event.type, event.object):
-        error = msgspec.json.decode(data, type=dict[str, Any])
+        try:
+            error = msgspec.json.decode(data, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            error = "it reported an error"
     if not error:
         return None
     if not isinstance(error, dict):

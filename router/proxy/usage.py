@@ -70,9 +70,16 @@ def read_usage(payload: bytes) -> Usage | None:
 
 def with_hit(payload: bytes, cached_tokens: int) -> bytes:
     """A payload whose usage reports a hit, with that hit replaced. Other values stay byte for byte."""
+    try:
+        return _with_hit(payload, cached_tokens)
+    except (*_UNREADABLE, LookupError, TypeError):
+        return payload  # No engine that we know writes usage like this.
+
+
+def _with_hit(payload: bytes, cached_tokens: int) -> bytes:
     fields: dict[str, Any] = _decode_fields(payload)
     if inner := next((key for key in ("response", "message") if fields.get(key, _NULL) != _NULL), None):
-        fields[inner] = Raw(with_hit(bytes(fields[inner]), cached_tokens))
+        fields[inner] = Raw(_with_hit(bytes(fields[inner]), cached_tokens))
         return msgspec.json.encode(fields)
     usage = fields["usage"] = msgspec.json.decode(fields["usage"])
     if details := usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):

@@ -2,7 +2,6 @@ import json
 import operator
 import re
 
-import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -82,7 +81,6 @@ def test_any_bytes_pass_unchanged_and_are_cut_only_after_a_blank_line(stream, cu
     assert passed + framer.rest() == stream
 
 
-@pytest.mark.xfail(strict=True, reason="an error event with an unreadable value raises")
 @given(EVENTS | st.fixed_dictionaries({"error": ERRORS}), DAMAGE, NOISE)
 @example({"type": "error", "other": "huge"}, [], b"")
 @example({"object": "error", "other": "latin"}, [], b"")
@@ -93,7 +91,6 @@ def test_any_event_is_read_without_raising(event, damage, noise):
             assert news in (True, False, None) or (400 <= news.status <= 599 and news.message)
 
 
-@pytest.mark.xfail(strict=True, reason="with_hit raises on some usage that read_usage accepts")
 @given(WITH_USAGE, DAMAGE, st.integers(0, 50))
 @example({"usage": {"prompt_tokens": 9, "cache_read_input_tokens": 1}}, [], 0)
 @example({"usage": {"input_tokens": 9, "cache_read_input_tokens": 1, "other": "huge"}}, [], 0)
