@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Any, ClassVar, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from router.core import Router
 from router.errors import ApiError
@@ -48,6 +48,8 @@ class _GuardedProtocol(HttpToolsProtocol):
     _pending_bytes = 0
     """Read since a head last ended or some body came. The parser keeps them all."""
     _timer: asyncio.TimerHandle | None = None
+    _running: RequestResponseCycle | None = None
+    """The request being answered. `cycle` is the last that was read, which may be waiting behind it."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -56,7 +58,14 @@ class _GuardedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         self._unset_keepalive_if_required()  # After a reset, uvicorn's timer would keep us in memory.
+        if self._running is not None:
+            self._running.disconnected = True
+            self._running.message_event.set()
         super().connection_lost(exc)
+
+    def on_response_complete(self) -> None:
+        self._running = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
 
     def data_received(self, data: bytes) -> None:
         if self._is_lingering:
@@ -108,6 +117,7 @@ class _GuardedProtocol(HttpToolsProtocol):
         self._stop_timer()
         super().on_headers_complete()
         self.cycle.transport = cast(asyncio.Transport, _WithOwnClose(self.transport, self._end_reply))
+        self._running = self._running or self.cycle
         self._is_in_head, self._pending_bytes = False, 0
 
     def on_body(self, body: bytes) -> None:

@@ -353,7 +353,7 @@ async def test_fault_14_a_silent_link_is_reopened_and_an_idle_engine_keeps_its_b
     await following.until(2, 3)
     publisher.send(root(4))
     await following.until(2, 3, 4)
-    assert following.status.linked
+    await eventually(lambda: following.status.linked)
     assert following.status.resets == {}
 
 

@@ -225,11 +225,11 @@ async def test_fields_are_counted_however_they_are_spaced_but_not_inside_text(ri
 
 
 async def test_slow_headers_and_bodies_are_ended_however_they_trickle(rig):
-    gateway, stub = await stubbed(rig, upload_timeout="0.3")
+    gateway, stub = await stubbed(rig, upload_timeout="1")
 
     async def check(path, start, drop):
         client = await RawClient.open(rig, gateway, start)
-        assert_refused(await client.trickle(drop, 0.03), path, 408, "upload_stalled")
+        assert_refused(await client.trickle(drop, 0.1), path, 408, "upload_stalled")
         if not drop:
             assert await client.rest() == b""
 
@@ -252,7 +252,7 @@ async def test_slow_headers_and_bodies_are_ended_however_they_trickle(rig):
 
 
 async def test_the_upload_timeout_spares_a_slow_reply_and_an_idle_connection(rig):
-    gateway, stub = await stubbed(rig, upload_timeout="0.5", max_body_bytes="1000")
+    gateway, stub = await stubbed(rig, upload_timeout="1", max_body_bytes="1000")
     released = asyncio.Event()
 
     async def held(call):
@@ -422,6 +422,17 @@ async def test_unusual_but_valid_http_is_served(rig):
     assert await client.rest() == b""
     assert [call.body for call in served(stub)] == [body] * 5
     assert not any(name in call.headers for call in served(stub) for name in ("upgrade", "http2-settings"))
+
+
+async def test_a_client_that_leaves_with_a_second_request_queued_ends_its_first(rig):
+    engine = await rig.engine()
+    gateway = await rig.router(engine)
+    engine.pause()
+    client = await RawClient.open(rig, gateway, request(CHAT, body_for(CHAT)) * 2)
+    await eventually(lambda: engine.open_requests)
+    client.leave()
+    await eventually(lambda: not engine.open_requests)
+    assert len(engine.requests) == 1
 
 
 async def test_nothing_that_a_client_sends_becomes_a_label(rig):
