@@ -117,7 +117,7 @@ async def measure(long_prompt, huge_body):
 
         async def post(data):
             await sender.send(data)
-            assert (await sender.reply()).json()["received_bytes"] > len(data) - 200
+            assert (await sender.reply(within=120)).json()["received_bytes"] > len(data) - 200
 
         figures = {"Router's CPU per chunk, µs": await cpu_per_chunk_us(gateway, streams)}
         for name, job in [

@@ -39,8 +39,8 @@ class RawClient:
                 self._writer.write(data)
         return replying.result()
 
-    async def reply(self):
-        async with asyncio.timeout(20):
+    async def reply(self, within=20):
+        async with asyncio.timeout(within):
             status, *lines = (await self._reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
             headers = dict(line.split(": ", 1) for line in lines)
             body = await self._reader.readexactly(int(headers.get("content-length", 0)))
