@@ -54,15 +54,16 @@ async def paced_engine(stack, model):
     return (await process.stdout.readline()).decode().strip()
 
 
-async def open_streams(stack, gateway):
-    address, streams = urlsplit(gateway.url), []
-    for seed in range(_STREAMS):
-        loop = asyncio.get_running_loop()
-        transport, stream = await loop.create_connection(Stream, address.hostname, address.port)
-        stack.callback(transport.abort)
+async def open_streams(rig, gateway):
+    address, loop = urlsplit(gateway.url), asyncio.get_running_loop()
+    # All connect first: uvloop accepts one connection in each turn, and a busy loop's turns are long.
+    links = [await loop.create_connection(Stream, address.hostname, address.port) for _ in range(_STREAMS)]
+    await (await RawClient.open(rig, gateway, head("/health", method="GET"))).reply()
+    streams = [stream for _, stream in links]
+    for seed, (transport, _) in enumerate(links):
+        rig.stack.callback(transport.abort)
         body = {"model": "streams", "stream": True, "prompt": words(20, seed)}
         transport.write(request("/v1/completions", body))
-        streams.append(stream)
         await asyncio.sleep(0.002)  # Spreads their chunks over time.
     await eventually(lambda: all(s.chunks or b'"error"' in s.opening for s in streams), within=60)
     assert all(s.chunks for s in streams), next(s.opening for s in streams if not s.chunks)
@@ -112,7 +113,7 @@ async def measure(long_prompt, huge_body):
             flags += ["--worker", await paced_engine(stack, model)]
         gateway = await rig.router_process(*flags)
         await gateway.until("state", ["ready"] * 2)
-        streams = await open_streams(stack, gateway)
+        streams = await open_streams(rig, gateway)
         prober, sender = await RawClient.open(rig, gateway), await RawClient.open(rig, gateway)
 
         async def post(data):
