@@ -88,6 +88,8 @@ def sustains(policy, fleet, case, rate, seed):
         summary = summarize(run(policy, fleet, stages, target_s, seed, on_progress=give_up_early), target_s)
     except _LostError:
         return False
+    finally:
+        gc.collect()
     return summary.in_target >= IN_TARGET_SHARE and summary.ttft_s.p99 < P99_TARGETS * target_s
 
 
@@ -128,12 +130,13 @@ def best_rival(fleet, case, seed, start, leader):
 
 
 def compare(fleet, case, seeds):
-    """For each seed: our goodput, the best rival's, and its name."""
-    ours, theirs = 0.0, case.first_rate * (0.55 if fleet.unsplit else 1)
-    leader, rows = "Min TTFT", []
+    """For each seed: our goodput, the best rival's, and its name. The first seed guides the rest."""
+    rows = []
     for seed in seeds:
-        theirs, leader = best_rival(fleet, case, seed, theirs or case.first_rate, leader)
-        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or 1.15 * (theirs or case.first_rate))
+        ours, theirs, leader = rows[0] if rows else (0, 0, "Min TTFT")
+        start = theirs or case.first_rate * (0.55 if fleet.unsplit else 1)
+        theirs, leader = best_rival(fleet, case, seed, start, leader)
+        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or 1.15 * (theirs or start))
         rows.append((ours, theirs, leader))
     return rows
 

@@ -67,7 +67,6 @@ class Situation:
     ttft_target_s: float
     traffic: Traffic
     utilisation: float
-    """The share of their time that the ranks have lately spent on prefill."""
     replicas: int = 1
     explains: bool = False
     """Someone will read `terms`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from router.config.worker_spec import Role
 from router.scheduling.candidates import Candidate, Situation
 from router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
 from router.workers.worker import Rank
@@ -10,17 +11,20 @@ from state.rank import RankState
 REQUEST_TOKENS = 2300
 """One more request in a decode step takes as long as so many more tokens of context."""
 _FULL_KV_SHARE = 0.95
+# An unsplit rank needs the rest of its time for decoding.
+_UNSPLIT_PREFILL_SHARE = 0.5
 _SAMPLED_RANKS = 32
 _REPLY_STEPS = 100
 _BEARABLE_STALL_STEPS = 3
 
 
 def utilisation(ranks: Sequence[Rank], now: float) -> float:
-    """The share of their time that they have lately spent on prefill."""
+    """The share of their time for prefill that they have lately used."""
     sample, busy = ranks[:: len(ranks) // _SAMPLED_RANKS + 1], 0.0
     for rank in sample:
         backlog = rank.state.backlog
-        busy += backlog.recent_work(now) / backlog.horizon_s
+        share = 1 if rank.worker.spec.role is Role.PREFILL else _UNSPLIT_PREFILL_SHARE
+        busy += backlog.recent_work(now) / (share * backlog.horizon_s)
     return min(1.0, busy / max(1, len(sample)))
 
 

@@ -80,7 +80,9 @@ def _price_prefill(
     if candidate.is_whole:
         stalls = _STALL_PER_REQUEST * estimate * rank.state.ledger.requests
         decoding = stalls + scale * decoding_s(rank.state)
-    candidate.cost = wait + held_ahead + replies + price * estimate + missed + stalled + in_flight + shared + decoding
+    candidate.cost = (
+        wait + held_ahead + replies + price * estimate + missed + stalled + in_flight + shared + decoding
+    )
     if situation.explains:
         terms = {
             "wait": wait,
