@@ -2,20 +2,38 @@
 
 from collections import Counter
 from collections.abc import Container
+from dataclasses import dataclass
 
 
-def known_depth(keys: list[int], known: Container[int], limit: int) -> int:
-    """How many leading keys, at most `limit`, are known. Ancestors are, so a binary search will do."""
-    if limit <= 0 or keys[0] not in known:
-        return 0
-    low, high = 1, limit
+def known_depth(keys: list[int], known: Container[int], limit: int, guess: int = 0) -> int:
+    """How many leading keys, at most `limit`, are known. Ancestors are, so a binary search will do.
+
+    A right `guess`, which may not exceed `limit`, settles it in two looks.
+    """
+    if guess and keys[guess - 1] not in known:
+        low, high = 0, guess - 1
+    elif guess < limit and keys[guess] in known:
+        low, high = guess + 1, limit
+    else:
+        return guess
     while low < high:
-        middle = (low + high + 1) >> 1
-        if keys[middle - 1] in known:
-            low = middle
+        middle = (low + high) >> 1
+        if keys[middle] in known:
+            low = middle + 1
         else:
-            high = middle - 1
+            high = middle
     return low
+
+
+@dataclass(slots=True)
+class Search:
+    """One prompt's way from rank to rank."""
+
+    keys: list[int]
+    limit: int
+    stride: int
+    last_depth: int = 0
+    """Most ranks hold as much as the one before: nothing, or the system prompt."""
 
 
 class PrefixCounts(Counter[int]):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from events.types import EngineKind, Event, Tier
+from events.types import DEVICE, EngineKind, Event, Tier
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
@@ -29,6 +29,7 @@ class RankState:
         self.engine = engine
         self.reported_block_size = block_size
         self.capacity_tokens = capacity_tokens
+        self.keeps_cache = True
         self.hears_events = False
         """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
@@ -60,14 +61,13 @@ class RankState:
 
     def match(self, prompt: Prompt) -> Match:
         """What events have announced."""
-        return self.index.tree.match(prompt, self.block_size)
+        return self.index.tree.match(prompt, self.geometry.block_size or _DEFAULT_BLOCK_SIZE)
 
     def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
-        block_size = self.block_size
-        keys, limit, stride = prompt.keys(block_size), prompt.hit_limit(block_size), stride_of(block_size)
-        recorded = 0 if self.hears_events else self._sent.depth(keys, limit)
-        return self.guesses.depth(keys, limit) * stride, recorded * stride
+        search = prompt.search(self.block_size)
+        recorded = 0 if self.hears_events else self._sent.depth(search.keys, search.limit)
+        return self.guesses.depth(search.keys, search.limit) * search.stride, recorded * search.stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
@@ -108,7 +108,8 @@ class RankState:
         self.ledger.open(entry)
         if work is not None:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours)
-        if entry.keys and not entry.is_prefilled and not self.index.tree.is_on_device(entry.keys[-1]):
+        is_to_be_stored = self.keeps_cache and entry.keys and not entry.is_prefilled
+        if is_to_be_stored and not self.index.tree.is_on_device(entry.keys[-1]):
             entry.guess = self.guesses.add(prompt, entry.keys, now)
         self.on_entry_change(entry)
 
@@ -127,7 +128,7 @@ class RankState:
         entry.is_prefilled = True
         if entry.guess is not None:
             entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
-        if not self.hears_events:
+        if self.keeps_cache and not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
         self.on_entry_change(entry)
@@ -169,25 +170,25 @@ class RankState:
         for change in changes:
             if self.journal is not None:
                 self.journal.append(change)
-            match change:
-                case Stored():
-                    self.index.tree.grow(change.parent, change.keys, change.tier)
-                    yield  # The tree and the table of hashes resize together, and each can take a while.
-                    self._store(change, repeated, now)
-                case Removed():
-                    gone = self.index.remove(change)
-                    self.ledger.deactivate(gone if change.tier is Tier.DEVICE else ())
-                case Deactivated():
-                    if not self.ledger.follows_events:
-                        self.ledger.follow_events(self.index.device)
-                    self.ledger.deactivate(change.hashes)
-                case Copied():
-                    self.orphans += self.index.copy(change, now)
-                case Anchored():
-                    self.index.anchor(change)
-                    continue  # Its keys stand only with the store that follows.
-                case _:
-                    yield from self._start_over(change)
+            if type(change) is Stored:
+                self.index.tree.grow(change.parent, change.keys, change.tier)
+                yield  # The tree and the table of hashes resize together, and each can take a while.
+                self._store(change, repeated, now)
+            elif type(change) is Removed:
+                gone = self.index.remove(change)
+                if change.tier is DEVICE:
+                    self.ledger.deactivate(gone)
+            elif isinstance(change, Deactivated):
+                if not self.ledger.follows_events:
+                    self.ledger.follow_events(self.index.device)
+                self.ledger.deactivate(change.hashes)
+            elif isinstance(change, Copied):
+                self.orphans += self.index.copy(change, now)
+            elif isinstance(change, Anchored):
+                self.index.anchor(change)
+                continue  # Its keys stand only with the store that follows.
+            elif isinstance(change, Cleared | Geometry):
+                yield from self._start_over(change)
             yield
 
     def reset(self, new_life: bool) -> Iterator[None]:
@@ -209,7 +210,7 @@ class RankState:
         keys = self.index.store(change, now)
         if not change.keys:
             self.orphans += len(change.hashes)
-        if change.tier is Tier.DEVICE:
+        if change.tier is DEVICE:
             self.ledger.activate(change.hashes, keys)
             repeated += self.index.repeated_keys(change.hashes)
             if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):

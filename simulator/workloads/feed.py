@@ -20,8 +20,8 @@ def require_an_end(stages: Sequence[Stage], duration_s: float | None) -> None:
     for number, stage in enumerate(stages, 1):
         if duration_s is None and not stage.ends:
             raise WorkloadError(
-                f"stage {number} would never end: set its total_requests or time_duration_sec, "
-                "or an overall --duration"
+                f"stage {number} would never end: set total_requests or time_duration_sec in its file, "
+                "or give --total-requests or an overall --duration"
             )
 
 
@@ -75,5 +75,10 @@ class Feed:
 
     def _advance(self) -> None:
         request, self._next = next(self._requests, None), None
-        if request and self._start_s + request.arrival_s < self._end_s:
-            self._next = Arrival(request, self._start_s + request.arrival_s, self._number)
+        if request is None:
+            return
+        arrival_s = self._start_s + request.arrival_s
+        if arrival_s < self._end_s:
+            self._next = Arrival(request, arrival_s, self._number)
+        elif arrival_s >= self._run_end_s:
+            self._stages.clear()  # The run's time ended within this stage, so no later one has a turn.
