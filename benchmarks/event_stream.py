@@ -39,6 +39,7 @@ class EventStream:
     def __init__(self, capacity, seed, decodes):
         self.cached_blocks = 0
         self.finished = deque()
+        self.last_evicted = None
         self._capacity, self._decodes = capacity, decodes
         self._chance = random.Random(seed)
         self._running = deque()
@@ -82,7 +83,7 @@ class EventStream:
             self.cached_blocks -= 1
             events.append({"type": "BlockRemoved", "block_hashes": [self.finished[0].hashes.pop()], **_PLACE})
             if not self.finished[0].hashes:
-                self.finished.popleft()
+                self.last_evicted = self.finished.popleft()
         hashes = [self._chance.getrandbits(64) for _ in range(count)]
         chain = {"block_hashes": hashes, "parent_block_hash": request.hashes[-1] if request.hashes else None}
         request.hashes += hashes

@@ -5,6 +5,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from statistics import median
 
@@ -20,6 +21,8 @@ from tests.support.rig import Rig, free_port
 from tests.support.stub import reply
 from tests.support.waiting import eventually
 
+_TURNS = 5
+_LEAST_CAPACITY = 16_000  # The running requests alone hold about 10,000.
 _COMPLETION = {"choices": [{"text": "", "index": 0}], "kv_transfer_params": {"do_remote_prefill": True}}
 
 
@@ -74,12 +77,18 @@ class Contender:
 
     async def check(self, streams):
         """Only the events can tell a router which worker holds a prompt that it has never seen."""
-        for worker, stream in zip(self.workers, streams, strict=True):
+        pairs = list(zip(self.workers, streams, strict=True))
+        for worker, stream in pairs:
             for request in (stream.finished[-1], stream.finished[len(stream.finished) // 2]):
-                calls = len(worker.calls_to("/v1/completions"))
-                await self.gateway.complete(request.prompt)
-                if len(worker.calls_to("/v1/completions")) == calls:
+                if not await self._sends_to(worker, request):
                     sys.exit(f"{self.name} did not send a prompt to the worker that had announced it.")
+        if all([await self._sends_to(worker, stream.last_evicted) for worker, stream in pairs[::-1]]):
+            sys.exit(f"{self.name} still sends each evicted prompt to the worker that had held it.")
+
+    async def _sends_to(self, worker, request):
+        calls = len(worker.calls_to("/v1/completions"))
+        await self.gateway.complete(request.prompt)
+        return len(worker.calls_to("/v1/completions")) > calls
 
 
 class Ours(Contender):
@@ -127,43 +136,44 @@ def interleaved(streams, blocks):
     return [batch[1:] for batch in sorted(placed)]
 
 
-async def ingest_once(streams, filling, turns, is_split, rate):
-    """Returns µs per stored block and bytes per indexed block, each as [ours, the peer's]."""
-    async with AsyncExitStack() as stack:
-        routers, rig = [Ours(is_split), VllmRouter(is_split)], Rig(stack, None)
-        await asyncio.gather(*(router.start(rig, len(streams)) for router in routers))
-        await asyncio.gather(*(router.ingest(filling, 2 * rate) for router in routers))
-        spent_s = dict.fromkeys(routers, 0.0)
-        for batches in turns:
-            for router in routers:
-                spent_s[router] += await router.ingest(batches, rate)
-        stored = sum(blocks for batches in turns for _, blocks, _ in batches)
-        cached = sum(stream.cached_blocks for stream in streams)
-        memory = [router.grown_bytes() / cached for router in routers]
-        for router in routers:
-            await router.check(streams)
-        return [spent_s[router] / stored * 1e6 for router in routers], memory
+def bytes_per_block(routers, streams):
+    return [router.grown_bytes() / sum(stream.cached_blocks for stream in streams) for router in routers]
 
 
 async def compare_ingest(options, is_split):
-    capacity = options.blocks // options.ranks
+    """Both routers are filled. In each run they then take turns until every block has been replaced."""
+    capacity, cpu_us, block_bytes = options.blocks // options.ranks, [], []
     streams = [EventStream(capacity, rank, decodes=not is_split) for rank in range(options.ranks)]
-    filling = interleaved(streams, capacity)
-    turns = [interleaved(streams, capacity // options.turns) for _ in range(options.turns)]
-    runs = [
-        await ingest_once(streams, filling, turns, is_split, options.rate) for _ in range(options.repeats)
-    ]
+    async with AsyncExitStack() as stack:
+        routers, rig = [Ours(is_split), VllmRouter(is_split)], Rig(stack, None)
+        await asyncio.gather(*(router.start(rig, options.ranks) for router in routers))
+        filling = interleaved(streams, capacity)
+        await asyncio.gather(*(router.ingest(filling, options.rate) for router in routers))
+        filled_bytes = bytes_per_block(routers, streams)
+        for _ in range(options.repeats):
+            spent_s, stored = Counter(), 0
+            for _ in range(_TURNS):
+                batches = interleaved(streams, capacity // _TURNS)
+                stored += sum(blocks for _, blocks, _ in batches)
+                for router in routers:
+                    spent_s[router] += await router.ingest(batches, options.rate)
+            cpu_us.append([spent_s[router] / stored * 1e6 for router in routers])
+            block_bytes.append(bytes_per_block(routers, streams))
+        for router in routers:
+            await router.check(streams)
     fleet = "prefill workers" if is_split else "unsplit workers"
-    print_row(f"CPU per ingested block, {fleet}, µs", "vllm-router", [cpu for cpu, _ in runs], 0.33)
-    print_row(f"Memory per indexed block, {fleet}, bytes", "vllm-router", [size for _, size in runs], 0.4)
+    print_row(f"CPU per ingested block, {fleet}, µs", "vllm-router", cpu_us, 0.33)
+    print_row(f"Memory per indexed block when first full, {fleet}, bytes", "vllm-router", [filled_bytes], 0.4)
+    print_row(f"Memory per indexed block after evictions, {fleet}, bytes", "vllm-router", block_bytes, 0.4)
 
 
 def print_row(label, peer, pairs, target):
     """Each pair is our figure and the peer's, from one run."""
     ours, theirs = map(median, zip(*pairs, strict=True))
     ratios = [mine / other for mine, other in pairs]
-    spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}, {len(pairs)} runs)"
-    print(f"| {label} | {ours:.4g} | {theirs:.4g} ({peer}) | {spread} | {target} or less |", flush=True)
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}, {len(pairs)} runs" if len(pairs) > 1 else "1 run"
+    ratio = f"{median(ratios):.2f} ({spread})"
+    print(f"| {label} | {ours:.4g} | {theirs:.4g} ({peer}) | {ratio} | {target} or less |", flush=True)
 
 
 def main(options):
@@ -184,6 +194,10 @@ if __name__ == "__main__":
     parser.add_argument("--blocks", type=int, default=240_000, help="blocks that the ranks hold together")
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--rate", type=int, default=50_000, help="blocks stored a second")
-    parser.add_argument("--turns", type=int, default=5, help="turns that each router takes in a run")
     parser.add_argument("--repeats", type=int, default=3)
-    main(parser.parse_args())
+    options = parser.parse_args()
+    if options.ranks < 4 or options.blocks < _LEAST_CAPACITY * options.ranks:
+        parser.error(f"it takes 4 ranks or more, with at least {_LEAST_CAPACITY:,} blocks for each")
+    if min(options.rate, options.repeats) < 1:
+        parser.error("--rate and --repeats must be positive")
+    main(options)

@@ -134,7 +134,10 @@ def time_decisions(ranks):
             in_flight[-1].streamed(1, now)
         in_flight.append(scheduler.commit(job, offer, decision, situation))
         if len(in_flight) > _IN_FLIGHT:
-            in_flight.popleft().release(now)
+            ended = in_flight.popleft()
+            ended.release(now)
+            ended.prefill.rank.state.tick(now)
+            ended.decode.rank.state.tick(now)
         booking.append((time.process_time() - decided_at) * 1e6)
         deciding.append((decided_at - began_at) * 1e6)
         found += prefill.match.device == (_SYSTEM_BLOCKS + _HISTORY_BLOCKS) * BLOCK_SIZE

@@ -56,17 +56,20 @@ _decode = msgspec.msgpack.Decoder(_Batch).decode
 def decode_plain(payload: bytes) -> list[Event]:
     """Raises msgspec.DecodeError, ValueError or struct.error for any other batch."""
     events: list[BlockStored | BlockRemoved | BlockInactive] = []
-    run: BlockRemoved | None = None
+    run: list[int] | None = None  # vLLM sends one removal per block; the index takes a run of them at once.
+    group = None
     for raw in _decode(payload).events:
         if type(raw) is _Removed:
-            if run is None or run.group != raw.group_idx:
-                events.append(run := BlockRemoved([], DEVICE, raw.group_idx))
-            run.hashes += raw.block_hashes
+            if run is None or group != raw.group_idx:
+                run, group = [], raw.group_idx
+                events.append(BlockRemoved(run, DEVICE, group))
+            run += raw.block_hashes
+        elif type(raw) is _Stored:
+            run = None
+            events.append(_stored(raw))
         else:
             run = None
-            events.append(
-                _stored(raw) if type(raw) is _Stored else BlockInactive(list(raw.block_hashes), raw.group_idx)
-            )
+            events.append(BlockInactive(list(raw.block_hashes), raw.group_idx))
     for event in events:
         if min(event.hashes) < 0:
             event.hashes = [each & HASH_MASK for each in event.hashes]
