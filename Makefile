@@ -29,6 +29,8 @@ bench: $(INSTALLED) .tools/redis-server
 	$(BIN)/python -m benchmarks.redis_store $(ARGS)
 	$(BIN)/python -m benchmarks.busy_router
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.decisions
+	$(BIN)/python -m benchmarks.goodput
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrouter needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -16,6 +16,7 @@ _UNSPLIT_PREFILL_SHARE = 0.5
 _SAMPLED_RANKS = 32
 _REPLY_STEPS = 100
 _BEARABLE_STALL_STEPS = 3
+_AWAITED_REPLY_LENGTHS = 2
 
 
 def utilisation(ranks: Sequence[Rank], now: float) -> float:
@@ -44,7 +45,9 @@ def replies_to_await_s(candidate: Candidate, situation: Situation) -> float:
     tokens = speed.reply_tokens.value
     if not state.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
         return 0.0
-    return tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
+    reply_s = tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
+    # A reply that has outlasted the usual length by far may go on for any time.
+    return reply_s if situation.now < state.backlog.free_at + _AWAITED_REPLY_LENGTHS * reply_s else 0.0
 
 
 def decode_tokens(rank: Rank) -> float:

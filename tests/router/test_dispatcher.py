@@ -1,7 +1,7 @@
 """The holding queue and what it learns, with time handed to it."""
 
 import random
-from collections import Counter
+from collections import defaultdict
 
 import pytest
 
@@ -160,6 +160,22 @@ def test_replicas_take_turns_at_a_rank():
     assert wakes == pytest.approx([0.17, 0.16])
 
 
+@pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
+def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
+    desk, prefill_s = Desk(), reference_prefill_s(0, 100)
+    desk.offer = offer_of("worker")
+    reply = desk.submit("reply", 100, 0)
+    reply.streamed(1, prefill_s)
+    desk.scheduler.traffic["m"].speed.reply_tokens.observe(20, 1)
+    desk.submit("long", 20_000, 0.1)
+    desk.dispatcher.advance(0.15)
+    assert "long" not in desk.results
+    if reply_ends:
+        reply.release(sent_by_s)
+    desk.dispatcher.advance(sent_by_s)
+    assert "long" in desk.results
+
+
 def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
     speed, rank = Speed(TARGET_S), offer_of("worker").unsplit[0]
     for turn in range(300):
@@ -210,7 +226,7 @@ def test_workers_a_hundred_times_faster_or_slower_are_served_as_well(time_scale)
 
 
 def test_the_slow_workers_of_a_mixed_fleet_get_less():
-    shares = Counter(summary_of(6, slowness=(1, 5)).prefill_requests)
+    shares = defaultdict(int, summary_of(6, slowness=(1, 5)).prefill_requests)
     assert shares["prefill-0"] + shares["prefill-2"] > 5 * (shares["prefill-1"] + shares["prefill-3"])
 
 
