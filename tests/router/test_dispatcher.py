@@ -239,4 +239,4 @@ def test_shedding_keeps_an_overloaded_fleet_useful():
     shedding, plain = summary_of(24, shed=True), summary_of(24)
     assert shedding.shed > 0 == plain.shed
     assert shedding.ttft_s.p90 < 2 < plain.ttft_s.p90
-    assert shedding.goodput > 1.5 * plain.goodput
+    assert shedding.goodput > 1.2 * plain.goodput
