@@ -35,7 +35,9 @@ class Case:
     requests: int
     ttft_target_s: float
     first_rate: float
-    """Where the search begins, on a split fleet."""
+    """Where the search for the rivals' goodput begins, on a split fleet."""
+    first_ratios: tuple[float, float]
+    """Where the search for ours begins, over theirs: split and unsplit. These only save runs."""
     warm_up_rate: float | None = None
     """If given, the warm-up is a stage of its own that climbs to this rate, whatever rate is measured."""
 
@@ -60,11 +62,11 @@ class Case:
 def case_of(name):
     if name == "Conv":
         trace = TraceWorkload(trace=os.environ["TRACE"])
-        return Case(trace, trace.length, 5, 6.6)
+        return Case(trace, trace.length, 5, 6.6, (1.15, 1.02))
     return {
-        "RAG-10": Case(RAGWorkload(arrivals="poisson"), 3000, 15, 10, warm_up_rate=6),
-        "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 1500, 15, 1.1),
-        "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1200), 6000, 1, 44),
+        "RAG-10": Case(RAGWorkload(arrivals="poisson"), 3000, 15, 10, (3, 1.25), warm_up_rate=6),
+        "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 1500, 15, 1.1, (1.15, 1.65)),
+        "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1200), 6000, 1, 44, (1.38, 1.1)),
     }[name]
 
 
@@ -136,7 +138,8 @@ def compare(fleet, case, seeds):
         ours, theirs, leader = rows[0] if rows else (0, 0, "Min TTFT")
         start = theirs or case.first_rate * (0.55 if fleet.unsplit else 1)
         theirs, leader = best_rival(fleet, case, seed, start, leader)
-        ours = goodput(lambda: "kv_aware", fleet, case, seed, ours or 1.15 * (theirs or start))
+        start = ours or case.first_ratios[bool(fleet.unsplit)] * (theirs or start)
+        ours = goodput(lambda: "kv_aware", fleet, case, seed, start)
         rows.append((ours, theirs, leader))
     return rows
 
