@@ -1,0 +1,150 @@
+"""Each hand-off between a real pair of engines. A pair serves all these tests in turn; the last kills it."""
+
+import asyncio
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from tests.engines.clients import APIS, Clients, story
+from tests.engines.launch import MODEL
+from tests.engines.pairs import PAIRS
+from tests.engines.session import Session
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.timeout(1500)
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def pair(request):
+    with ExitStack() as stack:
+        yield PAIRS[request.param](stack)
+
+
+@pytest.fixture
+async def session(rig, pair):
+    return await Session.start(rig, [pair.prefill, pair.decode], pair.flags)
+
+
+@pytest.fixture
+async def unsplit_text(rig, pair):
+    await pair.unsplit.healthy()
+    clients = Clients(rig.stack, pair.unsplit.url)
+
+    async def text(api, prompt):
+        # The salt keeps the engine from using blocks that a hand-off brought.
+        return (await clients.ask(api, prompt, cache_salt="unsplit")).text
+
+    return text
+
+
+def riddle(seed, sentences=16):
+    """The answer stands in the prompt and has no close rival, so wrong KV changes it and rounding does not."""
+    code = "".join(each for each in story(seed) if each.isdigit())[:8]
+    return f"The code is {code}. {story(seed, sentences)} Repeat the code. The code is"
+
+
+async def hand_off(session, pair, api, prompt, stream=False):
+    """Checks the answer against the engines' own counters."""
+    engines = pair.prefill.cached_tokens, pair.prefill.computed_tokens, pair.decode.computed_tokens
+    before = [await read() for read in engines]
+    answer = await session.ask(api, prompt, stream)
+
+    async def prefill_agrees():
+        hit, computed = [await read() - start for read, start in zip(engines[:2], before, strict=False)]
+        return hit == answer.cached_tokens and hit + computed >= answer.prompt_tokens
+
+    await eventually(prefill_agrees)
+    assert await pair.decode.computed_tokens() - before[2] <= 1, "decode computed the prompt itself"
+    return answer
+
+
+async def begin_prefill(session, pair, prompt):
+    """Returns a request that prefill has received and cannot finish until it is resumed."""
+    pair.prefill.hang()
+    asking = asyncio.create_task(session.clients.ask("completions", prompt))
+
+    async def is_booked():
+        return any(await session.gateway.each("active_blocks"))
+
+    await eventually(is_booked)
+    await asyncio.sleep(1)  # A stopped engine gives no sign that a leg has arrived.
+    return asking
+
+
+async def until_released(session, *engines):
+    for engine in engines:
+        await eventually(engine.holds_no_blocks, within=60)
+    await session.gateway.until("active_blocks", [0, 0])
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_answers_as_an_unsplit_engine_does(pair, session, unsplit_text, api):
+    for stream in (False, True):
+        prompt = riddle(f"{api} {stream}")
+        cold, warm = [await hand_off(session, pair, api, prompt, stream) for _ in range(2)]
+        assert cold.text == warm.text == await unsplit_text(api, prompt)
+        assert cold.cached_tokens <= 32 < 128 <= warm.cached_tokens
+    await session.assert_all_is_well()
+    await until_released(session, pair.prefill, pair.decode)
+
+
+async def test_a_client_leaves_during_its_stream(pair, session):
+    request = {"model": MODEL, "prompt": story("leaves"), "max_tokens": 1800, "stream": True}
+    async with await session.clients.openai.completions.create(
+        **request, extra_body={"ignore_eos": True}
+    ) as stream:
+        await anext(stream)
+
+        async def is_decoding():
+            return not await pair.decode.holds_no_blocks()
+
+        await eventually(is_decoding, within=60)
+    await until_released(session, pair.prefill, pair.decode)
+
+
+async def test_a_client_leaves_during_prefill(pair, session, unsplit_text):
+    asking = await begin_prefill(session, pair, riddle("abandoned", sentences=110))
+    asking.cancel()
+    await session.gateway.until("active_blocks", [0, 0])
+    pair.prefill.resume()
+
+    prompt = riddle("next", sentences=110)
+    assert (await session.ask("completions", prompt)).text == await unsplit_text("completions", prompt)
+    await until_released(session, pair.prefill, pair.decode)
+    await session.assert_all_is_well()
+
+
+async def outcome_without_prefill(pair, asking, prompt, unsplit_text):
+    """vLLM's decode engine takes over. SGLang's cannot, and the client is told."""
+    if pair.decode.kind == "vllm":
+        assert (await asking).text == await unsplit_text("completions", prompt)
+    else:
+        with pytest.raises(openai.InternalServerError):
+            await asking
+
+
+async def test_prefill_hangs_and_recovers(pair, session, unsplit_text):
+    prompt = riddle("hung")
+    asking = await begin_prefill(session, pair, prompt)
+    try:
+        await outcome_without_prefill(pair, asking, prompt, unsplit_text)
+    finally:
+        pair.prefill.resume()
+
+    async def is_back():
+        return await session.gateway.each("state") == ["ready", "ready"]
+
+    await eventually(is_back, within=90)
+    prompt = riddle("recovered")
+    assert (await session.ask("completions", prompt)).text == await unsplit_text("completions", prompt)
+    await pair.prefill.healthy()
+    await until_released(session, pair.prefill, pair.decode)
+
+
+async def test_prefill_is_killed(pair, session, unsplit_text):
+    prompt = riddle("killed")
+    asking = await begin_prefill(session, pair, prompt)
+    pair.prefill.kill()
+    await outcome_without_prefill(pair, asking, prompt, unsplit_text)
+    await until_released(session, pair.decode)
