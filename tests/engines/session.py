@@ -1,7 +1,13 @@
 """`kvrouter serve` in front of real engines."""
 
 from tests.engines.clients import Clients
+from tests.engines.launch import HOME
 from tests.support.process import Command
+
+
+def _keep_log(router):
+    with (HOME / "router.log").open("a") as log:
+        print(router.output, file=log)
 
 
 class Session:
@@ -10,7 +16,7 @@ class Session:
         """The router may be up before its engines are, as in a cluster."""
         self = cls()
         router = await Command.start(rig.stack, "serve", "--port", "0", *flags)
-        rig.stack.callback(lambda: print(*(line for line in router.lines if '"info"' not in line), sep="\n"))
+        rig.stack.callback(_keep_log, router)
         self.gateway = await rig.gateway(await router.url())
         self.clients = Clients(rig.stack, self.gateway.url)
         for engine in engines:
@@ -35,5 +41,5 @@ class Session:
         workers = await self.gateway.workers()
         await self.gateway.until("active_blocks", [0] * len(workers))
         assert [worker["warnings"] for worker in workers] == [[]] * len(workers)
-        for name in ("provisional_expired", "tokenize_fallbacks", "fallbacks", "retries"):
+        for name in ("provisional_expired", "tokenize_fallbacks", "handoff_fallbacks", "retries"):
             assert await self.gateway.metric(f"{name}_total") == 0, name
