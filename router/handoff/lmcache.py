@@ -4,11 +4,12 @@
 """
 
 import asyncio
+import time
 from contextlib import suppress
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import one_token_body, run_prefill
+from router.handoff.vllm_legs import consume, run_prefill
 
 _CLEAN_UP_PATIENCE_S = 600.0
 
@@ -26,6 +27,8 @@ async def run(exchange: Exchange) -> Leg:
 
 async def _transfer(exchange: Exchange) -> None:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
+    # Prefill blocks on a hung receiver, which must then be found as well.
+    exchange.services.watchdog.pulse_of(exchange.decode).expect(exchange.request.api, time.monotonic())
     with notices.expecting(len(receiver.init_port)) as transfer:
         spec = {
             "req_id": transfer.id,
@@ -46,10 +49,6 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
 
 async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[None]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
-    try:
-        with suppress(LegError):
-            await transferring
-        (await exchange.send(exchange.decode, one_token_body(exchange, {}))).close()
-    except BaseException:
-        exchange.services.fallbacks["stranded_blocks"] += 1
-        raise
+    with suppress(LegError):
+        await transferring
+    await consume(exchange, {})
