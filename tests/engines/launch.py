@@ -31,6 +31,7 @@ _SGLANG = (
 )
 _ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).with_name("shims")),
+    "PYTHONDONTWRITEBYTECODE": "",  # Compiling is much of a start, and each engine has three processes.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",

@@ -23,7 +23,7 @@ def pair(request):
 
 @pytest.fixture
 async def session(rig, pair):
-    return await Session.start(rig, [pair.prefill, pair.deage], pair.flags)
+    return await Session.start(rig, [pair.prefill, pair.decode], pair.flags)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def riddle(seed, sentences=16):
 
 async def hand_off(session, pair, api, prompt, stream=False):
     """Checks the answer against the engines' own counters."""
-    engines = pair.prefill.cached_tokens, pair.prefill.computed_tokens, pair.deage.computed_tokens
+    engines = pair.prefill.cached_tokens, pair.prefill.computed_tokens, pair.decode.computed_tokens
     before = [await read() for read in engines]
     answer = await session.ask(api, prompt, stream)
 
@@ -55,7 +55,7 @@ async def hand_off(session, pair, api, prompt, stream=False):
         return hit == answer.cached_tokens and hit + computed >= answer.prompt_tokens
 
     await eventually(prefill_agrees)
-    assert await pair.deage.computed_tokens() - before[2] <= 1, "deage computed the prompt itself"
+    assert await pair.decode.computed_tokens() - before[2] <= 1, "decode computed the prompt itself"
     return answer
 
 
@@ -89,7 +89,7 @@ async def test_answers_as_an_unsplit_engine_does(pair, session, unsplit_text, ap
         assert cold.text == warm.text == await unsplit_text(api, prompt)
         assert cold.cached_tokens <= 32 < 128 <= warm.cached_tokens
     await session.assert_all_is_well()
-    await until_released(session, pair.prefill, pair.deage)
+    await until_released(session, pair.prefill, pair.decode)
 
 
 async def test_a_client_leaves_during_its_stream(pair, session):
@@ -100,10 +100,10 @@ async def test_a_client_leaves_during_its_stream(pair, session):
         await anext(stream)
 
         async def is_decoding():
-            return not await pair.deage.holds_no_blocks()
+            return not await pair.decode.holds_no_blocks()
 
         await eventually(is_decoding, within=60)
-    await until_released(session, pair.prefill, pair.deage)
+    await until_released(session, pair.prefill, pair.decode)
 
 
 async def test_a_client_leaves_during_prefill(pair, session, unsplit_text):
@@ -114,13 +114,13 @@ async def test_a_client_leaves_during_prefill(pair, session, unsplit_text):
 
     prompt = riddle("next", sentences=110)
     assert (await session.ask("completions", prompt)).text == await unsplit_text("completions", prompt)
-    await until_released(session, pair.prefill, pair.deage)
+    await until_released(session, pair.prefill, pair.decode)
     await session.assert_all_is_well()
 
 
 async def outcome_without_prefill(pair, asking, prompt, unsplit_text):
-    """vLLM's deage engine takes over. SGLang's cannot, and the client is told."""
-    if pair.deage.kind == "vllm":
+    """vLLM's decode engine takes over. SGLang's cannot, and the client is told."""
+    if pair.decode.kind == "vllm":
         assert (await asking).text == await unsplit_text("completions", prompt)
     else:
         with pytest.raises(openai.InternalServerError):
@@ -142,7 +142,7 @@ async def test_prefill_hangs_and_recovers(pair, session, unsplit_text):
     prompt = riddle("recovered")
     assert (await session.ask("completions", prompt)).text == await unsplit_text("completions", prompt)
     await pair.prefill.healthy()
-    await until_released(session, pair.prefill, pair.deage)
+    await until_released(session, pair.prefill, pair.decode)
 
 
 async def test_prefill_is_killed(pair, session, unsplit_text):
@@ -150,4 +150,4 @@ async def test_prefill_is_killed(pair, session, unsplit_text):
     asking = await begin_prefill(session, pair, prompt)
     pair.prefill.kill()
     await outcome_without_prefill(pair, asking, prompt, unsplit_text)
-    await until_released(session, pair.deage)
+    await until_released(session, pair.decode)
