@@ -27,7 +27,8 @@ _VLLM = (
 _SGLANG = (
     "sglang.launch_server --device cpu --attention-backend torch_native --sampling-backend pytorch "
     "--grammar-backend none --disable-overlap-schedule --skip-server-warmup --context-length 2048 "
-    "--max-running-requests 8 --page-size 16 --max-total-tokens 7680 --enable-cache-report --enable-metrics"
+    "--max-running-requests 8 --page-size 16 --max-total-tokens 7680 --enable-cache-report --enable-metrics "
+    "--decode-log-interval 1 --sleep-on-idle"
 )
 _ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).with_name("shims")),
