@@ -39,7 +39,7 @@ async def unsplit_text(rig, pair):
 
 
 def riddle(seed, sentences=16):
-    """The answer is in the prompt and has no close rival: wrong KV changes it, and rounding does not."""
+    """Answers quote the prompt, so they depend on its KV."""
     age = "".join(each for each in story(seed) if each.isdigit())[:4]
     return f"Tom is {age} days old. {story(seed, sentences)} How many days old is Tom? Tom is"
 
