@@ -22,7 +22,7 @@ test-install: $(INSTALLED)
 
 # Real vLLM engines on the CPU: about 2.5 GB to download, and several minutes to run.
 test-engines: $(INSTALLED) .engines/.installed
-	$(BIN)/pytest -v -s tests/engines/test_vllm.py $(ARGS)
+	bash tests/engines/run.sh $(ARGS)
 
 bench: $(INSTALLED) .tools/redis-server
 	$(BIN)/python -m benchmarks.replicas

@@ -48,7 +48,7 @@ class Router:
         self.retries: Counter[str] = Counter()
         self.retries_refused: Counter[str] = Counter()
         self.retry_budget = RetryBudget()
-        self.open_requests = OpenRequests(settings.max_open_requests, settings.request_timeout)
+        self.open_requests = OpenRequests(settings)
         self.services = Services(
             self.pool,
             Watchdog(self.fleet, self.pool, settings),
@@ -119,7 +119,7 @@ class Router:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             try:
-                self.open_requests.expire(now)
+                self.open_requests.enforce(now)
                 self.fleet.tick(now)
                 self.scheduler.tick(now, self.fleet.catalog.base_models)
                 self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1

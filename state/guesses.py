@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from events.types import TOKEN_BYTES, BlockStored, Tier
 from state.chains import Chains, Run
@@ -24,8 +24,6 @@ class Guess:
     prompt: Prompt | None
     """None for another replica's request, of which we know only the keys."""
     keys: list[int]
-    expires_at: float
-    prefilled: bool = False
 
 
 class Guesses:
@@ -33,6 +31,9 @@ class Guesses:
 
     def __init__(self) -> None:
         self._open: dict[Guess, Run] = {}
+        # When each expires, soonest first.
+        self._before_prefill: dict[Guess, float] = {}
+        self._after_prefill: dict[Guess, float] = {}
         self._by_last_key: dict[int, list[Guess]] = {}
         self._chains = Chains()
         self.depth = self._chains.depth
@@ -40,15 +41,21 @@ class Guesses:
     def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
         if len(self._open) >= _MAX_GUESSES:
             self.withdraw(next(iter(self._open)))
-        guess = Guess(prompt, keys, now + _LONGEST_GUESS_S)
+        guess = Guess(prompt, keys)
+        self._before_prefill[guess] = now + _LONGEST_GUESS_S
         self._open[guess] = self._chains.add(keys)
         self._by_last_key.setdefault(keys[-1], []).append(guess)
         return guess
+
+    def prefilled(self, guess: Guess, now: float) -> None:
+        if self._before_prefill.pop(guess, None) is not None:
+            self._after_prefill[guess] = now + CONFIRM_WITHIN_S
 
     def withdraw(self, guess: Guess) -> None:
         if guess not in self._open:
             return
         self._chains.remove(self._open.pop(guess))
+        del (self._after_prefill if guess in self._after_prefill else self._before_prefill)[guess]
         alike = self._by_last_key[guess.keys[-1]]
         alike.remove(guess)
         if not alike:
@@ -63,13 +70,19 @@ class Guesses:
         return bool(completed)
 
     def expire(self, now: float) -> list[Guess]:
-        expired = [guess for guess in self._open if guess.expires_at <= now]
+        if not self._open:
+            return []
+        expired = [
+            guess
+            for due in (self._before_prefill, self._after_prefill)
+            for guess, _ in takewhile(lambda each: each[1] <= now, due.items())
+        ]
         for guess in expired:
             self.withdraw(guess)
         return expired
 
     def withdraw_prefilled(self) -> None:
-        for guess in [guess for guess in self._open if guess.prefilled]:
+        for guess in list(self._after_prefill):
             self.withdraw(guess)
 
     def find_ancestors(self, event: BlockStored, tree: PrefixTree) -> list[int] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from events.types import DEVICE, EngineKind, Event, Tier
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
-from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
+from state.guesses import Guesses, SentRecord
 from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
@@ -126,7 +126,7 @@ class RankState:
             return
         entry.is_prefilled = True
         if entry.guess is not None:
-            entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
+            self.guesses.prefilled(entry.guess, now)
         if self.keeps_cache and not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))

@@ -38,7 +38,7 @@ class Services:
     fallbacks: Counter[str] = field(default_factory=Counter)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     api: Api
     headers: Headers

@@ -8,6 +8,7 @@ from router.proxy.body import Body
 from router.workers.facts import release_of
 from router.workers.worker import Worker
 
+_TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
 # Earlier releases drop the bootstrap fields on these routes.
 _FIRST_SGLANG = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
 
@@ -21,6 +22,12 @@ def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
     """A hand-off describes one sample of one prompt, and decode never sees the prompt's logits."""
     if api is EMBEDDINGS:
         return Obstacle("an embedding")
+    if api in _FIRST_SGLANG and not all(_carries(api, worker) for worker in workers):
+        return Obstacle(f"{api.path} on these engines")
+    return _in_body(body) if body.has_any(_TELLING_FIELDS) else None
+
+
+def _in_body(body: Body) -> Obstacle | None:
     for name in ("n", "best_of"):
         if (body.count(name) or 1) > 1:
             return Obstacle(f"{name} above 1", name)
@@ -33,8 +40,6 @@ def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
         return Obstacle("log probabilities of the prompt", "echo")
     if body.get("use_beam_search"):
         return Obstacle("beam search", "use_beam_search")
-    if api in _FIRST_SGLANG and not all(_carries(api, worker) for worker in workers):
-        return Obstacle(f"{api.path} on these engines")
     return None
 
 

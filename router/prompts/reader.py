@@ -189,7 +189,7 @@ def as_chat(request: Json, api: str, kind: EngineKind, traits: Traits) -> Json:
 
 
 def _fields(body: Body, *keys: str) -> Json:
-    fields = {key: value for key in keys if (value := body.get(key)) is not None}
+    fields = body.only(keys)
     for flag in fields.keys() & _FLAGS:  # The engines read "false" and 0 as false.
         fields[flag] = msgspec.convert(fields[flag], bool, strict=False)
     return fields

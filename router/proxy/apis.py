@@ -34,7 +34,7 @@ def _messages_event(error: ApiError, last_events: bytes) -> bytes:
     return b"event: error\ndata: %b\n\n" % _anthropic_body(error)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Api:
     name: str
     path: str

@@ -115,6 +115,13 @@ class Body:
     def __contains__(self, key: str) -> bool:
         return key in self._fields
 
+    def has_any(self, keys: Collection[str]) -> bool:
+        return not self._fields.keys().isdisjoint(keys)
+
+    def only(self, keys: Collection[str]) -> dict[str, Any]:
+        """Those of these fields that have a value."""
+        return {key: value for key in keys if key in self._fields and (value := self.get(key)) is not None}
+
     def is_too_complex(self, key: str) -> bool:
         if len(self._fields.get(key, b"")) <= _SMALL_BYTES:
             return False
@@ -139,12 +146,12 @@ class Body:
         return self._values[key]
 
     def text(self, key: str) -> str | None:
-        value = self.get(key)
+        value = self.get(key) if key in self._fields else None
         return value if isinstance(value, str) else None
 
     def count(self, key: str) -> int | None:
         """A field that is a whole number above 0. Engines also accept `2.0` and `"2"`."""
-        value = self.get(key)
+        value = self.get(key) if key in self._fields else None
         try:
             return int(value) if value is not None and int(value) > 0 else None
         except (TypeError, ValueError, OverflowError):

@@ -124,6 +124,8 @@ class Response:
         return data
 
     async def read_all(self, limit: int) -> bytes:
+        if self.has_ended and self._buffered <= limit:
+            return self._unread()
         parts = []
         while data := await self.read():
             limit -= len(data)
@@ -206,6 +208,7 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(UpstreamError("the reply is not valid HTTP"))
+            response._wake()  # It may be whole, with the garbage after it.
             return
         if not response.status:
             self._head_bytes += len(data)
@@ -261,4 +264,3 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._receiving.has_ended = self._receiving.status > 0
-        self._receiving._wake()

@@ -1,6 +1,5 @@
 """Reads a reply's `usage` in any of our APIs, and corrects its cache hit."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,8 +10,7 @@ _NULL = Raw(b"null")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct):
     prompt_tokens: int
     cached_tokens: int | None
     """None if the engine does not say. Some leave out a 0."""

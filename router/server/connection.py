@@ -15,6 +15,7 @@ from router.server.call import Call, ClientLeftError
 
 _MAX_HEAD_BYTES = 64 * 1024
 _UNWANTED_BODY_BYTES = 256 * 1024
+_MAX_WAITING = 8
 _MIB = 2**20
 # Longer than load balancers and clients keep an idle connection, so that they close it and we do not.
 _KEEP_ALIVE_S = 650
@@ -167,11 +168,13 @@ class Connection(asyncio.Protocol):
         if self._waiting and not (self._running or self._is_congested):
             self._running = self._waiting.popleft()
             self._host.start(self._running)
-        if self._running and not (self._incoming or self._is_in_head):
-            self._allow(math.inf)
+        if (self._running or self._waiting) and not (self._incoming or self._is_in_head):
+            self._allow(math.inf if self._running else _KEEP_ALIVE_S)
+        # Reading goes on for as long as it can, since that is how we learn that the client has left.
         call = self._incoming
-        has_enough = call and call.body_limit is None and call.body_bytes > _UNWANTED_BODY_BYTES
-        must_pause = bool(self._waiting or (has_enough and call is self._running)) and not self._is_deaf
+        is_unwanted = call is not None and call.body_limit is None and not call.is_answered
+        has_enough = call is not None and is_unwanted and call.body_bytes > _UNWANTED_BODY_BYTES
+        must_pause = (has_enough or len(self._waiting) > _MAX_WAITING) and not self._is_deaf
         if must_pause != self._is_paused and not self._transport.is_closing():
             self._is_paused = must_pause
             (self._transport.pause_reading if must_pause else self._transport.resume_reading)()

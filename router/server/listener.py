@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from events.pacing import end_tasks
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 4096
 _LAST_WORDS_S = 2.0
+_ACCEPTS_PER_TURN = 256
+_ACCEPT_AGAIN_S = 0.5
 
 
 class Listener:
@@ -40,12 +42,13 @@ class Listener:
     async def serving(self, listening: socket.socket) -> AsyncIterator[None]:
         # Accepted sockets inherit this. Without it, a stream's second write can wait 40 ms for an ACK.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = await self._loop.create_server(lambda: Connection(self), sock=listening, backlog=BACKLOG)
+        listening.setblocking(False)
+        accepting = asyncio.create_task(self._accept(listening))
         clock = asyncio.create_task(self._keep_time())
         try:
             yield
         finally:
-            server.close()
+            await end_tasks(accepting)
             for connection in list(self.connections):
                 connection.close_when_idle()
             give_up_at = time.monotonic() + _LAST_WORDS_S
@@ -54,6 +57,23 @@ class Listener:
             for connection in list(self.connections):
                 connection.abort()
             await end_tasks(clock, *self._tasks.values())
+
+    async def _accept(self, listening: socket.socket) -> None:
+        """The loop's own server takes one connection a turn, so under load a probe would wait for seconds."""
+        while True:
+            try:
+                accepted = [(await self._loop.sock_accept(listening))[0]]
+            except OSError as error:  # Out of file descriptors, most likely.
+                log.warning("cannot accept a connection", extra={"cause": error.strerror})
+                await asyncio.sleep(_ACCEPT_AGAIN_S)
+                continue
+            with suppress(OSError):
+                while len(accepted) < _ACCEPTS_PER_TURN:
+                    accepted.append(listening.accept()[0])
+            joining = (
+                self._loop.connect_accepted_socket(lambda: Connection(self), each) for each in accepted
+            )
+            await asyncio.gather(*joining, return_exceptions=True)
 
     async def _run(self, call: Call) -> None:
         try:

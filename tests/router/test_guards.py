@@ -326,6 +326,17 @@ async def test_open_requests_are_limited_and_every_ending_frees_a_place(rig):
     await until_open(0)
 
 
+async def test_the_newest_upload_gives_way_when_the_open_bodies_are_too_large(rig):
+    gateway, _ = await stubbed(rig, max_open_bytes="1500")
+    data = request(CHAT, of_size(CHAT, 1000))
+    older = await RawClient.open(rig, gateway, data[:-1])
+    await eventually(lambda: gateway.metric("open_requests"))
+    newer = await RawClient.open(rig, gateway, data[:-1])
+    assert_refused(await newer.reply(), CHAT, 503, "too_many_requests")
+    await older.send(data[-1:])
+    assert (await older.reply()).status_code == 200
+
+
 def batch_of_size(size, event):
     return next(data for pad in range(size) if len(data := payload(event | {"pad": "x" * pad})) == size)
 
