@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 test-install: $(INSTALLED)
 	bash tests/check-install.sh
 
-# Real vLLM engines on the CPU: about 2.5 GB to download, and several minutes to run.
+# Real vLLM and SGLang engines on the CPU: about 4 GB of disk, and some minutes for each connector.
 test-engines: $(INSTALLED) .engines/.installed
 	bash tests/engines/run.sh $(ARGS)
 

@@ -56,6 +56,7 @@ class Router:
             uses_our_key=bool(settings.worker_key or settings.api_key),
         )
         self.is_stopping = False
+        self.stop_by = 0.0
         self._has_started = False
         for spec in settings.workers:
             self.fleet.add(spec)
@@ -97,7 +98,7 @@ class Router:
 
     async def drain(self) -> None:
         """Refuse new requests, and give those that are running their grace."""
-        self.is_stopping = True
+        self.is_stopping, self.stop_by = True, time.monotonic() + self.settings.shutdown_grace
         log.info("stopping", extra={"open_requests": len(self.open_requests)})
         await self.open_requests.close(self.settings.shutdown_grace)
 

@@ -35,6 +35,7 @@ async def serve(router: Router, request: Request, reply: Reply) -> None:
             try:
                 _settle_blame(router, exchange, failover)
                 await reply.relay(leg, exchange)
+                exchange.decode.worker.standing.served()
                 return
             finally:
                 leg.close()
@@ -70,7 +71,10 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
     worker.faults[error.fault] += 1
     if error.fault is Fault.UNREACHABLE:
         router.fleet.report_unreachable(worker, error.cause)
-    refusal = "output_sent" if failover is None else failover.failed(error, booking.is_whole, now)
+    if failover is None:  # It took the request and then broke off, so the request is not at fault.
+        router.fleet.blame(worker, now)
+    prefill = None if booking.is_whole else booking.prefill.rank.worker
+    refusal = "output_sent" if failover is None else failover.failed(error, prefill, now)
     if refusal:
         router.retries_refused[refusal] += 1
     return not refusal
@@ -78,17 +82,18 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
 
 def _settle_blame(router: Router, exchange: Exchange, failover: Failover) -> None:
     served = {exchange.prefill.worker, exchange.decode.worker}
-    for worker in served:
-        worker.standing.served()
+    router.retry_budget.served_at = time.monotonic()
+    if not exchange.booking.is_whole:
+        exchange.prefill.worker.standing.served()
+        exchange.decode.worker.warn("transfers_failing", None)
     if not failover.errors:
-        if not exchange.booking.is_whole:
-            exchange.decode.worker.warn("transfers_failing", None)
         return
     for worker in failover.succeeded(served):
         router.fleet.blame(worker, time.monotonic())
-    last = failover.errors[-1]
-    if last.rank.worker in served and failover.was_split and exchange.booking.is_whole:
-        last.rank.worker.warn("transfers_failing", f"it serves alone, but not after a hand-off: {last.cause}")
+    decode = exchange.decode.worker
+    if exchange.booking.is_whole and any(decode is receiver for _, receiver in failover.transfers):
+        cause = failover.errors[-1].cause
+        decode.warn("transfers_failing", f"it serves alone, but not after a hand-off: {cause}")
 
 
 def _routing_headers(booking: Booking) -> Headers:

@@ -65,7 +65,8 @@ class Reply:
         ending = self._earlier_events + self._last_events + leg.framer.rest()
         self.has_error_event = error_among(ending) is not None
         # Without a length or chunks, only the last event tells a whole stream from a broken one.
-        if response.ends_at_close and not (self.has_error_event or self._api.stream_end.search(ending)):
+        may_be_cut = response.ends_at_close or leg.framer.rest().strip()
+        if may_be_cut and not (self.has_error_event or self._api.stream_end.search(ending)):
             raise LegError(leg.rank, Fault.BROKEN, "the connection closed in the middle of the reply")
         call.end_stream(leg.framer.rest())
 

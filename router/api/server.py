@@ -43,9 +43,11 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         running = Running(router, _url(settings.host, front), _url(settings.host, back))
         if back is not front:
             await stack.enter_async_context(
-                _listener(router, front_door=False, operations=True).serving(back)
+                _listener(router, front_door=False, operations=True).serving(back, lambda: 0.0)
             )
-        await stack.enter_async_context(_listener(router, True, operations=back is front).serving(front))
+        await stack.enter_async_context(
+            _listener(router, True, operations=back is front).serving(front, lambda: router.stop_by)
+        )
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
         try:
             yield running
@@ -80,4 +82,4 @@ def _listener(router: Router, front_door: bool, operations: bool) -> Listener:
         router.outcomes[error.code] += 1
         Reply(call, api_near(call.path), []).fail(error)
 
-    return Listener(handle, refuse, router.settings.upload_timeout)
+    return Listener(handle, refuse, router.settings)

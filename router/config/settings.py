@@ -54,7 +54,9 @@ class Settings:
     hang_timeout: float = _setting(
         20.0, values.seconds, "SECONDS", "A rank with no progress for this long is hung."
     )
-    stall_timeout: float = _setting(120.0, values.seconds, "SECONDS", "Longest silence inside one stream.")
+    stall_timeout: float = _setting(
+        120.0, values.seconds, "SECONDS", "Longest silence of a stream, or pause of its reader."
+    )
     lmcache_notify: str | None = _setting(
         None, values.listening_address, "tcp://HOST:PORT", "Receive LMCache's transfer notices here."
     )

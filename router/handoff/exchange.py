@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from router.errors import ApiError
 from router.handoff.errands import Errands
 from router.handoff.hits import Hits
-from router.handoff.leg import Leg, LegError
+from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.notices import Notices
 from router.proxy.apis import Api
 from router.proxy.body import Body
-from router.proxy.connection import Headers, UpstreamError
+from router.proxy.connection import Headers, OutOfSocketsError, SenderLostError, UpstreamError
 from router.proxy.headers import RANK, REQUEST_ID
 from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
@@ -73,8 +74,11 @@ class Exchange:
             # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
             self.id += b"-" + new_id(6)
 
-    async def send(self, rank: Rank, body: bytes) -> Leg:
-        """Returns at the leg's first output, or raises LegError. The caller must close the leg."""
+    async def send(self, rank: Rank, body: bytes, awaits_push: bool = False) -> Leg:
+        """Returns at the leg's first output, or raises LegError. The caller must close the leg.
+
+        With `awaits_push`, the engine would never notice if the prefill worker were lost.
+        """
         services, api = self.services, self.request.api
         headers = [*self.request.headers, (REQUEST_ID, self.id)]
         if rank.pin is not None:
@@ -84,17 +88,26 @@ class Exchange:
             response = await services.pool.send(
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
+        except OutOfSocketsError as error:
+            message = f"The router cannot open another connection: {error}."
+            raise ApiError(503, "out_of_sockets", message, retry_after_s=1) from None
         except UpstreamError as error:
             raise LegError.of(rank, error) from None
         self.last_reached = rank
         pulse = services.watchdog.pulse_of(rank)
-        pulse.opened(response, api, self.booking.estimate_s, time.monotonic())
+        pulse.opened(response, self.booking.estimate_s, time.monotonic())
         leg = Leg(rank, response, pulse)
+        if awaits_push:
+            services.watchdog.await_push(response, self.prefill)
         try:
             await leg.begin(services.uses_our_key)
-        except BaseException:
+        except BaseException as error:
             leg.close()
+            if isinstance(error.__cause__, SenderLostError):
+                raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
             raise
+        finally:
+            services.watchdog.pushes.pop(response, None)
         return leg
 
     async def decode_alone(self, reason: str) -> Leg:

@@ -1,5 +1,6 @@
 """Decides whether a failed request is tried again, and where. No I/O here."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,16 +12,20 @@ from router.workers.worker import Worker
 # Only a worker that answers can be stormed. One that is gone or hung is taken out, which ends its retries.
 _BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN)
 _BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
+# A transfer that fails shows on decode in these ways, whichever side is at fault.
+_OF_TRANSFERS = (Fault.SERVER_ERROR, Fault.BROKEN)
 _TRIES_PER_WORKER = 2
 _BUDGET = 50
 _EARNED_PER_REQUEST = 0.1
 _EARNED_PER_SECOND = 1.0
+_WORKING_FLEET_S = 5.0
 
 
 class RetryBudget:
     """Pays for retries that fail too. Those that save a request are free, however many there are."""
 
     def __init__(self) -> None:
+        self.served_at = -math.inf
         self._balance = float(_BUDGET)
         self._earned_at = 0.0
 
@@ -38,45 +43,60 @@ class Failover:
 
     def __init__(self, budget: RetryBudget, max_retries: int) -> None:
         self.errors: list[LegError] = []
-        self.was_split = False
-        """The last attempt that failed was a hand-off."""
+        self.transfers: list[tuple[Worker, Worker]] = []
+        """The prefill and decode workers of each attempt that may have failed in its transfer."""
         self._budget = budget
-        self._max_retries = max_retries
+        self._retries_left = max_retries
         self._wasted = 0
         self._spent: set[Worker] = set()
         budget.add(_EARNED_PER_REQUEST)
 
-    def failed(self, error: LegError, was_whole: bool, now: float) -> str | None:
-        """Returns why there is no retry, if there is none."""
+    def failed(self, error: LegError, prefill: Worker | None, now: float) -> str | None:
+        """`prefill` is None unless it was a hand-off. Returns why there is no retry, if there is none."""
+        worker = error.rank.worker
         if self.errors and self.errors[-1].fault in _BUDGETED:
             self._wasted += 1
             self._budget.add(-1)
         self.errors.append(error)
-        self.was_split = not was_whole
+        if prefill is not None and prefill is not worker and error.fault in _OF_TRANSFERS:
+            self.transfers.append((prefill, worker))
         # A hand-off can fail through its peer, and a connection by chance. Anything else would repeat.
-        if error.fault in (Fault.BUSY, Fault.HUNG) or (was_whole and error.fault is Fault.SERVER_ERROR):
-            self._spent.add(error.rank.worker)
+        if error.fault in (Fault.BUSY, Fault.HUNG) or (prefill is None and error.fault is Fault.SERVER_ERROR):
+            self._spent.add(worker)
         # An attempt that reached no engine cost nothing, and has taken its worker out.
-        if sum(each.fault is not Fault.UNREACHABLE for each in self.errors) > self._max_retries:
+        self._retries_left -= error.fault is not Fault.UNREACHABLE
+        if self._retries_left < 0:
             return "max_retries"
-        return "budget" if error.fault in _BUDGETED and not self._budget.has_room(now) else None
+        if error.fault not in _BUDGETED or self._budget.has_room(now):
+            return None
+        # While others are being served, it is bad prompts that have emptied the budget, and not an outage.
+        is_first_fault = len(self.errors) == 1 and error.fault is not Fault.BUSY
+        return None if is_first_fault and now < self._budget.served_at + _WORKING_FLEET_S else "budget"
 
     def succeeded(self, workers: set[Worker]) -> set[Worker]:
         """Returns those to blame. Only success elsewhere shows that the request was not at fault."""
         self._budget.add(self._wasted)
-        return {error.rank.worker for error in self.errors if error.fault in _BLAMED} - workers
+        blamed = {error.rank.worker for error in self.errors if error.fault in _BLAMED}
+        for prefill, decode in self.transfers:
+            if prefill not in workers and (prefill in self._suspect_senders or decode in workers):
+                blamed = blamed - {decode} | {prefill}
+        return blamed - workers
 
     def narrow(self, offer: Offer, can_split: bool) -> Offer | None:
         """The part of the offer that the next attempt should use. None if nothing is worth trying."""
         if not self.errors and offer.serves(can_split):
             return offer
+        must_split = can_split and offer.prefill and self._must_stay_split
         for avoided in self._worth_avoiding(offer):
             narrowed = offer.without(avoided)
-            if narrowed.serves(can_split) and not (
-                narrowed.is_decode_alone and can_split and offer.prefill and self._must_stay_split
-            ):
+            if narrowed.serves(can_split) and not (must_split and narrowed.is_decode_alone):
                 return narrowed
         return None
+
+    @property
+    def _suspect_senders(self) -> set[Worker]:
+        senders = Counter(prefill for prefill, _ in self.transfers)
+        return {prefill for prefill, count in senders.items() if count >= _TRIES_PER_WORKER}
 
     @property
     def _must_stay_split(self) -> bool:
@@ -87,12 +107,19 @@ class Failover:
     def _worth_avoiding(self, offer: Offer) -> Iterator[set[Worker]]:
         """From the most that we would like to avoid, to the least that we must."""
         tries = Counter(error.rank.worker for error in self.errors)
-        yield {*tries, *(worker for worker in offer.members if worker.is_shunned)}
-        yield set(tries)
-        yield self._spent | {worker for worker, count in tries.items() if count >= _TRIES_PER_WORKER}
-        # What keeps failing on decode may be the transfer, so let it try once without one.
-        prefill = {worker for worker in offer.members if worker.spec.role is Role.PREFILL}
-        decode = {
-            w for w, count in tries.items() if w.spec.role is Role.DECODE and count == _TRIES_PER_WORKER
-        }
-        yield self._spent | prefill | (tries.keys() - decode)
+        used_up = self._spent | {worker for worker, count in tries.items() if count >= _TRIES_PER_WORKER}
+        receivers = {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
+        all_prefill = {worker for worker in offer.members if worker.spec.role is Role.PREFILL}
+        without_transfer = all_prefill | self._spent | (used_up - receivers)
+        if self._retries_left == 0 and len(self.transfers) > 1:
+            yield all_prefill | tries.keys()
+            yield without_transfer
+        unlikely = self._suspect_senders | tries.keys()
+        yield unlikely | {worker for worker in offer.members if worker.is_shunned}
+        yield unlikely
+        senders = {prefill for prefill, _ in self.transfers}
+        if offer.without(used_up | senders).prefill:
+            yield used_up | senders
+        yield used_up | self._suspect_senders
+        yield used_up
+        yield without_transfer

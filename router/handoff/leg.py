@@ -82,7 +82,7 @@ class Leg:
             self.is_stream = response.status == 200 and content_type.startswith(b"text/event-stream")
             self.first = await (self._opening() if self.is_stream else response.read_all(_MAX_REPLY_BYTES))
         except UpstreamError as error:
-            raise LegError.of(self.rank, error) from None
+            raise LegError.of(self.rank, error) from error
         if response.status in (401, 403) and uses_our_key:
             raise LegError(
                 self.rank, Fault.SERVER_ERROR, f"it answered {response.status} to the router's key"

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import consume, run_prefill
+from router.handoff.vllm_legs import consume, has_thinking_budget, run_prefill
 
 _CLEAN_UP_PATIENCE_S = 600.0
 
@@ -28,7 +28,7 @@ async def run(exchange: Exchange) -> Leg:
 async def _transfer(exchange: Exchange) -> None:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
     # Prefill blocks on a hung receiver, which must then be found as well.
-    exchange.services.watchdog.pulse_of(exchange.decode).expect(exchange.request.api, time.monotonic())
+    exchange.services.watchdog.pulse_of(exchange.decode).expect(time.monotonic())
     with notices.expecting(len(receiver.init_port)) as transfer:
         spec = {
             "req_id": transfer.id,
@@ -36,7 +36,8 @@ async def _transfer(exchange: Exchange) -> None:
             "receiver_init_port": receiver.init_port,
             "receiver_alloc_port": receiver.alloc_port,
         }
-        await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec}})
+        waiver = {"do_remote_decode": True} if has_thinking_budget(exchange) else {}
+        await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
         # A failed transfer sends no notice. Decode then computes what it lacks.
         if lapse := await notices.wait(transfer, exchange.prefill.worker):
             exchange.services.fallbacks[lapse] += 1

@@ -41,7 +41,7 @@ async def run(exchange: Exchange) -> Leg:
         reply = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
         if not reply.reached_limit:  # It then keeps no blocks. /v1/messages has no ignore_eos.
             return await exchange.decode_alone("no_handoff_data")
-        return await hand_over(exchange, for_decode)
+        return await hand_over(exchange, for_decode, is_pushed=True)
     except LegError:
         exchange.prefill.engine_id = None
         raise

@@ -51,7 +51,7 @@ async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Cal
     _check_setup(exchange, connector, params)
     if params.remote_prefill_cached_tokens is not None:
         exchange.hits.prefill_reported(None, params.remote_prefill_cached_tokens)
-    return await hand_over(exchange, reply.kv_transfer_params)
+    return await hand_over(exchange, reply.kv_transfer_params, is_pushed=params.transfer_mode == "push")
 
 
 def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:

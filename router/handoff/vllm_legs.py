@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.proxy.apis import RESPONSES
+from router.proxy.apis import MESSAGES, RESPONSES
 from router.proxy.usage import Figures
 
 NULL = Raw(b"null")
@@ -60,11 +60,11 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
     return reply
 
 
-async def hand_over(exchange: Exchange, params: object) -> Leg:
+async def hand_over(exchange: Exchange, params: object, is_pushed: bool) -> Leg:
     """Call it at once: no one renews prefill's hold on the blocks until decode has the request."""
     handed = {**_identity(exchange), "kv_transfer_params": params}
     try:
-        return await exchange.send(exchange.decode, exchange.request.body.edited(handed))
+        return await exchange.send(exchange.decode, exchange.request.body.edited(handed), is_pushed)
     except LegError:
         # No call releases the blocks, and the params must never be sent twice.
         exchange.services.fallbacks["stranded_blocks"] += 1
@@ -78,11 +78,20 @@ async def hand_over(exchange: Exchange, params: object) -> Leg:
 
 async def consume(exchange: Exchange, changes: Mapping[str, object]) -> None:
     """Frees KV that no client waits for, by having decode read it."""
+    if has_thinking_budget(exchange):  # Closing the stream at its first token does as well.
+        body = exchange.request.body.edited({**changes, "stream": True})
+    else:
+        body = _one_token_body(exchange, changes)
     try:
-        (await exchange.send(exchange.decode, _one_token_body(exchange, changes))).close()
+        (await exchange.send(exchange.decode, body)).close()
     except BaseException:
         exchange.services.fallbacks["stranded_blocks"] += 1
         raise
+
+
+def has_thinking_budget(exchange: Exchange) -> bool:
+    """vLLM then refuses a limit of one token, unless the request has `do_remote_decode`."""
+    return exchange.request.api is MESSAGES and "thinking" in exchange.request.body
 
 
 def _identity(exchange: Exchange) -> dict[str, str]:

@@ -21,6 +21,14 @@ class UnreachableError(UpstreamError):
     """No connection was made, so the engine saw nothing."""
 
 
+class OutOfSocketsError(UpstreamError):
+    """This process or host has none left, which says nothing about the engine."""
+
+
+class SenderLostError(UpstreamError):
+    """The engine is waiting for KV from a prefill worker that has gone."""
+
+
 class NoReplyError(UpstreamError):
     """The connection ended before any byte of a reply. The engine may or may not have acted."""
 

@@ -1,16 +1,25 @@
 """Keep-alive connections to the engines. There is no cap on those in use, and no scan per request."""
 
 import asyncio
+import errno
 import ssl
 import time
 from collections import deque
 
 from router.proxy.address import Address
-from router.proxy.connection import Connection, Headers, NoReplyError, Response, UnreachableError
+from router.proxy.connection import (
+    Connection,
+    Headers,
+    NoReplyError,
+    OutOfSocketsError,
+    Response,
+    UnreachableError,
+)
 
 IDLE_EXPIRY_S = 3.0
 """Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""
 _CONNECT_TIMEOUT_S = 5.0
+_OUR_OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 _MAX_IDLE_PER_WORKER = 512
 _MAX_CONTROL_REPLY_BYTES = 64 * 2**20
 
@@ -103,5 +112,6 @@ class Pool:
         except ConnectionRefusedError:
             raise UnreachableError("connection refused") from None
         except OSError as error:
-            raise UnreachableError(str(error) or type(error).__name__) from None
+            kind = OutOfSocketsError if error.errno in _OUR_OWN_FAULTS else UnreachableError
+            raise kind(str(error) or type(error).__name__) from None
         return connection

@@ -20,24 +20,24 @@ def shortlist(
 ) -> list[Candidate]:
     """The few lightest ranks, and each that holds more of the prompt than every lighter rank of its kind."""
     found: list[Candidate] = []
-    # The most credit so far, and the key that a rank must have to beat it, if there is one.
+    # The most credit so far, and the keys that a rank must have to beat it, if it can be beaten.
     best: dict[Hashable, tuple[float, list[int]]] = {}
     for rank in sorted(ranks, key=load):
         state = rank.state
         group = state.engine, state.geometry.block_size, kind(rank)
-        credit, next_key = best.get(group) or (-1.0, [])
+        credit, needed = best.get(group) or (-1.0, [])
         is_wanted = credit < 0 or len(found) < _LIGHTEST
-        could_beat = next_key and (
-            next_key[0] in state.index.tree or state.guesses.depth(next_key, 1) or not state.hears_events
+        could_beat = needed and (
+            needed[-1] in state.index.tree
+            or state.guesses.depth(needed, len(needed)) == len(needed)
+            or not state.hears_events
         )
         if (is_wanted or could_beat) and (prompt := prompts.get(state.engine)):
             candidate, size = Candidate(rank, prompt, is_whole), state.block_size
             if candidate.credit > credit:
                 depth = int(candidate.credit) // stride_of(size)
-                best[group] = (
-                    candidate.credit,
-                    prompt.keys(size)[depth : min(depth + 1, prompt.hit_limit(size))],
-                )
+                can_be_beaten = depth < prompt.hit_limit(size)
+                best[group] = candidate.credit, prompt.keys(size)[: depth + 1] if can_be_beaten else []
             if is_wanted or candidate.credit > credit:
                 found.append(candidate)
     return found

@@ -23,6 +23,7 @@ _KEEP_ALIVE_S = 650
 
 class Host(Protocol):
     upload_timeout_s: float
+    stall_timeout_s: float
     connections: set["Connection"]
 
     def start(self, call: Call) -> None: ...
@@ -33,8 +34,9 @@ class Host(Protocol):
 
 class Connection(asyncio.Protocol):
     def __init__(self, host: Host) -> None:
-        self.due_at = time.monotonic() + host.upload_timeout_s
-        """When `time_is_up` is to be called."""
+        self._due_at = time.monotonic() + host.upload_timeout_s
+        self._unsent_bytes = 0
+        self._client_read_at = time.monotonic()
         self._host = host
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
@@ -47,23 +49,31 @@ class Connection(asyncio.Protocol):
         self._waiting: deque[Call] = deque()
         self._is_deaf = self._is_congested = self._is_paused = self._is_in_head = False
 
-    def time_is_up(self) -> None:
+    def check_time(self, now: float) -> None:
+        unsent = self._transport.get_write_buffer_size()
+        if not unsent or unsent < self._unsent_bytes:
+            self._client_read_at = now
+        self._unsent_bytes = unsent
+        if now > self._client_read_at + self._host.stall_timeout_s:
+            self.abort()
+        elif now > self._due_at and not unsent:
+            self._time_is_up()
+
+    def _time_is_up(self) -> None:
         seconds = self._host.upload_timeout_s
-        if self._transport.is_closing():
-            self._transport.abort()  # Its client is not reading the last reply.
-        elif self._is_paused and self._running:
+        if self._is_paused and self._running:
             self._allow(seconds)  # It is we who are not reading.
         elif not self._is_deaf and (self._is_in_head or (self._incoming and not self._incoming.is_answered)):
             message = f"The request came too slowly: its headers, and each MiB, may take {seconds:g} s."
             self._refuse(ApiError(408, "upload_stalled", message))
         else:
-            self._close()
+            self._transport.close()
 
     def close_when_idle(self) -> None:
         if self._running:
             self._running.keeps_alive = False
         else:
-            self._close()
+            self._transport.close()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -74,11 +84,14 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._host.connections.add(self)
 
+    def eof_received(self) -> None:
+        if self._running:  # The connection ends only once our last bytes are out.
+            self._running.interrupt(ClientLeftError())
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._host.connections.discard(self)
         self._waiting.clear()
-        if self._running:
-            self._running.interrupt(ClientLeftError())
+        self.eof_received()
         self._running = self._incoming = None
         del self._parser  # It refers back to us.
 
@@ -168,8 +181,8 @@ class Connection(asyncio.Protocol):
         if self._waiting and not (self._running or self._is_congested):
             self._running = self._waiting.popleft()
             self._host.start(self._running)
-        if (self._running or self._waiting) and not (self._incoming or self._is_in_head):
-            self._allow(math.inf if self._running else _KEEP_ALIVE_S)
+        if self._running and not (self._incoming or self._is_in_head):
+            self._allow(math.inf)
         # Reading goes on for as long as it can, since that is how we learn that the client has left.
         call = self._incoming
         is_unwanted = call is not None and call.body_limit is None and not call.is_answered
@@ -204,14 +217,10 @@ class Connection(asyncio.Protocol):
             self._transport.write_eof()
             self._allow(self._host.upload_timeout_s)
         else:
-            self._close()
-
-    def _close(self) -> None:
-        self._transport.close()
-        self._allow(self._host.upload_timeout_s)
+            self._transport.close()
 
     def _allow(self, seconds: float) -> None:
-        self.due_at = time.monotonic() + seconds
+        self._due_at = time.monotonic() + seconds
 
     def _set_congested(self, is_congested: bool) -> None:
         self._is_congested = is_congested

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from events.pacing import end_tasks
+from router.config.settings import Settings
 from router.errors import ApiError
 from router.server.call import Call
 from router.server.connection import Connection
@@ -26,10 +27,11 @@ class Listener:
         self,
         handle: Callable[[Call], Coroutine[Any, Any, None]],
         refuse: Callable[[Call, ApiError], None],
-        upload_timeout_s: float,
+        settings: Settings,
     ) -> None:
         self.refuse = refuse
-        self.upload_timeout_s = upload_timeout_s
+        self.upload_timeout_s = settings.upload_timeout
+        self.stall_timeout_s = settings.stall_timeout
         self.connections: set[Connection] = set()
         self._handle = handle
         self._tasks: dict[Call, asyncio.Task[None]] = {}
@@ -39,7 +41,8 @@ class Listener:
         self._tasks[call] = self._loop.create_task(self._run(call))
 
     @asynccontextmanager
-    async def serving(self, listening: socket.socket) -> AsyncIterator[None]:
+    async def serving(self, listening: socket.socket, stop_by: Callable[[], float]) -> AsyncIterator[None]:
+        """At the end, clients have until `stop_by` to read what they have been sent."""
         # Accepted sockets inherit this. Without it, a stream's second write can wait 40 ms for an ACK.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listening.setblocking(False)
@@ -51,7 +54,7 @@ class Listener:
             await end_tasks(accepting)
             for connection in list(self.connections):
                 connection.close_when_idle()
-            give_up_at = time.monotonic() + _LAST_WORDS_S
+            give_up_at = max(stop_by(), time.monotonic() + _LAST_WORDS_S)
             while self.connections and time.monotonic() < give_up_at:  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
             for connection in list(self.connections):
@@ -90,7 +93,7 @@ class Listener:
     async def _keep_time(self) -> None:
         """One clock for all, since a timer for each would be set and cancelled several times a request."""
         while True:
-            await asyncio.sleep(min(1.0, self.upload_timeout_s / 4))
+            await asyncio.sleep(min(1.0, self.upload_timeout_s / 4, self.stall_timeout_s / 4))
             now = time.monotonic()
-            for connection in [each for each in self.connections if each.due_at < now]:
-                connection.time_is_up()
+            for connection in list(self.connections):
+                connection.check_time(now)

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from router.proxy.address import Address
-from router.proxy.connection import Headers, UnreachableError, UpstreamError
+from router.proxy.connection import Headers, OutOfSocketsError, UnreachableError, UpstreamError
 from router.proxy.pool import Pool
 
 Reply = TypeVar("Reply")
 
+OUT_OF_SOCKETS = "out_of_sockets"
 _NOT_OFFERED = (404, 405, 501)
 
 
@@ -37,6 +38,8 @@ class WorkerClient:
                 status, reply = await self._pool.fetch(self.address, path, self._credentials, body)
         except TimeoutError:
             raise ProbeError("unreachable", f"{route} gave no answer within {patience_s:g} s") from None
+        except OutOfSocketsError as error:
+            raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
         except UpstreamError as error:
             certain = isinstance(error, UnreachableError)
             raise ProbeError("unreachable", f"{route}: {error}", certain) from None

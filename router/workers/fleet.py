@@ -93,9 +93,9 @@ class Fleet:
         self._changed()
 
     def blame(self, worker: Worker, now: float) -> None:
-        """It failed a request that another worker then served."""
+        """It broke off a stream, or failed a request that another worker then served."""
         if worker.standing.blame(now):
-            worker.warn("failing", "it fails requests that others serve, so it is avoided; see its log")
+            worker.warn("failing", "it breaks streams or fails what others serve, so it is avoided; see its log")
             self._changed()
 
     def tick(self, now: float) -> None:

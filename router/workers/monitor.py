@@ -11,7 +11,7 @@ from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
 from router.config.settings import Settings
 from router.workers import probe
-from router.workers.client import ProbeError, WorkerClient
+from router.workers.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
 from router.workers.diagnosis import diagnose
 from router.workers.facts import EngineFacts, Reading
 from router.workers.worker import Rank, Worker
@@ -25,7 +25,7 @@ _CHECKS_PER_USAGE_LAPSE = 3
 _FAILURES_TO_GO_DOWN = 2
 _LINK_PATIENCE_S = 3.0
 _HISTORY_PATIENCE_S = 30.0
-_DOWN_REASONS = ("unreachable", "unauthorized", "unhealthy", "unexpected_reply")
+_DOWN_REASONS = ("unreachable", "unauthorized", "unhealthy", "unexpected_reply", OUT_OF_SOCKETS)
 
 
 class Monitor:
@@ -85,15 +85,21 @@ class Monitor:
             try:
                 await self._probe()
             except ProbeError as error:
-                self._failures += 1
-                if error.certain or self._failures >= _FAILURES_TO_GO_DOWN or not self.worker.healthy:
-                    self.went_down(error)
+                self._probe_failed(error)
             except Exception:
                 log.exception("probing failed", extra={"worker": self.worker.id})
                 self.went_down(ProbeError("unexpected_reply", "probing failed; see the router's log"))
             self.first_probe_done.set()
             await wait_at_most(self._probe_wanted, self._interval_s)
             self._probe_wanted.clear()
+
+    def _probe_failed(self, error: ProbeError) -> None:
+        if error.reason == OUT_OF_SOCKETS:  # That is our trouble, so the worker stays as it was.
+            self.worker.warn(error.reason, str(error))
+            return
+        self._failures += 1
+        if error.certain or self._failures >= _FAILURES_TO_GO_DOWN or not self.worker.healthy:
+            self.went_down(error)
 
     async def _probe(self) -> None:
         worker = self.worker

@@ -1,6 +1,5 @@
 """Whether a rank that owes us replies is getting anywhere. No I/O here."""
 
-from router.proxy.apis import COMPLETIONS, Api
 from router.proxy.connection import Response
 
 
@@ -11,17 +10,14 @@ class Pulse:
         self.flowing: set[Response] = set()
         self.silent_since: float | None = None
         """None if it owes nothing. A client that gives up does not end the silence."""
-        self.api: Api = COMPLETIONS
-        """That of the latest request."""
         self._signs: object = None
 
-    def opened(self, response: Response, api: Api, prefill_s: float, now: float) -> None:
+    def opened(self, response: Response, prefill_s: float, now: float) -> None:
         self.waiting[response] = prefill_s
-        self.expect(api, now)
+        self.expect(now)
 
-    def expect(self, api: Api, now: float) -> None:
+    def expect(self, now: float) -> None:
         """A request now depends on the rank."""
-        self.api = api
         if self.silent_since is None:
             self.silent_since = now
 
@@ -45,6 +41,13 @@ class Pulse:
 
     def progressed(self, at: float) -> None:
         self.silent_since = None if self.is_idle else max(at, self.silent_since or at)
+
+    def excuse(self, seconds: float, now: float) -> None:
+        """We were not listening for so long."""
+        if self.silent_since is not None:
+            self.silent_since = min(now, self.silent_since + seconds)
+        for response in self.flowing:
+            response.heard_at = min(now, response.heard_at + seconds)
 
     def take_signs(self, signs: object, now: float) -> None:
         """`signs` is whatever changes only when the engine does some work."""

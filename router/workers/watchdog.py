@@ -8,19 +8,15 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from contextlib import suppress
-
-import msgspec
 
 from events.pacing import end_tasks
 from router.config.settings import Settings
-from router.config.worker_spec import Role
-from router.proxy.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
-from router.proxy.connection import SilenceError, UpstreamError
-from router.proxy.headers import RANK, bearer
+from router.proxy.connection import Response, SenderLostError, SilenceError
+from router.proxy.headers import bearer
 from router.proxy.pool import Pool
 from router.workers.fleet import Fleet
 from router.workers.pulse import Pulse
+from router.workers.trial import passes_trial, takes_trials
 from router.workers.worker import Rank
 
 log = logging.getLogger(__name__)
@@ -29,18 +25,15 @@ _LOOKS_PER_TIMEOUT = 40
 _TRIAL_AFTER_SHARE = 0.25
 _PREFILL_MARGIN = 2
 _TIMEOUTS_WITHOUT_TRAFFIC = 6
-# SGLang's scheduler answers 400 to a request without a room, which is proof enough that it runs.
-_SIGNS_OF_LIFE = (200, 400)
-_TRIALS: dict[Api, dict[str, object]] = {
-    COMPLETIONS: {"prompt": [1], "max_tokens": 1},
-    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
-    EMBEDDINGS: {"input": [1]},
-}
+# An unstreamed reply shows nothing of its transfer, which is long over by then.
+_PUSH_LASTS_S = 30.0
 
 
 class Watchdog:
     def __init__(self, fleet: Fleet, pool: Pool, settings: Settings) -> None:
         self.findings: Counter[str] = Counter()
+        self.pushes: dict[Response, tuple[Rank, float]] = {}
+        """Decode legs that wait for a prefill rank to send, and since when."""
         self._fleet = fleet
         self._pool = pool
         self._credentials = bearer(settings.worker_key)
@@ -56,15 +49,25 @@ class Watchdog:
             self._pulses[rank] = Pulse()
         return self._pulses[rank]
 
+    def await_push(self, response: Response, sender: Rank) -> None:
+        now = time.monotonic()
+        self.pushes[response] = sender, now
+        self.pulse_of(sender).expect(now)
+
     async def close(self) -> None:
         await end_tasks(self._task, *self._trials.values())
 
     async def _keep_watch(self) -> None:
+        period_s = min(self._hang_timeout_s, self._stall_timeout_s) / _LOOKS_PER_TIMEOUT
         while True:
-            await asyncio.sleep(min(self._hang_timeout_s, self._stall_timeout_s) / _LOOKS_PER_TIMEOUT)
+            due_at = time.monotonic() + period_s
+            await asyncio.sleep(period_s)
+            now = time.monotonic()
             try:
                 for rank, pulse in list(self._pulses.items()):
-                    self._look(rank, pulse, time.monotonic())
+                    pulse.excuse(max(0.0, now - due_at), now)
+                    self._look(rank, pulse, now)
+                self._look_at_pushes(now)
             except Exception:
                 log.exception("watching for hangs failed")
 
@@ -80,7 +83,7 @@ class Watchdog:
             return
         silence_s = now - pulse.silent_since
         is_trial_due = silence_s > _TRIAL_AFTER_SHARE * self._hang_timeout_s and rank not in self._trials
-        if is_trial_due and _takes_trials(rank):
+        if is_trial_due and takes_trials(rank):
             self._trials[rank] = asyncio.create_task(self._try(rank, pulse))
         is_hung = silence_s > self._hang_timeout_s and (
             rank in self._hung or silence_s > _PREFILL_MARGIN * max(pulse.waiting.values(), default=0)
@@ -90,13 +93,20 @@ class Watchdog:
             for response in (*pulse.waiting, *pulse.flowing):
                 response.fail(SilenceError(f"it made no progress for {silence_s:.0f} s"))
 
+    def _look_at_pushes(self, now: float) -> None:
+        for response, (sender, since) in list(self.pushes.items()):
+            if not response.status and now > since + _PUSH_LASTS_S:
+                del self.pushes[response]
+            elif sender.worker.is_hung or not sender.worker.healthy:
+                response.fail(SenderLostError("it went down before decode had the KV"))
+
     def _is_moot(self, rank: Rank, silence_s: float) -> bool:
         """Whether to stop watching a silent rank that no request waits for."""
         if not rank.worker.healthy or rank not in rank.worker.ranks:
             return True
         # Without trials, only traffic can show that it works again.
         is_resting = rank in self._hung and silence_s < _TIMEOUTS_WITHOUT_TRAFFIC * self._hang_timeout_s
-        return not (_takes_trials(rank) or is_resting)
+        return not (takes_trials(rank) or is_resting)
 
     def _forget(self, rank: Rank) -> None:
         del self._pulses[rank]
@@ -115,23 +125,9 @@ class Watchdog:
         self._fleet.set_hung(rank.worker, None if number is None else finding)
 
     async def _try(self, rank: Rank, pulse: Pulse) -> None:
-        worker, api = rank.worker, pulse.api if pulse.api in _TRIALS else CHAT
-        model = {"model": worker.facts.base_model} if worker.facts.models else {}
-        headers = self._credentials + ([] if rank.pin is None else [(RANK, b"%d" % rank.pin)])
-        status = None
-        with suppress(TimeoutError, UpstreamError):
-            async with asyncio.timeout(self._hang_timeout_s):
-                body = msgspec.json.encode(model | _TRIALS[api])
-                status, _ = await self._pool.fetch(worker.spec.address, api.path, headers, body)
-        # A hung engine's queue fills up too, so "busy" counts only where there are no counters to go by.
-        if status in _SIGNS_OF_LIFE or (status in (429, 503) and rank.work_done is None):
+        if await passes_trial(self._pool, rank, self._credentials, self._hang_timeout_s):
             self.findings["trial_answered"] += 1
             pulse.progressed(time.monotonic())
         else:
             await asyncio.sleep(_TRIAL_AFTER_SHARE * self._hang_timeout_s)
         del self._trials[rank]
-
-
-def _takes_trials(rank: Rank) -> bool:
-    """A request without a receiver kills an LMCache prefill engine."""
-    return not (rank.worker.connector == "lmcache" and rank.worker.spec.role is Role.PREFILL)

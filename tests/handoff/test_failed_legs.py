@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from router.proxy.pool import Pool
-from tests.support.apis import PATHS, body_for
-from tests.support.fleets import CONNECTORS, split_fleet, text_of, unsplit_text
-from tests.support.rig import tokens, words
+from tests.support.apis import PATHS
+from tests.support.bodies import body_for
+from tests.support.fleets import CONNECTORS, split_engines, split_fleet, text_of, unsplit_text
+from tests.support.rig import free_port, tokens, words
+from tests.support.stub import reply
 from tests.support.waiting import eventually
 
 each_connector = pytest.mark.parametrize("connector", CONNECTORS)
@@ -58,7 +60,7 @@ async def test_a_transfer_that_fails_inside_a_200_stream_is_retried_in_every_api
     fleet = await split_fleet(rig, connector, 1, 2, {"policy": "round_robin"})
     fleet.decode[0].faults.fail_transfers = True
     for seed, (api, path) in enumerate(PATHS.items()):
-        answer = await fleet.gateway.http.post(path, json=body_for(api, words(60, seed), stream=True))
+        answer = await fleet.gateway.http.post(path, json=body_for(PATHS[api], words(60, seed), stream=True))
         assert (answer.status_code, '"error":{' in answer.text, "failed" in answer.text) == (
             200,
             False,
@@ -113,7 +115,7 @@ async def test_fault_26_a_client_that_leaves_frees_everything_in_every_api(rig, 
     for seed, (api, stream) in enumerate(cases):
         if phase != "generating":
             holder.pause()
-        body = body_for(api, words(300, seed), limit=20_000, stream=stream)
+        body = body_for(PATHS[api], words(300, seed), limit=20_000, stream=stream)
         client = asyncio.create_task(gateway.http.post(PATHS[api], json=body))
         await eventually(lambda: decode.transfers > seed if phase == "generating" else holder.open_requests)  # noqa: B023
         assert (await gateway.each("inflight_requests"))[1] == 1
@@ -136,7 +138,7 @@ async def test_fault_28_a_reset_connection_costs_no_request_in_any_api(rig, conn
     for seed, (api, path) in enumerate(PATHS.items()):
         await eventually(lambda: not any(each.open_requests for each in fleet.engines))
         victim.faults.reset_reused_connections = 1
-        answer = await fleet.gateway.http.post(path, json=body_for(api, words(300, seed)))
+        answer = await fleet.gateway.http.post(path, json=body_for(PATHS[api], words(300, seed)))
         assert answer.status_code == 200
         assert answer.headers["x-kvrouter-prefill"] != answer.headers["x-kvrouter-decode"]
     assert await fleet.gateway.metric("retries_total", reason="no_reply") == len(PATHS)
@@ -154,3 +156,46 @@ async def test_one_dead_prefill_and_one_failing_decode_worker_lose_no_request(ri
     assert [text_of(each) for each in answers] == [text_of(await direct.complete(p)) for p in prompts]
     assert await fleet.gateway.metric("worker_faults_total", reason="server_error") > 0
     assert await fleet.gateway.metric("worker_warning", reason="failing", role="decode") == 1
+
+
+@pytest.mark.parametrize("connector", ["nixl", "nixl_push"])
+async def test_a_prefill_worker_whose_transfers_fail_is_the_one_to_be_blamed(rig, connector):
+    params = {"remote_engine_id": "gone", "remote_request_id": "r", "remote_block_ids": [[1]], "tp_size": 1}
+    params |= {"remote_host": "127.0.0.1", "remote_port": free_port(), "do_remote_prefill": True}
+    broken = await rig.stub(routes={"/v1/completions": reply({"choices": [], "kv_transfer_params": params})})
+    sound, decode, _ = await split_engines(rig, connector, 1, 2)
+    spec = f"{broken.url},connector={connector},name=broken"
+    gateway = await rig.router(*sound, *decode, prefill=[spec], policy="least_loaded")
+    await gateway.until("state", ["ready"] * 4)
+    sound[0].pause()  # With this request on it, the broken worker always looks the better.
+    gateway.begin([1])
+    await eventually(lambda: sound[0].open_requests)
+    clients = []
+    for seed in range(3):
+        clients.append(gateway.begin(tokens(40, seed)))
+        await eventually(lambda: sound[0].open_requests == seed + 2)  # noqa: B023
+    sound[0].resume()
+    assert [each.status_code for each in await asyncio.gather(*clients)] == [200] * 3
+    assert await gateway.metric("worker_warning", reason="failing", role="decode") == 0
+    assert await gateway.metric("worker_warning", reason="failing", worker="broken") == 1
+
+
+async def test_when_every_transfer_fails_the_last_attempt_goes_without_one(rig):
+    fleet = await split_fleet(rig, "nixl", 3, 4)
+    for engine in fleet.decode:
+        engine.faults.fail_transfers = True
+    await fleet.gateway.complete(PROMPT)
+    assert [sum(len(each.requests) for each in side) for side in (fleet.prefill, fleet.decode)] == [3, 4]
+
+
+@pytest.mark.parametrize("connector", ["nixl_push", "mooncake"])
+async def test_decode_does_not_wait_for_a_prefill_worker_that_died_after_its_reply(rig, connector):
+    fleet = await split_fleet(rig, connector, 2, 1)
+    [doomed, sound], [decode] = fleet.prefill, fleet.decode
+    decode.faults.hang = True  # As the real one does when nothing is sent.
+    client = fleet.gateway.begin(PROMPT, stream=True)
+    await eventually(lambda: decode.requests)
+    decode.faults.hang = False
+    await doomed.stop()
+    assert ((await client).status_code, len(sound.requests), decode.transfers) == (200, 1, 1)
+    assert await fleet.gateway.metric("worker_faults_total", role="decode") == 0

@@ -91,3 +91,22 @@ async def test_a_missing_address_or_port_is_named(rig):
     assert len(prefill.requests) == 1
     with pytest.raises(ConfigError, match=r"lmcache_notify: cannot listen on .*in use"):
         await rig.router(prefill, decode, **flags)
+
+
+async def test_a_thinking_budget_is_never_set_against_a_limit_of_one_token(rig):
+    async def as_vllm_does(call):
+        body = msgspec.json.decode(call.body)
+        is_waived = body.get("kv_transfer_params", {}).get("do_remote_decode")
+        return reply({"stop_reason": "max_tokens"}, 200 if is_waived or body["max_tokens"] > 1024 else 400)
+
+    prefill = await rig.stub(routes={"/v1/messages": as_vllm_does})
+    decode = await rig.stub(routes={"/v1/messages": reply({}, 429)})
+    gateway = await rig.router(
+        prefill=[f"{prefill.url},connector=lmcache"],
+        decode=[f"{decode.url},connector=lmcache,init_port=1,alloc_port=2"],
+        lmcache_timeout="1ms",
+    )
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    assert (await gateway.post("/v1/messages", max_tokens=2000, thinking=thinking)).status_code == 429
+    _, emptying = await eventually(lambda: len(calls := decode.calls_to("/v1/messages")) == 2 and calls)
+    assert b'"max_tokens":2000' in emptying.body

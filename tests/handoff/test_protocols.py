@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.support.apis import PATHS, Clients, body_for
+from tests.support.apis import PATHS, Clients
+from tests.support.bodies import body_for
 from tests.support.fleets import CONNECTORS, split_engines, split_fleet, text_of, unsplit_text
 from tests.support.rig import tokens, warm, words
 from tests.support.stub import reply
@@ -25,7 +26,7 @@ async def test_fault_9_every_api_gives_an_unsplit_engines_text_and_prefills_hit(
         for seed, (api, stream) in enumerate((api, stream) for api in PATHS for stream in (False, True)):
             start = words(100, seed)
             for door in (warmer, unsplit):
-                await door.post(PATHS[api], **body_for(api, start, limit=1))
+                await door.post(PATHS[api], **body_for(PATHS[api], start, limit=1))
             transfers = fleet.decode[0].transfers
             prompt = f"{start} {words(500, 50 + seed)}"
             answers.append(await ours.ask(api, prompt, stream))
@@ -152,7 +153,7 @@ async def test_mooncake_is_not_asked_for_blocks_that_prefill_has_not_kept(rig):
     fleet = await split_fleet(rig, "mooncake")
     fleet.prefill[0].faults.first_token_stops = True
     for api, transfers in (("chat", 1), ("messages", 1)):  # The second has no ignore_eos.
-        answer = await fleet.gateway.http.post(PATHS[api], json=body_for(api, words(60, transfers)))
+        answer = await fleet.gateway.http.post(PATHS[api], json=body_for(PATHS[api], words(60, transfers)))
         assert (answer.status_code, fleet.decode[0].transfers) == (200, transfers)
     assert await fleet.gateway.metric("handoff_fallbacks_total", reason="no_handoff_data") == 1
     await fleet.until_idle()

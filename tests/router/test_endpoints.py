@@ -4,7 +4,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.apis import PATHS, Clients, body_for
+from tests.support.apis import PATHS, Clients
+from tests.support.bodies import body_for
 from tests.support.rig import prefill_of, words
 from tests.support.waiting import eventually
 
@@ -13,7 +14,7 @@ from tests.support.waiting import eventually
 async def test_every_api_finds_its_cached_prefix(rig, kind):
     engines = await rig.engines(3, kind=kind)
     gateway = await rig.router(*engines)
-    bodies = {path: body_for(api, words(600, seed)) for seed, (api, path) in enumerate(PATHS.items())}
+    bodies = {path: body_for(PATHS[api], words(600, seed)) for seed, (api, path) in enumerate(PATHS.items())}
     for path, body in {**bodies, "/v1/embeddings": {"input": words(600, 9)}}.items():
         first = await gateway.http.post(path, json=body)
         await gateway.until_mirrors(engines)
@@ -65,6 +66,6 @@ async def test_the_anthropic_client_sends_its_key_and_reads_our_errors(rig):
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             await stranger.ask("messages", "hi", stream=False)
         with pytest.raises(anthropic.NotFoundError) as missing:
-            await known.anthropic.messages.create(**body_for("messages", "hi", model="nope"))
+            await known.anthropic.messages.create(**body_for(PATHS["messages"], "hi", model="nope"))
     kinds = [(each.value.body["type"], each.value.body["error"]["type"]) for each in (refusal, missing)]
     assert kinds == [("error", "authentication_error"), ("error", "not_found_error")]

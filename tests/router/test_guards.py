@@ -12,7 +12,7 @@ from tests.support.fleets import CONNECTORS, split_engines
 from tests.support.process import Command
 from tests.support.publisher import payload, stored
 from tests.support.raw_client import RawClient, head, request
-from tests.support.stub import chunk, reply
+from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
@@ -335,6 +335,23 @@ async def test_the_newest_upload_gives_way_when_the_open_bodies_are_too_large(ri
     assert_refused(await newer.reply(), CHAT, 503, "too_many_requests")
     await older.send(data[-1:])
     assert (await older.reply()).status_code == 200
+
+
+async def test_a_client_that_stops_reading_holds_back_its_engine_and_is_then_cut_off(rig):
+    gateway, stub = await stubbed(rig, stall_timeout="0.5")
+    written = []
+
+    async def flood(call):
+        call.writer.write(STREAM_HEAD)
+        while True:
+            written.append(call.writer.write(chunk(b"data: %b\n\n" % (b"x" * 2**20))))
+            await call.writer.drain()
+
+    stub.routes[CHAT] = flood
+    await RawClient.open(rig, gateway, request(CHAT, body_for(CHAT, stream=True)))
+    await eventually(lambda: gateway.metric("requests_total", outcome="client_left"))
+    assert len(written) < 100
+    assert await gateway.each("inflight_requests") == [0]
 
 
 def batch_of_size(size, event):

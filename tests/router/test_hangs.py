@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -97,3 +98,20 @@ async def test_a_silent_prefill_gets_twice_its_estimate(rig):
         await eventually(lambda: engine.requests)  # noqa: B023
     assert (await clients[1]).status_code == 504
     assert (clients[0].done(), long.requests[0].outcome) == (False, None)
+
+
+async def test_a_trial_takes_the_route_that_the_model_has(rig):
+    stub = await rig.stub(routes={"/v1/embeddings": lambda call: asyncio.Event().wait()})
+    gateway = await rig.router(stub.url, hang_timeout="0.2")
+    assert (await gateway.post("/v1/embeddings", input="hi")).status_code == 504
+    stub.routes["/v1/embeddings"] = reply({})
+    await gateway.until("state", ["ready"])
+
+
+async def test_the_routers_own_stall_is_not_taken_for_the_workers(rig):
+    engine = await rig.engine(time_scale=1)
+    gateway = await rig.router(engine, hang_timeout="0.5", stall_timeout="0.5")
+    body = {"prompt": [1], "stream": True, "max_tokens": 20}
+    async with gateway.http.stream("POST", "/v1/completions", json=body) as stream:
+        time.sleep(0.7)  # noqa: ASYNC251
+        assert (await stream.aread()).count(b'"text"') == 20

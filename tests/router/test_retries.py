@@ -1,14 +1,18 @@
 """What is retried, who is blamed, and what the client sees when nothing helps."""
 
 import asyncio
+import errno
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 
 from router.handoff.failover import RetryBudget
+from router.proxy import pool
 from router.workers.standing import Standing
-from tests.support.apis import PATHS, Clients, body_for
+from tests.support.apis import PATHS, Clients
+from tests.support.bodies import body_for
 from tests.support.fleets import split_fleet
 from tests.support.rig import tokens, words
 from tests.support.stub import STREAM_HEAD, chunk, reply
@@ -148,7 +152,7 @@ async def test_fault_24_a_stream_that_ends_at_close_must_have_its_last_event(rig
 @pytest.mark.parametrize("fault", ["break_after_chunks", "stall_after_chunks"])
 async def test_fault_24_each_official_client_raises_on_a_stream_that_ends_early(rig, kind, fault):
     engines = await rig.engines(2, kind=kind)
-    gateway = await rig.router(*engines, stall_timeout="100ms" if "stall" in fault else "600")
+    gateway = await rig.router(*engines, stall_timeout="200ms" if "stall" in fault else "600")
     for engine in engines:
         setattr(engine.faults, fault, 8)
     async with Clients(gateway) as clients:
@@ -165,8 +169,50 @@ async def test_fault_24_each_official_client_raises_on_a_stream_that_ends_early(
 async def test_fault_24_a_refusal_keeps_its_status_and_body_in_every_api(rig, kind):
     engines = await rig.engines(2, kind=kind, max_model_len=64)
     gateway, direct = await rig.router(*engines), await rig.gateway(engines[0].url)
-    bodies = {path: body_for(api, words(100, 0)) for api, path in PATHS.items()}
+    bodies = {path: body_for(PATHS[api], words(100, 0)) for api, path in PATHS.items()}
     for path, body in {**bodies, "/v1/embeddings": {"model": "sim", "input": tokens(100, 0)}}.items():
         ours, theirs = await gateway.http.post(path, json=body), await direct.http.post(path, json=body)
         assert (ours.status_code, ours.content) == (400, theirs.content)
     assert await gateway.metric("retries_total") + await gateway.metric("worker_faults_total") == 0
+
+
+async def test_running_out_of_sockets_takes_no_worker_down(rig, monkeypatch):
+    async def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    engine = await rig.engine(keep_alive=0.01)
+    gateway = await rig.router(engine)
+    monkeypatch.setattr(
+        pool,
+        "asyncio",
+        SimpleNamespace(
+            timeout=asyncio.timeout, get_running_loop=lambda: SimpleNamespace(create_connection=refuse)
+        ),
+    )
+    await gateway.until_warned("out_of_sockets")
+    answer = await gateway.post(prompt=[1])
+    assert (answer.status_code, answer.json()["error"]["code"]) == (503, "out_of_sockets")
+    assert await gateway.each("state") == ["ready"]
+
+
+@pytest.mark.parametrize("ending", [b"", chunk(b'data: {"n') + chunk(b"")], ids=["cut", "ended mid-event"])
+async def test_a_worker_that_breaks_every_stream_is_avoided(rig, ending):
+    async def break_off(call):
+        call.writer.write(STREAM_HEAD + chunk(b"data: 1\n\n") + ending)
+        call.writer.close()
+
+    gateway, calls = await stubs_answering(rig, break_off, reply({}))
+    answers = [await gateway.complete([1], stream=True) for _ in range(10)]
+    assert sum("worker_failed" in each.text for each in answers) == calls()[0] < 5
+
+
+async def test_one_clients_bad_prompts_do_not_use_up_anothers_retry(rig):
+    async def unless_poisoned(call):
+        return reply({}, 500 if b"poison" in call.body else 200)
+
+    gateway, _ = await stubs_answering(rig, reply({}, 500), *[unless_poisoned] * 3)
+    for _ in range(30):
+        await gateway.complete([1])
+        assert (await gateway.post(prompt=[1], user="poison")).status_code == 500
+        assert (await gateway.post(prompt=[1], user="poison")).status_code == 500
+    assert await gateway.metric("retries_refused_total", reason="budget") > 0

@@ -1,28 +1,39 @@
 """SIGTERM, with the router as a process of its own."""
 
+import asyncio
+
+from tests.support.raw_client import RawClient, request
+from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
 
 
 async def stopping_router(rig, *flags):
-    """A router that has had SIGTERM while one stream runs on a paused engine."""
-    engine = await rig.engine(time_scale=0.1)
-    gateway = await rig.router_process("--worker", engine.url, *flags)
-    request = gateway.http.stream(
-        "POST", "/v1/completions", json={"prompt": [1], "stream": True, "max_tokens": 300}
-    )
-    stream = await rig.stack.enter_async_context(request)
-    engine.pause()
+    """A router that has had SIGTERM while one stream runs, and the event that lets that stream end."""
+    finish = asyncio.Event()
+
+    async def answer(call):
+        if b'"stream"' not in call.body:
+            return reply({})
+        call.writer.write(STREAM_HEAD + chunk(b"data: first\n\n"))
+        await finish.wait()
+        return chunk(b"data: [DONE]\n\n") + chunk(b"")
+
+    stub = await rig.stub(routes={"/v1/completions": answer})
+    gateway = await rig.router_process("--worker", stub.url, *flags)
+    opening = gateway.http.stream("POST", "/v1/completions", json={"prompt": [1], "stream": True})
+    stream = await rig.stack.enter_async_context(opening)
     gateway.command.process.terminate()
 
     async def is_not_ready():
         return (await gateway.http.get("/ready")).status_code == 503
 
     await eventually(is_not_ready)
-    return gateway, engine, stream
+    return gateway, finish, stream
 
 
 async def test_streams_finish_while_the_port_stays_open_and_then_the_process_exits(rig):
-    gateway, engine, stream = await stopping_router(rig, "--shutdown-delay", "0")
+    gateway, finish, stream = await stopping_router(rig, "--shutdown-delay", "0")
+    await gateway.command.line_with('"stopping"')
     late = await gateway.post(prompt=[1])
     assert (late.status_code, late.json()["error"]["code"], late.headers["retry-after"]) == (
         503,
@@ -30,14 +41,13 @@ async def test_streams_finish_while_the_port_stays_open_and_then_the_process_exi
         "1",
     )
     assert (await gateway.http.get("/health")).status_code == 200
-    engine.resume()
-    assert (await stream.aread()).count(b'"text"') == 300
+    finish.set()
+    assert await stream.aread() == b"data: first\n\ndata: [DONE]\n\n"
     assert await gateway.command.ended() == 0
 
 
 async def test_new_requests_are_served_during_the_delay_and_a_second_signal_ends_it(rig):
-    gateway, engine, _ = await stopping_router(rig, "--shutdown-delay", "600")
-    engine.resume()
+    gateway, _, _ = await stopping_router(rig, "--shutdown-delay", "600")
     await gateway.complete([1])
     gateway.command.process.terminate()
     assert await gateway.command.ended() == -15
@@ -51,3 +61,14 @@ async def test_a_stream_that_outlasts_the_grace_ends_in_an_error_event(rig):
     async with (await rig.gateway(gateway.url)).http.stream("POST", "/v1/completions", json=body) as stream:
         await gateway.stop()
         assert b'"code":"shutting_down"' in await stream.aread()
+
+
+async def test_a_finished_reply_is_read_to_its_end_however_slowly(rig, monkeypatch):
+    monkeypatch.setattr("router.server.listener._LAST_WORDS_S", 0)
+    stub = await rig.stub(routes={"/v1/completions": reply(b" " * 2**24)})
+    gateway = await rig.router(stub.url)
+    client = await RawClient.open(rig, gateway, request("/v1/completions", {"prompt": [1]}))
+    await eventually(lambda: gateway.metric("requests_total", outcome="ok"))
+    stopping = asyncio.create_task(gateway.stop())
+    assert len((await client.reply()).content) == 2**24
+    await stopping

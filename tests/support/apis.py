@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import anthropic
 import openai
 
+from tests.support.bodies import body_for
+
 PATHS = {
     "completions": "/v1/completions",
     "chat": "/v1/chat/completions",
@@ -18,17 +20,6 @@ class Answer:
     text: str
     prompt_tokens: int
     cached_tokens: int
-
-
-def body_for(api, text, limit=4, **more):
-    messages = [{"role": "user", "content": text}]
-    own = {
-        "completions": {"prompt": text, "max_tokens": limit},
-        "chat": {"messages": messages, "max_tokens": limit},
-        "responses": {"input": messages, "max_output_tokens": limit},
-        "messages": {"messages": messages, "max_tokens": limit},
-    }
-    return {"model": "sim", **own[api], **more}
 
 
 class Clients:
@@ -45,7 +36,7 @@ class Clients:
         await self.anthropic.close()
 
     async def ask(self, api, text, stream, limit=4):
-        body = body_for(api, text, limit)
+        body = body_for(PATHS[api], text, limit)
         if api == "messages":
             return await self._message(body, stream)
         if api == "responses":
