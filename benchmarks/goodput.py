@@ -147,13 +147,12 @@ def compare(fleet, case, seeds):
 def overloaded(fleet, case, seed, capacity):
     """Requests in target per second at OVERLOAD times the capacity with shedding, and their peak."""
 
-    def served(load):
-        outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed=True)
+    def served(load, shed=True):
+        outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed)
         return summarize(outcomes, case.ttft_target_s).goodput
 
-    # The capacity itself bounds what any lower load can give.
     shedding = [served(load) for load in ((1 + OVERLOAD) / 2, OVERLOAD)]
-    return shedding[-1], max(capacity, *shedding)
+    return shedding[-1], max(served(1, shed=False), *shedding)
 
 
 def spread(values):

@@ -13,7 +13,7 @@ from router.scheduling.speed import STEP_S
 
 # The first token also needs the transfer and a decode step.
 _TARGET_MARGIN = 0.9
-_SLOWEST_DECODE_STEPS = 4.5
+_SLOWEST_DECODE_STEPS = 4.8
 _LONGEST_RETRY_AFTER_S = 60
 
 _CAUSES = {
