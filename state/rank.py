@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from events.types import DEVICE, EngineKind, Event, Tier
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
-from state.guesses import CONFIRM_WITHIN_S, Guesses, SentRecord
+from state.guesses import Guesses, SentRecord
 from state.index import BlockIndex
 from state.keys import Prompt, stride_of
 from state.ledger import Entry, Ledger
-from state.prefixes import known_depth
 from state.resolver import STEP_BLOCKS, resolve
 from state.tree import Match
 
@@ -72,7 +71,7 @@ class RankState:
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
         keys = prompt.keys(self.block_size)
-        return known_depth(keys, self.ledger.keys, len(keys)) * stride_of(self.block_size)
+        return self.ledger.chains.depth(keys, len(keys)) * stride_of(self.block_size)
 
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
         return len(self.index.tiers[tier].keys)
@@ -127,7 +126,7 @@ class RankState:
             return
         entry.is_prefilled = True
         if entry.guess is not None:
-            entry.guess.prefilled, entry.guess.expires_at = True, now + CONFIRM_WITHIN_S
+            self.guesses.prefilled(entry.guess, now)
         if self.keeps_cache and not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
@@ -211,6 +210,7 @@ class RankState:
         if not change.keys:
             self.orphans += len(change.hashes)
         if change.tier is DEVICE:
+            self.index.adopt(change.hashes, keys)
             self.ledger.activate(change.hashes, keys)
             repeated += self.index.repeated_keys(change.hashes)
             if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):

@@ -1,6 +1,5 @@
 """Reads a reply's `usage` in any of our APIs, and corrects its cache hit."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,8 +10,7 @@ _NULL = Raw(b"null")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct):
     prompt_tokens: int
     cached_tokens: int | None
     """None if the engine does not say. Some leave out a 0."""
@@ -70,9 +68,16 @@ def read_usage(payload: bytes) -> Usage | None:
 
 def with_hit(payload: bytes, cached_tokens: int) -> bytes:
     """A payload whose usage reports a hit, with that hit replaced. Other values stay byte for byte."""
+    try:
+        return _with_hit(payload, cached_tokens)
+    except (*_UNREADABLE, LookupError, TypeError):
+        return payload  # No engine that we know writes usage like this.
+
+
+def _with_hit(payload: bytes, cached_tokens: int) -> bytes:
     fields: dict[str, Any] = _decode_fields(payload)
     if inner := next((key for key in ("response", "message") if fields.get(key, _NULL) != _NULL), None):
-        fields[inner] = Raw(with_hit(bytes(fields[inner]), cached_tokens))
+        fields[inner] = Raw(_with_hit(bytes(fields[inner]), cached_tokens))
         return msgspec.json.encode(fields)
     usage = fields["usage"] = msgspec.json.decode(fields["usage"])
     if details := usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):
