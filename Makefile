@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+.NOTPARALLEL:
 .PHONY: demo test lint test-install test-engines bench clean
 
 demo: $(INSTALLED)
@@ -24,13 +25,11 @@ test-install: $(INSTALLED)
 test-engines: $(INSTALLED) .engines/.installed
 	bash tests/engines/run.sh $(ARGS)
 
-bench: $(INSTALLED) .tools/redis-server
-	$(BIN)/python -m benchmarks.replicas
-	$(BIN)/python -m benchmarks.redis_store $(ARGS)
-	$(BIN)/python -m benchmarks.busy_router
-	$(BIN)/python -m benchmarks.soak
-	$(BIN)/python -m benchmarks.decisions
-	$(BIN)/python -m benchmarks.goodput
+# Hours in all. `make bench-ttft ARGS=--help` runs one; TRACE=path adds the rows of the conversation trace.
+bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decisions failover busy_router soak replicas redis_store)
+
+bench-%: $(INSTALLED) .tools/redis-server .peers/.installed
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrouter needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -41,9 +40,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 .tools/redis-server:
 	bash tests/get-redis.sh
 
+.peers/.installed: benchmarks/install-peers.sh
+	PYTHON=$(PYTHON) bash benchmarks/install-peers.sh
+	touch $@
+
 .engines/.installed: tests/engines/install.sh
 	PYTHON=$(PYTHON) bash tests/engines/install.sh
 	touch $@
 
 clean:
-	rm -rf .venv .tools .engines dist
+	rm -rf .venv .tools .engines .peers dist

@@ -1,6 +1,7 @@
 """The admin API, its guard, and the metrics."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -201,10 +202,10 @@ async def test_without_a_key_the_admin_api_refuses_other_sites(rig):
 
 
 async def test_without_a_key_the_admin_api_is_closed_off_loopback():
-    scope = {"headers": [(b"host", b"localhost:8080")]}
-    check_admin(scope, Settings())
+    call = SimpleNamespace(header={b"host": b"localhost:8080"}.get)
+    check_admin(call, Settings())
     with pytest.raises(ApiError, match="--admin-key"):
-        check_admin(scope, replace(Settings(), host="0.0.0.0"))
+        check_admin(call, replace(Settings(), host="0.0.0.0"))
 
 
 async def test_an_admin_port_takes_the_operators_routes_off_the_front_door(rig):

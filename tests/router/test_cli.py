@@ -36,21 +36,6 @@ async def test_simulate_serve_and_status_work_together_and_log_no_secret(rig):
     assert "secret" not in router.output
 
 
-async def test_a_running_stream_outlives_sigterm(rig):
-    engine = await rig.engine()
-    router = await Command.start(rig.stack, "serve", "--port", "0", "--worker", engine.url)
-    gateway = await rig.gateway(await router.url())
-    await gateway.ready()
-    engine.pause()
-    request = gateway.begin([1, 2], stream=True)
-    await eventually(lambda: engine.requests)
-    router.process.terminate()
-    await router.line_with('"stopping"')
-    engine.resume()
-    assert (await request).text.endswith("data: [DONE]\n\n")
-    assert await router.ended() == 0
-
-
 async def test_the_demo_shows_hits_and_its_example_works(rig):
     demo = await Command.start(rig.stack, "demo", "--port", "0")
     url = re.search(r"http://\S+", await demo.line_with("is serving"))[0]

@@ -240,3 +240,14 @@ def test_shedding_keeps_an_overloaded_fleet_useful():
     assert shedding.shed > 0 == plain.shed
     assert shedding.ttft_s.p90 < 2 < plain.ttft_s.p90
     assert shedding.goodput > 1.2 * plain.goodput
+
+
+def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
+    offer, document = offer_of(*["prefill"] * 30, "decode"), text(4096, 0)
+    for rank in offer.prefill:
+        rank.state.hears_events = True
+        list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
+    offer.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
+    scheduler, asked = Scheduler("kv_aware", TARGET_S), Job({EngineKind.VLLM: Prompt(document)})
+    listed = scheduler.candidates(asked, offer, scheduler.situation(asked, offer, 0))
+    assert offer.prefill[7] in [each.rank for each in listed]
