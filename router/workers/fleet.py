@@ -95,7 +95,7 @@ class Fleet:
     def blame(self, worker: Worker, now: float) -> None:
         """It broke off a stream, or failed a request that another worker then served."""
         if worker.standing.blame(now):
-            worker.warn("failing", "it breaks streams or fails what others serve, so it is avoided; see its log")
+            worker.warn("failing", "it breaks streams, or fails what others serve, so it is avoided")
             self._changed()
 
     def tick(self, now: float) -> None:
