@@ -149,6 +149,15 @@ def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
         assert min(each.cost for each in listed) == min(each.cost for each in every)
 
 
+def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
+    offer, scheduler = offer_of(*["prefill"] * 30, "decode"), Scheduler("kv_aware", TARGET_S)
+    system, document = text(64, 0), text(8000, 1)
+    for rank in offer.prefill:
+        list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
+    jobs = [Job({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)]
+    assert len({scheduler.book(each, offer, 0).prefill.rank for each in jobs}) == 1
+
+
 def test_replicas_take_turns_at_a_rank():
     wakes = []
     for last_was_ours in (True, False):
