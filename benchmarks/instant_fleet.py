@@ -71,6 +71,7 @@ async def start_worker(source, tokenizer, is_prefill):
 
     params = {"kv_transfer_params": {**_PARAMS, "remote_block_ids": [list(range(16))]}} if is_prefill else {}
     answer, publisher = reply(_ANSWER | params), Publisher()
+    publisher.topic = b""  # vllm-router ignores any other.
     card = {"id": MODEL, "owned_by": "vllm", "root": source, "max_model_len": 2**17}
     sources = {"0": {"endpoint": publisher.endpoint.replace("127.0.0.1", "*")}}
     routes = {

@@ -28,8 +28,8 @@ PREFILL, DECODE = 4, 2
 BUSY = 0.85
 _BUSY_WITHIN = 0.04
 _CALIBRATIONS = 4
-# The study's 1,536 blocks of 512 tokens, in the only block size that the peer takes.
-_ENGINE = ("--block-size", 16, "--num-blocks", 49_152, "--max-model-len", 131_072, "--port", 0)
+# The study's 1,536 blocks of 512 tokens, in the only block size and topic that the peer takes.
+_ENGINE = ("--block-size", 16, "--num-blocks", 49_152, "--max-model-len", 131_072, "--port", 0, "--topic=")
 # Long replies would cost this machine more than everything else, and do not bear on the first token.
 _SHORT_REPLIES = ClientOptions(extra_body={"max_tokens": 4})
 

@@ -78,6 +78,8 @@ class Backlog:
 
     def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> float | None:
         """If its end was seen, returns how long the rank spent on it."""
+        if how is PrefillEnd.UNSEEN and prefill is next(iter(self.prefills)):
+            self._last_finish_at = now  # The next one has only waited until now.
         del self.prefills[prefill]
         self._own_count -= prefill.is_ours
         self._pending_s = self._pending_s - prefill.estimate_s if self.prefills else 0.0

@@ -45,6 +45,7 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--time-scale", default=_DEFAULT.time_scale, help="Multiplies every modelled duration.")
 @click.option("--block-inactive", is_flag=True, help="Also publish BlockInactive.")
 @click.option("--events", type=click.Choice(["bind", "off"]), default="bind")
+@click.option("--topic", default=_DEFAULT.topic, help="The events' topic.")
 @click.option("--replay/--no-replay", default=True)
 @click.option("--seed", default=_DEFAULT.seed)
 def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any) -> None:

@@ -24,6 +24,7 @@ LONGEST_HOLD_TARGETS = 8
 WALK_DEPTH = 64
 _PASSED_FOR_A_BATCH = 2
 _SWEEP_TARGETS = 0.05
+_FORCED_AT_ONCE = 4
 
 
 @dataclass(slots=True)
@@ -58,6 +59,10 @@ class Dispatcher:
         if line is None or not may_hold:
             best = scheduler.choose(candidates, situation)
             if not may_hold or can_take(best, situation):
+                return self._book(job, offer, best, situation)
+        if scheduler.may_bypass:
+            best = scheduler.choose(candidates, situation)
+            if scheduler.pair(job, offer, best, situation).prefill is not best:
                 return self._book(job, offer, best, situation)
         ticket = Ticket(job, find_offer, offer, candidates, now)
         ticket.take_order(situation)
@@ -114,7 +119,7 @@ class Dispatcher:
         if may_hold and not can_take(decision.prefill, situation):
             action = "shed" if self._against_holding(ticket, line, situation) else "hold"
         else:
-            action = "shed" if self._sheds and against_sending(decision, not self.held, situation) else "send"
+            action = "shed" if self._sheds and against_sending(decision, line is None, situation) else "send"
         return Forecast(decision, action, job.priority, len(ahead), situation.traffic.speed.lead_s)
 
     def _may_hold(self, job: Job, offer: Offer, situation: Situation) -> bool:
@@ -122,7 +127,7 @@ class Dispatcher:
             return False
         if offer.unsplit:
             # Only a stream shows when an unsplit worker's prefill ends.
-            return situation.traffic.speed.is_learnt or (self._sheds and job.is_streamed)
+            return job.is_streamed and (situation.traffic.speed.is_learnt or self._sheds)
         return job.can_split and bool(offer.prefill)
 
     def _against_holding(self, ticket: Ticket, line: Line | None, situation: Situation) -> Refusal | None:
@@ -134,7 +139,9 @@ class Dispatcher:
 
     def _book(self, job: Job, offer: Offer, prefill: Candidate, situation: Situation) -> Booking:
         decision = self._scheduler.pair(job, offer, prefill, situation)
-        if self._sheds and (refusal := against_sending(decision, not self.held, situation)):
+        if self._sheds and (
+            refusal := against_sending(decision, situation.traffic not in self._lines, situation)
+        ):
             raise self._refuse(refusal)
         return self._scheduler.commit(job, offer, decision, situation)
 
@@ -202,9 +209,9 @@ class Dispatcher:
             else:
                 since = now - LONGEST_HOLD_TARGETS * target_s
                 overdue = [each for each in line.tickets if each.arrived_at <= since]
-                for ticket in overdue[:WALK_DEPTH]:
+                for ticket in overdue[:_FORCED_AT_ONCE]:
                     self._force(ticket, "held_too_long", now)
-                if len(overdue) > WALK_DEPTH:
+                if len(overdue) > _FORCED_AT_ONCE:
                     self._sweep_at = now
 
     def _force(self, ticket: Ticket, why: str, now: float) -> None:

@@ -35,7 +35,7 @@ class Scheduler:
         self.weighs_cache_and_wait: bool = getattr(policy, "WEIGHS_CACHE_AND_WAIT", False)
         self.ttft_target_s = ttft_target_s
         self.replicas = 1
-        self._bypass = bypass
+        self.may_bypass = bypass
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
@@ -94,7 +94,7 @@ class Scheduler:
         if not second:
             raise _no_worker()
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, situation)
-        if self._bypass and _holds_most(decode) and decode.rank in offer.standalone:
+        if self.may_bypass and _holds_most(decode) and decode.rank in offer.standalone:
             decode.is_whole = True
             return Decision(decode, decode)
         return Decision(prefill, decode)

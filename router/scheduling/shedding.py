@@ -49,10 +49,10 @@ def against_holding(
 
 
 def against_sending(decision: Decision, is_alone: bool, situation: Situation) -> Refusal | None:
-    """`is_alone`: no request is held."""
+    """`is_alone`: no request for its model is held."""
     prefill, decoder, speed = decision.prefill, decision.decode.rank.state, situation.traffic.speed
     wait_s = prefill.rank.state.backlog.wait(situation.now)
-    is_slow = decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
+    is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
     if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):
         return Refusal("decode_full", wait_s)
     # A prompt too long for the target would be refused for ever, so it is served when it is in nobody's way.

@@ -12,6 +12,10 @@ _DECAY = 0.98
 _FIRST_TOKEN_GAP_S = 0.025
 _FIRST_REPLY_TOKENS = 512
 
+# A short prompt's time is mostly the trip and the engine's front end, which say nothing of its speed.
+_SHORT_PREFILL_S = 5 * STEP_S
+_OVERHEAD_S = 0.1
+
 _SETTLED_SAMPLES = 8
 _OUTLIER_RATIO = 8
 _OUTLIER_SHARE = 0.25
@@ -44,6 +48,8 @@ class FadingRatio:
         if self.samples > _SETTLED_SAMPLES and self.above:
             # One worker that froze for a minute must not undo all that we know.
             above = min(above, _OUTLIER_RATIO * self.value * below + _OUTLIER_SHARE * self.above)
+        elif 0 < _OUTLIER_RATIO * above < self.value * below and self.samples > 1:
+            self.above = self.below = 0.0  # The first ones met an engine that was still warming up.
         self.above = self.above * _DECAY + above
         self.below = self.below * _DECAY + below
         if self.above > 0 and self.below > 0:
@@ -85,6 +91,8 @@ class Speed:
         (self._from_idle if was_idle else self._back_to_back).observe(spent_s, as_on_mean_rank)
         if was_idle:
             self._idle_weight = self._idle_weight * _DECAY + 1
+        if reference_s < _SHORT_PREFILL_S:
+            spent_s = max(spent_s - _OVERHEAD_S, min(spent_s, self.scale_of(rank) * reference_s))
         self.prefill_scale.observe(spent_s, reference_s)
         self.lead_s = self._lead_s()
 

@@ -260,3 +260,33 @@ def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
     scheduler, asked = Scheduler("kv_aware", TARGET_S), Job({EngineKind.VLLM: Prompt(document)})
     listed = scheduler.candidates(asked, offer, scheduler.situation(asked, offer, 0))
     assert offer.prefill[7] in [each.rank for each in listed]
+
+
+def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
+    [rank], short, long = offer_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
+    with_overhead, cold, slow = Speed(TARGET_S), Speed(TARGET_S), Speed(TARGET_S)
+    with_overhead.observe_prefill(rank, short + 0.04, short, True, 0)
+    cold.observe_prefill(rank, 8, short, True, 0)
+    cold.observe_prefill(rank, long, long, True, 9)
+    slow.observe_prefill(rank, 100 * short, short, True, 0)
+    scales = [each.prefill_scale.value for each in (with_overhead, cold, slow)]
+    assert scales == pytest.approx([1, 1, 100], rel=0.1)
+
+
+def test_only_streams_are_held_for_an_unsplit_rank():
+    desk = Desk()
+    desk.offer = offer_of("worker")
+    desk.submit("first", 3000, 0)
+    desk.finish("first", 0.2)
+    desk.submit("running", 20_000, 1)
+    assert isinstance(desk.submit("unstreamed", 20_000, 1, is_streamed=False), Booking)
+    assert isinstance(desk.submit("streamed", 20_000, 1), Ticket)
+
+
+def test_a_request_that_bypasses_prefill_does_not_wait_for_it():
+    desk = Desk(shed=True)
+    desk.scheduler.may_bypass = True
+    [decode] = desk.offer.standalone
+    list(decode.state.apply([BlockStored(list(range(400)), None, text(9000, "cached")[: 400 * 64], 16)], 0))
+    desk.submit("running", 20_000, 0)
+    assert desk.submit("cached", 9000, 0).prefill.rank is decode

@@ -85,6 +85,9 @@ async def test_popular_prefixes_are_not_copied_while_work_is_even(rig):
 async def test_fault_16_a_saturated_worker_does_not_disable_affinity_elsewhere(rig):
     hot, _, holder = engines = await rig.engines(3)
     gateway = await rig.router(*engines)
+    drains = [f"/admin/workers/{name}/drain" for name in (await gateway.each("id"))[1:]]
+    for path in drains:
+        await gateway.admin.post(path)
     await warm(hot, prompt=tokens(16_000, 0))
     await warm(holder, prompt=tokens(200, 1))
     await gateway.until_mirrors(engines)
@@ -92,6 +95,8 @@ async def test_fault_16_a_saturated_worker_does_not_disable_affinity_elsewhere(r
     for user in range(8):
         gateway.begin(tokens(16_000, 0), stream=True, seed=user)
     await gateway.until("inflight_requests", [8, 0, 0])
+    for path in drains:
+        await gateway.admin.delete(path)
     await gateway.complete(tokens(230, 1))
     assert holder.requests[-1].cached_tokens == 192
 

@@ -36,6 +36,7 @@ class Publisher:
     def __init__(self, replay=True):
         self.offers_replay = replay
         self.endpoint = self.replay_endpoint = "tcp://127.0.0.1:*"
+        self.topic = b"any topic"
         self.replay_is_silent = False
         self.replay_sends_topic = True
         self.replay_loses_tail_after = None
@@ -88,7 +89,7 @@ class Publisher:
         seq, self.next_seq = self.next_seq, self.next_seq + 1
         self.buffer[seq] = data
         if live:
-            self.send_frames([b"any topic", seq.to_bytes(8), data])
+            self.send_frames([self.topic, seq.to_bytes(8), data])
         return seq
 
     def send_frames(self, frames):
