@@ -27,7 +27,7 @@ from tests.support.rig import http_client
 PREFILL, DECODE = 4, 2
 BUSY = 0.85
 _BUSY_WITHIN = 0.04
-_CALIBRATIONS = 4
+_CALIBRATIONS = 3
 # The study's 1,536 blocks of 512 tokens, in the only block size and topic that the peer takes.
 _ENGINE = ("--block-size", 16, "--num-blocks", 49_152, "--max-model-len", 131_072, "--port", 0, "--topic=")
 # Long replies would cost this machine more than everything else, and do not bear on the first token.
@@ -42,11 +42,12 @@ class Setting:
     """Requests per simulated second at which the search for the peer's load begins."""
 
 
+# Each is paced at some 230,000 prompt tokens a second, which the simulator handles without falling behind.
 SETTINGS = {
-    "Conv": Setting(900, 0.2, 3.0),
-    "RAG-10": Setting(400, 0.08, 0.75),
-    "RAG-20": Setting(300, 0.08, 0.48),
-    "Zipf": Setting(1500, 0.4, 10.0),
+    "Conv": Setting(900, 0.2, 2.8),
+    "RAG-10": Setting(280, 0.2, 0.72),
+    "RAG-20": Setting(220, 0.13, 0.48),
+    "Zipf": Setting(1400, 0.4, 9.5),
 }
 
 
@@ -79,10 +80,13 @@ def result_of(outcomes, time_scale, target_s):
 
 
 async def start_fleet(stack, time_scale, seed):
-    shape = ("--prefill", PREFILL, "--decode", DECODE, "--time-scale", time_scale, "--seed", seed)
-    fleet = await spawn(stack, KVROUTER, "simulate", *shape, *_ENGINE)
-    await fleet.stdout.readline()
-    command = (await fleet.stdout.readline()).decode()
+    """The roles have a process each, so that one's bookkeeping does not delay the other's steps."""
+    common = (KVROUTER, "simulate", *_ENGINE, "--time-scale", time_scale, "--seed", seed)
+    sides = [("--prefill", PREFILL), ("--decode", DECODE, "--events=off")]
+    command = ""
+    for process in [await spawn(stack, *common, *side) for side in sides]:
+        await process.stdout.readline()
+        command += (await process.stdout.readline()).decode()
     prefill = {}
     for url in re.findall(r"--prefill (\S+)", command):
         async with http_client(url) as client:

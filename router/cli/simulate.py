@@ -1,6 +1,7 @@
 """kvrouter simulate"""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -57,7 +58,7 @@ def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any)
     roles = roles or (["prefill", "prefill", "decode", "decode"] if split else ["worker"] * 2)
 
     async def main(stop: asyncio.Event) -> None:
-        async with simulated_fleet(roles, port, **options) as engines:
+        async with simulated_fleet(roles, port, keep_requests=1, **options) as engines:
             click.echo(
                 f"{len(engines)} simulated engines serve the model '{options['model']}'. Route to them with:"
             )
@@ -67,6 +68,8 @@ def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any)
             click.echo(" ".join(["kvrouter serve", *flags]))
             await stop.wait()
 
+    # A full collection over the pools would hold up every engine's step.
+    gc.set_threshold(50_000, 50, 100)
     run_until_signalled(main)
 
 
