@@ -167,13 +167,16 @@ async def load_left(gateway):
 
     async def is_idle():
         load.update({name: await gateway.metric(name) for name in _LOAD})
+        # These are the engines' own: Mooncake holds a stranded hand-off's blocks for 8 minutes.
+        load["active_blocks"] -= await gateway.metric("unseen_blocks")
         await asyncio.sleep(0.5)
         return not any(load.values())
 
-    # An engine holds the blocks of a stranded hand-off until their lease of 30 s ends.
     with suppress(AssertionError):
         await eventually(is_idle, within=60)
-    print("Load at the end:", load)
+    print(
+        "Load at the end:", load, "\nBlocks that engines still hold:", await gateway.metric("unseen_blocks")
+    )
     return [f"{name} ended at {value:g}" for name, value in load.items() if value]
 
 

@@ -1,4 +1,4 @@
-"""Encodes a rendered chat turn by turn, and remembers the turns, since most of them come again.
+"""Encodes a rendered chat turn by turn, and remembers the turns that come again.
 
 A tokenizer first cuts its input at added tokens, and then treats each piece by itself. So cutting just
 before such a token changes nothing, provided that the token is matched wherever its text stands.
@@ -6,6 +6,7 @@ before such a token changes nothing, provided that the token is matched wherever
 
 import sys
 import threading
+from array import array
 from collections import OrderedDict
 
 from tokenizers import CompiledTokenizer
@@ -16,6 +17,7 @@ from router.prompts.template import ChatTemplate
 MAX_BYTES = 32 * 1024 * 1024
 _ENTRY_BYTES = 160  # The table's own share, and the header of the tokens.
 _MAX_CUTS = 1024
+_SEEN_SLOTS = 2**16
 
 
 def can_cut_before(marker: str, tokenizer: CompiledTokenizer) -> bool:
@@ -53,6 +55,8 @@ class TurnCache:
         self._marker = marker
         self._max_bytes = max_bytes
         self._turns: OrderedDict[str, bytes] = OrderedDict()
+        self._seen = array("q", bytes(8 * _SEEN_SLOTS))
+        """The hashes of turns that have come once. Those that never return would only push out the rest."""
         self._lock = threading.Lock()
 
     def encode(self, text: str) -> bytes:
@@ -68,6 +72,10 @@ class TurnCache:
                 self._turns.move_to_end(text)
                 return tokens
         tokens = pack_tokens(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        slot = hash(text) % _SEEN_SLOTS
+        if self._seen[slot] != hash(text):
+            self._seen[slot] = hash(text)
+            return tokens
         size = _size(text, tokens)
         with self._lock:
             # One giant must not push out all the rest.

@@ -95,7 +95,7 @@ def test_cutting_changes_no_token_wherever_it_is_allowed(definition):
     assert min(allowed, rightly_refused) >= 10
 
 
-def test_only_new_turns_are_encoded(definition):
+def test_a_turn_is_kept_once_it_has_come_twice(definition):
     tokenizer, encoded = with_marker(definition).compile(), []
 
     class Watched:
@@ -105,9 +105,12 @@ def test_only_new_turns_are_encoded(definition):
 
     cache = TurnCache(Watched(), MARKER, max_bytes=2000)
     questions = [f"question {number}" for number in range(50)]
+    cache.encode(f"{MARKER}system{MARKER}system")
+    kept_bytes = cache.held_bytes
     for question in questions:
         cache.encode(f"{MARKER}system{MARKER}{question}")
-    assert encoded == ["system", *questions]
+    assert encoded == ["system", "system", *questions]
+    assert cache.held_bytes == kept_bytes
 
 
 def test_the_cache_keeps_to_its_bytes(definition):
@@ -115,8 +118,8 @@ def test_the_cache_keeps_to_its_bytes(definition):
     tracemalloc.start()
     try:
         for number in range(600):
-            cache.encode(f"{MARKER}{number}{MARKER}{number}" + "é🙂 " * (number % 50))
-        cache.encode("giant " * 20_000)
+            cache.encode((f"{MARKER}{number}{MARKER}{number}" + "é🙂 " * (number % 50)) * 2)
+        cache.encode((MARKER + "giant " * 20_000) * 2)
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
