@@ -11,7 +11,10 @@ from starlette.types import ASGIApp
 
 from router.api.access import check_client
 from router.api.admin import admin
+from router.api.cache import cache
+from router.api.engine_metrics import engine_metrics
 from router.core import Router
+from router.dashboard.routes import dashboard
 from router.errors import ApiError
 from router.proxy.apis import APIS, api_near
 from router.server.call import ClientLeftError
@@ -69,8 +72,8 @@ def build_app(router: Router, front_door: bool, operations: bool) -> ASGIApp:
         app.add_exception_handler(kind, _in_our_shape)
     app.include_router(probes)
     if operations:
-        app.include_router(admin)
-        app.include_router(metrics)
+        for routes in (admin, cache, metrics, engine_metrics, dashboard):
+            app.include_router(routes)
     if front_door:
         app.include_router(models)
         for path in APIS:

@@ -1,0 +1,5 @@
+"""What the caches are doing."""
+
+from fastapi import APIRouter
+
+cache = APIRouter(tags=["admin"])

@@ -1,0 +1,5 @@
+"""Serves the page and its assets."""
+
+from fastapi import APIRouter
+
+dashboard = APIRouter(tags=["dashboard"])
