@@ -1,5 +1,6 @@
 """Builds the settings. For each key, a flag beats a variable, which beats the file."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,7 +55,8 @@ def stray_variables(environ: Mapping[str, str]) -> list[str]:
 
 def _is_service_link(name: str, value: str) -> bool:
     """Kubernetes sets these in every pod for a Service whose name starts with kvrouter."""
-    return "_SERVICE_" in name or "_PORT_" in name or (name.endswith("_PORT") and value.startswith("tcp://"))
+    is_url = name.endswith("_PORT") and value.startswith(("tcp://", "udp://", "sctp://"))
+    return is_url or bool(re.search(r"_SERVICE_(HOST$|PORT)|_PORT_\d+_(TCP|UDP|SCTP)", name))
 
 
 def _from_flags(flags: Mapping[str, str | Sequence[str] | None]) -> dict[str, Given]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from events.sockets import DEFAULT_FRAME_BYTES
 from router.config import values
-from router.config.worker_spec import WorkerSpec
+from router.config.worker_spec import Role, WorkerSpec
 from router.proxy.body import DEFAULT_DEPTH
 from router.scheduling.policies import POLICIES
 from state.redis.address import RedisAddress
@@ -34,6 +34,16 @@ class Settings:
         None, RedisAddress.parse, "URL", "Keep the index in this Redis, and share load with other replicas."
     )
     fleet: str = _setting("default", values.name, "NAME", "Replicas of one fleet share its state in Redis.")
+    prefill_selector: str | None = _setting(
+        None, values.label_selector, "LABELS", "Kubernetes pods with these labels are prefill workers."
+    )
+    decode_selector: str | None = _setting(None, values.label_selector, "LABELS", "The same for decode.")
+    worker_selector: str | None = _setting(None, values.label_selector, "LABELS", "The same for unsplit.")
+    namespace: str | None = _setting(
+        None, values.namespace, "NAME", "Where those pods are, if not in the router's own namespace."
+    )
+    kubeconfig: str | None = _setting(None, str, "FILE", "Use this instead of the pod's service account.")
+    relist_interval: float = _setting(60.0, values.seconds, "SECONDS", "Time between full lists of the pods.")
     policy: str = _setting(
         "kv_aware", values.one_of(*POLICIES), "NAME", f"How to place requests: {', '.join(POLICIES)}."
     )
@@ -78,6 +88,10 @@ class Settings:
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )
+
+    @property
+    def selectors(self) -> dict[Role, str]:
+        return {role: selector for role in Role if (selector := getattr(self, f"{role}_selector"))}
 
 
 SCALARS = {setting.name: setting for setting in fields(Settings) if setting.metadata}

@@ -7,6 +7,11 @@ from difflib import get_close_matches
 
 _ON = ("true", "yes", "on", "1")
 _OFF = ("false", "no", "off", "0")
+_LABEL = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = rf"(?:[a-z0-9.-]+/)?{_LABEL}"
+_LABEL_VALUE = rf" ?(?:{_LABEL} ?)?"
+_LABEL_TEST = rf" ?(?:==?|!=){_LABEL_VALUE}| ?[<>] ?\d+| (?:not)?in ?\({_LABEL_VALUE}(?:,{_LABEL_VALUE})*\)"
+_SELECTOR_TERM = re.compile(rf"! ?{_LABEL_KEY}|{_LABEL_KEY}(?:{_LABEL_TEST})?", re.A)
 
 
 class ConfigError(Exception):
@@ -89,6 +94,20 @@ def name(text: str) -> str:
         raise ValueError(
             f"'{text}' must be letters, digits, '.', '_' or '-', since it goes into URLs and keys"
         )
+    return text
+
+
+def namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError(f"'{text}' is not a Kubernetes namespace: lower-case letters, digits and '-'")
+    return text
+
+
+def label_selector(text: str) -> str:
+    # A comma inside brackets belongs to a set of values.
+    for term in re.split(r",(?![^(]*\))", text):
+        if not _SELECTOR_TERM.fullmatch(" ".join(term.split())):
+            raise ValueError(f"'{text}' is not a label selector, such as app=vllm,role in (a,b)")
     return text
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,8 +31,9 @@ class WorkerSpec:
     bootstrap_port: int | None = None
     init_port: tuple[int, ...] = ()
     alloc_port: tuple[int, ...] = ()
-    defined_in: str | None = None
-    """The flag, variable or file that owns this worker. None if it came through the admin API."""
+    pod_uid: str | None = None
+    defined_in: str | None = field(default=None, compare=False)
+    """The flag, variable, file or pod that owns this worker. None if it came through the admin API."""
 
     @property
     def id(self) -> str:

@@ -19,6 +19,7 @@ workers:
     init_port: [7300, 7301]
     alloc_port: 53:10
 """
+SELECTORS = ["app", "!canary", "llm-d.ai/role == decode, tier!=", "role in (a, b),zone notin(c),gpus>1"]
 
 
 @pytest.fixture
@@ -105,6 +106,12 @@ def test_urls(typed, url):
         ("worker: a:1,events=http://a:1", "events: 'http://a:1' is not a ZMQ address"),
         ("worker: a:1,events:5557", "'events:5557' is neither a URL nor key=value"),
         ("worker: a:1,prefill", "'prefill' is neither a URL nor key=value"),
+        ("worker_selector: 'app: vllm'", "worker_selector: 'app: vllm' is not a label selector"),
+        ("decode_selector: app=vllm role=decode", "is not a label selector"),
+        ("decode_selector: app=vllm,", "is not a label selector"),
+        ("prefill_selector: role in (a,b", "is not a label selector"),
+        ("prefill_selector: ''", "prefill_selector is empty"),
+        ("namespace: ../x", "namespace: '../x' is not a Kubernetes namespace"),
         ("fleet: a:b", "fleet: 'a:b' must be letters"),
         ("worker: a:99999", "url: 'a:99999' has an invalid host or port"),
         ("worker: 8000", "a port without a host"),
@@ -130,15 +137,24 @@ def test_no_error_repeats_a_secret(load_file, content):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_selectors(selector):
+    assert load_settings({}, {"KVROUTER_DECODE_SELECTOR": selector}).selectors == {"decode": selector}
+
+
 def test_a_misspelt_variable_is_pointed_out_but_those_of_kubernetes_are_not():
     environ = {
         "KVROUTER_POLCY": "x",
         "KVROUTER_PORT": "tcp://10.0.0.1:8080",
         "KVROUTER_SERVICE_HOST": "10.0.0.1",
+        "KVROUTER_SERVICE_PORT_HTTP": "8080",
         "KVROUTER_PORT_8080_TCP_PROTO": "tcp",
+        "KVROUTER_ADMIN_PORT": "udp://10.0.0.2:8081",
+        "KVROUTER_REDIS_PORT": "tcp://10.0.0.3:6379",
+        "KVROUTER_WORKER_SERVICE_PORT": "8000",
     }
     assert stray_variables(environ) == ["KVROUTER_POLCY is not a setting; did you mean 'policy'?"]
-    assert load_settings({}, environ).port == 8080
+    assert load_settings({}, environ) == load_settings({}, {})
 
 
 def test_an_empty_key_variable_is_pointed_out():
