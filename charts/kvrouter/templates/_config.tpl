@@ -1,0 +1,48 @@
+{{/* The router's config file: the user's keys, and those that must agree with the other manifests. */}}
+{{- define "kvrouter.config" -}}
+{{- $config := dict "port" 8080 "admin_port" 8081 }}
+{{- $_ := set $config "fleet" (printf "%s.%s" .Release.Namespace (include "kvrouter.fullname" .)) }}
+{{- $_ = set $config "shutdown_delay" .Values.shutdown.delaySeconds }}
+{{- $_ = set $config "shutdown_grace" .Values.shutdown.graceSeconds }}
+{{- range $role := list "prefill" "decode" "worker" }}
+  {{- with get $.Values.discovery (printf "%sSelector" $role) }}
+    {{- $_ = set $config (printf "%s_selector" $role) . }}
+  {{- end }}
+{{- end }}
+{{- if include "kvrouter.discovers" . }}
+  {{- $_ = set $config "namespace" (include "kvrouter.enginesNamespace" .) }}
+{{- end }}
+{{- if .Values.simulator.enabled }}
+  {{- range $role := list "prefill" "decode" }}
+    {{- $selector := printf "app.kubernetes.io/instance=%s,app.kubernetes.io/component=sim-%s" $.Release.Name $role }}
+    {{- $_ = set $config (printf "%s_selector" $role) $selector }}
+  {{- end }}
+  {{- $_ = set $config "tokenizer" (dict "sim" "/opt/kvrouter/sim-tokenizer") }}
+{{- end }}
+{{- if .Values.lmcache.enabled }}
+  {{- $host := contains ":" .Values.config.host | ternary (printf "[%s]" .Values.config.host) .Values.config.host }}
+  {{- $_ = set $config "lmcache_notify" (printf "tcp://%s:7500" $host) }}
+{{- end }}
+{{- mergeOverwrite $config (deepCopy .Values.config) | toYaml }}
+{{- end }}
+
+{{/* Mistakes that span several values, which the schema would report obscurely. */}}
+{{- define "kvrouter.check" -}}
+{{- with .Values }}
+{{- if and .redis.url .redis.urlFrom.secret }}
+  {{- fail "give either redis.url or redis.urlFrom.secret, not both" }}
+{{- end }}
+{{- if regexMatch "@|password=" .redis.url }}
+  {{- fail "redis.url would show its password in the Deployment; put the URL in a Secret, and name that in redis.urlFrom.secret" }}
+{{- end }}
+{{- if and (gt (int .replicas) 1) (not (or .redis.bundled.enabled .redis.url .redis.urlFrom.secret)) }}
+  {{- fail "replicas share their load through Redis: give redis.url or redis.urlFrom.secret, enable redis.bundled, or set replicas to 1" }}
+{{- end }}
+{{- if and .simulator.enabled (or .discovery.prefillSelector .discovery.decodeSelector .discovery.workerSelector .discovery.namespace) }}
+  {{- fail "simulator.enabled takes over discovery; leave the discovery values empty, or turn the simulator off" }}
+{{- end }}
+{{- if and .lmcache.enabled (eq (int .lmcache.port) (int .admin.port)) }}
+  {{- fail "lmcache.port and admin.port are ports of one Service, so they must differ" }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,135 @@
+# No image is published. Build one from the Dockerfile, push it, and name it here.
+image:
+  repository: kvrouter
+  tag: ""           # The chart's appVersion
+  digest: ""        # sha256:..., which beats the tag
+  pullPolicy: ""    # Never for the bare name above, which only `kind load` or the like supplies; else IfNotPresent
+imagePullSecrets: []
+
+replicas: 2
+
+# Label selectors for the engines' pods, such as "app=vllm,role=prefill". With none, the chart grants no API access.
+discovery:
+  prefillSelector: ""
+  decodeSelector: ""
+  workerSelector: ""    # Engines that are not split
+  namespace: ""         # The release's own
+
+# The router's config file; docs/configuration.md lists the keys. A change to `prefill`, `decode`, `worker` or
+# `workers` is picked up without a restart.
+config:
+  host: 0.0.0.0               # "::" in an IPv6 cluster
+  max_open_bytes: 536870912   # Bodies take about three times this, which must fit the memory limit
+
+# Each key is an entry of a Secret. Without `secret`, the chart makes one up, and keeps it across upgrades. Tools
+# that only render the chart, such as Argo CD, would get a new one each time: give them Secrets of your own.
+keys:
+  api: {enabled: true, secret: "", key: api-key}
+  admin: {secret: "", key: admin-key}
+  redis: {secret: "", key: redis-password}    # For the bundled Redis. Letters and digits, since it goes into a URL
+  worker: {secret: "", key: worker-key}       # Sent to the engines. Never made up
+
+shutdown:
+  delaySeconds: 10     # New requests are still served, while the Service and load balancers catch up
+  graceSeconds: 120    # Running streams then get this long
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+# A second Service, NAME-admin, is always ClusterIP. It has /admin, /metrics, /dashboard and LMCache's notices.
+admin:
+  port: 8081
+lmcache:
+  enabled: false
+  port: 7500
+
+redis:
+  # Your own Redis, in place of the bundled one. Put a URL that has a password in a Secret.
+  url: ""
+  urlFrom: {secret: "", key: redis-url}
+  # One pod without a disk: routing goes on while it is away, and the replicas refill it.
+  bundled:
+    enabled: true
+    image: redis:7.2-alpine
+    maxMemory: 384mb
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+      limits: {memory: 512Mi}
+
+# One replica uses about one core at most. A CPU limit would add its throttling to every stream.
+resources:
+  requests: {cpu: 500m, memory: 512Mi}
+  limits: {memory: 4Gi}
+scratchSize: 1Gi    # /tmp, which holds the downloaded tokenizers
+
+env: []             # Such as HF_TOKEN, SSL_CERT_FILE or OTEL_EXPORTER_OTLP_ENDPOINT
+envFrom: []
+volumes: []         # Such as a tokenizer's folder, or a CA
+volumeMounts: []
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+podLabels: {}
+podAnnotations: {}
+topologySpreadConstraints: []    # By default, replicas prefer different nodes and zones
+affinity: {}
+
+# These apply to every pod of the chart.
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001    # On OpenShift, set these three to null
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# Limits who may connect to the chart's pods. Each list holds NetworkPolicy peers. An empty one means every pod
+# of this namespace.
+networkPolicy:
+  enabled: false
+  clients: []
+  operators: []    # Prometheus, and whoever uses the admin API
+  engines: []      # LMCache's notices. Empty means the namespace of discovery
+
+# For the Prometheus Operator. `labels` are those by which your Prometheus selects such objects.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  engines: true    # Also scrape /metrics/engines
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+# Simulated engines, for a trial without GPUs. They serve the model `sim`, and are found by discovery.
+simulator:
+  enabled: false
+  engine: vllm    # Or sglang
+  prefill: 2
+  decode: 2
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
+nameOverride: ""
+fullnameOverride: ""
