@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from events.pacing import end_tasks, wait_at_most
 from events.sockets import Context, EventSource
 from events.subscriber import Subscriber
+from events.types import EngineKind
 from router.config.settings import Settings
 from router.workers import probe
 from router.workers.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
@@ -52,6 +54,7 @@ class Monitor:
         self._failures = 0
         self._checks_until_discovery = 0
         self._probe_wanted = asyncio.Event()
+        self._scraping: asyncio.Task[None] | None = None
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -65,6 +68,8 @@ class Monitor:
 
     async def stop(self, forget: bool) -> None:
         await end_tasks(self._task)
+        if self._scraping:
+            await end_tasks(self._scraping)
         await self._close_ranks(forget)
 
     def resync(self) -> None:
@@ -76,6 +81,7 @@ class Monitor:
 
     def went_down(self, error: ProbeError) -> None:
         self._checks_until_discovery = 0
+        self.worker.scrapes.forget()
         for reason in _DOWN_REASONS:
             self.worker.warn(reason, str(error) if reason == error.reason else None)
         self._set_healthy(False)
@@ -96,6 +102,7 @@ class Monitor:
     def _probe_failed(self, error: ProbeError) -> None:
         if error.reason == OUT_OF_SOCKETS:  # That is our trouble, so the worker stays as it was.
             self.worker.warn(error.reason, str(error))
+            self.worker.scrapes.failed(error)
             return
         self._failures += 1
         if error.certain or self._failures >= _FAILURES_TO_GO_DOWN or not self.worker.healthy:
@@ -106,15 +113,23 @@ class Monitor:
         self._checks_until_discovery -= 1
         if self._checks_until_discovery <= 0:
             await self._discover()
+        is_scraping = self._scraping is not None and not self._scraping.done()
+        if worker.facts.kind is EngineKind.SGLANG and not is_scraping and worker.scrapes.is_due():
+            self._scraping = asyncio.create_task(self._scrape())
         asked_at = time.monotonic()
         known = [rank.state.known_active_blocks for rank in worker.ranks]
-        reading = await probe.check(self.client, worker.facts.kind)
+        reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
         self._take(reading, asked_at, known)
         self._failures = 0
         for reason in _DOWN_REASONS:
             worker.warn(reason, None)
         diagnose(worker, self._store, time.monotonic())
         self._set_healthy(True)
+
+    async def _scrape(self) -> None:
+        """Beside the check, since SGLang's health and load do not depend on its metrics."""
+        with suppress(ProbeError):
+            await self.worker.scrapes.fetch(self.client)
 
     def _take(self, reading: Reading, asked_at: float, known: list[int]) -> None:
         self.worker.warn(

@@ -12,6 +12,7 @@ from router.workers import sglang, vllm
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.endpoints import configured_source
 from router.workers.facts import EngineFacts, Reading
+from router.workers.scrapes import Scrapes
 
 
 class _ModelList(Struct):
@@ -39,9 +40,11 @@ async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts,
     return replace(facts, ranks=ranks), problems
 
 
-async def check(client: WorkerClient, kind: EngineKind) -> Reading:
-    """Raises ProbeError if the worker is not healthy."""
-    return await (sglang.check if kind is EngineKind.SGLANG else vllm.check)(client)
+async def check(client: WorkerClient, kind: EngineKind, scrapes: Scrapes | None = None) -> Reading:
+    """Raises ProbeError if the worker is not healthy. `scrapes` keeps the metrics that vLLM's check reads."""
+    if kind is EngineKind.SGLANG:
+        return await sglang.check(client)
+    return await vllm.check(client, scrapes or Scrapes())
 
 
 async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:

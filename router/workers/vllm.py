@@ -11,6 +11,7 @@ from events.sockets import EventSource
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.endpoints import reported_source
 from router.workers.facts import EngineFacts, RankFacts, Reading
+from router.workers.scrapes import Scrapes
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
@@ -49,10 +50,10 @@ async def describe(client: WorkerClient, listed: EngineFacts, problems: list[Pro
     return replace(listed, ranks=ranks, version=version.version if version else None)
 
 
-async def check(client: WorkerClient) -> Reading:
+async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
     await client.call("/health")
     try:
-        metrics = await client.call("/metrics") or b""
+        metrics = await scrapes.fetch(client)
     except ProbeError as error:
         return Reading(error=str(error))
     usage = {

@@ -8,6 +8,7 @@ from events.subscriber import Subscriber
 from events.types import EngineKind
 from router.config.worker_spec import Role, WorkerSpec
 from router.workers.facts import EngineFacts
+from router.workers.scrapes import Scrapes
 from router.workers.standing import Standing
 from state.rank import RankState
 from state.store import RankId
@@ -53,6 +54,7 @@ class Worker:
     draining: bool = False
     standing: Standing = field(default_factory=Standing)
     faults: Counter[str] = field(default_factory=Counter)
+    scrapes: Scrapes = field(default_factory=Scrapes)
     reports_hits: bool = False
     """One of its replies has had a cache hit in its usage, so a reply without one means 0."""
     warnings: dict[str, str] = field(default_factory=dict)
