@@ -1,0 +1,145 @@
+# Prometheus rules for kvrouter. They need /metrics and /metrics/engines of every replica.
+# A namespace and job are taken for one fleet. Its replicas repeat the workers' figures, hence each `max`.
+groups:
+  - name: kvrouter-service
+    rules:
+      - alert: KvrouterMissing
+        expr: absent(kvrouter_replicas)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No kvrouter is being scraped.
+          description: Every replica is down, or Prometheus cannot reach their /metrics.
+
+      - alert: KvrouterNoReadyWorker
+        expr: max by (namespace, job, role) (kvrouter_worker_state{state="ready"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker of role {{ $labels.role }} is ready.
+          description: kvrouter status says why, and kvrouter doctor checks each worker.
+
+      - alert: KvrouterErrors
+        expr: >-
+          sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*", status=~"5.."}[5m]))
+          / sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*"}[5m]))
+          > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail."
+          description: kvrouter_requests_total has the causes, and kvrouter_worker_faults_total the workers.
+
+      - alert: KvrouterSlowFirstToken
+        expr: >-
+          histogram_quantile(0.95,
+            sum by (namespace, job, model, le) (rate(kvrouter_time_to_first_token_seconds_bucket[5m])))
+          > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One in twenty streams of {{ $labels.model }} waits over 5 s for its first token.
+          description: The queue and prefill phases show where the time goes. 5 s is the default --ttft-target.
+
+      - alert: KvrouterShedding
+        expr: sum by (namespace, job, reason) (rate(kvrouter_shed_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are being refused ({{ $labels.reason }}).
+          description: The fleet is past its capacity. Add decode workers for decode_full, and otherwise prefill workers.
+
+      - alert: KvrouterStoreDown
+        expr: max by (namespace, job) (kvrouter_store_state{state="ok"} == bool 0) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica is without Redis.
+          description: It still serves, but does not see the others' load, and its index would not survive a restart.
+
+  - name: kvrouter-routing
+    rules:
+      - alert: KvrouterWorkerDown
+        expr: max by (namespace, job, worker) (kvrouter_worker_state{state="down"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} is down for at least one replica.
+          description: Its warning in kvrouter status names the check that fails.
+
+      # Left out are the reasons for being down, one with its own rule, and two that last by design.
+      - alert: KvrouterWorkerWarning
+        expr: >-
+          max by (namespace, job, worker, reason) (kvrouter_worker_warning{
+            reason!~"unreachable|unhealthy|unauthorized|unexpected_reply|hung|hits_mispredicted|no_events|started_cold"})
+          == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} has the warning {{ $labels.reason }}.
+          description: kvrouter status shows its text and the likely fix.
+
+      - alert: KvrouterHitsMispredicted
+        expr: max by (namespace, job, worker) (kvrouter_worker_warning{reason="hits_mispredicted"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The cache hits of {{ $labels.worker }} are not those that routing expects.
+          description: Its index or its tokens are wrong, or it evicts prefixes before their requests run. Run kvrouter doctor.
+
+      - alert: KvrouterIndexResets
+        expr: >-
+          max by (namespace, job, worker) (
+            sum without (reason) (increase(kvrouter_index_resets_total{reason!~"restart|resync"}[30m])))
+          > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: The index of {{ $labels.worker }} keeps being cleared.
+          description: Event batches are lost or corrupt, so routing forgets what it holds. Check its replay socket.
+
+      - alert: KvrouterRoutingByLoad
+        expr: >-
+          sum by (namespace, job) (rate(kvrouter_tokenized_total{source="none"}[5m]))
+          / sum by (namespace, job) (rate(kvrouter_tokenized_total[5m]))
+          > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of prompts are routed without regard to the cache."
+          description: They could not be tokenized, for the reasons in kvrouter_tokenize_fallbacks_total.
+
+  - name: kvrouter-engines
+    rules:
+      - alert: KvrouterKvMemoryFull
+        expr: max by (namespace, job, worker) (kv_cache_usage_perc{engine_kind!=""}) > 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Running requests fill the KV memory of {{ $labels.worker }}.
+          description: No room is left for cached prefixes. Add workers, or lower --max-num-seqs or --max-running-requests.
+
+      - alert: KvrouterRetractions
+        expr: max by (namespace, job, worker) (rate(num_retracted_requests_total{engine_kind!=""}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps putting running requests back."
+          description: It admits more than its KV memory holds. Lower --max-num-seqs or --max-running-requests.
+
+      - alert: KvrouterTransfersFailing
+        expr: max by (namespace, job, worker) (rate(kv_transfer_failures_total{engine_kind!=""}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: KV transfers keep failing on {{ $labels.worker }}.
+          description: kvrouter doctor tells which stage of the hand-off fails.
+
+      - alert: KvrouterEngineMetricsMissing
+        expr: >-
+          max by (namespace, job, worker) (kvrouter_engine_scrape_up) == 0
+          and max by (namespace, job, worker) (kvrouter_worker_state{state="ready"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.worker }} serves, but its own metrics are missing."
+          description: The engine rules cannot fire for it. SGLang needs --enable-metrics; kvrouter_engine_scrape_problems_total has the reason.
