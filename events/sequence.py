@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from xxhash import xxh32_intdigest
 
+from events.dating import BatchDates
+
 # More than the engines' replay buffer, so that any batch which arrives twice is recognised.
 _REMEMBERED_BATCHES = 12_000
 
@@ -35,6 +37,7 @@ class SequenceTracker:
         """Of the batches up to `last`."""
         self.is_ahead_of_feed = last is not None
         """It was restored, so batches older than those it remembers may still be queued."""
+        self.dates = BatchDates()
 
     def digest_at(self, seq: int) -> int | None:
         age = 0 if self.last is None else self.last + 1 - seq

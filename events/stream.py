@@ -34,7 +34,8 @@ class EventSink(Protocol):
     engine: EngineKind
     hears_events: bool
 
-    def apply(self, events: list[Event], now: float) -> Iterator[None]: ...
+    def apply(self, events: list[Event], now: float, late_s: float) -> Iterator[None]:
+        """`late_s` is how long ago the engine sent them, and infinite if we cannot tell."""
 
     def reset(self, new_life: bool) -> Iterator[None]: ...
 
@@ -181,7 +182,7 @@ class Stream:
                     self.life.proven()
                 else:
                     self.status.replayed_batches += 1
-                    await self._apply_or_pass_over(seq, payload)
+                    await self._apply_or_pass_over(seq, payload, is_live=False)
                 await self._pacer.pause()
         if first and self.life.in_doubt:
             await self.reset("restart")  # It has not even reached our last number.
@@ -200,7 +201,7 @@ class Stream:
             return None
         return False
 
-    async def _apply(self, seq: int, payload: bytes) -> bool:
+    async def _apply(self, seq: int, payload: bytes, is_live: bool = True) -> bool:
         """False if the batch is corrupt or too large. It then has had no effect."""
         if len(payload) > self._max_batch_bytes:
             return False
@@ -209,7 +210,10 @@ class Stream:
         except CorruptBatchError:
             return False
         now, digest = time.monotonic(), digest_of(payload)
-        await self._pacer.run(self._sink.apply(events, now))
+        if is_live:
+            self.sequence.dates.note_live(payload, now)
+        late_s = 0.0 if is_live else self.sequence.dates.late_s(payload, now)
+        await self._pacer.run(self._sink.apply(events, now, late_s))
         self.sequence.advance(seq, digest)
         self.life.batch_applied(now)
         self.status.batches += 1
@@ -217,8 +221,8 @@ class Stream:
             self.archive.batch_applied(seq, digest)
         return True
 
-    async def _apply_or_pass_over(self, seq: int, payload: bytes) -> None:
-        if await self._apply(seq, payload):
+    async def _apply_or_pass_over(self, seq: int, payload: bytes, is_live: bool = True) -> None:
+        if await self._apply(seq, payload, is_live):
             return
         self.status.skipped[
             "oversized_batch" if len(payload) > self._max_batch_bytes else "corrupt_batch"

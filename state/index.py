@@ -1,11 +1,12 @@
 """One rank's blocks by engine hash, per tier, kept in step with its prefix tree."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from events.types import DEVICE, Tier
+from state.ages.clocks import Clocks
 from state.changes import Anchored, Copied, Removed, Stored
 from state.tables import add_if_all_new, drain
 from state.tree import PrefixTree
@@ -34,12 +35,18 @@ class BlockIndex:
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
         """The keys taken for parents that were never announced."""
+        self.clocks: Clocks | None = None
+        """Told of each key that a tier loses, or gains by its hash alone."""
         if counts_copies:
             self.tiers[Tier.HOST].unremoved = deque()
             self.tiers[Tier.STORAGE].unremoved = deque()
 
     def __len__(self) -> int:
         return len(self.device) + len(self._host) + len(self._storage)
+
+    def blocks_in(self, tier: Tier) -> int:
+        table = self.tiers[tier]
+        return len(table.keys) + sum(table.spans.values()) - len(table.spans)
 
     def key_of(self, engine_hash: int) -> int | None:
         for table in self.tiers.values():
@@ -76,23 +83,30 @@ class BlockIndex:
     def copy(self, change: Copied, now: float) -> int:
         """Returns how many of the hashes were unknown, and so are orphans."""
         self.start_clock(change.tier, change.hashes, now)
-        orphans = 0
+        orphans, copied = 0, list[int]()
         for engine_hash in change.hashes:
             key = self.key_of(engine_hash)
             held = [] if key is None else self.tree.ending_at(key, change.span)
             self.tree.copy(held, change.tier)
-            self._record(change.tier, engine_hash, held)
+            if self._record(change.tier, engine_hash, held):
+                copied += reversed(held)
             orphans += key is None
+        if self.clocks:
+            self.clocks.copied(copied, change.tier)
         return orphans
 
     def adopt(self, hashes: list[int], keys: Sequence[int | None]) -> None:
         """Name lower tiers' orphans. vLLM announces a block from storage on the host before the device."""
         for tier in (Tier.HOST, Tier.STORAGE):
             if known := self.tiers[tier].keys:
+                named = []
                 for engine_hash, key in zip(hashes, keys, strict=True):
                     if key is not None and known.get(engine_hash, key) is None:
                         known[engine_hash] = key
-                        self.tree.copy([key], tier)
+                        named.append(key)
+                self.tree.copy(named, tier)
+                if named and self.clocks:
+                    self.clocks.copied(named, tier)
 
     def anchor(self, change: Anchored) -> None:
         self.tree.assume(change.keys)
@@ -104,25 +118,31 @@ class BlockIndex:
         if (unremoved := self.tiers[tier].unremoved) is not None:
             unremoved.append((now + UNREMOVED_TIER_TTL_S, hashes))
 
-    def _record(self, tier: Tier, engine_hash: int, held: list[int]) -> None:
-        """`held` are the tree copies just made for this hash, deepest first. A hash keeps one set."""
+    def _record(self, tier: Tier, engine_hash: int, held: list[int]) -> bool:
+        """`held` are the tree copies just made for this hash, deepest first. False if it had a set."""
         table = self.tiers[tier]
         if self._counts_copies and engine_hash in table.keys:
             table.extra_copies[engine_hash] = table.extra_copies.get(engine_hash, 0) + 1
         if table.keys.get(engine_hash) is not None:
+            if self.clocks and held != [table.keys[engine_hash]]:
+                self.clocks.losing(self._last_copies(held, tier), tier, None)
             self.tree.release(held, tier)
-            return
+            return False
         table.keys[engine_hash] = held[0] if held else None
         if len(held) > 1:
             table.spans[engine_hash] = len(held)
+        return True
 
-    def remove(self, change: Removed) -> list[int]:
+    def _last_copies(self, released: list[int], tier: Tier) -> list[int]:
+        return [key for key, count in Counter(released).items() if self.tree.copies_in(key, tier) == count]
+
+    def remove(self, change: Removed, sent_at: float) -> list[int]:
         """Take one copy of each hash from a tier. Returns those of which it now has none."""
         if not change.timed_out:
             self.tiers[change.tier].unremoved = None
-        return self._remove(change.hashes, change.tier)
+        return self._remove(change.hashes, change.tier, None if change.timed_out else sent_at)
 
-    def _remove(self, hashes: list[int], tier: Tier) -> list[int]:
+    def _remove(self, hashes: list[int], tier: Tier, evicted_at: float | None) -> list[int]:
         table = self.tiers[tier]
         known, extra_copies, spans = table.keys, table.extra_copies, table.spans
         gone = hashes
@@ -133,7 +153,7 @@ class BlockIndex:
                     extra_copies[engine_hash] = extra - 1
                 elif not extra:
                     gone.append(engine_hash)
-        released = []
+        released, may_overlap = [], bool(spans)
         for engine_hash in gone:
             if (key := known.pop(engine_hash, None)) is None:
                 continue
@@ -141,6 +161,10 @@ class BlockIndex:
                 released += self.tree.ending_at(key, spans.pop(engine_hash))
             else:
                 released.append(key)
+        if self.clocks:
+            self.clocks.losing(
+                self._last_copies(released, tier) if may_overlap else released, tier, evicted_at
+            )
         self.tree.release(released, tier)
         if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:
@@ -161,7 +185,7 @@ class BlockIndex:
         self.anchors.clear()
         self.tree.doubt()
         while self.device:
-            self._remove(list(islice(reversed(self.device), step)), DEVICE)
+            self._remove(list(islice(reversed(self.device), step)), DEVICE, None)
             yield
 
     def dismantle(self, step: int) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from state.ages.visits import Visit
 from state.backlog import Prefill, PrefillEnd
 from state.chains import Chains, Run
 from state.guesses import Guess
@@ -26,7 +27,10 @@ class Entry:
     prefill_end: PrefillEnd | None = None
     is_prefilled: bool = False
     is_ours: bool = True
+    is_first_leg: bool = True
     guess: Guess | None = None
+    visit: Visit | None = None
+    """What it found in the cache, unless it is not to count."""
     copied_keys: list[int] | None = None
     """Prompt blocks of which the engine gave it a copy of its own."""
 

@@ -2,8 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from events.types import DEVICE, EngineKind, Event, Tier
+from state.ages.clocks import Clocks
+from state.ages.runs import Evictors
+from state.ages.tally import Books
+from state.ages.visits import Visit
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import Guesses, SentRecord
@@ -19,6 +24,8 @@ _MAX_RECORDED_KEYS = 262_144
 
 PrefillWork = tuple[int, float]
 """Uncached tokens, and the estimated seconds to compute them."""
+Reach = tuple[int, int]
+"""How many leading keys may count as hits: at once, and when earlier requests have stored them."""
 
 
 class RankState:
@@ -38,6 +45,8 @@ class RankState:
         self.ledger = Ledger()
         self.backlog = Backlog()
         self.unseen_blocks = 0
+        self.ages = Books()
+        self.clocks = self.index.clocks = self._new_clocks()
 
         self.journal: list[Change] | None = None
         """While a store writes this rank behind, each change is added here."""
@@ -73,6 +82,10 @@ class RankState:
         keys = prompt.keys(self.block_size)
         return self.ledger.chains.depth(keys, len(keys)) * stride_of(self.block_size)
 
+    def share_evictions(self, evictors: Evictors) -> None:
+        """Each rank with the same table learns when what it evicted is asked of another."""
+        self.clocks.runs.evictors = evictors
+
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
         return len(self.index.tiers[tier].keys)
 
@@ -95,15 +108,32 @@ class RankState:
 
     # A request's stay. Each step after the first is safe to repeat.
 
-    def book(self, prompt: Prompt, now: float, work: PrefillWork | None = None) -> Entry:
+    def reach(self, prompt: Prompt) -> Reach:
+        """For a request that has not been here before."""
+        search = prompt.search(self.block_size)
+        return search.limit, self.guesses.depth(search.keys, search.limit)
+
+    def book(
+        self, prompt: Prompt, now: float, work: PrefillWork | None = None, reach: Reach | None = None
+    ) -> Entry:
+        """Without a reach, it leaves the cache ages alone."""
         keys = prompt.keys(self.block_size)
         entry = Entry(
             keys, prompt.length, self.block_size, prompt.length - len(keys) * stride_of(self.block_size)
         )
-        self.admit(entry, prompt, work, now)
+        self.admit(entry, prompt, work, now, reach)
         return entry
 
-    def admit(self, entry: Entry, prompt: Prompt | None, work: PrefillWork | None, now: float) -> None:
+    def admit(
+        self, entry: Entry, prompt: Prompt | None, work: PrefillWork | None, now: float, reach: Reach | None
+    ) -> None:
+        if reach and entry.keys and self.hears_events and self.keeps_cache:
+            # Engines always recompute the last token.
+            limit = min(len(entry.keys), (entry.prompt_tokens - 1) // self.clocks.tokens_per_key)
+            entry.visit = Visit(
+                self.clocks, entry.keys, limit, min(limit, reach[0]), min(limit, reach[1]), now
+            )
+        entry.is_first_leg = work is not None
         self.ledger.open(entry)
         if work is not None:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours)
@@ -125,6 +155,8 @@ class RankState:
         if entry.is_prefilled:
             return
         entry.is_prefilled = True
+        if entry.visit and entry in self.ledger.entries:
+            entry.visit.count(entry.prompt_tokens, is_exported=entry.is_ours and entry.is_first_leg)
         if entry.guess is not None:
             self.guesses.prefilled(entry.guess, now)
         if self.keeps_cache and not self.hears_events:
@@ -137,6 +169,8 @@ class RankState:
             return
         self.end_prefill(entry, PrefillEnd.UNSEEN, now)
         self.ledger.close(entry)
+        if entry.visit and not entry.is_prefilled:
+            entry.visit.take_back()
         if entry.guess is not None and not entry.is_prefilled:
             self.guesses.withdraw(entry.guess)
         self.on_entry_change(entry)
@@ -148,7 +182,7 @@ class RankState:
         if not self.is_being_copied:
             for change in self.index.timed_out(now, STEP_BLOCKS):
                 self.skipped["expired_offload"] += len(change.hashes)
-                list(self.change([change], now))
+                list(self.change([change], now, now))
         for guess in self.guesses.expire(now):
             if self.hears_events and guess.prompt is not None:
                 self.expired_guesses += 1
@@ -161,20 +195,22 @@ class RankState:
 
     # The cache. These work in short steps, and are done when their result has been iterated.
 
-    def apply(self, events: list[Event], now: float) -> Iterator[None]:
-        return self.change(resolve(events, self), now)
+    def apply(self, events: list[Event], now: float, late_s: float = 0.0) -> Iterator[None]:
+        return self.change(resolve(events, self), now, now - late_s)
 
-    def change(self, changes: Iterable[Change], now: float) -> Iterator[None]:
+    def change(self, changes: Iterable[Change], now: float, sent_at: float) -> Iterator[None]:
         repeated: list[int] = []
         for change in changes:
             if self.journal is not None:
                 self.journal.append(change)
             if type(change) is Stored:
+                if clocks := self.index.clocks:
+                    clocks.storing(change.parent, change.keys, change.tier, sent_at)
                 self.index.tree.grow(change.parent, change.keys, change.tier)
                 yield  # The tree and the table of hashes resize together, and each can take a while.
                 self._store(change, repeated, now)
             elif type(change) is Removed:
-                gone = self.index.remove(change)
+                gone = self.index.remove(change, sent_at)
                 if change.tier is DEVICE:
                     self.ledger.deactivate(gone)
             elif isinstance(change, Deactivated):
@@ -195,6 +231,7 @@ class RankState:
         if new_life:
             self.geometry = Geometry(self.reported_block_size)
             self.ledger.forget_events()
+            self.ages.start_life()
             self.unmatched_streak = 0
         return self._start_over(Cleared(device_only=False))
 
@@ -202,7 +239,7 @@ class RankState:
         """Take over another state's cache at once, and keep our own load."""
         old, self.index, self.geometry = self.index, restored.index, restored.geometry
         self.ledger.adopt_events(restored.ledger)
-        return old.dismantle(STEP_BLOCKS * 4)
+        return chain(self._restart_clocks(), old.dismantle(STEP_BLOCKS * 4))
 
     def _store(self, change: Stored, repeated: list[int], now: float) -> None:
         """`repeated` gathers second copies over the parts of one long store."""
@@ -227,6 +264,25 @@ class RankState:
         if self.ledger.follows_events:
             self.ledger.follow_events({})
         if isinstance(change, Cleared) and change.device_only:
-            return self.index.clear_device(STEP_BLOCKS)
+            return self._clear_device()
         old, self.index = self.index, BlockIndex(counts_copies=self.engine is EngineKind.VLLM)
-        return old.dismantle(STEP_BLOCKS * 4)
+        return chain(self._restart_clocks(), old.dismantle(STEP_BLOCKS * 4))
+
+    def _clear_device(self) -> Iterator[None]:
+        """A flush is no eviction. The ages of what stays in lower tiers go with it."""
+        self.index.clocks = None
+        yield from self.index.clear_device(STEP_BLOCKS)
+        yield from self._restart_clocks()
+
+    def _new_clocks(self) -> Clocks:
+        def blocks_of(tier: Tier) -> int:
+            reported = (self.capacity_tokens or 0) // self.block_size if tier is DEVICE else 0
+            return max(reported, self.index.blocks_in(tier))
+
+        return Clocks(self.index.tree, self.block_size, self.ages, blocks_of)
+
+    def _restart_clocks(self) -> Iterator[None]:
+        old = self.clocks
+        self.clocks = self.index.clocks = self._new_clocks()
+        self.clocks.runs.evictors = old.runs.evictors
+        return old.runs.dismantle()

@@ -1,7 +1,7 @@
 """The prefixes that one rank holds, by our keys."""
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import islice, repeat
 
 from msgspec import Struct
 
@@ -66,7 +66,7 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def __contains__(self, key: int) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._nodes
 
     def match(self, prompt: Prompt, block_size: int) -> Match:
@@ -103,15 +103,25 @@ class PrefixTree:
     def is_on_device(self, key: int) -> bool:
         return self._copies(key) % _HOST_COPY > 0 or key in self.assumed
 
+    def copies_in(self, key: int, tier: Tier) -> int:
+        return self._copies(key) // _ONE_COPY[tier] % _HOST_COPY
+
+    def tiers_holding(self, key: int) -> tuple[bool, bool, bool]:
+        copies = self._copies(key)
+        return copies % _HOST_COPY > 0, copies % _STORAGE_COPY >= _HOST_COPY, copies >= _STORAGE_COPY
+
+    def lineage(self, key: int) -> Iterator[int]:
+        """The key and its ancestors, deepest first."""
+        nodes = self._nodes
+        ancestor: int | None = key
+        while ancestor is not None:
+            yield ancestor
+            node = nodes[ancestor]
+            ancestor = node if isinstance(node, int) else node.parent
+
     def ending_at(self, key: int, count: int) -> list[int]:
         """The key and its nearest ancestors, `count` in all if there are so many, deepest first."""
-        keys = [key]
-        while len(keys) < count:
-            node = self._nodes[keys[-1]]
-            if (parent := node if isinstance(node, int) else node.parent) is None:
-                break
-            keys.append(parent)
-        return keys
+        return [key] if count <= 1 else list(islice(self.lineage(key), count))
 
     def grow(self, parent: int | None, keys: list[int], tier: Tier) -> None:
         """Add a copy of each key of a chain that continues `parent`, which must be in the tree."""

@@ -1,13 +1,15 @@
 """One request's load on its ranks, from the moment that they are chosen until it ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from events.types import EngineKind
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
 from state.backlog import PrefillEnd
 from state.keys import Prompt
+from state.ledger import Entry
+from state.rank import PrefillWork, RankState, Reach
 
 _TOKENS_TO_LEARN_FROM = 8
 
@@ -23,6 +25,8 @@ class Job:
     max_tokens: int | None = None
     priority: int = 0
     """Higher goes first."""
+    stays: dict[RankState, Entry] = field(default_factory=dict)
+    """Where its attempts have been, so that a retry counts no hit twice."""
 
 
 @dataclass(slots=True)
@@ -50,8 +54,8 @@ class Booking:
         self.estimate_s = speed.scale_of(prefill.rank) * prefill.reference_s
         """How long its prefill should take. A rank that is silent for less is not hung."""
         work = prefill.prompt.length - prefill.cached_tokens, self.estimate_s
-        self._first = prefill.rank.state.book(prefill.prompt, now, work)
-        self._last = self._first if self.is_whole else decode.rank.state.book(decode.prompt, now)
+        self._first = self._book(prefill, work, now)
+        self._last = self._first if self.is_whole else self._book(decode, None, now)
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
@@ -105,6 +109,20 @@ class Booking:
         self._on_release(self)
         if self.is_whole:
             self.prefill.rank.state.backlog.on_relief()
+
+    def _book(self, candidate: Candidate, work: PrefillWork | None, now: float) -> Entry:
+        state = candidate.rank.state
+        reach: Reach | None = state.reach(candidate.prompt)
+        for visited, earlier in self._job.stays.items():
+            if earlier.is_prefilled and (visited is state or work is not None):
+                reach = None
+                break
+            if visited is state and earlier.visit:  # Beyond what it found then lie its own stores.
+                reach = earlier.visit.reach
+        entry = state.book(candidate.prompt, now, work, reach)
+        if entry.visit:
+            self._job.stays[state] = entry
+        return entry
 
     def _grow(self, tokens: int) -> None:
         self._generated += tokens

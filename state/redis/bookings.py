@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from state.backlog import PrefillEnd
 from state.ledger import Entry
-from state.rank import PrefillWork, RankState
+from state.rank import PrefillWork, RankState, Reach
 from state.redis.shared import Hint
 from state.store import RankId
 
@@ -22,6 +23,8 @@ class Opening(Struct, array_like=True, gc=False):
     prompt_tokens: int
     block_size: int
     work: PrefillWork | None
+    reach: Reach | None = None
+    """What it hit. The request's own stores may arrive before this does."""
 
 
 class Update(Struct, array_like=True, gc=False):
@@ -90,7 +93,8 @@ class Bookings:
             return
         if entry not in self._own:
             work = (entry.prefill.tokens, entry.prefill.estimate_s) if entry.prefill else None
-            opening = Opening(rank_id, entry.keys, entry.prompt_tokens, entry.block_size, work)
+            reach = entry.visit.reach if entry.visit and self.peers else None
+            opening = Opening(rank_id, entry.keys, entry.prompt_tokens, entry.block_size, work, reach)
             self._own[entry] = _Own(next(self._ids), opening, state)
         if self.peers:
             self._changed[entry] = None
@@ -123,6 +127,8 @@ class Bookings:
     def _update_of(self, entry: Entry) -> Update:
         own = self._own[entry]
         opening, own.told_blocks = own.opening if own.told_blocks is None else None, entry.own_blocks
+        if opening and opening.reach:
+            own.opening = replace(opening, reach=None)  # Told again, it must not count as a second hit.
         if has_ended := entry not in own.state.ledger.entries:
             del self._own[entry]
         return Update(own.id, opening, entry.own_tokens, entry.prefill_end, entry.is_prefilled, has_ended)
@@ -165,7 +171,7 @@ class Bookings:
                 opening.keys, opening.prompt_tokens, opening.block_size, update.own_tokens, is_ours=False
             )
             peer.entries[update.id] = self._ranks[opening.rank_id], entry
-            self._ranks[opening.rank_id].admit(entry, None, opening.work, now)
+            self._ranks[opening.rank_id].admit(entry, None, opening.work, now, opening.reach)
         state, entry = peer.entries[update.id]
         state.ledger.grow(entry, update.own_tokens - entry.own_tokens)
         if how := update.prefill_end:

@@ -47,6 +47,10 @@ class Keeper:
         self._identity = identity
         self._failed_reload: tuple[str, bool] | None = None
         self._reload_again_at = 0.0
+        self._ages = state.ages
+        self._ages.is_shared = True
+        self._last_holder: str | None = None
+        self._was_alone = False
 
     # Status
 
@@ -139,6 +143,8 @@ class Keeper:
         except StoreError as error:
             self._shared.failed(error)
             self._step_down()
+            if self._was_alone:
+                self._settle_evictions(self._last_holder)
         except Exception:
             log.exception("storing a rank failed", extra=self._rank_id._asdict())
             self._shared.report("internal_error", self._rank_id)
@@ -171,6 +177,8 @@ class Keeper:
         now, last = time.monotonic(), self._stream.sequence.last
         if view.problem and view.problem != before.problem:
             self._shared.report(view.problem, self._rank_id)
+        self._was_alone = not self._shared.has_peers()
+        self._settle_evictions(view.lease.replica if view.lease else None)
         if view.lease != before.lease:
             self._holder_moved_at = now
         if view.lease and view.lease.id == self._archive.lease_id:
@@ -189,6 +197,12 @@ class Keeper:
             self._behind_since = looked_at
         is_stuck = last == last_before and _seq_of(before) > (-1 if last is None else last)
         await self._claim(is_stuck)
+
+    def _settle_evictions(self, holder: str | None) -> None:
+        """Those since the last look are ours to export if no other replica has held the lease meanwhile."""
+        if holder is not None:
+            self._ages.settle(is_ours=holder == self._shared.replica and self._last_holder in (None, holder))
+            self._last_holder = holder
 
     async def _claim(self, is_stuck: bool) -> None:
         move = self._next_move(self._view, is_stuck)

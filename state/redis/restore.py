@@ -7,6 +7,7 @@ from itertools import chain
 import msgspec
 
 from events.sequence import SequenceTracker
+from state.ages.tally import UNKNOWN
 from state.changes import Change
 from state.rank import RankState
 from state.redis.archive import Head, entry_place, part_place
@@ -22,6 +23,7 @@ def rebuild(
 ) -> Iterator[None]:
     """Fill a new state and a new tracker, in short steps. Raises RecordError."""
     now = time.monotonic()
+    state.index.clocks = None  # No age is stored. Whoever adopts the index takes each block as it is used.
     opened = (unseal(part, part_place(head.generation, at), _PART_DECODER) for at, part in enumerate(parts))
     preamble = next(opened, None)
     if not isinstance(preamble, Preamble):
@@ -34,7 +36,7 @@ def rebuild(
             for seq, digest, changes in unseal(entry, entry_place(head.generation, number), _ENTRY_DECODER):
                 if sequence.last not in (None, seq - 1):
                     raise damaged()
-                yield from state.change(changes, now)
+                yield from state.change(changes, now, UNKNOWN)
                 sequence.advance(seq, digest)
     except (LookupError, ValueError, ArithmeticError):
         raise damaged() from None

@@ -1,0 +1,49 @@
+"""What one tier has evicted, in order. A larger tier would still hold the latest of it."""
+
+from operator import attrgetter
+
+from state.ages.runs import Cohort, Runs
+from state.ages.tally import CAPACITY_FACTORS
+
+_COHORTS_PER_CAPACITY = 32
+_MAX_COHORTS = 512
+# A run takes as much memory as some 80 keys, so many short ones are remembered less far back.
+_KEYS_PER_RUN = 4
+_SPARE_RUNS = 1024
+
+_keys_of = attrgetter("keys")
+
+
+class Evicted:
+    def __init__(self, runs: Runs, level: int) -> None:
+        self.newest = Cohort()
+        self.room = 0
+        """Keys that the newest cohort may still take."""
+        self._cohorts: list[Cohort] = []
+        self._capacity = 1
+        self._runs = runs
+        self._level = level
+
+    def open_cohort(self, held_keys: int) -> None:
+        """The most that a tier has held when it had to evict is taken for its capacity."""
+        self._capacity = capacity = max(self._capacity, held_keys)
+        self._cohorts = cohorts = [each for each in self._cohorts if each.runs]
+        keys, runs = sum(map(_keys_of, cohorts)), sum(len(each.runs) for each in cohorts)
+        while cohorts and (
+            keys - cohorts[0].keys >= (CAPACITY_FACTORS[-1] - 1) * capacity
+            or runs > _SPARE_RUNS + capacity // _KEYS_PER_RUN
+            or len(cohorts) >= _MAX_COHORTS
+        ):
+            oldest = cohorts.pop(0)
+            keys, runs = keys - oldest.keys, runs - len(oldest.runs)
+            for run in list(oldest.runs):
+                self._runs.leave(run, self._level)
+                self._runs.tidy(run)
+        self.newest, self.room = Cohort(), max(1, capacity // _COHORTS_PER_CAPACITY)
+        cohorts.append(self.newest)
+
+    def shares_kept(self, cohort: Cohort) -> list[float]:
+        """How much of a cohort the tier would hold at each of CAPACITY_FACTORS."""
+        newer = sum(map(_keys_of, self._cohorts[self._cohorts.index(cohort) + 1 :]))
+        spare = [(factor - 1) * self._capacity - newer for factor in CAPACITY_FACTORS]
+        return [1.0 if keys >= cohort.keys else keys / cohort.keys if keys > 0 else 0.0 for keys in spare]

@@ -1,0 +1,219 @@
+"""Stretches of a chain whose blocks have been hit by the same requests.
+
+Only a run's first and last key are in a table, so no step takes Python time or a table's row for each block.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, count, groupby, islice
+from operator import ne
+from typing import TYPE_CHECKING
+
+from state.ages.tally import TIERS, UNKNOWN
+from state.tree import PrefixTree
+
+if TYPE_CHECKING:
+    from state.ages.clocks import Clocks
+
+LONGEST_RUN = 256
+"""A key inside a run is found by walking up to the run's first."""
+
+Evictors = dict[int, "Clocks"]
+"""For the first key of each run with evicted blocks, the rank that last evicted some."""
+
+
+@dataclass(eq=False, slots=True)
+class Cohort:
+    """What a tier evicted at about the same time, and has not stored again."""
+
+    runs: set["Run"] = field(default_factory=set)
+    keys: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    keys: "array[int]"
+    stored_at: "array[float]"
+    """For each key, ascending. Arrays, since the garbage collector would walk lists."""
+    held: list[int]
+    """By level, how many of the leading keys the tier holds."""
+    cohorts: list[Cohort | None]
+    """By level, if the tier has evicted all the other keys."""
+    hit_at: float | None = None
+    reuses: int = 0
+
+    def shared(self, keys: Sequence[int], start: int, stop: int) -> int:
+        """How far it agrees with `keys[start:stop]`, which begins as it does."""
+        own = self.keys
+        most = min(len(own), stop - start)
+        if own[most - 1] == keys[start + most - 1]:
+            return most
+        return bisect_left(range(most), True, 1, key=lambda at: own[at] != keys[start + at])
+
+
+class Runs:
+    """A key is in one run at most. One that was announced before we listened is in none until it is used."""
+
+    def __init__(self, owner: "Clocks", tree: PrefixTree, blocks_per_key: int) -> None:
+        self.heads: dict[int, Run] = {}
+        self.tails: dict[int, Run] = {}
+        self.evictors: Evictors = {}
+        self.members: set[int] | None = set() if blocks_per_key > 1 else None
+        """Where only some blocks are followed, their keys."""
+        self.is_abandoned = False
+        self._owner = owner
+        self._tree = tree
+        self._blocks_per_key = blocks_per_key
+
+    def add(self, keys: list[int], stored_at: float, levels: Sequence[bool]) -> None:
+        for start in range(0, len(keys), LONGEST_RUN):
+            part = keys[start : start + LONGEST_RUN]
+            held = [len(part) * is_held for is_held in levels]
+            run = Run(array("L", part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
+            self.heads[part[0]] = self.tails[part[-1]] = run
+        if self.members is not None:
+            self.members.update(keys)
+
+    def adopt(self, keys: list[int]) -> None:
+        """Follow those keys of a chain that are announced. None may be in a run."""
+        for levels, alike in groupby(keys, self._tree.tiers_holding):
+            if any(levels):
+                self.add(list(alike), UNKNOWN, levels)
+
+    def split(self, run: Run, at: int) -> Run:
+        """Returns a new run of the keys from `at` on."""
+        lower_held = [held - at if held > at else 0 for held in run.held]
+        lower = Run(
+            run.keys[at:], run.stored_at[at:], lower_held, [None] * len(TIERS), run.hit_at, run.reuses
+        )
+        del run.keys[at:], run.stored_at[at:]
+        run.held = [held if held < at else at for held in run.held]
+        self.heads[lower.keys[0]] = self.tails[lower.keys[-1]] = lower
+        self.tails[run.keys[-1]] = run
+        for level, cohort in enumerate(run.cohorts):
+            if cohort:
+                self.enter(lower, level, cohort)
+                if run.held[level] == at:
+                    self.leave(run, level)
+        return lower
+
+    def join(self, upper: Run, lower: Run) -> None:
+        """Make one of a run and its continuation, if only a past eviction tells them apart."""
+        size = len(upper.keys)
+        if (
+            (upper.hit_at, upper.reuses) == (lower.hit_at, lower.reuses)
+            and size + len(lower.keys) <= LONGEST_RUN
+            and not any(upper.cohorts + lower.cohorts)
+            and max(upper.held) == size
+            and upper.stored_at[-1] <= lower.stored_at[0]
+            and all(above == size for above, below in zip(upper.held, lower.held, strict=True) if below)
+        ):
+            del self.tails[upper.keys[-1]], self.heads[lower.keys[0]]
+            self.tails[lower.keys[-1]] = upper
+            upper.keys += lower.keys
+            upper.stored_at += lower.stored_at
+            upper.held = [above + below for above, below in zip(upper.held, lower.held, strict=True)]
+            lower.held = [0] * len(TIERS)
+
+    def drop(self, run: Run) -> None:
+        """No tier may hold any of it."""
+        for level, cohort in enumerate(run.cohorts):
+            if cohort:
+                cohort.keys -= len(run.keys)
+                self.leave(run, level)
+        del self.heads[run.keys[0]], self.tails[run.keys[-1]]
+        if self.members is not None:
+            self.members.difference_update(run.keys)
+
+    def tidy(self, run: Run) -> None:
+        """Let go of the keys that no tier holds or remembers."""
+        if not any(run.cohorts) and (alive := max(run.held)) < len(run.keys):
+            self.drop(self.split(run, alive) if alive else run)
+
+    def enter(self, run: Run, level: int, cohort: Cohort) -> None:
+        run.cohorts[level] = cohort
+        cohort.runs.add(run)
+        self.evictors[run.keys[0]] = self._owner
+
+    def leave(self, run: Run, level: int) -> None:
+        if cohort := run.cohorts[level]:
+            cohort.runs.discard(run)
+            run.cohorts[level] = None
+            if not any(run.cohorts) and self.evictors.get(run.keys[0]) is self._owner:
+                del self.evictors[run.keys[0]]
+
+    def next_head(self, keys: list[int], start: int, stop: int) -> int:
+        rest = keys[start:stop]
+        if self.heads.keys().isdisjoint(rest):
+            return stop
+        return next(compress(count(start), map(self.heads.__contains__, rest)))
+
+    def locate(self, key: int) -> tuple[Run, int] | None:
+        """The run of a key that is in the tree, and its place there."""
+        if run := self.tails.get(key):
+            return run, len(run.keys) - 1
+        heads = self.heads
+        for place, ancestor in enumerate(islice(self._lineage(key), LONGEST_RUN)):
+            if ancestor in heads:
+                run = heads[ancestor]
+                return (run, place) if place < len(run.keys) and run.keys[place] == key else None
+        return None
+
+    def stretches(self, keys: list[int], likely: Run | None, level: int) -> Iterator[tuple[Run, int, int]]:
+        """Announced keys, in any order, as ranges of runs. The first may be the last that `likely` holds."""
+        done = 0
+        while done < len(keys):
+            if likely and (held := likely.held[level]) and likely.keys[held - 1] == keys[done]:
+                run, place = likely, held - 1
+            elif found := self.locate(keys[done]) or self._adopt_around(keys, done):
+                run, place = found
+            else:
+                done += 1
+                continue
+            rest = keys[done : done + LONGEST_RUN]
+            if len(rest) > 1 and place + 1 < len(run.keys) and run.keys[place + 1] == rest[1]:
+                size = _agreement(run.keys[place : place + len(rest)].tolist(), rest)
+            else:
+                size = _agreement(run.keys[place::-1][: len(rest)].tolist(), rest)
+                place -= size - 1
+            yield run, place, place + size
+            done += size
+
+    def dismantle(self) -> Iterator[None]:
+        """Free it bit by bit. Its cohorts are of no use afterwards."""
+        self.is_abandoned, self.members = True, None
+        self.tails.clear()
+        while self.heads:
+            for _ in range(min(LONGEST_RUN, len(self.heads))):
+                run = self.heads.popitem()[1]
+                for level in range(len(TIERS)):
+                    self.leave(run, level)
+            yield
+
+    def _lineage(self, key: int) -> Iterator[int]:
+        return islice(self._tree.lineage(key), 0, None, self._blocks_per_key)
+
+    def _adopt_around(self, keys: list[int], at: int) -> tuple[Run, int] | None:
+        """Adopt a key with its ancestors, and with those of its descendants that come next in `keys`."""
+        last = at
+        while last + 1 < len(keys) and self._tree.parents_of([keys[last + 1]]) == [keys[last]]:
+            if keys[last + 1] in self.heads:
+                break
+            last += 1
+        chain = []
+        for ancestor in self._lineage(keys[last]):
+            chain.append(ancestor)
+            if ancestor in self.heads:
+                break
+        chain.reverse()
+        above = self.heads.get(chain[0])
+        self.adopt(chain[above.shared(chain, 0, len(chain)) :] if above else chain)
+        return self.locate(keys[at])
+
+
+def _agreement(own: list[int], other: list[int]) -> int:
+    if own == other[: len(own)]:
+        return len(own)
+    return next(compress(count(), map(ne, own, other)))
