@@ -6,7 +6,7 @@ import uvloop
 
 # The tests use no network, and no settings of the machine that runs them.
 os.environ["HF_HUB_OFFLINE"] = "1"
-for name in [name for name in os.environ if name.startswith("KVROUTER_")]:
+for name in [name for name in os.environ if name.startswith(("KVROUTER_", "OTEL_"))]:
     del os.environ[name]
 pytest.register_assert_rewrite("tests.support")
 

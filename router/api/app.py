@@ -13,12 +13,14 @@ from router.api.access import check_client
 from router.api.admin import admin
 from router.api.cache import cache
 from router.api.engine_metrics import engine_metrics
+from router.api.traffic import traffic
 from router.core import Router
 from router.dashboard.routes import dashboard
 from router.errors import ApiError
 from router.proxy.apis import APIS, api_near
 from router.server.call import ClientLeftError
-from router.telemetry.metrics import render_metrics
+from router.telemetry.exposition import as_text, own_families
+from router.telemetry.traffic import TrafficStats
 
 probes = APIRouter(tags=["probes"])
 models = APIRouter(tags=["front door"])
@@ -57,22 +59,23 @@ async def show_model(request: Request, model: str) -> Response:
 
 @metrics.get("/metrics", response_class=Response)
 async def scrape(request: Request) -> Response:
-    return Response(await render_metrics(request.app.state.router), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    families = await own_families(request.app.state.router, request.app.state.stats)
+    return Response(await as_text(families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def build_app(router: Router, front_door: bool, operations: bool) -> ASGIApp:
+def build_app(router: Router, stats: TrafficStats, front_door: bool, operations: bool) -> ASGIApp:
     app = FastAPI(
         title="kvrouter",
         version=version("kvrouter"),
         openapi_url="/openapi.json" if operations else None,
         redoc_url=None,
     )
-    app.state.router = router
+    app.state.router, app.state.stats = router, stats
     for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
         app.add_exception_handler(kind, _in_our_shape)
     app.include_router(probes)
     if operations:
-        for routes in (admin, cache, metrics, engine_metrics, dashboard):
+        for routes in (admin, cache, traffic, metrics, engine_metrics, dashboard):
             app.include_router(routes)
     if front_door:
         app.include_router(models)

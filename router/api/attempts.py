@@ -1,6 +1,7 @@
 """Gets one request served: schedule, hand off, relay, and again elsewhere until its first output."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from router.api.reply import Reply
@@ -13,18 +14,19 @@ from router.handoff.protocols import HANDOFFS
 from router.proxy.connection import Headers
 from router.proxy.headers import REQUEST_ID
 from router.scheduling.booking import Booking, Job
+from router.telemetry.stopwatch import Stopwatch
+from router.telemetry.traffic import TrafficStats
 from router.workers.catalog import Offer
 
 
-async def serve(router: Router, request: Request, reply: Reply) -> None:
-    job = await router.job_for(request.api, request.body, request.headers)
+async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
+    job = await _job_for(router, request)
     failover = Failover(router.retry_budget, router.settings.max_retries)
     find_offer = partial(_offer, router, request.body.text("model"), job, failover)
     while True:
-        if failover.errors:  # It has had its turn in the queue.
-            booking = router.scheduler.book(job, find_offer(), time.monotonic())
-        else:
-            booking = await router.gate.book(job, find_offer)
+        asked_at = time.monotonic()
+        booking = await _book(router, request, job, find_offer, is_retry=bool(failover.errors))
+        stopwatch = _note_booking(stats, request, booking, len(failover.errors) + 1, asked_at)
         reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
         if failover.errors:
             router.retries[failover.errors[-1].fault] += 1
@@ -34,16 +36,57 @@ async def serve(router: Router, request: Request, reply: Reply) -> None:
             leg = await handoff(exchange)
             try:
                 _settle_blame(router, exchange, failover)
-                await reply.relay(leg, exchange)
-                exchange.decode.worker.standing.served()
-                return
+                await reply.relay(leg, exchange, stopwatch)
+            except LegError as error:
+                leg.close(error.fault)
+                raise
             finally:
                 leg.close()
+            exchange.decode.worker.standing.served()
+            exchange.hits.count(stats.predictions)
+            return
         except LegError as error:
             if not _may_retry(router, error, booking, None if reply.has_begun else failover):
                 raise
         finally:
             booking.release(time.monotonic())
+
+
+async def _job_for(router: Router, request: Request) -> Job:
+    span = request.span and request.span.child("tokenize")
+    try:
+        return await router.job_for(request.api, request.body, request.headers)
+    finally:
+        if span:
+            span.end()
+
+
+async def _book(
+    router: Router, request: Request, job: Job, find_offer: Callable[[], Offer], is_retry: bool
+) -> Booking:
+    span = request.span and request.span.child("schedule")
+    try:
+        if is_retry:  # It has had its turn in the queue.
+            booking = router.scheduler.book(job, find_offer(), time.monotonic())
+        else:
+            booking = await router.gate.book(job, find_offer)
+        if span:
+            tokens, cached = booking.prefill.prompt.length, booking.prefill.cached_tokens
+            span.note({"kvrouter.prompt_tokens": tokens, "kvrouter.predicted_cached_tokens": cached})
+        return booking
+    finally:
+        if span:
+            span.end()
+
+
+def _note_booking(
+    stats: TrafficStats, request: Request, booking: Booking, attempt: int, asked_at: float
+) -> Stopwatch:
+    now, latencies = time.monotonic(), stats.latencies_of(booking.prefill.rank.worker.facts.base_model)
+    if attempt == 1:
+        latencies["request_queue_time"].observe(now - asked_at)
+    stats.decisions.add(request.id, request.api.path, attempt, now - asked_at, booking)
+    return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
 
 
 def _offer(router: Router, model: str | None, job: Job, failover: Failover) -> Offer:

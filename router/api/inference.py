@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 
 from events.pacing import Pacer
 from router.api import attempts
@@ -17,6 +18,8 @@ from router.proxy.body import Body, checks
 from router.proxy.headers import REQUEST_ID, bearer, for_engine
 from router.proxy.nesting import SLICE_BYTES
 from router.server.call import Call, ClientLeftError
+from router.telemetry.request_types import types_of
+from router.telemetry.traffic import CLIENT_LEFT, TrafficStats
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +29,18 @@ _STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
 
 
 class Inference:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, stats: TrafficStats) -> None:
         self._router = router
+        self._stats = stats
         self._credentials = bearer(router.settings.worker_key) if router.services.uses_our_key else None
 
     async def serve(self, call: Call, api: Api) -> None:
-        router, request_id = self._router, call.header(REQUEST_ID)
+        router, stats, arrived_at = self._router, self._stats, time.monotonic()
+        request_id = call.header(REQUEST_ID)
         if not (request_id and _USABLE_REQUEST_ID.fullmatch(request_id)):
             request_id = new_id(16)
         reply = Reply(call, api, [(REQUEST_ID, request_id)])
+        span = stats.tracer.begin(api.path, call.headers) if stats.tracer else None
         try:
             with call:
                 check_client(call, router.settings)
@@ -42,8 +48,12 @@ class Inference:
                 body = await read_json(call, router.settings)
                 if api is RESPONSES:
                     _check_stateless(body)
+                for kind in types_of(body):
+                    stats.request_types[kind] += 1
                 headers = for_engine(call.headers, self._credentials)
-                await attempts.serve(router, Request(api, headers, body, request_id), reply)
+                await attempts.serve(
+                    router, stats, Request(api, headers, body, request_id, arrived_at, span), reply
+                )
             outcome = "engine_error" if reply.has_error_event else "ok"
         except ClientLeftError:
             outcome = "client_left"
@@ -54,6 +64,11 @@ class Inference:
         finally:
             router.open_requests.leave(call)
         router.outcomes[outcome] += 1
+        status = call.status or CLIENT_LEFT
+        stats.http_requests[api.path, status] += 1
+        if span:
+            span.note({"http.response.status_code": status, "kvrouter.request_id": request_id.decode()})
+            span.end(None if outcome == "ok" else outcome)
         if log.isEnabledFor(logging.DEBUG):
             facts = {name.decode(): value.decode() for name, value in reply.headers}
             log.debug("request", extra={"path": api.path, "status": call.status, "outcome": outcome, **facts})

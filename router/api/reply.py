@@ -7,11 +7,13 @@ from router.errors import ApiError
 from router.handoff.exchange import Exchange
 from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.splitting import has_several_outputs
 from router.proxy.apis import Api
 from router.proxy.connection import Headers, UpstreamError
 from router.proxy.headers import for_client
 from router.proxy.stream_events import error_among
 from router.server.call import Call
+from router.telemetry.stopwatch import Stopwatch
 
 _HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
 _DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")
@@ -31,17 +33,21 @@ class Reply:
     def has_begun(self) -> bool:
         return self._call.status is not None
 
-    async def relay(self, leg: Leg, exchange: Exchange) -> None:
+    async def relay(self, leg: Leg, exchange: Exchange, stopwatch: Stopwatch) -> None:
         """Raises LegError if a stream breaks off."""
         hits, headers = exchange.hits, for_client(leg.response.headers) + self.headers
         if leg.is_stream:
-            await self._relay_stream(leg, exchange, headers)
+            await self._relay_stream(leg, exchange, headers, stopwatch)
+            if not self.has_error_event:
+                stopwatch.stream_ended(hits.usage.output_tokens if hits.usage else None)
         else:
             self._call.answer(200, headers, hits.corrected(leg.first))
+            stopwatch.answered(leg.first, exchange.prefilled_at)
         exchange.booking.completed(hits.usage.output_tokens if hits.usage else None, time.monotonic())
-        hits.count()
 
-    async def _relay_stream(self, leg: Leg, exchange: Exchange, headers: Headers) -> None:
+    async def _relay_stream(
+        self, leg: Leg, exchange: Exchange, headers: Headers, stopwatch: Stopwatch
+    ) -> None:
         call, response, feed, streamed = self._call, leg.response, leg.framer.feed, exchange.booking.streamed
 
         def noted(events: bytes) -> bytes:
@@ -54,9 +60,13 @@ class Reply:
         def pass_on(data: bytes) -> bool:
             if events := feed(data):
                 call.stream_more(noted(events))
+                stopwatch.streamed(events)
             return not call.is_congested
 
         call.stream(headers, noted(leg.first))
+        stopwatch.stream_began(
+            leg.first, exchange.prefilled_at, not has_several_outputs(exchange.request.body)
+        )
         try:
             while not await response.forward(pass_on):
                 await call.until_uncongested()

@@ -5,6 +5,7 @@ import socket
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from router.api.app import build_app
@@ -19,6 +20,9 @@ from router.proxy.apis import APIS, api_near
 from router.server.asgi import run_asgi
 from router.server.call import Call
 from router.server.listener import BACKLOG, Listener
+from router.telemetry.exposition import own_families
+from router.telemetry.otel.export import exporting
+from router.telemetry.traffic import OTHER_ROUTE, TrafficStats
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +44,15 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         router = Router(settings)
         stack.push_async_callback(router.close)
         router.services.notices.listen()
+        stats = TrafficStats()
+        await stack.enter_async_context(exporting(stats, partial(own_families, router, stats)))
         running = Running(router, _url(settings.host, front), _url(settings.host, back))
         if back is not front:
             await stack.enter_async_context(
-                _listener(router, front_door=False, operations=True).serving(back, lambda: 0.0)
+                _listener(router, stats, front_door=False, operations=True).serving(back, lambda: 0.0)
             )
         await stack.enter_async_context(
-            _listener(router, True, operations=back is front).serving(front, lambda: router.stop_by)
+            _listener(router, stats, True, operations=back is front).serving(front, lambda: router.stop_by)
         )
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
         try:
@@ -68,18 +74,27 @@ def _url(host: str, listener: socket.socket) -> str:
     return f"http://{bracketed(host)}:{listener.getsockname()[1]}"
 
 
-def _listener(router: Router, front_door: bool, operations: bool) -> Listener:
-    app, inference = build_app(router, front_door, operations), Inference(router)
+def _listener(router: Router, stats: TrafficStats, front_door: bool, operations: bool) -> Listener:
+    app, inference = build_app(router, stats, front_door, operations), Inference(router, stats)
+
+    async def serve_other(call: Call) -> None:
+        route = None
+        try:
+            route = await run_asgi(app, call, router.settings.max_body_bytes)
+        finally:
+            stats.http_requests[route or OTHER_ROUTE, call.status or 500] += 1
 
     def handle(call: Call) -> Coroutine[Any, Any, None]:
         if router.is_stopping:
             call.keeps_alive = False  # Its client's next request should find another replica.
         if front_door and call.method == b"POST" and (api := APIS.get(call.path)):
             return inference.serve(call, api)
-        return run_asgi(app, call, router.settings.max_body_bytes)
+        return serve_other(call)
 
     def refuse(call: Call, error: ApiError) -> None:
         router.outcomes[error.code] += 1
+        if not call.method:  # It was never a request, so no handler has counted it.
+            stats.http_requests[OTHER_ROUTE, error.status] += 1
         Reply(call, api_near(call.path), []).fail(error)
 
     return Listener(handle, refuse, router.settings)

@@ -1,5 +1,6 @@
 """One attempt at a request, as a hand-off sees it."""
 
+import asyncio
 import random
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from router.proxy.connection import Headers, OutOfSocketsError, SenderLostError,
 from router.proxy.headers import RANK, REQUEST_ID
 from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
+from router.telemetry.spans import Span
 from router.workers.watchdog import Watchdog
 from router.workers.worker import Rank
 
@@ -45,6 +47,8 @@ class Request:
     headers: Headers
     body: Body
     id: bytes
+    arrived_at: float = 0.0
+    span: Span | None = None
 
 
 class Exchange:
@@ -56,6 +60,7 @@ class Exchange:
         "is_retry",
         "last_reached",
         "prefill",
+        "prefilled_at",
         "request",
         "services",
     )
@@ -69,6 +74,8 @@ class Exchange:
         self.decode = booking.decode.rank
         self.hits = Hits(booking.prefill, services.fallbacks)
         self.last_reached: Rank | None = None
+        self.prefilled_at: float | None = None
+        """When the prefill worker of a pair replied."""
         self.id = request.id
         if not booking.is_whole:
             # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
@@ -83,26 +90,28 @@ class Exchange:
         headers = [*self.request.headers, (REQUEST_ID, self.id)]
         if rank.pin is not None:
             headers.append((RANK, b"%d" % rank.pin))
+        if span := self.request.span and self._span_for(self.request.span, rank):
+            headers = span.carried_by(headers)
         try:
             # A retry takes a new connection, since the idle ones may all be as dead as the last.
             response = await services.pool.send(
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
-        except OutOfSocketsError as error:
-            message = f"The router cannot open another connection: {error}."
-            raise ApiError(503, "out_of_sockets", message, retry_after_s=1) from None
-        except UpstreamError as error:
-            raise LegError.of(rank, error) from None
+        except (OutOfSocketsError, UpstreamError, asyncio.CancelledError) as error:
+            failure = _not_sent(rank, error)
+            if span:
+                span.end(failure.fault if isinstance(failure, LegError) else "not_sent")
+            raise failure from None
         self.last_reached = rank
         pulse = services.watchdog.pulse_of(rank)
         pulse.opened(response, self.booking.estimate_s, time.monotonic())
-        leg = Leg(rank, response, pulse)
+        leg = Leg(rank, response, pulse, span)
         if awaits_push:
             services.watchdog.await_push(response, self.prefill)
         try:
             await leg.begin(services.uses_our_key)
         except BaseException as error:
-            leg.close()
+            leg.close(error.fault if isinstance(error, LegError) else None)
             if isinstance(error.__cause__, SenderLostError):
                 raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
             raise
@@ -110,11 +119,26 @@ class Exchange:
             services.watchdog.pushes.pop(response, None)
         return leg
 
+    def prefill_ended(self) -> None:
+        self.prefilled_at = time.monotonic()
+        self.booking.prefill_ended(self.prefilled_at)
+
     async def decode_alone(self, reason: str) -> Leg:
         """Prefill has left nothing to fetch, so decode computes the prompt itself."""
         self.services.fallbacks[reason] += 1
         self.hits = Hits(self.booking.decode, self.services.fallbacks)
         return await self.send(self.decode, self.request.body.raw)
+
+    def _span_for(self, parent: Span, rank: Rank) -> Span:
+        name = "generate" if self.booking.is_whole else "prefill" if rank is self.prefill else "decode"
+        return parent.child(name, {"kvrouter.worker": rank.worker.id, "kvrouter.rank": rank.number}, True)
+
+
+def _not_sent(rank: Rank, error: BaseException) -> BaseException:
+    if isinstance(error, OutOfSocketsError):
+        message = f"The router cannot open another connection: {error}."
+        return ApiError(503, "out_of_sockets", message, retry_after_s=1)
+    return LegError.of(rank, error) if isinstance(error, UpstreamError) else error
 
 
 Handoff = Callable[[Exchange], Awaitable[Leg]]

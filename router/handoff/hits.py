@@ -4,6 +4,7 @@ from collections import Counter
 
 from router.proxy.usage import Usage, read_usage, with_hit
 from router.scheduling.candidates import Candidate
+from router.telemetry.predictions import Predictions
 
 
 class Hits:
@@ -36,14 +37,16 @@ class Hits:
         hit = max(0, min(self._prefill_hit, usage.prompt_tokens))
         return payload if hit == usage.cached_tokens else with_hit(payload, hit)
 
-    def count(self) -> None:
+    def count(self, predictions: Predictions) -> None:
         """Add the request to its prefill rank's hit rate, if its hit is known."""
         hit = self._prefill_hit if self._is_transferred else self._hit_in(self.usage)
         if self.usage is not None and hit is not None:
             rank, prompt_tokens = self._prefill.rank, max(0, self.usage.prompt_tokens)
+            hit, predicted = max(0, min(hit, prompt_tokens)), min(self._prefill.cached_tokens, prompt_tokens)
             rank.prompt_tokens += prompt_tokens
-            rank.cached_tokens += max(0, min(hit, prompt_tokens))
-            rank.predicted_tokens += min(self._prefill.cached_tokens, prompt_tokens)
+            rank.cached_tokens += hit
+            rank.predicted_tokens += predicted
+            predictions.check(rank.worker, prompt_tokens, predicted, hit)
 
     def _hit_in(self, usage: Usage | None) -> int | None:
         worker = self._prefill.rank.worker

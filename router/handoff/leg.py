@@ -7,6 +7,7 @@ from router.errors import ApiError
 from router.proxy.connection import NoReplyError, Response, SilenceError, UnreachableError, UpstreamError
 from router.proxy.sse import EventFramer
 from router.proxy.stream_events import StreamError, first_news
+from router.telemetry.spans import Span
 from router.workers.pulse import Pulse
 from router.workers.worker import Rank
 
@@ -62,9 +63,9 @@ def _fault_of_status(status: int) -> Fault:
 class Leg:
     """Owns its response until `close`, which is safe to repeat."""
 
-    __slots__ = ("_pulse", "first", "framer", "is_stream", "rank", "response")
+    __slots__ = ("_pulse", "_span", "first", "framer", "is_stream", "rank", "response")
 
-    def __init__(self, rank: Rank, response: Response, pulse: Pulse) -> None:
+    def __init__(self, rank: Rank, response: Response, pulse: Pulse, span: Span | None) -> None:
         self.rank = rank
         self.response = response
         self.is_stream = False
@@ -72,6 +73,7 @@ class Leg:
         """The whole reply, or a stream's events up to and including its first output."""
         self.framer = EventFramer()
         self._pulse = pulse
+        self._span = span
 
     async def begin(self, uses_our_key: bool) -> None:
         """Wait for the first output. Raises LegError if anything else comes."""
@@ -116,6 +118,8 @@ class Leg:
             raise LegError.of(self.rank, error) from None
         return b""
 
-    def close(self) -> None:
+    def close(self, fault: Fault | None = None) -> None:
         self._pulse.closed(self.response)
         self.response.close()
+        if self._span:
+            self._span.end(fault)

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import secrets
-import time
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Leg, LegError
@@ -59,9 +58,12 @@ async def _prefill(exchange: Exchange, body: bytes) -> None:
             if error := error_among(events):
                 raise LegError.in_stream(leg.rank, error)
             events = await leg.more()
+    except LegError as failure:
+        leg.close(failure.fault)
+        raise
     finally:
         leg.close()
-    exchange.booking.prefill_ended(time.monotonic())
+    exchange.prefill_ended()
 
 
 def _new_room(prefill: Rank, decode: Rank) -> int:

@@ -27,13 +27,23 @@ def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
     return _in_body(body) if body.has_any(_TELLING_FIELDS) else None
 
 
-def _in_body(body: Body) -> Obstacle | None:
+def has_several_outputs(body: Body) -> bool:
+    return body.has_any(_TELLING_FIELDS) and _several_outputs(body) is not None
+
+
+def _several_outputs(body: Body) -> Obstacle | None:
     for name in ("n", "best_of"):
         if (body.count(name) or 1) > 1:
             return Obstacle(f"{name} above 1", name)
     prompt = body.get("prompt")
     if isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
         return Obstacle("several prompts", "prompt")
+    return None
+
+
+def _in_body(body: Body) -> Obstacle | None:
+    if obstacle := _several_outputs(body):
+        return obstacle
     if body.get("prompt_logprobs") is not None:
         return Obstacle("log probabilities of the prompt", "prompt_logprobs")
     if body.get("echo") and body.get("logprobs") is not None and body.get("logprobs") is not False:

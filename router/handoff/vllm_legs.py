@@ -1,7 +1,6 @@
 """What the hand-offs of vLLM's connectors have in common."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 
 import msgspec
@@ -55,7 +54,7 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
         reply = PrefillReply()
     if reply.choices is None and not reply.stop_reason and reply.status in (None, "failed"):
         raise LegError(exchange.prefill, Fault.BROKEN, "its reply is not a completion")
-    exchange.booking.prefill_ended(time.monotonic())
+    exchange.prefill_ended()
     exchange.hits.prefill_reported(reply.usage.usage() if reply.usage else None)
     return reply
 

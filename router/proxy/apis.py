@@ -41,18 +41,23 @@ class Api:
     limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
     """The fields that limit the output. The first always works, and a later one overrules it."""
     stream_end: re.Pattern[bytes] = re.compile(rb"\[DONE\]")
+    output_mark: bytes = b'"delta":'
+    """It is in each event that carries output, and in no other that `ending` does not match."""
+    ending: re.Pattern[bytes] = re.compile(rb'_reason": ?"')
+    """Matches an event that ends a choice."""
     error_body: Callable[[ApiError], bytes] = ApiError.body
     error_event: Callable[[ApiError, bytes], bytes] = _completions_event
     """Takes the last events that the client was sent."""
 
 
-COMPLETIONS = Api("completions", "/v1/completions")
+COMPLETIONS = Api("completions", "/v1/completions", output_mark=b'"text":')
 CHAT = Api("chat", "/v1/chat/completions")
 RESPONSES = Api(
     "responses",
     "/v1/responses",
     limits=("max_output_tokens",),
     stream_end=re.compile(rb"response\.(completed|incomplete)"),
+    ending=re.compile(rb'"response\.(completed|incomplete|failed)"'),
     error_event=_responses_event,
 )
 MESSAGES = Api(

@@ -48,7 +48,7 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 def first_news(events: bytes) -> StreamError | bool:
     """True if output comes first, the error if one does, and False if the events only open the stream."""
-    for data in _payloads(events):
+    for data in payloads(events):
         event = _parse(data)
         if error := _error_in(event, data):
             return error
@@ -60,10 +60,10 @@ def first_news(events: bytes) -> StreamError | bool:
 def error_among(events: bytes) -> StreamError | None:
     if b"error" not in events:
         return None
-    return next(filter(None, (_error_in(_parse(data), data) for data in _payloads(events))), None)
+    return next(filter(None, (_error_in(_parse(data), data) for data in payloads(events))), None)
 
 
-def _payloads(events: bytes) -> list[bytes]:
+def payloads(events: bytes) -> list[bytes]:
     return [
         b"\n".join(lines)
         for event in _BLANK_LINE.split(events)

@@ -69,7 +69,7 @@ class Situation:
     utilisation: float
     replicas: int = 1
     explains: bool = False
-    """Someone will read `terms`."""
+    """Someone will read every candidate's `terms`, not only those of the chosen one."""
     age_s: float = 0.0
     """How long the request has been held."""
     held_ahead_s: dict[Rank, float] = field(default_factory=dict)

@@ -5,7 +5,8 @@ from starlette.types import ASGIApp, Message
 from router.server.call import Call
 
 
-async def run_asgi(app: ASGIApp, call: Call, body_limit: int) -> None:
+async def run_asgi(app: ASGIApp, call: Call, body_limit: int) -> str | None:
+    """Returns the path of the route that took it, with its placeholders."""
     start: Message = {}
     parts: list[bytes] = []
 
@@ -34,3 +35,4 @@ async def run_asgi(app: ASGIApp, call: Call, body_limit: int) -> None:
         "call": call,
     }
     await app(scope, receive, send)
+    return getattr(scope.get("route"), "path", None)

@@ -1,23 +1,21 @@
 """Our Prometheus series. They are read afresh at each scrape, so they leave with their worker."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
-
-from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from events.stream import StreamStatus
 from events.types import Tier
 from router.core import Router
+from router.telemetry.request_types import REQUEST_TYPES
+from router.telemetry.traffic import TrafficStats
 from router.workers.worker import Rank, Worker
 from state.store import StoredRank, StoreStatus
 
 Subject = TypeVar("Subject")
 Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
 
-_PROCESS = ProcessCollector(registry=None)
 _NO_STREAM = StreamStatus()
 
 
@@ -32,6 +30,10 @@ class Series(Generic[Subject]):
 
 def _stream(rank: Rank) -> StreamStatus:
     return rank.subscriber.status if rank.subscriber else _NO_STREAM
+
+
+def _of_type(kind: str, stats: TrafficStats) -> int:
+    return stats.request_types[kind]
 
 
 RANK_SERIES: list[Series[Rank]] = [
@@ -161,38 +163,22 @@ ROUTER_SERIES: list[Series[Router]] = [
         ("model",),
     ),
 ]
-
-
-class _Snapshot:
-    def __init__(self) -> None:
-        self.families: list[Metric] = []
-
-    def collect(self) -> Iterable[Metric]:
-        yield from self.families
-        yield from _PROCESS.collect()
-
-    async def take(
-        self, table: list[Series[Subject]], labels: tuple[str, ...], subjects: list[tuple[list[str], Subject]]
-    ) -> None:
-        for series in table:
-            kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"kvrouter_{series.name}", series.about, labels=labels + series.labels)
-            for names, subject in subjects:
-                values = series.read(subject)
-                for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-                    family.add_metric([*names, key] if isinstance(key, str) else [*names, *key], value)
-            self.families.append(family)
-            await asyncio.sleep(0)
-
-
-async def render_metrics(router: Router) -> bytes:
-    workers = [([worker.id, worker.spec.role.value], worker) for worker in router.fleet.workers]
-    ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
-    snapshot = _Snapshot()
-    await snapshot.take(RANK_SERIES, ("worker", "role", "rank"), ranks)
-    stored = [(names, status) for names, rank in ranks if (status := router.store.rank_status(rank.id))]
-    await snapshot.take(STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
-    await snapshot.take(STORE_SERIES, (), [([], router.store_status())])
-    await snapshot.take(WORKER_SERIES, ("worker", "role"), workers)
-    await snapshot.take(ROUTER_SERIES, (), [([], router)])
-    return await asyncio.to_thread(generate_latest, snapshot)
+TRAFFIC_SERIES: list[Series[TrafficStats]] = [
+    Series(
+        "http_requests_total",
+        "Requests that have ended, on any route.",
+        lambda t: {(route, str(status)): count for (route, status), count in t.http_requests.items()},
+        ("route", "status"),
+    ),
+    Series("finish_reasons_total", "Choices that have ended.", lambda t: t.finish_reasons, ("reason",)),
+    Series(
+        "otlp_problems_total",
+        "Spans and rounds of metrics that no collector got.",
+        lambda t: t.export_problems,
+        ("signal", "reason"),
+    ),
+    *(
+        Series(f"request_type_{kind}_total", about, partial(_of_type, kind))
+        for kind, about in REQUEST_TYPES.items()
+    ),
+]

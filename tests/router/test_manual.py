@@ -1,25 +1,27 @@
-"""The reference pages name everything that the code has."""
+"""The reference pages name everything that the code has, and nothing else."""
 
+import re
 from pathlib import Path
 
 from router.config.load import KEYS
 from router.telemetry import metrics
+from router.telemetry.latency import MEASURES
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def undocumented(names, page):
-    text = (DOCS / page).read_text()
-    return [name for name in names if f"`{name}`" not in text]
+ROOT = Path(__file__).parents[2]
 
 
-def test_every_setting_is_documented():
-    assert undocumented(KEYS, "configuration.md") == []
+def listed(page, heading):
+    """The names in the first column of every table whose first heading is this."""
+    tables = re.findall(rf"^\| {heading} \|.*\n((?:\|.*\n)+)", (ROOT / "docs" / page).read_text(), re.M)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
 
 
-def test_every_series_is_documented():
-    names = [
-        series.name for name, table in vars(metrics).items() if name.endswith("_SERIES") for series in table
-    ]
-    assert "active_blocks" in names
-    assert undocumented(names, "metrics.md") == []
+def test_the_settings_are_those_documented():
+    assert listed("configuration.md", "Key") == set(KEYS) | {"config"}
+
+
+def test_the_series_are_those_documented():
+    tables = [table for name, table in vars(metrics).items() if name.endswith("_SERIES")]
+    names = {series.name for table in tables for series in table} | {f"{name}_seconds" for name in MEASURES}
+    assert listed("metrics.md", "Series") == names

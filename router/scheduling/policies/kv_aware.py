@@ -83,19 +83,19 @@ def _price_prefill(
     candidate.cost = (
         wait + held_ahead + replies + price * estimate + missed + stalled + in_flight + shared + decoding
     )
+    candidate.terms = terms = {
+        "wait": wait,
+        "held_ahead": held_ahead,
+        "replies_ahead": replies,
+        "prefill": estimate,
+        "work_price": (price - 1) * estimate,
+        "missed_target": missed,
+        "stalled": stalled,
+        "prefix_in_flight": in_flight,
+        "shared_prefix": shared,
+        "decoding": decoding,
+    }
     if situation.explains:
-        terms = {
-            "wait": wait,
-            "held_ahead": held_ahead,
-            "replies_ahead": replies,
-            "prefill": estimate,
-            "work_price": (price - 1) * estimate,
-            "missed_target": missed,
-            "stalled": stalled,
-            "prefix_in_flight": in_flight,
-            "shared_prefix": shared,
-            "decoding": decoding,
-        }
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
 
 
@@ -163,8 +163,7 @@ def choose_decode(candidates: Sequence[Candidate], situation: Situation) -> Cand
         active = state.active_blocks * size / unit
         requests = REQUEST_TOKENS * state.ledger.requests / unit
         candidate.cost = missing + active + requests
-        if situation.explains:
-            candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
+        candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
     best = min(candidates, key=_cost_then_turn)
     if has_room(best) and not situation.explains:
         return best

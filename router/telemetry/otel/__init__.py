@@ -1,0 +1,1 @@
+"""Export over OTLP. Only `export` can be imported without the `otel` extra."""

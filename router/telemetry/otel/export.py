@@ -1,0 +1,59 @@
+"""Starts the exporters that the standard OTEL_* variables ask for. No mistake in those stops the router."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from prometheus_client import Metric
+
+from router.telemetry.traffic import TrafficStats
+
+log = logging.getLogger(__name__)
+
+Collect = Callable[[], Awaitable[list[Metric]]]
+
+
+@asynccontextmanager
+async def exporting(stats: TrafficStats, collect: Collect) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for signal in filter(_is_wanted, ("traces", "metrics")):
+            try:
+                await _start(signal, stack, stats, collect)
+            except ImportError:
+                stats.export_problems[signal, "not_installed"] += 1
+                log.warning("OTEL_* variables need kvrouter's otel extra", extra={"signal": signal})
+            except (ValueError, OSError) as error:
+                stats.export_problems[signal, "bad_setting"] += 1
+                log.warning("cannot export over OTLP", extra={"signal": signal, "cause": str(error)})
+        yield
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+
+
+def _is_wanted(signal: str) -> bool:
+    if _setting("sdk_disabled") == "true":
+        return False
+    if chosen := _setting(f"{signal}_exporter"):
+        return chosen != "none"
+    return bool(_setting(f"exporter_otlp_{signal}_endpoint") or _setting("exporter_otlp_endpoint"))
+
+
+async def _start(signal: str, stack: AsyncExitStack, stats: TrafficStats, collect: Collect) -> None:
+    if _setting(f"{signal}_exporter") not in ("", "otlp"):
+        raise ValueError(f"OTEL_{signal.upper()}_EXPORTER must be otlp or none")
+    protocol = _setting(f"exporter_otlp_{signal}_protocol") or _setting("exporter_otlp_protocol")
+    if protocol not in ("", "http/protobuf", "grpc"):
+        raise ValueError("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc")
+    if signal == "traces":
+        from router.telemetry.otel.traces import OtelTracer
+
+        stats.tracer = tracer = OtelTracer(protocol == "grpc", stats.export_problems)
+        stack.push_async_callback(asyncio.to_thread, tracer.close)
+    else:
+        from router.telemetry.otel.metrics import MetricsPusher
+
+        stack.push_async_callback(MetricsPusher(protocol == "grpc", collect, stats.export_problems).close)
