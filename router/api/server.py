@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from prometheus_client import Metric
+
 from router.api.app import build_app
 from router.api.inference import Inference
 from router.api.reply import Reply
@@ -20,6 +22,7 @@ from router.proxy.apis import APIS, api_near
 from router.server.asgi import run_asgi
 from router.server.call import Call
 from router.server.listener import BACKLOG, Listener
+from router.telemetry.engine_series import unified_families
 from router.telemetry.exposition import own_families
 from router.telemetry.otel.export import exporting
 from router.telemetry.traffic import OTHER_ROUTE, TrafficStats
@@ -45,7 +48,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         stack.push_async_callback(router.close)
         router.services.notices.listen()
         stats = TrafficStats()
-        await stack.enter_async_context(exporting(stats, partial(own_families, router, stats)))
+        await stack.enter_async_context(exporting(stats, partial(_all_families, router, stats)))
         running = Running(router, _url(settings.host, front), _url(settings.host, back))
         if back is not front:
             await stack.enter_async_context(
@@ -59,6 +62,10 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             yield running
         finally:
             await router.drain()
+
+
+async def _all_families(router: Router, stats: TrafficStats) -> list[Metric]:
+    return await own_families(router, stats) + await unified_families(router.fleet.workers)
 
 
 def _listen(host: str, port: int, key: str) -> socket.socket:
