@@ -30,6 +30,7 @@ _MINIMUMS = {
     "keep_requests": 0,
 }
 _HIGHEST_PORT = 65535
+_PRIVATE_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")
 
 
 def is_loopback(host: str) -> bool:
@@ -37,6 +38,17 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def network_of(host: str) -> str | None:
+    """The loopback or private range that holds an address. An engine dials nothing outside its own."""
+    if is_loopback(host):
+        return "loopback"
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+    return next((each for each in _PRIVATE_NETWORKS if address in ipaddress.ip_network(each)), None)
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:
@@ -162,8 +174,10 @@ class EngineConfig:
             raise ValueError("model and adapters must be distinct, non-empty names")
 
     def _check_addresses(self) -> None:
-        if not is_loopback(self.host):
-            raise ValueError(f"host must be a loopback address, not {self.host!r}")
+        if network_of(self.host) is None:
+            raise ValueError(f"host must be a loopback or private address, not {self.host!r}")
+        if self.connector in ("mooncake", "lmcache") and not is_loopback(self.host):
+            raise ValueError(f"connector {self.connector!r} is simulated on loopback only")
         if self.port > _HIGHEST_PORT:
             raise ValueError(f"port must be at most {_HIGHEST_PORT}, not {self.port}")
         if self.lmcache_notify is not None:

@@ -1,4 +1,4 @@
-"""The side channel between engines: the simulator's own protocol, one JSON value a line, on loopback only."""
+"""The side channel between engines: the simulator's own protocol, one JSON value a line."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from simulator.config import is_loopback
+from simulator.config import network_of
 
 _ANSWER_SECONDS = 10.0
 _LONGEST_LINE = 4 * 1024 * 1024
@@ -91,8 +91,8 @@ class Channel:
 
     async def dial(self, host: object, port: object, name: str, *greeting: object) -> Link:
         """Open a link that the listener `name` has welcomed. The caller must close it."""
-        if not (isinstance(host, str) and is_loopback(host)):
-            raise TransferError(f"the simulator dials loopback only, not {host!r}")
+        if not (isinstance(host, str) and network_of(host) == network_of(self.host)):
+            raise TransferError(f"this simulator dials {network_of(self.host)} only, not {host!r}")
         if not (isinstance(port, int) and 0 < port <= _HIGHEST_PORT):
             raise TransferError(f"{port!r} is not a port")
         try:

@@ -22,6 +22,7 @@ from simulator.config import EngineConfig
         ({"kv_lease": 0}, "kv_lease must be a positive"),
         ({"adapters": ("sim",)}, "distinct"),
         ({"host": "0.0.0.0"}, "loopback"),
+        ({"host": "10.0.0.1", "connector": "mooncake"}, "loopback only"),
         ({"events": "connect"}, "given together"),
         ({"events": "connect", "events_endpoint": "5557"}, "looks like tcp://"),
         ({"events": "connect", "events_endpoint": "tcp://127.0.0.1:65535", "ranks": 2}, "port for each rank"),
