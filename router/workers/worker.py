@@ -52,6 +52,7 @@ class Worker:
     healthy: bool = False
     is_hung: bool = False
     draining: bool = False
+    is_unready_pod: bool = False
     standing: Standing = field(default_factory=Standing)
     faults: Counter[str] = field(default_factory=Counter)
     scrapes: Scrapes = field(default_factory=Scrapes)
@@ -68,7 +69,8 @@ class Worker:
 
     @property
     def state(self) -> str:
-        return "draining" if self.draining else "ready" if self.healthy and not self.is_hung else "down"
+        is_up = self.healthy and not (self.is_hung or self.is_unready_pod)
+        return "draining" if self.draining else "ready" if is_up else "down"
 
     @property
     def connector(self) -> str:
@@ -101,8 +103,8 @@ class Worker:
 
     def cache_identity(self) -> str:
         """Blocks stored under another value are not this worker's. It is part of the Redis format."""
-        facts = self.facts
-        return f"{self.spec.address.url} {facts.kind} {facts.base_model} {self.added_at} {self.resynced_at}"
+        facts, origin = self.facts, self.spec.pod_uid or self.added_at
+        return f"{self.spec.address.url} {facts.kind} {facts.base_model} {origin} {self.resynced_at}"
 
     def warn(self, reason: str, message: str | None) -> None:
         """Set the warning of this reason, or lift it if there is no message."""
