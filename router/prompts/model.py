@@ -27,7 +27,7 @@ _RECHECK_EVERY = 10
 _THREAD_PATIENCE_S = 5.0
 _MAX_THREAD_JOBS = 32
 _PROBE_TEXT = "Grüße, 世界!  A tokenizer check:\n\t12345 + x_y = 🙂."
-_PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "content": _PROBE_TEXT}]}]
+PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "content": _PROBE_TEXT}]}]
 
 
 class ModelTokenizer:
@@ -45,7 +45,7 @@ class ModelTokenizer:
         """The local tokenizer has loaded and been checked, has failed, or has been waited for enough."""
         self.workers: list[Worker] = []
         self._kind = kind
-        self._source = source
+        self.source = source
         self._remote = remote
         self._threads = threads
         self._count = count
@@ -67,7 +67,7 @@ class ModelTokenizer:
         if self._disagreeing:
             shapes = ", ".join(sorted("+".join(sorted(shape)) for shape in self._disagreeing))
             return (
-                f"tokenizer '{self._source}' disagrees with the engine on {shapes} requests, so those ask "
+                f"tokenizer '{self.source}' disagrees with the engine on {shapes} requests, so those ask "
                 "a worker; give --tokenizer a folder with the engine's own tokenizer and chat template"
             )
         return None
@@ -136,25 +136,29 @@ class ModelTokenizer:
     async def _check(
         self, request: Json, shape: frozenset[str], workers: list[Worker], is_large: bool
     ) -> None:
-        if self._local is None or not self._local.can_encode(request) or not workers:
-            return
         with suppress(NoTokensError, *MALFORMED):  # Without both answers there is nothing to compare.
-            # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
-            request = CHAT_RULES[self._kind].as_tokenize_reads(request)
-            theirs = await self._remote.encode(request, workers)
-            for reading in dict.fromkeys([self._local, *self._readings]):
-                if await self._encode_here(reading, request, is_large) == theirs:
-                    self._local = reading
-                    self._disagreeing.discard(shape)
-                    return
-            self._disagreeing.add(shape)
+            if workers and (agrees := await self.agrees(request, workers, is_large)) is not None:
+                (self._disagreeing.discard if agrees else self._disagreeing.add)(shape)
+
+    async def agrees(self, request: Json, workers: list[Worker], is_large: bool = False) -> bool | None:
+        """None if we cannot encode it here. Raises NoTokensError if either side gives no tokens."""
+        if self._local is None or not self._local.can_encode(request):
+            return None
+        # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
+        request = CHAT_RULES[self._kind].as_tokenize_reads(request)
+        theirs = await self._remote.encode(request, workers)
+        for reading in dict.fromkeys([self._local, *self._readings]):
+            if await self._encode_here(reading, request, is_large) == theirs:
+                self._local = reading
+                return True
+        return False
 
     async def _load(self, source: str, may_download: bool) -> None:
         while not await self._try_to_load(source, may_download):
             self.settled = True
             await asyncio.sleep(_RELOAD_AFTER_S)
         log.info("loaded a tokenizer", extra={"source": source})
-        for probe in _PROBES:
+        for probe in PROBES:
             await self._check(probe, shape_of(probe), self.workers, is_large=False)
         self.settled = True
 

@@ -66,7 +66,7 @@ class PromptReader:
             tokenizer.workers = []
         for worker in self._fleet.workers:
             if worker.ranks:
-                tokenizer = self._tokenizer(worker.facts)
+                tokenizer = self.tokenizer_for(worker.facts)
                 tokenizer.workers.append(worker)
                 worker.warn("tokenizer", tokenizer.warning)
         for key in [key for key, tokenizer in self._tokenizers.items() if not tokenizer.workers]:
@@ -114,7 +114,7 @@ class PromptReader:
 
         request = _fields(body, *_FIELDS[api])
         if api != "chat":
-            tokenizer = self._tokenizer(facts)
+            tokenizer = self.tokenizer_for(facts)
             convert = partial(as_chat, request, api, facts.kind, tokenizer.traits)
             request = await tokenizer.in_thread(convert) if is_large else convert()
             # A conversion can unpack or repeat text.
@@ -161,14 +161,14 @@ class PromptReader:
         if is_large and characters_in(request) > _MOST_CHARACTERS_PER_TOKEN * _token_limit(facts):
             raise NoTokensError("too_large")  # The engine is about to refuse it.
         is_large = is_large or len(request.get("messages", ())) > _INLINE_MESSAGES
-        return await self._tokenizer(facts).encode(request, workers, is_large)
+        return await self.tokenizer_for(facts).encode(request, workers, is_large)
 
     def _count(self, source: str, reason: str) -> None:
         self.sources[source] += 1
         if reason:
             self.fallbacks["load_only" if source == "none" else source, reason] += 1
 
-    def _tokenizer(self, facts: EngineFacts) -> ModelTokenizer:
+    def tokenizer_for(self, facts: EngineFacts) -> ModelTokenizer:
         given = next(
             (self._configured[name] for name in (*facts.models, ANY_MODEL) if name in self._configured), None
         )
