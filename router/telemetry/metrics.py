@@ -90,6 +90,17 @@ WORKER_SERIES: list[Series[Worker]] = [
         "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
     ),
     Series("worker_faults_total", "Legs that failed on the worker.", lambda w: w.faults, ("reason",)),
+    Series(
+        "engine_scrape_up",
+        "1 while /metrics/engines has the worker's series.",
+        lambda w: w.healthy and w.scrapes.last is not None,
+    ),
+    Series(
+        "engine_scrape_problems_total",
+        "Scrapes of the worker that failed, and lines left out or renamed.",
+        lambda w: w.scrapes.problems,
+        ("reason",),
+    ),
 ]
 STORED_RANK_SERIES: list[Series[StoredRank]] = [
     Series(
