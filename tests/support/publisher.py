@@ -47,6 +47,7 @@ class Publisher:
         self.buffer = {}
         self.next_seq = 0
         self._subscribers = 0
+        self._is_deserted = False
         self._context = zmq.asyncio.Context()
         self._context.linger = 0
         self._live = zmq.Socket.shadow(self._bind(zmq.XPUB, "endpoint"))
@@ -76,11 +77,16 @@ class Publisher:
     @property
     def subscribers(self):
         while self._live.poll(0):
-            self._subscribers += self._live.recv()[0]
+            joined = self._live.recv()[0]
+            self._subscribers += joined
+            self._is_deserted = not joined
         return self._subscribers
 
     async def subscribed(self, count=1):
         await eventually(lambda: self.subscribers >= count)
+
+    async def deserted(self):
+        await eventually(lambda: self.subscribers and self._is_deserted)
 
     def send(self, *events, live=True):
         return self.send_payload(payload(*events), live)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from urllib.parse import parse_qsl
 
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -24,6 +25,7 @@ class Call:
     body: bytes
     writer: asyncio.StreamWriter
     reader: asyncio.StreamReader
+    query: dict
 
 
 class Stub:
@@ -43,6 +45,9 @@ class Stub:
 
     async def stop(self):
         self._server.close()
+        self.drop_connections()
+
+    def drop_connections(self):
         for writer in list(self.open_writers):
             writer.transport.abort()
 
@@ -57,7 +62,8 @@ class Stub:
                 request, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = dict(line.split(": ", 1) for line in lines)
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
-                call = Call(request.split()[1].partition("?")[0], headers, body, writer, reader)
+                path, _, query = request.split()[1].partition("?")
+                call = Call(path, headers, body, writer, reader, dict(parse_qsl(query)))
                 self.calls.append(call)
                 route = self.routes.get(call.path, reply({"detail": "Not Found"}, 404))
                 if answer := route if isinstance(route, bytes) else await route(call):
