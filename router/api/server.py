@@ -85,11 +85,11 @@ def _listener(router: Router, stats: TrafficStats, front_door: bool, operations:
     app, inference = build_app(router, stats, front_door, operations), Inference(router, stats)
 
     async def serve_other(call: Call) -> None:
-        route = None
+        route = call.path if call.path in APIS else OTHER_ROUTE
         try:
-            route = await run_asgi(app, call, router.settings.max_body_bytes)
+            route = await run_asgi(app, call, router.settings.max_body_bytes) or route
         finally:
-            stats.http_requests[route or OTHER_ROUTE, call.status or 500] += 1
+            stats.http_requests[route, call.status or 500] += 1
 
     def handle(call: Call) -> Coroutine[Any, Any, None]:
         if router.is_stopping:

@@ -75,10 +75,20 @@ async def test_each_leg_is_the_parent_that_its_engine_sees_and_a_failed_one_says
 
     *children, root = collector.spans
     assert [span.name for span in children] == ["tokenize", "schedule", "generate", "schedule", "generate"]
-    assert (root.trace_id.hex(), root.parent_span_id.hex(), root.name) == (TRACE_ID, CLIENT_SPAN, f"POST {ROUTE}")
-    assert [attributes(span).get("error.type") for span in (children[2], children[4], root)] == ["server_error", None, None]
+    assert (root.trace_id.hex(), root.parent_span_id.hex(), root.name) == (
+        TRACE_ID,
+        CLIENT_SPAN,
+        f"POST {ROUTE}",
+    )
+    assert [attributes(span).get("error.type") for span in (children[2], children[4], root)] == [
+        "server_error",
+        None,
+        None,
+    ]
     sent = [stub.calls_to(ROUTE)[0].headers for stub in stubs]
-    assert {each["traceparent"][:-3] for each in sent} == {f"00-{TRACE_ID}-{leg.span_id.hex()}" for leg in children[2::2]}
+    assert {each["traceparent"][:-3] for each in sent} == {
+        f"00-{TRACE_ID}-{leg.span_id.hex()}" for leg in children[2::2]
+    }
     assert [each["tracestate"] for each in sent] == ["vendor=1"] * 2
     assert collector.metrics == {}
 
@@ -93,7 +103,9 @@ async def test_each_leg_is_the_parent_that_its_engine_sees_and_a_failed_one_says
         ({}, "not_installed"),
     ],
 )
-async def test_without_export_requests_are_served_and_keep_their_context(rig, otel, monkeypatch, variables, reason):
+async def test_without_export_requests_are_served_and_keep_their_context(
+    rig, otel, monkeypatch, variables, reason
+):
     stub = await rig.stub(routes={ROUTE: COMPLETION})
     otel(exporter_otlp_endpoint=stub.url, **variables)
     if reason == "not_installed":
@@ -123,7 +135,9 @@ async def test_a_collector_that_hangs_costs_only_spans_and_they_are_counted(rig,
 
 def test_buckets_stop_being_cumulative_and_a_broken_histogram_is_left_out():
     rows = [("a", 1, 2), ("a", 5, 3), ("a", "+Inf", 7), ("b", 1, 2), ("b", "+Inf", 1), ("c", 1, 1)]
-    text = "".join(f'wait_bucket{{worker="{worker}",le="{bound}"}} {count}\n' for worker, bound, count in rows)
+    text = "".join(
+        f'wait_bucket{{worker="{worker}",le="{bound}"}} {count}\n' for worker, bound, count in rows
+    )
     (family,) = text_string_to_metric_families(f'# TYPE wait histogram\n{text}wait_sum{{worker="a"}} 9.5\n')
     (metric,) = as_otlp(family, 1, 2)
     (point,) = metric.data.data_points

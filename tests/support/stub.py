@@ -60,7 +60,7 @@ class Stub:
         try:
             while not writer.is_closing():
                 request, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-                headers = dict(line.split(": ", 1) for line in lines)
+                headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 path, _, query = request.split()[1].partition("?")
                 call = Call(path, headers, body, writer, reader, dict(parse_qsl(query)))
