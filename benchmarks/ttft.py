@@ -59,6 +59,8 @@ class Result:
     in_target: float
     hit_rate: float
     busy: float
+    failed: int
+    """These count as missing the target, and are left out of the mean."""
 
 
 def prefill_seconds(outcome):
@@ -68,14 +70,16 @@ def prefill_seconds(outcome):
 
 
 def result_of(outcomes, time_scale, target_s):
-    if failed := [each.error for each in outcomes if not each.completed]:
-        raise RuntimeError(f"{len(failed)} requests failed, the first with: {failed[0]}")
-    measured = split_warm_up(outcomes, WARM_UP_SHARE)[1]
-    waits = [each.ttft_s / time_scale for each in measured]
-    span_s = (max(each.sent_s for each in measured) - min(each.sent_s for each in measured)) / time_scale
-    busy = sum(map(prefill_seconds, measured)) / PREFILL / span_s
+    sent = split_warm_up(outcomes, WARM_UP_SHARE)[1]
+    served = [each for each in sent if each.completed]
+    waits = [each.ttft_s / time_scale for each in served]
+    span_s = (max(each.sent_s for each in sent) - min(each.sent_s for each in sent)) / time_scale
     return Result(
-        statistics.mean(waits), sum(w <= target_s for w in waits) / len(waits), hit_rate(measured), busy
+        statistics.mean(waits),
+        sum(wait <= target_s for wait in waits) / len(sent),
+        hit_rate(served),
+        sum(map(prefill_seconds, served)) / PREFILL / span_s,
+        sum(not each.completed for each in outcomes),
     )
 
 
@@ -134,6 +138,7 @@ async def compare(name, seeds):
 
     ratios = [mine.mean_ttft_s / peer.mean_ttft_s for mine, peer in zip(ours, theirs, strict=True)]
     cells = (
+        " / ".join(str(sum(r.failed for r in each)) for each in (ours, theirs)),
         both("busy", ".0%"),
         both("hit_rate", ".0%"),
         both("in_target", ".1%"),
@@ -144,8 +149,8 @@ async def compare(name, seeds):
 
 async def main(options):
     print("Each pair is ours / vllm-router's. Times are simulated seconds.\n")
-    print("| Workload | Requests/s | Prefill busy | Hit rate | In target | Mean TTFT | Ratio (target 0.85) |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| Workload | Requests/s | Failed | Busy | Hit rate | In target | Mean TTFT | Ratio (target 0.85) |")
+    print("|---|---|---|---|---|---|---|---|", flush=True)
     for name in options.workloads:
         if name == "Conv" and not os.environ.get("TRACE"):
             print(f"| Conv | Skipped: set TRACE to {TRACE_SOURCE} |")
