@@ -14,6 +14,7 @@ from router.errors import ApiError
 from router.scheduling.booking import Booking, Job
 from router.scheduling.candidates import Policy
 from router.scheduling.scheduler import Scheduler
+from router.workers.worker import Worker
 from simulator.bench.outcome import Outcome
 from simulator.core import timing
 from simulator.core.changes import Change
@@ -35,11 +36,17 @@ def run(
     shed: bool = False,
     on_progress: Callable[[Outcome], None] | None = None,
     duration_s: float | None = None,
+    on_end: Callable[[list[Worker]], None] | None = None,
 ) -> list[Outcome]:
-    """The outcomes in order of arrival. `on_progress` is given each as its request ends."""
+    """The outcomes in order of arrival. `on_progress` is given each as its request ends.
+
+    `on_end` is given the workers as the first replica has come to know them.
+    """
     schedulers = [Scheduler(policy, ttft_target_s) for _ in range(fleet.replicas)]
     world = _World(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
     world.clock.run()
+    if on_end:
+        on_end(world.workers)
     return world.outcomes
 
 
@@ -73,6 +80,7 @@ class _World:
         ]
         for replica in self._replicas:
             replica.join([peer for peer in self._replicas if peer is not replica])
+        self.workers = [rank.worker for rank in self._replicas[0].ranks.values()]
         self._balancer = Random(f"{seed}/replicas")
         self._feed = feed
         self._on_progress = on_progress

@@ -7,6 +7,7 @@ from typing import Protocol
 from router.scheduling.popularity import Popularity
 from router.scheduling.speed import Speed, reference_prefill_s
 from router.workers.worker import Rank
+from state.ages.runs import Evictors
 from state.keys import Prompt
 
 # The share of a block's prefill time that is saved by loading it from a lower tier.
@@ -59,6 +60,7 @@ class Traffic:
 
     speed: Speed
     popularity: Popularity = field(default_factory=Popularity)
+    evictors: Evictors = field(default_factory=dict)
 
 
 @dataclass(slots=True)

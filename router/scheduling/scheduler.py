@@ -108,6 +108,8 @@ class Scheduler:
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
             reason = "cached_on_decode" if offer.prefill else "no_prefill_worker"
             self.bypasses[reason if job.can_split else "cannot_split"] += 1
+        else:
+            prefill.rank.state.share_evictions(traffic.evictors)
         prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         traffic.popularity.add(prefill.prompt)
         booking = Booking(job, decision, traffic.speed, situation.now, self._unstreamed.discard)
