@@ -62,7 +62,7 @@ class Inference:
             outcome = "engine_error" if isinstance(failure, LegError) and failure.answer else failure.code
             reply.fail(failure)
         finally:
-            router.open_requests.leave(call)
+            router.open_requests.leave(call, router.is_stopping)
         router.outcomes[outcome] += 1
         status = call.status or CLIENT_LEFT
         stats.http_requests[api.path, status] += 1

@@ -33,6 +33,7 @@ class Call:
     """Set once the handler wants the body."""
     status: int | None = None
     is_answered = False
+    reuses_connection = False
     is_congested = False
     """The client is not reading as fast as we write."""
     _interruption: Exception | None = None

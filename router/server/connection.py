@@ -47,7 +47,7 @@ class Connection(asyncio.Protocol):
         """The call whose body is arriving."""
         self._running: Call | None = None
         self._waiting: deque[Call] = deque()
-        self._is_deaf = self._is_congested = self._is_paused = self._is_in_head = False
+        self._is_deaf = self._is_congested = self._is_paused = self._is_in_head = self._has_answered = False
 
     def check_time(self, now: float) -> None:
         unsent = self._transport.get_write_buffer_size()
@@ -173,13 +173,14 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if self._running and self._running.is_answered:
-            answered, self._running = self._running, None
+            answered, self._running, self._has_answered = self._running, None, True
             if not answered.keeps_alive:
                 self._hang_up()
             elif not (self._incoming or self._is_in_head):
                 self._allow(_KEEP_ALIVE_S)
         if self._waiting and not (self._running or self._is_congested):
             self._running = self._waiting.popleft()
+            self._running.reuses_connection = self._has_answered
             self._host.start(self._running)
         if self._running and not (self._incoming or self._is_in_head):
             self._allow(math.inf)

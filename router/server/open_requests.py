@@ -1,15 +1,17 @@
 """The inference requests open now: limits on their number, size and life, and their end at shutdown."""
 
 import asyncio
+import math
 import time
 from itertools import takewhile
 
-from events.pacing import wait_at_most
 from router.config.settings import Settings
 from router.errors import ApiError
 from router.server.call import Call
 
 _SMALL_BYTES = 64 * 1024
+_LINGER_S = 2.0
+_POLL_S = 0.005
 
 
 class OpenRequests:
@@ -21,13 +23,16 @@ class OpenRequests:
         """Oldest first."""
         self._large: dict[Call, None] = {}
         self._is_closed = False
-        self._none_left = asyncio.Event()
+        self._is_in_grace = False
+        self._left_open_at = -math.inf
+        """When a reply last ended during the stop without telling its client to close the connection."""
 
     def __len__(self) -> int:
         return len(self._due_at)
 
     def enter(self, call: Call) -> None:
-        if self._is_closed:
+        # No balancer can move a connection that is already open. This reply tells its client to close it.
+        if self._is_closed and not (self._is_in_grace and call.reuses_connection):
             raise ApiError(503, "shutting_down", "The router is shutting down.", retry_after_s=1)
         if len(self._due_at) >= self._limit:
             message = f"The router is at its limit of {self._limit} open requests."
@@ -36,11 +41,11 @@ class OpenRequests:
         if call.body_bytes > _SMALL_BYTES or not call.has_body:
             self._large[call] = None
 
-    def leave(self, call: Call) -> None:
+    def leave(self, call: Call, is_stopping: bool) -> None:
         self._due_at.pop(call, None)
         self._large.pop(call, None)
-        if self._is_closed and not self._due_at:
-            self._none_left.set()
+        if is_stopping and call.keeps_alive and call.is_answered:
+            self._left_open_at = time.monotonic()
 
     def enforce(self, now: float) -> None:
         for call, _ in takewhile(lambda each: each[1] < now, self._due_at.items()):
@@ -54,8 +59,14 @@ class OpenRequests:
 
     async def close(self, grace_s: float) -> None:
         """Take no more, and wait for the rest. Those that outlast the grace end in an error."""
-        self._is_closed = True
-        if self._due_at:
-            await wait_at_most(self._none_left, grace_s)
+        self._is_closed = self._is_in_grace = True
+        give_up_at = time.monotonic() + grace_s
+        while self._expects_more() and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        self._is_in_grace = False
         for call in self._due_at:
             call.interrupt(ApiError(503, "shutting_down", "The router shut down before the reply ended."))
+
+    def _expects_more(self) -> bool:
+        """A client often asks again as soon as its reply ends, and would not see us hang up in time."""
+        return bool(self._due_at) or time.monotonic() < self._left_open_at + _LINGER_S

@@ -2,9 +2,18 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.raw_client import RawClient, request
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
+
+
+async def until_not_ready(gateway):
+    async def is_not_ready():
+        return (await gateway.http.get("/ready")).status_code == 503
+
+    await eventually(is_not_ready)
 
 
 async def stopping_router(rig, *flags):
@@ -20,14 +29,11 @@ async def stopping_router(rig, *flags):
 
     stub = await rig.stub(routes={"/v1/completions": answer})
     gateway = await rig.router_process("--worker", stub.url, *flags)
-    opening = gateway.http.stream("POST", "/v1/completions", json={"prompt": [1], "stream": True})
+    body = {"prompt": [1], "stream": True}
+    opening = gateway.http.stream("POST", "/v1/completions", json=body, headers={"connection": "close"})
     stream = await rig.stack.enter_async_context(opening)
     gateway.command.process.terminate()
-
-    async def is_not_ready():
-        return (await gateway.http.get("/ready")).status_code == 503
-
-    await eventually(is_not_ready)
+    await until_not_ready(gateway)
     return gateway, finish, stream
 
 
@@ -71,4 +77,33 @@ async def test_a_finished_reply_is_read_to_its_end_however_slowly(rig, monkeypat
     await eventually(lambda: gateway.metric("requests_total", outcome="ok"))
     stopping = asyncio.create_task(gateway.stop())
     assert len((await client.reply()).content) == 2**24
+    await stopping
+
+
+@pytest.mark.parametrize("is_the_last_request", [True, False])
+async def test_a_connection_that_was_left_open_gets_one_more_reply(rig, monkeypatch, is_the_last_request):
+    """A balancer of connections, as in Kubernetes, cannot move it, and its client cannot know of the stop."""
+    monkeypatch.setattr("router.server.open_requests._LINGER_S", 600)
+    engine = await rig.engine()
+    gateway = await rig.router(engine)
+    short = request("/v1/completions", {"prompt": [1], "max_tokens": 1})
+    idle = await RawClient.open(rig, gateway, short)
+    await idle.reply()
+    engine.pause()
+    busy = await RawClient.open(rig, gateway, short)
+    await eventually(lambda: engine.open_requests)
+    stopping = asyncio.create_task(gateway.stop())
+    await until_not_ready(gateway)
+
+    client = busy if is_the_last_request else idle
+    if not is_the_last_request:
+        await idle.send(short)
+        await eventually(lambda: engine.open_requests == 2)
+    engine.resume()
+    assert "connection" not in (await busy.reply()).headers
+    if is_the_last_request:
+        await busy.send(short)
+    last = await client.reply()
+    assert (last.status_code, last.headers["connection"], await client.rest()) == (200, "close", b"")
+    monkeypatch.setattr("router.server.open_requests._LINGER_S", 0)
     await stopping
