@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/kvrouter demo $(ARGS)
 
-test: $(INSTALLED) .tools/redis-server .tools/promtool
+test: $(INSTALLED) .tools/redis-server .tools/promtool .tools/chromium
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 lint: $(INSTALLED)
@@ -39,6 +39,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 .tools/redis-server:
 	bash tests/get-redis.sh
+
+.tools/chromium:
+	bash tests/get-chromium.sh
 
 .tools/promtool:
 	bash tests/get-promtool.sh

@@ -11,6 +11,7 @@ from prometheus_client.utils import floatToGoString
 
 from router.core import Router
 from router.telemetry import metrics
+from router.telemetry.cache_ages import CacheAgeFamilies
 from router.telemetry.latency import BOUNDS_S, MEASURES
 from router.telemetry.metrics import Series, Subject
 from router.telemetry.traffic import TrafficStats
@@ -36,7 +37,9 @@ async def own_families(router: Router, stats: TrafficStats) -> list[Metric]:
     for family in _read_all(router, stats):
         families.append(family)
         await asyncio.sleep(0)
-    return families
+    ages = CacheAgeFamilies()
+    await router.store.pacer.run(map(ages.add, router.fleet.workers))
+    return families + ages.families
 
 
 def _read_all(router: Router, stats: TrafficStats) -> Iterator[Metric]:

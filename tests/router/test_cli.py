@@ -41,8 +41,9 @@ async def test_the_demo_shows_hits_and_its_example_works(rig):
     url = re.search(r"http://\S+", await demo.line_with("is serving"))[0]
     example = json.loads((await demo.line_with("-d '")).split("'")[1])
     gateway = await rig.gateway(url)
-    await gateway.chat(**example)
-    assert int((await gateway.chat(**example)).headers["x-kvrouter-cached-tokens"]) > 0
+    # A repeat may go to the other prefill worker, if the demo's own traffic keeps the first one busy.
+    replies = [await gateway.chat(**example) for _ in range(4)]
+    assert any(int(reply.headers["x-kvrouter-cached-tokens"]) for reply in replies)
     await eventually(lambda: re.search(r"decode-\d +\d+ +([1-9]\d*) +\1 ", demo.output))
     demo.process.terminate()
     assert await demo.ended() == 0

@@ -15,12 +15,16 @@ KVROUTER = str(Path(sys.executable).with_name("kvrouter"))
 class Command:
     @classmethod
     async def start(cls, stack, *arguments, **environ):
+        return await cls.start_program(stack, [KVROUTER, *arguments], os.environ | environ)
+
+    @classmethod
+    async def start_program(cls, stack, arguments, environ, folder=None):
         self = cls()
         self.lines = []
         self.process = await asyncio.create_subprocess_exec(
-            KVROUTER,
             *arguments,
-            env=os.environ | environ,
+            env=environ,
+            cwd=folder,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
         )
