@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -20,6 +21,16 @@ _DEFAULT = EngineConfig()
 _COUNT = click.IntRange(0, 1024)
 
 
+def _address_of(_context: click.Context, _option: click.Parameter, host: str) -> str:
+    """Engines bind and announce this address, and ZMQ binds no names."""
+    if host == "localhost":
+        return _DEFAULT.host
+    try:
+        return str(socket.getaddrinfo(host.strip("[]"), None)[0][4][0])
+    except (OSError, UnicodeError):
+        raise click.BadParameter(f"'{host}' has no address") from None
+
+
 @click.command(context_settings={"show_default": True})
 @click.option("--prefill", type=_COUNT, default=0, help="Number of prefill engines.")
 @click.option("--decode", type=_COUNT, default=0, help="Number of decode engines.")
@@ -29,6 +40,12 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--tp-size", default=_DEFAULT.tp_size, help="LMCache: ports and notices per transfer.")
 @click.option(
     "--lmcache-notify", default="tcp://127.0.0.1:7500", help="LMCache: where the router will listen."
+)
+@click.option(
+    "--host",
+    default=_DEFAULT.host,
+    callback=_address_of,
+    help="For a container: its own name or private address, by which the others reach it.",
 )
 @click.option("--port", type=int, default=8100, help="The first engine's port; 0 picks free ones.")
 @click.option("--model", default=_DEFAULT.model)
@@ -50,7 +67,7 @@ _COUNT = click.IntRange(0, 1024)
 @click.option("--replay/--no-replay", default=True)
 @click.option("--seed", default=_DEFAULT.seed)
 def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any) -> None:
-    """Run simulated engines on loopback. Without counts: 2 prefill and 2 decode, or 2 unsplit of SGLang."""
+    """Run simulated engines. Without counts: 2 prefill and 2 decode, or 2 unsplit of SGLang."""
     if options["connector"] == "sglang":
         options["kind"] = "sglang"
     roles = ["prefill"] * prefill + ["decode"] * decode + ["worker"] * workers
@@ -89,5 +106,6 @@ async def simulated_fleet(
             except ValueError as error:
                 raise ConfigError(str(error)) from None
             except OSError as error:
-                raise ConfigError(f"--port: cannot listen on {port}: {error.strerror}") from None
+                where = f"{config.bracketed_host}:{port}"
+                raise ConfigError(f"cannot listen on {where}: {error.strerror or error}") from None
         yield engines

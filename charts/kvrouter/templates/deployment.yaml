@@ -50,7 +50,8 @@ spec:
         - name: router
           {{- include "kvrouter.image" . | nindent 10 }}
           {{- include "kvrouter.containerDefaults" . | nindent 10 }}
-          args: [serve, --config, /etc/kvrouter/config.yaml]
+          # The image sets a host in a variable, which would beat the file's.
+          args: [serve, --config=/etc/kvrouter/config.yaml, "--host={{ .Values.config.host }}"]
           env:
             - {name: HF_HOME, value: /tmp/huggingface}
             # For `kubectl exec ... -- kvrouter status`.
