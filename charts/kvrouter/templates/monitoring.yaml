@@ -10,7 +10,11 @@ spec:
   endpoints:
     - {port: admin, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
     {{- if .Values.serviceMonitor.engines }}
-    - {port: admin, path: /metrics/engines, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: admin
+      path: /metrics/engines
+      interval: {{ .Values.serviceMonitor.interval }}
+      # Two targets with equal labels would write to the same `up` series.
+      relabelings: [{action: replace, targetLabel: endpoint, replacement: engines}]
     {{- end }}
 {{- end }}
 {{- if .Values.alerts.enabled }}

@@ -34,7 +34,7 @@ spec:
             tcpSocket: {port: redis}
             periodSeconds: 2
           livenessProbe:
-            exec: {command: [redis-cli, ping]}
+            exec: {command: [redis-cli, -h, 127.0.0.1, ping]}
             timeoutSeconds: 5
           resources:
             {{- toYaml .Values.redis.bundled.resources | nindent 12 }}
