@@ -163,7 +163,7 @@ class ModelTokenizer:
         self.settled = True
 
     async def _try_to_load(self, source: str, may_download: bool) -> bool:
-        loading = asyncio.wrap_future(_in_daemon_thread(lambda: load_tokenizers(source, may_download)))
+        loading = asyncio.wrap_future(in_daemon_thread(lambda: load_tokenizers(source, may_download)))
         try:
             if not (await asyncio.wait([loading], timeout=_LOAD_PATIENCE_S))[0]:
                 self.settled, self._load_error = True, f"'{source}' is still loading"
@@ -178,7 +178,7 @@ class ModelTokenizer:
         return True
 
 
-def _in_daemon_thread(load: Callable[[], Result]) -> Future[Result]:
+def in_daemon_thread(load: Callable[[], Result]) -> Future[Result]:
     """A download cannot be cancelled, and in an executor's thread it would hold up the router's exit."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()

@@ -66,7 +66,7 @@ def _no_events(rank: Rank, now: float) -> str | None:
     )
 
 
-def _events_unreachable(rank: Rank, now: float) -> str | None:
+def events_unreachable(rank: Rank, now: float) -> str | None:
     if rank.subscriber is None or rank.subscriber.status.linked:
         return None
     status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
@@ -121,7 +121,7 @@ _WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {
 }
 _RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {
     "no_events": _no_events,
-    "events_unreachable": _events_unreachable,
+    "events_unreachable": events_unreachable,
     "replay_failing": _replay_failing,
     "block_size": _block_size,
     "no_match": _no_match,
