@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from router.config.settings import Settings
+from router.discovery.sources import Discovery, pod_namespace
 from router.errors import ApiError
 from router.handoff.exchange import Services
 from router.handoff.failover import RetryBudget
@@ -37,6 +38,7 @@ _ERRANDS_GRACE_S = 2.0
 class Router:
     def __init__(self, settings: Settings) -> None:
         """Starts probing at once, so it needs a running event loop."""
+        namespace = pod_namespace(settings)  # First, since it may refuse the start.
         self.settings = settings
         self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
         self.fleet = Fleet(self.store, settings)
@@ -58,14 +60,15 @@ class Router:
         self.is_stopping = False
         self.stop_by = 0.0
         self._has_started = False
-        for spec in settings.workers:
-            self.fleet.add(spec)
-        self.roster = Roster(self.fleet)
+        self.roster = Roster(self.fleet, settings.workers)
+        self.discovery = Discovery(settings, namespace, self.roster, self.store.pacer)
         self._clock = asyncio.create_task(self._keep_time())
 
     def why_not_ready(self) -> str | None:
         if self.is_stopping:
             return "the router is stopping"
+        if self.discovery.is_starting:
+            return "the pods are being listed"
         if not self.fleet.catalog.can_serve:
             return "no model can be served; see /admin/workers"
         if not self._has_started:
@@ -109,6 +112,7 @@ class Router:
         await self.services.watchdog.close()
         self.gate.close()
         self.prompts.close()
+        await self.discovery.close()
         await self.roster.close()
         await self.fleet.close()
         await self.store.close()

@@ -8,18 +8,17 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 
-from events.pacing import wait_at_most
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
 from router.api.inference import read_json
 from router.core import Router
+from router.discovery.status import DiscoveryStatus
 from router.errors import ApiError
 from router.proxy.apis import CHAT, COMPLETIONS, RESPONSES
 from state.listing import BlockInfo, scan_blocks
 from state.store import StoreStatus
 
-_FIRST_PROBE_PATIENCE_S = 2.0
 _API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
 
@@ -44,13 +43,19 @@ admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBea
 @admin.get("/workers")
 async def list_workers(router: Authorized) -> views.WorkerList:
     workers = [views.worker_view(worker, router.store) for worker in router.fleet.workers]
-    return views.WorkerList(workers, router.settings.policy, router.store_status())
+    return views.WorkerList(workers, router.settings.policy, router.store_status(), router.discovery.status())
 
 
 @admin.get("/store")
 async def show_store(router: Authorized) -> StoreStatus:
     """The store's state and lag, and the live replicas. /admin/workers names each lease's holder."""
     return router.store_status()
+
+
+@admin.get("/discovery")
+async def show_discovery(router: Authorized) -> DiscoveryStatus:
+    """How each selector and the config file stand, and the pods that match but are not workers."""
+    return router.discovery.status()
 
 
 @admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
@@ -65,7 +70,7 @@ async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
             400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
         ) from None
     monitor = await router.roster.add({key: _as_text(value) for key, value in keys.items()})
-    await wait_at_most(monitor.first_probe_done, _FIRST_PROBE_PATIENCE_S)
+    await router.roster.until_probed([monitor.worker.spec])
     return views.worker_view(monitor.worker, router.store)
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from events.types import Tier
 from router.config.worker_spec import Role
+from router.discovery.status import DiscoveryStatus
 from router.scheduling.candidates import Candidate
 from router.scheduling.dispatcher import Forecast
 from router.workers.worker import Rank, Worker
@@ -56,6 +57,7 @@ class WorkerView:
     adapters: list[str]
     state: str
     defined_in: str
+    pod_uid: str | None
     cached_blocks: int
     active_blocks: int
     inflight_requests: int
@@ -68,6 +70,7 @@ class WorkerList:
     workers: list[WorkerView]
     policy: str
     store: StoreStatus
+    discovery: DiscoveryStatus
 
 
 @dataclass
@@ -129,6 +132,7 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         adapters=list(worker.facts.adapters),
         state=worker.state,
         defined_in=worker.spec.defined_in or "admin API",
+        pod_uid=worker.spec.pod_uid,
         cached_blocks=sum(rank.cached_blocks for rank in ranks),
         active_blocks=sum(rank.active_blocks for rank in ranks),
         inflight_requests=sum(rank.inflight_requests for rank in ranks),

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import resource
+import signal
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -50,6 +51,7 @@ def serve(check: bool, **flags: Any) -> None:
     SPEC is URL[,key=value]... and a bare URL is enough. Repeat a flag for more workers. Each flag is also
     a KVROUTER_* variable and a key in the config file.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is a router to reload.
     try:
         settings = load_settings(flags, os.environ)
     except values.ConfigError as error:
@@ -72,6 +74,7 @@ def serve(check: bool, **flags: Any) -> None:
 
     async def main(stop: asyncio.Event) -> None:
         async with run_router(settings) as running:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, running.router.discovery.reload)
             await stop.wait()
             # Load balancers go on sending until they have seen /ready fail.
             running.router.is_stopping = True
@@ -82,6 +85,7 @@ def serve(check: bool, **flags: Any) -> None:
 
 def _describe(settings: Settings) -> bytes:
     shown = {**asdict(settings), "redis": settings.redis and str(settings.redis)}
+    del shown["origin"]  # It holds the keys as they were written.
     for name, setting in SCALARS.items():
         if not setting.repr and shown[name]:
             shown[name] = "(set)"

@@ -1,5 +1,6 @@
 """kvrouter status"""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,9 @@ def status(url: str, admin_key: str | None, as_json: bool) -> None:
     console.print(f"policy {fleet['policy']}, store {store['kind']}")
     if store["kind"] == "redis":
         console.print("\n".join(_store_lines(store)), style=None if store["state"] == "ok" else "yellow")
+    if "discovery" in fleet:  # An older router has none.
+        for line, is_trouble in _discovery_lines(fleet["discovery"]):
+            console.print(line, style="yellow" if is_trouble else None)
     for worker in fleet["workers"]:
         for warning in worker["warnings"]:
             console.print(f"{worker['id']}: {warning}", style="yellow")
@@ -74,6 +78,29 @@ def _store_lines(store: dict[str, Any]) -> Iterator[str]:
         yield "problems so far: " + ", ".join(f"{count} {name}" for name, count in store["problems"].items())
     for worker_id, reason in store["skipped_workers"].items():
         yield f"stored worker {worker_id} is skipped: {reason}"
+
+
+def _discovery_lines(discovery: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    for each in discovery["sources"]:
+        is_file = each["source"] == "config"
+        place = each["target"] if is_file else f"{each['target']} in {discovery['namespace']}"
+        found = f"{each['found']} {'worker' if is_file else 'pod'}{'s' * (each['found'] != 1)}"
+        read = (
+            f"{found}, {'read' if is_file else 'listed'} {_ago(each['last_read_at'])}"
+            if each["reads"]
+            else "never listed"
+        )
+        yield f"{each['source']} {place}: {each['state']}, {read}", each["state"] != "ok"
+        if each["last_error"]:
+            yield f"  last error, {_ago(each['last_error_at'])}: {each['last_error']}", each["state"] != "ok"
+    for each in discovery["skipped_pods"]:
+        yield f"pod {each['pod']} is skipped: {each['reason']}: {each['detail']}", True
+    if discovery["needs_restart"]:
+        yield f"changed in the file, and waiting for a restart: {', '.join(discovery['needs_restart'])}", True
+
+
+def _ago(moment: float) -> str:
+    return f"{max(0, time.time() - moment):.0f} s ago"
 
 
 def _lease_holders(worker: dict[str, Any]) -> str:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from router.config.settings import ANY_MODEL, SCALARS, Settings
+from router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
 from router.config.values import ConfigError, normal_name, suggest
-from router.config.worker_spec import Role, WorkerSpec, parse_spec, split_specs
-from router.config.yaml_file import Given, read_yaml
+from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec, parse_spec, split_specs
+from router.config.yaml_file import Given, parse_yaml, read_file
 
 PREFIX = "KVROUTER_"
 KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)
@@ -19,8 +20,37 @@ _OTHER_VARIABLES = ("config", "url")
 
 def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapping[str, str]) -> Settings:
     given = _from_variables(environ) | _from_flags(flags)
-    path = given.pop("config", None)
-    from_file = _from_file(Path(_text(path, "config")).expanduser()) if path else {}
+    if "config" not in given:
+        return _build({}, given)
+    path = Path(_text(given.pop("config"), "config")).expanduser()
+    return _with_file(path, read_file(path), given)
+
+
+def reload_settings(origin: Origin, content: bytes) -> Settings:
+    """What a start with the same flags and variables would make of the file's new content."""
+    return _with_file(origin.path, content, origin.overrides)
+
+
+def changed_keys(old: Settings, new: Settings) -> list[str]:
+    """Other than those of workers."""
+    changed = [key for key in SCALARS if getattr(old, key) != getattr(new, key)]
+    return changed if old.tokenizers == new.tokenizers else [*changed, "tokenizer"]
+
+
+def _with_file(path: Path, content: bytes, overrides: dict[str, Given]) -> Settings:
+    from_file = _from_file(path, content)
+    lists_workers = any(_is_stated(from_file[key]) for key in (*Role, "workers") if key in from_file)
+    return replace(_build(from_file, overrides), origin=Origin(path, content, overrides, lists_workers))
+
+
+def _is_stated(given: Given) -> bool:
+    """`[]` says that there are none. A key or a dash with nothing after it says nothing."""
+    if isinstance(given.value, list):
+        return not given.value or any(map(_is_stated, given.value))
+    return bool(given.value)
+
+
+def _build(from_file: dict[str, Given], given: dict[str, Given]) -> Settings:
     listed = _workers(from_file.pop("workers"), "workers", None) if "workers" in from_file else []
     # A role named by a flag or variable replaces that role's workers in the file, however they are listed.
     workers = [spec for spec in listed if spec.role not in given]
@@ -80,9 +110,9 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Given]:
     return given
 
 
-def _from_file(path: Path) -> dict[str, Given]:
+def _from_file(path: Path, content: bytes) -> dict[str, Given]:
     given = {}
-    for written, each in read_yaml(path).items():
+    for written, each in parse_yaml(content, path).items():
         key = normal_name(written).lstrip("_")
         if key not in _FILE_KEYS:
             raise ConfigError(f"{each.where}: unknown key '{written}'; {suggest(key, _FILE_KEYS)}")
@@ -144,6 +174,8 @@ def _spec_value(given: Given, key: str) -> str:
 
 
 def _check_distinct(workers: list[WorkerSpec]) -> None:
+    if len(workers) > MAX_WORKERS:
+        raise ConfigError(f"{workers[MAX_WORKERS].defined_in}: a fleet holds at most {MAX_WORKERS} workers")
     seen: dict[str, WorkerSpec] = {}
     for spec in workers:
         for label in (f"url {spec.address.url}", f"name {spec.id}"):

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from events.sockets import DEFAULT_FRAME_BYTES
 from router.config import values
 from router.config.worker_spec import Role, WorkerSpec
+from router.config.yaml_file import Given
 from router.proxy.body import DEFAULT_DEPTH
 from router.scheduling.policies import POLICIES
 from state.redis.address import RedisAddress
@@ -20,10 +22,23 @@ def _setting(default: object, parse: Callable[[str], object], metavar: str, abou
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The config file as it was read, and what is needed to read it again."""
+
+    path: Path
+    content: bytes
+    overrides: dict[str, Given]
+    """Flags and variables."""
+    lists_workers: bool
+    """It names some, or has an empty list of them."""
+
+
+@dataclass(frozen=True)
 class Settings:
     workers: tuple[WorkerSpec, ...] = ()
     tokenizers: dict[str, str] = field(default_factory=dict)
     """A name or path for each model. ANY_MODEL stands for those not listed."""
+    origin: Origin | None = field(default=None, repr=False, compare=False)
 
     host: str = _setting("127.0.0.1", values.host, "HOST", "Address to listen on.")
     port: int = _setting(8080, values.port, "PORT", "Port to listen on; 0 picks a free one.")

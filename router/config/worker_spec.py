@@ -12,6 +12,7 @@ from router.proxy.address import Address
 
 EVENTS_OFF = "off"
 BIND_PREFIX = "bind:"
+MAX_WORKERS = 4096
 
 
 class Role(StrEnum):
@@ -41,6 +42,11 @@ class WorkerSpec:
             "-"
         )
 
+    @property
+    def claims(self) -> tuple[str, Address]:
+        """What no two workers may share."""
+        return self.id, self.address
+
 
 def parse_role(text: str) -> Role:
     return Role(values.one_of(*Role)(text))
@@ -64,7 +70,9 @@ def split_specs(text: str) -> list[dict[str, str]]:
     return specs
 
 
-def parse_spec(keys: Mapping[str, str], role: Role | None, defined_in: str | None) -> WorkerSpec:
+def parse_spec(
+    keys: Mapping[str, str], role: Role | None, defined_in: str | None, pod_uid: str | None = None
+) -> WorkerSpec:
     """`role` is the one that the flag or section implies, if any."""
     parsed: dict[str, Any] = {}
     for written, text in keys.items():
@@ -81,7 +89,7 @@ def parse_spec(keys: Mapping[str, str], role: Role | None, defined_in: str | Non
     if role is not None and parsed.get("role", role) is not role:
         raise ValueError(f"role: '{parsed['role']}' contradicts '{role}'")
     parsed.setdefault("role", role or Role.WORKER)
-    return WorkerSpec(address=parsed.pop("url"), defined_in=defined_in, **parsed)
+    return WorkerSpec(address=parsed.pop("url"), pod_uid=pod_uid, defined_in=defined_in, **parsed)
 
 
 def _zmq_endpoint(text: str) -> str:
@@ -123,3 +131,4 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "init_port": _ports,
     "alloc_port": _ports,
 }
+SPEC_KEYS = tuple(key for key in _PARSERS if key not in ("url", "role"))

@@ -21,8 +21,7 @@ class Given:
     where: str
 
 
-def read_yaml(path: Path) -> dict[str, Given]:
-    """Scalars stay text: YAML would read the ports `53:10` as a number, and a key `0123` as octal."""
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -30,6 +29,11 @@ def read_yaml(path: Path) -> dict[str, Given]:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > _MAX_BYTES:
         raise ConfigError(f"{path} is larger than {_MAX_BYTES // 2**20} MiB")
+    return raw
+
+
+def parse_yaml(raw: bytes, path: Path) -> dict[str, Given]:
+    """Scalars stay text: YAML would read the ports `53:10` as a number, and a key `0123` as octal."""
     text = _decode(raw, path)
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)

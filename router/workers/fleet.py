@@ -4,8 +4,9 @@ import asyncio
 
 from events.sockets import new_context
 from router.config.settings import Settings
-from router.config.worker_spec import WorkerSpec
+from router.config.worker_spec import MAX_WORKERS, WorkerSpec
 from router.errors import ApiError
+from router.proxy.address import Address
 from router.proxy.headers import bearer
 from router.proxy.pool import Pool
 from router.workers.catalog import Catalog
@@ -13,8 +14,6 @@ from router.workers.client import ProbeError, WorkerClient
 from router.workers.monitor import Monitor
 from router.workers.worker import Worker
 from state.store import Store
-
-MAX_WORKERS = 4096
 
 
 class Fleet:
@@ -26,7 +25,8 @@ class Fleet:
         self._pool = Pool()
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
-        self._leaving: dict[str, WorkerSpec] = {}
+        self._owners: dict[str | Address, WorkerSpec] = {}
+        """By id and by address. A worker that is being removed still holds both."""
 
     @property
     def workers(self) -> list[Worker]:
@@ -51,18 +51,16 @@ class Fleet:
         return self.monitors[worker_id]
 
     def add(self, spec: WorkerSpec) -> Monitor:
-        for other in (*(worker.spec for worker in self.workers), *self._leaving.values()):
-            if other.address == spec.address:
-                raise ApiError(
-                    409, "address_taken", f"{spec.address.url} is already worker '{other.id}'.", "url"
-                )
-            if other.id == spec.id:
-                raise ApiError(409, "name_taken", f"'{spec.id}' already names {other.address.url}.", "name")
+        if other := self._owners.get(spec.address):
+            raise ApiError(409, "address_taken", f"{spec.address.url} is already worker '{other.id}'.", "url")
+        if other := self._owners.get(spec.id):
+            raise ApiError(409, "name_taken", f"'{spec.id}' already names {other.address.url}.", "name")
         if len(self.monitors) >= MAX_WORKERS:
             raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
         client = WorkerClient(self._pool, spec.address, self._credentials)
         monitor = Monitor(Worker(spec), client, self.store, self._zmq_context, self._settings, self._changed)
         self.monitors[spec.id] = monitor
+        self._owners |= dict.fromkeys(spec.claims, spec)
         self._changed()
         return monitor
 
@@ -70,15 +68,23 @@ class Fleet:
         """Requests that the worker is serving run to their end."""
         monitor = self.monitors.pop(worker_id)
         self._changed()
-        self._leaving[worker_id] = monitor.worker.spec
         try:
             await monitor.stop(forget)
         finally:
-            del self._leaving[worker_id]
+            for claim in monitor.worker.spec.claims:
+                del self._owners[claim]
 
     def set_draining(self, worker: Worker, draining: bool) -> None:
         if worker.draining != draining:
             worker.draining = draining
+            self._changed()
+
+    def set_pod_state(self, worker: Worker, is_ready: bool, is_terminating: bool) -> None:
+        is_unready = not is_ready
+        is_unexpected = is_unready and not is_terminating
+        worker.warn("pod_not_ready", "Kubernetes does not count its pod as ready" if is_unexpected else None)
+        if worker.is_unready_pod != is_unready:
+            worker.is_unready_pod = is_unready
             self._changed()
 
     def report_unreachable(self, worker: Worker, cause: str) -> None:

@@ -1,0 +1,71 @@
+"""Which pods become workers. It depends on no order of arrival, so all replicas choose alike."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
+from router.discovery.pods import Pod
+from router.discovery.status import SkippedPod
+from router.workers.roster import Definition
+
+NO_ADDRESS = "no_address"
+SKIP_REASONS = (NO_ADDRESS, "bad_annotation", "two_selectors", "address_taken", "name_taken", "fleet_full")
+
+
+def select(
+    matched: Mapping[Role, Iterable[Pod]], configured: Sequence[WorkerSpec]
+) -> tuple[list[Definition], list[SkippedPod]]:
+    matches: dict[str, dict[Role, Pod]] = {}
+    for role, pods in matched.items():
+        for pod in pods:
+            matches.setdefault(pod.uid, {})[role] = pod
+
+    usable: list[tuple[Pod, WorkerSpec]] = []
+    skipped: list[SkippedPod] = []
+    for pod, *others in (by_role.values() for by_role in matches.values()):
+        if others:
+            roles = " and ".join(matches[pod.uid])
+            skipped.append(SkippedPod(pod.name, "two_selectors", f"it matches the {roles} selectors"))
+        elif pod.problem:
+            skipped.append(SkippedPod(pod.name, "bad_annotation", pod.problem))
+        elif pod.spec is None:
+            skipped.append(SkippedPod(pod.name, NO_ADDRESS, "it has no IP address"))
+        else:
+            usable.append((pod, pod.spec))
+
+    for reason, claim_of, precedence in (
+        ("address_taken", _url, _right_to_address),
+        ("name_taken", _name, _right_to_name),
+    ):
+        owners = {claim_of(spec): spec for spec in configured}
+        rivals, usable = sorted(usable, key=lambda each: precedence(*each)), []
+        for pod, spec in rivals:
+            if (owner := owners.setdefault(claim_of(spec), spec)) is spec:
+                usable.append((pod, spec))
+            else:
+                skipped.append(
+                    SkippedPod(pod.name, reason, f"{claim_of(spec)} belongs to {owner.defined_in}")
+                )
+
+    room = max(0, MAX_WORKERS - len(configured))
+    full = f"a fleet holds at most {MAX_WORKERS} workers"
+    skipped += [SkippedPod(pod.name, "fleet_full", full) for pod, _ in usable[room:]]
+    chosen = [Definition(spec, pod.is_ready, pod.is_terminating) for pod, spec in usable[:room]]
+    return chosen, sorted(skipped, key=lambda each: each.pod)
+
+
+def _url(spec: WorkerSpec) -> str:
+    return spec.address.url
+
+
+def _name(spec: WorkerSpec) -> str:
+    return f"the name '{spec.id}'"
+
+
+def _right_to_address(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
+    # A pod's IP goes to a newer pod once it is free. A node's port stays with the pod that had it first.
+    seniority = pod.created_at if pod.uses_host_network else -pod.created_at
+    return pod.is_terminating, not pod.is_ready, seniority, pod.uid
+
+
+def _right_to_name(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
+    return pod.is_terminating, spec.id != pod.name, pod.created_at, pod.uid
