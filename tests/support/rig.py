@@ -57,6 +57,13 @@ async def until_acquainted(*gateways):
         await gateway.until_store("replicas", names)
 
 
+async def until_only_stored(redis, worker_id):
+    async def no_other_has_keys():
+        return {key.split("{")[1].split("/")[0] for key in await redis.keys("*{*")} == {worker_id}
+
+    await eventually(no_other_has_keys)
+
+
 async def warm(engine, path="/v1/completions", headers=None, **body):
     """Fill an engine's cache behind the router's back, so that only events can tell it."""
     async with http_client(engine.url) as client:
@@ -147,6 +154,37 @@ class Gateway:
     async def until_store(self, field, expected):
         async def matches():
             return (await self.store())[field] == expected
+
+        await eventually(matches)
+
+    async def until_states(self, expected):
+        """By id, since discovered workers join in no fixed order."""
+
+        async def matches():
+            return {worker["id"]: worker["state"] for worker in await self.workers()} == expected
+
+        await eventually(matches)
+
+    async def worker(self, worker_id):
+        return (await self.admin.get(f"/admin/workers/{worker_id}")).json()
+
+    async def discovery(self):
+        return (await self.admin.get("/admin/discovery")).json()
+
+    async def until_source(self, state, error="", position=0):
+        """Wait until a selector or the config file is in this state, with these words in its last error."""
+
+        async def source():
+            found = (await self.discovery())["sources"][position]
+            return found["state"] == state and error in (found["last_error"] or "") and found
+
+        return await eventually(source)
+
+    async def until_skipped(self, expected):
+        async def matches():
+            return {
+                each["pod"]: each["reason"] for each in (await self.discovery())["skipped_pods"]
+            } == expected
 
         await eventually(matches)
 
