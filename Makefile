@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .NOTPARALLEL:
-.PHONY: demo test lint test-install test-engines bench clean
+.PHONY: demo test lint test-install test-engines test-kubernetes bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvrouter demo $(ARGS)
@@ -25,6 +25,10 @@ test-install: $(INSTALLED)
 test-engines: $(INSTALLED) .engines/.installed
 	bash tests/engines/run.sh $(ARGS)
 
+# Discovery and the chart against a real kube-apiserver and etcd, from conda-forge: about 600 MB of disk.
+test-kubernetes: $(INSTALLED) .tools/redis-server .tools/kubernetes/.installed
+	$(BIN)/pytest -q tests/kubernetes $(ARGS)
+
 # Hours in all. `make bench-ttft ARGS=--help` runs one; TRACE=path adds the rows of the conversation trace.
 bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decisions failover busy_router soak replicas redis_store)
 
@@ -45,6 +49,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 .tools/promtool:
 	bash tests/get-promtool.sh
+
+.tools/kubernetes/.installed: tests/kubernetes/install.sh
+	bash tests/kubernetes/install.sh
+	touch $@
 
 .peers/.installed: benchmarks/install-peers.sh
 	PYTHON=$(PYTHON) bash benchmarks/install-peers.sh

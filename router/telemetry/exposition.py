@@ -50,6 +50,11 @@ def _read_all(router: Router, stats: TrafficStats) -> Iterator[Metric]:
     yield from _read(metrics.STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
     yield from _read(metrics.STORE_SERIES, (), [([], router.store_status())])
     yield from _read(metrics.WORKER_SERIES, ("worker", "role"), workers)
+    discovery = router.discovery.status()
+    yield from _read(
+        metrics.SOURCE_SERIES, ("source",), [([each.source], each) for each in discovery.sources]
+    )
+    yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
     yield from _read(metrics.ROUTER_SERIES, (), [([], router)])
     yield from _read(metrics.TRAFFIC_SERIES, (), [([], stats)])
     stats.keep_only(router.fleet.catalog.base_models)

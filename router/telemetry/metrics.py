@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 from events.stream import StreamStatus
 from events.types import Tier
 from router.core import Router
+from router.discovery.selection import SKIP_REASONS
+from router.discovery.status import DiscoveryStatus, SourceStatus
 from router.telemetry.request_types import REQUEST_TYPES
 from router.telemetry.traffic import TrafficStats
 from router.workers.worker import Rank, Worker
@@ -124,6 +126,22 @@ STORE_SERIES: list[Series[StoreStatus]] = [
     Series("store_problems_total", "Faults met in the store.", lambda s: s.problems, ("reason",)),
     Series("store_skipped_workers", "Stored workers that cannot be used.", lambda s: len(s.skipped_workers)),
     Series("replicas", "Live replicas, this one included.", lambda s: len(s.replicas) or 1),
+]
+SOURCE_SERIES: list[Series[SourceStatus]] = [
+    Series("discovery_up", "1 while the selector or config file is followed.", lambda s: s.state == "ok"),
+    Series("discovery_found", "The pods that match, or the workers configured.", lambda s: s.found),
+    Series("discovery_reads_total", "Full lists, or versions of the file taken.", lambda s: s.reads),
+    Series("discovery_last_read_timestamp_seconds", "The time of the last.", lambda s: s.last_read_at or 0),
+    Series("discovery_errors_total", "Failed lists, watches and reloads.", lambda s: s.errors, ("reason",)),
+]
+DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
+    Series(
+        "discovery_skipped_pods",
+        "Pods that match a selector but are not workers.",
+        lambda d: {reason: sum(each.reason == reason for each in d.skipped_pods) for reason in SKIP_REASONS},
+        ("reason",),
+    ),
+    Series("config_needs_restart", "Changed settings that await a restart.", lambda d: len(d.needs_restart)),
 ]
 ROUTER_SERIES: list[Series[Router]] = [
     Series("requests_total", "Inference requests that have ended.", lambda r: r.outcomes, ("outcome",)),

@@ -1,6 +1,7 @@
 {{/* The router's config file: the user's keys, and those that must agree with the other manifests. */}}
 {{- define "kvrouter.config" -}}
-{{- $config := dict "port" 8080 "admin_port" 8081 }}
+{{- /* Without the empty list, a file whose last worker is gone would look cut off, and not be reloaded. */}}
+{{- $config := dict "port" 8080 "admin_port" 8081 "workers" list }}
 {{- $_ := set $config "fleet" (printf "%s.%s" .Release.Namespace (include "kvrouter.fullname" .)) }}
 {{- $_ = set $config "shutdown_delay" .Values.shutdown.delaySeconds }}
 {{- $_ = set $config "shutdown_grace" .Values.shutdown.graceSeconds }}
