@@ -23,7 +23,7 @@ from router.telemetry.logs import configure_logs
 log = logging.getLogger(__name__)
 
 
-def _options() -> list[click.Parameter]:
+def setting_options() -> list[click.Parameter]:
     roles = {"prefill": "A prefill worker.", "decode": "A decode worker.", "worker": "An unsplit worker."}
     options: list[click.Parameter] = [
         *(
@@ -43,7 +43,7 @@ def _options() -> list[click.Parameter]:
     return options
 
 
-@click.command(params=_options())
+@click.command(params=setting_options())
 @click.option("--check", is_flag=True, help="Print the settings as understood, and exit.")
 def serve(check: bool, **flags: Any) -> None:
     """Route OpenAI requests to a fleet.
@@ -62,13 +62,10 @@ def serve(check: bool, **flags: Any) -> None:
     if not (settings.workers or settings.selectors):
         log.warning("no workers yet; give --prefill and --decode, or --worker, or POST /admin/workers")
     if check:
-        click.echo(_describe(settings))
+        click.echo(describe(settings))
         return
 
-    # Each request in flight takes two sockets, and the usual soft limit is 1,024.
-    with suppress(ValueError, OSError):
-        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    raise_file_limit()
     gc.freeze()  # Keeps full collections short: they then skip everything that was imported.
     gc.set_threshold(10_000)  # Most of a request's objects are gone before the collector looks.
 
@@ -83,7 +80,14 @@ def serve(check: bool, **flags: Any) -> None:
     run_until_signalled(main)
 
 
-def _describe(settings: Settings) -> bytes:
+def raise_file_limit() -> None:
+    # Each request in flight takes two sockets, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def describe(settings: Settings) -> bytes:
     shown = {**asdict(settings), "redis": settings.redis and str(settings.redis)}
     del shown["origin"]  # It holds the keys as they were written.
     for name, setting in SCALARS.items():
