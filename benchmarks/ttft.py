@@ -149,7 +149,9 @@ async def compare(name, seeds):
 
 async def main(options):
     print("Each pair is ours / vllm-router's. Times are simulated seconds.\n")
-    print("| Workload | Requests/s | Failed | Busy | Hit rate | In target | Mean TTFT | Ratio (target 0.85) |")
+    print(
+        "| Workload | Requests/s | Failed | Busy | Hit rate | In target | Mean TTFT | Ratio (target 0.85) |"
+    )
     print("|---|---|---|---|---|---|---|---|", flush=True)
     for name in options.workloads:
         if name == "Conv" and not os.environ.get("TRACE"):

@@ -275,9 +275,9 @@ class RankState:
         yield from self._restart_clocks()
 
     def _new_clocks(self) -> Clocks:
-        def blocks_of(tier: Tier) -> int:
+        def blocks_of(tier: Tier, leaving: int) -> int:
             reported = (self.capacity_tokens or 0) // self.block_size if tier is DEVICE else 0
-            return max(reported, self.index.blocks_in(tier))
+            return max(reported, self.index.blocks_in(tier) + leaving)
 
         return Clocks(self.index.tree, self.block_size, self.ages, blocks_of)
 

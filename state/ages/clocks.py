@@ -6,12 +6,13 @@ from itertools import takewhile
 
 from events.types import Tier
 from state.ages.evicted import Evicted
-from state.ages.runs import LONGEST_RUN, Run, Runs
-from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, at_age, since_each
+from state.ages.runs import Run, Runs, packed
+from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, since_each
 from state.keys import stride_of
 from state.tree import PrefixTree
 
 _LEVELS = {tier: level for level, tier in enumerate(TIERS)}
+_NO_COHORTS = [None] * len(TIERS)
 _ONLY = [[each is tier for each in TIERS] for tier in TIERS]
 
 
@@ -19,9 +20,9 @@ class Clocks:
     """Where blocks are single tokens, it follows those that prompts are matched by: one in each stride."""
 
     def __init__(
-        self, tree: PrefixTree, block_size: int, books: Books, blocks_of: Callable[[Tier], int]
+        self, tree: PrefixTree, block_size: int, books: Books, blocks_of: Callable[[Tier, int], int]
     ) -> None:
-        """`blocks_of` gives a tier's capacity, or failing that what it holds."""
+        """`blocks_of` gives a tier's capacity, or else what it held before so many blocks left it."""
         self.tree = tree
         self.books = books
         self.tokens_per_key = stride_of(block_size)
@@ -29,6 +30,7 @@ class Clocks:
         self.runs = Runs(self, tree, self.blocks_per_key)
         self.evicted = [Evicted(self.runs, level) for level in range(len(TIERS))]
         self._blocks_of = blocks_of
+        self._demoted, self._dropped = books.unsettled.demoted, books.unsettled.dropped
         self._evicting: list[Run | None] = [None] * len(TIERS)
 
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
@@ -38,10 +40,23 @@ class Clocks:
             parent, keys = self._strides(parent, keys, runs.members)
         if not keys:
             return
-        if parent is not None and keys[0] not in runs.heads:
-            if (above := runs.tails.get(parent)) is None:
+        if parent is not None and (key := keys[0]) not in runs.heads:
+            if (run := runs.tails.get(parent)) is None:
                 self.cut_after(parent)
-            elif len(keys) == 1 and keys[0] not in self.tree and self._append(above, keys[0], level, now):
+            elif (
+                # Each generated block comes by itself, and would be too costly as a run of its own.
+                len(keys) == 1
+                and run.hit_at is None
+                and run.held[level] == len(run.keys) < runs.longest
+                and run.stored_at[-1] <= now
+                and run.cohorts == _NO_COHORTS
+                and runs.members is None
+                and key not in self.tree
+            ):
+                runs.tails[key] = runs.tails.pop(parent)
+                run.keys.append(key)
+                run.stored_at.append(now)
+                run.held[level] += 1
                 return
         self._store_chain(parent, keys, level, now)
 
@@ -57,18 +72,16 @@ class Clocks:
         run = self._evicting[level]
         if self.runs.members is not None:
             keys = self._followed(keys)
-        if run and 0 < len(keys) <= (held := run.held[level]):
+        if run and keys and (start := (held := run.held[level]) - len(keys)) >= 0:
             # Engines work through a run from its end, mostly a block or two at a time.
-            start = held - len(keys)
-            if run.keys[start] == keys[-1] and (
-                len(keys) == 1 or run.keys[start:held].tolist() == keys[::-1]
-            ):
-                self._remove(run, start, held, level, now)
+            is_its_end = run.keys[start] == keys[-1] and run.keys[held - 1] == keys[0]
+            if is_its_end and (held - start < 3 or run.keys[start:held] == packed(keys)[::-1]):
+                self._remove(run, start, held, level, now, held - start)
                 return
         for found, start, stop in self.runs.stretches(keys, run, level):
             if start < (stop := min(stop, found.held[level])):
                 self._evicting[level] = found
-                self._remove(found, start, stop, level, now)
+                self._remove(found, start, stop, level, now, len(keys))
 
     def _followed(self, keys: list[int]) -> list[int]:
         members = self.runs.members
@@ -90,24 +103,6 @@ class Clocks:
         """Make it the last of its run, so that each of its children is the first of one or in none."""
         if (found := self.runs.locate(key)) and found[1] + 1 < len(found[0].keys):
             self.runs.split(found[0], found[1] + 1)
-
-    def _append(self, run: Run, key: int, level: int, now: float) -> bool:
-        """Each generated block comes by itself, and would be too costly as a run of its own."""
-        keys, runs = run.keys, self.runs
-        if not (
-            run.held[level] == len(keys) < LONGEST_RUN
-            and run.hit_at is None
-            and run.stored_at[-1] <= now
-            and not any(run.cohorts)
-        ):
-            return False
-        runs.tails[key] = runs.tails.pop(keys[-1])
-        keys.append(key)
-        run.stored_at.append(now)
-        run.held[level] += 1
-        if runs.members is not None:
-            runs.members.add(key)
-        return True
 
     def _store_chain(self, parent: int | None, keys: list[int], level: int, now: float) -> None:
         runs, tree = self.runs, self.tree
@@ -157,45 +152,54 @@ class Clocks:
                 self.runs.leave(run, level)
         run.held[level] = stop
 
-    def _remove(self, run: Run, start: int, stop: int, level: int, now: float | None) -> None:
-        runs, evicted = self.runs, self.evicted[level]
-        if now is not None and evicted.room <= 0:
-            evicted.open_cohort(self._blocks_of(TIERS[level]) // self.blocks_per_key)
-        cohort = None if now is None else evicted.newest
-        if stop < len(run.keys) and (stop < run.held[level] or run.cohorts[level] is not cohort):
-            runs.split(run, stop)
-        held = run.held
-        held[level] = start
+    def _remove(self, run: Run, start: int, stop: int, level: int, now: float | None, leaving: int) -> None:
+        evicted, held = self.evicted[level], run.held
         if now is None:
-            runs.tidy(run)
+            if stop < len(run.keys):
+                self.runs.tidy(self.runs.split(run, stop))
+            run.held[level] = start
+            self.runs.tidy(run)
             return
-        if run.cohorts[level] is None:
-            runs.enter(run, level, evicted.newest)
+        if stop < held[level] or run.cohorts[level] is not evicted.newest or evicted.room <= 0:
+            self._enter_newest(run, stop, level, leaving)
+            held = run.held
+        held[level] = start
         evicted.newest.keys += stop - start
         evicted.room -= stop - start
         if now != UNKNOWN:
-            unsettled = self.books.unsettled
             kept_below = held[2] if level or held[2] > held[1] else held[1]
-            if kept_below > start:
-                self._count(unsettled.demoted[level], run, start, min(stop, kept_below), now)
-                start = kept_below
-            if start < stop:
-                self._count(unsettled.dropped[level], run, start, stop, now)
-        if not any(held):
+            if kept_below <= start:
+                self._count(self._dropped[level], run, start, stop, now)
+            else:
+                self._count(self._demoted[level], run, start, min(stop, kept_below), now)
+                if kept_below < stop:
+                    self._count(self._dropped[level], run, kept_below, stop, now)
+        if not (start or any(held)):
             del run.stored_at[:]
 
+    def _enter_newest(self, run: Run, stop: int, level: int, leaving: int) -> None:
+        """The keys from `stop` on are not among those that go now."""
+        evicted = self.evicted[level]
+        if evicted.room <= 0:
+            blocks = self._blocks_of(TIERS[level], leaving * self.blocks_per_key)
+            evicted.open_cohort(blocks // self.blocks_per_key)
+        if stop < len(run.keys):
+            self.runs.split(run, stop)
+        self.runs.enter(run, level, evicted.newest)
+
     def _count(self, removals: Removals, run: Run, start: int, stop: int, now: float) -> None:
+        stored_at, keys = run.stored_at, stop - start
         blocks, tokens = self.blocks_per_key, self.tokens_per_key
-        for piece in since_each(run.stored_at, start, stop, now):
-            removals.lifetimes.add(piece, blocks, tokens)
-            if run.hit_at is None:
-                removals.ages.add(piece, blocks, tokens)
+        lifetimes = removals.never_hit if run.hit_at is None else removals.lifetimes
+        if (oldest := stored_at[start]) == stored_at[stop - 1]:
+            lifetimes.add_age(now - oldest, keys * blocks, keys * tokens)
+        else:
+            for piece in since_each(stored_at, start, stop, now):
+                lifetimes.add(piece, blocks, tokens)
         if run.hit_at is not None:
-            removals.ages.add(at_age(now - run.hit_at, stop - start), blocks, tokens)
-        # Of a block that was stored before we listened, we may have missed any number of hits.
-        dated = stop - (
-            bisect_right(run.stored_at, UNKNOWN, start, stop) if run.stored_at[start] == UNKNOWN else start
-        )
-        removals.reuses.add(
-            (bisect_left(REUSE_BOUNDS, run.reuses), dated, run.reuses * dated), blocks, tokens
-        )
+            removals.ages.add_age(now - run.hit_at, keys * blocks, keys * tokens)
+            if oldest == UNKNOWN:  # We may have missed any number of its hits.
+                keys = stop - bisect_right(stored_at, UNKNOWN, start, stop)
+            removals.reuses.add(
+                (bisect_left(REUSE_BOUNDS, run.reuses), keys, run.reuses * keys), blocks, tokens
+            )

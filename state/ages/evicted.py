@@ -5,13 +5,14 @@ from operator import attrgetter
 from state.ages.runs import Cohort, Runs
 from state.ages.tally import CAPACITY_FACTORS
 
-_COHORTS_PER_CAPACITY = 32
-_MAX_COHORTS = 512
+_COHORTS_PER_CAPACITY = 16
+_MAX_COHORTS = 256
 # A run takes as much memory as some 80 keys, so many short ones are remembered less far back.
 _KEYS_PER_RUN = 4
 _SPARE_RUNS = 1024
 
 _keys_of = attrgetter("keys")
+_runs_of = attrgetter("runs")
 
 
 class Evicted:
@@ -27,8 +28,8 @@ class Evicted:
     def open_cohort(self, held_keys: int) -> None:
         """The most that a tier has held when it had to evict is taken for its capacity."""
         self._capacity = capacity = max(self._capacity, held_keys)
-        self._cohorts = cohorts = [each for each in self._cohorts if each.runs]
-        keys, runs = sum(map(_keys_of, cohorts)), sum(len(each.runs) for each in cohorts)
+        self._cohorts = cohorts = list(filter(_runs_of, self._cohorts))
+        keys, runs = sum(map(_keys_of, cohorts)), sum(map(len, map(_runs_of, cohorts)))
         while cohorts and (
             keys - cohorts[0].keys >= (CAPACITY_FACTORS[-1] - 1) * capacity
             or runs > _SPARE_RUNS + capacity // _KEYS_PER_RUN

@@ -17,8 +17,9 @@ from state.tree import PrefixTree
 if TYPE_CHECKING:
     from state.ages.clocks import Clocks
 
-LONGEST_RUN = 256
-"""A key inside a run is found by walking up to the run's first."""
+LONGEST_RUN = 1024
+"""In blocks. A key inside a run is found by walking up to the run's first."""
+_RUNS_PER_STEP = 256
 
 Evictors = dict[int, "Clocks"]
 """For the first key of each run with evicted blocks, the rank that last evicted some."""
@@ -62,16 +63,17 @@ class Runs:
         self.evictors: Evictors = {}
         self.members: set[int] | None = set() if blocks_per_key > 1 else None
         """Where only some blocks are followed, their keys."""
+        self.longest = max(2, LONGEST_RUN // blocks_per_key)
         self.is_abandoned = False
         self._owner = owner
         self._tree = tree
         self._blocks_per_key = blocks_per_key
 
     def add(self, keys: list[int], stored_at: float, levels: Sequence[bool]) -> None:
-        for start in range(0, len(keys), LONGEST_RUN):
-            part = keys[start : start + LONGEST_RUN]
+        for start in range(0, len(keys), self.longest):
+            part = keys[start : start + self.longest]
             held = [len(part) * is_held for is_held in levels]
-            run = Run(array("L", part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
+            run = Run(packed(part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
             self.heads[part[0]] = self.tails[part[-1]] = run
         if self.members is not None:
             self.members.update(keys)
@@ -84,12 +86,13 @@ class Runs:
 
     def split(self, run: Run, at: int) -> Run:
         """Returns a new run of the keys from `at` on."""
-        lower_held = [held - at if held > at else 0 for held in run.held]
+        device, host, storage = run.held
+        lower_held = [max(0, device - at), max(0, host - at), max(0, storage - at)]
         lower = Run(
             run.keys[at:], run.stored_at[at:], lower_held, [None] * len(TIERS), run.hit_at, run.reuses
         )
         del run.keys[at:], run.stored_at[at:]
-        run.held = [held if held < at else at for held in run.held]
+        run.held = [device - lower_held[0], host - lower_held[1], storage - lower_held[2]]
         self.heads[lower.keys[0]] = self.tails[lower.keys[-1]] = lower
         self.tails[run.keys[-1]] = run
         for level, cohort in enumerate(run.cohorts):
@@ -104,7 +107,7 @@ class Runs:
         size = len(upper.keys)
         if (
             (upper.hit_at, upper.reuses) == (lower.hit_at, lower.reuses)
-            and size + len(lower.keys) <= LONGEST_RUN
+            and size + len(lower.keys) <= self.longest
             and not any(upper.cohorts + lower.cohorts)
             and max(upper.held) == size
             and upper.stored_at[-1] <= lower.stored_at[0]
@@ -155,7 +158,7 @@ class Runs:
         if run := self.tails.get(key):
             return run, len(run.keys) - 1
         heads = self.heads
-        for place, ancestor in enumerate(islice(self._lineage(key), LONGEST_RUN)):
+        for place, ancestor in enumerate(islice(self._lineage(key), self.longest)):
             if ancestor in heads:
                 run = heads[ancestor]
                 return (run, place) if place < len(run.keys) and run.keys[place] == key else None
@@ -163,7 +166,7 @@ class Runs:
 
     def stretches(self, keys: list[int], likely: Run | None, level: int) -> Iterator[tuple[Run, int, int]]:
         """Announced keys, in any order, as ranges of runs. The first may be the last that `likely` holds."""
-        done = 0
+        done, wanted = 0, packed(keys)
         while done < len(keys):
             if likely and (held := likely.held[level]) and likely.keys[held - 1] == keys[done]:
                 run, place = likely, held - 1
@@ -172,11 +175,10 @@ class Runs:
             else:
                 done += 1
                 continue
-            rest = keys[done : done + LONGEST_RUN]
-            if len(rest) > 1 and place + 1 < len(run.keys) and run.keys[place + 1] == rest[1]:
-                size = _agreement(run.keys[place : place + len(rest)].tolist(), rest)
+            if done + 1 < len(keys) and place + 1 < len(run.keys) and run.keys[place + 1] == keys[done + 1]:
+                size = _agreement(run.keys[place:], wanted[done : done + len(run.keys) - place])
             else:
-                size = _agreement(run.keys[place::-1][: len(rest)].tolist(), rest)
+                size = _agreement(run.keys[place::-1], wanted[done : done + place + 1])
                 place -= size - 1
             yield run, place, place + size
             done += size
@@ -186,7 +188,7 @@ class Runs:
         self.is_abandoned, self.members = True, None
         self.tails.clear()
         while self.heads:
-            for _ in range(min(LONGEST_RUN, len(self.heads))):
+            for _ in range(min(_RUNS_PER_STEP, len(self.heads))):
                 run = self.heads.popitem()[1]
                 for level in range(len(TIERS)):
                     self.leave(run, level)
@@ -213,7 +215,10 @@ class Runs:
         return self.locate(keys[at])
 
 
-def _agreement(own: list[int], other: list[int]) -> int:
-    if own == other[: len(own)]:
-        return len(own)
-    return next(compress(count(), map(ne, own, other)))
+def packed(keys: list[int]) -> "array[int]":
+    return array("L", keys)  # Several times quicker to fill than "Q", and as wide wherever we run.
+
+
+def _agreement(own: "array[int]", other: "array[int]") -> int:
+    """`other` is not the longer one."""
+    return len(other) if own[: len(other)] == other else next(compress(count(), map(ne, own, other)))

@@ -66,6 +66,13 @@ class Curve:
         self.tokens[bucket] += keys * tokens_per_key
         self.total += total * blocks_per_key
 
+    def add_age(self, age_s: float, blocks: int, tokens: int) -> None:
+        bucket = bisect_left(_EDGES, age_s)
+        self.blocks[bucket] += blocks
+        self.tokens[bucket] += tokens
+        if age_s > 0 and bucket != UNDATED:
+            self.total += age_s * blocks
+
     def merge(self, other: "Curve") -> None:
         self.blocks[:] = map(add, self.blocks, other.blocks)
         self.tokens[:] = map(add, self.tokens, other.tokens)
@@ -77,11 +84,17 @@ class Removals:
     ages: Curve = field(default_factory=Curve)
     lifetimes: Curve = field(default_factory=Curve)
     reuses: Curve = field(default_factory=Curve)
+    never_hit: Curve = field(default_factory=Curve)
+    """Most blocks take one count here in place of three above. `merge` spreads it, so read only a sum."""
 
     def merge(self, other: "Removals") -> None:
         self.ages.merge(other.ages)
         self.lifetimes.merge(other.lifetimes)
         self.reuses.merge(other.reuses)
+        self.ages.merge(other.never_hit)
+        self.lifetimes.merge(other.never_hit)
+        self.reuses.blocks[0] += sum(other.never_hit.blocks[:UNDATED])
+        self.reuses.tokens[0] += sum(other.never_hit.tokens[:UNDATED])
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from state.ages import clocks, runs
+from state.ages import runs
 from state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
 from state.keys import stride_of
 from tests.support.publisher import removed, stored
@@ -76,7 +76,9 @@ def counts_of(rank):
     curves = {("hits", level): curve for level, curve in tally.hits.items()}
     for outcome in ("demoted", "dropped"):
         for level, removals in getattr(tally, outcome).items():
-            curves |= {(outcome, level, name): getattr(removals, name) for name in removals.__slots__}
+            curves |= {
+                (outcome, level, name): getattr(removals, name) for name in ("ages", "lifetimes", "reuses")
+            }
     for name, curve in curves.items():
         assert curve.tokens == [blocks * rank.block_size for blocks in curve.blocks]
         counts.update({(*name, bucket): tokens for bucket, tokens in enumerate(curve.tokens)})
@@ -150,10 +152,9 @@ class Script:
             self.chance.choice([self.store, self.store, self.remove, self.request])()
 
 
-@pytest.fixture(params=[3, 256], autouse=True)
+@pytest.fixture(params=[3, runs.LONGEST_RUN], autouse=True)
 def longest_run(request, monkeypatch):
-    for module in (runs, clocks):
-        monkeypatch.setattr(module, "LONGEST_RUN", request.param)
+    monkeypatch.setattr(runs, "LONGEST_RUN", request.param)
 
 
 def without_misses(counts):
