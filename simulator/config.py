@@ -98,6 +98,9 @@ class EngineConfig:
     host_gb_per_sec: float = 25.0
     storage_blocks: int = 0
     storage_gb_per_sec: float = 5.0
+    prefix_caching: bool = True
+    reported_block_size: int | None = None
+    log_file: Path | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -119,7 +122,12 @@ class EngineConfig:
 
     @property
     def caches_prefixes(self) -> bool:
-        return (self.kind, self.role) != ("sglang", "decode")
+        return self.prefix_caching and (self.kind, self.role) != ("sglang", "decode")
+
+    @property
+    def announced_block_size(self) -> int:
+        """What its HTTP routes say. Its events have the true size."""
+        return self.reported_block_size or self.block_size
 
     @property
     def usable_blocks(self) -> int:

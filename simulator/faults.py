@@ -20,5 +20,8 @@ class Faults:
     first_token_stops: bool = False
     drop_notices: bool = False
     fail_transfers: bool = False
+    ignore_transfers: bool = False
+    corrupt_transfers: bool = False
+    kvcached_layout: bool = False
     tokenize_status: int | None = None
     unhealthy: bool = False

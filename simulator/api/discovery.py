@@ -81,7 +81,7 @@ def sglang_server_info(process: Process) -> Json:
         "tokenizer_path": config.tokenizer_path,
         "served_model_name": config.model,
         "context_length": config.max_model_len,
-        "page_size": config.block_size,
+        "page_size": config.announced_block_size,
         "dp_size": config.ranks,
         "disaggregation_mode": _mode(process),
         "disaggregation_bootstrap_port": process.connector.channel.ports.get("bootstrap"),
@@ -104,7 +104,7 @@ def _sglang_events(process: Process) -> Json:
         "endpoint_host": host,
         "endpoint_port_base": port,
         "topic": config.topic,
-        "block_size": config.block_size,
+        "block_size": config.announced_block_size,
         "dp_size": config.ranks,
     }
     if first.replay_endpoint:

@@ -1,6 +1,6 @@
 """Continuous batching for one rank. The caller plans a step, lets its time pass, then completes it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
@@ -44,6 +44,8 @@ class Totals:
     preemptions: int = 0
     finished_prompt_tokens: int = 0
     finished_generated_tokens: int = 0
+    # `prompt_tokens` by where their KV came from, under vLLM's names.
+    by_source: Counter[str] = field(default_factory=Counter)
 
     @property
     def device_tokens(self) -> int:
@@ -52,6 +54,14 @@ class Totals:
     @property
     def hit_rate(self) -> float:
         return self.hit_tokens / max(1, self.queried_tokens)
+
+    def count_prompt(self, sequence: Sequence) -> None:
+        local = sequence.cached_by_tier["device"]
+        external = sequence.host_tokens + sequence.storage_tokens + sequence.received_tokens
+        self.prompt_tokens += len(sequence.tokens)
+        self.by_source["local_cache_hit"] += local
+        self.by_source["external_kv_transfer"] += external
+        self.by_source["local_compute"] += len(sequence.tokens) - local - external
 
 
 class Scheduler:
@@ -104,7 +114,8 @@ class Scheduler:
         if covered > sequence.computed:
             sequence.corrupt |= not intact
             self.totals.transfers += 1
-            self.totals.received_tokens += covered - sequence.computed
+            sequence.received_tokens = covered - sequence.computed
+            self.totals.received_tokens += sequence.received_tokens
             self.totals.received_blocks += -(-covered // self.pool.block_size) - sequence.stored_blocks
 
     def reset_cache(self) -> bool:
@@ -202,7 +213,7 @@ class Scheduler:
 
     def _sample(self, sequence: Sequence) -> None:
         if not sequence.generated:
-            self.totals.prompt_tokens += len(sequence.tokens)
+            self.totals.count_prompt(sequence)
         sequence.append(self._sampler(sequence))
         self.totals.generated_tokens += not sequence.embeds
         if sequence.finished:

@@ -41,7 +41,9 @@ class Sequence:
     # The parts of `cached_tokens` that came from below the device.
     host_tokens: int = field(init=False, default=0)
     storage_tokens: int = field(init=False, default=0)
-    # What loading them adds to the step that admits it.
+    # What another engine's KV covered beyond `cached_tokens`.
+    received_tokens: int = field(init=False, default=0)
+    # What loading the lower tiers' parts adds to the step that admits it.
     load_seconds: float = field(init=False, default=0.0)
     corrupt: bool = field(init=False, default=False)
     stops_at_once: bool = field(init=False, default=False)

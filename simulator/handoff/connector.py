@@ -82,6 +82,11 @@ class Connector:
         if self.channel.alive:
             self._crash(reason)
 
+    def log(self, line: str) -> None:
+        if self.config.log_file:
+            with self.config.log_file.open("a", encoding="utf-8") as file:
+                print(line, file=file)
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run work that outlives its request, but not the engine."""
         if not self.channel.alive:
@@ -163,8 +168,12 @@ class Leg:
             raise TransferError("injected failure")
 
     def _land(self, *, intact: bool, tokens: int | None = None) -> None:
+        faults, sequence = self._connector.faults, self.job.sequence
+        # An SGLang decode engine cannot compute a prompt.
+        if faults.ignore_transfers and self._connector.config.kind == "vllm":
+            tokens, self.cached_tokens = 0, reported_hit(self.job.params, sequence.computed)
         self._connector.reservations.discard(self)
-        self.job.rank.receive(self.job.sequence, intact=intact, tokens=tokens)
+        self.job.rank.receive(sequence, intact=intact and not faults.corrupt_transfers, tokens=tokens)
 
 
 class FatalLeg(Leg):

@@ -53,6 +53,7 @@ class LMCache(Connector):
         return keys
 
     async def start(self) -> None:
+        self.log("LMCache ERROR: PrometheusLogger instance already created with different metadata.")
         if self.config.role == "decode":
             for tp_rank, buffer in enumerate(self._buffers):
                 await self.channel.listen(f"init{tp_rank}", self._welcome)
@@ -148,6 +149,9 @@ class _LMCacheLeg(Leg):
 class _PrefillLeg(_LMCacheLeg):
     async def run(self) -> None:
         sequence, params = self.job.sequence, self.job.params
+        if self._connector.faults.kvcached_layout:
+            self._connector.log("ValueError: tensor is non-contiguous for reasons other than permutation")
+            raise TransferError("the KV could not be copied")
         await super().run()
         await self._until(lambda: sequence.generated)
         if "ret_first_tok" in params:
@@ -159,7 +163,12 @@ class _DecodeLeg(_LMCacheLeg):
     async def run(self) -> None:
         sequence = self.job.sequence
         await self._reserve()
-        tokens = self._connector.read_chunks(sequence.prompt)
+        connector = self._connector
+        tokens = 0 if connector.faults.ignore_transfers else connector.read_chunks(sequence.prompt)
+        connector.log(
+            f"LMCache INFO: Reqid: {self.job.request_id}, Total tokens {len(sequence.tokens)}, "
+            f"LMCache hit tokens: {tokens}"
+        )
         if tokens > sequence.computed:
             await self._load(0)
             self.cached_tokens = reported_hit(self.job.params, min(tokens, len(sequence.tokens) - 1))
