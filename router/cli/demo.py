@@ -4,6 +4,8 @@ import asyncio
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from random import Random
+from typing import Any
 
 import click
 import httpx
@@ -16,23 +18,32 @@ from router.config.worker_spec import Role, WorkerSpec
 from router.proxy.address import Address
 from router.telemetry.logs import configure_logs
 from simulator.traffic import Conversation, conversations
+from simulator.words import COMMON_WORDS
 
 _WORKERS = {"prefill-1": "prefill", "prefill-2": "prefill", "decode-1": "decode", "decode-2": "decode"}
-_USERS = 3
-_THINKING_S = 2.0
+# Too few for all the system prompts and conversations, so that the dashboard soon has evictions to judge.
+_NUM_BLOCKS = 320
+_USERS = 12
+_ATTACHED_WORDS = 700
+_THINKING_S = (0.5, 7.0)
+_ARRIVAL_GAP_S = 0.15
+_ROWS_PER_HEADING = 20
 _START_PATIENCE_S = 60
 
 _INTRODUCTION = """\
 kvrouter is serving {url} in front of 2 prefill and 2 decode engines, all simulated.
 
-Try a request. Send it twice, and x-kvrouter-cached-tokens shows the hit:
+Watch it live at {url}/dashboard. The caches are a little too small, as it will soon tell you.
+
+Try a request. Repeat it, and x-kvrouter-cached-tokens shows the hit:
 
   curl -i {url}/v1/chat/completions -H 'content-type: application/json' \\
     -d '{example}'
 
-Look inside with `kvrouter status --url {url}`, or open {url}/docs. Ctrl-C stops the demo.
-
-USER TURN  PREFILL    DECODE     PROMPT  PREDICTED  CACHED  HIT RATE SO FAR"""
+Look inside with `kvrouter status --url {url}`, or open {url}/docs. Ctrl-C stops the demo."""
+_HEADING = "\nUSER TURN  PREFILL    DECODE     PROMPT  PREDICTED  CACHED  HIT RATE SO FAR    {url}"
+# Only a stream shows the time between tokens.
+_STREAMED = {"model": "sim", "stream": True, "stream_options": {"include_usage": True}}
 _EXAMPLE = {
     "model": "sim",
     "messages": [
@@ -42,9 +53,30 @@ _EXAMPLE = {
 
 
 @dataclass
-class _Totals:
+class _Table:
+    """Prints a row for each reply. The heading recurs, since it has the dashboard's address."""
+
+    dashboard_url: str
+    rows: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+
+    def add(self, user: int, turn: int, text: str) -> None:
+        if self.rows % _ROWS_PER_HEADING == 0:
+            click.echo(_HEADING.format(url=self.dashboard_url))
+        self.rows += 1
+        click.echo(f"{user:4} {turn:4}  {text}")
+
+    def add_served(self, user: int, turn: int, headers: httpx.Headers, usage: dict[str, Any]) -> None:
+        prompt, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+        prefill, decode, predicted = (
+            headers[f"x-kvrouter-{name}"] for name in ("prefill", "decode", "cached-tokens")
+        )
+        hit = click.style(f"{cached:7}", fg="green" if cached else "yellow")
+        rate = self.cached_tokens / self.prompt_tokens
+        self.add(user, turn, f"{prefill:10} {decode:10} {prompt:6} {predicted:>10} {hit} {rate:16.0%}")
 
 
 @click.command()
@@ -59,7 +91,9 @@ def demo(port: int, duration: float | None) -> None:
 
 
 async def _run(port: int, duration: float | None, stop: asyncio.Event) -> None:
-    async with simulated_fleet(list(_WORKERS.values()), block_inactive=True) as engines:
+    async with simulated_fleet(
+        list(_WORKERS.values()), block_inactive=True, num_blocks=_NUM_BLOCKS
+    ) as engines:
         specs = tuple(
             WorkerSpec(Address.parse(engine.url), Role(engine.config.role), name, defined_in="the demo")
             for name, engine in zip(_WORKERS, engines, strict=True)
@@ -75,40 +109,38 @@ async def _run(port: int, duration: float | None, stop: asyncio.Event) -> None:
             click.echo(_INTRODUCTION.format(url=running.url, example=json.dumps(_EXAMPLE)))
             if duration is not None:
                 asyncio.get_running_loop().call_later(duration, stop.set)
-            script, totals = enumerate(conversations(seed=0), 1), _Totals()
-            users = [tasks.create_task(_chat(client, script, totals, seat)) for seat in range(_USERS)]
+            script, table = enumerate(conversations(seed=0), 1), _Table(f"{running.url}/dashboard")
+            users = [tasks.create_task(_chat(client, script, table, seat)) for seat in range(_USERS)]
             await stop.wait()
             for user in users:
                 user.cancel()
 
 
 async def _chat(
-    client: httpx.AsyncClient, script: Iterator[tuple[int, Conversation]], totals: _Totals, seat: int
+    client: httpx.AsyncClient, script: Iterator[tuple[int, Conversation]], table: _Table, seat: int
 ) -> None:
-    await asyncio.sleep(seat * _THINKING_S / _USERS)
+    random = Random(seat)
+    await asyncio.sleep(seat * _ARRIVAL_GAP_S)
     for user, conversation in script:
-        messages = [{"role": "system", "content": conversation.system}]
+        attachment = " ".join(random.choices(sorted(COMMON_WORDS), k=_ATTACHED_WORDS))
+        messages = [
+            {"role": "system", "content": f"{conversation.system}\nThe customer's file: {attachment}"}
+        ]
         for turn, question in enumerate(conversation.questions, 1):
             messages.append({"role": "user", "content": question})
-            reply = await client.post("/v1/chat/completions", json={"model": "sim", "messages": messages})
-            click.echo(f"{user:4} {turn:4}  {_report(reply, totals)}")
-            if reply.status_code == 200:
-                messages.append(
-                    {"role": "assistant", "content": reply.json()["choices"][0]["message"]["content"]}
-                )
-            await asyncio.sleep(_THINKING_S)
+            reply = await client.post("/v1/chat/completions", json={**_STREAMED, "messages": messages})
+            *deltas, last = _events(reply)
+            if "error" in last:  # Someone has drained the workers, say.
+                table.add(user, turn, f"{reply.status_code} {last['error']['message']}")
+            else:
+                table.add_served(user, turn, reply.headers, last["usage"])
+                text = "".join(each["choices"][0]["delta"].get("content") or "" for each in deltas)
+                messages.append({"role": "assistant", "content": text})
+            await asyncio.sleep(random.uniform(*_THINKING_S))
 
 
-def _report(reply: httpx.Response, totals: _Totals) -> str:
-    if reply.status_code != 200:  # Someone has drained the workers, say.
-        return f"{reply.status_code} {reply.json()['error']['message']}"
-    usage = reply.json()["usage"]
-    prompt, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
-    totals.prompt_tokens += prompt
-    totals.cached_tokens += cached
-    prefill, decode, predicted = (
-        reply.headers[f"x-kvrouter-{name}"] for name in ("prefill", "decode", "cached-tokens")
-    )
-    hit = click.style(f"{cached:7}", fg="green" if cached else "yellow")
-    rate = totals.cached_tokens / totals.prompt_tokens
-    return f"{prefill:10} {decode:10} {prompt:6} {predicted:>10} {hit} {rate:16.0%}"
+def _events(reply: httpx.Response) -> list[dict[str, Any]]:
+    if reply.status_code != 200:
+        return [reply.json()]
+    lines = reply.text.split("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]

@@ -1,0 +1,42 @@
+// Is the fleet working? This sums up the findings, which problems.js lists.
+
+import { findings } from "./findings.js";
+import { counted, some, tally, whole } from "./format.js";
+import { answer, figure } from "./parts.js";
+
+const ROLES = { prefill: "Prefill", decode: "Decode", worker: "Unsplit" };
+
+export function healthAnswer(view) {
+  const { workers } = view.fleet;
+  const { tone, headline, text } = judge(view);
+  return answer({ tone, headline, text: census(workers) + text }, readyByRole(workers));
+}
+
+function judge(view) {
+  const found = findings(view);
+  if (!found.length) {
+    const { requests, failed, label } = view.period;
+    const text = `${whole(failed)} of ${counted(requests, "request")} failed ${label}.`;
+    return { tone: "good", headline: "Yes", text };
+  }
+  const { tone } = found[0];
+  const serving = `${tone === "bad" ? "Not fully:" : "Yes, with"} ${counted(found.length, "problem")}`;
+  const headline = view.readiness.obstacle ? "No: it is not ready" : serving;
+  return { tone, headline, text: `See below: ${some(found.map(({ title }) => title))}.` };
+}
+
+function census(workers) {
+  const states = {};
+  for (const { state } of workers) states[state] = (states[state] ?? 0) + 1;
+  return workers.length ? `Workers: ${tally(states)}. ` : "";
+}
+
+function readyByRole(workers) {
+  return Object.entries(ROLES).flatMap(([role, name]) => {
+    const members = workers.filter((worker) => worker.role === role);
+    if (!members.length) return [];
+    const ready = members.filter(({ state }) => state === "ready").length;
+    const count = `${whole(ready)} of ${whole(members.length)}`;
+    return [figure(`${name} ready`, count, ["ready", ready / members.length])];
+  });
+}

@@ -1,0 +1,82 @@
+// Draws each panel from the routes that it needs, whenever they or the operator's choices change.
+
+import { agesPanel, scopeOptions } from "./ages.js";
+import { choices, watchChoices } from "./choices.js";
+import { decisionsPanel } from "./decisions.js";
+import { byId, show } from "./dom.js";
+import { Feed } from "./feed.js";
+import { span } from "./format.js";
+import { healthAnswer } from "./health_answer.js";
+import { askForKey, stopAsking, watchKey } from "./key.js";
+import { latencyPanel } from "./latency.js";
+import { showLink } from "./link.js";
+import { empty } from "./parts.js";
+import { problemsPanel } from "./problems.js";
+import { routingAnswer } from "./routing_answer.js";
+import { sizeAnswer } from "./size_answer.js";
+import { tilesPanel } from "./tiles.js";
+import { workersPanel } from "./workers.js";
+
+const PANELS = [
+  ["about", about, ["fleet", "traffic"]],
+  ["size-answer", sizeAnswer, ["cache"]],
+  ["routing-answer", routingAnswer, ["fleet", "traffic"]],
+  ["health-answer", healthAnswer, ["fleet", "traffic", "readiness"]],
+  ["problems", problemsPanel, ["fleet", "traffic", "readiness"]],
+  ["tiles", tilesPanel, ["traffic"]],
+  ["ages", agesPanel, ["cache"]],
+  ["latency", latencyPanel, ["traffic"]],
+  ["workers", workersPanel, ["fleet"]],
+  ["decisions", decisionsPanel, ["decisions"]],
+];
+
+const feed = new Feed(() => {
+  if (feed.needsKey) askForKey();
+  else stopAsking();
+  draw();
+});
+
+function draw() {
+  showLink(feed);
+  showScopes(feed.replies.cache);
+  const view = {
+    ...feed.replies,
+    period: feed.replies.traffic && feed.log.period(Number(byId("period").value)),
+    choices: { ...choices, scope: byId("scope").value, filter: byId("filter").value },
+  };
+  byId("panels").hidden = byId("about").hidden = !view.fleet;
+  for (const [id, panel, needs] of PANELS) {
+    show(byId(id), needs.every((name) => view[name]) ? panel(view) : empty("Not available."));
+    byId(id).classList.toggle(
+      "stale",
+      needs.some((name) => feed.failures[name]),
+    );
+  }
+}
+
+function showScopes(cache) {
+  const select = byId("scope");
+  const chosen = select.value;
+  show(select, scopeOptions(cache));
+  // Options are edited in place, so the selected one may now name another worker.
+  if (select.value !== chosen) select.value = cache?.workers.some(({ id }) => id === chosen) ? chosen : "";
+}
+
+function about({ fleet: { policy, store }, traffic }) {
+  const replicas = store.replica && `replica ${store.replica} (${store.replicas.length} live)`;
+  const facts = [`policy ${policy}`, `store ${store.kind}`, replicas, `up ${span(traffic.uptime_seconds)}`];
+  return facts.filter(Boolean).join(" · ");
+}
+
+function setPaused(isPaused) {
+  feed.isPaused = isPaused;
+  byId("pause").textContent = isPaused ? "Resume" : "Pause";
+  feed.poll();
+  showLink(feed);
+}
+
+byId("pause").addEventListener("click", () => setPaused(!feed.isPaused));
+watchKey(() => setPaused(false));
+watchChoices(draw);
+setInterval(() => showLink(feed), 1000);
+setPaused(false);

@@ -1,0 +1,21 @@
+// Is the cache too small? The router judges each tier, and this shows the most pressing verdict.
+
+import { percent } from "./format.js";
+import { answer, figure } from "./parts.js";
+import { mostPressing, verdictOf } from "./verdicts.js";
+
+export function sizeAnswer({ cache }) {
+  const tier = mostPressing(cache.tiers);
+  const { tone, headline, code, text, settings } = verdictOf(tier);
+  const [finding] = text.split(/(?<=\.) /); // The panel of ages has the rest.
+  const firstSteps = code === "evicts_before_reuse" ? Object.values(settings).map(([first]) => first) : [];
+  const advice = firstSteps.length ? ` First, ${firstSteps.join(", or ")}.` : "";
+  return answer({ tone, headline, text: finding + advice }, code === "too_little_data" ? [] : hitRates(tier));
+}
+
+function hitRates({ hit_rate: rate, gains }) {
+  const larger = ({ capacity_factor: factor, extra_hit_rate: extra }) =>
+    figure(`At ${factor}× the size`, percent(rate + extra), ["gain", rate + extra], ["hit", rate]);
+  const everyOther = gains.filter((_, index) => index % 2 === 0);
+  return [figure("Its hit rate", percent(rate), ["hit", rate]), ...everyOther.map(larger)];
+}

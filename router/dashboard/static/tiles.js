@@ -1,0 +1,36 @@
+// The headline figures of the period, each with its trend.
+
+import { sparkline } from "./charts.js";
+import { el } from "./dom.js";
+import { compact, percent, rounded, whole } from "./format.js";
+import { percentile } from "./latency.js";
+import { quantile } from "./numbers.js";
+
+const rate = ({ requests, seconds }) => requests / seconds;
+const hitRate = ({ tokens }) => tokens.cached / tokens.prompt;
+
+export function tilesPanel({ period }) {
+  const { trend, tokens } = period;
+  const openTrend = trend.map(({ open }) => open);
+  return [
+    tile("Requests a second", rounded(rate(period)), `${whole(period.failed)} failed`, trend.map(rate)),
+    tile("Hit rate", percent(hitRate(period)), `of ${compact(tokens.prompt)} tokens`, trend.map(hitRate), 1),
+    latencyTile("First token, p50", "time_to_first_token", period),
+    latencyTile("Between tokens, p50", "inter_token_latency", period),
+    tile("Open requests", whole(period.open), `${whole(period.held)} held`, openTrend),
+  ];
+}
+
+function latencyTile(title, name, period) {
+  const medians = period.trend.map((step) => quantile(step.bounds, step.latency[name].counts, 0.5));
+  const tail = period.latency[name].sum ? `p99 ${percentile(period, name, 0.99)}` : "no streams";
+  return tile(title, percentile(period, name, 0.5), tail, medians);
+}
+
+const tile = (title, value, detail, trend, top) =>
+  el(
+    "div.card.tile",
+    el("h2", title),
+    el("p", el("b", value), " ", el("span.muted", detail)),
+    sparkline(trend, top),
+  );
