@@ -1,0 +1,25 @@
+import pytest
+
+from router.discovery import credentials, follower, reloader
+from tests.support.kube_stub import KubeStub
+
+
+@pytest.fixture(autouse=True)
+def hurried_and_outside_any_cluster(monkeypatch, tmp_path):
+    monkeypatch.setattr(follower, "_FIRST_PAUSE_S", 0.02)
+    monkeypatch.setattr(follower, "_LONGEST_PAUSE_S", 0.05)
+    monkeypatch.setattr(reloader, "_LOOK_EVERY_S", 0.02)
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+@pytest.fixture
+async def kube(rig, tmp_path):
+    """Routers get no periodic list unless a test asks for one, so only the watch can tell them news."""
+    stub = await KubeStub.start(rig, tmp_path)
+    rig.default_flags |= {
+        "kubeconfig": stub.kubeconfig,
+        "worker_selector": "role=worker",
+        "relist_interval": "600",
+    }
+    return stub
