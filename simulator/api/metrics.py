@@ -72,12 +72,14 @@ def _vllm_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
     sources = {"device": totals.device_tokens, "host": totals.host_tokens, "disk": totals.storage_tokens}
     for source, tokens in sources.items():
         yield _Sample("prompt_tokens_cached_by_source_total", labels | {"source": source}, tokens)
+    for source in ("local_compute", "local_cache_hit", "external_kv_transfer"):
+        yield _Sample("prompt_tokens_by_source_total", labels | {"source": source}, totals.by_source[source])
     cache: dict[str, object] = {
         "engine": rank.index,
-        "block_size": config.block_size,
-        "effective_attention_block_size": config.block_size,
+        "block_size": config.announced_block_size,
+        "effective_attention_block_size": config.announced_block_size,
         "hash_block_size": None,
-        "enable_prefix_caching": True,
+        "enable_prefix_caching": config.prefix_caching,
         "kv_cache_size_tokens": config.num_blocks * config.block_size,
         "num_cpu_blocks": None,
         "num_gpu_blocks": config.num_blocks,
