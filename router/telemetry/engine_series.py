@@ -1,6 +1,7 @@
 """All workers' series under one vocabulary. The work is done on request, in slices of the event loop."""
 
 from collections.abc import AsyncIterator, Iterable
+from math import isfinite
 
 from prometheus_client import Metric
 from prometheus_client.samples import Sample
@@ -9,6 +10,8 @@ from events.pacing import Pacer
 from router.telemetry.renaming import LISTED_TYPES, Heading, Names
 from router.telemetry.scrape_parser import LINES_PER_STEP, OUR_LABELS, Exposition, Labels, Row, escaped
 from router.workers.worker import Worker
+
+_SPELT = {"nan": "NaN", "inf": "+Inf", "-inf": "-Inf"}
 
 
 async def unified_families(workers: Iterable[Worker]) -> list[Metric]:
@@ -34,7 +37,10 @@ async def unified_text(workers: Iterable[Worker]) -> list[bytes]:
             families[heading] = [
                 f"# HELP {name} {escaped(heading.help)}\n# TYPE {name} {heading.type}\n".encode()
             ]
-        lines = [f"{name}{suffix}{{{labels.text}{last}}} {value!r}\n" for suffix, labels, value in rows]
+        lines = [
+            f"{name}{suffix}{{{labels.text}{last}}} {value if isfinite(value) else _SPELT[str(value)]}\n"
+            for suffix, labels, value in rows
+        ]
         families[heading].append("".join(lines).encode())
     parts: list[bytes] = []
     for family in families.values():

@@ -110,6 +110,19 @@ groups:
 
   - name: kvrouter-engines
     rules:
+      # The `or` is for a cache so small that it has never had a hit.
+      - alert: KvrouterCacheTooSmall
+        expr: >-
+          sum by (namespace, job, tier) (rate(kvrouter_kv_missed_tokens_total{outcome="recomputed"}[30m]))
+          > on (namespace, job) group_left
+          0.25 * sum by (namespace, job) (
+            rate(kvrouter_kv_age_tokens_total{event="hit"}[30m]) or 0 * rate(kvrouter_kv_missed_tokens_total[30m]))
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: The {{ $labels.tier }} tier evicts content shortly before it is asked for again.
+          description: "{{ $value | humanize }} tokens a second are computed anew. GET /admin/cache estimates what a larger tier would gain."
+
       - alert: KvrouterKvMemoryFull
         expr: max by (namespace, job, worker) (kv_cache_usage_perc{engine_kind!=""}) > 0.95
         for: 10m
