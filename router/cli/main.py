@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-_COMMANDS = ["bench", "demo", "serve", "simulate", "status"]
+_COMMANDS = ["bench", "demo", "doctor", "serve", "simulate", "status"]
 
 
 class _LazyGroup(click.Group):

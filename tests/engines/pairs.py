@@ -40,7 +40,7 @@ def _mooncake(stack):
     return _vllm_pair(stack, "mooncake", transfer, environs, keys=(f",bootstrap_port={port}", ""))
 
 
-def _lmcache(stack):
+def lmcache(stack, decode_environ=()):
     notify, init, alloc = free_port(), free_port(), free_port()
     transfer = {
         "kv_connector": "LMCacheConnectorV1",
@@ -73,7 +73,7 @@ def _lmcache(stack):
         stack,
         "lmcache",
         transfer,
-        environs=(both | sender, both | receiver),
+        environs=(both | sender, both | receiver | dict(decode_environ)),
         keys=("", f",init_port={init},alloc_port={alloc}"),
         flags=[f"--lmcache-notify=tcp://127.0.0.1:{notify}"],
     )
@@ -93,6 +93,6 @@ PAIRS = {
     "nixl_pull": partial(_nixl, "nixl", "NixlConnector"),
     "nixl_push": partial(_nixl, "nixl_push", "NixlPushConnector"),
     "mooncake": _mooncake,
-    "lmcache": _lmcache,
+    "lmcache": lmcache,
     "sglang": _sglang,
 }

@@ -1,0 +1,161 @@
+"""kvrouter doctor"""
+
+import asyncio
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import click
+from rich.console import Console
+
+from router.cli.running import SettingsError, run_until_signalled
+from router.cli.serve import describe, raise_file_limit, setting_options
+from router.config import values
+from router.config.load import load_settings, stray_variables
+from router.config.settings import Settings
+from router.doctor import bundle
+from router.doctor.examination import Examination, Options
+from router.doctor.logs import EngineLog
+from router.doctor.redaction import Redactor
+from router.doctor.report import Report
+from router.doctor.verdicts import judge
+from router.telemetry.logs import configure_logs
+
+_DEFAULT = Options()
+# It takes the others too, so that one command line fits both commands.
+_LISTED = (
+    *("prefill", "decode", "worker", "config", "tokenizer", "worker_key", "redis"),
+    *("lmcache_notify", "lmcache_timeout", "hang_timeout"),
+)
+
+
+def _flags_of_serve() -> list[click.Parameter]:
+    options = setting_options()
+    for option in options:
+        if isinstance(option, click.Option):
+            option.hidden = option.name not in _LISTED
+    return options
+
+
+@click.command(params=_flags_of_serve())
+@click.option("--model", metavar="NAME", help="The model that every worker must serve.")
+@click.option("--log", "logs", metavar="[WORKER=]FILE", multiple=True, help="An engine's log to read.")
+@click.option(
+    "--timeout",
+    type=values.seconds,
+    default=f"{_DEFAULT.timeout_s:g}",
+    metavar="SECONDS",
+    show_default=True,
+    help="For all the checks. One request gets a quarter of it.",
+)
+@click.option(
+    "--prompt-tokens",
+    type=click.IntRange(128, 2**17),
+    default=_DEFAULT.prompt_tokens,
+    metavar="N",
+    show_default=True,
+    help="Length of the test prompts.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
+@click.option("--verbose", "-v", is_flag=True, help="List every check, however large the fleet.")
+@click.option(
+    "--bundle",
+    "bundle_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.tar.gz",
+    help="Also write all that a bug report needs, without secrets.",
+)
+def doctor(
+    model: str | None,
+    logs: tuple[str, ...],
+    timeout: float,
+    prompt_tokens: int,
+    as_json: bool,
+    verbose: bool,
+    bundle_path: Path | None,
+    **flags: Any,
+) -> None:
+    """Find out why a fleet is not working.
+
+    It checks each worker, sends two prompts through every rank, and names the fix for each failure. It takes
+    all the flags, variables and config of serve, and may be run while a router serves the same workers.
+    It exits with 1 if a check fails.
+    """
+    try:
+        settings = load_settings(flags, os.environ)
+    except values.ConfigError as error:
+        raise SettingsError(str(error)) from None
+    for warning in stray_variables(os.environ):
+        click.echo(warning, err=True)
+    named = [_engine_log(each, settings) for each in logs]
+    options = Options(timeout, prompt_tokens, model, named, keeps_documents=bundle_path is not None)
+    reports: list[Report] = []
+    with ExitStack() as stack:
+        target = stack.enter_context(_create(bundle_path)) if bundle_path else None
+        # The router's warnings come back as checks.
+        configure_logs("debug" if settings.log_level == "debug" else "error")
+        raise_file_limit()
+
+        async def main(stop: asyncio.Event) -> None:
+            reports.append(await examine(settings, options, stop, target))
+
+        if not as_json and (progress := Console(stderr=True)).is_terminal:
+            stack.enter_context(progress.status("Checking the fleet..."))
+        run_until_signalled(main)
+
+    if as_json:
+        click.echo(json.dumps(reports[0].as_json(), indent=2))
+    else:
+        screen = Console()
+        width = min(screen.width, 140) if screen.is_terminal else 1000
+        click.echo(reports[0].as_text(width, verbose, has_colour=screen.color_system is not None), nl=False)
+    if bundle_path:
+        click.echo(f"Wrote {bundle_path}.", err=True)
+    click.get_current_context().exit(int(reports[0].has_failed))
+
+
+async def examine(
+    settings: Settings, options: Options, stop: asyncio.Event, target: IO[bytes] | None
+) -> Report:
+    seen = Examination(settings, options)
+    try:
+        await seen.run(stop)
+        checks = judge(seen)
+        files = bundle.gather(seen, json.loads(describe(settings))) if target else {}
+        redactor = Redactor(settings, os.environ)
+        redactor.learn([list(files.values()), [check.detail for check in checks]])
+        report = Report.of(checks, seen.workers, redactor)
+    finally:
+        await seen.router.close()
+    if target:
+        try:
+            bundle.write(target, files, report, redactor)
+        except OSError as error:
+            raise values.ConfigError(f"--bundle: cannot write it: {error.strerror}") from None
+    return report
+
+
+def _engine_log(given: str, settings: Settings) -> EngineLog:
+    name, _, path = given.partition("=")
+    if Path(given).exists() or not path:
+        name, path = "", given
+    ids = {
+        each: spec.id
+        for spec in settings.workers
+        for each in (spec.id, spec.address.url, spec.address.authority)
+    }
+    if name and name not in ids and not settings.selectors:
+        raise SettingsError(f"--log: '{name}' is not a worker; {values.suggest(name, set(ids.values()))}")
+    if not (file := Path(path).expanduser()).exists() or file.is_dir():
+        raise SettingsError(f"--log: {path} is not a file")
+    return EngineLog(file, ids.get(name, name))
+
+
+def _create(path: Path) -> IO[bytes]:
+    """Before any request is sent, so that a wrong path costs no run."""
+    try:
+        return open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600))
+    except OSError as error:
+        raise SettingsError(f"--bundle: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""`kvrouter doctor`: a private router observes a fleet, and synchronous code judges what it saw."""

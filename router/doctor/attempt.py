@@ -1,0 +1,122 @@
+"""Sends one request to chosen ranks through the router's own hand-off, with no retry, and records it."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from router.core import Router
+from router.doctor.prompts import Question
+from router.errors import ApiError
+from router.handoff.exchange import Exchange, Request, new_id, serve_whole
+from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.protocols import HANDOFFS
+from router.proxy.apis import COMPLETIONS
+from router.proxy.headers import bearer, for_engine
+from router.proxy.usage import Usage, read_usage
+from router.scheduling.booking import Booking, Decision
+from router.scheduling.candidates import Candidate
+from router.scheduling.speed import Speed
+from router.workers.worker import Rank
+from state.keys import Prompt
+
+_MAX_KEPT_BYTES = 2**20
+
+
+@dataclass
+class SentLeg:
+    rank: Rank
+    body: bytes
+    is_clean_up: bool
+    """It was sent after the attempt had ended, to free what that left behind."""
+    sent_at: float = field(default_factory=time.time)
+    seconds: float | None = None
+    status: int | None = None
+    reply: bytes = b""
+    error: str | None = None
+
+    @property
+    def usage(self) -> Usage | None:
+        return read_usage(self.reply)
+
+
+@dataclass
+class Attempt:
+    prompt: Prompt
+    id: str = ""
+    legs: list[SentLeg] = field(default_factory=list)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    has_ended: bool = False
+    is_served: bool = False
+    error: ApiError | None = None
+    silent: list[Rank] = field(default_factory=list)
+    """Those that owed a reply when its time ran out."""
+    patience_s: float = 0.0
+    length: int = 0
+    """As the engine counted it."""
+    hit: int | None = None
+    """The first rank's cache hit, if the replies tell it."""
+
+    def leg_to(self, rank: Rank) -> SentLeg | None:
+        return next((leg for leg in self.legs if leg.rank is rank and not leg.is_clean_up), None)
+
+
+class _RecordedExchange(Exchange):
+    attempt: Attempt
+
+    async def send(self, rank: Rank, body: bytes, *args: Any, **options: Any) -> Leg:
+        sent = SentLeg(rank, body, is_clean_up=self.attempt.has_ended)
+        self.attempt.legs.append(sent)
+        try:
+            leg = await super().send(rank, body, *args, **options)
+        except LegError as error:
+            sent.error = error.cause
+            if error.answer:
+                sent.status, sent.reply = error.answer[0].status, error.answer[1][:_MAX_KEPT_BYTES]
+            raise
+        finally:
+            sent.seconds = round(time.time() - sent.sent_at, 3)
+        sent.status, sent.reply = leg.response.status, leg.first[:_MAX_KEPT_BYTES]
+        return leg
+
+
+async def run(
+    attempt: Attempt, router: Router, question: Question, prefill: Rank, decode: Rank, patience_s: float
+) -> None:
+    """Fills `attempt` as it goes, so that one cut short still shows how far it came."""
+    first = Candidate(prefill, question.prompt, is_whole=prefill is decode)
+    decision = Decision(first, first if first.is_whole else Candidate(decode, question.prompt))
+    speed = Speed(router.settings.ttft_target)
+    booking = Booking(question.job, decision, speed, time.monotonic(), on_release=lambda _: None)
+    headers = for_engine([], bearer(router.settings.worker_key))
+    request = Request(COMPLETIONS, headers, question.body, b"doctor-" + new_id(8))
+    services = replace(router.services, fallbacks=attempt.fallbacks)
+    exchange = _RecordedExchange(services, request, booking, is_retry=True)
+    exchange.attempt, attempt.id, attempt.patience_s = attempt, exchange.id.decode(), patience_s
+    try:
+        async with asyncio.timeout(patience_s):
+            leg = await (serve_whole if booking.is_whole else HANDOFFS[prefill.worker.connector])(exchange)
+    except ApiError as error:
+        attempt.error = error
+    except TimeoutError:
+        # With no leg open, it was waiting for prefill's bootstrap server or its notice.
+        attempt.silent = [each.rank for each in attempt.legs if each.status is None] or [prefill]
+    else:
+        leg.close()
+        _note_reply(attempt, exchange, leg.first)
+        booking.completed(None, time.monotonic())
+    finally:
+        attempt.has_ended = True
+        booking.release(time.monotonic())
+
+
+def _note_reply(attempt: Attempt, exchange: Exchange, reply: bytes) -> None:
+    usage = read_usage(exchange.hits.corrected(reply))
+    if usage is None:
+        attempt.error = LegError(exchange.decode, Fault.BROKEN, "its reply is not a completion")
+        return
+    attempt.is_served, attempt.length = True, usage.prompt_tokens
+    # Where the router would put its own prediction, we have only what the engine itself said.
+    if "predicted_usage" not in attempt.fallbacks:
+        attempt.hit = usage.cached_tokens

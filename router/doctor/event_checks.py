@@ -1,0 +1,141 @@
+"""Checks of each rank's event stream."""
+
+import math
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from events.sockets import Attach
+from events.types import EngineKind
+from router.config.worker_spec import EVENTS_OFF, Role
+from router.doctor import fixes
+from router.doctor.checks import Check, Stage, finding_in
+from router.doctor.prompts import enough
+from router.doctor.setup_checks import accepts
+from router.doctor.visits import EVENTS_PATIENCE_S, Visit
+from router.workers.diagnosis import events_unreachable
+from router.workers.worker import Rank, Worker
+from state.changes import Stored
+
+STAGES = ("event_socket", "replay", "block_size", "events")
+_OWN_PORT = "Check that events= in its SPEC is this engine's own port, and that no two ranks share one."
+
+
+def publishes(worker: Worker) -> bool:
+    """An SGLang decode worker usually keeps no prefix cache, so nothing is expected of it."""
+    is_sglang_decode = worker.facts.kind is EngineKind.SGLANG and worker.spec.role is Role.DECODE
+    return not is_sglang_decode or any(rank.subscriber for rank in worker.ranks)
+
+
+async def is_overheard(rank: Rank) -> bool:
+    """Its publisher connects out, and another process, such as a running router, has that address."""
+    if rank.subscriber is None or rank.subscriber.status.linked or rank.subscriber.status.bound:
+        return False
+    source = rank.subscriber.source
+    address = urlsplit(source.endpoint)
+    if source.attach is Attach.CONNECT or not (address.hostname and address.port):
+        return False
+    return await accepts(
+        "127.0.0.1" if address.hostname in ("*", "0.0.0.0") else address.hostname, address.port
+    )
+
+
+def event_socket(rank: Rank, overheard: bool) -> Check:
+    stage, worker = Stage("event_socket", rank), rank.worker
+    if worker.spec.events == EVENTS_OFF:
+        return stage.skipped("it is given with events=off", "Leave that out, so that routing sees its cache.")
+    if rank.subscriber is None and not worker.facts.keeps_cache:
+        return stage.failed("its prefix cache is off, so it publishes nothing", fixes.cache_prefixes(worker))
+    if rank.subscriber is None:
+        return stage.failed("it publishes no usable KV events", fixes.publish_events(worker))
+    status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
+    if status.linked:
+        return stage.passed(
+            f"its publisher connected to {endpoint}" if status.bound else f"linked to {endpoint}"
+        )
+    if overheard:
+        fix = 'To let several processes hear it, give the engine "endpoint":"tcp://*:PORT".'
+        return stage.skipped(f"it connects out to {endpoint}, where another process listens", fix)
+    return stage.failed(
+        finding_in(events_unreachable(rank, math.inf) or ""),
+        'Give the engine "endpoint":"tcp://*:PORT" in --kv-events-config, and open that port, plus one for '
+        "each further rank. If it is mapped to another, add events=PORT to its SPEC.",
+    )
+
+
+def replay(rank: Rank, was_asked: bool) -> Check:
+    stage, subscriber = Stage("replay", rank), rank.subscriber
+    if subscriber is None:
+        return stage.skipped("it has no event stream")
+    if subscriber.source.replay is None:
+        return stage.warned(
+            "it offers no replay, so a lost batch or a new router loses all that is known of its cache",
+            'Add "replay_endpoint":"tcp://*:5657" to --kv-events-config, or replay=PORT to its SPEC.',
+        )
+    if error := subscriber.status.replay_error:
+        return stage.failed(
+            f"replay from {subscriber.source.replay} failed: {error}",
+            "Open the port of its replay_endpoint, plus one for each further rank. If it is mapped to "
+            "another, add replay=PORT to its SPEC.",
+        )
+    if subscriber.status.joined or was_asked:
+        return stage.passed(f"{subscriber.source.replay} answers")
+    if subscriber.status.linked:
+        return stage.skipped("its history was still being read", fixes.MORE_TIME)
+    return stage.skipped("its event socket has no link")
+
+
+def block_size(rank: Rank) -> Check:
+    stage, state = Stage("block_size", rank), rank.state
+    if not state.geometry.confirmed:
+        return stage.skipped("no event has shown it")
+    if state.reported_block_size in (None, state.block_size):
+        return stage.passed(f"its events have blocks of {state.block_size} tokens")
+    return stage.warned(
+        f"it reports blocks of {state.reported_block_size} tokens, but its events have {state.block_size}",
+        f"{_OWN_PORT} If so, the router follows the events; start it with "
+        f"{fixes.block_size_flag(rank.worker)} {state.block_size} to make them agree.",
+    )
+
+
+def paired_block_sizes(visit: Visit) -> Iterator[Check]:
+    prefill, decode = visit.route.prefill, visit.route.decode
+    ours, theirs = (rank.state.geometry.block_size for rank in (decode, prefill))
+    if ours and theirs and ours != theirs and decode.worker.connector != "lmcache":
+        stage = Stage("block_size", decode, prefill)
+        # Only vLLM can convert, and only for some layouts.
+        judge = stage.failed if decode.worker.connector == "sglang" else stage.warned
+        fix = f"Give both engines the same {fixes.block_size_flag(decode.worker)}."
+        yield judge(f"its blocks have {ours} tokens, but those of {prefill.worker.id} have {theirs}", fix)
+
+
+def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
+    stage, worker = Stage("events", rank), rank.worker
+    served = next((each for each in visit.attempts if each.is_served and each.leg_to(rank)), None)
+    if served is None:
+        return stage.skipped("it served no prompt")
+    if rank.subscriber is None or rank not in visit.announced:
+        return stage.skipped("its events could not be followed")
+    if not served.prompt.tokens:
+        return stage.skipped("the prompt's tokens are unknown", "Give --tokenizer.")
+    if served.length <= rank.state.block_size:
+        return stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
+    announced, status = visit.announced[rank], rank.subscriber.status
+    if announced >= enough(served.length, rank):
+        how = "" if status.linked else ", as read through replay"
+        return stage.passed(f"its events announced {announced} of the prompt's {served.length} tokens{how}")
+    if not caches_prefixes:
+        judge = stage.warned if worker.spec.role is Role.DECODE else stage.failed
+        return judge("its prefix cache is off, so it announces no blocks", fixes.cache_prefixes(worker))
+    return stage.failed(*_cause(visit, rank, served.length, status.skipped["corrupt_batch"] > status.batches))
+
+
+def _cause(visit: Visit, rank: Rank, length: int, is_garbled: bool) -> tuple[str, str]:
+    if is_garbled:
+        return "what arrives on its event socket is not KV events", _OWN_PORT
+    if announced := visit.announced[rank]:
+        fix = "Give it more KV memory. A sliding-window or hybrid model may announce no more than this."
+        return f"its events announced only {announced} of the prompt's {length} tokens", fix
+    if any(isinstance(change, Stored) for change in visit.changes.get(rank, ())):
+        return "its events announce blocks, but not the prompt's", f"Check --tokenizer. {_OWN_PORT}"
+    fix = f'{_OWN_PORT} The engine needs "publisher":"zmq" in --kv-events-config, and its prefix cache on.'
+    return f"no events arrived within {EVENTS_PATIENCE_S:g} s of its prompts", fix

@@ -1,0 +1,202 @@
+"""Runs a private router against the fleet, and keeps what it observes.
+
+That router has no Redis and no port, so those that serve the fleet see only a few more requests.
+"""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from events.pacing import end_tasks
+from events.types import EngineKind
+from router.config.settings import Settings
+from router.config.values import ConfigError
+from router.config.worker_spec import Role
+from router.core import Router
+from router.doctor import setup_checks
+from router.doctor.checks import Check, Status
+from router.doctor.event_checks import is_overheard
+from router.doctor.kv_checks import Unheard
+from router.doctor.leg_checks import legs
+from router.doctor.logs import EngineLog
+from router.doctor.routes import covering, groups_of, second_chances
+from router.doctor.scrape import Scrape
+from router.doctor.visits import Visit, Visitor, catch_up
+from router.handoff.notices import Notices
+from router.workers.client import ProbeError
+from router.workers.worker import Rank, Worker
+
+_POLL_S = 0.05
+_SETTLING_SHARE = 1 / 3
+_REQUEST_SHARE = 1 / 4
+_WIND_UP_S = 10.0
+_AT_ONCE = 32
+_DOCUMENTS = {
+    EngineKind.VLLM: ("/v1/models", "/kv_event_sources", "/server_info"),
+    EngineKind.SGLANG: ("/v1/models", "/model_info", "/server_info"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout_s: float = 120.0
+    prompt_tokens: int = 600
+    model: str | None = None
+    logs: list[EngineLog] = field(default_factory=list)
+    keeps_documents: bool = False
+
+
+class Examination:
+    def __init__(self, settings: Settings, options: Options) -> None:
+        self.settings = settings
+        self.options = options
+        self.router = Router(replace(settings, redis=None))
+        self.workers: list[Worker] = []
+        self.setup: list[Check] = []
+        self.fit: list[Worker] = []
+        """Those that may be sent requests."""
+        self.overheard: set[Rank] = set()
+        self.replayed: set[Rank] = set()
+        self.unheard: Unheard | None = None
+        self.before: dict[Worker, Scrape] = {}
+        self.after: dict[Worker, Scrape] = {}
+        self.documents: dict[tuple[Worker, str], bytes] = {}
+        self.cut_short: str | None = None
+        patience_s = options.timeout_s * _REQUEST_SHARE
+        self._visitor = Visitor(self.router, options.prompt_tokens, patience_s, self.overheard)
+
+    @property
+    def visits(self) -> list[Visit]:
+        return self._visitor.visits
+
+    def caches_prefixes(self, worker: Worker) -> bool:
+        return worker.facts.keeps_cache and not self.before.get(worker, Scrape()).denies_prefix_caching
+
+    async def run(self, stop: asyncio.Event) -> None:
+        observing, stopped = asyncio.create_task(self._observe()), asyncio.create_task(stop.wait())
+        await asyncio.wait(
+            [observing, stopped], timeout=self.options.timeout_s, return_when="FIRST_COMPLETED"
+        )
+        if observing.done():
+            stopped.cancel()
+            observing.result()
+        else:
+            late = f"its {self.options.timeout_s:g} s ran out"
+            self.cut_short = "doctor was interrupted" if stop.is_set() else f"doctor stopped when {late}"
+            await end_tasks(observing, stopped)
+            self.workers = self.workers or self.router.fleet.workers
+        await asyncio.gather(
+            # Only the legs that these errands send can free what a broken-off hand-off holds.
+            self.router.services.errands.close(_WIND_UP_S),
+            self._keep_documents(),
+            *(log.read() for log in self.options.logs),
+        )
+
+    async def _observe(self) -> None:
+        await asyncio.gather(
+            self._settle(), self._ping_redis(), *(log.mark_start() for log in self.options.logs)
+        )
+        self.workers = self.router.fleet.workers
+        self.setup += map(setup_checks.reachable, self.workers)
+        await _in_turns(self._inspect(worker) for worker in self.workers if worker.healthy)
+        self.fit.sort(key=self.workers.index)
+        groups = list(groups_of(self.fit))
+        if any(group.prefill[0].worker.connector == "lmcache" for group in groups):
+            self._listen_for_notices()
+        # One slow answer is not a broken replay.
+        doubtful = [rank for worker in self.fit for rank in worker.ranks if _replay_failed(rank)]
+        await asyncio.gather(self._visitor.visit_all(covering(self.fit, groups)), *map(catch_up, doubtful))
+        tried = [visit.route for visit in self.visits]
+        await self._visitor.visit_all(second_chances(groups, tried, *self._sound_and_faulty()))
+
+    async def _settle(self) -> None:
+        router, give_up_at = self.router, time.monotonic() + self.options.timeout_s * _SETTLING_SHARE
+        while time.monotonic() < give_up_at:
+            await asyncio.sleep(_POLL_S)
+            router.prompts.follow_fleet()
+            are_probed = all(each.first_probe_done.is_set() for each in router.fleet.monitors.values())
+            if are_probed and router.fleet.has_settled and router.prompts.settled:
+                return
+
+    async def _ping_redis(self) -> None:
+        if self.settings.redis:
+            self.setup.append(await setup_checks.redis(self.settings.redis))
+
+    async def _inspect(self, worker: Worker) -> None:
+        if (monitor := self.router.fleet.monitors.get(worker.id)) is None:
+            return
+        self.setup.append(setup_checks.model(worker, self.workers, self.options.model))
+        scrape = self.before[worker] = await Scrape.of(monitor.client)
+        if misfit := await setup_checks.misfit(worker, scrape):
+            self.setup.append(misfit)
+        else:
+            self.fit.append(worker)
+            if worker.spec.role is not Role.WORKER:
+                self.setup.append(setup_checks.pairing(worker, self.workers))
+        self.setup.append(await setup_checks.tokenizer(worker, self.router))
+        await asyncio.gather(*map(self._look_for_other_listener, worker.ranks))
+
+    async def _look_for_other_listener(self, rank: Rank) -> None:
+        if await is_overheard(rank):
+            self.overheard.add(rank)
+            await catch_up(rank)
+            self.replayed.add(rank)
+
+    def _listen_for_notices(self) -> None:
+        """Unheard, we still wait the whole time: chunks that land after decode's leg would never be freed."""
+        services, settings = self.router.services, self.settings
+        if settings.lmcache_notify is None:
+            services.notices = Notices(self.router.store, "nowhere", settings.lmcache_timeout)
+            fix = "Give --lmcache-notify, and point prefill's pd_proxy_host and pd_proxy_port at it."
+            self.unheard = Unheard("nothing listens for its notices", fix)
+            return
+        try:
+            services.notices.listen()
+        except ConfigError as error:
+            fix = "If a running router has that address, its lmcache_notices_total shows whether they arrive."
+            self.unheard = Unheard(str(error).removeprefix("lmcache_notify: "), fix)
+
+    def _sound_and_faulty(self) -> tuple[set[Rank], set[Rank]]:
+        sound: set[Rank] = set()
+        faulty: set[Rank] = set()
+        for visit in self.visits:
+            if visit.cold and not visit.failure and "no_handoff_data" not in visit.cold.fallbacks:
+                sound.update(visit.route.ranks)
+            blamed = {each.worker for each in legs(visit) if each.status is Status.FAIL and not each.peer}
+            faulty.update(rank for rank in visit.route.ranks if rank.worker.id in blamed)
+        return sound, faulty
+
+    async def _keep_documents(self) -> None:
+        async def keep(worker: Worker) -> None:
+            client = self.router.fleet.monitors[worker.id].client
+            self.after[worker] = await Scrape.of(client)
+            for path in _DOCUMENTS[worker.facts.kind]:
+                with suppress(ProbeError):
+                    if document := await client.call(path):
+                        self.documents[worker, path] = document
+
+        if self.options.keeps_documents:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WIND_UP_S):
+                    await _in_turns(
+                        keep(each) for each in self.before if each.id in self.router.fleet.monitors
+                    )
+
+
+def _replay_failed(rank: Rank) -> bool:
+    return bool(rank.subscriber and rank.subscriber.status.replay_error)
+
+
+async def _in_turns(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+    waiting = iter(jobs)
+
+    async def work() -> None:
+        for job in waiting:
+            await job
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(_AT_ONCE):
+            tasks.create_task(work())

@@ -1,0 +1,161 @@
+"""Checks that KV really moved, and that a second prompt found the first one's blocks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from router.doctor import fixes
+from router.doctor.attempt import Attempt, SentLeg
+from router.doctor.checks import Check, Stage
+from router.doctor.logs import EngineLog, lmcache_hit
+from router.doctor.prompts import enough, shared_tokens
+from router.doctor.scrape import BY_SOURCE, LOCAL_HITS
+from router.doctor.visits import Visit
+
+
+class Unheard(NamedTuple):
+    """Why we cannot get LMCache's notices."""
+
+    why: str
+    fix: str
+
+
+class _Moved(NamedTuple):
+    tokens: int
+    witness: str
+    is_enough: bool
+
+
+class _Choice(msgspec.Struct):
+    text: str
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+def transfer(visit: Visit, logs: list[EngineLog], unheard: Unheard | None) -> Iterator[Check]:
+    """Only the first prompt can show it: decode has most of the second in its own cache."""
+    (_, prefill, decode), cold = visit.route, visit.cold
+    if cold is None or visit.route.is_whole or not cold.leg_to(decode):
+        return
+    stage, connector = Stage("transfer", decode, prefill), decode.worker.connector
+    moved = _moved(visit, cold, logs) if cold.is_served else None
+    if connector == "lmcache":
+        yield _notice(visit, cold, moved, unheard)
+    if not cold.is_served or "no_handoff_data" in cold.fallbacks:
+        return
+    if connector == "sglang":
+        yield stage.passed(
+            f"it went on from the KV of {prefill.worker.id}, and cannot compute a prompt itself"
+        )
+    elif moved is None:
+        yield stage.skipped(
+            "neither its reply nor its metrics tell this prompt's KV from other traffic",
+            "Run doctor while it has less traffic, and leave the engine's metrics on.",
+        )
+    elif moved.is_enough:
+        yield _arrival(stage, visit, cold, moved)
+    elif "notice_timeout" in cold.fallbacks and not unheard:
+        yield stage.skipped(f"{prefill.worker.id} sent no notice that it had sent the KV")
+    else:
+        detail = f"it answered, but silently recomputed the prompt: {_count(moved, cold, visit)}"
+        may_be_unsent = f" {fixes.TRANSFER_PATHS[connector]}" if connector == "lmcache" and unheard else ""
+        yield stage.failed(detail, fixes.load_kv(decode.worker) + may_be_unsent)
+
+
+def _count(moved: _Moved, cold: Attempt, visit: Visit) -> str:
+    sender = visit.route.prefill.worker.id
+    return f"{moved.tokens} of {cold.length} tokens came from {sender}, by {moved.witness}"
+
+
+def _arrival(stage: Stage, visit: Visit, cold: Attempt, moved: _Moved) -> Check:
+    first, then = (_text_of(cold.leg_to(rank)) for rank in visit.route.ranks)
+    if first and then is not None and not then.startswith(first):
+        return stage.warned(
+            f"the KV arrived but may be wrong: prefill went on with {first!r}, and decode with {then!r}",
+            "Give both engines the same weights, dtype, --kv-cache-dtype and attention back end.",
+        )
+    return stage.passed(_count(moved, cold, visit))
+
+
+def _text_of(leg: SentLeg | None) -> str | None:
+    try:
+        return msgspec.json.decode(leg.reply, type=_Completion).choices[0].text if leg else None
+    except (msgspec.DecodeError, UnicodeError, IndexError):
+        return None
+
+
+def _moved(visit: Visit, cold: Attempt, logs: list[EngineLog]) -> _Moved | None:
+    """No cache had the prompt, so what decode did not compute must have come from prefill."""
+    decode = visit.route.decode
+    # LMCache moves whole chunks of a size that we do not know. Any size that fits covers over half.
+    needed = cold.length // 2 + 1 if decode.worker.connector == "lmcache" else enough(cold.length, decode)
+    leg = cold.leg_to(decode)
+    # Given prefill's hit, decode repeats that in place of its own.
+    usage = leg.usage if leg and b"remote_prefill_cached_tokens" not in leg.body else None
+    if usage and usage.cached_tokens is not None:
+        return _Moved(usage.cached_tokens, "its reply", usage.cached_tokens >= needed)
+    if (logged := lmcache_hit(logs, cold.id, decode.worker.id)) is not None:
+        return _Moved(logged, "its log", logged >= needed)
+    if visit.around_cold is None:
+        return None
+    before, after = visit.around_cold
+    fetched = after.gain(before, decode, BY_SOURCE, source="external_kv_transfer")
+    computed = after.gain(before, decode, BY_SOURCE, source="local_compute")
+    if fetched is None or computed is None:
+        return None
+    # Other traffic can only raise either, so a low one is proof and a high one is not.
+    if fetched < needed:
+        return _Moved(fetched, "its metrics", False)
+    at_least = cold.length - computed
+    return _Moved(at_least, "its metrics", True) if at_least >= needed else None
+
+
+def _notice(visit: Visit, cold: Attempt, moved: _Moved | None, unheard: Unheard | None) -> Check:
+    stage, receiver = Stage("notice", visit.route.prefill, visit.route.decode), visit.route.decode.worker
+    if unheard:
+        return stage.skipped(*unheard)
+    if "notice_timeout" not in cold.fallbacks:
+        return stage.passed(f"its notice of the transfer to {receiver.id} arrived")
+    readdress = (
+        "Point its pd_proxy_host and pd_proxy_port at --lmcache-notify on this host, and leave "
+        "pd_skip_proxy_notification off. Give decode one init_port for each TP rank."
+    )
+    if moved and moved.is_enough:
+        return stage.failed(f"the KV reached {receiver.id}, but no transfer notice reached us", readdress)
+    detail = f"no transfer notice arrived, and nothing shows that the KV reached {receiver.id}"
+    return stage.failed(detail, f"{fixes.TRANSFER_PATHS['lmcache']} {readdress}")
+
+
+def cache(visit: Visit, caches_prefixes: bool) -> Iterator[Check]:
+    rank, cold, warm = visit.route.prefill, visit.cold, visit.warm
+    if not (cold and warm and warm.is_served):
+        return
+    stage, worker = Stage("cache", rank), rank.worker
+    shared = shared_tokens(cold.prompt, warm.prompt, cold.length)
+    needed, hit = enough(shared, rank), _own_hit(visit, warm)
+    counted = (
+        visit.around_warm[1].gain(visit.around_warm[0], rank, *LOCAL_HITS) if visit.around_warm else None
+    )
+    if hit is not None and hit >= needed:
+        yield stage.passed(f"the second prompt hit {hit} of its {shared} shared tokens")
+    elif not caches_prefixes:
+        yield stage.failed(
+            "its prefix cache is off, so the second prompt missed", fixes.cache_prefixes(worker)
+        )
+    elif shared <= rank.state.block_size:
+        yield stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
+    elif (most := counted if hit is None else hit) is not None and most < needed:
+        fix = f"{fixes.cache_prefixes(worker)} If that is so already, give it more KV memory."
+        yield stage.failed(f"the second prompt hit only {most} of its {shared} shared tokens", fix)
+    else:
+        yield stage.skipped("its replies do not say how many tokens were cached", fixes.report_hits(worker))
+
+
+def _own_hit(visit: Visit, warm: Attempt) -> int | None:
+    leg = warm.leg_to(visit.route.prefill)
+    if leg and leg.usage and leg.usage.cached_tokens is not None:
+        return leg.usage.cached_tokens
+    return None if "no_handoff_data" in warm.fallbacks else warm.hit

@@ -1,0 +1,139 @@
+"""Says at which stage a request failed: prefill, its hand-off data, its notice, the transfer or decode."""
+
+import re
+from collections.abc import Iterator
+
+from router.config.worker_spec import Role
+from router.doctor import fixes
+from router.doctor.attempt import Attempt
+from router.doctor.checks import Check, Stage
+from router.doctor.visits import Visit
+from router.handoff.leg import Fault, LegError
+from router.workers.worker import Rank, Worker
+
+_OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
+_NO_COMPLETIONS = (404, 405, 501)
+
+
+def stages_of(worker: Worker) -> tuple[str, ...]:
+    """Those that take a request to check."""
+    if worker.spec.role is Role.WORKER:
+        return ("request", "cache")
+    if worker.spec.role is Role.DECODE:
+        return ("decode", "transfer")
+    own = {"sglang": (), "lmcache": ("notice",)}.get(worker.connector, ("handoff",))
+    return ("prefill", *own, "cache")
+
+
+def legs(visit: Visit) -> Iterator[Check]:
+    """A stage that the visit did not reach has no check here."""
+    route, attempt = visit.route, visit.failure or visit.cold
+    if attempt is None:
+        return
+    if route.is_whole:
+        name = "request" if route.decode.worker.spec.role is Role.WORKER else "decode"
+        yield from _leg(Stage(name, route.decode), attempt, route.decode, "it")
+    elif route.prefill.worker.connector == "sglang":
+        yield from _together(attempt, route.prefill, route.decode)
+    else:
+        yield from _leg(Stage("prefill", route.prefill), attempt, route.prefill, "its prefill leg")
+        if route.prefill.worker.connector != "lmcache":
+            yield from _handoff(attempt, route.prefill, route.decode)
+        yield from _decode(visit, attempt)
+
+
+def _leg(stage: Stage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Check]:
+    leg, error = attempt.leg_to(rank), attempt.error
+    if rank in attempt.silent:
+        yield stage.failed(f"{what} gave no reply within {attempt.patience_s:g} s", fixes.HUNG)
+    elif isinstance(error, LegError) and error.rank is rank and leg and not _is_of_params(error):
+        yield _refusal(stage, error, what, leg.status)
+    elif leg and leg.status == 200:
+        yield stage.passed(f"{what} answered in {leg.seconds:.2f} s")
+    elif error and not isinstance(error, LegError):
+        yield stage.skipped(str(error), "Run doctor again.")
+
+
+def _refusal(stage: Stage, error: LegError, what: str, status: int | None) -> Check:
+    worker, said = error.rank.worker, _said(error)
+    if error.fault is Fault.BUSY:
+        return stage.skipped(f"it is busy ({said})", "Run doctor again when it has less load.")
+    if status in _NO_COMPLETIONS and worker.spec.role is Role.WORKER:
+        return stage.skipped(
+            f"it serves no completions ({said})", "That is to be expected of an embedding model."
+        )
+    fix = fixes.SEE_LOG
+    if error.fault is Fault.HUNG:
+        fix = fixes.HUNG
+    elif status in (401, 403):
+        fix = "Give the engine's --api-key as --worker-key."
+    elif error.fault in (Fault.UNREACHABLE, Fault.NO_REPLY):
+        fix = f"The engine may have crashed. {fix}"
+    elif worker.connector == "lmcache" and worker.spec.role is Role.PREFILL:
+        fix = f"{fixes.KVCACHED} Otherwise: {fix}"
+    return stage.failed(f"{what} failed: {said}", fix)
+
+
+def _said(error: LegError) -> str:
+    body = error.answer[1].decode(errors="replace") if error.answer else ""
+    message = re.search(r'"message": ?"((?:[^"\\]|\\.)*)"', body[:65536])
+    return ": ".join(filter(None, [error.cause, message[1] if message else body[:65536]]))
+
+
+def _is_of_params(error: LegError) -> bool:
+    return error.answer is None and "kv_transfer_params" in error.cause
+
+
+def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
+    stage, worker, error = Stage("handoff", prefill), prefill.worker, attempt.error
+    as_producer = (
+        f'Start it with "kv_connector":"{fixes.CONNECTOR_CLASSES[worker.connector]}" and '
+        '"kv_role":"kv_producer" in --kv-transfer-config, or correct connector= in its SPEC.'
+    )
+    if isinstance(error, LegError) and not attempt.legs:
+        fix = f"Give its VLLM_MOONCAKE_BOOTSTRAP_PORT as bootstrap_port in its SPEC. {as_producer}"
+        yield stage.failed(error.cause, fix)
+    elif isinstance(error, LegError) and _is_of_params(error):
+        yield stage.failed(error.cause, as_producer)
+    elif "no_handoff_data" in attempt.fallbacks:
+        yield stage.failed("it returned no hand-off data, so decode computed the prompt again", as_producer)
+    elif attempt.leg_to(decode) and "transfer_mode" in worker.warnings:
+        yield stage.warned(
+            "it runs the other mode of NIXL", f"In the SPECs, {worker.warnings['transfer_mode']}."
+        )
+    elif attempt.leg_to(decode):
+        yield stage.passed("it gave decode what it needs to get the KV")
+
+
+def _decode(visit: Visit, attempt: Attempt) -> Iterator[Check]:
+    prefill, decode = visit.route.prefill, visit.route.decode
+    stage = Stage("decode", decode)
+    if visit.alone is None:
+        yield from _leg(stage, attempt, decode, "its decode leg")
+        return
+    yield from _leg(stage, visit.alone, decode, "a request without a hand-off")
+    if visit.alone.is_served:
+        yield _broken_transfer(attempt, prefill, decode, "it serves alone, but not after a hand-off from")
+
+
+def _together(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
+    """Neither can serve alone, so only its words tell an engine's own failure from a transfer's."""
+    error = attempt.error
+    if len(attempt.silent) > 1 or (isinstance(error, LegError) and _OF_TRANSFERS.search(_said(error))):
+        yield _broken_transfer(attempt, prefill, decode, "it did not get the KV from")
+        return
+    if attempt.is_served:  # Prefill's own reply may trail.
+        yield Stage("prefill", prefill).passed("it computed the prompt for decode")
+    else:
+        yield from _leg(Stage("prefill", prefill), attempt, prefill, "its prefill leg")
+    yield from _leg(Stage("decode", decode), attempt, decode, "its decode leg")
+
+
+def _broken_transfer(attempt: Attempt, prefill: Rank, decode: Rank, finding: str) -> Check:
+    stage, error = Stage("transfer", decode, prefill), attempt.error
+    if isinstance(error, LegError) and error.fault is Fault.BUSY:
+        return stage.skipped(f"it was busy ({_said(error)})", "Run doctor again when it has less load.")
+    said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.patience_s:g} s"
+    return stage.failed(
+        f"{finding} {prefill.worker.id}: {said}", fixes.TRANSFER_PATHS[decode.worker.connector]
+    )

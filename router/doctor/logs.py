@@ -1,0 +1,142 @@
+"""Reads the engine logs that the user names, and finds the faults that we know in them."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from router.doctor import fixes
+from router.doctor.checks import Check, Stage, Status
+from router.prompts.model import in_daemon_thread
+
+_TAIL_BYTES = 4 * 2**20
+_PATIENCE_S = 5.0
+_LMCACHE_HIT = re.compile(r"LMCache hit tokens: (\d{1,9})")
+_HARMLESS = "PrometheusLogger instance already created"
+
+
+class _Known(NamedTuple):
+    text: str
+    stages: tuple[str, ...]
+    """Where it makes a request fail."""
+    fix: str
+
+
+_ANY_LEG = ("request", "prefill", "decode")
+_KNOWN = (
+    _Known("tensor is non-contiguous for reasons other than permutation", ("prefill",), fixes.KVCACHED),
+    _Known(
+        "NIXL compatibility hash mismatch",
+        ("transfer",),
+        "Give both engines the same vLLM release, model, dtype, --kv-cache-dtype and attention back end.",
+    ),
+    _Known("NIXL transfer failure", ("transfer",), fixes.TRANSFER_PATHS["nixl"]),
+    _Known("Page size mismatch", ("transfer", "decode"), "Give both engines the same --page-size."),
+    _Known(
+        "CUDA out of memory",
+        _ANY_LEG,
+        "Lower --gpu-memory-utilization on vLLM, or --mem-fraction-static on SGLang.",
+    ),
+)
+
+
+@dataclass
+class EngineLog:
+    path: Path
+    worker: str = ""
+    """Empty if the user did not say whose it is."""
+    start: int = 0
+    """Its size before our first request."""
+    older: str = ""
+    newer: str = ""
+    error: str | None = "it was not read in time"
+
+    async def mark_start(self) -> None:
+        await self._bounded(self._mark_start)
+
+    async def read(self) -> None:
+        await self._bounded(self._read)
+
+    async def _bounded(self, work: Callable[[], None]) -> None:
+        """A pipe or a network file system can block for ever."""
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                await asyncio.wrap_future(in_daemon_thread(work))
+        except OSError as error:
+            self.error = error.strerror or f"it did not end within {_PATIENCE_S:g} s"
+
+    def _mark_start(self) -> None:
+        self.start = self.path.stat().st_size
+
+    def _read(self) -> None:
+        with self.path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END) if file.seekable() else None
+            first = 0 if size is None else file.seek(max(0, size - _TAIL_BYTES))
+            text = file.read(_TAIL_BYTES)
+        # A pipe has no past that we could tell apart, and a rotated file is all new.
+        border = len(text) if size is None else max(0, self.start - first) if self.start <= size else 0
+        skip = text.find(b"\n") + 1 or len(text) if first else 0
+        border = max(skip, text.rfind(b"\n", 0, border) + 1) if border < len(text) else len(text)
+        self.older, self.newer = (
+            part.decode(errors="replace") for part in (text[skip:border], text[border:])
+        )
+        self.error = None
+
+    @property
+    def text(self) -> str:
+        return self.older + self.newer
+
+
+def lmcache_hit(logs: list[EngineLog], request_id: str, worker_id: str) -> int | None:
+    """What decode logged for one request. Prefill logs a 0 for it, so an unnamed log's 0 means nothing."""
+    hits = [
+        int(found[1])
+        for log in logs
+        if log.worker in ("", worker_id) and request_id in log.text
+        for line in log.text.splitlines()
+        if request_id in line and (found := _LMCACHE_HIT.search(line)) and (log.worker or int(found[1]))
+    ]
+    return max(hits, default=None)
+
+
+def explained(checks: list[Check], logs: list[EngineLog]) -> list[Check]:
+    """The checks, with the fix that a log points to in each failure that it explains, and the logs' own."""
+    own: list[Check] = []
+    for log in logs:
+        found = [known for known in _KNOWN if known.text in log.text]
+        own += (replace(check, worker=log.worker) for check in _judge(log, found, checks))
+        for known in found:
+            # An old line may be of a fault that has been mended, so the check's own advice stays too.
+            checks = [
+                _with_cause(each, log, known) if _explains(log, known, each) else each for each in checks
+            ]
+    return checks + own
+
+
+def _explains(log: EngineLog, known: _Known, check: Check) -> bool:
+    is_its = log.worker in ("", check.worker, check.peer)
+    return is_its and check.status is Status.FAIL and check.name in known.stages
+
+
+def _with_cause(check: Check, log: EngineLog, known: _Known) -> Check:
+    is_certain = known.text in log.newer and log.worker
+    fix = known.fix if is_certain else check.fix if known.fix in check.fix else f"{known.fix} {check.fix}"
+    return replace(check, detail=f'{log.path.name} has "{known.text}", and {check.detail}', fix=fix)
+
+
+def _judge(log: EngineLog, found: list[_Known], checks: list[Check]) -> Iterator[Check]:
+    stage = Stage("logs")
+    if log.error:
+        yield stage.skipped(f"{log.path}: {log.error}", "Give --log a file that can be read.")
+    elif not found:
+        note = f'; "{_HARMLESS}" is harmless' if _HARMLESS in log.text else ""
+        yield stage.passed(f"{log.path.name} has no fault that doctor knows{note}")
+    for known in found:
+        detail = f'{log.path.name} has "{known.text}"'
+        if known.text in log.newer or any(_explains(log, known, check) for check in checks):
+            yield stage.failed(detail, known.fix)
+        else:
+            yield stage.warned(f"{detail}, from before this run", known.fix)

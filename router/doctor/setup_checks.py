@@ -1,0 +1,165 @@
+"""Checks of how each worker is set up. They decide whether it is safe to send it a request."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from router.config.worker_spec import Role
+from router.core import Router
+from router.doctor import fixes
+from router.doctor.checks import Check, Stage, finding_in
+from router.doctor.routes import serves_alone
+from router.doctor.scrape import Scrape
+from router.prompts.model import PROBES
+from router.prompts.remote import NoTokensError
+from router.workers.catalog import protocol_of
+from router.workers.facts import release_of
+from router.workers.worker import Worker
+from state.redis.address import RedisAddress
+
+DOWN_FIXES = {
+    "unreachable": "Check the URL, that the engine has started, and that its --host is not loopback.",
+    "unauthorized": "Give the engine's --api-key as --worker-key.",
+    "unhealthy": "The engine is still starting, or has lost its scheduler; see its log.",
+    "unexpected_reply": "Give the URL of the engine's own HTTP port.",
+    "out_of_sockets": "Raise this shell's limit on open files (ulimit -n).",
+}
+_CONNECT_PATIENCE_S = 3.0
+_FIRST_NIXL_METRICS = (0, 19, 0)
+_GIVE_TOKENIZER = "Give --tokenizer a folder with the engine's own tokenizer.json and chat template."
+
+
+async def redis(address: RedisAddress) -> Check:
+    stage = Stage("redis")
+    try:
+        async with asyncio.timeout(_CONNECT_PATIENCE_S), Redis.from_pool(address.new_pool()) as client:
+            await client.ping()
+    except (RedisError, OSError) as error:
+        fix = "Check the host, port and password in --redis. Until then, each router works from memory."
+        return stage.failed(f"{address}: {str(error) or 'no answer'}", fix)
+    return stage.passed(f"{address} answers")
+
+
+def reachable(worker: Worker) -> Check:
+    stage, url = Stage("reachable", worker), worker.spec.address.url
+    if worker.healthy:
+        return stage.passed(f"{url} is healthy")
+    for reason, fix in DOWN_FIXES.items():
+        if reason in worker.warnings:
+            return stage.failed(f"{url}: {finding_in(worker.warnings[reason])}", fix)
+    return stage.failed(f"{url} did not finish answering its probe", DOWN_FIXES["unreachable"])
+
+
+def model(worker: Worker, fleet: list[Worker], expected: str | None) -> Check:
+    stage, facts = Stage("model", worker), worker.facts
+    rename = "Start them on the same model, with the same --served-model-name."
+    if not facts.models:
+        fix = "Check that the URL is the engine's own, and that a proxy before it passes /v1/models."
+        return stage.warned("it lists no models, so it is offered requests for any", fix)
+    serves = f"it serves '{facts.base_model}'"
+    if expected and expected not in (*facts.models, *facts.adapters):
+        fix = "Check the URL, and the engine's model and --served-model-name."
+        return stage.failed(f"{serves}, not '{expected}'", fix)
+    peers = [each for each in _peers(worker, fleet) if each.ranks]
+    if peers and not expected and not any(_share_a_name(worker, each) for each in peers):
+        names = sorted({f"'{each.facts.base_model}'" for each in peers})
+        theirs = ", ".join(names[:3]) + (" and others" if names[3:] else "")
+        return stage.failed(f"{serves}, but the {peers[0].spec.role} workers serve {theirs}", rename)
+    for other in fleet:
+        loads_another = facts.tokenizer and other.facts.tokenizer not in (None, facts.tokenizer)
+        if loads_another and other.facts.base_model == facts.base_model:
+            detail = f"{serves} from {facts.tokenizer}, but {other.id} serves it from {other.facts.tokenizer}"
+            return stage.warned(detail, f"That is fine for copies of one model. If not: {rename}")
+    return stage.passed(serves)
+
+
+def _peers(worker: Worker, fleet: list[Worker]) -> Iterator[Worker]:
+    other_role = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}.get(worker.spec.role)
+    return (each for each in fleet if each.spec.role is other_role)
+
+
+def _share_a_name(one: Worker, other: Worker) -> bool:
+    names, others = one.facts.models, other.facts.models
+    return not (names and others) or not set(names).isdisjoint(others)
+
+
+async def misfit(worker: Worker, scrape: Scrape) -> Check | None:
+    """A failure if it is not what its SPEC says. A request could then kill or block an engine."""
+    stage, spec = Stage("connector", worker), worker.spec
+    if "role" in worker.warnings:
+        fix = f"Give it as --{worker.facts.reported_role}, or change its --disaggregation-mode."
+        return stage.failed(worker.warnings["role"], fix)
+    if worker.connector_problem:
+        return stage.failed(worker.connector_problem, "Correct connector= and the ports in its SPEC.")
+    if spec.role is Role.WORKER:
+        return None
+    would_show_nixl = (release_of(worker.facts.version) or ()) >= _FIRST_NIXL_METRICS
+    if worker.connector in ("nixl", "nixl_push") and would_show_nixl and scrape.lacks_nixl:
+        return stage.failed(
+            f"it is given as {worker.connector}, but its metrics show no NIXL connector",
+            "Add connector=lmcache or connector=mooncake to its SPEC if it runs that. If it has none, "
+            f"start it with {fixes.CONNECTOR_CLASSES[worker.connector]} in --kv-transfer-config.",
+        )
+    is_receiver = worker.connector == "lmcache" and spec.role is Role.DECODE
+    for port in (*spec.init_port, *spec.alloc_port) if is_receiver else ():
+        if not await accepts(spec.address.host, port):
+            return stage.failed(
+                f"nothing listens on its LMCache port {port}, and prefill could block on that",
+                "Give its pd_peer_init_port and pd_peer_alloc_port as init_port and alloc_port, check that "
+                "it has pd_role: receiver, and let this host reach those ports.",
+            )
+    return None
+
+
+async def accepts(host: str, port: int) -> bool:
+    with suppress(OSError):
+        async with asyncio.timeout(_CONNECT_PATIENCE_S):
+            _, writer = await asyncio.open_connection(host, port)
+        writer.close()
+        return True
+    return False
+
+
+def pairing(worker: Worker, fleet: list[Worker]) -> Check:
+    stage, peers = Stage("connector", worker), list(_peers(worker, fleet))
+    if not peers:
+        other_role = Role.DECODE if worker.spec.role is Role.PREFILL else Role.PREFILL
+        judge = stage.warned if serves_alone(worker) else stage.failed
+        fix = f"Add a --{other_role} worker, or run this one unsplit and give it as --worker."
+        return judge(f"the fleet has no {other_role} worker to pair it with", fix)
+    peers = [each for each in peers if each.ranks and _share_a_name(worker, each)]
+    if not peers:
+        return stage.skipped("no peer with its model answers")
+    if not any(protocol_of(each) == protocol_of(worker) for each in peers):
+        theirs = ", ".join(sorted({each.connector for each in peers}))
+        fix = "Run one engine and connector on both sides, and give each the same connector= in its SPEC."
+        return stage.failed(f"it is given as {worker.connector}, but its peers as {theirs}", fix)
+    return stage.passed(f"it pairs over {worker.connector}")
+
+
+async def tokenizer(worker: Worker, router: Router) -> Check:
+    """The router asks any one worker. We ask each."""
+    stage, ours = Stage("tokenizer", worker), router.prompts.tokenizer_for(worker.facts)
+    verdicts: dict[str, bool | None] = {}
+    refusal = ""
+    for probe in PROBES:
+        shape = "chat" if "messages" in probe else "text"
+        try:
+            verdicts[shape] = await ours.agrees(probe, [worker])
+        except NoTokensError as error:
+            refusal = f"{shape} could not be compared ({error.args[0].replace('_', ' ')})"
+    if disagreeing := [shape for shape, agrees in verdicts.items() if agrees is False]:
+        detail = f"'{ours.source}' disagrees with the engine on {' and '.join(disagreeing)}"
+        return stage.failed(detail, _GIVE_TOKENIZER)
+    if refusal:
+        return stage.skipped(refusal, "Let the router reach the engine's /tokenize route.")
+    if verdicts["text"] is None:
+        why = finding_in(ours.warning or "the local tokenizer has not loaded yet")
+        return stage.skipped(why, _GIVE_TOKENIZER)
+    if verdicts["chat"] is None:
+        detail = f"'{ours.source}' agrees on text, but has no chat template, so each chat asks a worker"
+        return stage.warned(detail, _GIVE_TOKENIZER)
+    return stage.passed(f"'{ours.source}' agrees with the engine on text and chat")

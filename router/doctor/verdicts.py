@@ -1,0 +1,96 @@
+"""From what an examination saw to its checks. Each stage that it did not reach is listed as such."""
+
+from collections.abc import Iterator
+
+from router.config.worker_spec import Role
+from router.doctor import event_checks, fixes, kv_checks, leg_checks
+from router.doctor.checks import Check, Stage, merged
+from router.doctor.examination import Examination
+from router.doctor.logs import explained
+from router.doctor.setup_checks import DOWN_FIXES
+from router.doctor.visits import Visit
+from router.workers.worker import Rank, Worker
+
+# The router's warnings that a check has covered already.
+_COVERED = {
+    *("role", "connector", "tokenizer", "block_size", "transfer_mode", "bootstrap", "notices", "hung"),
+    *("no_events", "events_unreachable", "replay_failing", "no_match"),
+}
+_SEE_MANUAL = "The router would warn of this too; docs/engines.md has what it means."
+
+
+def judge(seen: Examination) -> list[Check]:
+    checks = [*seen.setup]
+    for visit in seen.visits:
+        checks += _of_visit(seen, visit)
+    for worker in seen.workers:
+        checks += _of_worker(seen, worker)
+    done = {(check.worker, check.name, check.rank) for check in checks}
+    for worker in seen.workers:
+        checks += (
+            each for each in _unreached(seen, worker) if (each.worker, each.name, each.rank) not in done
+        )
+    if not seen.workers:
+        checks.append(Stage("workers").failed("there are none", "Give --prefill and --decode, or --worker."))
+    if seen.cut_short:
+        checks.append(Stage("deadline").failed(seen.cut_short, fixes.MORE_TIME))
+    return merged(explained(checks, seen.options.logs), [worker.id for worker in seen.workers])
+
+
+def _of_visit(seen: Examination, visit: Visit) -> Iterator[Check]:
+    yield from leg_checks.legs(visit)
+    yield from kv_checks.transfer(visit, seen.options.logs, seen.unheard)
+    yield from event_checks.paired_block_sizes(visit)
+    first = visit.route.prefill.worker
+    if first.spec.role is not Role.DECODE:
+        yield from kv_checks.cache(visit, seen.caches_prefixes(first))
+    for rank in visit.route.ranks:
+        if event_checks.publishes(rank.worker):
+            yield event_checks.events(visit, rank, seen.caches_prefixes(rank.worker))
+
+
+def _of_worker(seen: Examination, worker: Worker) -> Iterator[Check]:
+    if worker not in seen.before:
+        return
+    for rank in worker.ranks if event_checks.publishes(worker) else ():
+        yield event_checks.event_socket(rank, rank in seen.overheard)
+        yield event_checks.replay(rank, rank in seen.replayed)
+        yield event_checks.block_size(rank)
+    for reason, message in worker.warnings.items():
+        if reason in DOWN_FIXES:
+            yield Stage("reachable", worker).failed(
+                f"it went down during the checks: {message}", fixes.SEE_LOG
+            )
+        elif reason not in _COVERED:
+            yield Stage("router", worker).warned(f"{reason}: {message}", _SEE_MANUAL)
+
+
+def _unreached(seen: Examination, worker: Worker) -> Iterator[Check]:
+    is_split = worker.spec.role is not Role.WORKER
+    for name in ("reachable", "model", *["connector"] * is_split, "tokenizer"):
+        yield Stage(name, worker).skipped(_why(seen, worker, None))
+    subjects: list[Rank | Worker] = [*worker.ranks] or [worker]
+    for subject in subjects:
+        why = _why(seen, worker, subject if isinstance(subject, Rank) else None)
+        for name in (
+            *(event_checks.STAGES if event_checks.publishes(worker) else ()),
+            *leg_checks.stages_of(worker),
+        ):
+            yield Stage(name, subject).skipped(why)
+
+
+def _why(seen: Examination, worker: Worker, rank: Rank | None) -> str:
+    visits = [visit for visit in seen.visits if rank in visit.route.ranks]
+    if any(visit.failure for visit in visits):
+        return "the request did not get that far"
+    if obstacle := next((visit.obstacle for visit in visits if visit.obstacle), None):
+        return obstacle
+    if seen.cut_short:
+        return seen.cut_short
+    if worker not in seen.before:
+        return "it could not be reached"
+    if worker not in seen.fit:
+        return "it is not what its SPEC says, so a request is not safe"
+    if not visits or visits[0].route.is_whole:
+        return "it has no usable peer"
+    return "there was no hand-off"
