@@ -18,7 +18,8 @@ _SECRET_NAME = (
 )
 _IS_SECRET_NAME = re.compile(rf"(?:{_SECRET_NAME}|^token|^key)$", re.IGNORECASE).search
 _QUOTED = r"""\\"[^"\n]*?\\"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
-_VALUE = rf"""(?P<value>\[(?:\s?(?:{_QUOTED}),?){{1,64}}\]|{_QUOTED}|[^\s,;&"'\\)}}\]\[][^\s,;&"'\\)}}\]]*)"""
+_BARE = r"""[^\s,;&"'\\)}\]\[][^\s,;&"'\\)}\]]*"""
+_VALUE = rf"(?P<value>\[(?:\s?(?:{_QUOTED}),?){{1,64}}\]|{_QUOTED}|{_BARE})"
 _SCHEME = r"(?:(?:bearer|basic)\s+)?"
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
