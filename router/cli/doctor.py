@@ -26,8 +26,9 @@ from router.telemetry.logs import configure_logs
 _DEFAULT = Options()
 # It takes the others too, so that one command line fits both commands.
 _LISTED = (
-    *("prefill", "decode", "worker", "config", "tokenizer", "worker_key", "redis"),
+    *("prefill", "decode", "worker", "config", "tokenizer", "worker_key"),
     *("lmcache_notify", "lmcache_timeout", "hang_timeout"),
+    *("prefill_selector", "decode_selector", "worker_selector", "namespace", "kubeconfig"),
 )
 
 

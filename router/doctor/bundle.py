@@ -47,9 +47,9 @@ def gather(seen: Examination, config: Any) -> Files:
         ],
         "events.jsonl": [event for visit in seen.visits for event in _events(visit)],
     }
-    for when, scrapes in (("before", seen.before), ("after", seen.after)):
-        for worker, scrape in scrapes.items():
-            files[f"workers/{_file_name(worker.id)}/metrics-{when}.txt"] = scrape.text
+    for when, readings in (("before", seen.before), ("after", seen.after)):
+        for worker, counters in readings.items():
+            files[f"workers/{_file_name(worker.id)}/metrics-{when}.txt"] = counters.text
     for (worker, path), document in seen.documents.items():
         files[f"workers/{_file_name(worker.id)}/{path.rpartition('/')[2]}.json"] = _parsed(document)
     for number, log in enumerate(seen.options.logs, 1):

@@ -18,12 +18,12 @@ from router.config.worker_spec import Role
 from router.core import Router
 from router.doctor import setup_checks
 from router.doctor.checks import Check, Status
+from router.doctor.counters import Counters
 from router.doctor.event_checks import is_overheard
 from router.doctor.kv_checks import Unheard
 from router.doctor.leg_checks import legs
 from router.doctor.logs import EngineLog
-from router.doctor.routes import covering, groups_of, second_chances
-from router.doctor.scrape import Scrape
+from router.doctor.routes import alone, covering, groups_of, second_chances
 from router.doctor.visits import Visit, Visitor, catch_up
 from router.handoff.notices import Notices
 from router.workers.client import ProbeError
@@ -61,8 +61,8 @@ class Examination:
         self.overheard: set[Rank] = set()
         self.replayed: set[Rank] = set()
         self.unheard: Unheard | None = None
-        self.before: dict[Worker, Scrape] = {}
-        self.after: dict[Worker, Scrape] = {}
+        self.before: dict[Worker, Counters] = {}
+        self.after: dict[Worker, Counters] = {}
         self.documents: dict[tuple[Worker, str], bytes] = {}
         self.cut_short: str | None = None
         patience_s = options.timeout_s * _REQUEST_SHARE
@@ -73,7 +73,7 @@ class Examination:
         return self._visitor.visits
 
     def caches_prefixes(self, worker: Worker) -> bool:
-        return worker.facts.keeps_cache and not self.before.get(worker, Scrape()).denies_prefix_caching
+        return worker.facts.keeps_cache and not self.before.get(worker, Counters()).denies_prefix_caching
 
     async def run(self, stop: asyncio.Event) -> None:
         observing, stopped = asyncio.create_task(self._observe()), asyncio.create_task(stop.wait())
@@ -111,6 +111,7 @@ class Examination:
         await asyncio.gather(self._visitor.visit_all(covering(self.fit, groups)), *map(catch_up, doubtful))
         tried = [visit.route for visit in self.visits]
         await self._visitor.visit_all(second_chances(groups, tried, *self._sound_and_faulty()))
+        await self._visitor.visit_all(alone(self.fit, covered=self._reached()))
 
     async def _settle(self) -> None:
         router, give_up_at = self.router, time.monotonic() + self.options.timeout_s * _SETTLING_SHARE
@@ -118,7 +119,8 @@ class Examination:
             await asyncio.sleep(_POLL_S)
             router.prompts.follow_fleet()
             are_probed = all(each.first_probe_done.is_set() for each in router.fleet.monitors.values())
-            if are_probed and router.fleet.has_settled and router.prompts.settled:
+            are_known = not (router.discovery.is_starting or router.roster.is_busy)
+            if are_known and are_probed and router.fleet.has_settled and router.prompts.settled:
                 return
 
     async def _ping_redis(self) -> None:
@@ -129,8 +131,8 @@ class Examination:
         if (monitor := self.router.fleet.monitors.get(worker.id)) is None:
             return
         self.setup.append(setup_checks.model(worker, self.workers, self.options.model))
-        scrape = self.before[worker] = await Scrape.of(monitor.client)
-        if misfit := await setup_checks.misfit(worker, scrape):
+        counters = self.before[worker] = await Counters.of(monitor.client)
+        if misfit := await setup_checks.misfit(worker, counters):
             self.setup.append(misfit)
         else:
             self.fit.append(worker)
@@ -159,6 +161,11 @@ class Examination:
             fix = "If a running router has that address, its lmcache_notices_total shows whether they arrive."
             self.unheard = Unheard(str(error).removeprefix("lmcache_notify: "), fix)
 
+    def _reached(self) -> set[Rank]:
+        legs_sent = (leg for visit in self.visits for each in visit.attempts for leg in each.legs)
+        tried_whole = (visit.route.decode for visit in self.visits if visit.route.is_whole)
+        return {*(leg.rank for leg in legs_sent if not leg.is_clean_up), *tried_whole}
+
     def _sound_and_faulty(self) -> tuple[set[Rank], set[Rank]]:
         sound: set[Rank] = set()
         faulty: set[Rank] = set()
@@ -172,7 +179,7 @@ class Examination:
     async def _keep_documents(self) -> None:
         async def keep(worker: Worker) -> None:
             client = self.router.fleet.monitors[worker.id].client
-            self.after[worker] = await Scrape.of(client)
+            self.after[worker] = await Counters.of(client)
             for path in _DOCUMENTS[worker.facts.kind]:
                 with suppress(ProbeError):
                     if document := await client.call(path):

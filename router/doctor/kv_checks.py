@@ -8,9 +8,9 @@ import msgspec
 from router.doctor import fixes
 from router.doctor.attempt import Attempt, SentLeg
 from router.doctor.checks import Check, Stage
+from router.doctor.counters import BY_SOURCE, LOCAL_HITS
 from router.doctor.logs import EngineLog, lmcache_hit
 from router.doctor.prompts import enough, shared_tokens
-from router.doctor.scrape import BY_SOURCE, LOCAL_HITS
 from router.doctor.visits import Visit
 
 

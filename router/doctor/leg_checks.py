@@ -12,6 +12,7 @@ from router.handoff.leg import Fault, LegError
 from router.workers.worker import Rank, Worker
 
 _OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
+_ALONE = "a request without a hand-off"
 _NO_COMPLETIONS = (404, 405, 501)
 
 
@@ -31,8 +32,9 @@ def legs(visit: Visit) -> Iterator[Check]:
     if attempt is None:
         return
     if route.is_whole:
-        name = "request" if route.decode.worker.spec.role is Role.WORKER else "decode"
-        yield from _leg(Stage(name, route.decode), attempt, route.decode, "it")
+        is_unsplit = route.decode.worker.spec.role is Role.WORKER
+        name, what = ("request", "the request") if is_unsplit else ("decode", _ALONE)
+        yield from _leg(Stage(name, route.decode), attempt, route.decode, what)
     elif route.prefill.worker.connector == "sglang":
         yield from _together(attempt, route.prefill, route.decode)
     else:
@@ -45,11 +47,11 @@ def legs(visit: Visit) -> Iterator[Check]:
 def _leg(stage: Stage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Check]:
     leg, error = attempt.leg_to(rank), attempt.error
     if rank in attempt.silent:
-        yield stage.failed(f"{what} gave no reply within {attempt.patience_s:g} s", fixes.HUNG)
+        yield stage.failed(f"{what} got no reply within {attempt.patience_s:g} s", fixes.HUNG)
     elif isinstance(error, LegError) and error.rank is rank and leg and not _is_of_params(error):
         yield _refusal(stage, error, what, leg.status)
     elif leg and leg.status == 200:
-        yield stage.passed(f"{what} answered in {leg.seconds:.2f} s")
+        yield stage.passed(f"{what} was served in {leg.seconds:.2f} s")
     elif error and not isinstance(error, LegError):
         yield stage.skipped(str(error), "Run doctor again.")
 
@@ -111,7 +113,7 @@ def _decode(visit: Visit, attempt: Attempt) -> Iterator[Check]:
     if visit.alone is None:
         yield from _leg(stage, attempt, decode, "its decode leg")
         return
-    yield from _leg(stage, visit.alone, decode, "a request without a hand-off")
+    yield from _leg(stage, visit.alone, decode, _ALONE)
     if visit.alone.is_served:
         yield _broken_transfer(attempt, prefill, decode, "it serves alone, but not after a hand-off from")
 

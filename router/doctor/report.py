@@ -74,8 +74,15 @@ class Report:
                 console.print(Text.assemble(_mark(min(own, key=_gravity)), "  ", title, "  ", _tally(own)))
         if not in_full:
             console.print("--verbose lists every check.\n", style="dim")
+        # A log's fault that explains a failure is quoted in that one.
+        quoted = {check.detail.partition(", and ")[0] for check in self.checks if check.name != "logs"}
+        advised = [
+            check
+            for check in self.checks
+            if check.fix and not (check.name == "logs" and check.detail in quoted)
+        ]
         for section, status in (("Warnings", Status.WARN), ("Failures", Status.FAIL)):
-            if found := [check for check in self.checks if check.status is status and check.fix]:
+            if found := [check for check in advised if check.status is status]:
                 console.print(section, style=_STYLES["FAIL" if status is Status.FAIL else "warn"])
                 for same in _grouped(found, lambda check: (check.name, check.fix)):
                     console.print(Padding(self._advice(same), (0, 0, 1, 2), expand=False))
@@ -148,8 +155,9 @@ def _table(checks: list[Check], has_ranks: bool) -> Table:
     for same in _grouped(checks, alike):
         first, names = same[0], list(dict.fromkeys(check.name for check in same))
         detail = _detail([check for check in same if check.name == first.name], has_ranks)
-        also = f" (nor {', '.join(names[1:])})" if names[1:] else ""
-        table.add_row(_mark(first), first.name, Text(detail + also, "" if first.ran else "dim"))
+        if names[1:]:
+            detail = detail.replace(":", f", nor {', '.join(names[1:])}:", 1)
+        table.add_row(_mark(first), first.name, Text(detail, "" if first.ran else "dim"))
     return table
 
 
@@ -160,7 +168,7 @@ def _detail(same: list[Check], with_ranks: bool) -> str:
         return same[0].detail
     if len(ranks) == 1:
         return f"{same[0].detail} (rank {ranks[0]})"
-    return f"{same[0].detail} (rank {ranks[0]}, and {len(ranks) - 1} more alike)"
+    return f"{same[0].detail} (rank {ranks[0]} and {len(ranks) - 1} more)"
 
 
 def _grouped(checks: Iterable[Check], key: Callable[[Check], Hashable]) -> list[list[Check]]:

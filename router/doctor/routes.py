@@ -54,9 +54,12 @@ def covering(workers: list[Worker], groups: list[Group]) -> list[Route]:
             pairs = zip(cycle(group.prefill), cycle(group.decode), turns)
             routes += [Route(group.model, prefill, decode) for prefill, decode, _ in pairs]
             covered.update(group.prefill + group.decode)
-    for worker in filter(serves_alone, workers):
-        routes += [Route(worker.facts.base_model, rank, rank) for rank in worker.ranks if rank not in covered]
-    return routes
+    return routes + alone(workers, covered)
+
+
+def alone(workers: list[Worker], covered: Collection[Rank]) -> list[Route]:
+    ranks = (rank for worker in filter(serves_alone, workers) for rank in worker.ranks if rank not in covered)
+    return [Route(rank.worker.facts.base_model, rank, rank) for rank in ranks]
 
 
 def serves_alone(worker: Worker) -> bool:

@@ -11,8 +11,8 @@ from router.config.worker_spec import Role
 from router.core import Router
 from router.doctor import fixes
 from router.doctor.checks import Check, Stage, finding_in
+from router.doctor.counters import Counters
 from router.doctor.routes import serves_alone
-from router.doctor.scrape import Scrape
 from router.prompts.model import PROBES
 from router.prompts.remote import NoTokensError
 from router.workers.catalog import protocol_of
@@ -86,7 +86,7 @@ def _share_a_name(one: Worker, other: Worker) -> bool:
     return not (names and others) or not set(names).isdisjoint(others)
 
 
-async def misfit(worker: Worker, scrape: Scrape) -> Check | None:
+async def misfit(worker: Worker, counters: Counters) -> Check | None:
     """A failure if it is not what its SPEC says. A request could then kill or block an engine."""
     stage, spec = Stage("connector", worker), worker.spec
     if "role" in worker.warnings:
@@ -97,7 +97,7 @@ async def misfit(worker: Worker, scrape: Scrape) -> Check | None:
     if spec.role is Role.WORKER:
         return None
     would_show_nixl = (release_of(worker.facts.version) or ()) >= _FIRST_NIXL_METRICS
-    if worker.connector in ("nixl", "nixl_push") and would_show_nixl and scrape.lacks_nixl:
+    if worker.connector in ("nixl", "nixl_push") and would_show_nixl and counters.lacks_nixl:
         return stage.failed(
             f"it is given as {worker.connector}, but its metrics show no NIXL connector",
             "Add connector=lmcache or connector=mooncake to its SPEC if it runs that. If it has none, "

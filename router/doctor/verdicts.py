@@ -30,11 +30,25 @@ def judge(seen: Examination) -> list[Check]:
         checks += (
             each for each in _unreached(seen, worker) if (each.worker, each.name, each.rank) not in done
         )
-    if not seen.workers:
-        checks.append(Stage("workers").failed("there are none", "Give --prefill and --decode, or --worker."))
+    checks += _of_discovery(seen)
     if seen.cut_short:
         checks.append(Stage("deadline").failed(seen.cut_short, fixes.MORE_TIME))
     return merged(explained(checks, seen.options.logs), [worker.id for worker in seen.workers])
+
+
+def _of_discovery(seen: Examination) -> Iterator[Check]:
+    stage, status = Stage("workers"), seen.router.discovery.status()
+    for source in status.sources:
+        if source.state != "ok" and source.source.endswith("selector"):
+            detail = f"the pods of '{source.target}' could not be listed: {source.last_error or 'no answer'}"
+            yield stage.failed(detail, "Check --kubeconfig, and that its user may list and watch pods.")
+    for pod in status.skipped_pods:
+        fix = "Check the pod's readiness, labels and annotations; see docs/discovery.md."
+        yield stage.warned(f"pod {pod.pod} is skipped: {pod.detail}", fix)
+    if not seen.workers:
+        yield stage.failed(
+            "there are none", "Give --prefill and --decode, --worker, or selectors that match pods."
+        )
 
 
 def _of_visit(seen: Examination, visit: Visit) -> Iterator[Check]:

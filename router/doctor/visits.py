@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from router.core import Router
 from router.doctor import attempt
 from router.doctor.attempt import Attempt
+from router.doctor.counters import PROMPT_TOKENS, Counters
 from router.doctor.prompts import Question, enough, questions
 from router.doctor.routes import Route, serves_alone
-from router.doctor.scrape import PROMPT_TOKENS, Scrape
 from router.errors import ApiError
 from router.handoff.leg import LegError
 from router.workers.worker import Rank
@@ -34,9 +34,9 @@ class Visit:
     """After decode has failed in a hand-off, a prompt of its own."""
     obstacle: str | None = None
     """Why nothing was sent."""
-    around_cold: tuple[Scrape, Scrape] | None = None
+    around_cold: tuple[Counters, Counters] | None = None
     """Decode's metrics."""
-    around_warm: tuple[Scrape, Scrape] | None = None
+    around_warm: tuple[Counters, Counters] | None = None
     """Prefill's metrics."""
     announced: dict[Rank, int] = field(default_factory=dict)
     """How many of the prompt's tokens each rank's events came to hold."""
@@ -116,15 +116,15 @@ class Visitor:
 
     async def _counted(
         self, record: Attempt, question: Question, route: Route, watched: Rank
-    ) -> tuple[Scrape, Scrape] | None:
+    ) -> tuple[Counters, Counters] | None:
         """Makes an attempt, and returns a rank's metrics from before it and from when they include it."""
         client = self._router.fleet.monitor(watched.worker.id).client
-        before = after = await Scrape.of(client)
+        before = after = await Counters.of(client)
         await attempt.run(record, self._router, question, route.prefill, route.decode, self._patience_s)
 
         async def includes_it() -> bool:
             nonlocal after
-            after = await Scrape.of(client)
+            after = await Counters.of(client)
             return (after.gain(before, watched, *PROMPT_TOKENS) or 0) >= record.length
 
         has_counters = record.is_served and bool(before.text)

@@ -8,9 +8,9 @@ from events.types import EngineKind
 from router.config.worker_spec import Role, parse_spec
 from router.doctor import kv_checks
 from router.doctor.attempt import Attempt, SentLeg
+from router.doctor.counters import BY_SOURCE, Counters
 from router.doctor.logs import EngineLog, explained
 from router.doctor.routes import Route
-from router.doctor.scrape import BY_SOURCE, Scrape
 from router.doctor.visits import Visit
 from router.workers.worker import Rank, Worker
 from state.keys import Prompt
@@ -28,7 +28,7 @@ def rank(role, connector):
 def counters(fetched, computed):
     sources = {"external_kv_transfer": fetched, "local_compute": computed}
     lines = [f'{BY_SOURCE}{{engine="0",source="{name}"}} {1000 + value}' for name, value in sources.items()]
-    return Scrape("\n".join([*lines, f'{BY_SOURCE}{{engine="1",source="local_compute"}} {7 * fetched}']))
+    return Counters("\n".join([*lines, f'{BY_SOURCE}{{engine="1",source="local_compute"}} {7 * fetched}']))
 
 
 def verdict(connector, cached=None, gained=None, logs=()):

@@ -1,12 +1,11 @@
 """What a worker's own metrics say about where its prompt tokens came from, and how it is set up."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
-
+from router.telemetry.scrape_parser import Exposition, Family
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.worker import Rank
 
@@ -17,7 +16,7 @@ _CACHE_CONFIG = "vllm:cache_config_info"
 _WANTED = (BY_SOURCE, *LOCAL_HITS, *PROMPT_TOKENS, _CACHE_CONFIG)
 
 
-class Scrape:
+class Counters:
     def __init__(self, text: str = "") -> None:
         self.text = text
 
@@ -29,25 +28,27 @@ class Scrape:
         return cls()
 
     @cached_property
-    def _samples(self) -> list[Sample]:
+    def _families(self) -> dict[str, Family]:
         wanted = "\n".join(line for line in self.text.splitlines() if line.startswith(_WANTED))
-        with suppress(ValueError, IndexError):
-            return [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
-        return []
+        exposition = Exposition({})
+        list(exposition.read(wanted.encode()))
+        return exposition.families
+
+    def _samples(self, *names: str) -> Iterator[tuple[Mapping[str, str], float]]:
+        for name in self._families.keys() & names:
+            yield from ((labels.values, value) for _, labels, value in self._families[name].rows)
 
     def total(self, rank: Rank, *names: str, **labels: str) -> float | None:
         """None if there is no such series. SGLang counts for all its ranks together."""
         number = str(rank.number)
         values = [
-            sample.value
-            for sample in self._samples
-            if sample.name in names
-            and sample.labels.get("engine", number) == number
-            and labels.items() <= sample.labels.items()
+            value
+            for own, value in self._samples(*names)
+            if own.get("engine", number) == number and labels.items() <= own.items()
         ]
         return sum(values) if values else None
 
-    def gain(self, before: "Scrape", rank: Rank, *names: str, **labels: str) -> int | None:
+    def gain(self, before: "Counters", rank: Rank, *names: str, **labels: str) -> int | None:
         now = self.total(rank, *names, **labels)
         if now is None or not before.text:
             return None
@@ -56,8 +57,7 @@ class Scrape:
 
     @property
     def denies_prefix_caching(self) -> bool:
-        configs = (sample.labels for sample in self._samples if sample.name == _CACHE_CONFIG)
-        return any(labels.get("enable_prefix_caching") == "False" for labels in configs)
+        return any(own.get("enable_prefix_caching") == "False" for own, _ in self._samples(_CACHE_CONFIG))
 
     @property
     def lacks_nixl(self) -> bool:
