@@ -157,6 +157,6 @@ def _engine_log(given: str, settings: Settings) -> EngineLog:
 def _create(path: Path) -> IO[bytes]:
     """Before any request is sent, so that a wrong path costs no run."""
     try:
-        return open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600))
+        return open(path, "wb", buffering=0, opener=lambda name, mode: os.open(name, mode, 0o600))
     except OSError as error:
         raise SettingsError(f"--bundle: cannot write {path}: {error.strerror}") from None

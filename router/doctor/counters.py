@@ -27,11 +27,14 @@ class Counters:
             return cls((await client.call("/metrics") or b"").decode(errors="replace"))
         return cls()
 
+    def trimmed(self) -> "Counters":
+        """With only the series that we read."""
+        return Counters("\n".join(line for line in self.text.splitlines() if line.startswith(_WANTED)))
+
     @cached_property
     def _families(self) -> dict[str, Family]:
-        wanted = "\n".join(line for line in self.text.splitlines() if line.startswith(_WANTED))
         exposition = Exposition({})
-        list(exposition.read(wanted.encode()))
+        list(exposition.read(self.trimmed().text.encode()))
         return exposition.families
 
     def _samples(self, *names: str) -> Iterator[tuple[Mapping[str, str], float]]:

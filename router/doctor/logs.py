@@ -73,15 +73,20 @@ class EngineLog:
 
     def _read(self) -> None:
         with self.path.open("rb") as file:
-            size = file.seek(0, os.SEEK_END) if file.seekable() else None
-            first = 0 if size is None else file.seek(max(0, size - _TAIL_BYTES))
+            is_pipe = not file.seekable()
+            first = 0 if is_pipe else file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             text = file.read(_TAIL_BYTES)
-        # A pipe has no past that we could tell apart, and a rotated file is all new.
-        border = len(text) if size is None else max(0, self.start - first) if self.start <= size else 0
-        skip = text.find(b"\n") + 1 or len(text) if first else 0
-        border = max(skip, text.rfind(b"\n", 0, border) + 1) if border < len(text) else len(text)
+            while is_pipe and (more := file.read(_TAIL_BYTES)):
+                first, text = first + len(more), text[len(more) :] + more
+        if first:  # It begins in the middle of a line.
+            whole = text.partition(b"\n")[2]
+            first, text = first + len(text) - len(whole), whole
+        # A pipe's lines cannot be dated. A file that has shrunk was rotated, and is all new.
+        was_rotated = self.start > first + len(text)
+        border = len(text) if is_pipe else 0 if was_rotated else max(0, self.start - first)
         self.older, self.newer = (
-            part.decode(errors="replace") for part in (text[skip:border], text[border:])
+            text[:border].decode(errors="replace"),
+            text[border:].decode(errors="replace"),
         )
         self.error = None
 

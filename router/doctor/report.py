@@ -33,11 +33,11 @@ class Report:
         """Engines wrote parts of it, so it loses its secrets and whatever a terminal would obey."""
 
         def safe(text: str) -> str:
-            text = " ".join("".join(c if c.isprintable() else " " for c in redactor.text(text)).split())
+            text = _printable(redactor.text(text))
             return text if len(text) <= _MAX_DETAIL else text[:_MAX_DETAIL] + "..."
 
         return cls(
-            [replace(check, detail=safe(check.detail)) for check in checks],
+            [replace(check, detail=safe(check.detail), fix=_printable(check.fix)) for check in checks],
             {worker.id: safe(_heading(worker)) for worker in workers},
         )
 
@@ -102,6 +102,10 @@ class Report:
             table.add_row("", Text(f"and likewise {', '.join(own[0].worker for own in rest)}"))
         table.add_row(Text("fix", "bold cyan"), Text(checks[0].fix, "cyan"))
         return table
+
+
+def _printable(text: str) -> str:
+    return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
 def _heading(worker: Worker) -> str:

@@ -13,7 +13,8 @@ from router.doctor import fixes
 from router.doctor.checks import Check, Stage, finding_in
 from router.doctor.counters import Counters
 from router.doctor.routes import serves_alone
-from router.prompts.model import PROBES
+from router.prompts.chat import Json
+from router.prompts.model import PROBES, ModelTokenizer
 from router.prompts.remote import NoTokensError
 from router.workers.catalog import protocol_of
 from router.workers.facts import release_of
@@ -148,7 +149,7 @@ async def tokenizer(worker: Worker, router: Router) -> Check:
     for probe in PROBES:
         shape = "chat" if "messages" in probe else "text"
         try:
-            verdicts[shape] = await ours.agrees(probe, [worker])
+            verdicts[shape] = await _agrees(ours, probe, worker)
         except NoTokensError as error:
             refusal = f"{shape} could not be compared ({error.args[0].replace('_', ' ')})"
     if disagreeing := [shape for shape, agrees in verdicts.items() if agrees is False]:
@@ -163,3 +164,9 @@ async def tokenizer(worker: Worker, router: Router) -> Check:
         detail = f"'{ours.source}' agrees on text, but has no chat template, so each chat asks a worker"
         return stage.warned(detail, _GIVE_TOKENIZER)
     return stage.passed(f"'{ours.source}' agrees with the engine on text and chat")
+
+
+async def _agrees(ours: ModelTokenizer, probe: Json, worker: Worker) -> bool | None:
+    with suppress(NoTokensError):  # An engine's first chat can take longer than the router waits.
+        return await ours.agrees(probe, [worker])
+    return await ours.agrees(probe, [worker])

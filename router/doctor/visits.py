@@ -21,7 +21,7 @@ from state.changes import Change
 EVENTS_PATIENCE_S = 5.0
 _COUNTERS_PATIENCE_S = 2.0
 _POLL_S = 0.1
-_AT_ONCE = 16
+_AT_ONCE = 64
 _MAX_CHANGES = 500
 
 
@@ -77,7 +77,7 @@ class Visitor:
             for lock in (*(self._turns[rank] for rank in ranks), self._room):
                 await stack.enter_async_context(lock)
             if lost := [rank for rank in ranks if rank in self._hung or rank.worker.state != "ready"]:
-                visit.obstacle = f"{lost[0].worker.id} has stopped answering"
+                visit.obstacle = f"{lost[0].worker.id} is not taking requests"
                 return
             for rank in ranks:
                 rank.state.journal = []
@@ -119,12 +119,12 @@ class Visitor:
     ) -> tuple[Counters, Counters] | None:
         """Makes an attempt, and returns a rank's metrics from before it and from when they include it."""
         client = self._router.fleet.monitor(watched.worker.id).client
-        before = after = await Counters.of(client)
+        before = after = (await Counters.of(client)).trimmed()
         await attempt.run(record, self._router, question, route.prefill, route.decode, self._patience_s)
 
         async def includes_it() -> bool:
             nonlocal after
-            after = await Counters.of(client)
+            after = (await Counters.of(client)).trimmed()
             return (after.gain(before, watched, *PROMPT_TOKENS) or 0) >= record.length
 
         has_counters = record.is_served and bool(before.text)

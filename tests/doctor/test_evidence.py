@@ -1,6 +1,9 @@
 """What counts as proof that KV moved, on a decode worker that others are using too."""
 
+import asyncio
 import json
+import os
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +94,15 @@ async def test_a_log_is_split_where_the_run_began(tmp_path):
     path.unlink()
     await log.read()
     assert [check.ran for check in explained([], [log])] == [False, True]
+
+
+async def test_a_log_may_be_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb") as pipe:  # noqa: ASYNC230
+        log = EngineLog(Path(f"/dev/fd/{reading}"))
+        finished = asyncio.create_task(log.read())
+        await asyncio.to_thread(pipe.write, b"filler\n" * 2**20 + b"Page size mismatch\n")
+        pipe.close()
+        await finished
+    assert [check.status for check in explained([], [log])] == ["warn"]
+    assert len(log.text) <= 4 * 2**20

@@ -125,13 +125,19 @@ async def test_what_cannot_be_checked_does_not_pass(rig):
 
 
 async def test_a_hung_engine_is_named(rig):
+    """By the router's watchdog or, if that is more patient, by the request's own deadline."""
     [prefill], [decode], _ = await split_engines(rig, "nixl")
-    decode.faults.hang = True
+    unsplit = await rig.engine()
+    decode.faults.hang = unsplit.faults.hang = True
 
-    report = await run_doctor(prefill, decode, hang_timeout="1")
+    watched = await run_doctor(prefill, decode, hang_timeout="1")
+    timed = await run_doctor(unsplit, options={"timeout_s": 6})
 
-    assert faults_of(report).keys() == {("decode", "fail")}
-    assert "Restart the engine" in check_of(report, decode, "decode").fix
+    assert faults_of(watched).keys() == {("decode", "fail")}
+    assert "Restart the engine" in check_of(watched, decode, "decode").fix
+    assert timed.has_failed
+    assert check_of(timed, unsplit, "request").status != "pass"
+    assert ("deadline", "fail") in faults_of(timed) or "no reply within 1.5 s" in timed.as_text(1000)
 
 
 async def test_it_ends_in_time_though_every_part_hangs(rig):
