@@ -5,17 +5,21 @@ from functools import cache
 import xxhash
 
 from simulator.core.sequence import Sequence
-from simulator.tokenizer import END_TOKEN, encode
+from simulator.tokenizer import END_TOKEN, decode, encode
 from simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
 
 
 def sample_word(sequence: Sequence) -> int:
-    """Pick a word. Corrupt KV always picks another one than sound KV would."""
+    """Pick a word. Corrupt KV picks one that does not even begin as the sound one does."""
     if sequence.stops_at_once:
         return END_TOKEN
     words = word_tokens()
     draw = xxhash.xxh3_64_intdigest(sequence.checksum.to_bytes(4, "big"), seed=sequence.sample)
-    return words[(draw + sequence.corrupt) % len(words)]
+    sound = words[draw % len(words)]
+    if not sequence.corrupt:
+        return sound
+    others = (words[(draw + step) % len(words)] for step in range(1, len(words)))
+    return next(other for other in others if not decode([other]).startswith(decode([sound])))
 
 
 @cache

@@ -13,7 +13,7 @@ from router.proxy.apis import COMPLETIONS
 from router.proxy.body import Body
 from router.scheduling.booking import Job
 from router.workers.worker import Rank
-from state.keys import Prompt
+from state.keys import Prompt, stride_of
 
 _WORDS = "the old river ran past a small town where people sold bread and fish at night".split()  # noqa: SIM905
 # Their next word is so certain that two engines with the same KV agree on it.
@@ -69,5 +69,5 @@ def shared_tokens(first: Prompt, second: Prompt, served_length: int) -> int:
 
 def enough(tokens: int, rank: Rank) -> int:
     """The least of so many tokens that a working cache holds. Some models drop a hit's last block."""
-    block_size = rank.state.block_size
-    return max(1, (tokens - 1) // block_size - 1) * block_size
+    stride = stride_of(rank.state.block_size)
+    return max(1, (tokens - 1) // stride - 1) * stride

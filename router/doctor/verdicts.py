@@ -103,6 +103,8 @@ def _why(seen: Examination, worker: Worker, rank: Rank | None) -> str:
         return seen.cut_short
     if worker not in seen.before:
         return "it could not be reached"
+    if worker.state != "ready":
+        return f"it is {worker.state}"
     if worker not in seen.fit:
         return "it is not what its SPEC says, so a request is not safe"
     if not visits or visits[0].route.is_whole:
