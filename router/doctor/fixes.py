@@ -10,7 +10,7 @@ LMCACHE_KEYS = (
     "Give both engines the same PYTHONHASHSEED, LMCache chunk_size and model path, and set enable_pd and "
     "pd_role: receiver on decode. If chunk_size is above the prompt's length, raise --prompt-tokens."
 )
-MORE_TIME = "Run doctor again with a longer --timeout."
+MORE_TIME = "Run doctor again, with a longer --timeout if need be."
 
 CONNECTOR_CLASSES = {
     "nixl": "NixlConnector",

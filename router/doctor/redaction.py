@@ -14,7 +14,7 @@ MASK = "[redacted]"
 _SECRET_NAME = (
     r"(?:api[-_]?keys?|[-_.]keys?|secrets?|password|passwd|passphrase|[-_]pwd|credentials?|authorization"
     r"|(?:hf|hub|auth|access|api|bearer|session|refresh|admin|service|github|id)[-_]?token"
-    r"|cookie|otlp[-_]\w{0,20}headers)"
+    r"|cookie|otlp[-_]\w{0,20}headers)(?:_[a-z0-9]{1,4})?"
 )
 _IS_SECRET_NAME = re.compile(rf"(?:{_SECRET_NAME}|^token|^key)$", re.IGNORECASE).search
 _QUOTED = r"""\\"[^"\n]*?\\"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
@@ -27,7 +27,7 @@ _PATTERNS = [
         r"://[^\s/:@\"']{0,256}:(?P<value>[^\s\"']{1,512})@",
         r"://(?P<value>[^\s/:@\"']{1,512})@",
         r"\bbearer\s+(?P<value>[^\s\"'\\,]{4,})",
-        rf"""(?:{_SECRET_NAME}|\btoken)\\?["']?[ \t]{{0,4}}[=:][ \t]{{0,4}}{_SCHEME}{_VALUE}""",
+        rf"""(?:{_SECRET_NAME}|\btoken(?!: \d+\b))\\?["']?[ \t]{{0,4}}[=:][ \t]{{0,4}}{_SCHEME}{_VALUE}""",
         r"--api-key[ \t]+(?P<value>[^\s\"'\[-]\S*(?: [^\s-]\S*){0,64})",  # vLLM takes several.
         rf"""--[\w-]{{0,40}}?{_SECRET_NAME}(?:[ \t]+|["'], ?)(?!--){_VALUE}""",
         r"\b(?P<value>(?:sk-|hf_|ghp_)[a-z0-9][\w-]{19,}|(?-i:AKIA)[A-Z0-9]{16})",

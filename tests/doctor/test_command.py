@@ -113,6 +113,7 @@ async def test_the_bundle_has_everything_but_secrets(rig, tmp_path, monkeypatch)
         ("Authorization: Basic abc=", "Authorization: Basic [redacted]"),
         ("['--api-key', 'abc']", "['--api-key', [redacted]]"),
         ("serve --api-key abc def --port 1", "serve --api-key [redacted] --port 1"),
+        ("SECRET_KEY_BASE=abc #new-token: 610", "SECRET_KEY_BASE=[redacted] #new-token: 610"),
         ("sent k1, not k12", "sent [redacted], not k12"),
         ("api_key=None max_tokens=4 eos_token='</s>'", "api_key=None max_tokens=4 eos_token='</s>'"),
     ],
