@@ -136,6 +136,7 @@ def _broken_transfer(attempt: Attempt, prefill: Rank, decode: Rank, finding: str
     if isinstance(error, LegError) and error.fault is Fault.BUSY:
         return stage.skipped(f"it was busy ({_said(error)})", "Run doctor again when it has less load.")
     said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.patience_s:g} s"
-    return stage.failed(
-        f"{finding} {prefill.worker.id}: {said}", fixes.TRANSFER_PATHS[decode.worker.connector]
-    )
+    fix = fixes.TRANSFER_PATHS[decode.worker.connector]
+    if len(attempt.silent) > 1:
+        fix += f" If that is so already, one of the two hangs. {fixes.HUNG}"
+    return stage.failed(f"{finding} {prefill.worker.id}: {said}", fix)

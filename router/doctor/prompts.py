@@ -25,6 +25,7 @@ _ENDING_TOKENS = 32
 _MIN_BLOCKS = 5
 _SPARE_TOKENS = 64
 _REPLY_TOKENS = 4
+_TRIES_FOR_TOKENS = 2
 
 
 class Question(NamedTuple):
@@ -51,8 +52,11 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
             "ignore_eos": True,
         }
         body = Body(msgspec.json.encode(fields))
-        job = await router.job_for(COMPLETIONS, body, [])
-        return Question(body, job, job.prompts.get(ranks[0].state.engine) or Prompt(b""))
+        for _ in range(_TRIES_FOR_TOKENS):  # A busy worker may miss the router's short deadline.
+            job = await router.job_for(COMPLETIONS, body, [])
+            if (prompt := job.prompts.get(ranks[0].state.engine) or Prompt(b"")).tokens:
+                break
+        return Question(body, job, prompt)
 
     # Half of them fit any context, and show how many tokens a word takes.
     half = wanted // 2

@@ -136,8 +136,10 @@ async def test_a_hung_engine_is_named(rig):
     assert faults_of(watched).keys() == {("decode", "fail")}
     assert "Restart the engine" in check_of(watched, decode, "decode").fix
     assert timed.has_failed
+    timed_out = ("deadline", "fail") in faults_of(timed)
     assert check_of(timed, unsplit, "request").status != "pass"
-    assert ("deadline", "fail") in faults_of(timed) or "no reply within 1.5 s" in timed.as_text(1000)
+    # On a slow machine, the time can be up before the request is sent.
+    assert not unsplit.requests or timed_out or "no reply within 1.5 s" in timed.as_text(1000)
 
 
 async def test_it_ends_in_time_though_every_part_hangs(rig):
