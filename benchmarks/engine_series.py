@@ -9,7 +9,7 @@ from itertools import cycle
 
 import uvloop
 
-from router.telemetry.engine_series import unified_families, unified_text
+from router.telemetry.engine_series import unified_parts, unified_text
 from tests.support.scrapes import kind_of, recorded_scrape, scraped
 
 
@@ -23,6 +23,10 @@ async def measure(read, workers):
     return task.result(), f"{time.thread_time() - began:.2f} s of CPU, longest turn {longest * 1000:.0f} ms"
 
 
+async def count_samples(workers):
+    return sum([len(family.samples) async for part in unified_parts(workers) for family in part])
+
+
 async def main(sizes):
     bodies = {name: recorded_scrape(name).encode() for name in ("nixl-decode", "sglang-decode")}
     for size in sizes:
@@ -32,9 +36,8 @@ async def main(sizes):
         text = b"".join(parts)
         print(f"{size} workers: {len(text) / 1e6:.1f} MB, {len(gzip.compress(text, 1)) / 1e6:.1f} MB gzipped")
         print(f"  as text: {cost}")
-        families, cost = await measure(unified_families, workers)
-        print(f"  as {sum(len(each.samples) for each in families):,} samples for OTLP: {cost}")
-        del families
+        samples, cost = await measure(count_samples, workers)
+        print(f"  as {samples:,} samples for OTLP: {cost}")
 
 
 if __name__ == "__main__":

@@ -12,12 +12,27 @@ from router.telemetry.scrape_parser import LINES_PER_STEP, OUR_LABELS, Expositio
 from router.workers.worker import Worker
 
 _SPELT = {"nan": "NaN", "inf": "+Inf", "-inf": "-Inf"}
+_SCRAPED_BYTES_PER_PART = 2**20
 
 
-async def unified_families(workers: Iterable[Worker]) -> list[Metric]:
+async def unified_parts(workers: Iterable[Worker]) -> AsyncIterator[list[Metric]]:
+    """A few workers' families at a time. A large fleet's all at once would make garbage collection slow."""
+    names, size = Names(), 0
+    group: list[Worker] = []
+    for worker in _in_order(workers):
+        group.append(worker)
+        size += len(worker.scrapes.last.body) if worker.scrapes.last else 0
+        if size >= _SCRAPED_BYTES_PER_PART:
+            yield await unified_families(group, names)
+            group, size = [], 0
+    if families := await unified_families(group, names):
+        yield families
+
+
+async def unified_families(workers: Iterable[Worker], names: Names | None = None) -> list[Metric]:
     """Counters, gauges, histograms and summaries. The series of one histogram may differ in their buckets."""
     families: dict[Heading, Metric] = {}
-    async for heading, ours, rows in _batches(workers):
+    async for heading, ours, rows in _batches(workers, names or Names()):
         if heading not in families:
             name = heading.name.removesuffix("_total") if heading.type == "counter" else heading.name
             families[heading] = Metric(name, heading.help, heading.type)
@@ -31,7 +46,7 @@ async def unified_families(workers: Iterable[Worker]) -> list[Metric]:
 async def unified_text(workers: Iterable[Worker]) -> list[bytes]:
     """The same as an exposition, in parts. It makes no object per sample that outlives its worker's turn."""
     families: dict[Heading, list[bytes]] = {}
-    async for heading, ours, rows in _batches(workers):
+    async for heading, ours, rows in _batches(workers, Names()):
         name, last = heading.name, ours.text.removesuffix(",")
         if heading not in families:
             families[heading] = [
@@ -48,10 +63,16 @@ async def unified_text(workers: Iterable[Worker]) -> list[bytes]:
     return parts
 
 
-async def _batches(workers: Iterable[Worker]) -> AsyncIterator[tuple[Heading, Labels, list[Row]]]:
-    pacer, names = Pacer(), Names()
-    # Sorted, so that all replicas settle a clash of names alike.
-    for worker in sorted(workers, key=lambda worker: worker.id):
+def _in_order(workers: Iterable[Worker]) -> list[Worker]:
+    """The same on all replicas, so that they settle a clash of names alike."""
+    return sorted(workers, key=lambda worker: worker.id)
+
+
+async def _batches(
+    workers: Iterable[Worker], names: Names
+) -> AsyncIterator[tuple[Heading, Labels, list[Row]]]:
+    pacer = Pacer()
+    for worker in _in_order(workers):
         scrape = worker.scrapes.read()
         if scrape is None or not worker.healthy:
             continue

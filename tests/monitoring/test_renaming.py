@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from router.telemetry.engine_series import unified_families, unified_text
+from router.telemetry.engine_series import unified_families, unified_parts, unified_text
 from router.telemetry.scrape_parser import MAX_LINE_BYTES, MAX_NAMES
 from tests.support.promtool import complaints, promtool
 from tests.support.scrapes import samples_of, scraped, served, values_of
@@ -144,6 +144,20 @@ async def test_a_name_that_is_taken_gets_the_engines_kind(order):
     assert [found[name, "a"] for name in ("wait_sum", "depth", "vllm_depth")] == [2, 3, 4]
     assert second.scrapes.problems == {"renamed_for_clash": 4}
     assert third.scrapes.problems == {"dropped_for_clash": 1}
+
+
+async def test_parts_hold_whole_workers_and_settle_clashes_as_the_text_does(monkeypatch):
+    monkeypatch.setattr("router.telemetry.engine_series._SCRAPED_BYTES_PER_PART", 20)
+    bodies = {"d": "x 4\n", "c": "x 3\n" + "\n" * 20, "b": "x 2\n", "a": histogram("x", {"+Inf": 1}, 1)}
+    parts = [
+        [(each.name, each.labels["worker"]) for family in part for each in family.samples]
+        async for part in unified_parts(scraped(body, name) for name, body in bodies.items())
+    ]
+    assert parts == [
+        [("x_bucket", "a"), ("x_sum", "a"), ("x_count", "a")],
+        [("vllm_x", "b"), ("vllm_x", "c")],
+        [("vllm_x", "d")],
+    ]
 
 
 BAD_LINES = {
