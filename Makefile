@@ -30,7 +30,7 @@ test-kubernetes: $(INSTALLED) .tools/redis-server .tools/kubernetes/.installed
 	$(BIN)/pytest -q tests/kubernetes $(ARGS)
 
 # Hours in all. `make bench-ttft ARGS=--help` runs one; TRACE=path adds the rows of the conversation trace.
-bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decisions failover busy_router soak replicas redis_store)
+bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decisions failover busy_router soak replicas redis_store engine_series)
 
 bench-%: $(INSTALLED) .tools/redis-server .peers/.installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)

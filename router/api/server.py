@@ -22,7 +22,7 @@ from router.proxy.apis import APIS, api_near
 from router.server.asgi import run_asgi
 from router.server.call import Call
 from router.server.listener import BACKLOG, Listener
-from router.telemetry.engine_series import unified_families
+from router.telemetry.engine_series import unified_parts
 from router.telemetry.exposition import own_families
 from router.telemetry.otel.export import exporting
 from router.telemetry.traffic import OTHER_ROUTE, TrafficStats
@@ -64,8 +64,10 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             await router.drain()
 
 
-async def _all_families(router: Router, stats: TrafficStats) -> list[Metric]:
-    return await own_families(router, stats) + await unified_families(router.fleet.workers)
+async def _all_families(router: Router, stats: TrafficStats) -> AsyncIterator[list[Metric]]:
+    yield await own_families(router, stats)
+    async for families in unified_parts(router.fleet.workers):
+        yield families
 
 
 def _listen(host: str, port: int, key: str) -> socket.socket:

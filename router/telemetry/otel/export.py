@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from prometheus_client import Metric
@@ -12,7 +12,7 @@ from router.telemetry.traffic import TrafficStats
 
 log = logging.getLogger(__name__)
 
-Collect = Callable[[], Awaitable[list[Metric]]]
+Collect = Callable[[], AsyncIterator[list[Metric]]]
 
 
 @asynccontextmanager

@@ -44,8 +44,10 @@ class MetricsPusher:
 
     async def _push(self) -> None:
         try:
-            if not await asyncio.to_thread(self._send, await self._collect()):
-                self._problems["metrics", "export_failed"] += 1
+            async for families in self._collect():
+                if not await asyncio.to_thread(self._send, families):
+                    self._problems["metrics", "export_failed"] += 1
+                    return
         except Exception:
             log.exception("exporting metrics failed")
             self._problems["metrics", "export_failed"] += 1
