@@ -42,6 +42,7 @@ async def test_the_demo_points_to_a_live_page_that_answers_the_three_questions(r
     await tab.refresh()
     await tab.shows("#notice", re.compile(r"The router is unreachable\..*figures are \d+ s old", re.S))
     await expect(tab.page.locator("#workers.stale")).to_contain_text("prefill-1")
+    await tab.shows("#health-answer", "Cannot tell")
 
 
 async def test_behind_a_prefix_it_asks_for_the_key_keeps_names_as_text_and_says_what_is_stale(rig, tab):

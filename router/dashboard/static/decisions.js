@@ -52,9 +52,15 @@ function row(decision, [prefillUnit, decodeUnit]) {
 const clipped = (selector, text) => el(`${selector}.clipped`, { title: text }, text);
 
 function choice({ id, rank, cost, terms }, unit) {
+  const isPriced = Object.keys(terms).length > 0; // A rank without a rival is not.
   const largestFirst = Object.entries(terms).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
   return [
-    el("div", el("b", id), rank > 0 && ` rank ${rank}`, el("span.muted", ` · ${unit.total(cost)}`)),
+    el(
+      "div",
+      el("b", id),
+      rank > 0 && ` rank ${rank}`,
+      isPriced && el("span.muted", ` · ${unit.total(cost)}`),
+    ),
     el(
       "div.terms",
       largestFirst.map(([name, value]) => [el("span.term", `${name} ${unit.term(value)}`), " "]),

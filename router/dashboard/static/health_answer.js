@@ -7,6 +7,9 @@ import { answer, figure } from "./parts.js";
 const ROLES = { prefill: "Prefill", decode: "Decode", worker: "Unsplit" };
 
 export function healthAnswer(view) {
+  if (view.isCutOff) {
+    return answer({ tone: "bad", headline: "Cannot tell", text: "The page is cut off from the router." });
+  }
   const { workers } = view.fleet;
   const { tone, headline, text } = judge(view);
   return answer({ tone, headline, text: census(workers) + text }, readyByRole(workers));

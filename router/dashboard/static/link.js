@@ -22,7 +22,7 @@ export function showLink(feed) {
 function linkOf(feed) {
   const [failure] = Object.values(feed.failures);
   if (feed.needsKey) return { tone: "idle", word: "Locked" };
-  if (feed.isPaused) return { tone: "idle", word: "Paused" };
+  if (feed.isPaused || document.hidden) return { tone: "idle", word: "Paused" };
   if (failure?.status === 403) return { tone: "bad", word: "Refused", text: failure.message };
   if (failure) {
     const word = feed.failures.fleet?.status === 0 ? "Unreachable" : "Stale";

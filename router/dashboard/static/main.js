@@ -41,6 +41,7 @@ function draw() {
   showScopes(feed.replies.cache);
   const view = {
     ...feed.replies,
+    isCutOff: Boolean(feed.failures.fleet),
     period: feed.replies.traffic && feed.log.period(Number(byId("period").value)),
     choices: { ...choices, scope: byId("scope").value, filter: byId("filter").value },
   };
