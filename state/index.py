@@ -134,6 +134,8 @@ class BlockIndex:
         return True
 
     def _last_copies(self, released: list[int], tier: Tier) -> list[int]:
+        if not self.tree.second_copies:
+            return released
         return [key for key, count in Counter(released).items() if self.tree.copies_in(key, tier) == count]
 
     def remove(self, change: Removed, sent_at: float) -> list[int]:
@@ -153,7 +155,7 @@ class BlockIndex:
                     extra_copies[engine_hash] = extra - 1
                 elif not extra:
                     gone.append(engine_hash)
-        released, may_overlap = [], bool(spans)
+        released = []
         for engine_hash in gone:
             if (key := known.pop(engine_hash, None)) is None:
                 continue
@@ -162,9 +164,7 @@ class BlockIndex:
             else:
                 released.append(key)
         if self.clocks:
-            self.clocks.losing(
-                self._last_copies(released, tier) if may_overlap else released, tier, evicted_at
-            )
+            self.clocks.losing(self._last_copies(released, tier), tier, evicted_at)
         self.tree.release(released, tier)
         if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:

@@ -8,7 +8,7 @@ from events.types import DEVICE, EngineKind, Event, Tier
 from state.ages.clocks import Clocks
 from state.ages.runs import Evictors
 from state.ages.tally import Books
-from state.ages.visits import Visit
+from state.ages.visits import Reach, Visit
 from state.backlog import Backlog, PrefillEnd
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.guesses import Guesses, SentRecord
@@ -24,8 +24,6 @@ _MAX_RECORDED_KEYS = 262_144
 
 PrefillWork = tuple[int, float]
 """Uncached tokens, and the estimated seconds to compute them."""
-Reach = tuple[int, int]
-"""How many leading keys may count as hits: at once, and when earlier requests have stored them."""
 
 
 class RankState:
@@ -128,11 +126,7 @@ class RankState:
         self, entry: Entry, prompt: Prompt | None, work: PrefillWork | None, now: float, reach: Reach | None
     ) -> None:
         if reach and entry.keys and self.hears_events and self.keeps_cache:
-            # Engines always recompute the last token.
-            limit = min(len(entry.keys), (entry.prompt_tokens - 1) // self.clocks.tokens_per_key)
-            entry.visit = Visit(
-                self.clocks, entry.keys, limit, min(limit, reach[0]), min(limit, reach[1]), now
-            )
+            entry.visit = Visit(self.clocks, entry.keys, entry.prompt_tokens, reach, now)
         entry.is_first_leg = work is not None
         self.ledger.open(entry)
         if work is not None:

@@ -61,6 +61,8 @@ class PrefixTree:
         self._nodes: dict[int, _Node | int] = {}
         self.holes: set[int] = set()
         self.assumed: set[int] = set()
+        self.second_copies = 0
+        """Copies of a key in a tier that has another, as where chunks overlap or two hashes have one key."""
         self._lower_tier_copies = 0
 
     def __len__(self) -> int:
@@ -159,6 +161,8 @@ class PrefixTree:
             if not node.copies:
                 self.holes.discard(key)
                 self.assumed.discard(key)
+            elif node.copies // one % _HOST_COPY:
+                self.second_copies += 1
             node.copies += one
         if tier is not DEVICE:
             self._lower_tier_copies += len(keys)
@@ -194,6 +198,8 @@ class PrefixTree:
             node = self._node(key)
             node.copies -= one
             if node.copies:
+                if node.copies // one % _HOST_COPY:
+                    self.second_copies -= 1
                 continue
             if node.children:
                 self.holes.add(key)
@@ -240,6 +246,8 @@ class PrefixTree:
             if key not in nodes:
                 nodes[key] = _Node(parent, 0, 0)
                 uncounted.append(parent)
+            elif tier and self.copies_in(key, tier):
+                self.second_copies += 1
             self._node(key).copies += one
         return uncounted
 

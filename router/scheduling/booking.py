@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from events.types import EngineKind
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
+from state.ages.visits import Reach
 from state.backlog import PrefillEnd
 from state.keys import Prompt
 from state.ledger import Entry
-from state.rank import PrefillWork, RankState, Reach
+from state.rank import PrefillWork, RankState
 
 _TOKENS_TO_LEARN_FROM = 8
 

@@ -62,9 +62,12 @@ class Clocks:
 
     def copied(self, keys: list[int], tier: Tier) -> None:
         """The tree has got a copy of these, which another tier holds."""
-        level = _LEVELS[tier]
-        for run, start, stop in self.runs.stretches(self._followed(keys), None, level):
-            self._hold(run, start, min(stop, max(run.held)), level)
+        runs, level = self.runs, _LEVELS[tier]
+        for run, start, stop in runs.stretches(self._followed(keys), None, level):
+            if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back blocks that had gone.
+                runs.drop(dead := runs.isolate(run, dead_from, stop))
+                runs.adopt(dead.keys.tolist())
+            self._hold(run, start, min(stop, dead_from), level)
 
     def losing(self, keys: list[int], tier: Tier, now: float | None) -> None:
         """The tier is about to lose these. Without a time, it is not an eviction."""
@@ -78,6 +81,9 @@ class Clocks:
             if is_its_end and (held - start < 3 or run.keys[start:held] == packed(keys)[::-1]):
                 self._remove(run, start, held, level, now, held - start)
                 return
+        if now is None:
+            # Adopt first. Later, that could bring back an ancestor that has left its run but not the tree.
+            list(self.runs.stretches(keys, run, level))
         for found, start, stop in self.runs.stretches(keys, run, level):
             if start < (stop := min(stop, found.held[level])):
                 self._evicting[level] = found
@@ -110,10 +116,8 @@ class Clocks:
         while done < len(keys):
             if run := runs.heads.get(keys[done]):
                 shared, alive = run.shared(keys, done, len(keys)), max(run.held)
-                if alive < shared < len(run.keys):
-                    runs.split(run, shared)
                 if alive < shared:  # Stored again after its last copy went, a block starts a new life.
-                    runs.drop(runs.split(run, alive) if alive else run)
+                    runs.drop(runs.isolate(run, alive, shared))
                 if alive := min(alive, shared):
                     self._add_new(parent, keys, new_from, done, level, now)
                     self._hold(run, 0, alive, level)
@@ -123,9 +127,8 @@ class Clocks:
             elif keys[done] not in tree:
                 done = runs.next_head(keys, done, len(keys))
             elif tree.is_announced(keys[done]):
-                runs.adopt(
-                    list(takewhile(tree.is_announced, keys[done : runs.next_head(keys, done, len(keys))]))
-                )
+                unfollowed = keys[done : runs.next_head(keys, done, len(keys))]
+                runs.adopt(list(takewhile(tree.is_announced, unfollowed)))
             else:
                 done += 1
         self._add_new(parent, keys, new_from, done, level, now)

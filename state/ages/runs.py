@@ -102,6 +102,11 @@ class Runs:
                     self.leave(run, level)
         return lower
 
+    def isolate(self, run: Run, start: int, stop: int) -> Run:
+        if stop < len(run.keys):
+            self.split(run, stop)
+        return self.split(run, start) if start else run
+
     def join(self, upper: Run, lower: Run) -> None:
         """Make one of a run and its continuation, if only a past eviction tells them apart."""
         size = len(upper.keys)
@@ -133,7 +138,7 @@ class Runs:
     def tidy(self, run: Run) -> None:
         """Let go of the keys that no tier holds or remembers."""
         if not any(run.cohorts) and (alive := max(run.held)) < len(run.keys):
-            self.drop(self.split(run, alive) if alive else run)
+            self.drop(self.isolate(run, alive, len(run.keys)))
 
     def enter(self, run: Run, level: int, cohort: Cohort) -> None:
         run.cohorts[level] = cohort

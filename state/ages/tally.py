@@ -137,32 +137,34 @@ class Books:
     """One rank's tallies. Every replica sees each eviction and hit, and only one of them may export it."""
 
     def __init__(self) -> None:
-        self.seen = Tally()
-        """All that happened in the engine's present life, through whichever replica."""
-        self.exported = Tally()
+        self.ours = Tally()
+        self.others = Tally()
+        """What another replica exports, and the hits of decode legs, which would count a request twice."""
         self.unsettled = Tally()
-        """The latest evictions, which are in neither yet."""
+        """The latest evictions, until we know whose they are."""
         self.is_shared = False
+        self._earlier_lives = Tally()
 
     def settle(self, is_ours: bool) -> None:
         unsettled = self.unsettled
         if unsettled.demoted or unsettled.dropped:
-            self.seen.merge(unsettled)
-            if is_ours:
-                self.exported.merge(unsettled)
+            (self.ours if is_ours else self.others).merge(unsettled)
             unsettled.demoted.clear()
             unsettled.dropped.clear()
 
     def add_seen_to(self, total: Tally) -> None:
-        total.merge(self.seen)
-        total.merge(self.unsettled)
+        """All that has happened in the engine's present life, through whichever replica."""
+        for tally in (self.ours, self.others, self.unsettled):
+            total.merge(tally)
 
     def add_exported_to(self, total: Tally) -> None:
-        total.merge(self.exported)
+        total.merge(self._earlier_lives)
+        total.merge(self.ours)
         if not self.is_shared:
             total.merge(self.unsettled)
 
     def start_life(self) -> None:
         """The engine may have other settings now, so the old figures say nothing of it."""
         self.settle(is_ours=not self.is_shared)
-        self.seen = Tally()
+        self._earlier_lives.merge(self.ours)
+        self.ours, self.others = Tally(), Tally()

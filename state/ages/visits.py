@@ -6,75 +6,68 @@ and an attempt that fails before then puts the clocks back.
 
 from collections.abc import Iterator
 from itertools import takewhile
+from operator import add
+from typing import NamedTuple
 
 from state.ages.clocks import Clocks
-from state.ages.runs import Run
-from state.ages.tally import UNDATED, Books, Piece, Tally, at_age, since_each
+from state.ages.runs import Run, Runs
+from state.ages.tally import UNDATED, Books, Piece, at_age, since_each
 from state.prefixes import known_depth
 
-_Miss = tuple[Books, int, list[int]]
-"""Whose eviction it was, the level, and the tokens that each of CAPACITY_FACTORS would have kept."""
+Reach = tuple[int, int]
+"""How many leading keys may count as hits: at once, and when earlier requests have stored them."""
+
+
+class _Miss(NamedTuple):
+    evictor: Books
+    level: int
+    tokens: list[int]
+    """Those that each of CAPACITY_FACTORS would have kept."""
+    is_loaded: bool
 
 
 class Visit:
-    __slots__ = (
-        "_clocks",
-        "_earlier",
-        "_hits",
-        "_keys",
-        "_loaded",
-        "_recomputed",
-        "_sent_at",
-        "depth",
-        "promised",
-    )
+    __slots__ = ("_clocks", "_hits", "_keys", "_misses", "_moved", "_sent_at", "reach")
 
-    def __init__(
-        self, clocks: Clocks, keys: list[int], limit: int, most: int, promised: int, now: float
-    ) -> None:
-        """Of the `limit` keys that it asks for, `most` may hit. Earlier requests are storing `promised`."""
+    def __init__(self, clocks: Clocks, keys: list[int], prompt_tokens: int, reach: Reach, now: float) -> None:
         self._clocks = clocks
         self._keys = keys
         self._sent_at = now
         self._hits: list[tuple[int, Piece]] = []
-        self._earlier: list[tuple[int, int, float | None]] = []
-        self._loaded: list[_Miss] = []
-        self._recomputed: list[_Miss] = []
-        self.depth = self._hit(most)
-        self.promised = promised = max(promised, self.depth)
+        self._misses: list[_Miss] = []
+        self._moved: list[tuple[int, int, float | None, int]] = []
+        """Ranges of the keys, with the last hit and the reuses that they had."""
+        limit = min(len(keys), (prompt_tokens - 1) // clocks.tokens_per_key)  # The last token never hits.
+        most, promised = reach
+        depth = self._hit(most if most < limit else limit)
+        promised = min(promised, limit) if promised > depth else depth
+        self.reach = depth, promised
         if promised < limit and clocks.runs.evictors:
-            self._recomputed = self._find_evicted(promised, limit)
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        return self.depth, self.promised
+            self._misses += self._find_evicted(promised, limit)
 
     def count(self, prompt_tokens: int, is_exported: bool) -> None:
-        clocks = self._clocks
-        if self.promised > self.depth:
-            self._hit_promised()
-        for tally in _tallies(clocks.books, is_exported):
-            tally.requests += 1
-            tally.prompt_tokens += prompt_tokens
-            for level, piece in self._hits:
-                tally.hits[level].add(piece, clocks.blocks_per_key, clocks.tokens_per_key)
-        for misses in (self._loaded, self._recomputed):
-            for books, level, tokens in misses:
-                for tally in _tallies(books, is_exported):
-                    sums = (
-                        tally.misses[level].loaded
-                        if misses is self._loaded
-                        else tally.misses[level].recomputed
-                    )
-                    sums[:] = map(sum, zip(sums, tokens, strict=True))
+        clocks, (depth, promised) = self._clocks, self.reach
+        if promised > depth:
+            self._hit_promised(depth, promised)
+        tally = clocks.books.ours if is_exported else clocks.books.others
+        tally.requests += 1
+        tally.prompt_tokens += prompt_tokens
+        for level, piece in self._hits:
+            tally.hits[level].add(piece, clocks.blocks_per_key, clocks.tokens_per_key)
+        for evictor, level, tokens, is_loaded in self._misses:
+            misses = (evictor.ours if is_exported else evictor.others).misses[level]
+            sums = misses.loaded if is_loaded else misses.recomputed
+            sums[:] = map(add, sums, tokens)
 
     def take_back(self) -> None:
-        for start, stop, hit_at in self._earlier:
+        for start, stop, hit_at, reuses in self._moved:
             for run in self._runs_between(start, stop):
                 if run.reuses and run.stored_at[0] <= self._sent_at:
                     run.reuses -= 1
-                    if run.hit_at == self._sent_at or not run.reuses:
-                        run.hit_at = hit_at if run.reuses else None
+                    if not run.reuses:
+                        run.hit_at = None
+                    elif run.reuses == reuses and run.hit_at == self._sent_at:
+                        run.hit_at = hit_at
 
     def _hit(self, limit: int) -> int:
         runs, keys, now, depth = self._clocks.runs, self._keys, self._sent_at, 0
@@ -85,31 +78,34 @@ class Visit:
                 depth = self._pass_unfollowed(depth, limit)
                 if depth == limit or (run := runs.heads.get(keys[depth])) is None:
                     break
-            if not (size := min(run.shared(keys, depth, limit), max(run.held))):
+            size = run.held[0]
+            is_whole = (
+                size == len(run.keys) and depth + size <= limit and run.keys[-1] == keys[depth + size - 1]
+            )
+            if is_whole and run.hit_at is not None:
+                self._hits.append((0, at_age(now - run.hit_at, size)))
+            elif size := _cut_to_fit(runs, run, keys, depth, limit):
+                self._note_hits(run, size)
+            else:
                 break
-            if size < len(run.keys):
-                runs.split(run, size)
-            self._note_hits(run, size)
-            self._earlier.append((depth, depth + size, run.hit_at))
+            self._moved.append((depth, depth + size, run.hit_at, run.reuses))
             run.hit_at = now
             run.reuses += 1
             depth += size
         return depth
 
     def _note_hits(self, run: Run, size: int) -> None:
-        clocks, start = self._clocks, 0
+        now, start = self._sent_at, 0
         for level, held in enumerate(run.held):
             if held > start:
                 if run.hit_at is None:
-                    self._hits += [
-                        (level, each) for each in since_each(run.stored_at, start, held, self._sent_at)
-                    ]
+                    self._hits += [(level, each) for each in since_each(run.stored_at, start, held, now)]
                 else:
-                    self._hits.append((level, at_age(self._sent_at - run.hit_at, held - start)))
+                    self._hits.append((level, at_age(now - run.hit_at, held - start)))
                 if (start := held) == size:
                     return
             if run.cohorts[level]:
-                self._loaded.append(_miss(clocks, run, level, size - start))
+                self._misses.append(_miss(self._clocks, run, level, size - start, is_loaded=True))
 
     def _pass_unfollowed(self, depth: int, limit: int) -> int:
         """Adopt restored blocks, and step over assumed ones, of which no event will ever tell."""
@@ -120,9 +116,9 @@ class Visit:
         runs.adopt(keys[depth + assumed : end])
         return depth + assumed
 
-    def _hit_promised(self) -> None:
+    def _hit_promised(self, start: int, stop: int) -> None:
         """It has waited in the engine for blocks that an earlier request was storing when it was sent."""
-        for run in self._runs_between(self.depth, self.promised):
+        for run in self._runs_between(start, stop):
             if run.held[0] < len(run.keys):
                 return
             self._hits.append((0, at_age(0.0, len(run.keys))))
@@ -137,10 +133,8 @@ class Visit:
         if start and keys[start] not in runs.heads and keys[start] in self._clocks.tree:
             self._clocks.cut_after(keys[start - 1])
         while start < stop and (run := runs.heads.get(keys[start])):
-            if not (size := min(run.shared(keys, start, stop), max(run.held))):
+            if not (size := _cut_to_fit(runs, run, keys, start, stop)):
                 return
-            if size < len(run.keys):
-                runs.split(run, size)
             yield run
             start += size
 
@@ -152,7 +146,9 @@ class Visit:
         if other is clocks:
             return own
         return max(
-            own, _evicted_by(other, keys, start, stop), key=lambda found: sum(sum(each[2]) for each in found)
+            own,
+            _evicted_by(other, keys, start, stop),
+            key=lambda found: sum(sum(each.tokens) for each in found),
         )
 
 
@@ -171,11 +167,16 @@ def _evicted_by(clocks: Clocks, keys: list[int], start: int, stop: int) -> list[
     return misses
 
 
-def _miss(clocks: Clocks, run: Run, level: int, keys: int) -> _Miss:
+def _miss(clocks: Clocks, run: Run, level: int, keys: int, is_loaded: bool = False) -> _Miss:
     cohort, tokens = run.cohorts[level], keys * clocks.tokens_per_key
     assert cohort is not None
-    return clocks.books, level, [round(share * tokens) for share in clocks.evicted[level].shares_kept(cohort)]
+    kept = [round(share * tokens) for share in clocks.evicted[level].shares_kept(cohort)]
+    return _Miss(clocks.books, level, kept, is_loaded)
 
 
-def _tallies(books: Books, is_exported: bool) -> tuple[Tally, ...]:
-    return (books.seen, books.exported) if is_exported else (books.seen,)
+def _cut_to_fit(runs: Runs, run: Run, keys: list[int], start: int, stop: int) -> int:
+    """Cut off what `keys[start:stop]` would not hit. Returns the size that is left, or 0 for no hit."""
+    size = min(run.shared(keys, start, stop), max(run.held))
+    if 0 < size < len(run.keys):
+        runs.split(run, size)
+    return size

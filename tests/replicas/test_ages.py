@@ -96,7 +96,7 @@ def test_a_peers_request_hits_what_it_hit_there_and_only_once_however_often_it_i
     ours.rank.ages.add_seen_to(seen := Tally())
     assert (seen.requests, sum(seen.hits[0].tokens), seen.dropped[0].reuses.total) == (1, 4, 1)
     assert seen.dropped[0].ages.total == 4 * 3
-    assert not ours.rank.ages.exported.hits
+    assert not ours.rank.ages.ours.hits
 
 
 def test_a_booking_from_a_replica_that_tells_no_hits_is_still_read():

@@ -102,6 +102,28 @@ def test_a_requests_own_stores_are_no_hit_but_are_one_for_a_request_that_waited_
     )
 
 
+def test_a_failed_attempt_leaves_the_hit_of_a_request_that_was_sent_with_it():
+    rank = new_rank()
+    feed(rank, stored([1], TEXT[:4]), now=0)
+    serve(rank, TEXT[:4], now=1)
+    failing, served = send(rank, TEXT[:4], now=20), send(rank, TEXT[:4], now=20)
+    rank.release(failing, now=21)
+    finish(rank, served, now=21)
+    feed(rank, removed(1), now=22)
+    assert read_removals(tally_of(rank).dropped[DEVICE]) == (({2: 4}, 2), ({30: 4}, 22), ({2: 4}, 2))
+
+
+def test_a_restart_empties_the_report_and_not_the_counters():
+    rank = new_rank()
+    feed(rank, stored([1, 2], TEXT[:8]), removed(2))
+    serve(rank, TEXT, now=1)
+    list(rank.reset(new_life=True))
+    rank.ages.add_seen_to(seen := Tally())
+    assert (seen.requests, seen.hits, seen.dropped) == (0, {}, {})
+    exported = tally_of(rank)
+    assert sum(exported.hits[DEVICE].tokens) == sum(exported.dropped[DEVICE].ages.tokens) == 4
+
+
 def test_the_last_token_never_hits():
     rank = new_rank()
     feed(rank, stored([1, 2, 3, 4], TEXT))

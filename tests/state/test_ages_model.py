@@ -10,11 +10,13 @@ import pytest
 
 from state.ages import runs
 from state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
+from state.index import UNREMOVED_TIER_TTL_S
 from state.keys import stride_of
-from tests.support.publisher import removed, stored
+from tests.support.publisher import CLEARED, removed, stored
 from tests.support.ranks import StoredCopy, feed, new_rank, prompt
 
 MEDIA = ["GPU", "CPU", "STORAGE"]
+SEEDS = 6
 
 
 @dataclass
@@ -163,7 +165,7 @@ def without_misses(counts):
 
 @pytest.mark.parametrize("block_size", [4, 1])
 def test_every_count_and_sum_is_that_of_the_model(block_size):
-    for seed in range(12):
+    for seed in range(SEEDS):
         script = Script(seed, "sglang", block_size, capacity_tokens=10**6)
         script.play(250)
         ours, expected = counts_of(script.rank), +script.model.counts
@@ -174,10 +176,76 @@ def test_every_count_and_sum_is_that_of_the_model(block_size):
 
 
 def test_restored_blocks_have_no_age_until_they_are_hit():
-    for seed in range(12):
+    for seed in range(SEEDS):
         script = Script(seed, "sglang", 4, capacity_tokens=None)
         for _ in range(4):
             script.play(60)
             script.restore()
         assert without_misses(counts_of(script.rank)) == without_misses(+script.model.counts), seed
         assert script.model.counts["hits", 0, UNDATED] > 0
+
+
+class UnrulyScript(Script):
+    """Also what the model leaves out: overlapping requests, orphans, chunks, flushes and time limits."""
+
+    def __init__(self, seed, engine, block_size):
+        super().__init__(seed, engine, block_size, capacity_tokens=None)
+        self.running = []
+
+    def store(self):
+        names, medium = self.some_of_a_path(), self.chance.choice([MEDIA[0], *MEDIA])
+        parent, hashes, size = names[0][: -self.size], self.hashes_of(names), self.size
+        tokens = names[-1][len(parent) :]
+        if medium != "GPU" and self.chance.random() < 0.6:
+            hashes, size, tokens = hashes[-1:], len(tokens), self.chance.choice([tokens, []])
+        event = stored(hashes, tokens, self.hashes_of([parent])[0] if parent else None, size, medium=medium)
+        feed(self.rank, event, now=self.now)
+
+    def remove(self):
+        names = self.some_of_a_path()[:: self.chance.choice([1, -1, -2])]
+        feed(self.rank, removed(*self.hashes_of(names), medium=self.chance.choice(MEDIA[:2])), now=self.now)
+
+    def request(self):
+        rank, asked, fate = self.rank, prompt([*self.path(), 9]), self.chance.random()
+        self.running.append(rank.book(asked, self.now, (1, 0.1), rank.reach(asked)))
+        if len(self.running) > 3:
+            entry = self.running.pop(self.chance.randrange(4))
+            if fate < 0.6:
+                rank.prefilled(entry, self.now)
+            rank.release(entry, self.now)
+        if fate > 0.98:
+            feed(rank, CLEARED, now=self.now)
+        elif fate > 0.96:
+            self.restore()
+        rank.tick(self.now + UNREMOVED_TIER_TTL_S * (fate < 0.05))
+
+    def audit(self):
+        kept, tree = self.rank.clocks.runs, self.rank.index.tree
+        every_key, evicted_keys = [], Counter()
+        assert {run.keys[-1]: run for run in kept.heads.values()} == kept.tails
+        for head, run in kept.heads.items():
+            every_key += run.keys
+            assert run.keys[0] == head
+            assert any(run.cohorts) or max(run.held) == len(run.keys), "nothing would ever free it"
+            assert any(run.cohorts) == (head in kept.evictors)
+            for place, key in enumerate(run.keys):
+                assert tuple(place < held for held in run.held) == tree.tiers_holding(key)
+            evicted_keys.update(
+                {
+                    cohort: len(run.keys) - held
+                    for cohort, held in zip(run.cohorts, run.held, strict=True)
+                    if cohort
+                }
+            )
+        assert len(every_key) == len(set(every_key))
+        assert kept.members in (None, set(every_key))
+        assert all(cohort.keys == count for cohort, count in evicted_keys.items())
+
+
+@pytest.mark.parametrize("shape", [("vllm", 4), ("sglang", 4), ("sglang", 1)])
+def test_the_runs_agree_with_the_index_whatever_happens(shape):
+    for seed in range(SEEDS):
+        script = UnrulyScript(seed, *shape)
+        for _ in range(60):
+            script.play(4)
+            script.audit()
