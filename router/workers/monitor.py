@@ -53,6 +53,7 @@ class Monitor:
         self._created_at = time.monotonic()
         self._failures = 0
         self._checks_until_discovery = 0
+        self._discovery_gap = 1
         self._probe_wanted = asyncio.Event()
         self._scraping: asyncio.Task[None] | None = None
         self._task = asyncio.create_task(self._run())
@@ -81,6 +82,7 @@ class Monitor:
 
     def went_down(self, error: ProbeError) -> None:
         self._checks_until_discovery = 0
+        self._discovery_gap = 1
         self.worker.scrapes.forget()
         for reason in _DOWN_REASONS:
             self.worker.warn(reason, str(error) if reason == error.reason else None)
@@ -162,7 +164,9 @@ class Monitor:
         worker = self.worker
         facts, problems = await probe.discover(self.client, worker.spec)
         worker.warn("discovery", f"some facts are missing: {problems[0]}" if problems else None)
-        self._checks_until_discovery = _CHECKS_PER_DISCOVERY
+        # Until it has answered in full we act on guesses, such as its bootstrap port, so we soon ask again.
+        self._checks_until_discovery = self._discovery_gap if problems else _CHECKS_PER_DISCOVERY
+        self._discovery_gap = min(2 * self._checks_until_discovery, _CHECKS_PER_DISCOVERY)
         if problems and worker.ranks and facts.models == worker.facts.models:
             # A passing failure must not be taken for an engine that has lost its ranks or events.
             facts = replace(worker.facts, adapters=facts.adapters, cards=facts.cards)
