@@ -5,7 +5,7 @@ import time
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.security import HTTPBearer
 
 from events.types import Tier
@@ -40,10 +40,14 @@ Authorized = Annotated[Router, Depends(_authorized_router)]
 admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
 
 
-@admin.get("/workers")
-async def list_workers(router: Authorized) -> views.WorkerList:
-    workers = [views.worker_view(worker, router.store) for worker in router.fleet.workers]
-    return views.WorkerList(workers, router.settings.policy, router.store_status(), router.discovery.status())
+@admin.get("/workers", response_model=views.WorkerList)
+async def list_workers(router: Authorized) -> Response:
+    workers, store = [], router.store
+    for worker in router.fleet.workers:
+        workers.append(views.worker_view(worker, store))
+        await store.pacer.pause()
+    policy, discovery = router.settings.policy, router.discovery.status()
+    return views.as_json(views.WorkerList(workers, policy, router.store_status(), discovery))
 
 
 @admin.get("/store")

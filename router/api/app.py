@@ -5,6 +5,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -64,12 +65,12 @@ async def scrape(request: Request) -> Response:
 
 
 def build_app(router: Router, stats: TrafficStats, front_door: bool, operations: bool) -> ASGIApp:
-    app = FastAPI(
-        title="kvrouter",
-        version=version("kvrouter"),
-        openapi_url="/openapi.json" if operations else None,
-        redoc_url=None,
-    )
+    if operations:  # The admin key is typed into /docs, so that page must not run a CDN's script.
+        app = FastAPIOffline(
+            title="kvrouter", version=version("kvrouter"), redoc_url=None, static_url="/docs/assets"
+        )
+    else:
+        app = FastAPI(openapi_url=None)
     app.state.router, app.state.stats = router, stats
     for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
         app.add_exception_handler(kind, _in_our_shape)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+from fastapi import Response
+
 from events.types import Tier
 from router.config.worker_spec import Role
 from router.discovery.status import DiscoveryStatus
@@ -117,6 +120,11 @@ class Explanation:
     decode: str
     queue: QueueView
     candidates: list[CandidateView]
+
+
+def as_json(view: object) -> Response:
+    """For a view that grows with the fleet. FastAPI's own encoder would stall the event loop."""
+    return Response(msgspec.json.encode(view), media_type="application/json")
 
 
 def worker_view(worker: Worker, store: Store) -> WorkerView:

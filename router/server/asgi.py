@@ -29,6 +29,7 @@ async def run_asgi(app: ASGIApp, call: Call, body_limit: int) -> str | None:
         "http_version": "1.1",
         "scheme": "http",
         "method": call.method.decode(),
+        "root_path": "",
         "path": call.path,
         "query_string": call.query,
         "headers": call.headers,

@@ -121,7 +121,8 @@ class Watchdog:
         if is_hung:
             self.findings["hung_rank"] += 1
         number = next((each.number for each in rank.worker.ranks if each in self._hung), None)
-        finding = f"rank {number} made no progress for {self._hang_timeout_s:g} s; restart the engine"
+        advice = "restart the engine, or raise --hang-timeout if its steps or KV transfers are that slow"
+        finding = f"rank {number} made no progress for {self._hang_timeout_s:g} s; {advice}"
         self._fleet.set_hung(rank.worker, None if number is None else finding)
 
     async def _try(self, rank: Rank, pulse: Pulse) -> None:
