@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Puts a real promtool at .tools/promtool, for the tests. It installs no package, so it starts no service.
+# conda-forge is not tried, since its prometheus package lacks promtool.
 set -euo pipefail
 mkdir -p .tools
 target=.tools/promtool
@@ -21,19 +22,12 @@ from_debian() {
     { [ "$(id -u)" = 0 ] && apt-get update -qq && { unpack promtool || unpack prometheus; }; }
 }
 
-from_conda_forge() {
-  local conda
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
-  "$conda" create -q -y -p "$PWD/.tools/prometheus" --override-channels -c conda-forge prometheus >/dev/null &&
-    ln -sf "$PWD/.tools/prometheus/bin/promtool" $target
-}
-
 rm -f $target
 if installed=$(command -v promtool); then
   ln -s "$installed" $target
-elif ! from_debian && ! from_conda_forge; then
+elif ! from_debian; then
   echo "The tests need promtool. Obtain it with one of these, then run make again:" >&2
-  echo "  sudo apt-get update    brew install prometheus    conda install -c conda-forge prometheus" >&2
+  echo "  sudo apt-get update    brew install prometheus" >&2
   exit 1
 fi
 $target --version

@@ -71,7 +71,7 @@ groups:
       - alert: KvrouterWorkerWarning
         expr: >-
           max by (namespace, job, worker, reason) (kvrouter_worker_warning{
-            reason!~"unreachable|unhealthy|unauthorized|unexpected_reply|hung|hits_mispredicted|no_events|started_cold"})
+            reason!~"unreachable|unhealthy|unauthorized|unexpected_reply|hung|pod_not_ready|hits_mispredicted|no_events|started_cold"})
           == 1
         for: 15m
         labels: {severity: warning}
