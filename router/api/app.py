@@ -74,12 +74,13 @@ def build_app(router: Router, stats: TrafficStats, front_door: bool, operations:
     app.state.router, app.state.stats = router, stats
     for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
         app.add_exception_handler(kind, _in_our_shape)
-    app.include_router(probes)
+    # `include_router` would build every route's schemas again, on the event loop, at the first request.
+    app.router.routes += probes.routes
     if operations:
-        for routes in (admin, cache, traffic, metrics, engine_metrics, dashboard):
-            app.include_router(routes)
+        for each in (admin, cache, traffic, metrics, engine_metrics, dashboard):
+            app.router.routes += each.routes
     if front_door:
-        app.include_router(models)
+        app.router.routes += models.routes
         for path in APIS:
             app.router.add_route(
                 path,
