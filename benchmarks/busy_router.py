@@ -56,7 +56,6 @@ async def paced_engine(stack, model):
 
 async def open_streams(rig, gateway):
     address, loop = urlsplit(gateway.url), asyncio.get_running_loop()
-    # All connect first: uvloop accepts one connection in each turn, and a busy loop's turns are long.
     links = [await loop.create_connection(Stream, address.hostname, address.port) for _ in range(_STREAMS)]
     await (await RawClient.open(rig, gateway, head("/health", method="GET"))).reply()
     streams = [stream for _, stream in links]
