@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import AsyncExitStack
 
@@ -8,7 +9,15 @@ import uvloop
 os.environ["HF_HUB_OFFLINE"] = "1"
 for name in [name for name in os.environ if name.startswith(("KVROUTER_", "OTEL_"))]:
     del os.environ[name]
+# Or each command that a test starts would compile the whole source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    # As `kvrouter serve` does. A full collection would otherwise stop every router of a test for 0.3 s.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_asyncio_loop_factories(config, item):

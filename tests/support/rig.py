@@ -1,11 +1,10 @@
 """Starts engines and routers on loopback for one test, and stops them after it."""
 
 import asyncio
-import os
 import random
 import socket
 import ssl
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from tempfile import TemporaryDirectory
 
 import httpx
@@ -23,8 +22,7 @@ from tests.support.stub import Stub
 from tests.support.waiting import eventually
 
 _TLS = ssl.create_default_context()  # Shared, since making one per client takes longer than most tests.
-# Below the ports that the kernel hands out, and apart for each process, so none is taken before it is used.
-_PORTS = iter(range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20 * 1000, 32_000))
+_PORT_BLOCK = 250
 
 
 def tokens(count, seed):
@@ -33,6 +31,18 @@ def tokens(count, seed):
 
 def words(count, seed):
     return " ".join(random.Random(seed).choices(sorted(COMMON_WORDS), k=count))
+
+
+def _own_ports():
+    """Below those that the kernel hands out. A block belongs to the process that holds its first port."""
+    with ExitStack() as claims:
+        for first in range(10_000, 32_000, _PORT_BLOCK):
+            with suppress(OSError):
+                claims.enter_context(socket.socket()).bind(("127.0.0.1", first))
+                yield from range(first + 1, first + _PORT_BLOCK)
+
+
+_PORTS = _own_ports()
 
 
 def free_port():
@@ -233,12 +243,14 @@ class Gateway:
 
     async def metric(self, name, **labels):
         """The sum of a series over every label set that has these labels."""
-        families = text_string_to_metric_families((await self.admin.get("/metrics")).text)
+        lines = (await self.admin.get("/metrics")).text.split("\n")
+        # Parsing them all would take most of a poll.
+        wanted = [line for line in lines if line.startswith((f"kvrouter_{name}{{", f"kvrouter_{name} "))]
         return sum(
             sample.value
-            for family in families
+            for family in text_string_to_metric_families("\n".join(wanted))
             for sample in family.samples
-            if sample.name == f"kvrouter_{name}" and labels.items() <= sample.labels.items()
+            if labels.items() <= sample.labels.items()
         )
 
 
