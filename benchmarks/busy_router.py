@@ -17,6 +17,7 @@ import uvloop
 
 from benchmarks.figures import show
 from benchmarks.paced_engine import PACE_S, allow_many_sockets
+from benchmarks.processes import spawn
 from tests.support.raw_client import RawClient, head, request
 from tests.support.rig import Rig, words
 from tests.support.waiting import eventually
@@ -46,11 +47,7 @@ class Stream(asyncio.Protocol):
 
 
 async def paced_engine(stack, model):
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "benchmarks.paced_engine", model, stdout=asyncio.subprocess.PIPE
-    )
-    stack.push_async_callback(process.wait)
-    stack.callback(process.kill)
+    process = await spawn(stack, sys.executable, "-m", "benchmarks.paced_engine", model)
     return (await process.stdout.readline()).decode().strip()
 
 

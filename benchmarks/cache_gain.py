@@ -4,7 +4,8 @@ import argparse
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from router.bench.virtual import VirtualFleet, run
+from router.bench.fleet import VirtualFleet
+from router.bench.virtual import run
 from router.telemetry.cache_report import CacheReport, fill_report
 from simulator.workloads.fleet import DEFAULT_TIERS
 from simulator.workloads.rag import RAGWorkload

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from benchmarks.peers import VLLM_ROUTER
+from benchmarks.processes import spawn
 from router.proxy.address import Address
 from tests.support.process import KVROUTER
 from tests.support.rig import free_port, http_client
@@ -17,18 +18,6 @@ NO_PEER = "Skipped the rows against vllm-router: benchmarks/install-peers.sh ins
 class Contender:
     pid: int
     address: Address
-
-
-async def spawn(stack, *command, stdout=asyncio.subprocess.PIPE):
-    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=stdout)
-
-    async def end():
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
-
-    stack.push_async_callback(end)
-    return process
 
 
 async def start_ours(stack, prefill, decode, *flags):

@@ -7,8 +7,8 @@ from collections import deque
 from benchmarks.figures import show
 from events.types import BlockStored, EngineKind
 from router.bench.clock import Clock
+from router.bench.fleet import VirtualFleet
 from router.bench.replica import Replica
-from router.bench.virtual import VirtualFleet
 from router.scheduling.booking import Booking, Job
 from router.scheduling.dispatcher import MAX_HELD
 from router.scheduling.scheduler import Scheduler

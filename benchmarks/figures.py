@@ -1,3 +1,5 @@
+"""Prints the figures of repeated runs."""
+
 import statistics
 
 
@@ -9,7 +11,7 @@ def show(runs):
         print(f"  {label:58} {statistics.median(values):8.2f}  {spread}", flush=True)
 
 
-def spread(values, digits):
+def spread(values, digits=2):
     """The median, then the lowest and highest."""
     low, middle, high = (
         f"{each:,.{digits}f}" for each in (min(values), statistics.median(values), max(values))

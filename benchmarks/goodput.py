@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
+from benchmarks.figures import spread
 from benchmarks.rivals import RIVALS
-from router.bench.virtual import VirtualFleet, run
+from router.bench.fleet import VirtualFleet
+from router.bench.virtual import run
 from simulator.bench.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
 from simulator.workloads.parameters import NO_LIMIT, WorkloadError
 from simulator.workloads.rag import RAGWorkload
@@ -153,11 +155,6 @@ def overloaded(fleet, case, seed, capacity):
 
     shedding = [served(load) for load in ((1 + OVERLOAD) / 2, OVERLOAD)]
     return shedding[-1], max(served(1, shed=False), *shedding)
-
-
-def spread(values):
-    values = list(values)
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def ratios(rows, aim):

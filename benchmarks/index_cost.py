@@ -15,7 +15,7 @@ import uvloop
 from benchmarks import match_timing
 from benchmarks.event_stream import EventStream
 from benchmarks.peers import DYNAMO_PYTHON, VLLM_ROUTER
-from benchmarks.processes import cpu_seconds, resident_bytes, until_quiet
+from benchmarks.processes import cpu_seconds, resident_bytes, spawn, until_quiet
 from tests.support.process import KVROUTER
 from tests.support.rig import Rig, free_port
 from tests.support.stub import reply
@@ -39,8 +39,7 @@ class Contender:
         self.decode = await rig.stub(routes=routes)
         self.publishers = [rig.publisher(replay=False) for _ in range(ranks)]
         command = [*self.command(), "--host", "127.0.0.1", "--port", str(self.port), "--log-level", "error"]
-        self.process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
-        rig.stack.push_async_callback(self._kill)
+        self.process = await spawn(rig.stack, *command, stdout=subprocess.DEVNULL)
         self.gateway = await rig.gateway(f"http://127.0.0.1:{self.port}")
         for publisher in self.publishers:
             await publisher.subscribed()
@@ -51,11 +50,6 @@ class Contender:
     async def _serves(self):
         with suppress(httpx.TransportError):
             return (await self.gateway.post(prompt=[1, 2, 3])).status_code == 200
-
-    async def _kill(self):
-        with suppress(ProcessLookupError):
-            self.process.kill()
-        await self.process.wait()
 
     async def ingest(self, batches, rate):
         """Returns the CPU seconds that it took."""

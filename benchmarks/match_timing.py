@@ -31,7 +31,7 @@ _SHAPES = {
 
 class Ours:
     def __init__(self):
-        from events.wire import pack_tokens
+        from events.types import pack_tokens
         from state.keys import Prompt
         from tests.support.ranks import new_rank
 

@@ -37,7 +37,7 @@ async def main(flags):
     gc.freeze()  # As `kvrouter serve` does.
     began_at, watch = time.perf_counter(), StallWatch()
     async with run_router(load_settings(flags, {})) as running:
-        await asyncio.sleep(0.05)  # The web server's own start-up is not what we measure.
+        await asyncio.sleep(0.05)  # A stall while the parts start is not what we measure.
         watching = (
             asyncio.create_task(watch.run(running.router.store)) if "--watch-stalls" in sys.argv else None
         )

@@ -1,13 +1,27 @@
-"""What Linux says of a running process."""
+"""Starts a process, and reads what Linux says of it."""
 
 import asyncio
 import ctypes
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 _QUIET_LOOKS = 5
 _LOOK_S = 0.01
+
+
+async def spawn(stack, *command, stdout=asyncio.subprocess.PIPE, **streams):
+    """It is killed when the stack closes."""
+    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=stdout, **streams)
+    stack.push_async_callback(kill, process)
+    return process
+
+
+async def kill(process):
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.wait()
 
 
 def cpu_seconds(pid):

@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack
 import uvloop
 
 from benchmarks.figures import show
+from benchmarks.processes import kill, spawn
 from tests.support.publisher import payload
 from tests.support.rig import Rig
 from tests.support.stub import reply
@@ -60,28 +61,15 @@ class MeasuredRouter:
     async def start(cls, rig, flags, watch_stalls):
         self, pipe = cls(), asyncio.subprocess.PIPE
         arguments = [json.dumps({"port": "0", **flags}), *["--watch-stalls"] * watch_stalls]
-        self._process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-m",
-            "benchmarks.measured_router",
-            *arguments,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-        )
-        rig.stack.push_async_callback(self.kill)
-        self.at_start = json.loads(await self._process.stdout.readline())
+        command = [sys.executable, "-m", "benchmarks.measured_router", *arguments]
+        self.process = await spawn(rig.stack, *command, stdin=pipe, stderr=pipe)
+        self.at_start = json.loads(await self.process.stdout.readline())
         self.gateway = await rig.gateway(self.at_start["url"])
         return self
 
     async def report(self):
-        self._process.stdin.write(b"\n")
-        return json.loads(await self._process.stdout.readline())
-
-    async def kill(self):
-        if self._process.returncode is None:
-            self._process.kill()
-            await self._process.wait()
+        self.process.stdin.write(b"\n")
+        return json.loads(await self.process.stdout.readline())
 
     async def until_done(self, batches):
         while True:
@@ -174,7 +162,7 @@ async def measure_storing(batches, rate):
             "Redis memory per block at the end, bytes": (await used_memory(bench.redis) - empty) / blocks,
             "Redis memory per block, highest sample, bytes": max(samples) / blocks,
         }
-        await router.kill()
+        await kill(router.process)
         restored = await bench.router(with_redis=True, watch_stalls=True)
         assert await restored.gateway.each("cached_blocks") == [blocks]
         return figures | {

@@ -11,11 +11,11 @@ from itertools import count
 import msgspec
 import uvloop
 
-from benchmarks.contenders import NO_PEER, spawn, start_ours, start_peer
+from benchmarks.contenders import NO_PEER, start_ours, start_peer
 from benchmarks.figures import spread
 from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
 from benchmarks.peers import VLLM_ROUTER
-from benchmarks.processes import cpu_seconds
+from benchmarks.processes import cpu_seconds, spawn
 from router.proxy.pool import Pool
 from tests.support.rig import Rig, until_acquainted, words
 
