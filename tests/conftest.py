@@ -31,8 +31,23 @@ def tokenizer_dir(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
+@pytest.fixture(scope="session")
+def tokenizer_loaded_once(tokenizer_dir):
+    """Compiling the simulator's chat template took a fifth of a short test. Any other is loaded as usual."""
+    from router.prompts.local import load_tokenizers
+
+    loaded = load_tokenizers(str(tokenizer_dir), may_download=False)
+
+    def load(source, may_download):
+        return loaded if source == str(tokenizer_dir) else load_tokenizers(source, may_download)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("router.prompts.model.load_tokenizers", load)
+        yield
+
+
 @pytest.fixture
-async def rig(tokenizer_dir):
+async def rig(tokenizer_dir, tokenizer_loaded_once):
     from tests.support.rig import Rig
 
     async with AsyncExitStack() as stack:
