@@ -22,8 +22,6 @@ from simulator.core.tiers import storage_for
 from simulator.workloads.feed import Arrival, Feed
 from simulator.workloads.stage import Stage
 
-__all__ = ["VirtualFleet", "run"]
-
 _TICK_S = 0.5
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import click
 
 from router.bench import virtual
+from router.bench.fleet import VirtualFleet
 from router.cli.running import run_until_signalled
 from router.proxy.address import Address
 from router.proxy.connection import UpstreamError
@@ -77,12 +78,12 @@ def in_virtual_time(
     prefill, decode, workers = counts = plan.fleet.counts
     sizes = {"block_size": plan.fleet.block_size, "num_blocks": plan.fleet.num_blocks}
     shape = {"prefill": prefill, "decode": decode, "workers": workers, **sizes}
-    fleet = virtual.VirtualFleet(
+    fleet = VirtualFleet(
         prefill=prefill,
         decode=decode,
         unsplit=workers,
-        block_size=sizes["block_size"],
-        blocks=sizes["num_blocks"],
+        block_size=plan.fleet.block_size,
+        blocks=plan.fleet.num_blocks,
         tiers=plan.kvc_tiers,
     )
     runs: list[Run] = []

@@ -8,8 +8,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
-from events.types import EngineKind
-from events.wire import pack_tokens
+from events.types import EngineKind, pack_tokens
 from router.prompts import sglang_chat, vllm_chat
 from router.prompts.chat import Json
 from router.prompts.template import ChatTemplate

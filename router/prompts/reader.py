@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from events.types import TOKEN_BYTES, EngineKind
-from events.wire import pack_tokens
+from events.types import TOKEN_BYTES, EngineKind, pack_tokens
 from router.config.settings import ANY_MODEL
 from router.prompts import embeddings_api, messages_api, responses_api
 from router.prompts.chat import CHAT_FIELDS, MALFORMED, Json, characters_in, cut_at_media, guess_tokens

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from events.wire import pack_tokens
+from events.types import pack_tokens
 from router.prompts.chat import Json
 from router.prompts.local import CHAT_RULES
 from router.workers.client import ProbeError

@@ -28,8 +28,9 @@ def traits_of(templates: dict[str, ChatTemplate]) -> Traits:
     if template is None:
         return Traits()
     late = _with_late_system(template)
+    late_with_tools = _with_late_system(templates["tool_use"]) if "tool_use" in templates else late
     return Traits(
-        accepts_late_system=None not in (late, _with_late_system(templates.get("tool_use", template))),
+        accepts_late_system=None not in (late, late_with_tools),
         prints_late_system=_LATE_TEXT in (late or ""),
         reads_reasoning_content="reasoning_content" in template.keys_read,
         thinking_switch=next(

@@ -11,7 +11,7 @@ from collections import OrderedDict
 
 from tokenizers import CompiledTokenizer
 
-from events.wire import pack_tokens
+from events.types import pack_tokens
 from router.prompts.template import ChatTemplate
 
 MAX_BYTES = 32 * 1024 * 1024

@@ -39,11 +39,8 @@ class Scheduler:
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
-    def decide(self, job: Job, offer: Offer, now: float) -> Decision:
-        """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
-        return self.explain(job, offer, self.situation(job, offer, now))
-
     def explain(self, job: Job, offer: Offer, situation: Situation) -> Decision:
+        """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
         decision = self.pair(
             job, offer, self.choose(self.candidates(job, offer, situation), situation), situation
         )

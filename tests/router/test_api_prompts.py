@@ -9,8 +9,7 @@ from functools import cache
 
 import pytest
 
-from events.types import EngineKind
-from events.wire import pack_tokens
+from events.types import EngineKind, pack_tokens
 from router.config.load import load_settings
 from router.core import Router
 from router.prompts.local import CHAT_RULES

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from events.types import EngineKind
-from events.wire import pack_tokens
+from events.types import EngineKind, pack_tokens
 from router.prompts.local import CHAT_RULES, load_tokenizers
 from router.prompts.template import ChatTemplate
 from tests.support.recordings import DATA, read_recording

@@ -6,7 +6,8 @@ from collections import defaultdict
 import pytest
 
 from events.types import BlockStored, EngineKind
-from router.bench.virtual import VirtualFleet, run
+from router.bench.fleet import VirtualFleet
+from router.bench.virtual import run
 from router.errors import ApiError
 from router.scheduling import dispatcher as dispatching
 from router.scheduling.booking import Booking, Job

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import goodput
 from benchmarks.rivals import RIVALS
-from router.bench.virtual import VirtualFleet
+from router.bench.fleet import VirtualFleet
 
 
 @pytest.mark.parametrize("start", [0.5, 7, 300])

@@ -35,7 +35,8 @@ def scheduler():
 
 
 def terms(scheduler, offer, now, length=1000):
-    return scheduler.decide(job(length, 999), offer, now).prefill.terms
+    asked = job(length, 999)
+    return scheduler.explain(asked, offer, scheduler.situation(asked, offer, now)).prefill.terms
 
 
 def test_the_wait_is_the_backlog_and_an_overdue_rank_is_not_free(scheduler):

@@ -8,7 +8,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
-from events.wire import pack_tokens
+from events.types import pack_tokens
 from router.prompts.recurring import RecurringPrompt
 from router.prompts.sandbox import Sandbox
 from router.prompts.template import ChatTemplate

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from router.bench.virtual import VirtualFleet, run
+from router.bench.fleet import VirtualFleet
+from router.bench.virtual import run
 from simulator.bench.summary import summarize
 from simulator.config import EngineConfig
 from simulator.workloads.fleet import DEFAULT_TIERS

@@ -6,8 +6,9 @@ import pytest
 
 from router.bench.clock import Clock
 from router.bench.engine import Engine
+from router.bench.fleet import VirtualFleet
 from router.bench.legs import Leg, Text, prompt_of
-from router.bench.virtual import VirtualFleet, run
+from router.bench.virtual import run
 from simulator.bench.summary import summarize
 from simulator.config import EngineConfig
 from simulator.core.prompt import Prompt
