@@ -134,8 +134,6 @@ class BlockIndex:
         return True
 
     def _last_copies(self, released: list[int], tier: Tier) -> list[int]:
-        if not self.tree.second_copies:
-            return released
         return [key for key, count in Counter(released).items() if self.tree.copies_in(key, tier) == count]
 
     def remove(self, change: Removed, sent_at: float) -> list[int]:
@@ -164,7 +162,8 @@ class BlockIndex:
             else:
                 released.append(key)
         if self.clocks:
-            self.clocks.losing(self._last_copies(released, tier), tier, evicted_at)
+            lost = self._last_copies(released, tier) if self.tree.second_copies else released
+            self.clocks.losing(lost, tier, evicted_at)
         self.tree.release(released, tier)
         if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:

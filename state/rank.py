@@ -277,6 +277,7 @@ class RankState:
 
     def _restart_clocks(self) -> Iterator[None]:
         old = self.clocks
+        old.catch_up()
         self.clocks = self.index.clocks = self._new_clocks()
         self.clocks.runs.evictors = old.runs.evictors
         return old.runs.dismantle()

@@ -1,13 +1,14 @@
 """Keeps a rank's runs in step with its index, and counts what is evicted."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import takewhile
+from typing import Any
 
-from events.types import Tier
+from events.types import DEVICE, Tier
 from state.ages.evicted import Evicted
-from state.ages.runs import Run, Runs, packed
-from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, since_each
+from state.ages.runs import Run, Runs
+from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, is_one_bucket, since_each
 from state.keys import stride_of
 from state.tree import PrefixTree
 
@@ -32,36 +33,43 @@ class Clocks:
         self._blocks_of = blocks_of
         self._demoted, self._dropped = books.unsettled.demoted, books.unsettled.dropped
         self._evicting: list[Run | None] = [None] * len(TIERS)
+        self._put_off: list[float] = []
+        """vLLM works through a run from its end, a block at a time. These are the times of the latest."""
+        self._growing: Mapping[Any, Run] = self.runs.tails if self.runs.members is None else {}
+        books.catch_up = self.catch_up
 
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
         """The tree is about to get a copy of this chain."""
-        runs, level = self.runs, _LEVELS[tier]
+        runs = self.runs
+        if (
+            # Each generated block comes by itself, and would be too costly as a run of its own.
+            len(keys) == 1
+            and (run := self._growing.get(parent))
+            and run.hit_at is None
+            and tier is DEVICE
+            and run.held[0] == len(run.keys) < runs.longest
+            and run.stored_at[-1] <= now
+            and run.cohorts == _NO_COHORTS
+            and run is not self._evicting[0]
+            and (key := keys[0]) not in runs.heads
+            and key not in self.tree
+        ):
+            runs.tails[key] = runs.tails.pop(run.keys[-1])
+            run.keys.append(key)
+            run.stored_at.append(now)
+            run.held[0] += 1
+            return
+        self.catch_up()
         if runs.members is not None:
             parent, keys = self._strides(parent, keys, runs.members)
-        if not keys:
-            return
-        if parent is not None and (key := keys[0]) not in runs.heads:
-            if (run := runs.tails.get(parent)) is None:
+        if keys:
+            if parent is not None and keys[0] not in runs.heads:
                 self.cut_after(parent)
-            elif (
-                # Each generated block comes by itself, and would be too costly as a run of its own.
-                len(keys) == 1
-                and run.hit_at is None
-                and run.held[level] == len(run.keys) < runs.longest
-                and run.stored_at[-1] <= now
-                and run.cohorts == _NO_COHORTS
-                and runs.members is None
-                and key not in self.tree
-            ):
-                runs.tails[key] = runs.tails.pop(parent)
-                run.keys.append(key)
-                run.stored_at.append(now)
-                run.held[level] += 1
-                return
-        self._store_chain(parent, keys, level, now)
+            self._store_chain(parent, keys, _LEVELS[tier], now)
 
     def copied(self, keys: list[int], tier: Tier) -> None:
         """The tree has got a copy of these, which another tier holds."""
+        self.catch_up()
         runs, level = self.runs, _LEVELS[tier]
         for run, start, stop in runs.stretches(self._followed(keys), None, level):
             if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back blocks that had gone.
@@ -71,16 +79,14 @@ class Clocks:
 
     def losing(self, keys: list[int], tier: Tier, now: float | None) -> None:
         """The tier is about to lose these. Without a time, it is not an eviction."""
-        level = _LEVELS[tier]
-        run = self._evicting[level]
-        if self.runs.members is not None:
-            keys = self._followed(keys)
-        if run and keys and (start := (held := run.held[level]) - len(keys)) >= 0:
-            # Engines work through a run from its end, mostly a block or two at a time.
-            is_its_end = run.keys[start] == keys[-1] and run.keys[held - 1] == keys[0]
-            if is_its_end and (held - start < 3 or run.keys[start:held] == packed(keys)[::-1]):
-                self._remove(run, start, held, level, now, held - start)
+        if len(keys) == 1 and tier is DEVICE and now is not None and (run := self._evicting[0]):
+            place = run.held[0] - len(self._put_off) - 1
+            if place >= 0 and run.keys[place] == keys[0]:
+                self._put_off.append(now)
                 return
+        self.catch_up()
+        level, keys = _LEVELS[tier], self._followed(keys)
+        run = self._evicting[level]
         if now is None:
             # Adopt first. Later, that could bring back an ancestor that has left its run but not the tree.
             list(self.runs.stretches(keys, run, level))
@@ -88,6 +94,26 @@ class Clocks:
             if start < (stop := min(stop, found.held[level])):
                 self._evicting[level] = found
                 self._remove(found, start, stop, level, now, len(keys))
+
+    def catch_up(self) -> None:
+        """Apply the evictions that were put off. Whoever reads the runs or the books calls this first."""
+        if not (self._put_off and (run := self._evicting[0])):
+            return
+        times, self._put_off = self._put_off, []
+        stop, first, last = run.held[0], min(times), max(times)
+        start, stored_at = stop - len(times), run.stored_at[stop - 1]
+        is_alike = (
+            first != UNKNOWN
+            and run.stored_at[start] == stored_at
+            and not start < max(run.held[1:]) < stop
+            and is_one_bucket(first - stored_at, last - stored_at)
+            and (run.hit_at is None or is_one_bucket(first - run.hit_at, last - run.hit_at))
+        )
+        if is_alike:
+            self._remove(run, start, stop, 0, min(max(first, sum(times) / len(times)), last), len(times))
+            return
+        for place, now in zip(range(stop, start, -1), times, strict=True):
+            self._remove(run, place - 1, place, 0, now, place - start)
 
     def _followed(self, keys: list[int]) -> list[int]:
         members = self.runs.members

@@ -73,7 +73,7 @@ class Runs:
         for start in range(0, len(keys), self.longest):
             part = keys[start : start + self.longest]
             held = [len(part) * is_held for is_held in levels]
-            run = Run(packed(part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
+            run = Run(_packed(part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
             self.heads[part[0]] = self.tails[part[-1]] = run
         if self.members is not None:
             self.members.update(keys)
@@ -171,7 +171,7 @@ class Runs:
 
     def stretches(self, keys: list[int], likely: Run | None, level: int) -> Iterator[tuple[Run, int, int]]:
         """Announced keys, in any order, as ranges of runs. The first may be the last that `likely` holds."""
-        done, wanted = 0, packed(keys)
+        done, wanted = 0, _packed(keys)
         while done < len(keys):
             if likely and (held := likely.held[level]) and likely.keys[held - 1] == keys[done]:
                 run, place = likely, held - 1
@@ -220,7 +220,7 @@ class Runs:
         return self.locate(keys[at])
 
 
-def packed(keys: list[int]) -> "array[int]":
+def _packed(keys: list[int]) -> "array[int]":
     return array("L", keys)  # Several times quicker to fill than "Q", and as wide wherever we run.
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import add
 
@@ -29,6 +29,10 @@ Piece = tuple[int, int, float]
 def at_age(age_s: float, keys: int) -> Piece:
     bucket = bisect_left(_EDGES, age_s)
     return bucket, keys, age_s * keys if age_s > 0 and bucket != UNDATED else 0.0
+
+
+def is_one_bucket(age_s: float, other_age_s: float) -> bool:
+    return bisect_left(_EDGES, age_s) == bisect_left(_EDGES, other_age_s)
 
 
 def since_each(times: Sequence[float], start: int, stop: int, now: float) -> list[Piece]:
@@ -143,9 +147,11 @@ class Books:
         self.unsettled = Tally()
         """The latest evictions, until we know whose they are."""
         self.is_shared = False
+        self.catch_up: Callable[[], None] = lambda: None
         self._earlier_lives = Tally()
 
     def settle(self, is_ours: bool) -> None:
+        self.catch_up()
         unsettled = self.unsettled
         if unsettled.demoted or unsettled.dropped:
             (self.ours if is_ours else self.others).merge(unsettled)
@@ -154,10 +160,12 @@ class Books:
 
     def add_seen_to(self, total: Tally) -> None:
         """All that has happened in the engine's present life, through whichever replica."""
+        self.catch_up()
         for tally in (self.ours, self.others, self.unsettled):
             total.merge(tally)
 
     def add_exported_to(self, total: Tally) -> None:
+        self.catch_up()
         total.merge(self._earlier_lives)
         total.merge(self.ours)
         if not self.is_shared:

@@ -30,6 +30,7 @@ class Visit:
     __slots__ = ("_clocks", "_hits", "_keys", "_misses", "_moved", "_sent_at", "reach")
 
     def __init__(self, clocks: Clocks, keys: list[int], prompt_tokens: int, reach: Reach, now: float) -> None:
+        clocks.catch_up()
         self._clocks = clocks
         self._keys = keys
         self._sent_at = now
@@ -130,6 +131,7 @@ class Visit:
         runs, keys = self._clocks.runs, self._keys
         if runs.is_abandoned:
             return
+        self._clocks.catch_up()
         if start and keys[start] not in runs.heads and keys[start] in self._clocks.tree:
             self._clocks.cut_after(keys[start - 1])
         while start < stop and (run := runs.heads.get(keys[start])):
@@ -153,6 +155,7 @@ class Visit:
 
 
 def _evicted_by(clocks: Clocks, keys: list[int], start: int, stop: int) -> list[_Miss]:
+    clocks.catch_up()
     runs, misses, depth = clocks.runs, [], 0
     while depth < stop:
         if (run := runs.heads.get(keys[depth])) is None:

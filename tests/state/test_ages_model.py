@@ -84,7 +84,7 @@ def counts_of(rank):
     for name, curve in curves.items():
         assert curve.tokens == [blocks * rank.block_size for blocks in curve.blocks]
         counts.update({(*name, bucket): tokens for bucket, tokens in enumerate(curve.tokens)})
-        counts[*name, "sum"] = curve.total * rank.block_size
+        counts[*name, "sum"] = round(curve.total * rank.block_size, 6)
     for level, misses in tally.misses.items():
         counts["misses", level, "loaded"] = misses.loaded[-1]
         counts["misses", level, "recomputed"] = misses.recomputed[-1]
@@ -134,6 +134,14 @@ class Script:
         for name in names:
             self.model.remove(name, level, self.now)
 
+    def evict_one_by_one(self):
+        blocks = self.model.blocks
+        for name in self.some_of_a_path()[::-1][:6]:
+            if name in blocks and 0 in blocks[name].tiers:
+                self.now += self.chance.choice([0, 0.25, 0.25, 3])
+                feed(self.rank, removed(self.hashes[name]), now=self.now)
+                self.model.remove(name, 0, self.now)
+
     def request(self):
         tokens, is_served = self.path(), self.chance.random() < 0.8
         entry = self.rank.book(prompt([*tokens, 9]), self.now, (1, 0.1), (len(tokens), 0))
@@ -151,7 +159,7 @@ class Script:
     def play(self, steps):
         for _ in range(steps):
             self.now += self.chance.choice([0, 0.5, 1, 1, 3, 40])
-            self.chance.choice([self.store, self.store, self.remove, self.request])()
+            self.chance.choice([self.store, self.store, self.remove, self.evict_one_by_one, self.request])()
 
 
 @pytest.fixture(params=[3, runs.LONGEST_RUN], autouse=True)
@@ -205,6 +213,10 @@ class UnrulyScript(Script):
         names = self.some_of_a_path()[:: self.chance.choice([1, -1, -2])]
         feed(self.rank, removed(*self.hashes_of(names), medium=self.chance.choice(MEDIA[:2])), now=self.now)
 
+    def evict_one_by_one(self):
+        for engine_hash in self.hashes_of(self.some_of_a_path()[::-1][:6]):
+            feed(self.rank, removed(engine_hash), now=self.now)
+
     def request(self):
         rank, asked, fate = self.rank, prompt([*self.path(), 9]), self.chance.random()
         self.running.append(rank.book(asked, self.now, (1, 0.1), rank.reach(asked)))
@@ -220,6 +232,7 @@ class UnrulyScript(Script):
         rank.tick(self.now + UNREMOVED_TIER_TTL_S * (fate < 0.05))
 
     def audit(self):
+        self.rank.clocks.catch_up()
         kept, tree = self.rank.clocks.runs, self.rank.index.tree
         every_key, evicted_keys = [], Counter()
         assert {run.keys[-1]: run for run in kept.heads.values()} == kept.tails
