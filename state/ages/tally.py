@@ -143,20 +143,25 @@ class Books:
     def __init__(self) -> None:
         self.ours = Tally()
         self.others = Tally()
-        """What another replica exports, and the hits of decode legs, which would count a request twice."""
+        """Only for the report: other replicas' hits, those of decode legs, and a shared rank's evictions."""
+        self.also_exported = Tally()
+        """Only for the series: earlier lives, and our part of a shared rank's evictions."""
         self.unsettled = Tally()
-        """The latest evictions, until we know whose they are."""
+        """Evictions. On a shared rank they wait here until we ask whose they are."""
         self.is_shared = False
         self.catch_up: Callable[[], None] = lambda: None
-        self._earlier_lives = Tally()
 
-    def settle(self, is_ours: bool) -> None:
+    def take_unsettled(self) -> Tally | None:
+        """They still count as seen."""
         self.catch_up()
-        unsettled = self.unsettled
-        if unsettled.demoted or unsettled.dropped:
-            (self.ours if is_ours else self.others).merge(unsettled)
-            unsettled.demoted.clear()
-            unsettled.dropped.clear()
+        if not (self.unsettled.demoted or self.unsettled.dropped):
+            return None
+        taken = Tally()
+        taken.merge(self.unsettled)
+        self.others.merge(taken)
+        self.unsettled.demoted.clear()
+        self.unsettled.dropped.clear()
+        return taken
 
     def add_seen_to(self, total: Tally) -> None:
         """All that has happened in the engine's present life, through whichever replica."""
@@ -166,13 +171,14 @@ class Books:
 
     def add_exported_to(self, total: Tally) -> None:
         self.catch_up()
-        total.merge(self._earlier_lives)
+        total.merge(self.also_exported)
         total.merge(self.ours)
         if not self.is_shared:
             total.merge(self.unsettled)
 
     def start_life(self) -> None:
         """The engine may have other settings now, so the old figures say nothing of it."""
-        self.settle(is_ours=not self.is_shared)
-        self._earlier_lives.merge(self.ours)
+        if (evictions := self.take_unsettled()) and not self.is_shared:
+            self.also_exported.merge(evictions)
+        self.also_exported.merge(self.ours)
         self.ours, self.others = Tally(), Tally()

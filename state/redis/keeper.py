@@ -12,6 +12,7 @@ from events.stream import Stream, Witness
 from state.rank import RankState
 from state.redis.archive import Head, LeaseLostError, RankArchive, View
 from state.redis.claims import Move, Standing, decide
+from state.redis.exports import Exports
 from state.redis.link import StoreError
 from state.redis.loader import Loader
 from state.redis.shared import Shared
@@ -47,9 +48,7 @@ class Keeper:
         self._identity = identity
         self._failed_reload: tuple[str, bool] | None = None
         self._reload_again_at = 0.0
-        self._ages = state.ages
-        self._ages.is_shared = True
-        self._last_holder: str | None = None
+        self._exports = Exports(state.ages)
         self._was_alone = False
 
     # Status
@@ -99,6 +98,8 @@ class Keeper:
             self._loader.disown(self._writer.last_generation)
         # The loss may be ours alone, so the right to write must be claimed anew.
         self._step_down()
+        self._export_if_alone()
+        self._exports.forget()
         self.look_now()
 
     async def recover(self, needed: int | None, witness: Witness | None) -> bool:
@@ -110,6 +111,7 @@ class Keeper:
             return False
         self._step_down()
         self._behind_since = None
+        self._exports.seal(self._stream.sequence.last)
         return True
 
     # Called by the store
@@ -143,8 +145,7 @@ class Keeper:
         except StoreError as error:
             self._shared.failed(error)
             self._step_down()
-            if self._was_alone:
-                self._settle_evictions(self._last_holder)
+            self._export_if_alone()
         except Exception:
             log.exception("storing a rank failed", extra=self._rank_id._asdict())
             self._shared.report("internal_error", self._rank_id)
@@ -165,6 +166,7 @@ class Keeper:
         if is_my_turn and writer.is_due_for_checkpoint:
             async with self._shared.checkpointing:
                 await writer.checkpoint()
+        self._note_written()
         if writer.head is not None:
             self._behind_since = began_at if writer.has_pending else None
         if was_busy:
@@ -177,11 +179,12 @@ class Keeper:
         now, last = time.monotonic(), self._stream.sequence.last
         if view.problem and view.problem != before.problem:
             self._shared.report(view.problem, self._rank_id)
+        is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
         self._was_alone = not self._shared.has_peers()
-        self._settle_evictions(view.lease.replica if view.lease else None)
+        self._sort_evictions(None if is_ours else view.head)
         if view.lease != before.lease:
             self._holder_moved_at = now
-        if view.lease and view.lease.id == self._archive.lease_id:
+        if is_ours:
             if view.head != expected:
                 self._writer.stop()
             return
@@ -198,11 +201,20 @@ class Keeper:
         is_stuck = last == last_before and _seq_of(before) > (-1 if last is None else last)
         await self._claim(is_stuck)
 
-    def _settle_evictions(self, holder: str | None) -> None:
-        """Those since the last look are ours to export if no other replica has held the lease meanwhile."""
-        if holder is not None:
-            self._ages.settle(is_ours=holder == self._shared.replica and self._last_holder in (None, holder))
-            self._last_holder = holder
+    def _sort_evictions(self, foreign: Head | None) -> None:
+        """`foreign` is the stored head, unless we are writing it."""
+        self._exports.seal(self._stream.sequence.last)
+        if foreign and foreign.seq is not None and self._loader.same_life(foreign) is not False:
+            self._exports.found_stored(foreign.seq)
+
+    def _note_written(self) -> None:
+        if (head := self._writer.head) and head.seq is not None:
+            self._exports.we_wrote(head.seq)
+
+    def _export_if_alone(self) -> None:
+        if self._was_alone:
+            self._exports.seal(self._stream.sequence.last)
+            self._exports.claim()
 
     async def _claim(self, is_stuck: bool) -> None:
         move = self._next_move(self._view, is_stuck)
@@ -217,6 +229,9 @@ class Keeper:
                 self._view = await self._archive.look()  # We may have waited long for our turn.
                 if self._next_move(self._view, is_stuck) is Move.WRITE:
                     await self._archive.acquire(self._view.lease, self._stream.sequence.since)
+                    # A holder that we have ousted may have written until just now.
+                    latest = await self._archive.look() if self._view.lease else self._view
+                    self._sort_evictions(latest.head)
                     await self._writer.checkpoint()
             self.look_now()
 
@@ -240,6 +255,7 @@ class Keeper:
         return decide(view, standing)
 
     def _step_down(self) -> None:
+        self._note_written()
         self._writer.stop()
         self._archive.lease_id = None
 
@@ -248,6 +264,7 @@ class Keeper:
         with suppress(StoreError, LeaseLostError):
             if flush:
                 await self._writer.flush()
+        self._note_written()
         self._writer.stop()
         with suppress(StoreError):
             await self._archive.release()

@@ -1,12 +1,15 @@
 """Cache ages over two replicas."""
 
+import asyncio
+
 import msgspec
 
-from state.ages.tally import Tally
+from state.ages.tally import Books, Tally
 from state.redis.bookings import Message, Opening
+from state.redis.exports import Exports
 from tests.replicas.test_bookings import RANK, Replica, talk
 from tests.support.publisher import removed, stored
-from tests.support.ranks import feed, prompt
+from tests.support.ranks import feed, new_rank, prompt
 from tests.support.rig import tokens, until_acquainted
 from tests.support.stub import reply
 from tests.support.waiting import eventually
@@ -44,25 +47,49 @@ async def test_sums_count_each_hit_and_eviction_once_and_a_restore_has_no_age(ri
     assert await total(both, "kv_undated_tokens_total", event="hit") == 8
     assert await total(both, "kv_age_tokens_total", event="hit") == 0
 
-    await late.until_applied(publisher.send(removed(4, 3, 2)))
-    await eventually(lambda: holder.metric("kv_reuses_count"))
-    assert await holder.metric("kv_reuses_sum") == 1, "a hit through the other replica moves the clock here"
-    seen_late = await device_of(late)
-    assert (sum(seen_late["dropped_tokens"]), seen_late["undated_evicted_tokens"]) == (4, 8)
+    seq = publisher.send(stored([5], TEXT[12:], parent=4), removed(5, 4, 3, 2))
+    for gateway in both:
+        await gateway.until_applied(seq)
+    assert [(await device_of(each))["undated_evicted_tokens"] for each in both] == [0, 8]
+    assert (await device_of(holder))["never_reused_share"] == 3 / 4, "a hit through the other counts here"
 
-    # Whoever takes the lease exports from then on, and none of what it saw before.
-    assert await total(both, "kv_age_tokens_total", event="evict") == 12
-    await holder.stop()
-    await eventually(late.holds_lease)
-    await late.until_stored()
-    assert await late.metric("kv_age_tokens_total", event="evict") == 0
+    async def evicted():
+        dated = await total(both, "kv_age_tokens_total", event="evict")
+        return dated + await total(both, "kv_undated_tokens_total", event="evict")
 
-    async def exports_new_evictions():
-        publisher.send(stored([9], TEXT[4:8]), removed(9))
-        return await late.metric("kv_lifetime_seconds_count")
+    # The lease may pass at any time. Both look at Redis twice a second, and would have counted by then.
+    await eventually(evicted)
+    await asyncio.sleep(1)
+    assert await evicted() == 16
 
-    await eventually(exports_new_evictions)
-    assert await late.metric("kv_undated_tokens_total", event="evict") == 0
+
+def test_evictions_are_exported_by_whoever_writes_them_also_when_the_lease_passes():
+    first, second = ranks = new_rank(), new_rank()
+    exports = {rank: Exports(rank.ages) for rank in ranks}
+
+    def evict_in(seq):
+        for rank in ranks:
+            feed(rank, stored([seq + 1], [seq] * 4), removed(seq + 1))
+            exports[rank].seal(seq)
+
+    def blocks(view):
+        totals = [Tally() for _ in ranks]
+        for rank, tally in zip(ranks, totals, strict=True):
+            view(rank.ages, tally)
+        return [sum(tally.dropped[0].ages.blocks) for tally in totals]
+
+    evict_in(0)
+    exports[first].we_wrote(0)
+    for seq in range(1, 50):  # The holder is paused, and the other takes over.
+        evict_in(seq)
+        exports[second].found_stored(0)
+    assert blocks(Books.add_exported_to) == [1, 0]
+    exports[second].we_wrote(49)
+    exports[first].found_stored(49)
+    evict_in(50)
+    exports[first].we_wrote(50)
+    exports[second].found_stored(50)
+    assert (blocks(Books.add_exported_to), blocks(Books.add_seen_to)) == ([2, 49], [51, 51])
 
 
 async def test_a_lone_replica_goes_on_exporting_evictions_while_redis_is_down(rig, redis):
