@@ -1,5 +1,6 @@
 """What an OTLP receiver gets."""
 
+import asyncio
 import socket
 import sys
 
@@ -32,7 +33,7 @@ def otel(monkeypatch):
 async def test_a_receiver_gets_the_metrics_and_one_connected_trace_per_request(rig, otel, protocol, kind):
     collector = Collector()
     url = collector.over_grpc(rig) if protocol == "grpc" else await collector.over_http(rig)
-    otel(exporter_otlp_endpoint=url, exporter_otlp_protocol=protocol, resource_attributes="cluster=east")
+    otel(exporter_otlp_endpoint=url, exporter_otlp_protocol=protocol, resource_attributes=f"cluster={kind}")
     gateway = await rig.router(*await rig.pair(kind=kind))
     replies = [await gateway.complete(tokens(64, seed), stream=seed > 0) for seed in range(3)]
     await eventually(lambda: len(collector.spans) >= 15)
@@ -47,6 +48,10 @@ async def test_a_receiver_gets_the_metrics_and_one_connected_trace_per_request(r
         leg = next(span for span in children if span.name == "decode")
         assert attributes(leg)["kvrouter.worker"] == replies[0].headers["x-kvrouter-decode"]
 
+    async def both_are_scraped():
+        return await gateway.metric("engine_scrape_up") == 2
+
+    await eventually(both_are_scraped)
     await eventually(lambda: "num_requests_running" in collector.metrics)
     await gateway.stop()
     (served,) = collector.metrics["kvrouter_requests_total"].sum.data_points
@@ -58,7 +63,7 @@ async def test_a_receiver_gets_the_metrics_and_one_connected_trace_per_request(r
         (kind, "prefill"),
         (kind, "decode"),
     }
-    assert (collector.resource["service.name"], collector.resource["cluster"]) == ("kvrouter", "east")
+    assert (collector.resource["service.name"], collector.resource["cluster"]) == ("kvrouter", kind)
 
 
 async def test_each_leg_is_the_parent_that_its_engine_sees_and_a_failed_one_says_so(rig, otel):
@@ -100,6 +105,7 @@ async def test_each_leg_is_the_parent_that_its_engine_sees_and_a_failed_one_says
         ({"traces_exporter": "none", "metrics_exporter": "none"}, None),
         ({"exporter_otlp_protocol": "http/json"}, "bad_setting"),
         ({"traces_exporter": "zipkin", "metric_export_interval": "soon"}, "bad_setting"),
+        ({"exporter_otlp_protocol": "grpc", "exporter_otlp_compression": "zstd"}, "bad_setting"),
         ({}, "not_installed"),
     ],
 )
@@ -116,6 +122,33 @@ async def test_without_export_requests_are_served_and_keep_their_context(
     assert TRACEPARENT.items() <= stub.calls_to(ROUTE)[0].headers.items()
     assert await gateway.metric("otlp_problems_total") == (2 if reason else 0)
     assert await gateway.metric("otlp_problems_total", reason=reason) == (2 if reason else 0)
+
+
+async def test_a_header_that_cannot_be_read_stays_out_of_the_log(rig, otel, caplog):
+    url = await Collector().over_http(rig)
+    otel(exporter_otlp_endpoint=url, exporter_otlp_headers="Authorization: Bearer hunter2")
+    await rig.router(ready=False)
+    assert ("Header format invalid" in caplog.text, "hunter2" in caplog.text) == (True, False)
+
+
+async def test_the_last_metrics_do_not_overtake_a_round_that_is_on_its_way(rig, otel):
+    may_answer, overlaps = asyncio.Event(), []
+
+    async def take(call):
+        overlaps.append(bool(overlaps) and not may_answer.is_set())
+        await may_answer.wait()
+        return reply(b"")
+
+    url = (await rig.stub(routes={"/v1/metrics": take})).url
+    otel(exporter_otlp_metrics_endpoint=f"{url}/v1/metrics", exporter_otlp_timeout="60")
+    gateway = await rig.router(ready=False)
+    await eventually(lambda: overlaps)
+    stopping = asyncio.create_task(gateway.stop())
+    await asyncio.wait([stopping], timeout=0.3)
+    may_answer.set()
+    await stopping
+    assert len(overlaps) > 1
+    assert not any(overlaps)
 
 
 async def test_a_collector_that_hangs_costs_only_spans_and_they_are_counted(rig, otel):

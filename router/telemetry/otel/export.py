@@ -17,6 +17,7 @@ Collect = Callable[[], AsyncIterator[list[Metric]]]
 
 @asynccontextmanager
 async def exporting(stats: TrafficStats, collect: Collect) -> AsyncIterator[None]:
+    logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
     async with AsyncExitStack() as stack:
         for signal in filter(_is_wanted, ("traces", "metrics")):
             try:
@@ -24,10 +25,16 @@ async def exporting(stats: TrafficStats, collect: Collect) -> AsyncIterator[None
             except ImportError:
                 stats.export_problems[signal, "not_installed"] += 1
                 log.warning("OTEL_* variables need kvrouter's otel extra", extra={"signal": signal})
-            except (ValueError, OSError) as error:
+            except Exception as error:  # noqa: BLE001 - the exporters raise types of their own
                 stats.export_problems[signal, "bad_setting"] += 1
                 log.warning("cannot export over OTLP", extra={"signal": signal, "cause": str(error)})
         yield
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot read, and most such headers hold a key."""
+    record.args = tuple("(hidden)" for _ in record.args or ())
+    return True
 
 
 def _setting(name: str) -> str:

@@ -11,7 +11,7 @@ from opentelemetry.sdk.metrics import export as otlp
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from prometheus_client import Metric
 
-from events.pacing import end_tasks
+from events.pacing import wait_at_most
 from router.telemetry.otel.export import Collect
 from router.telemetry.otel.points import as_otlp
 from router.telemetry.otel.resource import own_resource
@@ -29,17 +29,22 @@ class MetricsPusher:
         self._exporter = _exporter(over_grpc)
         self._collect = collect
         self._problems = problems
+        self._resource = own_resource()
         self._since_ns = time.time_ns()
+        self._is_closing = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     async def close(self) -> None:
-        await end_tasks(self._task)
-        await self._push()
+        # A cancelled round would go on in its thread, and its older figures could arrive last.
+        self._is_closing.set()
+        await self._task
         await asyncio.to_thread(self._exporter.shutdown)
 
     async def _run(self) -> None:
-        while True:
-            await asyncio.sleep(self._interval_s)
+        is_last = False
+        while not is_last:
+            await wait_at_most(self._is_closing, self._interval_s)
+            is_last = self._is_closing.is_set()
             await self._push()
 
     async def _push(self) -> None:
@@ -56,7 +61,7 @@ class MetricsPusher:
         now_ns = time.time_ns()
         metrics = [metric for family in families for metric in as_otlp(family, self._since_ns, now_ns)]
         scoped = otlp.ScopeMetrics(InstrumentationScope("kvrouter"), metrics, "")
-        data = otlp.MetricsData([otlp.ResourceMetrics(own_resource(), [scoped], "")])
+        data = otlp.MetricsData([otlp.ResourceMetrics(self._resource, [scoped], "")])
         return self._exporter.export(data) is otlp.MetricExportResult.SUCCESS
 
 

@@ -2,13 +2,11 @@
 
 import os
 import socket
-from functools import cache
 from importlib.metadata import version
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 
-@cache
 def own_resource() -> Resource:
     defaults = {
         "service.name": "kvrouter",
