@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from router.proxy.outputs import output_tokens_in
 from router.proxy.usage import Usage, read_usage, with_hit
 from router.scheduling.candidates import Candidate
 from router.telemetry.predictions import Predictions
@@ -27,6 +28,8 @@ class Hits:
         """Takes a whole reply, or the data of one event."""
         usage = read_usage(payload)
         if usage is None:
+            if self.usage and b"message_delta" in payload and (tokens := output_tokens_in(payload)):
+                self.usage.output_tokens = tokens
             return payload
         self.usage = usage
         if not self._is_transferred or usage.cached_tokens is None:

@@ -14,6 +14,7 @@ _REASONS = {
     "error": ("error", "failed"),
 }
 _REASON_OF_WORD = {word: reason for reason, words in _REASONS.items() for word in words}
+_CALLS = ("function_call", "custom_tool_call")
 
 
 class _Choice(Struct):
@@ -28,6 +29,14 @@ class _Item(Struct):
 
 class _Incomplete(Struct):
     reason: str | None = None
+
+
+class _Usage(Struct):
+    output_tokens: int | None = None
+
+
+class _Counted(Struct):
+    usage: _Usage
 
 
 class Output(Struct):
@@ -61,12 +70,13 @@ class Output(Struct):
     def _ending(self) -> str | None:
         if self.status in ("queued", "in_progress"):
             return None
-        if self.status == "completed" and any(item.type == "function_call" for item in self.output or ()):
+        if self.status == "completed" and any(item.type in _CALLS for item in self.output or ()):
             return "tool_calls"
         return (self.incomplete_details and self.incomplete_details.reason) or self.status
 
 
 _decode = msgspec.json.Decoder(Output).decode
+_decode_counted = msgspec.json.Decoder(_Counted).decode
 
 
 def read_output(payload: bytes) -> Output:
@@ -74,6 +84,14 @@ def read_output(payload: bytes) -> Output:
         return _decode(payload)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return Output()
+
+
+def output_tokens_in(payload: bytes) -> int | None:
+    """SGLang ends a stream of /v1/messages with a usage that has no other figure."""
+    try:
+        return _decode_counted(payload).usage.output_tokens
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
 
 
 def _says_something(delta: dict[str, Any] | None) -> bool:

@@ -61,15 +61,19 @@ class Stopwatch:
             now = time.monotonic()
             if self._pieces and self._is_one_sequence:
                 self._latencies["inter_token_latency"].observe((now - self._last_at) / pieces, pieces)
+            elif self._is_one_sequence:  # So far it had only opened a block of output.
+                self._latencies["inter_token_latency"].observe(0.0, pieces - 1)
             self._pieces += pieces
             self._last_at = now
 
     def stream_ended(self, output_tokens: int | None) -> None:
         """A stream without usage of its own leaves `output_tokens` at the prefill leg's 1."""
-        latencies, decode_s = self._latencies, self._last_at - self._first_at
-        latencies["e2e_request_latency"].observe(time.monotonic() - self._arrived_at)
+        latencies, now, tokens = self._latencies, time.monotonic(), max(output_tokens or 0, self._pieces)
+        # Usage also counts tokens that show no text, such as the one that ends the sequence.
+        decode_s = (now if tokens > self._pieces else self._last_at) - self._first_at
+        latencies["e2e_request_latency"].observe(now - self._arrived_at)
         latencies["request_decode_time"].observe(decode_s)
-        if self._is_one_sequence and (tokens := max(output_tokens or 0, self._pieces)) > 1:
+        if self._is_one_sequence and tokens > 1:
             latencies["time_per_output_token"].observe(decode_s / (tokens - 1))
 
     def answered(self, body: bytes, prefilled_at: float | None) -> None:

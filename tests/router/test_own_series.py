@@ -15,7 +15,7 @@ from router.telemetry.traffic import TrafficStats
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.rig import tokens
-from tests.support.stub import reply
+from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
 
 
@@ -54,8 +54,11 @@ def event(text="", finish=None):
     return b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode()
 
 
-@pytest.mark.parametrize(("usage_tokens", "per_token_s"), [(None, 0.7 / 3), (8, 0.1)])
-def test_the_phases_of_a_scripted_stream(monkeypatch, usage_tokens, per_token_s):
+# The fifth token ends the sequence, and shows no text.
+@pytest.mark.parametrize(
+    ("usage_tokens", "decode_s", "per_token_s"), [(None, 0.7, 0.7 / 3), (4, 0.7, 0.7 / 3), (5, 1.0, 0.25)]
+)
+def test_the_phases_of_a_scripted_stream(monkeypatch, usage_tokens, decode_s, per_token_s):
     moments = iter([12.0, 12.1, 12.7, 13.0])
     monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"monotonic": lambda: next(moments)}))
     stats = TrafficStats()
@@ -73,13 +76,38 @@ def test_the_phases_of_a_scripted_stream(monkeypatch, usage_tokens, per_token_s)
             "request_prefill_time": 1.25,
             "request_handoff_time": 0.25,
             "inter_token_latency": 0.7,
-            "request_decode_time": 0.7,
+            "request_decode_time": decode_s,
             "time_per_output_token": per_token_s,
             "e2e_request_latency": 3.0,
         }
     )
     assert [count for count in latencies["inter_token_latency"].counts if count] == [1, 2]
     assert stats.finish_reasons == {"stop": 1}
+
+
+def test_no_gap_is_lost_when_a_stream_opens_its_block_ahead_of_the_text():
+    stats, text = TrafficStats(), b'data: {"type":"content_block_delta","delta":{"text":"a"}}\n\n'
+    latencies = stats.latencies_of("m")
+    watch = stopwatch.Stopwatch(APIS[PATHS["messages"]], latencies, stats.finish_reasons, 0, 0)
+    watch.stream_began(b'data: {"type":"content_block_start"}\n\n', None, is_one_sequence=True)
+    watch.streamed(3 * text)
+    assert sum(latencies["inter_token_latency"].counts) == 2
+
+
+async def test_sglang_gives_a_messages_output_tokens_apart_from_its_input_tokens(rig):
+    events = [
+        {"type": "message_start", "message": {"usage": {"input_tokens": 7, "output_tokens": 0}}},
+        {"type": "content_block_delta", "delta": {"text": "several tokens at once"}},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 5}},
+    ]
+    stream = b"".join(b"data: %b\n\n" % json.dumps(each).encode() for each in events)
+    stub = await rig.stub("sglang", routes={PATHS["messages"]: STREAM_HEAD + chunk(stream) + chunk(b"")})
+    gateway = await rig.router(stub.url)
+    await gateway.post(PATHS["messages"], messages=[{"role": "user", "content": "hi"}], stream=True)
+    assert await gateway.metric("time_per_output_token_seconds_count") == 1
+    assert await gateway.metric("time_per_output_token_seconds_sum") == pytest.approx(
+        await gateway.metric("request_decode_time_seconds_sum") / 4
+    )
 
 
 async def test_interleaved_choices_have_endings_but_no_token_gaps(rig):
@@ -105,6 +133,7 @@ async def test_interleaved_choices_have_endings_but_no_token_gaps(rig):
         ({"type": "message_delta", "delta": {"stop_reason": "tool_use"}}, ["tool_calls"]),
         ({"type": "response.created", "response": {"status": "in_progress"}}, []),
         ({"response": {"status": "completed", "output": [{"type": "function_call"}]}}, ["tool_calls"]),
+        ({"status": "completed", "output": [{"type": "custom_tool_call"}]}, ["tool_calls"]),
         ({"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}, ["content_filter"]),
         ({"choices": 3}, []),
     ],
