@@ -15,6 +15,7 @@ _READ = """async ([samples, seconds, fleet]) => {
         ...period,
         ttft: [0.5, 0.9, 0.99].map((share) => percentile(period, "time_to_first_token", share)),
         routing: routingAnswer({ fleet, period })[0].textContent,
+        advice: routingAnswer({ fleet, period })[1].textContent,
         findings: found.map((each) => `${each.title}: ${each.lines[0]}`),
     };
 }"""
@@ -86,6 +87,7 @@ async def test_periods_percentiles_and_answers_follow_from_the_totals(read):
         (0, 0, 0): "Cannot tell",
     }.items():
         assert (await read(totals(30, ok=9, hits=hits)))["routing"] == answer
+    assert "include_usage" in (await read(totals(30, ok=9)))["advice"]
     assert (await read(last, policy="round_robin"))["routing"] == "No: it does not look"
 
     store = {"state": "down", "address": "cache:6379", "error": "refused", "skipped_workers": {"b": "taken"}}

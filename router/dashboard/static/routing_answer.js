@@ -39,7 +39,8 @@ function judgeFleet({ policy, workers }) {
 function judgeHits({ tokens: { prompt, cached, predicted }, served, label }) {
   if (served && !prompt) {
     const flags = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report.";
-    return idle("Cannot tell", `No reply reported its cached tokens ${label}. ${flags}`);
+    const streams = "A stream must ask for `stream_options.include_usage`.";
+    return idle("Cannot tell", `No reply reported its cached tokens ${label}. ${flags} ${streams}`);
   }
   if (prompt < ENOUGH_TOKENS) {
     return idle("Too early to tell", `The workers were sent ${counted(prompt, "token")} ${label}.`);
