@@ -224,6 +224,17 @@ async def test_an_expired_watch_and_a_rotated_token_lose_nothing(rig, kube, capl
 async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypatch):
     kube.create(pod_object("only", await rig.engine()))
     gateway = await rig.router()
+
+    async def shorten_patience():
+        """And wait for the end of any call that began with the long one."""
+        monkeypatch.setattr("router.discovery.pod_api._PATIENCE_S", 0.2)
+        before = await gateway.metric("discovery_errors_total")
+
+        async def has_failed_again():
+            return await gateway.metric("discovery_errors_total") > before
+
+        await eventually(has_failed_again)
+
     for verb, answer, words in [
         ("list", reply("upstream is down", 503), "server_error"),
         ("list", reply({}), "bad_reply: the reply is not that of a Kubernetes API server: Object missing"),
@@ -235,7 +246,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
         ("list", None, "no answer within"),
     ]:
         if answer is None:
-            monkeypatch.setattr("router.discovery.pod_api._PATIENCE_S", 0.2)
+            await shorten_patience()
         kube.answers = {verb: answer}
         kube.server.drop_connections()
         await gateway.until_source("failing", words)
