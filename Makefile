@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .NOTPARALLEL:
-.PHONY: demo test lint test-install test-engines test-kubernetes bench clean
+.PHONY: demo test lint test-install test-engines test-kubernetes test-deploy bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/kvrouter demo $(ARGS)
@@ -29,6 +29,10 @@ test-engines: $(INSTALLED) .engines/.installed
 test-kubernetes: $(INSTALLED) .tools/redis-server .tools/kubernetes/.installed
 	$(BIN)/pytest -q tests/kubernetes $(ARGS)
 
+# The chart, Compose and the Dockerfile's steps, with their command lines as processes. The tools are conda-forge's.
+test-deploy: $(INSTALLED) .tools/kubernetes/.installed .tools/deploy/.installed
+	$(BIN)/pytest -q --timeout 600 tests/deploy $(ARGS)
+
 # Hours in all. `make bench-ttft ARGS=--help` runs one; TRACE=path adds the rows of the conversation trace.
 bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decisions failover busy_router soak replicas redis_store engine_series)
 
@@ -49,6 +53,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 .tools/promtool:
 	bash tests/get-promtool.sh
+
+.tools/deploy/.installed: tests/deploy/install.sh
+	bash tests/deploy/install.sh
+	touch $@
 
 .tools/kubernetes/.installed: tests/kubernetes/install.sh
 	bash tests/kubernetes/install.sh

@@ -53,7 +53,6 @@ spec:
           # The image sets a host in a variable, which would beat the file's.
           args: [serve, --config=/etc/kvrouter/config.yaml, "--host={{ .Values.config.host }}"]
           env:
-            - {name: HF_HOME, value: /tmp/huggingface}
             # For `kubectl exec ... -- kvrouter status`.
             - {name: KVROUTER_URL, value: "http://127.0.0.1:8081"}
             - name: KVROUTER_ADMIN_KEY

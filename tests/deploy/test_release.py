@@ -1,0 +1,93 @@
+"""`helm install` and `helm upgrade` against a real API server, with traffic through the release's pods."""
+
+import asyncio
+
+import pytest
+
+from tests.deploy.kubelet import Release
+from tests.deploy.traffic import check_that_a_prompt_is_found_again
+from tests.kubernetes.test_chart import RESTRICTED
+from tests.support.rig import until_acquainted, words
+
+ROUTERS = ("kvrouter-0", "kvrouter-1")
+ELSEWHERE = "127.0.0.2"  # To a container, 127.0.0.1 is itself.
+
+
+@pytest.fixture
+async def release(rig, tmp_path, image, new_namespace):
+    return Release(rig, tmp_path, image, await new_namespace(**RESTRICTED))
+
+
+async def gateways_of(rig, release):
+    key = (await release.secret())["admin-key"]
+    pods = [release.pods[name] for name in ROUTERS]
+    gateways = [await rig.gateway(pod.url(8080), pod.url(8081), key) for pod in pods]
+    await until_acquainted(*gateways)
+    return gateways
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_the_trial_finds_its_engines_and_serves_on_both_replicas(rig, release, engine):
+    simulator = {"enabled": True, "engine": engine, "decode": 1}
+    notes = await release.apply({"simulator": simulator, "shutdown": {"delaySeconds": 0}})
+    assert "exec deploy/kvrouter -- kvrouter status" in notes
+    await release.run()
+    first, second = await gateways_of(rig, release)
+    for gateway in (first, second):
+        await gateway.until("state", ["ready"] * 3)
+        await gateway.until("warnings", [[]] * 3)
+    keys = await release.secret()
+    await check_that_a_prompt_is_found_again(first, second, keys["api-key"])
+
+    assert (await first.post(prompt="no key")).status_code == 401
+    assert (await first.admin.get("/admin/workers", headers={"authorization": ""})).status_code == 401
+    assert (await first.http.get("/metrics")).status_code == 404
+    assert "kvrouter-sim-decode-0" in (await first.admin.get("/metrics/engines")).text
+    code, status = await release.pods[ROUTERS[0]].execute("kvrouter", "status")
+    assert (code, "kvrouter-sim-prefill-1" in status) == (0, True)
+    assert (
+        "NOAUTH" in (await release.pods[ROUTERS[0]].execute("redis-cli", "-h", "kvrouter-redis", "ping"))[1]
+    )
+
+    assert set(await asyncio.gather(*(pod.stop() for pod in release.pods.values()))) == {0}
+    logs = "".join(pod.command.output for pod in release.pods.values())
+    assert not any(key in logs for key in keys.values())
+
+
+async def test_an_upgrade_keeps_the_keys_and_changes_workers_without_a_restart(rig, release):
+    first = await rig.engine(host=ELSEWHERE)
+    values = {"config": {"worker": [f"{first.url},name=first"]}}
+    await release.apply(values)
+    await release.run()
+    keys, deployments = await release.secret(), await release.deployments()
+    gateways = await gateways_of(rig, release)
+
+    values["config"]["worker"].append({"url": (await rig.engine(host=ELSEWHERE)).url, "name": "second"})
+    await release.apply(values)
+    assert await release.secret() == keys
+    assert {name: each["spec"] for name, each in (await release.deployments()).items()} == {
+        name: each["spec"] for name, each in deployments.items()
+    }
+    await release.sync_files()
+    for gateway in gateways:
+        await gateway.until("id", ["first", "second"])
+        await gateway.complete("still served", headers={"authorization": f"Bearer {keys['api-key']}"})
+
+    await release.helm("rollback", "kvrouter", "1")
+    assert await release.secret() == keys
+
+
+async def test_lmcaches_notices_reach_the_replica_that_waits(rig, release):
+    values = {"lmcache": {"enabled": True}, "keys": {"api": {"enabled": False}}}
+    await release.apply(values)
+    await release.schedule()
+    notify = f"tcp://{release.hosts['kvrouter-admin']}:7500"
+    prefill = await rig.engine(role="prefill", connector="lmcache", lmcache_notify=notify, host=ELSEWHERE)
+    decode = await rig.engine(role="decode", connector="lmcache", host=ELSEWHERE)
+    await release.apply(values | {"config": {"prefill": prefill.spec, "decode": decode.spec}})
+    await release.run()
+    for gateway in await gateways_of(rig, release):
+        await gateway.until("state", ["ready"] * 2)
+        await gateway.complete(words(600, gateway.url))
+        assert await gateway.metric("lmcache_notices_total", outcome="received") == 1
+    assert decode.transfers == 2
