@@ -38,6 +38,11 @@ async def test_record(rig, connector, monkeypatch):
     with ExitStack() as stack:
         pair = PAIRS[connector](stack)
         session = await Session.start(rig, [pair.prefill, pair.decode], pair.flags)
+
+        async def is_known_in_full():
+            return not any(await session.gateway.each("warnings"))
+
+        await eventually(is_known_in_full, within=120)
         for api in APIS:
             for stream in (False, True):
                 await session.clients.ask(api, story(api), stream)

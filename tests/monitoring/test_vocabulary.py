@@ -23,7 +23,8 @@ ON_BOTH = {
     *("request_queue_time_seconds", "request_prefill_time_seconds", "time_to_first_token_seconds"),
     *("inter_token_latency_seconds", "request_time_per_output_token_seconds", "e2e_request_latency_seconds"),
     *("request_prompt_tokens", "request_prefill_kv_computed_tokens", "request_generation_tokens"),
-    *("kv_transfer_time_seconds", "kv_transfer_bytes"),
+    *("kv_transfer_time_seconds", "kv_transfer_bytes", "kv_transfer_failures_total"),
+    "num_retracted_requests_total",
 }
 # The model's KV has 30 layers of 3 heads of 64 values, twice, at 2 bytes each.
 BYTES_PER_TOKEN = 30 * 3 * 64 * 2 * 2
