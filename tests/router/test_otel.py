@@ -1,6 +1,7 @@
 """What an OTLP receiver gets."""
 
 import asyncio
+import asyncio
 import socket
 import sys
 
@@ -175,3 +176,22 @@ def test_buckets_stop_being_cumulative_and_a_broken_histogram_is_left_out():
     (metric,) = as_otlp(family, 1, 2)
     (point,) = metric.data.data_points
     assert (point.explicit_bounds, point.bucket_counts, point.count, point.sum) == ([1, 5], [2, 1, 4], 7, 9.5)
+
+
+async def test_a_silent_collector_does_not_hold_up_the_rest_of_a_stop(rig, otel, monkeypatch, caplog):
+    monkeypatch.setattr("router.telemetry.otel.export._LAST_EXPORT_S", 0.01)
+    stopped, answered = asyncio.Event(), asyncio.Event()
+
+    async def answer_late(call):
+        await stopped.wait()
+        answered.set()
+        return reply(b"")
+
+    collector = await rig.stub(routes={"/v1/metrics": answer_late})
+    otel(exporter_otlp_metrics_endpoint=f"{collector.url}/v1/metrics", exporter_otlp_timeout="60")
+    gateway = await rig.router(ready=False)
+    await eventually(lambda: collector.calls)
+    await gateway.stop()
+    stopped.set()
+    assert "without the collector's last answer" in caplog.text
+    await eventually(answered.is_set)

@@ -12,6 +12,9 @@ from router.telemetry.traffic import TrafficStats
 
 log = logging.getLogger(__name__)
 
+# Redis's leases are released after this, and that must come before the pod is killed.
+_LAST_EXPORT_S = 7.0
+
 Collect = Callable[[], AsyncIterator[list[Metric]]]
 
 
@@ -28,7 +31,13 @@ async def exporting(stats: TrafficStats, collect: Collect) -> AsyncIterator[None
             except Exception as error:  # noqa: BLE001 - the exporters raise types of their own
                 stats.export_problems[signal, "bad_setting"] += 1
                 log.warning("cannot export over OTLP", extra={"signal": signal, "cause": str(error)})
-        yield
+        try:
+            yield
+        finally:
+            closing = asyncio.create_task(stack.pop_all().aclose())
+            await asyncio.wait([closing], timeout=_LAST_EXPORT_S)
+            if closing.cancel():
+                log.warning("stopping without the collector's last answer")
 
 
 def _hide_header(record: logging.LogRecord) -> bool:
