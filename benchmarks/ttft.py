@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 import uvloop
 
-from benchmarks.contenders import NO_PEER, spawn, start_ours, start_peer
+from benchmarks.contenders import NO_PEER, start_ours, start_peer
 from benchmarks.figures import spread
 from benchmarks.goodput import TRACE_SOURCE, case_of
 from benchmarks.peers import VLLM_ROUTER
+from benchmarks.processes import spawn
 from router.cli.bench_runs import client_for
 from router.proxy.pool import Pool
 from simulator.bench.client import ClientOptions

@@ -19,8 +19,6 @@ from events.types import (
     pack_tokens,
 )
 
-__all__ = ["CorruptBatchError", "decode_any", "decode_batch", "pack_tokens"]
-
 # Older releases send an event as an array: its type, then these fields.
 _ARRAY_FIELDS = {
     "BlockStored": (

@@ -16,7 +16,7 @@ from router.handoff.splitting import why_whole
 from router.prompts.reader import PromptReader
 from router.proxy.apis import Api
 from router.proxy.body import Body
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 from router.proxy.pool import Pool
 from router.scheduling.booking import Job
 from router.scheduling.gate import Gate

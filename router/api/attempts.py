@@ -11,8 +11,7 @@ from router.handoff.exchange import Exchange, Request, serve_whole
 from router.handoff.failover import Failover
 from router.handoff.leg import Fault, LegError
 from router.handoff.protocols import HANDOFFS
-from router.proxy.connection import Headers
-from router.proxy.headers import REQUEST_ID
+from router.proxy.headers import REQUEST_ID, Headers
 from router.scheduling.booking import Booking, Job
 from router.telemetry.stopwatch import Stopwatch
 from router.telemetry.traffic import TrafficStats

@@ -9,8 +9,8 @@ from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.splitting import has_several_outputs
 from router.proxy.apis import Api
-from router.proxy.connection import Headers, UpstreamError
-from router.proxy.headers import for_client
+from router.proxy.errors import UpstreamError
+from router.proxy.headers import Headers, for_client
 from router.proxy.stream_events import error_among
 from router.server.call import Call
 from router.telemetry.stopwatch import Stopwatch

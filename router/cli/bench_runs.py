@@ -12,7 +12,7 @@ from router.bench import virtual
 from router.bench.fleet import VirtualFleet
 from router.cli.running import run_until_signalled
 from router.proxy.address import Address
-from router.proxy.connection import UpstreamError
+from router.proxy.errors import UpstreamError
 from router.proxy.pool import Pool
 from simulator.bench import terminal
 from simulator.bench.client import Client, ClientOptions, Http

@@ -14,8 +14,8 @@ from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.notices import Notices
 from router.proxy.apis import Api
 from router.proxy.body import Body
-from router.proxy.connection import Headers, OutOfSocketsError, SenderLostError, UpstreamError
-from router.proxy.headers import RANK, REQUEST_ID
+from router.proxy.errors import OutOfSocketsError, SenderLostError, UpstreamError
+from router.proxy.headers import RANK, REQUEST_ID, Headers
 from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
 from router.telemetry.spans import Span

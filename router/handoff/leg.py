@@ -4,7 +4,8 @@ import time
 from enum import StrEnum
 
 from router.errors import ApiError
-from router.proxy.connection import NoReplyError, Response, SilenceError, UnreachableError, UpstreamError
+from router.proxy.connection import Response
+from router.proxy.errors import NoReplyError, SilenceError, UnreachableError, UpstreamError
 from router.proxy.sse import EventFramer
 from router.proxy.stream_events import StreamError, first_news
 from router.telemetry.spans import Span

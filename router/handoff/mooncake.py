@@ -15,7 +15,7 @@ from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import hand_over, run_prefill
 from router.proxy.address import Address
-from router.proxy.connection import UpstreamError
+from router.proxy.errors import UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0

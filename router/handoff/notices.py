@@ -15,6 +15,7 @@ from msgspec import Struct
 from events.pacing import end_tasks, wait_at_most
 from events.sockets import Inbox, new_context
 from router.config.values import ConfigError
+from router.proxy.errors import UNREADABLE
 from router.workers.worker import Worker
 from state.store import Store
 
@@ -120,7 +121,7 @@ class Notices:
     def _take_frame(self, frame: bytes) -> str:
         try:
             transfer_id = msgspec.msgpack.decode(frame, type=_Notice).req_id
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             return "malformed"
         if transfer_id.startswith(self._own_prefix):
             return self._take(transfer_id)

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.proxy.apis import MESSAGES, RESPONSES
+from router.proxy.errors import UNREADABLE
 from router.proxy.usage import Figures
 
 NULL = Raw(b"null")
@@ -50,7 +51,7 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
     leg.close()
     try:
         reply = _decode_reply(leg.first)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         reply = PrefillReply()
     if reply.choices is None and not reply.stop_reason and reply.status in (None, "failed"):
         raise LegError(exchange.prefill, Fault.BROKEN, "its reply is not a completion")

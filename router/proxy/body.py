@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Raw
 
 from router.errors import ApiError
+from router.proxy.errors import UNREADABLE
 from router.proxy.nesting import SLICE_BYTES, measure
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 # Decoding holds up every other request, for a time that grows with the number of values.
 _SMALL_BYTES = 512 * 1024
@@ -70,7 +70,7 @@ def checks(raw: bytes, max_depth: int) -> Iterator[None]:
 def _split(raw: bytes) -> dict[str, Raw]:
     try:
         return _decode_fields(raw)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         if len(raw) > _SMALL_BYTES:
             raise ApiError(400, "invalid_json", f"The request body is not a JSON object: {error}") from None
     # The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string.
@@ -141,7 +141,7 @@ class Body:
                 self._values[key] = (
                     None if self.is_too_complex(key) else msgspec.json.decode(self._fields[key])
                 )
-            except _UNREADABLE:
+            except UNREADABLE:
                 self._values[key] = None
         return self._values[key]
 

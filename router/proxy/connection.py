@@ -7,34 +7,11 @@ from typing import cast
 
 import httptools
 
-Headers = list[tuple[bytes, bytes]]
+from router.proxy.errors import NoReplyError, UpstreamError
+from router.proxy.headers import Headers
 
 _PAUSE_AT_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 256 * 1024
-
-
-class UpstreamError(Exception):
-    """An exchange with an engine failed."""
-
-
-class UnreachableError(UpstreamError):
-    """No connection was made, so the engine saw nothing."""
-
-
-class OutOfSocketsError(UpstreamError):
-    """This process or host has none left, which says nothing about the engine."""
-
-
-class SenderLostError(UpstreamError):
-    """The engine is waiting for KV from a prefill worker that has gone."""
-
-
-class NoReplyError(UpstreamError):
-    """The connection ended before any byte of a reply. The engine may or may not have acted."""
-
-
-class SilenceError(UpstreamError):
-    """We gave up on an engine that had stopped making progress."""
 
 
 class Response:

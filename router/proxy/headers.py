@@ -1,6 +1,6 @@
 """Which headers pass between a client and an engine."""
 
-from router.proxy.connection import Headers
+Headers = list[tuple[bytes, bytes]]
 
 REQUEST_ID = b"x-request-id"
 RANK = b"x-data-parallel-rank"

@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from router.proxy.errors import UNREADABLE
+
 _REASONS = {
     "stop": ("stop", "end_turn", "stop_sequence", "completed"),
     "length": ("length", "max_tokens", "max_output_tokens", "incomplete"),
@@ -82,7 +84,7 @@ _decode_counted = msgspec.json.Decoder(_Counted).decode
 def read_output(payload: bytes) -> Output:
     try:
         return _decode(payload)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return Output()
 
 
@@ -90,7 +92,7 @@ def output_tokens_in(payload: bytes) -> int | None:
     """SGLang ends a stream of /v1/messages with a usage that has no other figure."""
     try:
         return _decode_counted(payload).usage.output_tokens
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return None
 
 

@@ -7,14 +7,9 @@ import time
 from collections import deque
 
 from router.proxy.address import Address
-from router.proxy.connection import (
-    Connection,
-    Headers,
-    NoReplyError,
-    OutOfSocketsError,
-    Response,
-    UnreachableError,
-)
+from router.proxy.connection import Connection, Response
+from router.proxy.errors import NoReplyError, OutOfSocketsError, UnreachableError
+from router.proxy.headers import Headers
 
 IDLE_EXPIRY_S = 3.0
 """Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""

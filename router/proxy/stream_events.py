@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from router.proxy.errors import UNREADABLE
+
 _BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
 # Engines send these before they have run the request, or just ahead of the news that it failed.
 _OPENING_TYPES = frozenset(
@@ -74,7 +76,7 @@ def payloads(events: bytes) -> list[bytes]:
 def _parse(data: bytes) -> _Event:
     try:
         return _decode_event(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return _Event()
 
 
@@ -93,7 +95,7 @@ def _error_in(event: _Event, data: bytes) -> StreamError | None:
     elif not error and "error" in (event.type, event.object):
         try:
             error = msgspec.json.decode(data, type=dict[str, Any])
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             error = "it reported an error"
     if not error:
         return None

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+from router.proxy.errors import UNREADABLE
+
 _NULL = Raw(b"null")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -60,7 +61,7 @@ def read_usage(payload: bytes) -> Usage | None:
     """`payload` is a whole reply, or the data of one event."""
     try:
         outer = _decode_payload(payload)
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
     figures = (outer.response or outer.message or outer).usage
     return figures.usage() if figures else None
@@ -70,7 +71,7 @@ def with_hit(payload: bytes, cached_tokens: int) -> bytes:
     """A payload whose usage reports a hit, with that hit replaced. Other values stay byte for byte."""
     try:
         return _with_hit(payload, cached_tokens)
-    except (*_UNREADABLE, LookupError, TypeError):
+    except (*UNREADABLE, LookupError, TypeError):
         return payload  # No engine that we know writes usage like this.
 
 

@@ -5,7 +5,7 @@ import re
 from events.types import EngineKind
 from router.errors import ApiError
 from router.proxy.body import Body
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 from router.workers.catalog import Offer
 
 HEADER = b"x-kvrouter-priority"

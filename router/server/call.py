@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from router.errors import ApiError
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 
 _STATUS_LINES = {each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in HTTPStatus}
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import httptools
 
 from router.errors import ApiError
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 from router.server.call import Call, ClientLeftError
 
 _MAX_HEAD_BYTES = 64 * 1024

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 
 Attributes = Mapping[str, str | int | float]
 

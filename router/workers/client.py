@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from router.proxy.address import Address
-from router.proxy.connection import Headers, OutOfSocketsError, UnreachableError, UpstreamError
+from router.proxy.errors import OutOfSocketsError, UnreachableError, UpstreamError
+from router.proxy.headers import Headers
 from router.proxy.pool import Pool
 
 Reply = TypeVar("Reply")

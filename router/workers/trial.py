@@ -7,8 +7,8 @@ import msgspec
 from events.types import EngineKind
 from router.config.worker_spec import Role
 from router.proxy.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
-from router.proxy.connection import Headers, OutOfSocketsError, UpstreamError
-from router.proxy.headers import RANK
+from router.proxy.errors import OutOfSocketsError, UpstreamError
+from router.proxy.headers import RANK, Headers
 from router.proxy.pool import Pool
 from router.workers.worker import Rank
 

@@ -11,7 +11,8 @@ from collections import Counter
 
 from events.pacing import end_tasks
 from router.config.settings import Settings
-from router.proxy.connection import Response, SenderLostError, SilenceError
+from router.proxy.connection import Response
+from router.proxy.errors import SenderLostError, SilenceError
 from router.proxy.headers import bearer
 from router.proxy.pool import Pool
 from router.workers.fleet import Fleet

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from router.proxy.address import Address
-from router.proxy.connection import NoReplyError, SilenceError, UpstreamError
+from router.proxy.errors import NoReplyError, SilenceError, UpstreamError
 from router.proxy.pool import Pool
 from tests.properties.strategies import CUTS, DAMAGE, damaged, pieces
 from tests.support.stub import Stub, chunk, reply

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.cache_gain import Case
 from events.types import EngineKind, Tier
-from router.bench.virtual import VirtualFleet
+from router.bench.fleet import VirtualFleet
 from router.telemetry.cache_verdict import Evidence, judge
 from simulator.workloads.fleet import DEFAULT_TIERS
 from simulator.workloads.rag import RAGWorkload

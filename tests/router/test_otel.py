@@ -1,7 +1,6 @@
 """What an OTLP receiver gets."""
 
 import asyncio
-import asyncio
 import socket
 import sys
 

@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from router.proxy.address import Address
-from router.proxy.connection import UnreachableError, UpstreamError
+from router.proxy.errors import UnreachableError, UpstreamError
 from router.proxy.pool import Pool
 from router.proxy.sse import EventFramer
 from tests.support.stub import STREAM_HEAD, chunk, reply

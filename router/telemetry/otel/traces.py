@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.proxy.connection import Headers
+from router.proxy.headers import Headers
 from router.telemetry.otel.resource import own_resource
 from router.telemetry.spans import Attributes
 
