@@ -20,12 +20,11 @@ async def fill(gateway, engine, *seeds):
 )
 async def test_after_kill_9_every_block_is_back_without_replay_and_new_ones_chain_on(rig, redis, config):
     engine = await rig.engine(replay=False, **config)
-    flags = ("--worker", engine.url, "--redis", redis.url)
-    first = await rig.router_process(*flags)
+    first = await rig.router_process("--worker", engine.url, "--redis", redis.url)
     await fill(first, engine, 0, 1, 2)
     await first.command.kill()
 
-    second = await rig.router_process(*flags)
+    second = await rig.router(engine.url)
     assert await second.hashes() == engine.ranks[0].cached_hashes
     assert await second.cached(tokens(100, 1)) == [96]
     await warm(engine, prompt=tokens(200, 1))
