@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from events.beat import Beat
+
 _TIME_SLICE_S = 0.002
 # A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
 _LONG_STEP_S = 0.005
@@ -17,6 +19,7 @@ class Pacer:
     """The jobs of one pacer take turns at one time slice, so that many of them stall no more than one."""
 
     def __init__(self) -> None:
+        self.beat = Beat()
         self._turn = asyncio.Lock()
         self._slice_ends_at = 0.0
 

@@ -20,7 +20,7 @@ async def replay(
     """Yield (sequence number, payload) from `start` on. The first may be later than asked for."""
     wake = asyncio.Event()
     # A socket per request, so that the late tail of one replay cannot be taken for the next.
-    inbox = Inbox(context, zmq.DEALER, wake)
+    inbox = Inbox(context, zmq.DEALER, wake.set)
     try:
         # The engine drops what a slow reader does not take. Its own buffer bounds the reply.
         inbox.socket.set(zmq.RCVHWM, 0)

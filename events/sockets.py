@@ -2,13 +2,17 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from urllib.parse import urlsplit
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
+
+from events.beat import Beat
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
 _MAX_SOCKETS = 16_384
@@ -54,9 +58,9 @@ def new_context(max_frame_bytes: int = DEFAULT_FRAME_BYTES) -> Context:
 
 
 class Inbox:
-    """Owns one socket, and sets `wake` whenever a message may be waiting on it."""
+    """Owns one socket, and calls `wake` whenever a message may be waiting on it."""
 
-    def __init__(self, context: Context, kind: int, wake: asyncio.Event) -> None:
+    def __init__(self, context: Context, kind: int, wake: Callable[[], None]) -> None:
         self.socket = context.socket(kind)
         self._wake = wake
         self._fd = self.socket.fileno()
@@ -64,7 +68,7 @@ class Inbox:
 
     def _signalled(self) -> None:
         if self._readable():
-            self._wake.set()
+            self._wake()
 
     def _readable(self) -> bool:
         # Reading EVENTS also re-arms the descriptor; without it the loop would spin.
@@ -85,9 +89,9 @@ class Inbox:
 class LiveFeed:
     """The SUB socket of one rank, and the state of its link."""
 
-    def __init__(self, context: Context, wake: asyncio.Event, heartbeat: Heartbeat) -> None:
-        self._batches = Inbox(context, zmq.SUB, wake)
-        self._monitor = Inbox(context, zmq.PAIR, wake)
+    def __init__(self, context: Context, wake: asyncio.Event, beat: Beat, heartbeat: Heartbeat) -> None:
+        self._batches = Inbox(context, zmq.SUB, partial(beat.wake, wake))
+        self._monitor = Inbox(context, zmq.PAIR, wake.set)
         self._handshake_failed = False
         self.take = self._batches.take
         self.bound = False

@@ -75,7 +75,7 @@ class Subscriber:
 
     async def run(self) -> None:
         """Follow the stream until cancelled."""
-        feed = LiveFeed(self._context, self._wake, self._heartbeat)
+        feed = LiveFeed(self._context, self._wake, self._pacer.beat, self._heartbeat)
         try:
             await self._attach(feed)
             while True:
@@ -124,6 +124,7 @@ class Subscriber:
             await stream.reset("resync")
             await stream.catch_up()
         elif (frames := feed.take()) is not None:
+            self._pacer.beat.batches += 1
             await self._receive(frames)
         elif stream.life.verdict:
             await stream.reset(stream.life.verdict)

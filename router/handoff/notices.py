@@ -56,7 +56,7 @@ class Notices:
         if self._endpoint is None:
             return
         self._context, self._wake = new_context(), asyncio.Event()
-        self._inbox = Inbox(self._context, zmq.PULL, self._wake)
+        self._inbox = Inbox(self._context, zmq.PULL, self._wake.set)
         self._inbox.socket.set(zmq.MAXMSGSIZE, _MAX_NOTICE_BYTES)
         self._inbox.socket.set(zmq.IPV6, "[" in self._endpoint)
         self._listening = asyncio.create_task(self._read(self._endpoint))
