@@ -15,7 +15,7 @@ from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import hand_over, run_prefill
 from router.proxy.address import Address
-from router.proxy.errors import UpstreamError
+from router.proxy.errors import UNREADABLE, UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0
@@ -55,7 +55,7 @@ async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
         async with asyncio.timeout(_QUERY_PATIENCE_S):
             _, reply = await exchange.services.pool.fetch(bootstrap, "/query", [])
         engine_id = msgspec.json.decode(reply, type=dict[int, _Engine])[rank.number].engine_id
-    except (TimeoutError, UpstreamError, msgspec.DecodeError, UnicodeError, KeyError) as error:
+    except (TimeoutError, UpstreamError, KeyError, *UNREADABLE) as error:
         cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"
         finding = f"no Mooncake bootstrap server answers on port {bootstrap.port} ({cause})"
         rank.worker.warn("bootstrap", f"{finding}; check bootstrap_port")

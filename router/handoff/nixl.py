@@ -9,6 +9,7 @@ from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import NULL, hand_over, run_prefill
 from router.proxy.address import is_loopback
+from router.proxy.errors import UNREADABLE
 
 _HOLD_FOR_DECODE = {
     "do_remote_decode": True,
@@ -44,7 +45,7 @@ async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Cal
     reply = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE})
     try:
         params: Params | None = _decode_params(reply.kv_transfer_params)
-    except (msgspec.DecodeError, UnicodeError):
+    except UNREADABLE:
         raise LegError(exchange.prefill, Fault.BROKEN, "its kv_transfer_params are not valid") from None
     if params is None or not (params.remote_engine_id and params.remote_host and is_usable(params)):
         return await exchange.decode_alone("no_handoff_data")

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import socket
 import ssl
 from contextlib import AsyncExitStack, ExitStack, suppress
@@ -244,6 +245,8 @@ class Gateway:
     async def metric(self, name, **labels):
         """The sum of a series over every label set that has these labels."""
         lines = (await self.admin.get("/metrics")).text.split("\n")
+        family = re.sub(r"_(bucket|count|sum)$", "", name)
+        assert any(line.startswith(f"# TYPE kvrouter_{family} ") for line in lines), f"no series {name}"
         # Parsing them all would take most of a poll.
         wanted = [line for line in lines if line.startswith((f"kvrouter_{name}{{", f"kvrouter_{name} "))]
         return sum(
