@@ -175,6 +175,39 @@ tests:
         exp_samples:
           - {labels: '{alertname="KvrouterRetractions", severity="warning", worker="often"}', value: 1}
 
+  - name: the last decode pod is deleted
+    interval: 1m
+    input_series:
+      - *scraped
+      - {series: 'kvrouter_discovery_up{instance="a", source="config"}', values: 1x20}
+      - {series: 'kvrouter_discovery_up{instance="a", source="prefill_selector"}', values: 1x20}
+      - {series: 'kvrouter_discovery_up{instance="a", source="decode_selector"}', values: 1x20}
+      - {series: 'kvrouter_worker_state{instance="a", worker="p", role="prefill", state="ready"}', values: 1x20}
+      - {series: 'kvrouter_worker_state{instance="a", worker="d", role="decode", state="ready"}', values: 1x4 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: []}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="KvrouterNoReadyWorker", severity="critical", role="decode"}', value: 1}
+
+  - name: one replica refuses its config file, and pods are skipped
+    interval: 1m
+    input_series:
+      - *scraped
+      - {series: 'kvrouter_discovery_up{instance="a", source="config"}', values: 1x20}
+      - {series: 'kvrouter_discovery_up{instance="b", source="config"}', values: 1x9 0x10}
+      - {series: 'kvrouter_discovery_skipped_pods{instance="a", reason="no_address"}', values: 3x20}
+      - {series: 'kvrouter_discovery_skipped_pods{instance="a", reason="bad_annotation"}', values: 1x20}
+      - {series: 'kvrouter_discovery_skipped_pods{instance="a", reason="address_taken"}', values: 1x4 0x15}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="KvrouterDiscoveryDown", severity="warning", source="config"}', value: 1}
+          - {labels: '{alertname="KvrouterPodsSkipped", severity="warning", reason="bad_annotation"}', value: 1}
+
   - name: transfers keep failing, or one did
     interval: 1m
     input_series:

@@ -25,7 +25,11 @@ RULES = [rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for 
 DASHBOARD = json.loads(RULES_FILE.with_name("grafana-dashboard.json").read_text())
 PAGE = (ROOT / "docs/monitoring.md").read_text()
 TARGET_LABELS = {"namespace", "job", "instance"}
-SUBJECT_LABELS = {"RANK_SERIES": ("worker", "role", "rank"), "WORKER_SERIES": ("worker", "role")}
+SUBJECT_LABELS = {
+    "RANK_SERIES": ("worker", "role", "rank"),
+    "WORKER_SERIES": ("worker", "role"),
+    "SOURCE_SERIES": ("source",),
+}
 VARIABLES = {"$__rate_interval": "5m", "$namespace": ".*", "$job": ".*", "$worker": ".*"}
 
 
@@ -42,7 +46,7 @@ QUERIES = {
 
 
 def names_in(query):
-    bare = re.sub(r"{[^}]*}|\[[^]]*]|\b(by|without|on) \([^)]*\)", " ", query)
+    bare = re.sub(r"{[^}]*}|\"[^\"]*\"|\[[^]]*]|\b(by|without|on) \([^)]*\)", " ", query)
     return set(re.findall(r"\b[a-z_]\w*+(?!\s*\()", bare)) - {"and", "or", "bool", "group_left"}
 
 

@@ -11,8 +11,13 @@ groups:
           summary: No kvrouter is being scraped.
           description: Every replica is down, or Prometheus cannot reach their /metrics.
 
+      # The `or` is for a selector whose pods are all gone or pending, since those have no state.
       - alert: KvrouterNoReadyWorker
-        expr: max by (namespace, job, role) (kvrouter_worker_state{state="ready"}) == 0
+        expr: >-
+          max by (namespace, job, role) (
+            kvrouter_worker_state{state="ready"}
+            or 0 * label_replace(kvrouter_discovery_up{source!="config"}, "role", "$1", "source", "(.*)_selector"))
+          == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -56,6 +61,23 @@ groups:
         annotations:
           summary: A replica is without Redis.
           description: It still serves, but does not see the others' load, and its index would not survive a restart.
+
+      - alert: KvrouterDiscoveryDown
+        expr: min by (namespace, job, source) (kvrouter_discovery_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot follow its {{ $labels.source }}.
+          description: It keeps the workers that it has, but misses changes, and a new replica may find none. kvrouter status has the error.
+
+      # A pod has no address while it is pending, which is usual.
+      - alert: KvrouterPodsSkipped
+        expr: max by (namespace, job, reason) (kvrouter_discovery_skipped_pods{reason!="no_address"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods match a selector but get no requests ({{ $labels.reason }}).
+          description: kvrouter status names each pod and what is wrong with it.
 
   - name: kvrouter-routing
     rules:
