@@ -84,9 +84,12 @@ class Monitor:
         self._checks_until_discovery = 0
         self._discovery_gap = 1
         self.worker.scrapes.forget()
-        for reason in _DOWN_REASONS:
-            self.worker.warn(reason, str(error) if reason == error.reason else None)
+        self._warn_down(error.reason, str(error))
         self._set_healthy(False)
+
+    def _warn_down(self, reason: str | None, message: str | None) -> None:
+        for each in _DOWN_REASONS:
+            self.worker.warn(each, message if each == reason else None)
 
     async def _run(self) -> None:
         while True:
@@ -123,8 +126,12 @@ class Monitor:
         reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
         self._take(reading, asked_at, known)
         self._failures = 0
-        for reason in _DOWN_REASONS:
-            worker.warn(reason, None)
+        is_asking_again = self._discovery_gap < _CHECKS_PER_DISCOVERY
+        if is_asking_again and worker.guesses_bootstrap_port and not worker.healthy:
+            # A hand-off to the wrong port fails. Only once we have asked several times is the default tried.
+            self._warn_down("unhealthy", "/server_info has not yet told its bootstrap port")
+            return
+        self._warn_down(None, None)
         diagnose(worker, self._store, time.monotonic())
         self._set_healthy(True)
 
@@ -164,12 +171,13 @@ class Monitor:
         worker = self.worker
         facts, problems = await probe.discover(self.client, worker.spec)
         worker.warn("discovery", f"some facts are missing: {problems[0]}" if problems else None)
-        # Until it has answered in full we act on guesses, such as its bootstrap port, so we soon ask again.
+        # Until it has answered in full we act on guesses, such as its ranks, so we soon ask again.
         self._checks_until_discovery = self._discovery_gap if problems else _CHECKS_PER_DISCOVERY
         self._discovery_gap = min(2 * self._checks_until_discovery, _CHECKS_PER_DISCOVERY)
         if problems and worker.ranks and facts.models == worker.facts.models:
             # A passing failure must not be taken for an engine that has lost its ranks or events.
-            facts = replace(worker.facts, adapters=facts.adapters, cards=facts.cards)
+            port = facts.bootstrap_port or worker.facts.bootstrap_port
+            facts = replace(worker.facts, adapters=facts.adapters, cards=facts.cards, bootstrap_port=port)
         if facts == worker.facts:
             return
         if _layout(facts) != _layout(worker.facts):

@@ -85,6 +85,12 @@ class Worker:
         return self.spec.bootstrap_port or self.facts.bootstrap_port or _BOOTSTRAP_PORT
 
     @property
+    def guesses_bootstrap_port(self) -> bool:
+        """Of the kind of worker that can tell us its own."""
+        can_tell = self.facts.kind is EngineKind.SGLANG and self.spec.role is Role.PREFILL
+        return can_tell and not (self.spec.bootstrap_port or self.facts.bootstrap_port)
+
+    @property
     def can_pair(self) -> bool:
         is_as_given = self.facts.reported_role in (None, self.spec.role)
         return self.spec.role is not Role.WORKER and is_as_given and self.connector_problem is None
