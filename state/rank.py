@@ -58,6 +58,7 @@ class RankState:
         """Served prompts in a row of which events announced nothing."""
         self._sent = SentRecord()
         self._unseen_until = 0.0
+        self._shares_evictions = False
 
     # What a request would find here
 
@@ -82,7 +83,9 @@ class RankState:
 
     def share_evictions(self, evictors: Evictors) -> None:
         """Each rank with the same table learns when what it evicted is asked of another."""
-        self.clocks.runs.evictors = evictors
+        # A worker that lists no model is offered several tables. It clears its rows only from the one it has.
+        if not self._shares_evictions:
+            self._shares_evictions, self.clocks.runs.evictors = True, evictors
 
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
         return len(self.index.tiers[tier].keys)

@@ -227,6 +227,15 @@ def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goe
     assert evictors == {}
 
 
+def test_a_rank_that_serves_any_model_leaves_nothing_behind_in_their_tables():
+    rank, tables = new_rank(block_size=4), [{}, {}]
+    for number in range(4):
+        rank.share_evictions(tables[number % 2])
+        feed(rank, stored([number], tokens(4, number)), removed(number))
+    list(rank.reset(new_life=True))
+    assert tables == [{}, {}]
+
+
 @pytest.mark.parametrize("block_size", [4, 1])
 def test_the_memory_of_evicted_content_is_bounded(block_size):
     rank, capacity, length = new_rank(block_size=block_size), 16, 32
