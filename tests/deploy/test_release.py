@@ -1,6 +1,7 @@
 """`helm install` and `helm upgrade` against a real API server, with traffic through the release's pods."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -45,6 +46,9 @@ async def test_the_trial_finds_its_engines_and_serves_on_both_replicas(rig, rele
     assert "kvrouter-sim-decode-0" in (await first.admin.get("/metrics/engines")).text
     code, status = await release.pods[ROUTERS[0]].execute("kvrouter", "status")
     assert (code, "kvrouter-sim-prefill-1" in status) == (0, True)
+    doctor = re.search(r"-- (kvrouter doctor.*)", notes)[1]
+    code, report = await release.pods[ROUTERS[0]].execute(*doctor.split())
+    assert (code, "kvrouter-sim-prefill-1" in report) == (0, True), report
     assert (
         "NOAUTH" in (await release.pods[ROUTERS[0]].execute("redis-cli", "-h", "kvrouter-redis", "ping"))[1]
     )
