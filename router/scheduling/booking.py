@@ -79,6 +79,7 @@ class Booking:
 
     def completed(self, tokens: int | None, now: float) -> None:
         """The reply has ended well. `tokens` is its length, if it was not streamed and says so."""
+        self.prefill.rank.state.prefilled(self._first, now)  # A prefill leg's own reply may come later.
         self.decode.rank.state.prefilled(self._last, now)
         per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
         saw_start = self._first.prefill_end is PrefillEnd.SEEN

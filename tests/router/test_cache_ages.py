@@ -154,6 +154,19 @@ async def test_a_hand_off_counts_once_and_the_decode_worker_has_a_curve_of_its_o
     ] == [(130, 64)] * 3
 
 
+async def test_a_prefill_whose_reply_trails_the_whole_answer_still_counts_its_hit(rig):
+    async def never(call):
+        await call.reader.read()
+
+    prefill = await rig.stub("sglang", routes={"/v1/completions": never})
+    decode, publisher = await rig.stub("sglang", routes={"/v1/completions": reply({})}), rig.publisher()
+    gateway = await rig.router(prefill=[f"{prefill.url},{publisher.spec}"], decode=[decode.url])
+    await publisher.subscribed()
+    await gateway.until_applied(publisher.send(stored([1, 2, 3, 4], TEXT)))
+    await gateway.complete([*TEXT, 1])
+    assert await tokens_of(gateway, "hit") == len(TEXT)
+
+
 async def test_a_small_and_an_ample_engine_get_different_verdicts_and_the_estimate_holds(rig):
     documents = [tokens(64, seed) for seed in range(4)]
 
