@@ -72,6 +72,12 @@ def build_app(router: Router, stats: TrafficStats, front_door: bool, operations:
     else:
         app = FastAPI(openapi_url=None)
     app.state.router, app.state.stats = router, stats
+    app.state.directions = " ".join(
+        (
+            f"POST to {', '.join(APIS)}." if front_door else "/v1 is on the main port.",
+            "See /dashboard and /docs." if operations else "Operators' routes are on the admin port.",
+        )
+    )
     for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
         app.add_exception_handler(kind, _in_our_shape)
     # `include_router` would build every route's schemas again, on the event loop, at the first request.
@@ -101,9 +107,10 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code = {404: "unknown_route", 405: "wrong_method"}.get(error.status_code, "invalid_request")
         headers = error.headers
-        error = ApiError(
-            error.status_code, code, f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        )
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        if error.status_code == 404:  # Most often a base URL without /v1, or the other port.
+            message += f". {request.app.state.directions}"
+        error = ApiError(error.status_code, code, message)
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = ApiError(

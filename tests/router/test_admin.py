@@ -213,3 +213,13 @@ async def test_an_admin_port_takes_the_operators_routes_off_the_front_door(rig):
     paths = ["/health", "/v1/models", "/admin/workers", "/metrics", "/docs", "/openapi.json"]
     assert [(await gateway.http.get(path)).status_code for path in paths] == [200, 200, 404, 404, 404, 404]
     assert [(await gateway.admin.get(path)).status_code for path in paths] == [200, 404, 200, 200, 200, 200]
+
+
+async def test_an_unknown_route_says_where_the_known_ones_are(rig):
+    gateway = await rig.router(ready=False, admin_port="0")
+    at_the_door = (await gateway.http.post("/chat/completions")).json()["error"]["message"]
+    at_the_admin_port = (await gateway.admin.post("/v1/chat/completions")).json()["error"]["message"]
+    assert "POST to /v1/chat/completions" in at_the_door
+    assert "admin port" in at_the_door
+    assert "main port" in at_the_admin_port
+    assert "/dashboard" in at_the_admin_port
