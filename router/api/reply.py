@@ -1,5 +1,6 @@
 """What the client is sent. Nothing goes out before the engine's first output, to allow a retry."""
 
+import asyncio
 import re
 import time
 
@@ -11,7 +12,7 @@ from router.handoff.splitting import has_several_outputs
 from router.proxy.apis import Api
 from router.proxy.errors import UpstreamError
 from router.proxy.headers import Headers, for_client
-from router.proxy.stream_events import error_among
+from router.proxy.stream_events import error_among, has_last_event
 from router.server.call import Call
 from router.telemetry.stopwatch import Stopwatch
 
@@ -72,11 +73,15 @@ class Reply:
                 await call.until_uncongested()
         except UpstreamError as error:
             raise LegError.of(leg.rank, error) from None
+        except asyncio.CancelledError:
+            # Many clients hang up at the last event, which can be before the engine has ended its body.
+            if not (call.client_has_left and has_last_event(self._earlier_events + self._last_events)):
+                raise
         ending = self._earlier_events + self._last_events + leg.framer.rest()
         self.has_error_event = error_among(ending) is not None
         # Without a length or chunks, only the last event tells a whole stream from a broken one.
         may_be_cut = response.ends_at_close or leg.framer.rest().strip()
-        if may_be_cut and not (self.has_error_event or self._api.stream_end.search(ending)):
+        if may_be_cut and not has_last_event(ending):
             raise LegError(leg.rank, Fault.BROKEN, "the connection closed in the middle of the reply")
         call.end_stream(leg.framer.rest())
 

@@ -40,7 +40,6 @@ class Api:
     path: str
     limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
     """The fields that limit the output. The first always works, and a later one overrules it."""
-    stream_end: re.Pattern[bytes] = re.compile(rb"\[DONE\]")
     output_mark: bytes = b'"delta":'
     """It is in each event that carries output, and in no other that `ending` does not match."""
     ending: re.Pattern[bytes] = re.compile(rb'_reason": ?"')
@@ -56,7 +55,6 @@ RESPONSES = Api(
     "responses",
     "/v1/responses",
     limits=("max_output_tokens",),
-    stream_end=re.compile(rb"response\.(completed|incomplete)"),
     ending=re.compile(rb'"response\.(completed|incomplete|failed)"'),
     error_event=_responses_event,
 )
@@ -64,7 +62,6 @@ MESSAGES = Api(
     "messages",
     "/v1/messages",
     limits=("max_tokens",),
-    stream_end=re.compile(rb"message_stop"),
     error_body=_anthropic_body,
     error_event=_messages_event,
 )

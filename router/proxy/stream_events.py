@@ -14,6 +14,7 @@ _BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
 _OPENING_TYPES = frozenset(
     {"response.created", "response.queued", "response.in_progress", "message_start", "ping"}
 )
+_CLOSING_TYPES = frozenset({"response.completed", "response.incomplete", "message_stop"})
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
     "BadRequestError": 400,
@@ -63,6 +64,13 @@ def error_among(events: bytes) -> StreamError | None:
     if b"error" not in events:
         return None
     return next(filter(None, (_error_in(_parse(data), data) for data in payloads(events))), None)
+
+
+def has_last_event(events: bytes) -> bool:
+    """Whether one of them tells a client that nothing follows. Output that quotes such an event does not."""
+    return error_among(events) is not None or any(
+        data.strip() == b"[DONE]" or _parse(data).type in _CLOSING_TYPES for data in payloads(events)
+    )
 
 
 def payloads(events: bytes) -> list[bytes]:

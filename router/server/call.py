@@ -80,6 +80,10 @@ class Call:
             if self._task is not None:
                 self._task.cancel()
 
+    @property
+    def client_has_left(self) -> bool:
+        return isinstance(self._interruption, ClientLeftError)
+
     # The request
 
     async def body(self, limit: int) -> bytes:
