@@ -182,7 +182,8 @@ class Keeper:
         is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
         self._was_alone = not self._shared.has_peers()
         self._sort_evictions(None if is_ours else view.head)
-        if view.lease != before.lease:
+        # A holder with nothing to write is not stalled, or the first batch after a lull could oust it.
+        if view.lease != before.lease or _seq_of(view) == (-math.inf if last is None else last):
             self._holder_moved_at = now
         if is_ours:
             if view.head != expected:

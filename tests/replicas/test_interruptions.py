@@ -1,11 +1,13 @@
 """Something goes wrong in the middle of a reload or a checkpoint."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from events.pacing import Pacer
-from state.redis import writer
+from state.redis import keeper, writer
 from state.redis.archive import RankArchive
 from state.redis.link import StoreError
 from tests.support.publisher import payload, removed, stored
@@ -90,6 +92,23 @@ async def test_a_holder_that_is_cut_off_from_its_engine_lets_go_of_the_lease(pai
     pair.worker.routes["/health"] = reply("")
     await eventually(pair.reader.holds_lease)
     await pair.reader.until_stored()
+
+
+async def test_a_lull_does_not_count_towards_a_holders_stall(pair, monkeypatch):
+    decide, standings, skipped = keeper.decide, [], []
+    monkeypatch.setattr(keeper, "decide", lambda view, own: standings.append(own) or decide(view, own))
+    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped)))
+    monkeypatch.setattr(keeper, "_STALLED_AFTER_S", 1000)
+    await eventually(lambda: len(standings) > 1)  # By now it has seen the holder's last write.
+    skipped.append(2000)
+    standings.clear()
+    await eventually(lambda: standings)
+    seq = pair.send(stored([5], range(4)), heard_by=(False, True))
+    first_ahead = await eventually(lambda: next((own for own in standings if own.last == seq), None))
+    assert not first_ahead.holder_is_stalled
+
+    skipped.append(2000)
+    await eventually(pair.reader.holds_lease)
 
 
 async def test_a_holder_shows_progress_while_it_packs_a_long_checkpoint(pair, redis, monkeypatch):
