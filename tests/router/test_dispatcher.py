@@ -103,6 +103,36 @@ def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
     assert 1 <= hung.routed_requests <= 2
 
 
+def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst():
+    desk, now = Desk(prefill=3), 0.0
+    newcomer = desk.offer.prefill[2]
+
+    def submit(users):
+        for user in users:
+            request = Job({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
+            result = desk.dispatcher.submit(request, lambda: desk.offer, now)
+            if isinstance(result, Ticket):
+                result.on_result = lambda booking, user=user: desk.results.update({user: booking})
+            else:
+                desk.results[user] = result
+
+    whole, desk.offer = desk.offer, desk.offer.without([newcomer.worker])
+    submit(range(8))
+    desk.offer = whole
+    desk.dispatcher.follow_fleet(now)
+    submit(range(8, 38))
+    desk.dispatcher.advance(now)
+    assert newcomer.routed_requests > 0
+    while desk.results:
+        now += reference_prefill_s(0, 3000)
+        running = {booking.prefill.rank: user for user, booking in reversed(desk.results.items())}
+        for user in running.values():
+            desk.finish(user, now)
+            del desk.results[user]
+    assert desk.dispatcher.held == 0
+    assert 10 <= newcomer.routed_requests <= 15
+
+
 @pytest.mark.parametrize("shed", [False, True])
 def test_a_full_queue_passes_its_first_on_or_sheds(monkeypatch, shed):
     monkeypatch.setattr(dispatching, "MAX_HELD", 3)

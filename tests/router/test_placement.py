@@ -120,11 +120,13 @@ async def test_fault_17_a_new_worker_gets_traffic_but_not_the_whole_burst(rig, s
 
     requests = await burst(range(8))
     await gateway.admin.post("/admin/workers", json={"url": newcomer.url, "role": newcomer.config.role})
+    await gateway.until("state", ["ready"] * (len(engines) + 1))
     requests += await burst(range(8, 38))
     for engine in (*engines, newcomer):
         engine.resume()
     await asyncio.gather(*requests)
-    assert 4 <= len(newcomer.requests) <= 28
+    # Its share depends on how long the pause took. test_dispatcher.py pins that down, with its own clock.
+    assert 0 < len(newcomer.requests) < 30
 
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
