@@ -21,7 +21,7 @@ _PART_DEPTH = 3
 
 def types_of(body: Body) -> set[str]:
     found = set()
-    if b"image" in body.raw or b"video_url" in body.raw:
+    if "prompt" not in body and (b"image" in body.raw or b"video_url" in body.raw):
         kinds = _kinds_in(body.get("messages") or body.get("input"), _PART_DEPTH)
         found = {_TYPE_OF_PART[kind] for kind in kinds if kind in _TYPE_OF_PART}
     if body.has_any(_TELLING_FIELDS):

@@ -42,7 +42,7 @@ function draw() {
   const view = {
     ...feed.replies,
     isCutOff: Boolean(feed.failures.fleet),
-    period: feed.replies.traffic && feed.log.period(Number(byId("period").value)),
+    period: feed.replies.traffic && periodShown(),
     choices: { ...choices, scope: byId("scope").value, filter: byId("filter").value },
   };
   byId("panels").hidden = byId("about").hidden = !view.fleet;
@@ -53,6 +53,13 @@ function draw() {
       needs.some((name) => feed.failures[name]),
     );
   }
+}
+
+/** Cache figures are the fleet's, so traffic's must say when they are only a part of it. */
+function periodShown() {
+  const period = feed.log.period(Number(byId("period").value));
+  const hasPeers = feed.replies.fleet?.store.replicas.length > 1;
+  return hasPeers ? { ...period, label: `${period.label}, on this replica` } : period;
 }
 
 function showScopes(cache) {
