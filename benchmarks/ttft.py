@@ -48,7 +48,7 @@ SETTINGS = {
     "Conv": Setting(900, 0.2, 2.8),
     "RAG-10": Setting(280, 0.2, 0.72),
     "RAG-20": Setting(220, 0.13, 0.48),
-    "Zipf": Setting(1400, 0.4, 9.5),
+    "Zipf": Setting(1400, 0.4, 12.14),
 }
 
 
@@ -122,15 +122,12 @@ async def run(is_ours, name, rate, seed):
 
 async def compare(name, seeds):
     rate = SETTINGS[name].rate
-    first = await run(False, name, rate, 0)
+    theirs = [await run(False, name, rate, seed) for seed in range(seeds)]
     for _ in range(_CALIBRATIONS):
-        if abs(first.busy - BUSY) > _BUSY_WITHIN:
-            rate *= BUSY / first.busy
-            first = await run(False, name, rate, 0)
-    theirs, ours = [], []
-    for seed in range(seeds):
-        theirs.append(await run(False, name, rate, seed) if seed else first)
-        ours.append(await run(True, name, rate, seed))
+        if abs((busy := statistics.mean(each.busy for each in theirs)) - BUSY) > _BUSY_WITHIN:
+            rate *= BUSY / busy
+            theirs = [await run(False, name, rate, seed) for seed in range(seeds)]
+    ours = [await run(True, name, rate, seed) for seed in range(seeds)]
 
     def both(field, form):
         return " / ".join(
