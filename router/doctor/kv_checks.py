@@ -12,6 +12,7 @@ from router.doctor.counters import BY_SOURCE, LOCAL_HITS
 from router.doctor.logs import EngineLog, lmcache_hit
 from router.doctor.prompts import enough, shared_tokens
 from router.doctor.visits import Visit
+from router.proxy.errors import UNREADABLE
 
 
 class Unheard(NamedTuple):
@@ -83,7 +84,7 @@ def _arrival(stage: Stage, visit: Visit, cold: Attempt, moved: _Moved) -> Check:
 def _text_of(leg: SentLeg | None) -> str | None:
     try:
         return msgspec.json.decode(leg.reply, type=_Completion).choices[0].text if leg else None
-    except (msgspec.DecodeError, UnicodeError, IndexError):
+    except (*UNREADABLE, IndexError):
         return None
 
 

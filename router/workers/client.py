@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from router.proxy.address import Address
-from router.proxy.errors import OutOfSocketsError, UnreachableError, UpstreamError
+from router.proxy.errors import UNREADABLE, OutOfSocketsError, UnreachableError, UpstreamError
 from router.proxy.headers import Headers
 from router.proxy.pool import Pool
 
@@ -59,5 +59,5 @@ class WorkerClient:
         reply = await self.call(path, json, patience_s)
         try:
             return None if reply is None else msgspec.json.decode(reply, type=shape)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except UNREADABLE as error:
             raise ProbeError("unexpected_reply", f"{path.partition('?')[0]}: {error}") from None

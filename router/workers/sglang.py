@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from events.sockets import EventSource
 from router.proxy.address import bracketed
+from router.proxy.errors import UNREADABLE
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.endpoints import for_rank, reported_source
 from router.workers.facts import EngineFacts, RankFacts, Reading, release_of
@@ -124,7 +125,7 @@ def _source(server: _ServerInfo, rank: int, host: str) -> EventSource | None:
         return None
     try:
         config = msgspec.json.decode(server.kv_events_config or "{}", type=_EventsConfig)
-    except msgspec.DecodeError:
+    except UNREADABLE:
         config = _EventsConfig()
     if events := server.kv_events:
         base = f"tcp://{bracketed(events.endpoint_host.strip('[]'))}"

@@ -110,6 +110,15 @@ async def test_a_url_that_is_no_engines_gets_no_traffic(rig):
     assert await gateway.each("state") == ["down"]
 
 
+async def test_json_nested_too_deeply_costs_only_what_it_would_have_told(rig):
+    nested = '{"x":' + "[" * 50_000 + "]" * 50_000 + "}"
+    vllm = await rig.stub(routes={"/version": reply(nested)})
+    sglang = await rig.stub("sglang", routes={"/server_info": reply({"kv_events_config": nested})})
+    gateway = await rig.router(vllm.url, sglang.url, ready=False)
+    await gateway.until("state", ["ready", "ready"])
+    assert "/version" in await gateway.until_warned("discovery")
+
+
 async def test_adapters_of_one_name_on_different_models_are_not_paired(rig):
     prefill = await rig.engine(role="prefill", model="a", adapters=("sql",))
     decode = await rig.engine(role="decode", model="b", adapters=("sql",))
