@@ -140,7 +140,7 @@ async def examine(
 
 def _engine_log(given: str, settings: Settings) -> EngineLog:
     name, _, path = given.partition("=")
-    if Path(given).exists() or not path:
+    if os.path.exists(given) or not path:
         name, path = "", given
     ids = {
         each: spec.id
@@ -149,8 +149,12 @@ def _engine_log(given: str, settings: Settings) -> EngineLog:
     }
     if name and name not in ids and not settings.selectors:
         raise SettingsError(f"--log: '{name}' is not a worker; {values.suggest(name, set(ids.values()))}")
-    if not (file := Path(path).expanduser()).exists() or file.is_dir():
-        raise SettingsError(f"--log: {path} is not a file")
+    file = Path(os.path.expanduser(path))
+    try:
+        if not file.exists() or file.is_dir():
+            raise SettingsError(f"--log: {path} is not a file")
+    except OSError as error:
+        raise SettingsError(f"--log: cannot read {path}: {error.strerror}") from None
     return EngineLog(file, ids.get(name, name))
 
 

@@ -14,6 +14,7 @@ from router.prompts.model import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
 _PATIENCE_S = 5.0
+_MAX_UNDECODABLE_SHARE = 0.1
 _LMCACHE_HIT = re.compile(r"LMCache hit tokens: (\d{1,9})")
 _HARMLESS = "PrometheusLogger instance already created"
 
@@ -78,6 +79,9 @@ class EngineLog:
             text = file.read(_TAIL_BYTES)
             while is_pipe and (more := file.read(_TAIL_BYTES)):
                 first, text = first + len(more), text[len(more) :] + more
+        if flaw := _flaw_of(text):
+            self.error = flaw
+            return
         if first:  # It begins in the middle of a line.
             whole = text.partition(b"\n")[2]
             first, text = first + len(text) - len(whole), whole
@@ -93,6 +97,14 @@ class EngineLog:
     @property
     def text(self) -> str:
         return self.older + self.newer
+
+
+def _flaw_of(text: bytes) -> str | None:
+    """Why finding no fault in it would prove nothing."""
+    if not text.strip():
+        return "it is empty"
+    undecodable = text.decode(errors="replace").count("\N{REPLACEMENT CHARACTER}")
+    return "it is not plain text" if undecodable > len(text) * _MAX_UNDECODABLE_SHARE else None
 
 
 def lmcache_hit(logs: list[EngineLog], request_id: str, worker_id: str) -> int | None:
@@ -135,7 +147,7 @@ def _with_cause(check: Check, log: EngineLog, known: _Known) -> Check:
 def _judge(log: EngineLog, found: list[_Known], checks: list[Check]) -> Iterator[Check]:
     stage = Stage("logs")
     if log.error:
-        yield stage.skipped(f"{log.path}: {log.error}", "Give --log a file that can be read.")
+        yield stage.skipped(f"{log.path}: {log.error}", "Give --log the engine's output, as readable text.")
     elif not found:
         note = f'; "{_HARMLESS}" is harmless' if _HARMLESS in log.text else ""
         yield stage.passed(f"{log.path.name} has no fault that doctor knows{note}")

@@ -41,7 +41,7 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
     ]
     wanted = max(tokens, *(_MIN_BLOCKS * rank.state.block_size for rank in ranks))
     wanted = max(1, min([wanted, *(limit - _SPARE_TOKENS for limit in limits if limit)]))
-    opening, words = secrets.token_hex(4), random.choices(_WORDS, k=wanted)
+    opening, words = secrets.token_hex(4), filler(wanted)
 
     async def ask(count: int, ending: str) -> Question:
         fields = {
@@ -62,6 +62,12 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
     half = wanted // 2
     count = half * wanted // max(1, (await ask(half, "")).prompt.length)
     return [await ask(count, ending) for ending in _ENDINGS]
+
+
+def filler(count: int) -> list[str]:
+    """Each word is as frequent as the next, so that the first half tells how many tokens the whole takes."""
+    rounds = (random.sample(_WORDS, len(_WORDS)) for _ in range(0, count, len(_WORDS)))
+    return [word for each in rounds for word in each][:count]
 
 
 def shared_tokens(first: Prompt, second: Prompt, served_length: int) -> int:

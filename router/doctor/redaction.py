@@ -43,8 +43,11 @@ _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)", re.DOTALL
 )
 # With request logging on, the engines write their users' prompts and replies.
-_USER_FIELDS = "prompt|prompt_token_ids|input_ids|output_ids|text|messages|output|cache_salt"
-_USER_TEXT = re.compile(rf"""(\b(?:{_USER_FIELDS})["']?(?:=|: ?))["'\[].*""")
+_USER_FIELDS = (
+    "prompt|text|messages|content|input|output|cache_salt|JSON body|obj"
+    "|(?:prompt_|output_)?token_ids|(?:origin_)?input_ids|output_ids"
+)
+_USER_TEXT = re.compile(rf"""(\b(?:{_USER_FIELDS})\\?["']?(?:=|: ?))(?:\\?["']|[\[{{]|\w+\().*""")
 _NOT_SECRETS = {"none", "null", "true", "false", "", "(set)", MASK, "***"}
 # A shorter value would be found inside other words.
 _DISTINCT_LENGTH = 8

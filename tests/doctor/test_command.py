@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import tarfile
 
 import pytest
@@ -84,7 +85,8 @@ async def test_the_bundle_has_everything_but_secrets(rig, tmp_path, monkeypatch)
         "workers/b/models.json",
     }
     for name, text in {**files, "output": command.output}.items():
-        assert ("S3CRET" in text, "171001" in text, "\x1b" in text) == (False, False, False), name
+        # One token's digits alone turn up in times and hashes.
+        assert not re.search(r"S3CRET|171001\D+171002|\x1b", text), name
     assert bundle.stat().st_mode & 0o077 == 0
 
     def lines(name):
@@ -123,11 +125,30 @@ def test_secrets_are_found_in_any_form(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("kept", "cut"),
+    [
+        ("Generated response cmpl-1 details: output_token_ids: ", "[9, 8]"),
+        ("Request resp-1 JSON body: ", '{"model":"m","instructions":"be kind","input":"my diary"}'),
+        ("Receive OpenAI: obj=", "ResponsesRequest(input='my diary')"),
+        ('{"event": "request.received.openai", "obj": ', '{"query": "my diary"}}'),
+        ("Req(rid=1, input_ids=", "array('q', [9, 8]))"),
+        ("{'type': 'missing', 'input': ", "{'content': 'my diary'}}"),
+        ('{"log":"Request 1 details: prompt: ', r'\"my friend\u0027s diary\""}'),
+    ],
+)
+def test_a_log_loses_what_users_wrote(kept, cut):
+    rest = "\nSamplingParams(stop_token_ids=[2], max_tokens=4), prompt: None\n"
+    assert Redactor(load_settings({}, {}), {}).log(kept + cut + rest) == f"{kept}[redacted]{rest}"
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--timeout", "soon"], "not a time above 0"),
         (["--worker", "a:b"], "invalid host or port"),
         (["--log", "missing.log"], "missing.log is not a file"),
+        (["--log", "~no-such-user/x.log"], "x.log is not a file"),
+        (["--log", "x" * 300], "name too long"),
         (["--worker", "127.0.0.1:1,name=gpu1", "--log", "gpu=x.log"], "did you mean 'gpu1'?"),
         (["--bundle", "no/such/folder.tar.gz"], "cannot write"),
     ],

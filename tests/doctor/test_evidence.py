@@ -1,6 +1,7 @@
 """What counts as proof that KV moved, on a decode worker that others are using too."""
 
 import asyncio
+import gzip
 import json
 import os
 from pathlib import Path
@@ -13,9 +14,11 @@ from router.doctor import kv_checks
 from router.doctor.attempt import Attempt, SentLeg
 from router.doctor.counters import BY_SOURCE, Counters
 from router.doctor.logs import EngineLog, explained
+from router.doctor.prompts import filler
 from router.doctor.routes import Route
 from router.doctor.visits import Visit
 from router.workers.worker import Rank, Worker
+from simulator.tokenizer import encode
 from state.keys import Prompt
 from state.rank import RankState
 
@@ -96,6 +99,19 @@ async def test_a_log_is_split_where_the_run_began(tmp_path):
     assert [check.ran for check in explained([], [log])] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [(b"", "empty"), (gzip.compress(b"CUDA out of memory\n", mtime=0), "not plain text")],
+    ids=["empty", "compressed"],
+)
+async def test_a_log_without_text_does_not_pass(tmp_path, content, why):
+    log = EngineLog(tmp_path / "engine.log")
+    log.path.write_bytes(content)
+    await log.read()
+    [check] = explained([], [log])
+    assert (check.ran, why in check.detail, log.text) == (False, True, "")
+
+
 async def test_a_log_may_be_a_pipe():
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb") as pipe:  # noqa: ASYNC230
@@ -106,3 +122,9 @@ async def test_a_log_may_be_a_pipe():
         await finished
     assert [check.status for check in explained([], [log])] == ["warn"]
     assert len(log.text) <= 4 * 2**20
+
+
+def test_no_draw_of_words_is_long_enough_to_overrun_a_context():
+    texts = {" ".join(["a", *filler(960)]) for _ in range(20)}
+    lengths = [len(encode(text)) for text in texts]
+    assert (len(texts), max(lengths) - min(lengths) <= 4) == (20, True)
