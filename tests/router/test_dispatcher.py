@@ -103,9 +103,11 @@ def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
     assert 1 <= hung.routed_requests <= 2
 
 
-def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst():
-    desk, now = Desk(prefill=3), 0.0
-    newcomer = desk.offer.prefill[2]
+@pytest.mark.parametrize("roles", [["prefill"] * 3 + ["decode"], ["worker"] * 3], ids=["pairs", "unsplit"])
+def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles):
+    desk, now = Desk(), 0.0
+    desk.offer = offer_of(*roles)
+    newcomer = (desk.offer.prefill or desk.offer.unsplit)[2]
 
     def submit(users):
         for user in users:
