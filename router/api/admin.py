@@ -35,9 +35,13 @@ def _takes(example: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
+def admin_routes() -> APIRouter:
+    # HTTPBearer only gives /docs its field for the key.
+    return APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+
+
 Authorized = Annotated[Router, Depends(_authorized_router)]
-# HTTPBearer only gives /docs its field for the key.
-admin = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+admin = admin_routes()
 
 
 @admin.get("/workers", response_model=views.WorkerList)

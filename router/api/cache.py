@@ -1,13 +1,12 @@
 """What the caches are doing."""
 
-import msgspec
-from fastapi import APIRouter, Depends, Response
-from fastapi.security import HTTPBearer
+from fastapi import Response
 
-from router.api.admin import Authorized
+from router.api.admin import Authorized, admin_routes
+from router.api.views import as_json
 from router.telemetry.cache_report import CacheReport, fill_report
 
-cache = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+cache = admin_routes()
 
 
 @cache.get("/cache", response_model=CacheReport)
@@ -15,5 +14,4 @@ async def show_cache(router: Authorized) -> Response:
     """The ages of hits and evictions in each tier, what a larger tier would gain, and a verdict."""
     report = CacheReport()
     await router.store.pacer.run(fill_report(report, router.fleet.workers))
-    # FastAPI's own encoder would stall the event loop on a large fleet.
-    return Response(msgspec.json.encode(report), media_type="application/json")
+    return as_json(report)

@@ -4,16 +4,15 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fastapi import APIRouter, Depends, Request
-from fastapi.security import HTTPBearer
+from fastapi import Request
 
-from router.api.admin import Authorized
+from router.api.admin import Authorized, admin_routes
 from router.telemetry.decisions import Choice, PastDecision
 from router.telemetry.latency import BOUNDS_S, MEASURES, Histogram
 from router.telemetry.traffic import TrafficStats
 from router.workers.worker import Worker
 
-traffic = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+traffic = admin_routes()
 
 
 @dataclass

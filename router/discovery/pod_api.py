@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from router.discovery.credentials import read_credentials
 from router.discovery.pods import PodObject
 from router.discovery.status import SourceError
+from router.proxy.errors import UNREADABLE
 
 Shape = TypeVar("Shape")
 
@@ -136,7 +137,7 @@ def _extend(buffer: bytearray, chunk: bytes) -> None:
 def _decode(raw: bytearray | msgspec.Raw, shape: type[Shape]) -> Shape:
     try:
         return msgspec.json.decode(raw, type=shape)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise SourceError("bad_reply", f"the reply is not that of a Kubernetes API server: {error}") from None
 
 

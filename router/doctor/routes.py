@@ -5,10 +5,8 @@ from contextlib import suppress
 from itertools import cycle
 from typing import NamedTuple
 
-from events.types import EngineKind
-from router.config.worker_spec import Role
 from router.errors import ApiError
-from router.workers.catalog import Catalog
+from router.workers.catalog import Catalog, can_serve_whole
 from router.workers.worker import Rank, Worker
 
 
@@ -58,14 +56,11 @@ def covering(workers: list[Worker], groups: list[Group]) -> list[Route]:
 
 
 def alone(workers: list[Worker], covered: Collection[Rank]) -> list[Route]:
-    ranks = (rank for worker in filter(serves_alone, workers) for rank in worker.ranks if rank not in covered)
-    return [Route(rank.worker.facts.base_model, rank, rank) for rank in ranks]
-
-
-def serves_alone(worker: Worker) -> bool:
     """Never a prefill worker, since a plain request kills one that runs LMCache."""
-    is_vllm_decode = worker.spec.role is Role.DECODE and worker.facts.kind is EngineKind.VLLM
-    return worker.spec.role is Role.WORKER or is_vllm_decode
+    ranks = (
+        rank for worker in filter(can_serve_whole, workers) for rank in worker.ranks if rank not in covered
+    )
+    return [Route(rank.worker.facts.base_model, rank, rank) for rank in ranks]
 
 
 def second_chances(

@@ -12,11 +12,10 @@ from router.core import Router
 from router.doctor import fixes
 from router.doctor.checks import Check, Stage, finding_in
 from router.doctor.counters import Counters
-from router.doctor.routes import serves_alone
 from router.prompts.chat import Json
 from router.prompts.model import PROBES, ModelTokenizer
 from router.prompts.remote import NoTokensError
-from router.workers.catalog import protocol_of
+from router.workers.catalog import can_serve_whole, protocol_of
 from router.workers.facts import release_of
 from router.workers.worker import Worker
 from state.redis.address import RedisAddress
@@ -128,7 +127,7 @@ def pairing(worker: Worker, fleet: list[Worker]) -> Check:
     stage, peers = Stage("connector", worker), list(_peers(worker, fleet))
     if not peers:
         other_role = Role.DECODE if worker.spec.role is Role.PREFILL else Role.PREFILL
-        judge = stage.warned if serves_alone(worker) else stage.failed
+        judge = stage.warned if can_serve_whole(worker) else stage.failed
         fix = f"Add a --{other_role} worker, or run this one unsplit and give it as --worker."
         return judge(f"the fleet has no {other_role} worker to pair it with", fix)
     peers = [each for each in peers if each.ranks and _share_a_name(worker, each)]

@@ -12,9 +12,10 @@ from router.doctor import attempt
 from router.doctor.attempt import Attempt
 from router.doctor.counters import PROMPT_TOKENS, Counters
 from router.doctor.prompts import Question, enough, questions
-from router.doctor.routes import Route, serves_alone
+from router.doctor.routes import Route
 from router.errors import ApiError
 from router.handoff.leg import LegError
+from router.workers.catalog import can_serve_whole
 from router.workers.worker import Rank
 from state.changes import Change
 
@@ -106,7 +107,7 @@ class Visitor:
         """That tells a broken decode worker from a broken transfer."""
         model, decode = visit.route.model, visit.route.decode
         blamed = [failure.error.rank] if isinstance(failure.error, LegError) else failure.silent
-        if blamed == [decode] and serves_alone(decode.worker):
+        if blamed == [decode] and can_serve_whole(decode.worker):
             question, _ = await questions(self._router, model, [decode], self._tokens)
             visit.alone = Attempt(question.prompt)
             await attempt.run(visit.alone, self._router, question, decode, decode, self._patience_s)

@@ -97,7 +97,7 @@ class Exchange:
             response = await services.pool.send(
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
-        except (OutOfSocketsError, UpstreamError, asyncio.CancelledError) as error:
+        except (UpstreamError, asyncio.CancelledError) as error:
             failure = _not_sent(rank, error)
             if span:
                 span.end(failure.fault if isinstance(failure, LegError) else "not_sent")

@@ -40,7 +40,7 @@ class Offer:
 
     @property
     def must_split(self) -> bool:
-        return not any(map(_can_serve_whole, self.members))
+        return not any(map(can_serve_whole, self.members))
 
     def without(self, avoided: Collection[Worker]) -> "Offer":
         return _offer(self.model, self.members, avoided)
@@ -110,7 +110,7 @@ def _names_of(worker: Worker) -> dict[str, str | None]:
     return names
 
 
-def _can_serve_whole(worker: Worker) -> bool:
+def can_serve_whole(worker: Worker) -> bool:
     # SGLang's decode worker refuses a request without its prefill.
     is_vllm_decode = worker.spec.role is Role.DECODE and worker.facts.kind is EngineKind.VLLM
     return worker.spec.role is Role.WORKER or is_vllm_decode
@@ -129,7 +129,7 @@ def _offer(model: str, members: list[Worker], avoided: Collection[Worker]) -> Of
         offer.adapter[worker.facts.kind] = _names_of(worker).get(model)
     ready = [worker for worker in ready if worker not in avoided]
     for worker in ready:
-        if _can_serve_whole(worker):
+        if can_serve_whole(worker):
             (offer.unsplit if worker.spec.role is Role.WORKER else offer.standalone).extend(worker.ranks)
         if worker.spec.role is Role.DECODE and worker.can_pair:
             offer.decode.setdefault(offer.pairing(worker), []).extend(worker.ranks)
