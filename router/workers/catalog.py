@@ -8,6 +8,7 @@ from typing import Any
 from events.types import EngineKind
 from router.config.worker_spec import Role
 from router.errors import ApiError
+from router.workers.roles import serves_whole
 from router.workers.worker import Rank, Worker
 
 Protocol = tuple[EngineKind, str]
@@ -111,9 +112,7 @@ def _names_of(worker: Worker) -> dict[str, str | None]:
 
 
 def can_serve_whole(worker: Worker) -> bool:
-    # SGLang's decode worker refuses a request without its prefill.
-    is_vllm_decode = worker.spec.role is Role.DECODE and worker.facts.kind is EngineKind.VLLM
-    return worker.spec.role is Role.WORKER or is_vllm_decode
+    return serves_whole(worker.spec, worker.facts)
 
 
 def _preferred(model: str, members: list[Worker]) -> Offer:

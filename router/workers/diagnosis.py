@@ -48,13 +48,6 @@ def _one_listener(worker: Worker, store: Store) -> str | None:
     return "its publisher connects out, so its events reach only this replica; let it bind tcp://*:PORT"
 
 
-def _wrong_role(worker: Worker) -> str | None:
-    reported = worker.facts.reported_role
-    if reported in (None, worker.spec.role):
-        return None
-    return f"given as --{worker.spec.role}, but the engine runs as '{reported}'"
-
-
 def _no_events(rank: Rank, now: float) -> str | None:
     worker = rank.worker
     # An SGLang decode worker keeps no prefix cache, so it has nothing to publish.
@@ -116,7 +109,7 @@ def _no_match(rank: Rank, now: float) -> str | None:
 
 
 _WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {
-    "role": _wrong_role,
+    "role": lambda worker: worker.role_problem,
     "connector": lambda worker: worker.connector_problem,
 }
 _RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {

@@ -27,7 +27,6 @@ _CHECKS_PER_USAGE_LAPSE = 3
 _FAILURES_TO_GO_DOWN = 2
 _LINK_PATIENCE_S = 3.0
 _HISTORY_PATIENCE_S = 30.0
-_DOWN_REASONS = ("unreachable", "unauthorized", "unhealthy", "unexpected_reply", OUT_OF_SOCKETS)
 
 
 class Monitor:
@@ -52,6 +51,7 @@ class Monitor:
         self._start_time: float | None = None
         self._created_at = time.monotonic()
         self._failures = 0
+        self._probe_warning: str | None = None
         self._checks_until_discovery = 0
         self._discovery_gap = 1
         self._probe_wanted = asyncio.Event()
@@ -88,8 +88,11 @@ class Monitor:
         self._set_healthy(False)
 
     def _warn_down(self, reason: str | None, message: str | None) -> None:
-        for each in _DOWN_REASONS:
-            self.worker.warn(each, message if each == reason else None)
+        if self._probe_warning not in (None, reason):
+            self.worker.warn(self._probe_warning, None)
+        self._probe_warning = reason
+        if reason:
+            self.worker.warn(reason, message)
 
     async def _run(self) -> None:
         while True:
@@ -106,7 +109,7 @@ class Monitor:
 
     def _probe_failed(self, error: ProbeError) -> None:
         if error.reason == OUT_OF_SOCKETS:  # That is our trouble, so the worker stays as it was.
-            self.worker.warn(error.reason, str(error))
+            self._warn_down(error.reason, str(error))
             self.worker.scrapes.failed(error)
             return
         self._failures += 1

@@ -22,7 +22,8 @@ _NOT_FOR_THIS_MODEL = (400, 404, 405, 422, 501)
 
 def takes_trials(rank: Rank) -> bool:
     """A request without a receiver kills an LMCache prefill engine."""
-    return not (rank.worker.connector == "lmcache" and rank.worker.spec.role is Role.PREFILL)
+    worker = rank.worker
+    return not (worker.role_problem or (worker.connector == "lmcache" and worker.spec.role is Role.PREFILL))
 
 
 async def passes_trial(pool: Pool, rank: Rank, credentials: Headers, patience_s: float) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from events.subscriber import Subscriber
 from events.types import EngineKind
 from router.config.worker_spec import Role, WorkerSpec
+from router.workers import roles
 from router.workers.facts import EngineFacts
 from router.workers.scrapes import Scrapes
 from router.workers.standing import Standing
@@ -74,7 +75,7 @@ class Worker:
 
     @property
     def connector(self) -> str:
-        return self.spec.connector or ("sglang" if self.facts.kind is EngineKind.SGLANG else "nixl")
+        return roles.connector_of(self.spec, self.facts)
 
     @property
     def is_shunned(self) -> bool:
@@ -92,20 +93,15 @@ class Worker:
 
     @property
     def can_pair(self) -> bool:
-        is_as_given = self.facts.reported_role in (None, self.spec.role)
-        return self.spec.role is not Role.WORKER and is_as_given and self.connector_problem is None
+        return self.spec.role is not Role.WORKER and not (self.role_problem or self.connector_problem)
+
+    @property
+    def role_problem(self) -> str | None:
+        return roles.role_problem(self.spec, self.facts)
 
     @property
     def connector_problem(self) -> str | None:
-        spec = self.spec
-        if spec.role is Role.WORKER:
-            return None
-        if (self.connector == "sglang") != (self.facts.kind is EngineKind.SGLANG):
-            return f"{self.facts.kind} has no connector {self.connector}"
-        is_receiver = self.connector == "lmcache" and spec.role is Role.DECODE
-        if is_receiver and not 0 < len(spec.init_port) == len(spec.alloc_port):
-            return "LMCache needs its init_port and alloc_port, each with one port per TP rank"
-        return None
+        return roles.connector_problem(self.spec, self.facts)
 
     def cache_identity(self) -> str:
         """Blocks stored under another value are not this worker's. It is part of the Redis format."""
