@@ -77,10 +77,13 @@ class Settings:
     request_timeout: float = _setting(3600.0, values.seconds, "SECONDS", "Longest life of one request.")
     max_retries: int = _setting(3, values.count_or_zero, "N", "Further attempts at a request that failed.")
     hang_timeout: float = _setting(
-        20.0, values.seconds, "SECONDS", "A rank with no progress for this long is hung."
+        20.0, values.seconds, "SECONDS", "A rank with no progress for this long gets no new work."
     )
     stall_timeout: float = _setting(
-        120.0, values.seconds, "SECONDS", "Longest silence of a stream, or pause of its reader."
+        360.0,
+        values.seconds,
+        "SECONDS",
+        "Longest silence of a request's rank or stream, or pause of its reader.",
     )
     lmcache_notify: str | None = _setting(
         None, values.listening_address, "tcp://HOST:PORT", "Receive LMCache's transfer notices here."
