@@ -101,6 +101,8 @@ class EngineConfig:
     prefix_caching: bool = True
     reported_block_size: int | None = None
     log_file: Path | None = None
+    version: str | None = None
+    """The release that it reports and behaves like. None is the simulator's default for its kind."""
 
     def __post_init__(self) -> None:
         self._check_choices()

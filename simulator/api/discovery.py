@@ -36,8 +36,12 @@ def _model_card(process: Process, name: str, root: str, parent: str | None) -> J
     return card | {"permission": []} if config.kind == "vllm" else card
 
 
+def _version(process: Process) -> str:
+    return process.config.version or VERSIONS[process.config.kind]
+
+
 def vllm_version(process: Process) -> Json:
-    return {"version": VERSIONS["vllm"]}
+    return {"version": _version(process)}
 
 
 def vllm_event_sources(process: Process) -> Json:
@@ -88,7 +92,7 @@ def sglang_server_info(process: Process) -> Json:
         "disable_radix_cache": not config.caches_prefixes,
         "tp_size": config.tp_size,
         "max_total_num_tokens": config.num_blocks * config.block_size,
-        "version": VERSIONS["sglang"],
+        "version": _version(process),
     }
     return info | _sglang_events(process) if config.discovery else info
 
@@ -117,7 +121,7 @@ def sglang_loads(process: Process) -> Json:
     started = {"process_start_time": process.started_at} if process.config.start_time else {}
     return {
         "timestamp": datetime.now(UTC).isoformat(),
-        "version": VERSIONS["sglang"],
+        "version": _version(process),
         "accelerator": None,
         "num_accelerators": 1,
         **started,
