@@ -14,9 +14,8 @@ from router.errors import ApiError
 from router.handoff.exchange import Request, new_id
 from router.handoff.leg import LegError
 from router.proxy.apis import RESPONSES, Api
-from router.proxy.body import Body, checks
+from router.proxy.body import Body
 from router.proxy.headers import REQUEST_ID, bearer, for_engine
-from router.proxy.nesting import SLICE_BYTES
 from router.server.call import Call, ClientLeftError
 from router.telemetry.request_types import types_of
 from router.telemetry.traffic import CLIENT_LEFT, TrafficStats
@@ -76,13 +75,7 @@ class Inference:
 
 async def read_json(call: Call, settings: Settings) -> Body:
     raw = await call.body(settings.max_body_bytes)
-    steps = checks(raw, settings.max_json_depth)
-    if len(raw) > SLICE_BYTES:
-        # A thread would hold the interpreter, and the loop would wait for it at each call.
-        await Pacer().run(steps)
-    else:
-        list(steps)
-    return Body(raw, is_checked=True)
+    return await Body.read(raw, settings.max_json_depth, Pacer())
 
 
 def _check_stateless(body: Body) -> None:

@@ -2,12 +2,15 @@
 
 import codecs
 import json
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Generator, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from events.pacing import Pacer
 from router.errors import ApiError
 from router.proxy.errors import UNREADABLE
 from router.proxy.nesting import SLICE_BYTES, measure
@@ -20,6 +23,8 @@ _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
 _MAX_BRACKETS = 1_600_000
 _WHITE_SPACE = b" \t\r\n"
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_PROMPT_FIELDS = ("messages", "input", "prompt")
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
 _ROUTER_FIELDS = frozenset(
@@ -67,13 +72,16 @@ def checks(raw: bytes, max_depth: int) -> Iterator[None]:
         yield
 
 
-def _split(raw: bytes) -> dict[str, Raw]:
-    try:
+def _split(raw: bytes) -> Generator[None, None, dict[str, Raw]]:
+    """The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string."""
+    with suppress(*UNREADABLE):
         return _decode_fields(raw)
+    yield
+    try:
+        return (yield from _split_with_surrogates(raw))
     except UNREADABLE as error:
         if len(raw) > _SMALL_BYTES:
             raise ApiError(400, "invalid_json", f"The request body is not a JSON object: {error}") from None
-    # The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string.
     try:
         fields = json.loads(raw.decode())
         if isinstance(fields, dict):
@@ -83,34 +91,101 @@ def _split(raw: bytes) -> dict[str, Raw]:
     raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
 
 
+def _split_with_surrogates(raw: bytes) -> Generator[None, None, dict[str, Raw]]:
+    """msgspec refuses a lone surrogate, so it is given a copy in which other escapes stand in for them."""
+    copy, starts = bytearray(), range(0, len(raw), SLICE_BYTES)
+    for at in starts:
+        overlap = min(at, 2)  # An escape may begin in the slice before.
+        piece = raw[at - overlap : at + SLICE_BYTES]
+        copy += piece.replace(rb"\ud", rb"\u8").replace(rb"\uD", rb"\u8")[overlap:]
+        yield
+    fields = _decode_fields(copy)
+    if not all(key.isascii() and "\\" not in key for key in fields):  # The stand-ins may have changed it.
+        raise msgspec.DecodeError("it has both a lone surrogate and a field name that is not plain ASCII")
+    for at in starts:  # The values are views of the copy, so this gives them their own bytes back.
+        copy[at : at + SLICE_BYTES] = raw[at : at + SLICE_BYTES]
+        yield
+    return fields
+
+
+def _decode(value: Raw) -> Any:
+    with suppress(*UNREADABLE):
+        return msgspec.json.decode(value)
+    with suppress(ValueError, RecursionError):
+        return json.loads(str(value, "utf-8")) if _SURROGATE.search(value) else None
+    return None
+
+
 class Body:
     __slots__ = ("_complex", "_fields", "_values", "raw")
 
-    def __init__(self, raw: bytes, is_checked: bool = False) -> None:
+    def __init__(self, raw: bytes = b"{}", max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
-        self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
-        if not is_checked:
-            list(checks(raw, DEFAULT_DEPTH))
-        self._fields = fields = _split(raw)
         self._values: dict[str, Any] = {}
-        self._complex: dict[str, bool] = {}
+        self._complex: set[str] = set()
+        for _ in self._load(raw, max_depth):
+            pass
 
-        dropped_extras = "vllm_xargs" in fields and self._drop_extras()
+    @classmethod
+    async def read(cls, raw: bytes, max_depth: int, pacer: Pacer) -> "Body":
+        """The same, but a large body is read in steps, between which other requests run."""
+        if len(raw) <= SLICE_BYTES:
+            return cls(raw, max_depth)
+        body = cls()
+        # A thread would hold the interpreter, and the loop would wait for it at each call.
+        await pacer.run(body._load(raw, max_depth))
+        await pacer.run(body._decode_prompt())
+        return body
+
+    def _load(self, raw: bytes, max_depth: int) -> Iterator[None]:
+        self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
+        yield from checks(raw, max_depth)
+        self._fields = fields = yield from _split(raw)
+        dropped_extras = "vllm_xargs" in fields and (yield from self._drop_extras())
         if dropped_extras or not _ROUTER_FIELDS.isdisjoint(fields):
-            self._fields = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
-            self.raw = self.edited({})
+            yield
+            kept = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
+            self.raw = msgspec.json.encode(kept)
+            yield
+            self._fields = yield from _split(self.raw)  # Or the old views would keep a second copy.
+        if len(self.raw) > _SMALL_BYTES:
+            yield from self._find_complex()
 
-    def _drop_extras(self) -> bool:
+    def _drop_extras(self) -> Generator[None, None, bool]:
         """True if `raw` has to be written again."""
         extras = bytes(self._fields["vllm_xargs"])
         if extras.startswith(b"{"):  # Anything else the engine will refuse, in its own words.
-            arguments = _split(extras)
+            arguments = yield from _split(extras)
             if not _ROUTER_EXTRAS.isdisjoint(arguments):
                 kept = {key: value for key, value in arguments.items() if key not in _ROUTER_EXTRAS}
                 self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
                 return True
-        # The field may be there twice, and we have seen only the last.
-        return self.raw.translate(None, _WHITE_SPACE) != self.edited({}).translate(None, _WHITE_SPACE)
+        # The field may be there twice, and we have seen only the last. Writing is quicker than comparing.
+        if len(self.raw) > _SMALL_BYTES:
+            return True
+        written = msgspec.json.encode(self._fields)
+        return self.raw.translate(None, _WHITE_SPACE) != written.translate(None, _WHITE_SPACE)
+
+    def _find_complex(self) -> Iterator[None]:
+        for key, value in self._fields.items():
+            yield
+            if len(value) > _SMALL_BYTES:
+                view, values, containers = memoryview(value), 0, 0
+                for at in range(0, len(view), SLICE_BYTES):
+                    piece = bytes(view[at : at + SLICE_BYTES])
+                    if b"," in piece or b"{" in piece:  # Far quicker than counting, and false of base64.
+                        values += piece.count(b",")
+                        containers += piece.count(b'{"') + piece.count(b"],")
+                    yield
+                if values > _MAX_VALUES or containers > _MAX_CONTAINERS:
+                    self._complex.add(key)
+
+    def _decode_prompt(self) -> Iterator[None]:
+        """Every request's prompt is read, and here that takes a step of its own."""
+        for key in _PROMPT_FIELDS:
+            yield
+            self.get(key)
+        yield
 
     def __contains__(self, key: str) -> bool:
         return key in self._fields
@@ -123,31 +198,23 @@ class Body:
         return {key: value for key in keys if key in self._fields and (value := self.get(key)) is not None}
 
     def is_too_complex(self, key: str) -> bool:
-        if len(self._fields.get(key, b"")) <= _SMALL_BYTES:
-            return False
-        if key not in self._complex:
-            raw = bytes(self._fields[key])
-            self._complex[key] = (
-                raw.count(b",") > _MAX_VALUES or raw.count(b'{"') + raw.count(b"],") > _MAX_CONTAINERS
-            )
-        return self._complex[key]
+        return key in self._complex
 
     def get(self, key: str) -> Any:
-        """A field's value, or None if it is absent, unreadable or too complex. Do not change it."""
-        if key not in self._fields:
+        """A field's value, or None if it is absent, unreadable or too complex. Do not change it.
+
+        Its strings may hold lone surrogates, which UTF-8 cannot encode.
+        """
+        if key not in self._fields or key in self._complex:
             return None
         if key not in self._values:
-            try:
-                self._values[key] = (
-                    None if self.is_too_complex(key) else msgspec.json.decode(self._fields[key])
-                )
-            except UNREADABLE:
-                self._values[key] = None
+            self._values[key] = _decode(self._fields[key])
         return self._values[key]
 
     def text(self, key: str) -> str | None:
+        """A field that is a name. A lone surrogate is spelt out, so that the name can be hashed and shown."""
         value = self.get(key) if key in self._fields else None
-        return value if isinstance(value, str) else None
+        return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else None
 
     def count(self, key: str) -> int | None:
         """A field that is a whole number above 0. Engines also accept `2.0` and `"2"`."""
