@@ -8,6 +8,7 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_RETRY_AFTER_S = 1
 
 
 class ApiError(Exception):
@@ -18,7 +19,7 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param
-        self.retry_after_s = retry_after_s
+        self.retry_after_s = retry_after_s or (_RETRY_AFTER_S if status == 503 else None)
 
     @property
     def fields(self) -> dict[str, str | None]:

@@ -118,6 +118,8 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
         )
     elif not isinstance(error, ApiError):
         error = ApiError(400, "client_left", "The request ended early.")
+    if error.retry_after_s is not None:
+        headers = {"retry-after": str(error.retry_after_s)}
     return Response(
         api_near(request.scope["path"]).error_body(error), error.status, headers, "application/json"
     )
