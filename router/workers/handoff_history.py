@@ -1,0 +1,16 @@
+"""What recent hand-offs have shown about a worker."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+_REMEMBERED_HANDOFFS = 10
+
+
+@dataclass(slots=True)
+class HandoffHistory:
+    had_data: deque[bool] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_HANDOFFS))
+    """For each of its last prefill legs, whether it left decode something to fetch."""
+    pins_blocks: bool = False
+    """As a decode worker, it keeps a finished request's blocks for a prefill engine to read back."""
+    pins_checked_at: float = -math.inf
