@@ -89,6 +89,9 @@ class EngineConfig:
     tokenizer_dir: Path | None = None
     keep_alive: float = 5.0
     kv_lease: float = 30.0
+    bidirectional_kv_xfer: bool = False
+    cache_report: bool = True
+    routed_experts: bool = False
     keep_requests: int = 1000
     connector: Literal["nixl", "nixl_push", "mooncake", "lmcache", "sglang"] | None = None
     tp_size: int = 1

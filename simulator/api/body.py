@@ -51,6 +51,9 @@ class Body(msgspec.Struct):
     return_cached_tokens_details: bool = False
     routed_dp_rank: int | None = None
     ignore_eos: bool | None = False
+    routed_experts_prompt_start: Annotated[int, msgspec.Meta(ge=0)] = 0
+    return_routed_experts: bool = False
+    routed_experts_start_len: Annotated[int, msgspec.Meta(ge=0)] = 0
     bootstrap_host: str | list[str] | None = None
     bootstrap_port: int | list[int | None] | None = None
     bootstrap_room: int | list[int] | None = None
