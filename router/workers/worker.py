@@ -9,6 +9,7 @@ from events.types import EngineKind
 from router.config.worker_spec import Role, WorkerSpec
 from router.workers import roles
 from router.workers.facts import EngineFacts
+from router.workers.handoff_history import HandoffHistory
 from router.workers.scrapes import Scrapes
 from router.workers.standing import Standing
 from state.rank import RankState
@@ -57,6 +58,7 @@ class Worker:
     standing: Standing = field(default_factory=Standing)
     faults: Counter[str] = field(default_factory=Counter)
     scrapes: Scrapes = field(default_factory=Scrapes)
+    handoffs: HandoffHistory = field(default_factory=HandoffHistory)
     reports_hits: bool = False
     """One of its replies has had a cache hit in its usage, so a reply without one means 0."""
     warnings: dict[str, str] = field(default_factory=dict)
