@@ -2,12 +2,14 @@
 
 import ipaddress
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 CONNECTORS = ("nixl", "nixl_push", "mooncake", "lmcache", "sglang")
 
+_DEFAULT_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
 _CHOICES = {
     "kind": ("vllm", "sglang"),
     "role": ("worker", "prefill", "decode"),
@@ -120,6 +122,14 @@ class EngineConfig:
         if self.role == "worker":
             return None
         return self.connector or ("nixl" if self.kind == "vllm" else "sglang")
+
+    @property
+    def reported_version(self) -> str:
+        return self.version or _DEFAULT_RELEASES[self.kind]
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.reported_version)[:3]))
 
     @property
     def peer_timeout(self) -> float:

@@ -82,6 +82,12 @@ def finding_in(warning: str) -> str:
     return warning.rpartition("; ")[0] or warning
 
 
+def advice_in(warning: str) -> str:
+    """That advice as a sentence. Empty if it has none."""
+    finding, _, advice = warning.rpartition("; ")
+    return finding and f"{advice[:1].upper()}{advice[1:]}."
+
+
 def merged(checks: Iterable[Check], worker_ids: list[str]) -> list[Check]:
     """In order. A rank may be in several pairs: its faults all stay, or else one check of each stage."""
     alike: dict[tuple[str, str, int | None], list[Check]] = {}

@@ -61,7 +61,3 @@ class Counters:
     @property
     def denies_prefix_caching(self) -> bool:
         return any(own.get("enable_prefix_caching") == "False" for own, _ in self._samples(_CACHE_CONFIG))
-
-    @property
-    def lacks_nixl(self) -> bool:
-        return PROMPT_TOKENS[0] in self.text and "vllm:nixl_" not in self.text

@@ -131,8 +131,8 @@ class Examination:
         if (monitor := self.router.fleet.monitors.get(worker.id)) is None:
             return
         self.setup.append(setup_checks.model(worker, self.workers, self.options.model))
-        counters = self.before[worker] = await Counters.of(monitor.client)
-        if misfit := await setup_checks.misfit(worker, counters):
+        self.before[worker] = await Counters.of(monitor.client)
+        if misfit := await setup_checks.misfit(worker):
             self.setup.append(misfit)
         else:
             self.fit.append(worker)

@@ -9,14 +9,11 @@ from redis.exceptions import RedisError
 
 from router.config.worker_spec import Role
 from router.core import Router
-from router.doctor import fixes
-from router.doctor.checks import Check, Stage, finding_in
-from router.doctor.counters import Counters
+from router.doctor.checks import Check, Stage, advice_in, finding_in
 from router.prompts.chat import Json
 from router.prompts.model import PROBES, ModelTokenizer
 from router.prompts.remote import NoTokensError
 from router.workers.catalog import can_serve_whole, protocol_of
-from router.workers.facts import release_of
 from router.workers.worker import Worker
 from state.redis.address import RedisAddress
 
@@ -28,7 +25,6 @@ DOWN_FIXES = {
     "out_of_sockets": "Raise this shell's limit on open files (ulimit -n).",
 }
 _CONNECT_PATIENCE_S = 3.0
-_FIRST_NIXL_METRICS = (0, 19, 0)
 _GIVE_TOKENIZER = "Give --tokenizer a folder with the engine's own tokenizer.json and chat template."
 
 
@@ -86,23 +82,14 @@ def _share_a_name(one: Worker, other: Worker) -> bool:
     return not (names and others) or not set(names).isdisjoint(others)
 
 
-async def misfit(worker: Worker, counters: Counters) -> Check | None:
+async def misfit(worker: Worker) -> Check | None:
     """A failure if it is not what its SPEC says. A request could then kill or block an engine."""
     stage, spec = Stage("connector", worker), worker.spec
-    if "role" in worker.warnings:
-        fix = f"Give it as --{worker.facts.reported_role}, or change its --disaggregation-mode."
-        return stage.failed(worker.warnings["role"], fix)
-    if worker.connector_problem:
-        return stage.failed(worker.connector_problem, "Correct connector= and the ports in its SPEC.")
-    if spec.role is Role.WORKER:
-        return None
-    would_show_nixl = (release_of(worker.facts.version) or ()) >= _FIRST_NIXL_METRICS
-    if worker.connector in ("nixl", "nixl_push") and would_show_nixl and counters.lacks_nixl:
-        return stage.failed(
-            f"it is given as {worker.connector}, but its metrics show no NIXL connector",
-            "Add connector=lmcache or connector=mooncake to its SPEC if it runs that. If it has none, "
-            f"start it with {fixes.CONNECTOR_CLASSES[worker.connector]} in --kv-transfer-config.",
-        )
+    if problem := worker.role_problem:
+        return stage.failed(finding_in(problem), advice_in(problem))
+    if problem := worker.connector_problem:
+        fix = advice_in(problem) or "Correct connector= and the ports in its SPEC."
+        return stage.failed(finding_in(problem), fix)
     is_receiver = worker.connector == "lmcache" and spec.role is Role.DECODE
     for port in (*spec.init_port, *spec.alloc_port) if is_receiver else ():
         if not await accepts(spec.address.host, port):

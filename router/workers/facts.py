@@ -16,6 +16,21 @@ class RankFacts:
 
 
 @dataclass(frozen=True)
+class KvTransfer:
+    """What a vLLM engine shows of its --kv-transfer-config. The defaults say that it shows nothing."""
+
+    connectors: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    """Connectors that it would have shown."""
+    role: str | None = None
+    """'prefill' or 'decode', if it is known to have that role alone."""
+    loads: bool | None = None
+    """Whether it is a kv_consumer or kv_both."""
+    may_only_load: bool = False
+    """It loads KV, and neither kv_both nor a cache tier is shown as the reason."""
+
+
+@dataclass(frozen=True)
 class EngineFacts:
     kind: EngineKind
     models: tuple[str, ...]
@@ -26,6 +41,8 @@ class EngineFacts:
     tokenizer: str | None = None
     max_model_len: int | None = None
     reported_role: str | None = None
+    transfer: KvTransfer | None = None
+    """None on SGLang, and while the routes that show it fail."""
     bootstrap_port: int | None = None
     keeps_cache: bool = True
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from msgspec import Struct
 
 from events.sockets import EventSource
+from router.workers import vllm_transfer
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.endpoints import reported_source
-from router.workers.facts import EngineFacts, RankFacts, Reading
+from router.workers.facts import EngineFacts, RankFacts, Reading, release_of
 from router.workers.scrapes import Scrapes
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -30,14 +31,17 @@ class _Version(Struct):
 async def describe(client: WorkerClient, listed: EngineFacts, problems: list[ProbeError]) -> EngineFacts:
     """Add to what /v1/models gave. A route that fails is added to `problems`, and the others still count."""
     publishers: dict[int, _Publisher] = {}
-    metrics, version = b"", None
+    metrics, version, transfer = b"", None, None
     try:
         publishers = await client.read("/kv_event_sources", dict[int, _Publisher]) or {}
     except ProbeError as error:
         problems.append(error)
     try:
         metrics = await client.call("/metrics") or b""
-        version = await client.read("/version", _Version)
+        version = (await client.read("/version", _Version) or _Version()).version
+        lookups = sum(count for _, count in _samples(metrics, b"vllm:external_prefix_cache_queries_total"))
+        transfer = vllm_transfer.from_metrics(metrics, release_of(version) or (), lookups > 0)
+        transfer = await vllm_transfer.from_server_info(client) or transfer
     except ProbeError as error:
         problems.append(error)
 
@@ -47,7 +51,7 @@ async def describe(client: WorkerClient, listed: EngineFacts, problems: list[Pro
     for rank in sorted({*publishers} or {*configs, *running} or {0}):
         config = configs.get(rank) or next(iter(configs.values()), {})
         ranks[rank] = _rank_facts(config, _source(publishers.get(rank), client.address.host))
-    return replace(listed, ranks=ranks, version=version.version if version else None)
+    return replace(listed, ranks=ranks, version=version, transfer=transfer)
 
 
 async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:

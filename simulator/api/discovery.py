@@ -5,7 +5,6 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from simulator.api.replies import VERSIONS
 from simulator.config import split_endpoint
 from simulator.process import Process
 from simulator.publisher import HIGH_WATER_MARK
@@ -36,12 +35,8 @@ def _model_card(process: Process, name: str, root: str, parent: str | None) -> J
     return card | {"permission": []} if config.kind == "vllm" else card
 
 
-def _version(process: Process) -> str:
-    return process.config.version or VERSIONS[process.config.kind]
-
-
 def vllm_version(process: Process) -> Json:
-    return {"version": _version(process)}
+    return {"version": process.config.reported_version}
 
 
 def vllm_event_sources(process: Process) -> Json:
@@ -92,7 +87,7 @@ def sglang_server_info(process: Process) -> Json:
         "disable_radix_cache": not config.caches_prefixes,
         "tp_size": config.tp_size,
         "max_total_num_tokens": config.num_blocks * config.block_size,
-        "version": _version(process),
+        "version": config.reported_version,
     }
     return info | _sglang_events(process) if config.discovery else info
 
@@ -121,7 +116,7 @@ def sglang_loads(process: Process) -> Json:
     started = {"process_start_time": process.started_at} if process.config.start_time else {}
     return {
         "timestamp": datetime.now(UTC).isoformat(),
-        "version": _version(process),
+        "version": process.config.reported_version,
         "accelerator": None,
         "num_accelerators": 1,
         **started,

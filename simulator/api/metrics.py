@@ -87,8 +87,24 @@ def _vllm_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
         "sliding_window": None,
     }
     yield _Sample("cache_config_info", cache, 1)
+    yield from _connector_samples(process, rank, labels)
+
+
+def _connector_samples(process: Process, rank: Rank, labels: dict[str, object]) -> Iterator[_Sample]:
+    config = process.config
+    lookups = rank.scheduler.totals.queried_tokens - rank.scheduler.totals.device_tokens
+    has_connector = config.handoff or config.host_blocks
+    yield _Sample("external_prefix_cache_queries_total", labels, lookups if has_connector else 0)
+    # Offloading is a connector too, and is always kv_both.
+    if (config.role == "decode" or config.host_blocks) and config.release >= (0, 32):
+        for stage in ("waiting_to_start", "in_progress", "completed_waiting"):
+            yield _Sample("num_requests_kv_fetch_by_stage", labels | {"stage": stage}, 0)
+    if config.host_blocks:
+        yield _Sample("kv_offload_cpu_cache_usage_perc", labels, len(rank.host_hashes) / config.host_blocks)
     if config.handoff in ("nixl", "nixl_push"):
         yield from _nixl_samples(process, rank, labels)
+    if config.handoff == "mooncake" and config.release >= (0, 33):
+        yield _Sample("mooncake_num_failed_transfers_total", labels, process.connector.failed[rank.index])
 
 
 def _nixl_samples(process: Process, rank: Rank, labels: dict[str, object]) -> Iterator[_Sample]:
