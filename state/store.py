@@ -19,7 +19,7 @@ class RankId(NamedTuple):
 class StoreStatus:
     kind: str
     state: str = "ok"
-    """`ok`, `connecting`, `down`, or `refilling` while it lacks ranks that we hold."""
+    """`ok`, `connecting`, `down`, `refilling` while it lacks ranks that we hold, or `full`."""
     address: str | None = None
     fleet: str | None = None
     error: str | None = None

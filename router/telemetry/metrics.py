@@ -19,6 +19,7 @@ Subject = TypeVar("Subject")
 Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
 
 _NO_STREAM = StreamStatus()
+_STORE_STATES = ("ok", "connecting", "refilling", "full", "down")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ STORE_SERIES: list[Series[StoreStatus]] = [
     Series(
         "store_state",
         "1 for the state that the store is in.",
-        lambda s: {(s.kind, state): s.state == state for state in ("ok", "connecting", "refilling", "down")},
+        lambda s: {(s.kind, state): s.state == state for state in _STORE_STATES},
         ("kind", "state"),
     ),
     Series("store_lag_seconds", "The age of the oldest event that Redis lacks.", lambda s: s.lag_seconds),

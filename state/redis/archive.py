@@ -61,10 +61,15 @@ class LeaseLostError(Exception):
     """Another replica has the lease, or the stored copy is not the one that we were extending."""
 
 
+class KeysLostError(LeaseLostError):
+    """What we had written is gone, and no other replica has taken its place."""
+
+
 # In every script: KEYS are lease, head, checkpoint, changes and staging, and ARGV[1] is a lease id.
+# A write returns 1 if it is done, 0 if it is fenced off, and -1 if a key has vanished.
 _OWNS = "redis.call('HGET', KEYS[1], 'id') == ARGV[1]"
 _FENCE = f"""
-if not ({_OWNS}) then return 0 end
+if not ({_OWNS}) then return redis.call('EXISTS', KEYS[1]) - 1 end
 redis.call('HINCRBY', KEYS[1], 'writes', 1)
 redis.call('PEXPIRE', KEYS[1], {LEASE_MS})
 """
@@ -96,14 +101,18 @@ redis.call('PEXPIRE', KEYS[1], {LEASE_MS})
 return 1
 """
 _RELEASE = f"if {_OWNS} then redis.call('DEL', KEYS[1]) end"
+_DISCARD = """
+local holder = redis.call('HGET', KEYS[1], 'replica')
+if not holder or holder == ARGV[2] then redis.call('UNLINK', unpack(KEYS)) end
+"""
 _STAGE = f"""{_FENCE}
 if ARGV[2] == '0' then redis.call('UNLINK', KEYS[5]) end
 local length = redis.call('RPUSH', KEYS[5], unpack(ARGV, 3))
 redis.call('PEXPIRE', KEYS[5], {LEASE_MS})
-return length == ARGV[2] + #ARGV - 2
+return length == ARGV[2] + #ARGV - 2 and 1 or -1
 """
 _COMMIT = f"""{_FENCE}
-if redis.call('LLEN', KEYS[5]) ~= tonumber(ARGV[4]) then return 0 end
+if redis.call('LLEN', KEYS[5]) ~= tonumber(ARGV[4]) then return -1 end
 redis.call('HSET', KEYS[1], 'since', ARGV[2])
 redis.call('UNLINK', KEYS[3], KEYS[4])
 redis.call('RENAME', KEYS[5], KEYS[3])
@@ -112,7 +121,7 @@ redis.call('SET', KEYS[2], ARGV[3])
 return 1
 """
 _APPEND = f"""{_FENCE}
-if redis.pcall('GET', KEYS[2]) ~= ARGV[4] then return 0 end
+if redis.pcall('GET', KEYS[2]) ~= ARGV[4] then return redis.call('EXISTS', KEYS[2]) - 1 end
 redis.call('HSET', KEYS[1], 'since', ARGV[2])
 if ARGV[6] then redis.call('XADD', KEYS[4], '0-' .. ARGV[5], 'c', ARGV[6]) end
 redis.call('SET', KEYS[2], ARGV[3])
@@ -148,8 +157,9 @@ class RankArchive:
         return await self._link.call("EVAL", script, 5, *self._keys, self.lease_id or "-", *arguments)
 
     async def _write(self, script: str, *arguments: Argument) -> None:
-        if not await self._run(script, *arguments):
-            raise LeaseLostError
+        outcome = await self._run(script, *arguments)
+        if outcome != 1:
+            raise KeysLostError if outcome == -1 and self.lease_id else LeaseLostError
 
     async def look(self) -> View:
         """This also renews our lease."""
@@ -200,6 +210,10 @@ class RankArchive:
     async def extend(self, old: Head, new: Head, entry: bytes | None) -> None:
         change = () if entry is None else (new.entries, entry)
         await self._write(_APPEND, history_start(new.since), seal(new, "head"), seal(old, "head"), *change)
+
+    async def discard(self) -> None:
+        """Free the memory of a copy that we cannot keep up, unless another replica has its lease."""
+        await self._run(_DISCARD, self.replica)
 
     async def delete(self) -> None:
         await self._link.call("UNLINK", *self._keys)

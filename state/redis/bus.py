@@ -17,10 +17,17 @@ _PROGRESS_EVERY_S = 0.1
 _HEARTBEAT_S = 1.0
 _DEAF_AFTER_S = 3.0
 _RETRY_S = 0.25
+# A full Redis lets a script go on writing once it has begun with a command that frees memory. Bookings
+# matter more than any rank's copy, so they use that, with a shorter stream. It returns 1 if it had to.
 _SEND = """
 if redis.call('TYPE', KEYS[1]).ok ~= 'stream' then redis.call('DEL', KEYS[1]) end
-redis.call('XADD', KEYS[1], 'MAXLEN', '~', 1000, '*', 'm', ARGV[1])
+local is_refused = type(redis.pcall('XADD', KEYS[1], 'MAXLEN', '~', 1000, '*', 'm', ARGV[1])) == 'table'
+if is_refused then
+  redis.call('XTRIM', KEYS[1], 'MAXLEN', 100)
+  redis.call('XADD', KEYS[1], '*', 'm', ARGV[1])
+end
 redis.call('PEXPIRE', KEYS[1], 60000)
+return is_refused
 """
 _DECODER = msgspec.msgpack.Decoder(Message)
 
@@ -48,7 +55,8 @@ class Bus:
         self._sent_at = time.monotonic()
         try:
             message = seal(self._bookings.next_message(is_leaving), "bookings")
-            await self._shared.link.call("EVAL", _SEND, 1, self._key, message)
+            if await self._shared.link.call("EVAL", _SEND, 1, self._key, message):
+                self._shared.lacks_room("out_of_memory")
         except StoreError as error:
             self._shared.failed(error)  # The others will see the gap.
 
@@ -78,6 +86,7 @@ class Bus:
 
     async def _read(self) -> None:
         """Returns if our own heartbeat stops coming back, as when a new server's ids are lower."""
+        await self._reader.check_primary()
         newest = await self._reader.call("XREVRANGE", self._key, "+", "-", "COUNT", 1)
         position = newest[0][0] if newest else b"0-0"
         self._bookings.wants_all = True

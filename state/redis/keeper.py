@@ -10,11 +10,12 @@ from contextlib import suppress
 from events.pacing import wait_at_most
 from events.stream import Stream, Witness
 from state.rank import RankState
-from state.redis.archive import Head, LeaseLostError, RankArchive, View
+from state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
 from state.redis.claims import Move, Standing, decide
 from state.redis.exports import Exports
-from state.redis.link import StoreError
+from state.redis.link import StoreError, StoreFullError
 from state.redis.loader import Loader
+from state.redis.pressure import RECENT_S
 from state.redis.shared import Shared
 from state.redis.writer import Writer
 from state.store import RankId, StoredRank
@@ -50,6 +51,8 @@ class Keeper:
         self._reload_again_at = 0.0
         self._exports = Exports(state.ages)
         self._was_alone = False
+        self._saw_copy = False
+        self._lost_at = -math.inf
 
     # Status
 
@@ -140,16 +143,38 @@ class Keeper:
         self._wake.clear()
         try:
             await self._step()
+        except KeysLostError:
+            await self._keys_lost()
         except LeaseLostError:
             self._step_down()
         except StoreError as error:
             self._shared.failed(error)
             self._step_down()
             self._export_if_alone()
+            self._saw_copy = False  # A server that comes back empty has evicted nothing.
+            if isinstance(error, StoreFullError):
+                await self._make_room()
         except Exception:
             log.exception("storing a rank failed", extra=self._rank_id._asdict())
             self._shared.report("internal_error", self._rank_id)
             self._step_down()
+
+    async def _keys_lost(self) -> None:
+        """A first loss may be an emptied Redis. A second is eviction, which a rewrite would only pass on."""
+        self._step_down()
+        now, before = time.monotonic(), self._lost_at
+        self._lost_at, self._saw_copy = now, False
+        if now < before + RECENT_S or self._shared.pressure.is_recent(now):
+            self._shared.lacks_room("evicted")
+            self._export_if_alone()
+            await self._make_room()
+        else:
+            self.look_now()
+
+    async def _make_room(self) -> None:
+        if self._view.problem != "newer_record":
+            with suppress(StoreError):
+                await self._archive.discard()
 
     async def _step(self) -> None:
         writer = self._writer
@@ -180,6 +205,10 @@ class Keeper:
         if view.problem and view.problem != before.problem:
             self._shared.report(view.problem, self._rank_id)
         is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
+        had_copy = self._saw_copy or expected is not None
+        self._saw_copy = view.head is not None or view.problem == "newer_record"
+        if (had_copy and not self._saw_copy) or (self._archive.lease_id and view.lease is None):
+            raise KeysLostError
         self._was_alone = not self._shared.has_peers()
         self._sort_evictions(None if is_ours else view.head)
         # A holder with nothing to write is not stalled, or the first batch after a lull could oust it.
@@ -241,6 +270,8 @@ class Keeper:
         if not (stream.is_settled and stream.life.is_probed and self._shared.registry.has_merged):
             return Move.WAIT
         now, last = time.monotonic(), stream.sequence.last
+        if head is None and self._shared.pressure.is_paused(now):
+            return Move.WAIT
         # A copy that was unproven while we had no batch is worth another try once we have one.
         has_failed = head is not None and self._failed_reload == (head.generation, last is None)
         standing = Standing(

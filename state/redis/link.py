@@ -1,11 +1,12 @@
 """One connection to Redis. Calls made together share a round trip, and all fail at once while it is down."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import AuthenticationError, ReadOnlyError, RedisError, ResponseError
+from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
 from events.pacing import end_tasks
 from state.redis.address import RedisAddress
@@ -13,6 +14,7 @@ from state.redis.address import RedisAddress
 PATIENCE_S = 2.0
 _CONNECT_PATIENCE_S = 3.0
 _RETRY_S = 0.25
+READ_ONLY = "the Redis server is a read-only replica (READONLY), as after a failover; looking for the primary"
 
 Argument = str | bytes | int
 
@@ -21,11 +23,18 @@ class StoreError(Exception):
     """A call failed. It may still have taken effect."""
 
 
+class StoreFullError(StoreError):
+    """Redis is at its `maxmemory`, and refused a write."""
+
+
 class Link:
-    def __init__(self, address: RedisAddress) -> None:
+    def __init__(self, address: RedisAddress, prefix: str) -> None:
         self.error: str | None = None
         """Why it is down."""
+        self.on_read_only: Callable[[], None] = lambda: None
         self._pool = address.new_pool()
+        # A write that changes nothing and needs no memory. Unlike ROLE, it needs no further rights in an ACL.
+        self._primary_check = ("DEL", f"{prefix}absent")
         # Each caller awaits its call, so their number bounds this queue.
         self._queue: list[tuple[tuple[Argument, ...], asyncio.Future[Any]]] = []
         self._wake = asyncio.Event()
@@ -38,6 +47,10 @@ class Link:
         self._queue.append((command, reply))
         self._wake.set()
         return await reply
+
+    async def check_primary(self) -> None:
+        """Connect anew if the server has become a replica, which reads alone would never show."""
+        await self.call(*self._primary_check)
 
     async def close(self) -> None:
         await end_tasks(self._task)
@@ -52,7 +65,7 @@ class Link:
             try:
                 async with asyncio.timeout(_CONNECT_PATIENCE_S):
                     await connection.connect()
-                    await connection.send_command("PING")
+                    await connection.send_command(*self._primary_check)
                     await connection.read_response()
                 self.error = None
                 while True:
@@ -60,7 +73,10 @@ class Link:
                     async with asyncio.timeout(PATIENCE_S):
                         await self._exchange(connection)
             except Exception as error:  # noqa: BLE001 - whatever the cause, we reconnect and report it
-                self._fail(_describe(error))
+                cause = _describe(error)
+                if cause == READ_ONLY and self.error != READ_ONLY:
+                    self.on_read_only()
+                self._fail(cause)
             finally:
                 with suppress(RedisError, OSError):
                     await connection.disconnect(nowait=True)
@@ -74,11 +90,12 @@ class Link:
         for _, reply in self._queue[:count]:
             try:
                 result = await connection.read_response()
-            except ReadOnlyError:
-                raise  # After a failover, this server is no longer the one to talk to.
             except ResponseError as error:
+                if _is_read_only(error):
+                    raise  # After a failover, this server is no longer the one to talk to.
                 if not reply.done():
-                    reply.set_exception(StoreError(f"Redis refused a command: {str(error)[:200]}"))
+                    kind = StoreFullError if _is_out_of_memory(error) else StoreError
+                    reply.set_exception(kind(f"Redis refused a command: {str(error)[:200]}"))
             else:
                 if not reply.done():
                     reply.set_result(result)
@@ -93,7 +110,19 @@ class Link:
         self._wake.clear()
 
 
+# Before 7.0, Redis reports whatever fails in a script as ERR, with the real code inside the text.
+def _is_read_only(error: BaseException | None) -> bool:
+    return isinstance(error, ReadOnlyError) or "-READONLY " in str(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, OutOfMemoryError) or "-OOM " in str(error)
+
+
 def _describe(error: Exception) -> str:
+    # A connection made through Sentinel raises an error of its own in place of the server's.
+    if _is_read_only(error) or _is_read_only(error.__context__):
+        return READ_ONLY
     if isinstance(error, TimeoutError):
         return "Redis does not answer"
     if isinstance(error, AuthenticationError):

@@ -25,6 +25,8 @@ _SYNC = f"""
 if redis.call('TYPE', KEYS[1]).ok ~= 'hash' then redis.call('DEL', KEYS[1]) end
 local revision = redis.call('HGET', KEYS[1], '{_REVISION}')
 if revision == ARGV[1] and #ARGV == 2 then return false end
+-- A full Redis lets a script write on if its first write takes no memory. A drain must spread even then.
+redis.call('PERSIST', KEYS[1])
 for i = 3, #ARGV, 2 do
   local ok, old = pcall(cjson.decode, redis.call('HGET', KEYS[1], ARGV[i]) or '')
   local readable = ok and type(old) == 'table' and type(old.format) == 'number'

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from events.pacing import Pacer
-from state.redis.link import Link, StoreError
+from state.redis.link import Link, StoreError, StoreFullError
+from state.redis.pressure import MemoryPressure
 from state.registry import Registry
 from state.store import RankId
 
@@ -32,25 +33,39 @@ class Shared:
     checkpointing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """One rank at a time, so that each pauses briefly and Redis holds few second copies."""
     problems: Counter[str] = field(default_factory=Counter)
+    pressure: MemoryPressure = field(default_factory=MemoryPressure)
     _refusal: tuple[float, str] = (0.0, "")
 
     @property
     def error(self) -> str | None:
-        """Redis is unreachable, or has just refused a command, as when it is out of memory."""
+        """Redis is unreachable, or has just refused a command for another reason than memory."""
         until, refusal = self._refusal
         return self.link.error or (refusal if time.monotonic() < until else None)
 
     def failed(self, error: StoreError) -> None:
-        if self.link.error is None:
+        if isinstance(error, StoreFullError):
+            self.lacks_room("out_of_memory")
+        elif self.link.error is None:
             self._refusal = time.monotonic() + _REFUSAL_SHOWN_S, str(error)
-            self.report("refused_command")
+            self.report("refused_command", cause=str(error))
 
-    def report(self, problem: str, rank_id: RankId | None = None, generation: str | None = None) -> None:
+    def lacks_room(self, problem: str) -> None:
+        now = time.monotonic()
+        if self.pressure.note(problem, now):
+            self.report(problem, cause=self.pressure.cause(now))
+
+    def report(
+        self,
+        problem: str,
+        rank_id: RankId | None = None,
+        generation: str | None = None,
+        cause: str | None = None,
+    ) -> None:
         self.problems[problem] += 1
         if self.problems[problem].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
-            where = rank_id._asdict() if rank_id else {}
+            facts = (rank_id._asdict() if rank_id else {}) | ({"cause": cause} if cause else {})
             log.warning(
-                "a problem with Redis", extra={"problem": problem, "times": self.problems[problem], **where}
+                "a problem with Redis", extra={"problem": problem, "times": self.problems[problem], **facts}
             )
         if generation is not None:
             self.hint(("unreadable", rank_id, generation))

@@ -18,7 +18,7 @@ from state.redis.archive import RankArchive
 from state.redis.bookings import Bookings
 from state.redis.bus import Bus
 from state.redis.keeper import Keeper
-from state.redis.link import Link, StoreError
+from state.redis.link import READ_ONLY, Link, StoreError
 from state.redis.records import FORMAT
 from state.redis.registry_sync import RegistrySync
 from state.redis.shared import Hint, Shared
@@ -42,16 +42,18 @@ class RedisStore(MemoryStore):
         self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks)
+        prefix = f"kvrouter:v{FORMAT}:{fleet}:"
         self._shared = Shared(
-            Link(address),
-            f"kvrouter:v{FORMAT}:{fleet}:",
+            Link(address, prefix),
+            prefix,
             replica,
             self.registry,
             self.pacer,
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
         )
-        self._reader = Link(address)
+        self._shared.link.on_read_only = lambda: self._shared.report("read_only", cause=READ_ONLY)
+        self._reader = Link(address, prefix)
         self._bus = Bus(self._shared, self._reader, self._bookings, self._take_hint)
         self._registry_sync = RegistrySync(self._shared)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
@@ -88,8 +90,11 @@ class RedisStore(MemoryStore):
 
     def status(self) -> StoreStatus:
         shared, keepers = self._shared, self._keepers.values()
+        shortage = shared.pressure.cause(time.monotonic())
         if self._error:
             state = "down"
+        elif shortage:
+            state = "full"
         elif not self.registry.has_merged:
             state = "connecting"
         else:
@@ -99,7 +104,7 @@ class RedisStore(MemoryStore):
             state=state,
             address=str(self._address),
             fleet=self._fleet,
-            error=self._error,
+            error=self._error or shortage,
             lag_seconds=max((keeper.lag_seconds for keeper in keepers), default=0.0),
             replica=shared.replica,
             replicas=sorted([shared.replica, *self._bookings.peers]),

@@ -68,9 +68,10 @@ async def test_fault_33_requests_and_affinity_go_on_and_the_replicas_refill_redi
                     lambda replica=replica: replica.metric("store_problems_total", reason="emptied")
                 )
             else:
-                await replica.until_store("state", "down")
+                state = "full" if fault == "out of memory" else "down"
+                await replica.until_store("state", state)
                 assert (await replica.store())["error"]
-                assert await replica.metric("store_state", state="down") == 1
+                assert await replica.metric("store_state", state=state) == 1
         await conversations.go_on()
     await conversations.go_on()
     conversations.task.cancel()
