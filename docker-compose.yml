@@ -23,13 +23,15 @@ x-router: &router
     KVROUTER_URL: http://127.0.0.1:8081  # For `docker compose exec router kvrouter status`.
     KVROUTER_ADMIN_KEY: ${KVROUTER_ADMIN_KEY:-trial}
     KVROUTER_API_KEY:
+    KVROUTER_SHUTDOWN_GRACE: ${KVROUTER_SHUTDOWN_GRACE:-10m}
     HF_TOKEN:
   ports:
     - 127.0.0.1:${ROUTER_PORT:-8080}:8080
     - 127.0.0.1:${ADMIN_PORT:-8081}:8081
   depends_on:
     redis: {condition: service_healthy}
-  stop_grace_period: 40s  # Longer than --shutdown-delay and --shutdown-grace together.
+  # The parts of a duration add up. The last is for --shutdown-delay, and for handing over the leases in Redis.
+  stop_grace_period: ${KVROUTER_SHUTDOWN_GRACE:-10m}15s
   healthcheck: &router-check
     <<: *checks
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/ready')"]

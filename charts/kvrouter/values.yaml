@@ -31,7 +31,7 @@ keys:
 
 shutdown:
   delaySeconds: 10     # New requests are still served, while the Service and load balancers catch up
-  graceSeconds: 120    # Running streams then get this long
+  graceSeconds: 600    # Running requests then get this long at most. The pod ends as soon as they have
 
 service:
   type: ClusterIP

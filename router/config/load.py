@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from router.config.references import resolve
 from router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
 from router.config.values import ConfigError, normal_name, suggest
 from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec, parse_spec, split_specs
@@ -23,12 +24,12 @@ def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapp
     if "config" not in given:
         return _build({}, given)
     path = Path(_text(given.pop("config"), "config")).expanduser()
-    return _with_file(path, read_file(path), given)
+    return _with_file(path, read_file(path), given, dict(environ))
 
 
 def reload_settings(origin: Origin, content: bytes) -> Settings:
     """What a start with the same flags and variables would make of the file's new content."""
-    return _with_file(origin.path, content, origin.overrides)
+    return _with_file(origin.path, content, origin.overrides, origin.environ)
 
 
 def changed_keys(old: Settings, new: Settings) -> list[str]:
@@ -37,10 +38,14 @@ def changed_keys(old: Settings, new: Settings) -> list[str]:
     return changed if old.tokenizers == new.tokenizers else [*changed, "tokenizer"]
 
 
-def _with_file(path: Path, content: bytes, overrides: dict[str, Given]) -> Settings:
+def _with_file(path: Path, content: bytes, overrides: dict[str, Given], environ: dict[str, str]) -> Settings:
     from_file = _from_file(path, content)
     lists_workers = any(_is_stated(from_file[key]) for key in (*Role, "workers") if key in from_file)
-    return replace(_build(from_file, overrides), origin=Origin(path, content, overrides, lists_workers))
+    in_use = {key: resolve(each, key, environ) for key, each in from_file.items() if key not in overrides}
+    settings = _build(
+        {key: _filled(each, key) if key in SCALARS else each for key, each in in_use.items()}, overrides
+    )
+    return replace(settings, origin=Origin(path, content, overrides, environ, lists_workers))
 
 
 def _is_stated(given: Given) -> bool:
@@ -118,7 +123,7 @@ def _from_file(path: Path, content: bytes) -> dict[str, Given]:
             raise ConfigError(f"{each.where}: unknown key '{written}'; {suggest(key, _FILE_KEYS)}")
         if key in given:
             raise ConfigError(f"{each.where}: '{key}' is given twice")
-        given[key] = _filled(each, key) if key in SCALARS else each
+        given[key] = each
     return given
 
 
@@ -134,7 +139,16 @@ def _blame(given: Given, key: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ConfigError(f"{given.where}: {key}: {error}") from None
+        raise ConfigError(f"{given.where}: {key}: {_as_written(str(error), given)}") from None
+
+
+def _as_written(message: str, given: Given) -> str:
+    """Show the reference to a variable in place of its value."""
+    if isinstance(given.value, str):
+        return message.replace(f"'{given.value}'", f"'{given.written}'") if given.written else message
+    for each in given.value.values() if isinstance(given.value, dict) else given.value:
+        message = _as_written(message, each)
+    return message
 
 
 def _text(given: Given, key: str) -> str:
@@ -151,7 +165,7 @@ def _tokenizers(given: Given) -> dict[str, str]:
         if source.startswith(("/", ".", "~")):
             source = str(Path(source).expanduser())
             if not Path(source).exists():
-                raise ConfigError(f"{each.where}: tokenizer: {source} does not exist")
+                raise ConfigError(f"{each.where}: tokenizer: {each.written or source} does not exist")
         tokenizers[model] = source
     return tokenizers
 

@@ -29,6 +29,8 @@ class Origin:
     content: bytes
     overrides: dict[str, Given]
     """Flags and variables."""
+    environ: dict[str, str] = field(repr=False)
+    """For the file's references to variables."""
     lists_workers: bool
     """It names some, or has an empty list of them."""
 
@@ -93,16 +95,16 @@ class Settings:
         2.0, values.seconds_or_zero, "SECONDS", "How long new requests are still served after SIGTERM."
     )
     shutdown_grace: float = _setting(
-        30.0, values.seconds_or_zero, "SECONDS", "How long running requests then get to finish."
+        600.0, values.seconds_or_zero, "SECONDS", "Longest that running requests then get to finish."
     )
-    max_body_bytes: int = _setting(64 * 2**20, values.count, "BYTES", "Largest request body.")
+    max_body_bytes: int = _setting(64 * 2**20, values.size, "BYTES", "Largest request body.")
     max_json_depth: int = _setting(DEFAULT_DEPTH, values.count, "N", "Deepest nesting in a request body.")
     upload_timeout: float = _setting(
         60.0, values.seconds, "SECONDS", "Time allowed for a request's headers, and for each MiB of its body."
     )
     max_open_requests: int = _setting(16_384, values.count, "N", "Most inference requests open at once.")
-    max_open_bytes: int = _setting(2**31, values.count, "BYTES", "Most that their bodies may take together.")
-    max_event_bytes: int = _setting(DEFAULT_FRAME_BYTES, values.count, "BYTES", "Largest batch of KV events.")
+    max_open_bytes: int = _setting(2**31, values.size, "BYTES", "Most that their bodies may take together.")
+    max_event_bytes: int = _setting(DEFAULT_FRAME_BYTES, values.size, "BYTES", "Largest batch of KV events.")
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )

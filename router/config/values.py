@@ -4,9 +4,19 @@ import math
 import re
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
+from fractions import Fraction
 
 _ON = ("true", "yes", "on", "1")
 _OFF = ("false", "no", "off", "0")
+_NUMBER = r"\d*\.\d+|\d+"
+_TIME_PART = rf"({_NUMBER}) ?([a-z]+) ?"
+_MILLISECONDS = {
+    "ms": 1,
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1000),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60_000),
+    **dict.fromkeys(("h", "hour", "hours"), 3_600_000),
+    **dict.fromkeys(("d", "day", "days"), 86_400_000),
+}
 _LABEL = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = rf"(?:[a-z0-9.-]+/)?{_LABEL}"
 _LABEL_VALUE = rf" ?(?:{_LABEL} ?)?"
@@ -61,17 +71,35 @@ def count_or_zero(text: str) -> int:
 
 
 def seconds_or_zero(text: str) -> float:
-    return 0.0 if re.fullmatch(r"0+(\.0*)? ?(m?s)?", text) else seconds(text)
+    return 0.0 if _duration(text) == 0 else seconds(text)
 
 
 def seconds(text: str) -> float:
-    number, divisor = (text[:-2], 1000) if text.endswith("ms") else (text.removesuffix("s"), 1)
+    if not 0 < (value := _duration(text)) < math.inf:
+        raise ValueError(f"'{text}' is not a time above 0, such as 5, 2.5s, 500ms, 2m or 1h30m")
+    return value
+
+
+def _duration(text: str) -> float:
+    """In seconds, or NaN."""
     try:
-        value = float(number) / divisor
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise ValueError(f"'{text}' is not a time above 0, such as 5, 2.5s or 500ms")
+        if not re.fullmatch(f"(?:{_TIME_PART})+", text.lower()):
+            return float(text)
+        parts = re.findall(_TIME_PART, text.lower())
+        return sum(float(number) * _MILLISECONDS[unit] for number, unit in parts) / 1000
+    except (KeyError, ValueError):
+        return math.nan
+
+
+def size(text: str) -> int:
+    """In bytes. As in Kubernetes, M is a million and Mi is 2**20."""
+    found = re.fullmatch(rf"(\d+) ?b?|({_NUMBER}) ?([kmgt])(i?)b?", text.lower(), re.A)
+    if found and found[1]:
+        value = int(found[1])
+    elif found:
+        value = int(Fraction(found[2]) * (1024 if found[4] else 1000) ** ("kmgt".index(found[3]) + 1))
+    if not (found and value):
+        raise ValueError(f"'{text}' is not a size above 0, such as 4096, 500kB or 64MiB")
     return value
 
 

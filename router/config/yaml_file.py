@@ -9,6 +9,11 @@ from router.config.values import ConfigError
 
 _MAX_BYTES = 4 * 2**20
 _MAX_DEPTH = 6
+_PLAIN_TAGS = {
+    f"tag:yaml.org,2002:{name}"
+    for name in ("str", "int", "float", "bool", "null", "timestamp", "merge", "value", "seq", "map")
+}
+_NEEDS_QUOTES = "put quotes around a value that starts with ! or *; a variable is written as ${NAME}"
 
 Value = str | list["Given"] | dict[str, "Given"]
 
@@ -19,6 +24,8 @@ class Given:
 
     value: Value
     where: str
+    written: str | None = None
+    """The text before its variables were filled in, if it has any."""
 
 
 def read_file(path: Path) -> bytes:
@@ -62,7 +69,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     mark = error.problem_mark
     if mark is None:
         return f"{path}: {error.problem}"
-    problem = "YAML allows no tabs here; use spaces" if text[mark.index :].startswith("\t") else error.problem
+    problem = error.problem
+    if text[mark.index :].startswith("\t"):
+        problem = "YAML allows no tabs here; use spaces"
+    elif text[: mark.index + 1].endswith("${"):
+        problem = "inside [ ] or { }, put quotes around a value that holds ${NAME}"
+    elif text[mark.index :].startswith(("*", "!")):
+        problem = _NEEDS_QUOTES
     return f"{path}, line {mark.line + 1}: {problem}"
 
 
@@ -70,6 +83,8 @@ def _convert(node: yaml.Node, path: Path, depth: int) -> Given:
     where = f"{path}, line {node.start_mark.line + 1}"
     if depth > _MAX_DEPTH:
         raise ConfigError(f"{where}: nested too deeply")
+    if node.tag not in _PLAIN_TAGS:  # Or `!env KEY` would be read as the text KEY.
+        raise ConfigError(f"{where}: {_NEEDS_QUOTES}")
     if isinstance(node, yaml.ScalarNode):
         return Given("" if node.tag.endswith(":null") else node.value, where)
     if isinstance(node, yaml.SequenceNode):

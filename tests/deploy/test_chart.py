@@ -68,6 +68,9 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
         ("config: {ttft_target: 0}", "/config/ttft_target"),
         ("config: {api_key: plain}", "api_key"),
         ("config: {shutdown_grace: 600}", "shutdown_grace"),
+        ("env: [{name: KVROUTER_SHUTDOWN_GRACE, value: 1h}]", "set shutdown.delaySeconds"),
+        ("config: {stall_timeout: 0m}", "/config/stall_timeout"),
+        ("config: {max_body_bytes: 64 megs}", "/config/max_body_bytes"),
         ("config: {host: 127.0.0.1}", "/config/host"),
         ("config: {worker: [{name: no-url}]}", "url"),
         ("service: {port: 70000}", "/service/port"),
@@ -130,6 +133,11 @@ def test_the_kubelet_waits_for_the_whole_shutdown(values, tmp_path):
     settings = settings_of(manifests, tmp_path)
     patience = manifests.pod()["spec"]["terminationGracePeriodSeconds"]
     assert patience == settings.shutdown_delay + settings.shutdown_grace + 10
+
+
+def test_times_and_sizes_may_have_units(tmp_path):
+    settings = settings_of(render("config: {request_timeout: 1h30m, max_body_bytes: 8MiB}"), tmp_path)
+    assert (settings.request_timeout, settings.max_body_bytes) == (5400, 2**23)
 
 
 def test_a_public_service_has_only_the_front_door():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from router.config.load import load_settings
+from router.config.values import seconds
 from tests.deploy.containers import Container
 from tests.deploy.tools import compose
 from tests.deploy.traffic import check_that_a_prompt_is_found_again
@@ -36,10 +37,12 @@ def test_each_profile_is_a_whole_stack_that_only_this_machine_reaches(flags, env
     assert all(("build" in service) != ("image" in service) for service in services.values())
 
 
-def test_the_router_has_time_to_stop():
-    grace = compose()["services"]["router"]["stop_grace_period"]
-    settings = load_settings({}, {})
-    assert int(grace.removesuffix("s")) > settings.shutdown_delay + settings.shutdown_grace
+@pytest.mark.parametrize(("typed", "grace"), [("", 600), ("45s", 45), ("1h30m", 5400), ("900", 900)])
+def test_the_router_has_time_to_stop(typed, grace):
+    router = compose(KVROUTER_SHUTDOWN_GRACE=typed)["services"]["router"]
+    settings = load_settings({}, {name: value or "" for name, value in router["environment"].items()})
+    assert settings.shutdown_grace == grace
+    assert seconds(router["stop_grace_period"]) > settings.shutdown_delay + grace + 10
 
 
 async def up(rig, folder, image, project, stand_ins):

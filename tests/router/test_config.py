@@ -2,7 +2,8 @@
 
 import pytest
 
-from router.config.load import load_settings, stray_variables
+from router.cli.serve import describe
+from router.config.load import load_settings, reload_settings, stray_variables
 from router.config.values import ConfigError
 
 FILE = """\
@@ -95,6 +96,24 @@ def test_urls(typed, url):
         ("port: 1\nadmin_port: 1", "admin_port must differ from port"),
         ("ttft_target: 2,5", "ttft_target: '2,5' is not a time"),
         ("ttft_target: nan", "ttft_target: 'nan' is not a time"),
+        ("ttft_target: 1h30", "ttft_target: '1h30' is not a time"),
+        ("ttft_target: 2 weeks", "ttft_target: '2 weeks' is not a time"),
+        ("ttft_target: 0m", "ttft_target: '0m' is not a time above 0"),
+        ("max_body_bytes: 1.5", "max_body_bytes: '1.5' is not a size"),
+        ("max_body_bytes: 0MiB", "max_body_bytes: '0MiB' is not a size above 0"),
+        ("max_open_requests: 1Ki", "max_open_requests: '1Ki' is not a whole number"),
+        ("port: 1\napi_key: ${TEAM_KEY}", "line 2: api_key: the variable TEAM_KEY is not set"),
+        ("worker:\n- a:1\n- url: ${GPU}:1", "line 3: worker: the variable GPU is not set"),
+        ("api_key: ${TEAM_KEY:-}", "api_key is empty"),
+        ("api_key: ${TEAM_KEY", "api_key: write ${NAME}"),
+        ("api_key: ${env:TEAM_KEY}", "api_key: write ${NAME}"),
+        ("api_key: $TEAM_KEY", "must be written as ${NAME}"),
+        ("api_key: $(TEAM_KEY)", "must be written as ${NAME}"),
+        ("api_key: '{{ team_key }}'", "must be written as ${NAME}"),
+        ("api_key: os.environ/TEAM_KEY", "must be written as ${NAME}"),
+        ("api_key: !env TEAM_KEY", "a variable is written as ${NAME}"),
+        ("worker: [${GPU}:1]", "put quotes around a value that holds ${NAME}"),
+        ("worker_selector: !canary", "put quotes around a value that starts with !"),
         ("host: localhost:80", "host: 'localhost:80' is not a host name"),
         ("api_key:", "api_key is empty"),
         ("tokenizer: ./nowhere", "tokenizer: nowhere does not exist"),
@@ -129,12 +148,81 @@ def test_a_mistake_is_named_with_its_key(load_file, content, message):
 
 
 @pytest.mark.parametrize(
-    "content", ["api_key: 'hunter2", "api_key: hunter2é", "worker: http://me:hunter2@a:1"]
+    "content",
+    [
+        *(f"api_key: {each}" for each in ("'hunter2", "hunter2é", "*hunter2", "!hunter2", "!hunter2!x")),
+        *(f"api_key: {each}" for each in ("$HUNTER2", "a${hunter2", "${SECRET}é")),
+        *(f"{key}: ${{SECRET}}" for key in ("port", "policy", "redis", "max_body_bytes")),
+        "worker: http://me:hunter2@a:1",
+        "worker: http://me:${SECRET}@a:1",
+        "workers: [{url: 'a:1', role: '${SECRET}'}]",
+        "tokenizer: /${SECRET}",
+    ],
 )
 def test_no_error_repeats_a_secret(load_file, content):
     with pytest.raises(ConfigError) as raised:
-        load_file(content)
-    assert "hunter2" not in str(raised.value)
+        load_file(content, environ={"SECRET": "hunter2:x"})
+    assert "hunter2" not in str(raised.value).lower()
+
+
+WITH_VARIABLES = """\
+api_key: ${TEAM_KEY}
+admin_key: pa$$w0rd$x$${TEAM_KEY}
+worker_key: ${UNSET}
+port: ${PORT:-9000}
+redis: redis://:${PASSWORD}@cache
+tokenizer:
+  ${MODEL}: org/${MODEL}
+worker:
+  - ${HOST}:1
+  - {url: "${HOST}:2"}
+"""
+VARIABLES = {"TEAM_KEY": "a: #${HOST}\n", "PORT": "", "PASSWORD": "hunter2", "MODEL": "small", "HOST": "gpu"}
+
+
+def test_any_value_in_the_file_may_come_from_a_variable(load_file):
+    settings = load_file(WITH_VARIABLES, {"worker_key": "${flag}"}, VARIABLES)
+    assert (settings.api_key, settings.admin_key) == ("a: #${HOST}", "pa$$w0rd$x${TEAM_KEY}")
+    assert (settings.worker_key, settings.port, settings.redis.options["password"]) == (
+        "${flag}",
+        9000,
+        "hunter2",
+    )
+    assert settings.tokenizers == {"small": "org/small"}
+    assert [spec.id for spec in settings.workers] == ["gpu-1", "gpu-2"]
+    assert "hunter2" not in repr(settings) + repr(settings.origin) + describe(settings).decode()
+
+
+def test_a_reload_fills_in_the_same_variables(load_file):
+    origin = load_file("worker: a:1", environ=VARIABLES).origin
+    assert reload_settings(origin, b"worker: ${HOST}:3").workers[0].id == "gpu-3"
+    with pytest.raises(ConfigError, match="the variable PORT is empty"):
+        reload_settings(origin, b"worker: a:${PORT}")
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("request_timeout", "2m", 120),
+        ("request_timeout", "1h", 3600),
+        ("request_timeout", "1h 30m", 5400),
+        ("request_timeout", "1.5 Minutes", 90),
+        ("request_timeout", "1m500ms", 60.5),
+        ("request_timeout", "1e3", 1000),
+        ("shutdown_grace", "0m", 0),
+        ("max_body_bytes", "64MiB", 2**26),
+        ("max_body_bytes", "4096", 4096),
+        ("max_open_bytes", "1.5Gi", 3 * 2**29),
+        ("max_event_bytes", "64 MB", 64_000_000),
+    ],
+)
+def test_units_in_a_flag_a_variable_and_the_file(load_file, key, typed, value):
+    loaded = [
+        load_settings({key: typed}, {}),
+        load_settings({}, {f"KVROUTER_{key.upper()}": typed}),
+        load_file(f"{key}: {typed}"),
+    ]
+    assert [getattr(settings, key) for settings in loaded] == [value] * 3
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

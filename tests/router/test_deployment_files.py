@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from router.config.load import KEYS
+from router.config.load import KEYS, load_settings
+from router.config.settings import SCALARS
+from router.config.values import seconds
 from router.scheduling.policies import POLICIES
 
 CHECKOUT = Path(__file__).parents[2]
@@ -21,6 +23,33 @@ def test_the_charts_schema_offers_every_setting():
     offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["config"]["properties"]
     assert offered.keys() == {"workers", *(key for key in KEYS if not re.fullmatch(SET_BY_THE_CHART, key))}
     assert set(offered["policy"]["enum"]) == set(POLICIES)
+
+
+@pytest.mark.parametrize(
+    ("metavar", "kind", "good", "bad"),
+    [
+        ("SECONDS", "seconds", ["5", "0.5s", "500ms", "2m", "1h", "1h30m"], ["0", "0m", "2x", "1h30"]),
+        ("BYTES", "size", ["4096", "64MiB", "64Mi", "0.5 GiB", "500kB"], ["0", "0MiB", "1.5", "64 megs"]),
+    ],
+)
+def test_the_schema_and_the_router_take_the_same_units(metavar, kind, good, bad):
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    offered = schema["properties"]["config"]["properties"]
+    keys = [key for key in offered if key in SCALARS and SCALARS[key].metadata["metavar"] == metavar]
+    assert {offered[key]["$ref"] for key in keys} == {f"#/definitions/{kind}"}
+    assert [each for each in good + bad if re.search(schema["definitions"][kind]["pattern"], each)] == good
+    for key in keys:
+        assert all(SCALARS[key].metadata["parse"](each) > 0 for each in good)
+
+
+def test_a_rollout_lets_a_reply_of_ten_minutes_finish_however_the_router_is_run():
+    settings = load_settings({}, {})
+    chart = yaml.safe_load((CHART / "values.yaml").read_text())
+    defaults = re.sub(r"\$\{\w+:-(\w+)\}", r"\1", (CHECKOUT / "docker-compose.yml").read_text())
+    router = yaml.safe_load(defaults)["x-router"]
+    in_compose = seconds(router["environment"]["KVROUTER_SHUTDOWN_GRACE"])
+    assert settings.shutdown_grace == chart["shutdown"]["graceSeconds"] == in_compose == 600
+    assert seconds(router["stop_grace_period"]) > settings.shutdown_delay + in_compose + 10
 
 
 def test_the_chart_names_this_version():

@@ -42,6 +42,11 @@
 {{- if and .simulator.enabled (or .discovery.prefillSelector .discovery.decodeSelector .discovery.workerSelector .discovery.namespace) }}
   {{- fail "simulator.enabled takes over discovery; leave the discovery values empty, or turn the simulator off" }}
 {{- end }}
+{{- range .env }}
+  {{- if has .name (list "KVROUTER_SHUTDOWN_DELAY" "KVROUTER_SHUTDOWN_GRACE") }}
+    {{- fail (printf "the pod's grace period would not follow %s in env; set shutdown.delaySeconds and shutdown.graceSeconds" .name) }}
+  {{- end }}
+{{- end }}
 {{- if and .lmcache.enabled (eq (int .lmcache.port) (int .admin.port)) }}
   {{- fail "lmcache.port and admin.port are ports of one Service, so they must differ" }}
 {{- end }}
