@@ -11,6 +11,7 @@ import click
 import httpx
 
 from router.api.server import run_router
+from router.cli.program import program_name
 from router.cli.running import run_until_signalled
 from router.cli.simulate import simulated_fleet
 from router.config.settings import Settings
@@ -40,7 +41,11 @@ Try a request. Repeat it, and x-kvrouter-cached-tokens shows the hit:
   curl -i {url}/v1/chat/completions -H 'content-type: application/json' \\
     -d '{example}'
 
-Look inside with `kvrouter status --url {url}`, or open {url}/docs. Ctrl-C stops the demo."""
+Look inside:
+
+  {program} status --url {url}
+
+The API is described at {url}/docs. Ctrl-C stops the demo."""
 _HEADING = "\nUSER TURN  PREFILL    DECODE     PROMPT  PREDICTED  CACHED  HIT RATE SO FAR    {url}"
 # Only a stream shows the time between tokens.
 _STREAMED = {"model": "sim", "stream": True, "stream_options": {"include_usage": True}}
@@ -99,14 +104,16 @@ async def _run(port: int, duration: float | None, stop: asyncio.Event) -> None:
             for name, engine in zip(_WORKERS, engines, strict=True)
         )
         async with (
-            run_router(Settings(workers=specs, port=port)) as running,
+            run_router(Settings(workers=specs, port=port, shutdown_grace=0)) as running,
             httpx.AsyncClient(base_url=running.url, timeout=60, trust_env=False) as client,
             asyncio.TaskGroup() as tasks,
         ):
             async with asyncio.timeout(_START_PATIENCE_S):
                 while (await client.get("/ready")).status_code != 200:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-            click.echo(_INTRODUCTION.format(url=running.url, example=json.dumps(_EXAMPLE)))
+            click.echo(
+                _INTRODUCTION.format(url=running.url, example=json.dumps(_EXAMPLE), program=program_name())
+            )
             if duration is not None:
                 asyncio.get_running_loop().call_later(duration, stop.set)
             script, table = enumerate(conversations(seed=0), 1), _Table(f"{running.url}/dashboard")

@@ -1,5 +1,6 @@
 """kvrouter status"""
 
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,14 +18,14 @@ from router.proxy.address import Address, is_loopback
     "--url", envvar="KVROUTER_URL", default="http://127.0.0.1:8080", help="The router's admin port."
 )
 @click.option("--admin-key", envvar="KVROUTER_ADMIN_KEY", metavar="KEY", help="If the router has one.")
-@click.option("--json", "as_json", is_flag=True, help="Print the admin API's reply as it is.")
+@click.option("--json", "as_json", is_flag=True, help="Print the admin API's reply as JSON.")
 def status(url: str, admin_key: str | None, as_json: bool) -> None:
     """Show a running router's workers, their load and their warnings."""
     reply = _fetch(url, admin_key)
     if as_json:
-        click.echo(reply.text)
+        click.echo(json.dumps(reply.json(), separators=(",", ":")))  # This escapes all but printable ASCII.
         return
-    fleet = reply.json()
+    fleet = _printable(reply.json())
     # Names come from the workers, so they must not be read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -66,6 +67,17 @@ def _fetch(url: str, admin_key: str | None) -> httpx.Response:
             f"{address.url} does not serve kvrouter's admin API; is there an --admin-port?"
         )
     return reply
+
+
+def _printable(value: Any) -> Any:
+    """Engines and pods supply some of the text, and a terminal would obey its control characters."""
+    if isinstance(value, dict):
+        return {_printable(key): _printable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_printable(each) for each in value]
+    if isinstance(value, str):
+        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)
+    return value
 
 
 def _store_lines(store: dict[str, Any]) -> Iterator[str]:

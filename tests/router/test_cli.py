@@ -1,10 +1,15 @@
 """The commands, as processes."""
 
+import asyncio
 import json
+import os
 import re
+import shutil
 
 import pytest
+from click.testing import CliRunner
 
+from router.cli.status import status as status_command
 from tests.support.process import Command
 from tests.support.rig import free_port
 from tests.support.waiting import eventually
@@ -36,18 +41,44 @@ async def test_simulate_serve_and_status_work_together_and_log_no_secret(rig):
     assert "secret" not in router.output
 
 
-async def test_the_demo_shows_hits_and_its_example_works(rig):
-    demo = await Command.start(rig.stack, "demo", "--port", "0")
-    url = re.search(r"http://\S+", await demo.line_with("is serving"))[0]
-    example = json.loads((await demo.line_with("-d '")).split("'")[1])
-    gateway = await rig.gateway(url)
+async def test_the_demo_shows_hits_its_commands_work_as_printed_and_it_stops_at_once(rig, tmp_path):
+    (tmp_path / "curl").symlink_to(shutil.which("curl"))
+    environ = {"PATH": str(tmp_path), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+
+    async def typed(text):
+        command = await Command.start_program(rig.stack, ["/bin/sh", "-c", text], environ, tmp_path)
+        assert await command.ended() == 0, command.output
+        return command.output
+
+    demo = await Command.start(rig.stack, "demo", "--port", "0", **environ)
+    await demo.line_with("Ctrl-C")
+    request, status = re.findall(r"^  (\S(?:\\\n|.)*)\n\n", demo.output.partition("Ctrl-C")[0], re.M)
     # A repeat may go to the other prefill worker, if the demo's own traffic keeps the first one busy.
-    replies = [await gateway.chat(**example) for _ in range(4)]
-    assert any(int(reply.headers["x-kvrouter-cached-tokens"]) for reply in replies)
+    assert re.search("x-kvrouter-cached-tokens: [1-9]", await typed("; ".join([request] * 4)))
+    assert re.search("prefill-1 +prefill +ready", await typed(status))
     await eventually(lambda: re.search(r"decode-\d +\d+ +([1-9]\d*) +\1 ", demo.output))
-    demo.process.terminate()
+
+    gateway = await rig.gateway(status.split()[-1])
+    endless = {"model": "sim", "prompt": "Hi", "stream": True, "max_tokens": 4000, "ignore_eos": True}
+    async with gateway.http.stream("POST", "/v1/completions", json=endless) as reply:
+        demo.process.terminate()
+        assert b"shutting_down" in await reply.aread()
     assert await demo.ended() == 0
     assert "Traceback" not in demo.output
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+async def test_status_prints_no_control_character_that_an_engine_sent(rig, flags):
+    name = "modèle\x1b]0;title\x07\x9b2J\r\n\u202e\x7f"
+    gateway = await rig.router(await rig.engine(model=name))
+    shown = await asyncio.to_thread(
+        CliRunner().invoke, status_command, ["--url", gateway.url, *flags], color=True
+    )
+    assert shown.stdout.replace("\n", "").isprintable()
+    if flags:
+        assert json.loads(shown.stdout)["workers"][0]["models"] == [name]
+    else:
+        assert r"modèle\x1b]0;title\x07\x9b2J\r\n\u202e\x7f" in shown.stdout
 
 
 @pytest.mark.parametrize(
