@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .NOTPARALLEL:
-.PHONY: demo test lint test-install test-engines test-kubernetes test-deploy bench clean
+.PHONY: demo test lint test-install test-minimums test-engines test-kubernetes test-deploy bench clean
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/kvrouter demo $(ARGS)
 
 test: $(INSTALLED) .tools/redis-server .tools/promtool .tools/chromium
@@ -20,6 +22,10 @@ lint: $(INSTALLED)
 # Installs the wheel, and the last commit by its git URL, outside the checkout; then runs the demo from each.
 test-install: $(INSTALLED)
 	bash tests/check-install.sh
+
+# The lowest version that pyproject.toml allows of each dependency, in an environment of its own.
+test-minimums: $(INSTALLED) .tools/redis-server
+	bash tests/check-minimums.sh
 
 # Real vLLM and SGLang engines on the CPU: about 4 GB of disk, and some minutes for each connector.
 test-engines: $(INSTALLED) .engines/.installed
@@ -39,11 +45,18 @@ bench: $(addprefix bench-,ttft goodput request_cost index_cost index_scale decis
 bench-%: $(INSTALLED) .tools/redis-server .peers/.installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvrouter needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+# Only what the router needs. Python compiles the modules that it imports, sooner than pip would them all.
+$(RUNNABLE): pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --no-compile --editable .
 	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(RUNNABLE)
 
 .tools/redis-server:
 	bash tests/get-redis.sh
