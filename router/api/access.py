@@ -9,12 +9,27 @@ from router.proxy.address import is_loopback
 from router.proxy.headers import ANTHROPIC_KEY
 from router.server.call import Call
 
+_PROXY_HEADERS = (
+    b"forwarded",
+    b"via",
+    b"x-forwarded-for",
+    b"x-forwarded-host",
+    b"x-forwarded-proto",
+    b"x-real-ip",
+)
+
 
 def check_client(call: Call, settings: Settings) -> None:
-    if settings.api_key and not hmac.compare_digest(
-        call.header(ANTHROPIC_KEY, b""), settings.api_key.encode()
-    ):
-        _check_bearer(call, settings.api_key, "API key")
+    if settings.api_key:
+        if not hmac.compare_digest(call.header(ANTHROPIC_KEY, b""), settings.api_key.encode()):
+            _check_bearer(call, settings.api_key, "API key")
+        return
+    # Only browsers send these. Other clients may know us by any name, such as that of a Service.
+    is_from_page = call.header(b"origin") or call.header(b"sec-fetch-site", b"none") != b"none"
+    if is_from_page and (_is_cross_site(call) or (is_loopback(settings.host) and not _names_loopback(call))):
+        raise ApiError(
+            403, "cross_origin", "Without --api-key, /v1 refuses requests from other sites' pages."
+        )
 
 
 def check_admin(call: Call, settings: Settings) -> None:
@@ -23,15 +38,27 @@ def check_admin(call: Call, settings: Settings) -> None:
         return
     if not is_loopback(settings.host):
         raise ApiError(403, "admin_key_required", "Off loopback, the admin API needs --admin-key to be set.")
-    # Any page open in the operator's browser can reach loopback, also under a name that it controls.
-    host, origin = call.header(b"host", b"").decode("latin-1"), call.header(b"origin", b"").decode("latin-1")
-    is_cross_site = call.header(b"sec-fetch-site", b"") not in (b"", b"none", b"same-origin")
-    if is_cross_site or origin not in ("", f"http://{host}") or not _names_loopback(host):
+    # A proxy opens loopback to all who can reach it. A bare nginx adds no header, but speaks HTTP/1.0.
+    if not call.is_modern or any(call.header(name) is not None for name in _PROXY_HEADERS):
+        message = "Through a proxy, or over HTTP/1.0, the admin API needs --admin-key to be set."
+        raise ApiError(403, "admin_key_required", message)
+    if _is_cross_site(call) or not _names_loopback(call):
         message = "Without --admin-key, the admin API refuses requests from other sites and host names."
         raise ApiError(403, "cross_origin", message)
 
 
-def _names_loopback(host: str) -> bool:
+def _is_cross_site(call: Call) -> bool:
+    if site := call.header(b"sec-fetch-site"):  # The browser's own word, which holds behind any proxy.
+        return site not in (b"none", b"same-origin")
+    # Over plain HTTP, browsers send only the origin. An ingress may have changed the scheme and the host.
+    origin = call.header(b"origin")
+    hosts = call.header(b"host"), call.header(b"x-forwarded-host")
+    return origin is not None and origin.partition(b"://")[2] not in hosts
+
+
+def _names_loopback(call: Call) -> bool:
+    """Any page open in the operator's browser can reach loopback, also under a name that it controls."""
+    host = call.header(b"host", b"").decode("latin-1")
     try:
         return is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:

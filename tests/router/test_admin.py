@@ -1,14 +1,17 @@
 """The admin API, its guard, and the metrics."""
 
+import socket
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from router.api.access import check_admin
+from router.api import server
+from router.api.access import check_admin, check_client
 from router.config.settings import Settings
 from router.errors import ApiError
 from tests.support.publisher import inactive, removed, stored
+from tests.support.raw_client import RawClient, head
 from tests.support.rig import tokens
 from tests.support.waiting import eventually
 
@@ -201,8 +204,78 @@ async def test_without_a_key_the_admin_api_refuses_other_sites(rig):
     assert (await gateway.admin.get("/admin/workers", headers={"origin": gateway.url})).status_code == 200
 
 
+async def test_without_a_key_the_admin_api_refuses_what_came_through_a_proxy(rig):
+    keyless, keyed = await rig.router(ready=False), await rig.router(ready=False, admin_key="operator")
+    for name in ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP"):
+        answer = await keyless.admin.get("/admin/workers", headers={name: "127.0.0.1"})
+        assert (answer.status_code, answer.json()["error"]["code"]) == (403, "admin_key_required")
+        assert (await keyed.admin.get("/admin/workers", headers={name: "127.0.0.1"})).status_code == 200
+    as_nginx_sends_it = head("/admin/workers", method="GET").replace(b"HTTP/1.1", b"HTTP/1.0")
+    assert (await (await RawClient.open(rig, keyless, as_nginx_sends_it)).reply()).status_code == 403
+
+
+async def test_without_a_key_v1_refuses_other_sites_pages_but_no_other_client(rig):
+    engine = await rig.engine()
+    keyless, keyed = await rig.router(engine), await rig.router(engine, api_key="client")
+    refused = [
+        {"origin": "http://other.example", "content-type": "text/plain"},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1"},
+        {"sec-fetch-site": "cross-site"},
+        {"sec-fetch-site": "same-site"},
+        {"origin": "http://rebound.example", "host": "rebound.example"},
+    ]
+    served = [
+        {"host": "kvrouter.default.svc:8080"},
+        {"host": "llm.example", "x-forwarded-for": "127.0.0.1", "x-forwarded-proto": "https"},
+        {"sec-fetch-mode": "cors"},  # Node's fetch sends it.
+        {"origin": keyless.url, "sec-fetch-site": "same-origin"},
+        {"origin": keyless.url},
+    ]
+    for cases, status in [(refused, 403), (served, 200)]:
+        for headers in cases:
+            assert (await keyless.post(prompt=[1], headers=headers)).status_code == status, headers
+            assert (await keyless.http.get("/v1/models", headers=headers)).status_code == status, headers
+    assert len(engine.requests) == len(served)
+    for headers in refused:
+        assert (await keyed.post(prompt=[1], headers=headers | {"x-api-key": "client"})).status_code == 200
+
+
+def test_behind_an_ingress_a_page_of_the_same_site_may_call_v1():
+    def check(headers):
+        check_client(SimpleNamespace(header=headers.get), replace(Settings(), host="0.0.0.0"))
+
+    page = {b"origin": b"https://llm.example"}
+    check(page | {b"host": b"llm.example"})
+    check(page | {b"host": b"kvrouter:8080", b"x-forwarded-host": b"llm.example"})
+    check(page | {b"host": b"kvrouter:8080", b"sec-fetch-site": b"same-origin"})
+    with pytest.raises(ApiError, match="--api-key"):
+        check(page | {b"host": b"kvrouter:8080"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, False),
+        ({"host": "0.0.0.0"}, True),
+        ({"host": "::"}, True),
+        ({"host": "::", "api_key": "k"}, False),
+    ],
+)
+async def test_an_open_v1_off_loopback_is_warned_of_at_start(monkeypatch, caplog, changes, warns):
+    monkeypatch.setattr(server, "_listen", lambda *_: socket.create_server(("127.0.0.1", 0)))
+    async with server.run_router(replace(Settings(), **changes)):
+        assert ("set --api-key" in caplog.text) == warns
+
+
+async def test_a_503_from_any_route_says_when_to_try_again(rig):
+    gateway = await rig.router(ready=False)
+    for answer in (await gateway.http.get("/ready"), await gateway.post(prompt=[1])):
+        assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+
+
 async def test_without_a_key_the_admin_api_is_closed_off_loopback():
-    call = SimpleNamespace(header={b"host": b"localhost:8080"}.get)
+    call = SimpleNamespace(is_modern=True, header={b"host": b"localhost:8080"}.get)
     check_admin(call, Settings())
     with pytest.raises(ApiError, match="--admin-key"):
         check_admin(call, replace(Settings(), host="0.0.0.0"))
