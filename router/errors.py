@@ -29,3 +29,16 @@ class ApiError(Exception):
     def body(self) -> bytes:
         """In OpenAI's shape."""
         return msgspec.json.encode({"error": self.fields})
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Call it on an error that has been dealt with.
+
+    Its frames hold the request's body, and often the error itself. Only a full collection, which is rare,
+    would free such a cycle.
+    """
+    if error is not None:
+        cause, context = error.__cause__, error.__context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        drop_tracebacks(cause)
+        drop_tracebacks(context)

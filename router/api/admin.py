@@ -11,11 +11,12 @@ from fastapi.security import HTTPBearer
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
-from router.api.inference import read_json
 from router.core import Router
 from router.discovery.status import DiscoveryStatus
 from router.errors import ApiError
 from router.proxy.apis import CHAT, COMPLETIONS, RESPONSES
+from router.proxy.body import Body
+from router.proxy.headers import Headers
 from state.listing import BlockInfo, scan_blocks
 from state.store import StoreStatus
 
@@ -143,12 +144,19 @@ async def list_blocks(
 @admin.post("/explain", openapi_extra=_takes({"messages": [{"role": "user", "content": "Hello"}]}))
 async def explain(router: Authorized, request: Request) -> views.Explanation:
     """Where a completion, chat or Responses request would go, and why. It books nothing."""
-    with (call := request.scope["call"]):
-        body = await read_json(call, router.settings)
+    try:
+        with (call := request.scope["call"]):
+            body = await router.open_requests.read_body(call)
+        return await _explanation(router, body, call.headers)
+    finally:
+        router.open_requests.leave(call)
+
+
+async def _explanation(router: Router, body: Body, headers: Headers) -> views.Explanation:
     api = next((api for field, api in _API_OF_FIELD.items() if field in body), None)
     if api is None:
         raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
-    job = await router.job_for(api, body, call.headers)
+    job = await router.job_for(api, body, headers)
     offer = router.fleet.catalog.offer(body.text("model"))
     return views.explanation(router.gate.dispatcher.forecast(job, offer, time.monotonic()))
 

@@ -17,7 +17,7 @@ from router.api.engine_metrics import engine_metrics
 from router.api.traffic import traffic
 from router.core import Router
 from router.dashboard.routes import dashboard
-from router.errors import ApiError
+from router.errors import ApiError, drop_tracebacks
 from router.proxy.apis import APIS, api_near
 from router.server.call import ClientLeftError
 from router.telemetry.exposition import as_text, own_families
@@ -103,6 +103,7 @@ async def _only_post(request: Request) -> Response:
 
 
 async def _in_our_shape(request: Request, error: Exception) -> Response:
+    drop_tracebacks(error)
     headers = None
     if isinstance(error, HTTPException):
         code = {404: "unknown_route", 405: "wrong_method"}.get(error.status_code, "invalid_request")

@@ -3,20 +3,20 @@
 import logging
 import re
 import time
+from typing import NamedTuple
 
-from events.pacing import Pacer
 from router.api import attempts
 from router.api.access import check_client
 from router.api.reply import Reply
-from router.config.settings import Settings
 from router.core import Router
-from router.errors import ApiError
+from router.errors import ApiError, drop_tracebacks
 from router.handoff.exchange import Request, new_id
-from router.handoff.leg import LegError
+from router.handoff.leg import Fault, LegError
 from router.proxy.apis import RESPONSES, Api
 from router.proxy.body import Body
-from router.proxy.headers import REQUEST_ID, bearer, for_engine
+from router.proxy.headers import REQUEST_ID, Headers, bearer, for_engine
 from router.server.call import Call, ClientLeftError
+from router.telemetry.failure_log import FailureLog
 from router.telemetry.request_types import types_of
 from router.telemetry.traffic import CLIENT_LEFT, TrafficStats
 
@@ -25,12 +25,30 @@ log = logging.getLogger(__name__)
 _USABLE_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 # These refer to, or leave behind, a response that only one worker would know of.
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
+_WORKER_HEADERS = {b"x-kvrouter-prefill": "prefill", b"x-kvrouter-decode": "decode"}
+# With any other fault, the cause may be the engine's own words, which can quote the prompt.
+_FAULTS_IN_OUR_WORDS = (Fault.UNREACHABLE, Fault.NO_REPLY, Fault.BROKEN, Fault.HUNG)
+
+
+class Ending(NamedTuple):
+    outcome: str
+    status: int
+    """That of its error, if it has one, even when the client had already been sent a 200."""
+    cause: str = ""
+    """Safe to log."""
+    worker: str | None = None
+    """The one that failed, if that is known."""
+
+
+_OK = Ending("ok", 200)
+_ERROR_EVENT = Ending("engine_error", 502, "the engine ended its stream with an error event")
 
 
 class Inference:
     def __init__(self, router: Router, stats: TrafficStats) -> None:
         self._router = router
         self._stats = stats
+        self._failures = FailureLog()
         self._credentials = bearer(router.settings.worker_key) if router.services.uses_our_key else None
 
     async def serve(self, call: Call, api: Api) -> None:
@@ -44,7 +62,7 @@ class Inference:
             with call:
                 check_client(call, router.settings)
                 router.open_requests.enter(call)
-                body = await read_json(call, router.settings)
+                body = await router.open_requests.read_body(call)
                 if api is RESPONSES:
                     _check_stateless(body)
                 for kind in types_of(body):
@@ -53,29 +71,59 @@ class Inference:
                 await attempts.serve(
                     router, stats, Request(api, headers, body, request_id, arrived_at, span), reply
                 )
-            outcome = "engine_error" if reply.has_error_event else "ok"
-        except ClientLeftError:
-            outcome = "client_left"
+            ending = _ERROR_EVENT if reply.has_error_event else _OK
+        except ClientLeftError as error:
+            ending = Ending("client_left", call.status or CLIENT_LEFT)
+            drop_tracebacks(error)
         except Exception as error:  # noqa: BLE001 - whatever happened, the client gets an answer
-            failure = _as_api_error(error)
-            outcome = "engine_error" if isinstance(failure, LegError) and failure.answer else failure.code
-            reply.fail(failure)
+            ending = _fail(reply, _as_api_error(error))
+            drop_tracebacks(error)
         finally:
             router.open_requests.leave(call, router.is_stopping)
-        router.outcomes[outcome] += 1
-        status = call.status or CLIENT_LEFT
-        stats.http_requests[api.path, status] += 1
+        router.outcomes[ending.outcome] += 1
+        stats.http_requests[api.path, ending.status] += 1
         if span:
-            span.note({"http.response.status_code": status, "kvrouter.request_id": request_id.decode()})
-            span.end(None if outcome == "ok" else outcome)
+            span.note(
+                {"http.response.status_code": ending.status, "kvrouter.request_id": request_id.decode()}
+            )
+            span.end(None if ending is _OK else ending.outcome)
+        self._log(api, request_id, reply.headers, ending)
+
+    def _log(self, api: Api, request_id: bytes, headers: Headers, ending: Ending) -> None:
+        if ending.status >= 500:
+            failure: dict[str, object] = {
+                "request_id": request_id.decode(),
+                "path": api.path,
+                "status": ending.status,
+                **{
+                    _WORKER_HEADERS[name]: value.decode()
+                    for name, value in headers
+                    if name in _WORKER_HEADERS
+                },
+                "failed_worker": ending.worker,
+                "cause": ending.cause,
+            }
+            self._failures.add(ending.outcome, failure, time.monotonic())
         if log.isEnabledFor(logging.DEBUG):
-            facts = {name.decode(): value.decode() for name, value in reply.headers}
-            log.debug("request", extra={"path": api.path, "status": call.status, "outcome": outcome, **facts})
+            facts = {name.decode(): value.decode() for name, value in headers}
+            log.debug(
+                "request",
+                extra={"path": api.path, "status": ending.status, "outcome": ending.outcome, **facts},
+            )
 
 
-async def read_json(call: Call, settings: Settings) -> Body:
-    raw = await call.body(settings.max_body_bytes)
-    return await Body.read(raw, settings.max_json_depth, Pacer())
+def _fail(reply: Reply, error: ApiError) -> Ending:
+    reply.fail(error)
+    if not isinstance(error, LegError):
+        return Ending(error.code, error.status, str(error))
+    worker = error.rank.worker.id
+    if reply.has_error_event:
+        return _ERROR_EVENT._replace(worker=worker)
+    if error.answer:
+        status = error.answer[0].status
+        return Ending("engine_error", status, f"the engine answered {status}", worker)
+    cause = error.cause if error.fault in _FAULTS_IN_OUR_WORDS else "the engine sent an error event"
+    return Ending(error.code, error.status, cause, worker)
 
 
 def _check_stateless(body: Body) -> None:

@@ -17,7 +17,7 @@ from router.config.settings import Settings
 from router.config.values import ConfigError
 from router.core import Router
 from router.errors import ApiError
-from router.proxy.address import bracketed
+from router.proxy.address import bracketed, is_loopback
 from router.proxy.apis import APIS, api_near
 from router.server.asgi import run_asgi
 from router.server.call import Call
@@ -46,6 +46,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             back = stack.enter_context(_listen(settings.host, settings.admin_port, "admin_port"))
         router = Router(settings)
         stack.push_async_callback(router.close)
+        router.pool.descriptors = router.open_requests.descriptors
         router.services.notices.listen()
         stats = TrafficStats()
         await stack.enter_async_context(exporting(stats, partial(_all_families, router, stats)))
@@ -58,6 +59,8 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             _listener(router, stats, True, operations=back is front).serving(front, lambda: router.stop_by)
         )
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
+        if not (settings.api_key or is_loopback(settings.host)):
+            log.warning("/v1 is open to anyone who can reach this port; set --api-key to close it")
         try:
             yield running
         finally:
@@ -106,4 +109,4 @@ def _listener(router: Router, stats: TrafficStats, front_door: bool, operations:
             stats.http_requests[OTHER_ROUTE, error.status] += 1
         Reply(call, api_near(call.path), []).fail(error)
 
-    return Listener(handle, refuse, router.settings)
+    return Listener(handle, refuse, router.settings, router.open_requests.descriptors)

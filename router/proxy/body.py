@@ -3,8 +3,9 @@
 import codecs
 import json
 import re
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -22,6 +23,8 @@ _SMALL_BYTES = 512 * 1024
 _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
 _MAX_BRACKETS = 1_600_000
+_KEPT_FIELDS = 128
+_KEPT_FIELD_BYTES = 256
 _WHITE_SPACE = b" \t\r\n"
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _PROMPT_FIELDS = ("messages", "input", "prompt")
@@ -117,25 +120,41 @@ def _decode(value: Raw) -> Any:
 
 
 class Body:
-    __slots__ = ("_complex", "_fields", "_values", "raw")
+    __slots__ = ("_complex", "_fields", "_on_release", "_values", "raw")
 
     def __init__(self, raw: bytes = b"{}", max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
+        self._fields: dict[str, Raw] = {}
         self._values: dict[str, Any] = {}
         self._complex: set[str] = set()
+        self._on_release: Callable[[], None] | None = None
         for _ in self._load(raw, max_depth):
             pass
 
     @classmethod
-    async def read(cls, raw: bytes, max_depth: int, pacer: Pacer) -> "Body":
+    async def read(cls, raw: bytes, max_depth: int, pacer: Pacer, on_release: Callable[[], None]) -> "Body":
         """The same, but a large body is read in steps, between which other requests run."""
         if len(raw) <= SLICE_BYTES:
-            return cls(raw, max_depth)
-        body = cls()
-        # A thread would hold the interpreter, and the loop would wait for it at each call.
-        await pacer.run(body._load(raw, max_depth))
-        await pacer.run(body._decode_prompt())
+            body = cls(raw, max_depth)
+        else:
+            body = cls()
+            # A thread would hold the interpreter, and the loop would wait for it at each call.
+            await pacer.run(body._load(raw, max_depth))
+            await pacer.run(body._decode_prompt())
+        body._on_release = on_release
         return body
+
+    def drop_decoded(self) -> None:
+        """Once the prompt has been read, its decoded text is only a second copy."""
+        self._values = {}
+
+    def release(self) -> None:
+        """Call it once the body will not be sent again. Only short fields can be read afterwards."""
+        fields = islice(self._fields.items(), _KEPT_FIELDS)
+        self._fields = {key: value.copy() for key, value in fields if len(value) <= _KEPT_FIELD_BYTES}
+        self.raw, self._values = b"", {}
+        if self._on_release:
+            self._on_release()
 
     def _load(self, raw: bytes, max_depth: int) -> Iterator[None]:
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections import deque
 
+from router.descriptors import Descriptors
 from router.proxy.address import Address
 from router.proxy.connection import Connection, Response
 from router.proxy.errors import NoReplyError, OutOfSocketsError, UnreachableError
@@ -23,6 +24,8 @@ class Pool:
     def __init__(self) -> None:
         self._idle: dict[str, deque[tuple[float, Connection]]] = {}
         self._tls: ssl.SSLContext | None = None
+        self.descriptors: Descriptors | None = None
+        """Set on the pool that carries clients' requests, which must leave some for the probes."""
 
     async def send(
         self, address: Address, method: str, path: str, headers: Headers, body: bytes, fresh: bool = False
@@ -93,7 +96,15 @@ class Pool:
             idle.popleft()[1].close()
         idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
 
+    async def _make_room(self, descriptors: Descriptors) -> None:
+        self.close()
+        await descriptors.close_idle_clients()
+        if not descriptors.has_room_for_leg():
+            raise OutOfSocketsError(f"it is near its limit of {descriptors.limit} open files")
+
     async def _connect(self, address: Address) -> Connection:
+        if self.descriptors and not self.descriptors.has_room_for_leg():
+            await self._make_room(self.descriptors)
         if address.scheme == "https" and self._tls is None:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
         connection = Connection(lambda idle: self._keep(address, idle))

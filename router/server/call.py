@@ -1,6 +1,7 @@
 """One request of a client, and the means to answer it."""
 
 import asyncio
+import io
 import time
 from collections.abc import Callable
 from email.utils import formatdate
@@ -10,6 +11,7 @@ from typing import Any
 
 from router.errors import ApiError
 from router.proxy.headers import Headers
+from router.server.body_budget import Share
 
 _STATUS_LINES = {each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in HTTPStatus}
 
@@ -57,12 +59,13 @@ class Call:
         self.query = query
         self.headers = headers
         """Names are in lower case."""
+        self.is_modern = is_modern
+        """It is HTTP/1.1, and so takes chunks."""
         self.keeps_alive = keeps_alive and is_modern
         self.header = dict(reversed(headers)).get
         self._transport = transport
         self._on_change = on_change
-        self._takes_chunks = is_modern
-        self._parts: list[bytes] = []
+        self._body = io.BytesIO()  # It grows in place, and gives up its bytes without a copy.
 
     def __enter__(self) -> None:
         if self._interruption is not None:
@@ -86,27 +89,30 @@ class Call:
 
     # The request
 
-    async def body(self, limit: int) -> bytes:
+    async def body(self, limit: int, share: Share | None = None) -> bytes:
+        """Raises ApiError if it is over the limit, or if `share` cannot grow to hold it."""
         declared = int(self.header(b"content-length", b"").lstrip(b"0") or 0)
         self.body_limit = limit
         if not self.has_body and declared <= limit:
+            if share:
+                share.reserve(declared)
             if self._awaits_permission:
                 self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._on_change()
-            while not self.has_body and self.body_bytes <= limit:
-                await self._wait()
-        if max(declared, self.body_bytes) > limit:
-            raise ApiError(413, "body_too_large", f"The request body is over the limit of {limit} bytes.")
-        parts, self._parts = self._parts, []
-        return b"".join(parts)
+        while max(declared, self.body_bytes) <= limit:
+            if share:
+                share.arrived(self.body_bytes)
+            if self.has_body:
+                with self._body:
+                    return self._body.getvalue()
+            await self._wait()
+        raise ApiError(413, "body_too_large", f"The request body is over the limit of {limit} bytes.")
 
     def take_body(self, data: bytes) -> None:
         self.body_bytes += len(data)
-        if self.is_answered or self.body_bytes > (self.body_limit or self.body_bytes):
-            self._parts.clear()
+        if not self.is_answered:
+            self._body.write(data)
             self.wake()
-        else:
-            self._parts.append(data)
 
     @property
     def _awaits_permission(self) -> bool:
@@ -121,14 +127,14 @@ class Call:
 
     def stream(self, headers: Headers, data: bytes) -> None:
         """Begin a 200 of unknown length."""
-        framing = b"transfer-encoding: chunked\r\n" if self._takes_chunks else b""
+        framing = b"transfer-encoding: chunked\r\n" if self.is_modern else b""
         self._write(self._head(200, headers, framing) + self._framed(data))
 
     def stream_more(self, data: bytes) -> None:
         self._write(self._framed(data))
 
     def end_stream(self, data: bytes) -> None:
-        self._write((self._framed(data) if data else b"") + (b"0\r\n\r\n" if self._takes_chunks else b""))
+        self._write((self._framed(data) if data else b"") + (b"0\r\n\r\n" if self.is_modern else b""))
         self._end()
 
     async def until_uncongested(self) -> None:
@@ -153,7 +159,7 @@ class Call:
         return b"".join(lines)
 
     def _framed(self, data: bytes) -> bytes:
-        return b"%x\r\n%b\r\n" % (len(data), data) if self._takes_chunks else data
+        return b"%x\r\n%b\r\n" % (len(data), data) if self.is_modern else data
 
     def _write(self, data: bytes) -> None:
         if not self._transport.is_closing():
@@ -161,4 +167,5 @@ class Call:
 
     def _end(self) -> None:
         self.is_answered = True
+        self._body.close()
         self._on_change()

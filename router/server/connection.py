@@ -12,6 +12,7 @@ import httptools
 from router.errors import ApiError
 from router.proxy.headers import Headers
 from router.server.call import Call, ClientLeftError
+from router.server.read_turns import LARGE_READ_BYTES, ReadTurns
 
 _MAX_HEAD_BYTES = 64 * 1024
 _UNWANTED_BODY_BYTES = 256 * 1024
@@ -25,6 +26,7 @@ class Host(Protocol):
     upload_timeout_s: float
     stall_timeout_s: float
     connections: set["Connection"]
+    read_turns: ReadTurns
 
     def start(self, call: Call) -> None: ...
 
@@ -36,7 +38,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, host: Host) -> None:
         self._due_at = time.monotonic() + host.upload_timeout_s
         self._unsent_bytes = 0
-        self._client_read_at = time.monotonic()
+        self._client_read_at = self._used_at = time.monotonic()
         self._host = host
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
@@ -48,6 +50,7 @@ class Connection(asyncio.Protocol):
         self._running: Call | None = None
         self._waiting: deque[Call] = deque()
         self._is_deaf = self._is_congested = self._is_paused = self._is_in_head = self._has_answered = False
+        self._awaits_turn = False
 
     def check_time(self, now: float) -> None:
         unsent = self._transport.get_write_buffer_size()
@@ -61,7 +64,7 @@ class Connection(asyncio.Protocol):
 
     def _time_is_up(self) -> None:
         seconds = self._host.upload_timeout_s
-        if self._is_paused and self._running:
+        if self._is_paused and self._running and not self._awaits_turn:
             self._allow(seconds)  # It is we who are not reading.
         elif not self._is_deaf and (self._is_in_head or (self._incoming and not self._incoming.is_answered)):
             message = f"The request came too slowly: its headers, and each MiB, may take {seconds:g} s."
@@ -74,6 +77,16 @@ class Connection(asyncio.Protocol):
             self._running.keeps_alive = False
         else:
             self._transport.close()
+
+    @property
+    def idle_since(self) -> float:
+        is_busy = self._running or self._transport.is_closing() or self._transport.get_write_buffer_size()
+        return math.inf if is_busy else self._used_at
+
+    def give_way(self) -> None:
+        if not self._has_answered:  # Its first request may be on its way.
+            self._refuse(ApiError(503, "out_of_sockets", "The router has no room for an idle connection."))
+        self._transport.close()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -97,6 +110,9 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unparsed_bytes += len(data)
+        if len(data) >= LARGE_READ_BYTES:
+            self._awaits_turn = True
+            self._host.read_turns.wait(self._take_turn)
         while data and not self._is_deaf:
             try:
                 self._parser.feed_data(data)
@@ -108,6 +124,10 @@ class Connection(asyncio.Protocol):
             except httptools.HttpParserError:
                 self._refuse(ApiError(400, "invalid_http", "The request is not valid HTTP."))
         self._check_head_size(self._unparsed_bytes)
+        self._advance()
+
+    def _take_turn(self) -> None:
+        self._awaits_turn = False
         self._advance()
 
     def pause_writing(self) -> None:
@@ -174,6 +194,7 @@ class Connection(asyncio.Protocol):
             return
         if self._running and self._running.is_answered:
             answered, self._running, self._has_answered = self._running, None, True
+            self._used_at = time.monotonic()
             if not answered.keeps_alive:
                 self._hang_up()
             elif not (self._incoming or self._is_in_head):
@@ -189,6 +210,7 @@ class Connection(asyncio.Protocol):
         is_unwanted = call is not None and call.body_limit is None and not call.is_answered
         has_enough = call is not None and is_unwanted and call.body_bytes > _UNWANTED_BODY_BYTES
         must_pause = (has_enough or len(self._waiting) > _MAX_WAITING) and not self._is_deaf
+        must_pause |= self._awaits_turn
         if must_pause != self._is_paused and not self._transport.is_closing():
             self._is_paused = must_pause
             (self._transport.pause_reading if must_pause else self._transport.resume_reading)()

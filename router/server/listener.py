@@ -10,9 +10,11 @@ from typing import Any
 
 from events.pacing import end_tasks
 from router.config.settings import Settings
+from router.descriptors import Descriptors
 from router.errors import ApiError
 from router.server.call import Call
 from router.server.connection import Connection
+from router.server.read_turns import ReadTurns
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +30,15 @@ class Listener:
         handle: Callable[[Call], Coroutine[Any, Any, None]],
         refuse: Callable[[Call, ApiError], None],
         settings: Settings,
+        descriptors: Descriptors,
     ) -> None:
         self.refuse = refuse
         self.upload_timeout_s = settings.upload_timeout
         self.stall_timeout_s = settings.stall_timeout
         self.connections: set[Connection] = set()
+        self.read_turns = ReadTurns()
+        self._descriptors = descriptors
+        descriptors.listeners.append(self.connections)
         self._handle = handle
         self._tasks: dict[Call, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
@@ -64,14 +70,17 @@ class Listener:
     async def _accept(self, listening: socket.socket) -> None:
         """The loop's own server takes one connection a turn, so under load a probe would wait for seconds."""
         while True:
+            while self._descriptors.room_for_clients() <= 0:
+                await self._descriptors.close_idle_clients()
             try:
                 accepted = [(await self._loop.sock_accept(listening))[0]]
             except OSError as error:  # Out of file descriptors, most likely.
                 log.warning("cannot accept a connection", extra={"cause": error.strerror})
                 await asyncio.sleep(_ACCEPT_AGAIN_S)
                 continue
+            room = min(self._descriptors.room_for_clients(), _ACCEPTS_PER_TURN)
             with suppress(OSError):
-                while len(accepted) < _ACCEPTS_PER_TURN:
+                while len(accepted) < room:
                     accepted.append(listening.accept()[0])
             joining = (
                 self._loop.connect_accepted_socket(lambda: Connection(self), each) for each in accepted

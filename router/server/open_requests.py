@@ -5,11 +5,14 @@ import math
 import time
 from itertools import takewhile
 
+from events.pacing import Pacer
 from router.config.settings import Settings
+from router.descriptors import Descriptors
 from router.errors import ApiError
+from router.proxy.body import Body
+from router.server.body_budget import BodyBudget, Share
 from router.server.call import Call
 
-_SMALL_BYTES = 64 * 1024
 _LINGER_S = 2.0
 _POLL_S = 0.005
 
@@ -18,10 +21,14 @@ class OpenRequests:
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.max_open_requests
         self._timeout_s = settings.request_timeout
-        self._max_bytes = settings.max_open_bytes
+        self._max_body_bytes = min(settings.max_body_bytes, settings.max_open_bytes)
+        self._max_json_depth = settings.max_json_depth
+        self._pacer = Pacer()
+        self.bodies = BodyBudget(settings.max_open_bytes)
+        self.descriptors = Descriptors()
         self._due_at: dict[Call, float] = {}
         """Oldest first."""
-        self._large: dict[Call, None] = {}
+        self._shares: dict[Call, Share] = {}
         self._is_closed = False
         self._is_in_grace = False
         self._left_open_at = -math.inf
@@ -33,29 +40,34 @@ class OpenRequests:
     def enter(self, call: Call) -> None:
         # No balancer can move a connection that is already open. This reply tells its client to close it.
         if self._is_closed and not (self._is_in_grace and call.reuses_connection):
-            raise ApiError(503, "shutting_down", "The router is shutting down.", retry_after_s=1)
+            raise ApiError(503, "shutting_down", "The router is shutting down.")
+        if len(self._due_at) >= self.descriptors.max_requests:
+            call.keeps_alive = False  # The next client needs its descriptor.
+            message = f"The router's limit of {self.descriptors.limit} open files allows no more requests."
+            raise ApiError(503, "out_of_sockets", message)
         if len(self._due_at) >= self._limit:
             message = f"The router is at its limit of {self._limit} open requests."
-            raise ApiError(503, "too_many_requests", message, retry_after_s=1)
+            raise ApiError(503, "too_many_requests", message)
         self._due_at[call] = time.monotonic() + self._timeout_s
-        if call.body_bytes > _SMALL_BYTES or not call.has_body:
-            self._large[call] = None
 
-    def leave(self, call: Call, is_stopping: bool) -> None:
+    async def read_body(self, call: Call) -> Body:
+        """It counts against `max_open_bytes` until it is released, or the call leaves."""
+        share = self._shares[call] = Share(self.bodies)
+        raw = await call.body(self._max_body_bytes, share)
+        return await Body.read(raw, self._max_json_depth, self._pacer, share.release)
+
+    def leave(self, call: Call, is_stopping: bool = False) -> None:
         self._due_at.pop(call, None)
-        self._large.pop(call, None)
+        if share := self._shares.pop(call, None):
+            share.release()
         if is_stopping and call.keeps_alive and call.is_answered:
             self._left_open_at = time.monotonic()
 
     def enforce(self, now: float) -> None:
         for call, _ in takewhile(lambda each: each[1] < now, self._due_at.items()):
             call.interrupt(ApiError(504, "timeout", f"No complete answer within {self._timeout_s:g} s."))
-        room = self._max_bytes
-        for call in self._large:
-            room -= call.body_bytes
-            if room < 0 and not call.has_body:
-                message = f"The open requests' bodies are at their limit of {self._max_bytes} bytes."
-                call.interrupt(ApiError(503, "too_many_requests", message, retry_after_s=1))
+        self.bodies.tick(now)
+        self.descriptors.read_limit()
 
     async def close(self, grace_s: float) -> None:
         """Take no more, and wait for the rest. Those that outlast the grace end in an error."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from router.proxy.body import Body
+from router.proxy.nesting import SLICE_BYTES
 
 REQUEST_TYPES = {
     "image": "Requests with an image.",
@@ -21,7 +22,10 @@ _PART_DEPTH = 3
 
 def types_of(body: Body) -> set[str]:
     found = set()
-    if "prompt" not in body and (b"image" in body.raw or b"video_url" in body.raw):
+    # Searching a small body is quicker than walking its messages. A large one is mostly a few long strings.
+    if "prompt" not in body and (
+        len(body.raw) > SLICE_BYTES or b"image" in body.raw or b"video_url" in body.raw
+    ):
         kinds = _kinds_in(body.get("messages") or body.get("input"), _PART_DEPTH)
         found = {_TYPE_OF_PART[kind] for kind in kinds if kind in _TYPE_OF_PART}
     if body.has_any(_TELLING_FIELDS):

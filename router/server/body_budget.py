@@ -1,0 +1,70 @@
+"""Limits the bytes that all open requests' bodies take together. No I/O here."""
+
+from router.errors import ApiError
+
+_SMALL_BYTES = 64 * 1024
+_KEPT_FOR_SMALL = 64
+"""One part in this many is kept for small bodies, so that a few large ones cannot shut everybody out."""
+_CHECK_EVERY_S = 1.0
+_LEAST_PROGRESS_BYTES = 64 * 1024
+
+
+class BodyBudget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.uploads: set[Share] = set()
+        """Those that hold room for bytes that have yet to come."""
+        self._check_at = 0.0
+
+    def take(self, held: int, wanted: int) -> None:
+        """Change one body's part from `held` bytes to `wanted`. Raises ApiError if that does not fit."""
+        others = self.used - held
+        kept = self.limit // _KEPT_FOR_SMALL if others and wanted > _SMALL_BYTES else 0
+        if wanted > held and others + wanted > self.limit - kept:
+            message = f"The open requests' bodies are at their limit of {self.limit} bytes."
+            raise ApiError(503, "too_many_requests", message)
+        self.used = others + wanted
+
+    def tick(self, now: float) -> None:
+        if now >= self._check_at:
+            self._check_at = now + _CHECK_EVERY_S
+            for share in list(self.uploads):
+                share.check_progress()
+
+
+class Share:
+    """One body's part of the budget."""
+
+    __slots__ = ("_arrived", "_budget", "_due", "_held")
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._held = self._arrived = self._due = 0
+
+    def reserve(self, declared: int) -> None:
+        """Take room for the whole body first, so that a refusal comes before the upload and not during it."""
+        self._resize(declared)
+        self._budget.uploads.add(self)
+
+    def arrived(self, total: int) -> None:
+        self._arrived = total
+        if total >= self._held:
+            self._budget.uploads.discard(self)
+            self._resize(total)
+
+    def check_progress(self) -> None:
+        """An upload that stalls keeps only what it has sent, and must find room for the rest as it comes."""
+        if self._arrived < self._due:
+            self._budget.uploads.discard(self)
+            self._resize(self._arrived)
+        self._due = self._arrived + _LEAST_PROGRESS_BYTES
+
+    def release(self) -> None:
+        """Safe to repeat."""
+        self._budget.uploads.discard(self)
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        self._budget.take(self._held, size)
+        self._held = size
