@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 import zmq
 
+from events.addresses import needs_ipv6, without_name
 from events.sockets import Context, Inbox
 
 _END_MARKER = b"\xff" * 8
@@ -24,7 +25,10 @@ async def replay(
     try:
         # The engine drops what a slow reader does not take. Its own buffer bounds the reply.
         inbox.socket.set(zmq.RCVHWM, 0)
-        inbox.connect(endpoint)
+        async with asyncio.timeout(patience_s):
+            endpoint = await without_name(endpoint)
+        inbox.socket.set(zmq.IPV6, needs_ipv6(endpoint))
+        inbox.socket.connect(endpoint)
         inbox.socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
         while True:
             wake.clear()
@@ -41,7 +45,7 @@ async def replay(
                 yield int.from_bytes(frames[-2]), frames[-1]
     except TimeoutError:
         raise ReplayError(f"no answer within {patience_s:g} s") from None
-    except zmq.ZMQError as error:
+    except (zmq.ZMQError, OSError) as error:
         raise ReplayError(str(error)) from error
     finally:
         inbox.close()

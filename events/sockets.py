@@ -1,24 +1,36 @@
-"""ZMQ sockets under asyncio, without a future per message."""
+"""ZMQ sockets under asyncio, without a future per message.
+
+A socket that receives data must never send ZMQ's heartbeats. libzmq stops reading a link whose queue is
+full, and aborts the process if a heartbeat then times out or meets a reset (its issues 3937 and 4767).
+"""
 
 import asyncio
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from urllib.parse import urlsplit
+from itertools import count
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from events.addresses import needs_ipv6, without_name
 from events.beat import Beat
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
-_MAX_SOCKETS = 16_384
-_QUEUED_BATCHES = 10_000
+_MAX_SOCKETS = 32_768
+# Beyond these, batches wait in the publisher's queue, which holds 100,000 by default.
+_QUEUED_BATCHES = 1000
+_TCP_KEEPALIVE = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 4,
+    zmq.TCP_KEEPALIVE_INTVL: 2,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
 _POLLIN = int(zmq.POLLIN)
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_monitor_numbers = count()
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
@@ -54,6 +66,8 @@ def new_context(max_frame_bytes: int = DEFAULT_FRAME_BYTES) -> Context:
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.MAXMSGSIZE, 2 * max_frame_bytes)
+    for option, value in _TCP_KEEPALIVE.items():
+        context.setsockopt(option, value)
     return context
 
 
@@ -67,23 +81,65 @@ class Inbox:
         asyncio.get_running_loop().add_reader(self._fd, self._signalled)
 
     def _signalled(self) -> None:
-        if self._readable():
+        if self.is_readable():
             self._wake()
 
-    def _readable(self) -> bool:
+    def is_readable(self) -> bool:
         # Reading EVENTS also re-arms the descriptor; without it the loop would spin.
         return bool(int(self.socket.get(zmq.EVENTS)) & _POLLIN)
 
     def take(self) -> list[bytes] | None:
-        return self.socket.recv_multipart(zmq.NOBLOCK) if self._readable() else None
-
-    def connect(self, endpoint: str) -> None:
-        self.socket.set(zmq.IPV6, "[" in endpoint)
-        self.socket.connect(endpoint)
+        return self.socket.recv_multipart(zmq.NOBLOCK) if self.is_readable() else None
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._fd)
         self.socket.close()
+
+
+def _monitor_of(sub: zmq.Socket[bytes], events: int, wake: Callable[[], None]) -> Inbox:
+    address = f"inproc://monitor-{next(_monitor_numbers)}"
+    monitor = Inbox(sub.context, zmq.PAIR, wake)
+    sub.monitor(address, events)
+    monitor.socket.connect(address)
+    return monitor
+
+
+class HeartbeatLink:
+    """A second link to a publisher, which subscribes to nothing and so can carry the heartbeats.
+
+    TCP's keep-alive finds a host that has gone. This also finds a relay that has stopped forwarding.
+    """
+
+    def __init__(self, context: Context, heartbeat: Heartbeat, wake: Callable[[], None]) -> None:
+        self._socket = sub = context.socket(zmq.SUB)
+        sub.set(zmq.CONFLATE, 1)  # Its queue cannot fill, even if the peer sends what nobody asked for.
+        sub.set(zmq.HEARTBEAT_IVL, round(heartbeat.interval_s * 1000))
+        sub.set(zmq.HEARTBEAT_TIMEOUT, round(heartbeat.timeout_s * 1000))
+        sub.set(zmq.HANDSHAKE_IVL, round(heartbeat.timeout_s * 1000))
+        self._losses = _monitor_of(sub, zmq.EVENT_DISCONNECTED, wake)
+        self._endpoint: str | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._endpoint is not None and self._losses.is_readable()
+
+    def connect(self, endpoint: str, is_ipv6: bool) -> None:
+        while self._losses.take():
+            pass  # They concern an earlier link.
+        self._socket.set(zmq.IPV6, is_ipv6)
+        self._socket.connect(endpoint)
+        self._endpoint = endpoint
+
+    def disconnect(self) -> None:
+        if self._endpoint is not None:
+            with suppress(zmq.ZMQError):
+                self._socket.disconnect(self._endpoint)
+            self._endpoint = None
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._losses.close()
+        self._socket.close()
 
 
 class LiveFeed:
@@ -91,60 +147,68 @@ class LiveFeed:
 
     def __init__(self, context: Context, wake: asyncio.Event, beat: Beat, heartbeat: Heartbeat) -> None:
         self._batches = Inbox(context, zmq.SUB, partial(beat.wake, wake))
-        self._monitor = Inbox(context, zmq.PAIR, wake.set)
+        self._socket = sub = self._batches.socket
+        self._heartbeats = HeartbeatLink(context, heartbeat, wake.set)
         self._handshake_failed = False
+        self._endpoint = ""
         self.take = self._batches.take
         self.bound = False
 
-        sub = self._batches.socket
         sub.set(zmq.RCVHWM, _QUEUED_BATCHES)
-        sub.set(zmq.HEARTBEAT_IVL, round(heartbeat.interval_s * 1000))
-        sub.set(zmq.HEARTBEAT_TIMEOUT, round(heartbeat.timeout_s * 1000))
         # A relay that has stopped forwarding may still accept the next link, which ZMQ would give 30 s.
         sub.set(zmq.HANDSHAKE_IVL, round(heartbeat.timeout_s * 1000))
         sub.subscribe(b"")  # Every topic: a wrong one would silently give no events.
-        address = f"inproc://link-{id(self)}-{sub.underlying}"
-        sub.monitor(address, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
-        self._monitor.socket.connect(address)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
+        self._monitor = _monitor_of(sub, events, wake.set)
 
     async def attach(self, source: EventSource) -> None:
         """Raises ZMQError or OSError if the address cannot be used."""
+        self._endpoint = source.endpoint
         if source.attach is Attach.BIND:
-            await self._bind(source.endpoint)
-        elif source.attach is Attach.CONNECT or not await self._try_to_bind(source.endpoint):
-            self._batches.connect(source.endpoint)
+            await self._bind()
+        elif source.attach is Attach.CONNECT or not await self._try_to_bind():
+            # ZMQ keeps the name, and looks it up again for each new link.
+            self._socket.set(zmq.IPV6, needs_ipv6(await without_name(source.endpoint)))
+            self._socket.connect(source.endpoint)
 
-    def dial_again(self, endpoint: str) -> None:
+    def dial_again(self) -> None:
         """ZMQ reconnects by itself, except after it has dropped a link for a frame's size."""
         with suppress(zmq.ZMQError):
-            self._batches.socket.disconnect(endpoint)
-        self._batches.connect(endpoint)
+            self._socket.disconnect(self._endpoint)
+        self._socket.connect(self._endpoint)
 
-    async def bind_instead(self, endpoint: str) -> bool:
-        """Listen at an address that we have been dialling, if it is free now."""
-        self._batches.socket.disconnect(endpoint)
-        if not await self._try_to_bind(endpoint):
-            self._batches.connect(endpoint)
+    async def bind_instead(self) -> bool:
+        """Listen at the address that we have been dialling, if it is free now."""
+        self._socket.disconnect(self._endpoint)
+        if not await self._try_to_bind():
+            self._socket.connect(self._endpoint)
         return self.bound
 
-    async def _try_to_bind(self, endpoint: str) -> bool:
+    async def _try_to_bind(self) -> bool:
         with suppress(zmq.ZMQError, OSError):
-            await self._bind(endpoint)
+            await self._bind()
         return self.bound
 
-    async def _bind(self, endpoint: str) -> None:
-        address = urlsplit(endpoint)
-        if address.scheme == "tcp" and address.hostname != "*" and "[" not in endpoint:
-            # ZMQ binds addresses and interface names, but not host names.
-            lookup = asyncio.get_running_loop().getaddrinfo(address.hostname, None, family=socket.AF_INET)
-            async with asyncio.timeout(5):
-                endpoint = f"tcp://{(await lookup)[0][4][0]}:{address.port}"
-        self._batches.socket.set(zmq.IPV6, "[" in endpoint)
-        self._batches.socket.bind(endpoint)
+    async def _bind(self) -> None:
+        endpoint = await without_name(self._endpoint)  # ZMQ does not bind host names.
+        self._socket.set(zmq.IPV6, needs_ipv6(endpoint))
+        self._socket.bind(endpoint)
         self.bound = True
 
     def link_change(self) -> bool | None:
         """True when a publisher has joined, False when it has gone, None when nothing has changed."""
+        linked = self._reported_change()
+        # Dialling again discards the queue, so what the link has delivered is read first.
+        if linked is None and self._heartbeats.is_lost and not self._batches.is_readable():
+            self.dial_again()
+            linked = False
+        if linked is not None:
+            self._heartbeats.disconnect()
+        if linked and not self.bound:
+            self._heartbeats.connect(self._endpoint, bool(self._socket.get(zmq.IPV6)))
+        return linked
+
+    def _reported_change(self) -> bool | None:
         while (frames := self._monitor.take()) is not None:
             event = parse_monitor_message(frames)["event"]
             was_stray, self._handshake_failed = self._handshake_failed, bool(event & _HANDSHAKE_FAILED)
@@ -155,6 +219,7 @@ class LiveFeed:
         return None
 
     def close(self) -> None:
-        self._batches.socket.disable_monitor()
+        self._heartbeats.close()
+        self._socket.disable_monitor()
         self._monitor.close()
         self._batches.close()

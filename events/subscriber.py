@@ -134,10 +134,10 @@ class Subscriber:
             await stream.catch_up()
         elif self._dial_again_at is not None and self._dial_again_at <= time.monotonic():
             self._dial_again_at = None
-            feed.dial_again(self.source.endpoint)
+            feed.dial_again()
         elif self._bind_again:
             self._bind_again = False
-            self.status.bound = await feed.bind_instead(self.source.endpoint)
+            self.status.bound = await feed.bind_instead()
         else:
             return False
         if self.status.replay_error and self.status.linked and self._replay_due_at is None:

@@ -12,6 +12,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
+from events.addresses import needs_ipv6
 from events.pacing import end_tasks, wait_at_most
 from events.sockets import Inbox, new_context
 from router.config.values import ConfigError
@@ -58,7 +59,7 @@ class Notices:
         self._context, self._wake = new_context(), asyncio.Event()
         self._inbox = Inbox(self._context, zmq.PULL, self._wake.set)
         self._inbox.socket.set(zmq.MAXMSGSIZE, _MAX_NOTICE_BYTES)
-        self._inbox.socket.set(zmq.IPV6, "[" in self._endpoint)
+        self._inbox.socket.set(zmq.IPV6, needs_ipv6(self._endpoint))
         self._listening = asyncio.create_task(self._read(self._endpoint))
         self._bind(self._endpoint)
         if self._bind_error and self._store.status().kind == "memory":

@@ -298,7 +298,7 @@ async def test_a_replay_ends_when_cancelled_just_as_its_answer_arrives(rig, monk
 
     def signal_and_cancel(inbox):
         signalled(inbox)
-        if inbox._readable():
+        if inbox.is_readable():
             cancel_after(turns)
 
     monkeypatch.setattr(Inbox, "_signalled", signal_and_cancel)

@@ -1,0 +1,44 @@
+"""Fills a subscriber's queue. It runs as a process of its own, since libzmq aborts where it fails."""
+
+import asyncio
+import sys
+import time
+
+from events.pacing import Pacer
+from events.sockets import EventSource, Heartbeat, new_context
+from events.subscriber import Subscriber
+from tests.support.publisher import Publisher, removed, stored
+from tests.support.ranks import new_rank
+from tests.support.waiting import eventually
+
+BATCHES = 15_000
+HEARTBEAT = Heartbeat(interval_s=0.02, timeout_s=0.5)
+
+
+async def main(ending):
+    publisher, rank, context = Publisher(replay=False), new_rank(), new_context()
+    source = EventSource(publisher.endpoint)
+    subscriber = Subscriber(context, Pacer(), source, rank, lambda: None, heartbeat=HEARTBEAT)
+    following, status = asyncio.create_task(subscriber.run()), subscriber.status
+    await publisher.subscribed()
+    await eventually(lambda: status.joined)
+
+    # Nothing is read while this task keeps the event loop, as in a router that is busy.
+    for number in range(BATCHES):
+        publisher.send(stored([number], [number] * 4), removed(number - 1))
+    time.sleep(2 * HEARTBEAT.timeout_s)  # noqa: ASYNC251
+    if ending == "publisher dies":
+        publisher._context.destroy()
+        time.sleep(10 * HEARTBEAT.interval_s)  # noqa: ASYNC251
+        await eventually(lambda: not status.linked)
+    else:
+        await eventually(lambda: status.batches == BATCHES)
+        assert (set(rank.index.device), status.gaps, status.resets) == ({BATCHES - 1}, {}, {})
+        await publisher.stop()
+    following.cancel()
+    await asyncio.wait([following])
+    context.destroy()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))
