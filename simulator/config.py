@@ -28,6 +28,7 @@ _MINIMUMS = {
     "storage_blocks": 0,
     "max_model_len": 8,
     "max_running": 1,
+    "tokenizer_workers": 1,
     "replay_buffer": 1,
     "keep_requests": 0,
 }
@@ -106,6 +107,15 @@ class EngineConfig:
     prefix_caching: bool = True
     reported_block_size: int | None = None
     log_file: Path | None = None
+    attn_dp: bool = False
+    """SGLang: its ranks come from --attn-dp-size, and not from --dp-size."""
+    tokenizer_workers: int = 1
+    nodes: tuple[str, ...] = ()
+    """SGLang: loopback addresses of further nodes, which share its ranks evenly."""
+    is_follower: bool = False
+    """SGLang: the HTTP port of a node other than the first."""
+    lmcache_metrics: bool = True
+    """Under LMCache: PROMETHEUS_MULTIPROC_DIR is set, as the manual asks. That hides its start time."""
     version: str | None = None
     """The release that it reports and behaves like. None is the simulator's default for its kind."""
 
@@ -153,6 +163,9 @@ class EngineConfig:
     def longest_sequence(self) -> int:
         return min(self.max_model_len, self.usable_blocks * self.block_size)
 
+    def node_of(self, rank: int) -> int:
+        return rank * (len(self.nodes) + 1) // self.ranks
+
     @property
     def bracketed_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
@@ -169,6 +182,9 @@ class EngineConfig:
         needed = "sglang" if self.connector == "sglang" else "vllm"
         if self.connector and self.kind != needed:
             raise ValueError(f"connector {self.connector!r} needs kind {needed!r}")
+        for name in ("attn_dp", "tokenizer_workers", "nodes", "is_follower"):
+            if self.kind != "sglang" and getattr(self, name) != getattr(EngineConfig, name):
+                raise ValueError(f"{name} needs kind 'sglang'")
 
     def _check_numbers(self) -> None:
         for name, minimum in _MINIMUMS.items():
@@ -201,6 +217,8 @@ class EngineConfig:
             raise ValueError(f"host must be a loopback or private address, not {self.host!r}")
         if self.connector in ("mooncake", "lmcache") and not is_loopback(self.host):
             raise ValueError(f"connector {self.connector!r} is simulated on loopback only")
+        if not all(map(is_loopback, self.nodes)) or self.ranks % (len(self.nodes) + 1):
+            raise ValueError("nodes must be loopback addresses, and each node must have as many ranks")
         if self.port > _HIGHEST_PORT:
             raise ValueError(f"port must be at most {_HIGHEST_PORT}, not {self.port}")
         if self.lmcache_notify is not None:

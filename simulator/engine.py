@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections import deque
 from contextlib import AsyncExitStack
-from typing import Self
+from typing import Any, Self
 
 import zmq
 
+from simulator.api import follower
 from simulator.api.routes import Routes
 from simulator.api.server import HttpServer
-from simulator.config import EngineConfig
+from simulator.config import EngineConfig, split_endpoint
 from simulator.core.scheduler import Sampler
 from simulator.core.tiers import Tier, storage_for
 from simulator.faults import Faults
@@ -124,6 +125,17 @@ class Engine:
         for rank in self.ranks:
             rank.resume()
 
+    def sleep(self) -> None:
+        """As vLLM's /sleep?level=0: it keeps its cache, passes /health, and queues requests."""
+        self.pause()
+        for rank in self.ranks:
+            rank.is_asleep = True
+
+    def wake_up(self) -> None:
+        for rank in self.ranks:
+            rank.is_asleep = False
+        self.resume()
+
     def _new_connector(self) -> Connector:
         return connector_class(self.config)(self.config, self._faults, self._side_ports, self._crash)
 
@@ -145,7 +157,7 @@ class Engine:
         connector = self._connector = self._new_connector()
         self.crash_reason = None
         routes = Routes(Process(config, self._faults, self._journal, self.ranks, connector, self.reset_cache))
-        server = HttpServer(routes.handle, config.keep_alive)
+        server = HttpServer(follower.handle if config.is_follower else routes.handle, config.keep_alive)
         life.push_async_callback(self._kill, server, connector)
         for rank in self.ranks:
             rank.start(publishers[rank.index] if publishers else None)
@@ -182,12 +194,22 @@ class Engine:
             endpoints = connect_each(sockets, self.config.events_endpoint)
         else:
             earlier = [rank.events_endpoint for rank in self.ranks if rank.events_endpoint]
-            endpoints = bind_each(sockets, self.config, earlier)
+            endpoints = self._bind(sockets, earlier)
         for rank, endpoint in zip(self.ranks, endpoints, strict=True):
             rank.events_endpoint = endpoint
 
     def _attach_replay(self, publishers: list[Publisher]) -> None:
         earlier = [rank.replay_endpoint for rank in self.ranks if rank.replay_endpoint]
-        endpoints = bind_each([publisher.replay for publisher in publishers], self.config, earlier)
+        endpoints = self._bind([publisher.replay for publisher in publishers], earlier)
         for rank, endpoint in zip(self.ranks, endpoints, strict=True):
             rank.replay_endpoint = endpoint
+
+    def _bind(self, sockets: list["zmq.Socket[Any]"], earlier: list[str]) -> list[str]:
+        """A rank on another node keeps its port, at that node's address."""
+        endpoints = bind_each(sockets, self.config, earlier)
+        for rank, socket in enumerate(sockets):
+            if (node := self.config.node_of(rank)) and not earlier:
+                socket.unbind(endpoints[rank])
+                moved = f"tcp://{self.config.nodes[node - 1]}:{split_endpoint(endpoints[rank])[1]}"
+                [endpoints[rank]] = bind_each([socket], self.config, [moved])
+        return endpoints

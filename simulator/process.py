@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal
 
 from simulator.config import EngineConfig
@@ -53,3 +54,4 @@ class Process:
     connector: Connector
     reset_cache: Callable[[], bool]
     started_at: float = field(default_factory=time.time)
+    front_end_turns: Iterator[int] = field(default_factory=count)

@@ -148,6 +148,7 @@ class Rank:
         # SGLang's prefill legs that wait for their decode legs, and are not yet queued.
         self.bootstrapping: set[Sequence] = set()
         self.paused_at = None
+        self.is_asleep = False
         self._changed = asyncio.Event()
         self._unpaused = asyncio.Event()
         self._unpaused.set()

@@ -32,6 +32,12 @@ class WorkerSpec:
     bootstrap_port: int | None = None
     init_port: tuple[int, ...] = ()
     alloc_port: tuple[int, ...] = ()
+    nodes: tuple[str, ...] = ()
+    """The hosts of a multi-node server's other nodes, in order."""
+    group_hosts: tuple[str, ...] = ()
+    """Those of the other pods in its LeaderWorkerSet group, which may also be servers of their own."""
+    ipv4_host: str | None = None
+    """The other address of a pod whose first is IPv6."""
     pod_uid: str | None = None
     defined_in: str | None = field(default=None, compare=False)
     """The flag, variable, file or pod that owns this worker. None if it came through the admin API."""
@@ -120,6 +126,16 @@ def _ports(text: str) -> tuple[int, ...]:
     return tuple(values.port(each.strip()) for each in text.split(":"))
 
 
+def _hosts(text: str) -> tuple[str, ...]:
+    hosts = re.split(r":(?![^\[]*\])", text)
+    try:
+        if not any("/" in each for each in hosts):
+            return tuple(Address.parse(each.strip()).host for each in hosts)
+    except ValueError:
+        pass
+    raise ValueError(f"'{text}' is not a list of hosts without ports, such as gpu2:gpu3 or [fd00::2]")
+
+
 _PARSERS: dict[str, Callable[[str], object]] = {
     "url": Address.parse,
     "role": parse_role,
@@ -130,5 +146,6 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "bootstrap_port": values.port,
     "init_port": _ports,
     "alloc_port": _ports,
+    "nodes": _hosts,
 }
 SPEC_KEYS = tuple(key for key in _PARSERS if key not in ("url", "role"))

@@ -1,17 +1,23 @@
 """From a pod as the API server gives it, to the worker that it describes. No I/O here."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import count, takewhile
 
 from msgspec import Struct, field
 
 from router.config import values
-from router.config.worker_spec import SPEC_KEYS, Role, WorkerSpec, parse_spec
+from router.config.worker_spec import EVENTS_OFF, SPEC_KEYS, Role, WorkerSpec, parse_spec
 from router.proxy.address import bracketed
+from router.workers.endpoints import for_rank
 
 _PREFIX = "kvrouter/"
 _ANNOTATIONS = ("port", *SPEC_KEYS)
 _DEFAULT_PORT = 8000
+_MAX_PORTS = 64
+_GROUP_LABEL = "leaderworkerset.sigs.k8s.io/group-key"
+_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
 _MAX_ID_CHARACTERS = 128
 _MAX_PROBLEM_CHARACTERS = 300
 
@@ -23,6 +29,7 @@ class _Metadata(Struct, rename="camel"):
     creation_timestamp: datetime
     deletion_timestamp: datetime | None = None
     annotations: dict[str, str] = {}
+    labels: dict[str, str] = {}
 
 
 class _Port(Struct, rename="camel"):
@@ -44,9 +51,14 @@ class _Condition(Struct):
     status: str
 
 
+class _Ip(Struct):
+    ip: str = ""
+
+
 class _Status(Struct):
     phase: str = ""
     ip: str = field(default="", name="podIP")
+    ips: list[_Ip] = field(default_factory=list, name="podIPs")
     conditions: list[_Condition] = []
 
 
@@ -54,6 +66,15 @@ class PodObject(Struct):
     metadata: _Metadata
     spec: _Spec
     status: _Status = field(default_factory=_Status)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A pod's place in a LeaderWorkerSet's group, which is how multi-node servers are run."""
+
+    group: str
+    index: int
+    host: str
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,9 @@ class Pod:
     spec: WorkerSpec | None
     """None if it has no address yet, or has a problem."""
     problem: str | None
+    more_specs: tuple[WorkerSpec, ...] = ()
+    """One for each serving port after the first."""
+    member: Member | None = None
 
 
 def read_pod(given: PodObject, role: Role) -> Pod | None:
@@ -76,9 +100,10 @@ def read_pod(given: PodObject, role: Role) -> Pod | None:
     metadata, status = given.metadata, given.status
     if status.phase in ("Succeeded", "Failed"):
         return None
-    spec = problem = None
+    specs: list[WorkerSpec] = []
+    problem = None
     try:
-        spec = _spec_of(given, role) if status.ip else None
+        specs = _specs_of(given, role) if status.ip else []
     except ValueError as error:
         problem = str(error)[:_MAX_PROBLEM_CHARACTERS]
     return Pod(
@@ -88,12 +113,25 @@ def read_pod(given: PodObject, role: Role) -> Pod | None:
         is_ready=_Condition("Ready", "True") in status.conditions,
         is_terminating=metadata.deletion_timestamp is not None,
         uses_host_network=given.spec.host_network,
-        spec=spec,
+        spec=specs[0] if specs else None,
         problem=problem,
+        more_specs=tuple(specs[1:]),
+        member=_member(given),
     )
 
 
-def _spec_of(pod: PodObject, role: Role) -> WorkerSpec:
+def _member(pod: PodObject) -> Member | None:
+    group, index = (pod.metadata.labels.get(name, "") for name in (_GROUP_LABEL, _INDEX_LABEL))
+    if not (group and index.isdecimal() and pod.status.ip):
+        return None
+    return Member(group, int(index), _other_ipv4(pod) or pod.status.ip)
+
+
+def _other_ipv4(pod: PodObject) -> str | None:
+    return next((each.ip for each in pod.status.ips if ":" not in each.ip and each.ip != pod.status.ip), None)
+
+
+def _specs_of(pod: PodObject, role: Role) -> list[WorkerSpec]:
     metadata, keys = pod.metadata, {}
     for name, text in metadata.annotations.items():
         if name.startswith(_PREFIX):
@@ -102,12 +140,33 @@ def _spec_of(pod: PodObject, role: Role) -> WorkerSpec:
                 raise ValueError(f"unknown annotation '{name}'; {values.suggest(key, _ANNOTATIONS)}")
             if text.strip():
                 keys[key] = text.strip()
-    url = f"http://{bracketed(pod.status.ip)}:{_port_of(pod, keys.pop('port', None))}"
+    annotation = keys.pop("port", None)
+    first_port, *more_ports = _ports_of(pod, annotation)
+    url = f"http://{bracketed(pod.status.ip)}:{first_port}"
     owner = f"pod {metadata.namespace}/{metadata.name}"
     try:
-        return parse_spec({"name": _id_of(metadata), **keys, "url": url}, role, owner, metadata.uid)
+        first = parse_spec({"name": _id_of(metadata), **keys, "url": url}, role, owner, metadata.uid)
     except ValueError as error:
         raise ValueError(f"{_PREFIX}{error}") from None
+    first = replace(first, ipv4_host=_other_ipv4(pod))
+    if more_ports and (first.init_port or first.alloc_port):
+        if annotation:
+            raise ValueError(f"{_PREFIX}port: several engines cannot share init_port and alloc_port")
+        return [first]
+    return [first, *(_at_port(first, port, position) for position, port in enumerate(more_ports, 1))]
+
+
+def _at_port(first: WorkerSpec, port: int, position: int) -> WorkerSpec:
+    """vLLM serves one rank on each port, and adds that rank to its event ports."""
+
+    def offset(endpoint: str | None) -> str | None:
+        return for_rank(endpoint, position) if endpoint and endpoint != EVENTS_OFF else endpoint
+
+    address = replace(first.address, port=port)
+    name = f"{first.id}-{port}"[-_MAX_ID_CHARACTERS:].lstrip("-._")
+    return replace(
+        first, address=address, name=name, events=offset(first.events), replay=offset(first.replay)
+    )
 
 
 def _id_of(metadata: _Metadata) -> str:
@@ -116,15 +175,40 @@ def _id_of(metadata: _Metadata) -> str:
     return f"{metadata.name[: _MAX_ID_CHARACTERS - 9]}-{metadata.uid[:8]}"
 
 
-def _port_of(pod: PodObject, annotation: str | None) -> int:
-    ports = [port for container in pod.spec.containers for port in container.ports]
-    named = {port.name: port.container_port for port in reversed(ports)}
+def _ports_of(pod: PodObject, annotation: str | None) -> list[int]:
+    declared = [port for container in pod.spec.containers for port in container.ports]
     if annotation is None:
-        return named.get("http") or (ports[0].container_port if ports else _DEFAULT_PORT)
-    if annotation in named:
-        return named[annotation]
-    if not (annotation.isascii() and annotation.isdigit() and 0 < int(annotation) <= 65535):
+        return _serving_ports(declared)[:_MAX_PORTS]
+    named = {port.name: port.container_port for port in reversed(declared) if port.name}
+    ports: dict[int, None] = {}
+    for item in re.split(r"\s*[,:]\s*", annotation):
+        ports |= dict.fromkeys(([named[item]] if item in named else _numbers(item))[: _MAX_PORTS + 1])
+        if len(ports) > _MAX_PORTS:
+            raise ValueError(f"{_PREFIX}port: a pod may have at most {_MAX_PORTS} serving ports")
+    return list(ports)
+
+
+def _numbers(item: str) -> range:
+    found = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", item)
+    low, high = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 0 < low <= high <= 65535:
         raise ValueError(
-            f"{_PREFIX}port: '{annotation}' is neither a port number nor a container port's name"
+            f"{_PREFIX}port: '{item}' is neither a port number nor a range nor a container port's name"
         )
-    return int(annotation)
+    return range(low, high + 1)
+
+
+def _serving_ports(declared: list[_Port]) -> list[int]:
+    """The first and its like. Any other may be a side channel or a sidecar, and is never probed."""
+    if not declared:
+        return [_DEFAULT_PORT]
+    first = next((port for port in declared if port.name == "http"), None)
+    first = first or next((port for port in declared if _stem(port.name) == "http"), declared[0])
+    alike = {port.container_port for port in declared if _stem(port.name) == _stem(first.name)}
+    if first.name:
+        return [first.container_port, *sorted(alike - {first.container_port})]
+    return list(takewhile(alike.__contains__, count(first.container_port)))
+
+
+def _stem(name: str) -> str:
+    return name.rstrip("0123456789").removesuffix("-")

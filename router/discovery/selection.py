@@ -1,9 +1,11 @@
 """Which pods become workers. It depends on no order of arrival, so all replicas choose alike."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, takewhile
 
 from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
-from router.discovery.pods import Pod
+from router.discovery.pods import Member, Pod
 from router.discovery.status import SkippedPod
 from router.workers.roster import Definition
 
@@ -15,9 +17,15 @@ def select(
     matched: Mapping[Role, Iterable[Pod]], configured: Sequence[WorkerSpec]
 ) -> tuple[list[Definition], list[SkippedPod]]:
     matches: dict[str, dict[Role, Pod]] = {}
+    members: list[tuple[Pod, Member]] = []
     for role, pods in matched.items():
         for pod in pods:
             matches.setdefault(pod.uid, {})[role] = pod
+            if pod.member:
+                members.append((pod, pod.member))
+    groups: dict[str, dict[int, str]] = {}
+    for _, member in sorted(members, key=lambda each: (each[0].created_at, each[0].uid)):
+        groups.setdefault(member.group, {})[member.index] = member.host
 
     usable: list[tuple[Pod, WorkerSpec]] = []
     skipped: list[SkippedPod] = []
@@ -30,7 +38,8 @@ def select(
         elif pod.spec is None:
             skipped.append(SkippedPod(pod.name, NO_ADDRESS, "it has no IP address"))
         else:
-            usable.append((pod, pod.spec))
+            hosts = _group_hosts(pod.member, groups)
+            usable += [(pod, replace(spec, group_hosts=hosts)) for spec in (pod.spec, *pod.more_specs)]
 
     for reason, claim_of, precedence in (
         ("address_taken", _url, _right_to_address),
@@ -51,6 +60,14 @@ def select(
     skipped += [SkippedPod(pod.name, "fleet_full", full) for pod, _ in usable[room:]]
     chosen = [Definition(spec, pod.is_ready, pod.is_terminating) for pod, spec in usable[:room]]
     return chosen, sorted(skipped, key=lambda each: each.pod)
+
+
+def _group_hosts(member: Member | None, groups: dict[str, dict[int, str]]) -> tuple[str, ...]:
+    """A leader's followers in order, up to the first that has no address yet."""
+    if member is None or member.index:
+        return ()
+    hosts = groups[member.group]
+    return tuple(hosts[index] for index in takewhile(hosts.__contains__, count(1)))
 
 
 def _url(spec: WorkerSpec) -> str:

@@ -6,7 +6,7 @@ from events.sockets import Attach, EventSource
 from router.config.worker_spec import BIND_PREFIX, EVENTS_OFF, WorkerSpec
 from router.proxy.address import bracketed, is_loopback
 
-_WILDCARDS = ("*", "::", "[::]")
+WILDCARDS = ("*", "::", "0.0.0.0")
 
 
 def reported_source(
@@ -24,8 +24,27 @@ def reported_source(
     )
 
 
-def configured_source(spec: WorkerSpec, position: int, reported: EventSource | None) -> EventSource | None:
+def event_host(spec: WorkerSpec) -> str:
+    """Where to reach an engine's tcp://*:PORT, which both engines bind on IPv4 alone."""
+    return spec.ipv4_host or ("127.0.0.1" if spec.address.host == "::1" else spec.address.host)
+
+
+def on_node(source: EventSource, host: str | None) -> EventSource | None:
+    """The source of a rank that runs on another node than the one whose addresses were reported."""
+
+    def moved(endpoint: str | None) -> str | None:
+        return _at_host(endpoint, host) if host and endpoint and _host_of(endpoint) else None
+
+    # A publisher that connects out dials the same address from any node. Replay always binds.
+    endpoint = moved(source.endpoint) if source.attach is Attach.CONNECT else source.endpoint
+    return EventSource(endpoint, moved(source.replay), source.attach) if endpoint else None
+
+
+def configured_source(
+    spec: WorkerSpec, position: int, reported: EventSource | None, node_host: str | None = None
+) -> EventSource | None:
     """The source for a worker's rank at `position`. What the operator wrote beats what was reported."""
+    host = node_host or spec.ipv4_host or spec.address.host
     if spec.events == EVENTS_OFF:
         return None
     source, reported_replay = reported, reported.replay if reported else None
@@ -34,12 +53,12 @@ def configured_source(spec: WorkerSpec, position: int, reported: EventSource | N
         if spec.events.startswith(BIND_PREFIX):
             source = EventSource(endpoint, reported_replay, Attach.BIND)
         elif reported is None or endpoint != reported.endpoint:
-            source = EventSource(_without_wildcard(endpoint, spec.address.host), reported_replay)
+            source = EventSource(_without_wildcard(endpoint, host), reported_replay)
     if source is None or spec.replay is None:
         return source
     if spec.replay == EVENTS_OFF:
         return replace(source, replay=None)
-    return replace(source, replay=_without_wildcard(for_rank(spec.replay, position), spec.address.host))
+    return replace(source, replay=_without_wildcard(for_rank(spec.replay, position), host))
 
 
 def for_rank(endpoint: str, rank: int) -> str:
@@ -50,7 +69,9 @@ def for_rank(endpoint: str, rank: int) -> str:
 
 
 def _host_of(endpoint: str) -> str | None:
-    return endpoint.removeprefix("tcp://").rpartition(":")[0] if endpoint.startswith("tcp://") else None
+    if not endpoint.startswith("tcp://"):
+        return None
+    return endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
 
 
 def _at_host(endpoint: str, host: str) -> str:
@@ -58,7 +79,10 @@ def _at_host(endpoint: str, host: str) -> str:
 
 
 def _without_wildcard(endpoint: str, worker_host: str) -> str:
-    return _at_host(endpoint, worker_host) if _host_of(endpoint) in (*_WILDCARDS, "0.0.0.0") else endpoint
+    if (host := _host_of(endpoint)) is None:
+        return endpoint
+    # ZMQ takes an IPv6 address with or without brackets, and URLs only with them.
+    return _at_host(endpoint, worker_host if host in WILDCARDS else host)
 
 
 def _as_seen_from_here(endpoint: str, worker_host: str) -> str:

@@ -13,6 +13,10 @@ class RankFacts:
     source: EventSource | None = None
     block_size: int | None = None
     capacity_tokens: int | None = None
+    node: int = 0
+    """Its node in a multi-node server. Node 0 has the worker's URL."""
+    host: str | None = None
+    """Where another node is, if we know."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class EngineFacts:
     """None on SGLang, and while the routes that show it fail."""
     bootstrap_port: int | None = None
     keeps_cache: bool = True
+    has_one_front_end: bool = True
+    """Each of several HTTP processes reports its own start time, which then says nothing of a restart."""
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)
     """Its own entries for /v1/models."""
 

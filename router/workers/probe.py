@@ -8,11 +8,14 @@ from msgspec import Struct
 
 from events.types import EngineKind
 from router.config.worker_spec import WorkerSpec
+from router.proxy.apis import CHAT, COMPLETIONS, EMBEDDINGS
 from router.workers import sglang, vllm
-from router.workers.client import ProbeError, WorkerClient
+from router.workers.client import ProbeError, StatusError, WorkerClient
 from router.workers.endpoints import configured_source
 from router.workers.facts import EngineFacts, Reading
 from router.workers.scrapes import Scrapes
+
+_FROM_A_GATEWAY = (502, 503, 504)
 
 
 class _ModelList(Struct):
@@ -32,9 +35,9 @@ async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts,
     listed = await _list_models(client, spec)
     problems: list[ProbeError] = []
     describe = sglang.describe if listed.kind is EngineKind.SGLANG else vllm.describe
-    facts = await describe(client, listed, problems)
+    facts = await describe(client, spec, listed, problems)
     ranks = {
-        number: replace(rank, source=configured_source(spec, position, rank.source))
+        number: replace(rank, source=configured_source(spec, position, rank.source, rank.host))
         for position, (number, rank) in enumerate(facts.ranks.items())
     }
     return replace(facts, ranks=ranks), problems
@@ -53,10 +56,8 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
         cards = msgspec.convert(listing.data, list[_Card])
     except msgspec.ValidationError as error:
         raise ProbeError("unexpected_reply", f"/v1/models: {error}") from None
-    if not cards and await client.call("/health") is None:
-        raise ProbeError(
-            "unexpected_reply", "it has neither /v1/models nor /health; is this an engine's URL?"
-        )
+    if not cards:
+        await _require_inference_route(client)
     base = [card for card in cards if card.parent is None]
     owner = cards[0].owned_by if cards else None
     is_sglang = owner == "sglang" or (owner != "vllm" and spec.connector == "sglang")
@@ -68,3 +69,24 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
         max_model_len=base[0].max_model_len if base else None,
         cards=listing.data,
     )
+
+
+async def _require_inference_route(client: WorkerClient) -> None:
+    """Raises ProbeError unless a worker that lists no models shows that it can serve."""
+    if await client.call("/health") is None:
+        message = "it has neither /v1/models nor /health; is this an engine's URL?"
+        raise ProbeError("unexpected_reply", message, certain=True)
+    for api in (COMPLETIONS, CHAT, EMBEDDINGS):
+        try:
+            # A body that is not an object is refused before it reaches a scheduler.
+            if await client.call(api.path, json=[]) is not None:
+                return
+        except StatusError as error:
+            if error.status in _FROM_A_GATEWAY:
+                raise
+            return
+    message = (
+        "it answers /health but has no /v1/models and no inference route, like a follower node of a "
+        "multi-node server; only a server's first node takes requests"
+    )
+    raise ProbeError("no_routes", message, certain=True)

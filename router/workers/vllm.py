@@ -8,9 +8,10 @@ from dataclasses import replace
 from msgspec import Struct
 
 from events.sockets import EventSource
+from router.config.worker_spec import WorkerSpec
 from router.workers import vllm_transfer
-from router.workers.client import ProbeError, WorkerClient
-from router.workers.endpoints import reported_source
+from router.workers.client import ProbeError, StatusError, WorkerClient
+from router.workers.endpoints import event_host, reported_source
 from router.workers.facts import EngineFacts, RankFacts, Reading, release_of
 from router.workers.scrapes import Scrapes
 
@@ -28,7 +29,9 @@ class _Version(Struct):
     version: str | None = None
 
 
-async def describe(client: WorkerClient, listed: EngineFacts, problems: list[ProbeError]) -> EngineFacts:
+async def describe(
+    client: WorkerClient, spec: WorkerSpec, listed: EngineFacts, problems: list[ProbeError]
+) -> EngineFacts:
     """Add to what /v1/models gave. A route that fails is added to `problems`, and the others still count."""
     publishers: dict[int, _Publisher] = {}
     metrics, version, transfer = b"", None, None
@@ -47,19 +50,29 @@ async def describe(client: WorkerClient, listed: EngineFacts, problems: list[Pro
 
     configs = {_rank_of(labels): labels for labels, _ in _samples(metrics, b"vllm:cache_config_info")}
     running = {_rank_of(labels) for labels, _ in _samples(metrics, b"vllm:num_requests_running")}
+    numbers, hosts = sorted({*publishers} or {*configs, *running} or {0}), (event_host(spec), *spec.nodes)
     ranks = {}
-    for rank in sorted({*publishers} or {*configs, *running} or {0}):
+    for position, rank in enumerate(numbers):
         config = configs.get(rank) or next(iter(configs.values()), {})
-        ranks[rank] = _rank_facts(config, _source(publishers.get(rank), client.address.host))
+        node = position * len(hosts) // len(numbers)  # It does not say, so we take the nodes to be alike.
+        found = _rank_facts(config, _source(publishers.get(rank), hosts[node]))
+        ranks[rank] = replace(found, node=node, host=hosts[node]) if node else found
     return replace(listed, ranks=ranks, version=version, transfer=transfer)
 
 
 async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
-    await client.call("/health")
+    try:
+        await client.call("/health")
+    except StatusError as error:
+        error.certain = error.status == 503  # Its engine core has died.
+        raise
     try:
         metrics = await scrapes.fetch(client)
     except ProbeError as error:
         return Reading(error=str(error))
+    for labels, value in _samples(metrics, b"vllm:engine_sleep_state"):
+        if labels.get(b"sleep_state") == b"awake" and not value:
+            raise ProbeError("asleep", "the engine is asleep; POST /wake_up brings it back", certain=True)
     usage = {
         _rank_of(labels): share
         for name in (b"vllm:gpu_cache_usage_perc", b"vllm:kv_cache_usage_perc")

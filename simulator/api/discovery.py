@@ -81,7 +81,14 @@ def sglang_server_info(process: Process) -> Json:
         "served_model_name": config.model,
         "context_length": config.max_model_len,
         "page_size": config.announced_block_size,
-        "dp_size": config.ranks,
+        "dp_size": 1 if config.attn_dp else config.ranks,
+        "attn_dp_size": config.ranks if config.attn_dp else 1,
+        "nnodes": len(config.nodes) + 1,
+        "pp_size": 1,
+        "tokenizer_worker_num": config.tokenizer_workers,
+        "internal_states": [
+            {"node_rank": config.node_of(rank), "host": "0.0.0.0"} for rank in range(config.ranks)
+        ],
         "disaggregation_mode": _mode(process),
         "disaggregation_bootstrap_port": process.connector.channel.ports.get("bootstrap"),
         "disable_radix_cache": not config.caches_prefixes,
@@ -113,7 +120,9 @@ def _sglang_events(process: Process) -> Json:
 
 
 def sglang_loads(process: Process) -> Json:
-    started = {"process_start_time": process.started_at} if process.config.start_time else {}
+    # Each tokenizer worker answers with the start of its own process.
+    worker = next(process.front_end_turns) % process.config.tokenizer_workers
+    started = {"process_start_time": process.started_at + worker / 100} if process.config.start_time else {}
     return {
         "timestamp": datetime.now(UTC).isoformat(),
         "version": process.config.reported_version,

@@ -28,7 +28,10 @@ def exposition(process: Process) -> str:
         for sample in samples_of(process, rank)
         if config.usage_gauge or sample.name not in _USAGE_GAUGES
     ]
-    if config.kind == "vllm" and config.start_time:
+    if config.lmcache_metrics and config.handoff == "lmcache":
+        labels: dict[str, object] = {"model_name": config.model, "role": "worker", "worker_id": 0}
+        samples.append(_Sample("lmcache:local_cpu_hot_cache_count", labels, 0))
+    elif config.kind == "vllm" and config.start_time:
         samples.insert(0, _Sample("process_start_time_seconds", {}, process.started_at))
     families: dict[str, list[str]] = {}
     for sample in samples:
@@ -74,6 +77,10 @@ def _vllm_samples(process: Process, rank: Rank) -> Iterator[_Sample]:
         yield _Sample("prompt_tokens_cached_by_source_total", labels | {"source": source}, tokens)
     for source in ("local_compute", "local_cache_hit", "external_kv_transfer"):
         yield _Sample("prompt_tokens_by_source_total", labels | {"source": source}, totals.by_source[source])
+    for state in ("awake", "weights_offloaded", "discard_all"):
+        yield _Sample(
+            "engine_sleep_state", labels | {"sleep_state": state}, state == "awake" and not rank.is_asleep
+        )
     cache: dict[str, object] = {
         "engine": rank.index,
         "block_size": config.announced_block_size,

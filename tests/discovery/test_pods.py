@@ -280,3 +280,29 @@ async def test_without_a_selector_nothing_is_contacted(rig, kube):
     gateway = await rig.router(await rig.engine(), worker_selector=None, namespace="serving")
     await gateway.complete(PROMPT)
     assert ((await gateway.discovery())["sources"], kube.server.connections) == ([], 0)
+
+
+async def test_a_pod_with_several_serving_ports_is_used_on_each(rig, kube):
+    engines = await rig.engines(2)
+    pod, second = pod_object("ranks", engines[0]), int(engines[1].url.rpartition(":")[2])
+    pod["spec"]["containers"][0]["ports"].append({"name": "http-1", "containerPort": second})
+    kube.create(pod)
+    gateway = await rig.router(policy="round_robin")
+    await gateway.until_states({"ranks": "ready", f"ranks-{second}": "ready"})
+    for seed in range(2):
+        await gateway.complete(tokens(40, seed))
+    assert [len(each.requests) for each in engines] == [1, 1]
+    kube.update("ranks", pod_status(phase="Failed"))
+    await gateway.until_states({})
+
+
+async def test_a_leader_worker_sets_pods_show_where_each_rank_publishes(rig, kube):
+    leader = await rig.engine(kind="sglang", ranks=2, attn_dp=True, nodes=("127.0.0.2",))
+    follower = await rig.engine(kind="sglang", is_follower=True, host="127.0.0.2")
+    for index, engine in enumerate((leader, follower)):
+        group = {"group-key": "abc", "worker-index": str(index)}
+        labels = {"role": "worker"} | {f"leaderworkerset.sigs.k8s.io/{key}": group[key] for key in group}
+        kube.create(pod_object(f"node-{index}", engine, labels, ip=engine.config.host))
+    gateway = await rig.router()
+    await gateway.until_states({"node-0": "ready", "node-1": "down"})
+    await eventually(lambda: all(rank.subscribed for rank in leader.ranks))

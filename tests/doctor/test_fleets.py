@@ -86,7 +86,7 @@ async def test_it_disturbs_no_running_router(rig):
 
 
 async def test_an_lmcache_prefill_gets_no_request_that_would_kill_it(rig):
-    [mislabelled, lonely], [decode], flags = await split_engines(rig, "lmcache", prefill=2)
+    [mislabelled, lonely], [decode], flags = await split_engines(rig, "lmcache", 2, lmcache_metrics=False)
     given = {"prefill": [f"{mislabelled.url},name=bare"], "decode": [f"{decode.url},name=bare-decode"]}
 
     report = await run_doctor(lonely, **given, **flags)

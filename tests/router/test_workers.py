@@ -5,7 +5,12 @@ import json
 import pytest
 
 from events.sockets import Attach, EventSource
+from events.types import EngineKind
 from router.config.load import load_settings
+from router.proxy.address import Address
+from router.proxy.pool import Pool
+from router.workers import probe, sglang
+from router.workers.client import ProbeError, WorkerClient
 from router.workers.endpoints import configured_source, reported_source
 from tests.support.publisher import stored
 from tests.support.rig import free_port, tokens, warm
@@ -101,6 +106,62 @@ async def test_a_worker_that_lists_no_models_is_offered_any(rig):
     del stub.routes["/v1/models"]
     gateway = await rig.router(stub.url)
     assert (await gateway.complete([1], model="anything")).json() == {"choices": []}
+
+
+@pytest.mark.parametrize(("status", "state"), [(400, "ready"), (404, "down"), (502, "down")])
+async def test_a_worker_that_lists_no_models_must_show_an_inference_route(rig, status, state):
+    stub = await rig.stub(routes={"/v1/models": reply({"data": []}), "/v1/embeddings": reply({}, status)})
+    gateway = await rig.router(stub.url, ready=False)
+    await eventually(lambda: len(stub.calls_to("/v1/embeddings")) > 1)
+    assert await gateway.each("state") == [state]
+    assert {call.body for call in stub.calls_to("/v1/embeddings")} == {b"[]"}
+
+
+async def test_a_sleeping_vllm_is_down_until_it_wakes(rig):
+    sleeper, other = await rig.engines(2)
+    gateway = await rig.router(sleeper, other)
+    sleeper.sleep()
+    assert "/wake_up" in await gateway.until_warned("asleep")
+    for seed in range(4):
+        await gateway.complete(tokens(40, seed))
+    assert (await gateway.each("state"), len(sleeper.requests)) == (["down", "ready"], 0)
+    sleeper.wake_up()
+    await gateway.until("state", ["ready", "ready"])
+    assert await gateway.each("warnings") == [[], []]
+
+
+async def test_an_sglang_that_a_slow_health_check_marked_unready_comes_back(rig):
+    async def generate(call):
+        stub.routes["/ready"] = reply("")
+        return reply("")
+
+    stub = await rig.stub("sglang", routes={"/ready": reply("", 503), "/health_generate": generate})
+    await rig.router(stub.url)
+
+
+@pytest.mark.parametrize(
+    ("kind", "routes", "certain"),
+    [
+        ("vllm", {"/health": 503}, True),
+        ("vllm", {"/health": 504}, False),
+        ("sglang", {"/ready": 503, "/health_generate": 503}, True),
+        ("sglang", {"/ready": 503, "/health_generate": None}, False),
+        ("sglang", {"/health": 503}, False),
+    ],
+)
+async def test_a_failure_is_certain_only_if_the_engine_states_it(rig, monkeypatch, kind, routes, certain):
+    async def never(call):
+        await call.reader.read()
+
+    monkeypatch.setattr(sglang, "_RECOVERY_PATIENCE_S", 5.0 if certain else 0.1)
+    stub = await rig.stub(
+        kind, routes={path: reply("", code) if code else never for path, code in routes.items()}
+    )
+    pool = Pool()
+    rig.stack.callback(pool.close)
+    with pytest.raises(ProbeError) as failure:
+        await probe.check(WorkerClient(pool, Address.parse(stub.url), []), EngineKind(kind))
+    assert (failure.value.reason, failure.value.certain) == ("unhealthy", certain)
 
 
 async def test_a_url_that_is_no_engines_gets_no_traffic(rig):
@@ -237,6 +298,7 @@ async def test_fault_4_a_worker_that_serves_but_never_matches_is_flagged(rig):
             "tcp://127.0.0.1:5657",
             EventSource("tcp://gpu2:5557", "tcp://gpu1:5657", Attach.EITHER),
         ),
+        ("tcp://fd00::2:5557", "tcp://:::5657", EventSource("tcp://[fd00::2]:5557", "tcp://gpu1:5657")),
         ("ipc:///run/kv", "inproc://replay", EventSource("ipc:///run/kv")),
         ("inproc://kv", None, None),
     ],
@@ -248,3 +310,12 @@ def test_reported_addresses_are_made_reachable_from_here(endpoint, replay, expec
 def test_configured_addresses_are_offset_per_rank():
     [spec] = load_settings({"worker": ["gpu1:8000,events=tcp://*:5557,replay=5657"]}, {}).workers
     assert configured_source(spec, 2, None) == EventSource("tcp://gpu1:5559", "tcp://gpu1:5659")
+
+
+async def test_the_wildcard_of_an_engine_on_ipv6_is_reached_over_ipv4(rig):
+    publisher = rig.publisher()
+    sources = {"0": {"endpoint": publisher.endpoint.replace("127.0.0.1", "*")}}
+    stub = await rig.stub(host="::1", routes={"/kv_event_sources": reply(sources)})
+    gateway = await rig.router(stub.url)
+    await publisher.subscribed()
+    await gateway.until_applied(publisher.send(stored([1], range(4))))
