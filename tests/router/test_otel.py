@@ -54,7 +54,8 @@ async def test_a_receiver_gets_the_metrics_and_one_connected_trace_per_request(r
     await eventually(both_are_scraped)
     await eventually(lambda: "num_requests_running" in collector.metrics)
     await gateway.stop()
-    (served,) = collector.metrics["kvrouter_requests_total"].sum.data_points
+    counts = collector.metrics["kvrouter_requests_total"].sum.data_points
+    (served,) = [point for point in counts if point.as_double]
     assert (attributes(served), served.as_double) == ({"outcome": "ok"}, 3)
     (first_tokens,) = collector.metrics["kvrouter_time_to_first_token_seconds"].histogram.data_points
     assert first_tokens.count == sum(first_tokens.bucket_counts) == 2
