@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, KeysView, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -26,7 +26,13 @@ _MAX_BRACKETS = 1_600_000
 _KEPT_FIELDS = 128
 _KEPT_FIELD_BYTES = 256
 _WHITE_SPACE = b" \t\r\n"
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# An escaped backslash, a whole surrogate pair, or half of one.
+_ESCAPES = re.compile(
+    rb"""\\(?: \\ | u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
+    | (?P<lone>u[dD][89a-fA-F][0-9a-fA-F]{2}) )""",
+    re.VERBOSE,
+)
+_PAIR_BYTES = 12
 _PROMPT_FIELDS = ("messages", "input", "prompt")
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
@@ -75,47 +81,42 @@ def checks(raw: bytes, max_depth: int) -> Iterator[None]:
         yield
 
 
-def _split(raw: bytes) -> Generator[None, None, dict[str, Raw]]:
-    """The engines also take NaN, and the half of an emoji that is left when JavaScript cuts a string."""
-    with suppress(*UNREADABLE):
-        return _decode_fields(raw)
-    yield
+def _split(raw: bytes) -> dict[str, Raw]:
     try:
-        return (yield from _split_with_surrogates(raw))
+        return _decode_fields(raw)
     except UNREADABLE as error:
         if len(raw) > _SMALL_BYTES:
             raise ApiError(400, "invalid_json", f"The request body is not a JSON object: {error}") from None
-    try:
+    try:  # vLLM also takes NaN.
         fields = json.loads(raw.decode())
         if isinstance(fields, dict):
-            return {key.encode().decode(): Raw(json.dumps(value).encode()) for key, value in fields.items()}
+            return {key: Raw(json.dumps(value).encode()) for key, value in fields.items()}
     except (ValueError, RecursionError) as error:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}") from None
     raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
 
 
-def _split_with_surrogates(raw: bytes) -> Generator[None, None, dict[str, Raw]]:
-    """msgspec refuses a lone surrogate, so it is given a copy in which other escapes stand in for them."""
-    copy, starts = bytearray(), range(0, len(raw), SLICE_BYTES)
-    for at in starts:
-        overlap = min(at, 2)  # An escape may begin in the slice before.
-        piece = raw[at - overlap : at + SLICE_BYTES]
-        copy += piece.replace(rb"\ud", rb"\u8").replace(rb"\uD", rb"\u8")[overlap:]
+def _without_lone_surrogates(raw: bytes) -> Generator[None, None, bytes]:
+    """Puts U+FFFD for half an emoji, as is left when JavaScript cuts a string. Both engines refuse one."""
+    pieces, at = [], 0
+    while at < len(raw):
+        start, end = at, at + SLICE_BYTES
+        piece = bytearray(raw[start : end + _PAIR_BYTES])
+        for escape in _ESCAPES.finditer(raw, start, end + _PAIR_BYTES):
+            if escape.start() >= end:
+                break
+            at = escape.end()
+            if escape["lone"]:
+                piece[escape.start() - start : at - start] = rb"\ufffd"
+        at = max(at, end)
+        pieces.append(piece[: at - start])
         yield
-    fields = _decode_fields(copy)
-    if not all(key.isascii() and "\\" not in key for key in fields):  # The stand-ins may have changed it.
-        raise msgspec.DecodeError("it has both a lone surrogate and a field name that is not plain ASCII")
-    for at in starts:  # The values are views of the copy, so this gives them their own bytes back.
-        copy[at : at + SLICE_BYTES] = raw[at : at + SLICE_BYTES]
-        yield
-    return fields
+    return b"".join(pieces)
 
 
 def _decode(value: Raw) -> Any:
     with suppress(*UNREADABLE):
         return msgspec.json.decode(value)
-    with suppress(ValueError, RecursionError):
-        return json.loads(str(value, "utf-8")) if _SURROGATE.search(value) else None
     return None
 
 
@@ -159,22 +160,29 @@ class Body:
     def _load(self, raw: bytes, max_depth: int) -> Iterator[None]:
         self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
         yield from checks(raw, max_depth)
-        self._fields = fields = yield from _split(raw)
-        dropped_extras = "vllm_xargs" in fields and (yield from self._drop_extras())
+        fields = None
+        with suppress(*UNREADABLE):
+            fields = _decode_fields(raw)
+        if fields is None:
+            self.raw = yield from _without_lone_surrogates(raw)
+            yield
+            fields = _split(self.raw)
+        self._fields = fields
+        dropped_extras = "vllm_xargs" in fields and self._drop_extras()
         if dropped_extras or not _ROUTER_FIELDS.isdisjoint(fields):
             yield
             kept = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
             self.raw = msgspec.json.encode(kept)
             yield
-            self._fields = yield from _split(self.raw)  # Or the old views would keep a second copy.
+            self._fields = _split(self.raw)  # Or the old views would keep a second copy.
         if len(self.raw) > _SMALL_BYTES:
             yield from self._find_complex()
 
-    def _drop_extras(self) -> Generator[None, None, bool]:
+    def _drop_extras(self) -> bool:
         """True if `raw` has to be written again."""
         extras = bytes(self._fields["vllm_xargs"])
         if extras.startswith(b"{"):  # Anything else the engine will refuse, in its own words.
-            arguments = yield from _split(extras)
+            arguments = _split(extras)
             if not _ROUTER_EXTRAS.isdisjoint(arguments):
                 kept = {key: value for key, value in arguments.items() if key not in _ROUTER_EXTRAS}
                 self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
@@ -209,6 +217,9 @@ class Body:
     def __contains__(self, key: str) -> bool:
         return key in self._fields
 
+    def names(self) -> KeysView[str]:
+        return self._fields.keys()
+
     def has_any(self, keys: Collection[str]) -> bool:
         return not self._fields.keys().isdisjoint(keys)
 
@@ -220,10 +231,7 @@ class Body:
         return key in self._complex
 
     def get(self, key: str) -> Any:
-        """A field's value, or None if it is absent, unreadable or too complex. Do not change it.
-
-        Its strings may hold lone surrogates, which UTF-8 cannot encode.
-        """
+        """A field's value, or None if it is absent, unreadable or too complex. Do not change it."""
         if key not in self._fields or key in self._complex:
             return None
         if key not in self._values:
@@ -231,9 +239,8 @@ class Body:
         return self._values[key]
 
     def text(self, key: str) -> str | None:
-        """A field that is a name. A lone surrogate is spelt out, so that the name can be hashed and shown."""
         value = self.get(key) if key in self._fields else None
-        return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else None
+        return value if isinstance(value, str) else None
 
     def count(self, key: str) -> int | None:
         """A field that is a whole number above 0. Engines also accept `2.0` and `"2"`."""

@@ -506,6 +506,7 @@ async def test_fault_35_a_client_cannot_name_a_host_or_a_rank(rig, connector):
     plain |= {"bootstrap_pair_key": mark, "vllm_xargs": {"kv_transfer_params": params, "kept": 1}}
     steering = json.dumps(params)
     fields = [
+        f'"vllm_xargs": {{"kv_transfer_params": {steering}, "\\ud83d": 0}}',
         json.dumps(plain)[1:-1],
         json.dumps(plain)[1:-1].replace("_", "\\u005f"),
         f'"kv_transfer_params": {steering}, "kv_transfer_params": null',
@@ -522,10 +523,6 @@ async def test_fault_35_a_client_cannot_name_a_host_or_a_rank(rig, connector):
             )
             answer = await client.reply()
             assert answer.status_code == 200, answer.text
-    # Only a key that cannot be written again keeps the rest from being edited.
-    uneditable = f'"vllm_xargs": {{"kv_transfer_params": {steering}, "\\ud83d": 0}}'
-    answer = await gateway.http.post(CHAT, content=with_field(CHAT, uneditable.encode()))
-    assert_refused(answer, CHAT, 400, "invalid_json")
 
     assert second.connections == 0
     assert engines[1].transfers or connector == "lmcache"  # LMCache sends no chunk of so short a prompt.

@@ -10,7 +10,13 @@ from router.proxy.nesting import SLICE_BYTES
 from tests.support.stub import reply
 
 CHAT = "/v1/chat/completions"
-HALVES = ["\\ud83d", "\\uD83D", "\\ude00", "\\ud83d\\ud83d\\ude00", "\\\\ud83d \\ud83d\\n\\ud55c é"]
+HALVES = {
+    r"\ud83d": r"\ufffd",
+    r"\uD83D": r"\ufffd",
+    r"\ude00": r"\ufffd",
+    r"\ud83d\ud83d\ude00": r"\ufffd\ud83d\ude00",
+    r"\\ud83d \\\ud83d\n\ud55c é": r"\\ud83d \\\ufffd\n\ud55c é",
+}
 
 
 def chat(text, padding=0):
@@ -20,19 +26,18 @@ def chat(text, padding=0):
 
 @pytest.mark.parametrize("padding", [0, 2**20])
 @pytest.mark.parametrize("half", HALVES)
-def test_the_text_is_read_as_an_engine_reads_it_and_keeps_its_bytes(half, padding):
-    raw = chat(half, padding)
-    body = Body(raw)
-    assert body.get("messages") == json.loads(raw)["messages"]
-    assert body.raw == raw
-    assert f'{half}"'.encode() in body.edited({"stream": False})
+def test_only_the_halves_are_replaced(half, padding):
+    body = Body(chat(half, padding))
+    assert body.raw == chat(HALVES[half], padding)
+    assert body.get("messages") == json.loads(body.raw)["messages"]
 
 
 def test_an_escape_may_lie_across_two_slices():
     start = chat("\\ud83d").index(b"\\")
-    for before in range(7):
-        raw = chat("\\ud83d", 9 * SLICE_BYTES - start - before)
-        assert Body(raw).get("messages")[0]["content"][-2:] == "x\ud83d"
+    for half, whole in HALVES.items():
+        for before in range(len(half) + 1):
+            padding = SLICE_BYTES - start - before
+            assert Body(chat(half, padding)).raw == chat(whole, padding)
 
 
 @pytest.mark.parametrize("text", ["\\ud83d\\udzzz", '\\ud83d"'])
@@ -47,6 +52,8 @@ async def test_it_is_served_at_any_size_and_a_model_of_that_name_is_unknown(rig)
     bodies = [chat("\\ud83d", padding) for padding in (0, 2**20)]
     for body in bodies:
         assert (await gateway.http.post(CHAT, content=body)).status_code == 200
-    assert [call.body for call in stub.calls_to(CHAT)] == bodies
+    assert [call.body for call in stub.calls_to(CHAT)] == [
+        each.replace(b"ud83d", b"ufffd") for each in bodies
+    ]
     answer = await gateway.http.post(CHAT, content=b'{"model": "\\ud83d"}')
     assert (answer.status_code, answer.json()["error"]["code"]) == (404, "model_not_found")
