@@ -116,6 +116,10 @@ class EngineConfig:
     """SGLang: the HTTP port of a node other than the first."""
     lmcache_metrics: bool = True
     """Under LMCache: PROMETHEUS_MULTIPROC_DIR is set, as the manual asks. That hides its start time."""
+    render_routes: bool = False
+    """vLLM's `--enable-scale-out`."""
+    builtin_encoder: bool = False
+    """Chats are rendered in code that reads more fields than a template gets, as for gpt-oss and Kimi K3."""
     version: str | None = None
     """The release that it reports and behaves like. None is the simulator's default for its kind."""
 

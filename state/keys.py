@@ -80,7 +80,17 @@ def _step_factor(stride: int) -> int:
 class Prompt:
     """A request's tokens in its namespace. Keys are computed once per block size."""
 
-    __slots__ = ("_keys", "_positions", "_searches", "adapter", "length", "root", "salt", "tokens")
+    __slots__ = (
+        "_keys",
+        "_positions",
+        "_searches",
+        "adapter",
+        "is_exact",
+        "length",
+        "root",
+        "salt",
+        "tokens",
+    )
 
     def __init__(
         self, tokens: bytes, adapter: str | None = None, salt: str | None = None, length: int = 0
@@ -91,6 +101,8 @@ class Prompt:
         self.salt = salt
         self.root = root_key(adapter, salt)
         self.length = max(length, len(tokens) // TOKEN_BYTES)
+        self.is_exact = False
+        """`length` is the engine's count for one whole prompt, not a guess or the sum of a batch."""
         self._keys: dict[int, list[int]] = {}
         self._searches: dict[int, Search] = {}
         self._positions: dict[int, dict[int, int]] = {}

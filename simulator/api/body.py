@@ -34,6 +34,12 @@ class Body(msgspec.Struct):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    response_format: dict[str, Any] | None = None
+    reasoning: Any = None
+    thinking: Any = None
+    task: str | None = None
+    # No request has this field: it marks the chat that was made of a Messages request.
+    from_messages_api: bool = False
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
@@ -61,6 +67,7 @@ class Body(msgspec.Struct):
 
 
 def parse_json(raw: bytes) -> Any:
+    """A lone surrogate is refused: by SGLang's parser, and on vLLM by the tokenizer."""
     try:
         return msgspec.json.decode(raw)
     except (ValueError, msgspec.DecodeError, RecursionError):

@@ -30,13 +30,31 @@ _BAD_INPUT = (
 Json = dict[str, Any]
 
 
-def chat_prompt(body: Body, kind: str) -> Prompt:
+def chat_prompt(body: Body, kind: str, builtin_encoder: bool = False) -> Prompt:
     if not body.messages:
         raise ApiError("Messages cannot be empty.")
     try:
-        return _vllm_prompt(body, body.messages) if kind == "vllm" else _sglang_prompt(body, body.messages)
+        messages = _encoder_messages(body, body.messages, kind) if builtin_encoder else body.messages
+        return _vllm_prompt(body, messages) if kind == "vllm" else _sglang_prompt(body, messages)
     except _BAD_INPUT as error:
         raise ApiError(f"The messages cannot be rendered: {type(error).__name__}: {error}") from error
+
+
+def _encoder_messages(body: Body, messages: list[Json], kind: str) -> list[Json]:
+    """An encoder opens the prompt with fields that no template is given, or not under these names."""
+    choice = (body.chat_template_kwargs or {}).get("tool_choice") or body.tool_choice
+    options = {
+        "effort": body.reasoning_effort if kind == "vllm" else _sglang_effort(body),
+        "format": body.response_format,
+        "choice": choice if body.tools and choice != "auto" else None,
+        "task": body.task if kind == "sglang" else None,
+    }
+    if kind == "vllm" and body.from_messages_api:  # It finds no place in such a format for a late one.
+        system = "".join(text for each in messages if each["role"] == "system" for text in _texts(each))
+        messages = [each for each in messages if each["role"] != "system"]
+        messages = [{"role": "system", "content": system}, *messages] if system else messages
+    stated = {name: value for name, value in options.items() if value is not None}
+    return [{"role": "options", "content": json.dumps(stated)}, *messages]
 
 
 def _vllm_prompt(body: Body, originals: list[Json]) -> Prompt:
@@ -46,7 +64,7 @@ def _vllm_prompt(body: Body, originals: list[Json]) -> Prompt:
     template = body.chat_template or CHAT_TEMPLATE
     if "developer" not in template:
         messages = _developer_as_system(messages)
-    variables = _effort_variables(body, "enable_thinking") | (body.chat_template_kwargs or {})
+    variables = _vllm_variables(body) | (body.chat_template_kwargs or {})
     variables["add_generation_prompt"] = (
         body.add_generation_prompt is not False and not body.continue_final_message
     )
@@ -66,7 +84,7 @@ def _sglang_prompt(body: Body, originals: list[Json]) -> Prompt:
             continued = messages.pop()["content"]
         elif not messages[-1].get("reasoning_content"):
             messages[-1] = {"role": "user", "content": messages[-1]["content"]}
-    variables = _effort_variables(body, "thinking", "enable_thinking") | (body.chat_template_kwargs or {})
+    variables = _sglang_variables(body) | (body.chat_template_kwargs or {})
     variables["add_generation_prompt"] = True
     return Prompt(
         encode(_render(CHAT_TEMPLATE, messages, _sglang_tools(body), variables)) + encode(continued)
@@ -140,9 +158,23 @@ def _sglang_function(given: Json) -> Json:
     return function | {key: given.get(key) for key in ("description", "parameters")}
 
 
-def _effort_variables(body: Body, *switches: str) -> Json:
+def _vllm_variables(body: Body) -> Json:
     effort = body.reasoning_effort
-    return {"reasoning_effort": effort, **dict.fromkeys(switches, effort != "none")} if effort else {}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def _sglang_effort(body: Body) -> Any:
+    nested = [each.get("effort") for each in (body.thinking, body.reasoning) if isinstance(each, dict)]
+    return next(filter(None, nested), body.reasoning_effort)
+
+
+def _sglang_variables(body: Body) -> Json:
+    effort = _sglang_effort(body)
+    mode = body.thinking.get("type") if isinstance(body.thinking, dict) else None
+    if not (effort or mode):
+        return {}
+    thinks = mode != "disabled" if mode else effort != "none"
+    return {"reasoning_effort": effort, "thinking": thinks, "enable_thinking": thinks}
 
 
 def _expand_images(tokens: list[int], urls: list[str]) -> Prompt:

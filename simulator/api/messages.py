@@ -24,11 +24,16 @@ class _Turn(msgspec.Struct):
     content: str | list[_Text]
 
 
+class _Thinking(msgspec.Struct):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+
+
 class _Request(msgspec.Struct):
     model: str
     messages: list[_Turn]
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     system: str | list[_Text] | None = None
+    thinking: _Thinking | None = None
 
 
 def parse_messages(document: Any, kind: str) -> Body:
@@ -38,6 +43,11 @@ def parse_messages(document: Any, kind: str) -> Body:
     body.max_tokens = request.max_tokens
     body.messages = [{"role": "system", "content": system}] if system else []
     body.messages += msgspec.to_builtins(request.messages)
+    body.from_messages_api = True
+    if request.thinking and kind == "sglang":
+        body.thinking = {"type": request.thinking.type}
+    elif request.thinking and request.thinking.type in ("disabled", "between_tools"):
+        body.reasoning_effort = "none"
     return body
 
 

@@ -5,17 +5,19 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from simulator.api import discovery, metrics
-from simulator.api.body import Body, parse_body, parse_json
+from simulator.api.body import Body, convert, parse_body, parse_json
 from simulator.api.chat import chat_prompt
 from simulator.api.endpoints import ENDPOINTS
 from simulator.api.errors import ApiError
 from simulator.api.inference import Inference
+from simulator.api.messages import parse_messages
 from simulator.api.server import Exchange
 from simulator.api.validation import adapter_for
 from simulator.process import Process
 from simulator.tokenizer import encode
 
 _VLLM_GUARDED = ("/v1", "/v2", "/inference", "/cohere")
+_RENDERED = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 _SGLANG_UNGUARDED = ("/health", "/ready", "/metrics")
 # SGLang's /health generates a token, and looks for it once a second.
 _SGLANG_HEALTH_SECONDS = 1.0
@@ -36,6 +38,7 @@ class Routes:
         self._table: Table = {
             **{("POST", path): inference.handle for path in ENDPOINTS},
             ("POST", "/tokenize"): self._tokenize,
+            ("POST", "/v1/messages/count_tokens"): self._count_tokens,
             ("GET", "/v1/models"): self._document(discovery.models),
             ("GET", "/metrics"): self._metrics,
         }
@@ -60,6 +63,8 @@ class Routes:
             ("GET", "/version"): self._document(discovery.vllm_version),
             ("POST", "/reset_prefix_cache"): self._reset_prefix_cache,
         }
+        if self._config.render_routes or self._config.release >= (0, 33):
+            routes |= {("POST", f"{path}/render"): self._render for path in _RENDERED}
         if self._config.discovery:
             routes["GET", "/kv_event_sources"] = self._document(discovery.vllm_event_sources)
         return routes
@@ -107,10 +112,28 @@ class Routes:
         else:
             await exchange.reply(400, b"Flush cache failed.\n")
 
-    async def _tokenize(self, exchange: Exchange) -> None:
+    def _begin_tokenizing(self) -> None:
         self._process.journal.tokenize_calls += 1
         if (status := self._process.faults.tokenize_status) is not None:
             raise ApiError("Injected failure", status)
+
+    async def _render(self, exchange: Exchange) -> None:
+        if not self._config.render_routes:
+            raise ApiError("The render routes need --enable-scale-out.", 403, label="PermissionDeniedError")
+        self._begin_tokenizing()
+        body = ENDPOINTS[exchange.path.removesuffix("/render")].parse(parse_json(exchange.body), "vllm")
+        await exchange.reply_json({"token_ids": self._chat_tokens(body)})
+
+    async def _count_tokens(self, exchange: Exchange) -> None:
+        self._begin_tokenizing()
+        body = parse_messages(convert(parse_json(exchange.body), dict) | {"max_tokens": 1}, self._config.kind)
+        await exchange.reply_json({"input_tokens": len(self._chat_tokens(body))})
+
+    def _chat_tokens(self, body: Body) -> list[int]:
+        return chat_prompt(body, self._config.kind, self._config.builtin_encoder).tokens
+
+    async def _tokenize(self, exchange: Exchange) -> None:
+        self._begin_tokenizing()
         tokens = self._tokens(parse_body(parse_json(exchange.body)))
         reply = {"count": len(tokens), "max_model_len": self._config.max_model_len, "tokens": tokens}
         await exchange.reply_json(reply | {"token_strs": None} if self._config.kind == "vllm" else reply)
@@ -118,10 +141,12 @@ class Routes:
     def _tokens(self, body: Body) -> list[int]:
         if self._config.kind == "vllm":
             adapter_for(body, self._config)
-            # vLLM's route lacks this field, so it can disagree with the chat route.
-            body.reasoning_effort = None
+            # vLLM's route lacks these fields, so it can disagree with the chat route.
+            body.tool_choice = None
+            if self._config.release < (0, 35):
+                body.reasoning_effort = body.response_format = None
         if body.messages is not None:
-            return chat_prompt(body, self._config.kind).tokens
+            return self._chat_tokens(body)
         if not isinstance(body.prompt, str):
             raise ApiError("Either a string `prompt` or `messages` must be provided.")
         return encode(body.prompt)

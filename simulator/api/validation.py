@@ -24,7 +24,9 @@ def sequences_for(body: Body, config: EngineConfig, *, chat: bool) -> list[Seque
     if is_vllm:
         _check_vllm_fields(body)
     adapter = adapter_for(body, config)
-    prompts = [chat_prompt(body, config.kind)] if chat else _completion_prompts(body.prompt)
+    prompts = (
+        [chat_prompt(body, config.kind, config.builtin_encoder)] if chat else _completion_prompts(body.prompt)
+    )
     if len(prompts) * (body.n or 1) > MAX_SEQUENCES:
         raise ApiError(f"A request may ask for at most {MAX_SEQUENCES} choices.")
     max_tokens = _max_tokens(body, config, prompts, chat=chat)
