@@ -31,6 +31,8 @@ class Generation:
         while True:
             for index, sequence in enumerate(sequences):
                 while seen[index] < sequence.generated:
+                    if seen[index] + 1 == sequence.max_tokens:
+                        self._legs[index].finish()
                     yield index, seen[index]
                     seen[index] += 1
             if seen == [sequence.max_tokens for sequence in sequences]:

@@ -9,6 +9,7 @@ from simulator.api.embeddings import EmbeddingsReply, parse_embeddings
 from simulator.api.messages import SglangMessagesReply, VllmMessagesReply, parse_messages
 from simulator.api.replies import Reply, SglangReply, VllmReply
 from simulator.api.responses import SglangResponsesReply, VllmResponsesReply, parse_responses
+from simulator.config import EngineConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,12 @@ class Endpoint:
     # The kinds that read `X-data-parallel-rank` here.
     pinned_on: tuple[str, ...] = ("vllm", "sglang")
     embeds: bool = False
+    # The release from which vLLM reads it too, if it once did not.
+    vllm_pins_from: tuple[int, ...] | None = None
+
+    def is_pinned(self, config: EngineConfig) -> bool:
+        since = self.vllm_pins_from
+        return config.kind in self.pinned_on or (since is not None and config.release >= since)
 
 
 def _parse_completion(document: Any, kind: str) -> Body:
@@ -35,7 +42,10 @@ ENDPOINTS = {
     "/v1/completions": Endpoint(_parse_completion, {"vllm": VllmReply, "sglang": SglangReply}),
     "/v1/chat/completions": Endpoint(_parse_chat, {"vllm": VllmReply, "sglang": SglangReply}),
     "/v1/responses": Endpoint(
-        parse_responses, {"vllm": VllmResponsesReply, "sglang": SglangResponsesReply}, pinned_on=("sglang",)
+        parse_responses,
+        {"vllm": VllmResponsesReply, "sglang": SglangResponsesReply},
+        pinned_on=("sglang",),
+        vllm_pins_from=(0, 33),
     ),
     "/v1/messages": Endpoint(parse_messages, {"vllm": VllmMessagesReply, "sglang": SglangMessagesReply}),
     "/v1/embeddings": Endpoint(

@@ -7,6 +7,7 @@ from typing import Any
 
 from simulator.api.body import Body
 from simulator.api.errors import ApiError
+from simulator.api.routed_experts import sglang_rows, vllm_rows
 from simulator.config import EngineConfig
 from simulator.core.sequence import Sequence
 from simulator.handoff.connector import Leg
@@ -114,8 +115,11 @@ class VllmReply(Reply):
     def whole(self, handoff: Json | None) -> Json:
         choices = [self._whole_choice(index, sequence) for index, sequence in enumerate(self._sequences)]
         usage = self._usage()
-        details = usage["prompt_tokens_details"]
-        details |= {"created_cache_tokens": details.get("created_cache_tokens"), "multimodal_tokens": None}
+        if details := usage.get("prompt_tokens_details"):
+            details |= {
+                "created_cache_tokens": details.get("created_cache_tokens"),
+                "multimodal_tokens": None,
+            }
         reply = self._envelope(choices) | {"service_tier": None, **_FINGERPRINT}
         reply["usage"] = usage | {"completion_tokens_details": None}
         if self._chat:
@@ -135,6 +139,8 @@ class VllmReply(Reply):
             choice = self._choice(index, {"text": text_of([token])}, last=last) | _nulls("stop_reason")
             choice |= _nulls("prompt_token_ids") if position else self._prompt_ids(index)
         event = self._envelope([choice | self._token_ids([token])])
+        if self._config.release >= (0, 33):
+            event["kv_transfer_params"] = self._legs[index].reply_params if last else None
         return [*events, event | _FINGERPRINT if last and not self._streams_usage else event]
 
     def closing_events(self) -> list[Json]:
@@ -153,12 +159,13 @@ class VllmReply(Reply):
         else:
             content = {"text": text_of(output)}
             ending |= {"prompt_logprobs": None, **self._prompt_ids(index)}
-        return self._choice(index, content, last=True) | ending | {"routed_experts": None}
+        rows = vllm_rows(sequence, self._body) if self._config.routed_experts else None
+        return self._choice(index, content, last=True) | ending | {"routed_experts": rows}
 
     def _usage(self) -> Json:
         cached, created = self._cache_counts()
         details = {"cached_tokens": cached, **({"created_cache_tokens": created} if self._chat else {})}
-        return self._counts() | {"prompt_tokens_details": details}
+        return self._counts() | ({"prompt_tokens_details": details} if self._config.cache_report else {})
 
     def _token_ids(self, tokens: list[int]) -> Json:
         return {"token_ids": tokens if self._body.return_token_ids else None}
@@ -196,6 +203,13 @@ class SglangReply(Reply):
         return [self._envelope([]) | fields for fields in (self._extension(), usage) if fields]
 
     def _extension(self) -> Json:
+        fields = self._hit_by_tier()
+        if self._config.routed_experts and self._body.return_routed_experts:
+            rows = sglang_rows(self._sequences[0], self._body, self._config)
+            fields |= {"routed_experts": rows} if rows or self._body.stream else {}
+        return {"sglext": fields} if fields else {}
+
+    def _hit_by_tier(self) -> Json:
         """The first choice's hit by tier, if it was asked for and there is one."""
         leg = self._legs[0]
         hits = leg.cached_by_tier or leg.job.sequence.cached_by_tier
@@ -206,7 +220,7 @@ class SglangReply(Reply):
             details["storage_backend"] = "HiCacheFile"
         elif not hits["storage"]:
             del details["storage"]
-        return {"sglext": {"cached_tokens_details": details}}
+        return {"cached_tokens_details": details}
 
     def _make_id(self, request_id: str | None) -> str:
         return self._body.rid if isinstance(self._body.rid, str) else uuid.uuid4().hex
@@ -220,7 +234,7 @@ class SglangReply(Reply):
     def _usage(self) -> Json:
         cached, _ = self._cache_counts()
         return self._counts() | {
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": {"cached_tokens": cached} if self._config.cache_report else None,
             "reasoning_tokens": 0,
             "completion_tokens_details": {"reasoning_tokens": 0},
         }

@@ -91,7 +91,7 @@ class _ResponsesReply(Reply):
         return [*events, self._part_event("output_text.delta", delta=text, logprobs=[])]
 
     def closing_events(self) -> list[Json]:
-        response, events = self.whole(None), []
+        response, events = self.whole(self._legs[-1].reply_params), []
         for item in response["output"]:
             events.append(self._part_event("output_text.done", text=self._text(), logprobs=[]))
             events.append(self._part_event("content_part.done", part=item["content"][0]))

@@ -136,6 +136,9 @@ class Leg:
         """Queue the sequence, and return once its tokens may go to the client."""
         self.job.rank.submit(self.job.sequence, self._progress)
 
+    def finish(self) -> None:
+        """The sequence's last token is about to go to the client."""
+
     def close(self) -> None:
         self._connector.reservations.discard(self)
         if not self._handed_over:
@@ -169,8 +172,12 @@ class Leg:
 
     def _land(self, *, intact: bool, tokens: int | None = None) -> None:
         faults, sequence = self._connector.faults, self.job.sequence
+        config = self._connector.config
+        # vLLM takes no KV of tokens whose routed experts it must return.
+        start = self.job.body.routed_experts_prompt_start
+        needs_rows = config.routed_experts and start < len(sequence.prompt.tokens)
         # An SGLang decode engine cannot compute a prompt.
-        if faults.ignore_transfers and self._connector.config.kind == "vllm":
+        if (faults.ignore_transfers or needs_rows) and config.kind == "vllm":
             tokens, self.cached_tokens = 0, reported_hit(self.job.params, sequence.computed)
         self._connector.reservations.discard(self)
         self.job.rank.receive(sequence, intact=intact and not faults.corrupt_transfers, tokens=tokens)

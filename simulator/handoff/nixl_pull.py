@@ -19,6 +19,7 @@ from simulator.rank import Rank
 
 # A renewal reaches 20 s ahead where the lease is 30 s.
 _RENEWED_SHARE = 2 / 3
+_DECODE_PIN_SECONDS = 480.0
 
 
 class _RemoteBlocks(msgspec.Struct):
@@ -98,11 +99,11 @@ class NixlPull(Connector):
                 claim.send("release")
                 claim.close()
 
-    def lease(self, job: Job) -> Json:
+    def lease(self, job: Job, seconds: float) -> Json:
         """Take over a finished sequence's blocks, and return the `kv_transfer_params` that name them."""
         params = describe_blocks(self, job, "pull")
         name = params["remote_request_id"]
-        self._leases[name] = _Lease(job.rank, job.sequence, self._expire_in(self.config.kv_lease, name))
+        self._leases[name] = _Lease(job.rank, job.sequence, self._expire_in(seconds, name))
         return params
 
     async def claim(self, remote: _RemoteBlocks) -> Link:
@@ -150,7 +151,7 @@ class _PrefillLeg(Leg):
     async def run(self) -> None:
         await self._compute(keep_blocks=True)
         self._handed_over = True
-        self.reply_params = self._connector.lease(self.job)
+        self.reply_params = self._connector.lease(self.job, self._connector.config.kv_lease)
 
 
 class _DecodeLeg(Leg):
@@ -161,6 +162,7 @@ class _DecodeLeg(Leg):
         self.cached_tokens = reported_hit(job.params, len(job.sequence.tokens))
         self._remote = remote
         self._claim: Link | None = None
+        job.sequence.keeps_blocks = connector.config.bidirectional_kv_xfer
 
     async def prepare(self) -> None:
         self._claim = await self._connector.claim(self._remote)
@@ -173,7 +175,17 @@ class _DecodeLeg(Leg):
         self._claim.close()
         self._land(intact=intact)
 
+    def finish(self) -> None:
+        """With `bidirectional_kv_xfer`, the blocks wait for the next turn's prefill to read them."""
+        sequence = self.job.sequence
+        if sequence.keeps_blocks and sequence.finished and not self._handed_over:
+            self._handed_over = True
+            params = self._connector.lease(self.job, _DECODE_PIN_SECONDS)
+            del params["remote_prefill_cached_tokens"]
+            self.reply_params = params | {"do_remote_prefill": False, "do_remote_decode": True}
+
     def close(self) -> None:
+        self.finish()
         if self._claim:
             self._claim.send("release")
             self._claim.close()
