@@ -21,7 +21,7 @@ printf '%s\n' torchvision torchaudio torchcodec triton > .engines/excluded.txt
 
 # What is added without its dependencies would bring CUDA along.
 create vllm aiofile==3.12.3 aiofiles==25.1.0 nvtx==0.2.17 redis==8.2.1 sortedcontainers==2.4.0
-add vllm --no-deps nixl==1.5.1 nixl-cu12==1.5.1 lmcache==0.5.6
+add vllm --no-deps nixl==1.5.1 nixl-cu12==1.5.1 lmcache==0.5.7.post1
 
 create sglang easydict==1.15 gguf==0.19.0 grpcio==1.86.1 ipython==9.19.1 meteorjson==3.13.0 \
   nvidia-ml-py==13.620.70 orjson==3.13.0 python-dateutil==4.0.0 scipy==1.17.1 soundfile==0.14.0 \

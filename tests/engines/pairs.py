@@ -29,6 +29,15 @@ def _nixl(connector, name, stack):
     return _vllm_pair(stack, connector, {"kv_connector": name, "kv_buffer_device": "cpu"})
 
 
+def bidirectional_nixl(stack):
+    transfer = {
+        "kv_connector": "NixlConnector",
+        "kv_buffer_device": "cpu",
+        "kv_connector_extra_config": {"bidirectional_kv_xfer": True},
+    }
+    return _vllm_pair(stack, "nixl", transfer)
+
+
 def _mooncake(stack):
     port = free_port()
     transfer = {
@@ -43,7 +52,7 @@ def _mooncake(stack):
 def lmcache(stack, decode_environ=()):
     notify, init, alloc = free_port(), free_port(), free_port()
     transfer = {
-        "kv_connector": "LMCacheConnectorV1",
+        "kv_connector": "LMCacheConnectorV1Dynamic",
         "kv_connector_module_path": "lmcache_on_cpu",
         "kv_connector_extra_config": {"discard_partial_chunks": False},
     }

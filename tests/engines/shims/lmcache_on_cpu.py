@@ -1,16 +1,16 @@
-"""vLLM's own LMCache connector, plus the one part that LMCache has only for accelerators.
+"""LMCache's own connector for vLLM, plus the one part that it has only for accelerators.
 
 That part copies tokens between vLLM's paged cache and LMCache's chunks. Lookup, allocation, the
 transfer and its notice are LMCache's.
 """
 
 import torch
-from lmcache.v1 import gpu_connector
+from lmcache.inprocess.v1 import gpu_connector
+from lmcache.integration.vllm.lmcache_connector_v1 import LMCacheConnectorV1Dynamic
 from vllm import _custom_ops
-from vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector import LMCacheConnectorV1
 from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
-__all__ = ["LMCacheConnectorV1"]
+__all__ = ["LMCacheConnectorV1Dynamic"]
 
 
 def block_layout(cache):
