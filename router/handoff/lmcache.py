@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import consume, has_thinking_budget, run_prefill
+from router.handoff.routed_experts import VllmRows
+from router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
 
 _CLEAN_UP_PATIENCE_S = 600.0
 
@@ -17,15 +18,14 @@ _CLEAN_UP_PATIENCE_S = 600.0
 async def run(exchange: Exchange) -> Leg:
     transferring = asyncio.create_task(_transfer(exchange))
     try:
-        await asyncio.shield(transferring)
-        return await exchange.send(exchange.decode, exchange.request.body.raw)
+        return await run_plain_decode(exchange, await asyncio.shield(transferring))
     except BaseException as error:
         if _may_have_sent(error, exchange):
             exchange.services.errands.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_PATIENCE_S)
         raise
 
 
-async def _transfer(exchange: Exchange) -> None:
+async def _transfer(exchange: Exchange) -> VllmRows:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
     # Prefill blocks on a hung receiver, which must then be found as well.
     exchange.services.watchdog.pulse_of(exchange.decode).expect(time.monotonic())
@@ -37,10 +37,11 @@ async def _transfer(exchange: Exchange) -> None:
             "receiver_alloc_port": receiver.alloc_port,
         }
         waiver = {"do_remote_decode": True} if has_thinking_budget(exchange) else {}
-        await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
+        _, rows = await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
         # A failed transfer sends no notice. Decode then computes what it lacks.
         if lapse := await notices.wait(transfer, exchange.prefill.worker):
             exchange.services.fallbacks[lapse] += 1
+    return rows
 
 
 def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
@@ -48,8 +49,9 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
     return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
 
 
-async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[None]) -> None:
+async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[VllmRows]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
+    changes: dict[str, object] = {}
     with suppress(LegError):
-        await transferring
-    await consume(exchange, {})
+        changes = (await transferring).for_decode
+    await consume(exchange, changes)

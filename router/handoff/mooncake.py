@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import hand_over, run_prefill
+from router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
 from router.proxy.address import Address
 from router.proxy.errors import UNREADABLE, UpstreamError
 
@@ -38,10 +38,10 @@ async def run(exchange: Exchange) -> Leg:
         "remote_bootstrap_addr": bootstrap.url,
     }
     try:
-        reply = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
+        reply, rows = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
         if not reply.reached_limit:  # It then keeps no blocks. /v1/messages has no ignore_eos.
-            return await exchange.decode_alone("no_handoff_data")
-        return await hand_over(exchange, for_decode, is_pushed=True)
+            return await serve_without_handoff(exchange)
+        return await hand_over(exchange, rows, for_decode, is_pushed=True)
     except LegError:
         exchange.prefill.engine_id = None
         raise

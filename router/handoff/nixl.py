@@ -5,9 +5,10 @@ from collections.abc import Callable
 import msgspec
 from msgspec import Raw, Struct
 
+from router.handoff import bidirectional
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import NULL, hand_over, run_prefill
+from router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
 from router.proxy.address import is_loopback
 from router.proxy.errors import UNREADABLE
 
@@ -22,7 +23,7 @@ _HOLD_FOR_DECODE = {
 
 
 class Params(Struct):
-    """The part that we read. They are passed on untouched, since their keys grow with every release."""
+    """The part that we read. They are all passed on, since their keys grow with every release."""
 
     remote_block_ids: Raw = NULL
     remote_engine_id: str | None = None
@@ -35,6 +36,7 @@ class Params(Struct):
 
 
 _decode_params = msgspec.json.Decoder(Params | None).decode
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 async def run(exchange: Exchange) -> Leg:
@@ -42,17 +44,23 @@ async def run(exchange: Exchange) -> Leg:
 
 
 async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Callable[[Params], bool]) -> Leg:
-    reply = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE})
+    # Push needs it from vLLM 0.36 on. Pull ignores it, and its worker may turn out to push.
+    transfer = {"transfer_id": exchange.id.decode()}
+    reply, rows = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE | transfer})
     try:
         params: Params | None = _decode_params(reply.kv_transfer_params)
+        is_pushed = params is not None and params.transfer_mode == "push"
+        fields = _decode_fields(reply.kv_transfer_params) if is_pushed else {}
     except UNREADABLE:
         raise LegError(exchange.prefill, Fault.BROKEN, "its kv_transfer_params are not valid") from None
     if params is None or not (params.remote_engine_id and params.remote_host and is_usable(params)):
-        return await exchange.decode_alone("no_handoff_data")
+        return await serve_without_handoff(exchange)
     _check_setup(exchange, connector, params)
     if params.remote_prefill_cached_tokens is not None:
-        exchange.hits.prefill_reported(None, params.remote_prefill_cached_tokens)
-    return await hand_over(exchange, reply.kv_transfer_params, is_pushed=params.transfer_mode == "push")
+        exchange.hits.prefill_hit = params.remote_prefill_cached_tokens
+    if is_pushed:  # Prefill does not repeat the id.
+        return await hand_over(exchange, rows, {**fields, **transfer}, is_pushed=True)
+    return await bidirectional.hand_over_unpinned(exchange, rows, reply.kv_transfer_params)
 
 
 def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:

@@ -1,7 +1,8 @@
 """vLLM's NIXL push: decode registers its blocks with prefill, which writes to them.
 
-The engines match the legs by route and request id. They could go together, but a decode worker whose
-prefill then fails keeps its blocks for good, and it can renew prefill's lease only with the id in its reply.
+The engines match the legs by `transfer_id`, or before vLLM 0.36 by route and request id. They could go
+together, but a decode worker whose prefill then fails keeps its blocks for good, and it can renew prefill's
+lease only with the id in its reply.
 """
 
 from router.handoff.exchange import Exchange

@@ -3,9 +3,11 @@
 import asyncio
 import math
 import secrets
+from typing import Any
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Leg, LegError
+from router.handoff.routed_experts import SglangRows, rows_in
 from router.proxy.address import bracketed
 from router.proxy.stream_events import error_among
 from router.workers.worker import Rank
@@ -28,7 +30,12 @@ async def run(exchange: Exchange) -> Leg:
         await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
         if prefilling.done() and not _has_succeeded(decoding):
             prefilling.result()  # Its failure comes first, since decode's would only be the consequence.
-        return await decoding
+        leg = await decoding
+        if body.get("return_routed_experts"):
+            await asyncio.wait([prefilling], timeout=_PREFILL_TAIL_S)
+            rows = prefilling.result() if _has_succeeded(prefilling) else None
+            SglangRows(rows, exchange.decode.worker, exchange.services.fallbacks).put_into(leg, exchange.hits)
+        return leg
     except BaseException:
         # Either would wait five minutes for the other.
         prefilling.cancel()
@@ -40,7 +47,7 @@ async def run(exchange: Exchange) -> Leg:
         exchange.services.errands.adopt(prefilling, _PREFILL_TAIL_S)
 
 
-def _has_succeeded(task: asyncio.Task[Leg]) -> bool:
+def _has_succeeded(task: asyncio.Task[Any]) -> bool:
     return task.done() and not task.cancelled() and task.exception() is None
 
 
@@ -49,21 +56,27 @@ def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
         decoding.result().close()
 
 
-async def _prefill(exchange: Exchange, body: bytes) -> None:
-    """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer."""
+async def _prefill(exchange: Exchange, body: bytes) -> bytes | None:
+    """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer.
+
+    Returns the prompt's routed experts, if it has them.
+    """
     leg = await exchange.send(exchange.prefill, body)
+    rows = rows_in(leg.first)
     try:
         events = leg.first if leg.is_stream else b""
         while events:
             if error := error_among(events):
                 raise LegError.in_stream(leg.rank, error)
             events = await leg.more()
+            rows = rows or rows_in(events)
     except LegError as failure:
         leg.close(failure.fault)
         raise
     finally:
         leg.close()
     exchange.prefill_ended()
+    return rows
 
 
 def _new_room(prefill: Rank, decode: Rank) -> int:

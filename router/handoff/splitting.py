@@ -11,6 +11,7 @@ from router.workers.worker import Worker
 _TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
 # Earlier releases drop the bootstrap fields on these routes.
 _FIRST_SGLANG = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
+_FIRST_VLLM_TO_PIN_RESPONSES = (0, 33, 0)
 
 
 class Obstacle(NamedTuple):
@@ -58,5 +59,7 @@ def _carries(api: Api, worker: Worker) -> bool:
         return True
     if worker.facts.kind is EngineKind.SGLANG:
         return (release_of(worker.facts.version) or _FIRST_SGLANG[api]) >= _FIRST_SGLANG[api]
-    # Decode must be told prefill's rank beforehand, and this route of vLLM cannot be pinned to one.
-    return not (api is RESPONSES and worker.connector == "mooncake" and len(worker.ranks) > 1)
+    if api is RESPONSES and worker.connector == "mooncake" and len(worker.ranks) > 1:
+        # Decode must be told prefill's rank beforehand, and would wait for minutes on the wrong one.
+        return (release_of(worker.facts.version) or ()) >= _FIRST_VLLM_TO_PIN_RESPONSES
+    return True

@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
 
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
+from router.handoff.routed_experts import VllmRows
 from router.proxy.apis import MESSAGES, RESPONSES
 from router.proxy.errors import UNREADABLE
 from router.proxy.usage import Figures
+from router.workers.worker import Worker
 
 NULL = Raw(b"null")
 _RELEASE_PATIENCE_S = 30.0
+_MISSES_TO_WARN = 3
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
 
 
@@ -36,6 +40,11 @@ class PrefillReply(Struct):
         return finish in ("length", "max_tokens", "incomplete")
 
 
+class Prefilled(NamedTuple):
+    reply: PrefillReply
+    rows: VllmRows
+
+
 _decode_reply = msgspec.json.Decoder(PrefillReply).decode
 
 
@@ -46,7 +55,7 @@ def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> bytes:
     return body.edited({**limits, "stream": False, **_identity(exchange), **changes}, _NOT_FOR_PREFILL)
 
 
-async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> PrefillReply:
+async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Prefilled:
     leg = await exchange.send(exchange.prefill, _one_token_body(exchange, changes))
     leg.close()
     try:
@@ -57,14 +66,39 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
         raise LegError(exchange.prefill, Fault.BROKEN, "its reply is not a completion")
     exchange.prefill_ended()
     exchange.hits.prefill_reported(reply.usage.usage() if reply.usage else None)
-    return reply
+    return Prefilled(reply, VllmRows(leg.first, exchange.request.body, exchange.services.fallbacks))
 
 
-async def hand_over(exchange: Exchange, params: object, is_pushed: bool) -> Leg:
+async def serve_without_handoff(exchange: Exchange) -> Leg:
+    _note_handoff_data(exchange.prefill.worker, has_data=False)
+    return await exchange.decode_alone("no_handoff_data")
+
+
+def _note_handoff_data(worker: Worker, has_data: bool) -> None:
+    """Clients notice no miss. One can come by chance, when the first token ends the reply."""
+    recent = worker.handoffs.had_data
+    recent.append(has_data)
+    finding = None
+    if (misses := recent.count(False)) >= _MISSES_TO_WARN:
+        finding = (
+            f"{misses} of its last {len(recent)} prefills left no KV to hand off, so decode computed those "
+            f"prompts again; check that its --kv-transfer-config is that of a {worker.connector} kv_producer"
+        )
+    worker.warn("no_handoff_data", finding)
+
+
+async def hand_over(
+    exchange: Exchange, rows: VllmRows, params: object, is_pushed: bool, only_fetches: bool = False
+) -> Leg:
     """Call it at once: no one renews prefill's hold on the blocks until decode has the request."""
-    handed = {**_identity(exchange), "kv_transfer_params": params}
+    _note_handoff_data(exchange.prefill.worker, has_data=True)
+    handed = {**_identity(exchange), **rows.for_decode, "kv_transfer_params": params}
+    if only_fetches:
+        body = _one_token_body(exchange, handed | _without_thinking_budget(exchange))
+    else:
+        body = exchange.request.body.edited(handed)
     try:
-        return await exchange.send(exchange.decode, exchange.request.body.edited(handed), is_pushed)
+        leg = await exchange.send(exchange.decode, body, is_pushed)
     except LegError:
         # No call releases the blocks, and the params must never be sent twice.
         exchange.services.fallbacks["stranded_blocks"] += 1
@@ -74,6 +108,14 @@ async def hand_over(exchange: Exchange, params: object, is_pushed: bool) -> Leg:
         if exchange.last_reached is not exchange.decode:
             exchange.services.errands.adopt(consume(exchange, handed), _RELEASE_PATIENCE_S)
         raise
+    return rows.put_into(leg)
+
+
+async def run_plain_decode(exchange: Exchange, rows: VllmRows) -> Leg:
+    """For a decode worker that finds the KV by the prompt's content."""
+    body = exchange.request.body
+    leg = await exchange.send(exchange.decode, body.edited(rows.for_decode) if rows.for_decode else body.raw)
+    return rows.put_into(leg)
 
 
 async def consume(exchange: Exchange, changes: Mapping[str, object]) -> None:
@@ -92,6 +134,13 @@ async def consume(exchange: Exchange, changes: Mapping[str, object]) -> None:
 def has_thinking_budget(exchange: Exchange) -> bool:
     """vLLM then refuses a limit of one token, unless the request has `do_remote_decode`."""
     return exchange.request.api is MESSAGES and "thinking" in exchange.request.body
+
+
+def _without_thinking_budget(exchange: Exchange) -> dict[str, object]:
+    """Adaptive thinking gives the same prompt, and is allowed with a limit of one token."""
+    thinking = exchange.request.body.get("thinking") if has_thinking_budget(exchange) else None
+    is_fixed = isinstance(thinking, dict) and thinking.get("type") == "enabled"
+    return {"thinking": {"type": "adaptive"}} if is_fixed else {}
 
 
 def _identity(exchange: Exchange) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Reads a reply's `usage` in any of our APIs, and corrects its cache hit."""
+"""Reads a reply's `usage` in any of our APIs, and corrects its cache figures."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from msgspec import Raw, Struct
 from router.proxy.errors import UNREADABLE
 
 _NULL = Raw(b"null")
+_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+_ANTHROPIC_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -16,10 +18,18 @@ class Usage(Struct):
     cached_tokens: int | None
     """None if the engine does not say. Some leave out a 0."""
     output_tokens: int | None = None
+    written_tokens: int | None = None
+    """Prompt tokens that the request added to the cache, if the engine says."""
 
 
 class _Details(Struct):
     cached_tokens: int | None = None
+    created_cache_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+    @property
+    def written_tokens(self) -> int | None:
+        return self.cache_write_tokens if self.created_cache_tokens is None else self.created_cache_tokens
 
 
 class Figures(Struct):
@@ -42,7 +52,8 @@ class Figures(Struct):
         # Anthropic's input_tokens leaves out what was read from the cache or written to it.
         prompt += (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
         cached = details.cached_tokens if details else self.cache_read_input_tokens
-        return Usage(prompt, cached, self.completion_tokens or self.output_tokens)
+        written = details.written_tokens if details else self.cache_creation_input_tokens
+        return Usage(prompt, cached, self.completion_tokens or self.output_tokens, written)
 
 
 class _Inner(Struct):
@@ -67,27 +78,54 @@ def read_usage(payload: bytes) -> Usage | None:
     return figures.usage() if figures else None
 
 
-def with_hit(payload: bytes, cached_tokens: int) -> bytes:
-    """A payload whose usage reports a hit, with that hit replaced. Other values stay byte for byte."""
+def with_hit(payload: bytes, cached_tokens: int | None, written_tokens: int | None = None) -> bytes:
+    """Replaces the cache figures that a payload's usage has, and takes out those given as None.
+
+    Values outside `usage` stay byte for byte.
+    """
     try:
-        return _with_hit(payload, cached_tokens)
+        return _with_hit(payload, cached_tokens, written_tokens)
     except (*UNREADABLE, LookupError, TypeError):
         return payload  # No engine that we know writes usage like this.
 
 
-def _with_hit(payload: bytes, cached_tokens: int) -> bytes:
+def _with_hit(payload: bytes, cached: int | None, written: int | None) -> bytes:
     fields: dict[str, Any] = _decode_fields(payload)
     if inner := next((key for key in ("response", "message") if fields.get(key, _NULL) != _NULL), None):
-        fields[inner] = Raw(_with_hit(bytes(fields[inner]), cached_tokens))
+        fields[inner] = Raw(_with_hit(bytes(fields[inner]), cached, written))
         return msgspec.json.encode(fields)
     usage = fields["usage"] = msgspec.json.decode(fields["usage"])
-    if details := usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):
-        details["cached_tokens"] = cached_tokens
-        if details.get("cached_tokens_per_turn"):
-            details["cached_tokens_per_turn"][0] = cached_tokens
+    if name := next((key for key in _DETAILS if usage.get(key)), None):
+        _replace_details(usage[name], cached, written)
+        if all(value is None for value in usage[name].values()):
+            del usage[name]
     else:
-        uncached = usage["input_tokens"] + usage["cache_read_input_tokens"] - cached_tokens
-        if uncached < 0:
-            usage["cache_creation_input_tokens"] += uncached
-        usage |= {"input_tokens": max(0, uncached), "cache_read_input_tokens": cached_tokens}
+        prompt = usage["input_tokens"] + sum(usage.get(key) or 0 for key in _ANTHROPIC_CACHE)
+        _replace(usage, dict(zip(_ANTHROPIC_CACHE, (cached, written), strict=True)))
+        usage["input_tokens"] = max(0, prompt - sum(usage.get(key) or 0 for key in _ANTHROPIC_CACHE))
     return msgspec.json.encode(fields)
+
+
+def _replace_details(details: dict[str, Any], cached: int | None, written: int | None) -> None:
+    # A response that runs built-in tools sums over its turns, and only the first was handed off.
+    turns = details.get("cached_tokens_per_turn") or []
+    if turns and cached is None:
+        del details["cached_tokens_per_turn"]
+    elif turns:
+        turns[0] = cached
+        cached = sum(turns)
+    if len(turns) > 1 and written is not None:
+        written += details.get("cache_write_tokens") or 0
+    _replace(
+        details, {"cached_tokens": cached, "created_cache_tokens": written, "cache_write_tokens": written}
+    )
+
+
+def _replace(figures: dict[str, Any], true_figures: dict[str, int | None]) -> None:
+    for name, value in true_figures.items():
+        if figures.get(name) is None:
+            continue
+        if value is None:
+            del figures[name]
+        else:
+            figures[name] = value

@@ -17,6 +17,7 @@ class Answer(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     headers: Any
+    usage: Any
 
     @property
     def predicted_tokens(self):
@@ -59,7 +60,9 @@ class Clients:
         parts = [each async for each in raw.parse()] if stream else [raw.parse()]
         text = "".join(_text_of(choice) for part in parts for choice in part.choices)
         usage = parts[-1].usage
-        return Answer(text, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, raw.headers)
+        return Answer(
+            text, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, raw.headers, usage
+        )
 
     async def _responses(self, stream, **request):
         raw = await self.openai.responses.with_raw_response.create(**request, stream=stream)
@@ -69,7 +72,7 @@ class Clients:
             usage = events[-1].response.usage
         else:
             text, usage = raw.parse().output_text, raw.parse().usage
-        return Answer(text, usage.input_tokens, usage.input_tokens_details.cached_tokens, raw.headers)
+        return Answer(text, usage.input_tokens, usage.input_tokens_details.cached_tokens, raw.headers, usage)
 
     async def _messages(self, stream, **request):
         if stream:
@@ -81,7 +84,7 @@ class Clients:
         usage = message.usage
         cached = usage.cache_read_input_tokens or 0
         prompt_tokens = usage.input_tokens + cached + (usage.cache_creation_input_tokens or 0)
-        return Answer("".join(block.text for block in message.content), prompt_tokens, cached, headers)
+        return Answer("".join(block.text for block in message.content), prompt_tokens, cached, headers, usage)
 
 
 def _text_of(choice):

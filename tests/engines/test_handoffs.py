@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from itertools import product
 
 import openai
 import pytest
@@ -92,6 +93,22 @@ async def test_answers_as_an_unsplit_engine_does(pair, session, unsplit_text, ap
     await until_released(session, pair.prefill, pair.decode)
 
 
+async def test_all_of_usage_is_an_unsplit_engines(rig, pair, session):
+    await pair.unsplit.healthy()
+    direct = Clients(rig.stack, pair.unsplit.url)
+    for api, stream in product(APIS, (False, True)):
+        for _ in ("cold", "warm"):
+            # The salts give each side an empty cache of its own.
+            ours, theirs = [
+                await clients.ask(
+                    api, riddle(f"usage {api} {stream}", 8), stream, cache_salt=f"{side} {api} {stream}"
+                )
+                for side, clients in enumerate((session.clients, direct))
+            ]
+            print(f"\n  {api:11} streamed={stream!s:5} {ours.usage.to_dict()}", end=" ")
+            assert ours.usage == theirs.usage
+
+
 async def test_a_client_leaves_during_its_stream(pair, session):
     request = {"model": MODEL, "prompt": story("leaves"), "max_tokens": 1800, "stream": True}
     async with await session.clients.openai.completions.create(
@@ -150,4 +167,5 @@ async def test_prefill_is_killed(pair, session, unsplit_text):
     asking = await begin_prefill(session, pair, prompt)
     pair.prefill.kill()
     await outcome_without_prefill(pair, asking, prompt, unsplit_text)
+    # SGLang's decode engine waits 30 s for the dead one to confirm that it writes no more into the blocks.
     await until_released(session, pair.decode)

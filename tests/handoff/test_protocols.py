@@ -39,7 +39,7 @@ async def test_fault_9_every_api_gives_an_unsplit_engines_text_and_prefills_hit(
     await fleet.until_idle()
 
 
-@pytest.mark.parametrize(("reported", "shown"), [(512, 512), (5000, 2000), (None, 0)])
+@pytest.mark.parametrize(("reported", "shown"), [(512, 512), (5000, 2000), (None, None)])
 async def test_fault_9_the_hit_never_exceeds_the_prompt_nor_counts_the_transfer(rig, reported, shown):
     def answer(cached, **more):
         details = None if cached is None else {"cached_tokens": cached}
@@ -52,9 +52,9 @@ async def test_fault_9_the_hit_never_exceeds_the_prompt_nor_counts_the_transfer(
     decode = await rig.stub(routes={"/v1/completions": answer(2000)})
     gateway = await rig.router(prefill=[prefill.url], decode=[decode.url])
     usage = (await gateway.complete(tokens(2000, 0))).json()["usage"]
-    assert usage["prompt_tokens_details"] == {"cached_tokens": shown}
-    assert await gateway.metric("cached_tokens_total") == shown
-    assert await gateway.metric("handoff_fallbacks_total", reason="predicted_usage") == (reported is None)
+    assert usage.get("prompt_tokens_details") == (shown and {"cached_tokens": shown})
+    assert await gateway.metric("cached_tokens_total") == (shown or 0)
+    assert await gateway.metric("handoff_fallbacks_total", reason="usage_unmeasured") == (reported is None)
 
 
 @each_connector

@@ -1,0 +1,138 @@
+"""Joins the legs' `routed_experts`: one row for each token that ran through the model, in base64.
+
+Only prefill has run the prompt. Its rows can be tens of megabytes, so they are never decoded.
+"""
+
+import re
+from base64 import b64decode, b64encode
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec import Raw
+
+from router.handoff.hits import Hits
+from router.handoff.leg import Leg
+from router.proxy.body import Body
+from router.proxy.errors import UNREADABLE
+from router.proxy.usage import read_usage
+from router.workers.facts import release_of
+from router.workers.worker import Worker
+
+_NAME = b'"routed_experts"'
+_FIELD = re.compile(_NAME + rb': ?"')
+_OF_PROMPT = "prompt_routed_experts"  # vLLM 0.21 has the prompt's rows apart, as a list.
+_LIST_OF_PROMPT = re.compile(rb'"%b": ?\[' % _OF_PROMPT.encode())
+_VLLM_START = "routed_experts_prompt_start"
+_FIRST_SGLANG_TO_SKIP_PROMPT = (1, 0, 0)
+# The header of NumPy's format. Its padding leaves room for the number of rows to grow.
+_NPY_HEADER = re.compile(rb"(?s)(\x93NUMPY\x01\x00..\{[^\n]*'shape': \()(\d{1,12})(,[^\n]*\}) *\n")
+_NPY_HEADER_CHARS = 256
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def rows_in(payload: bytes) -> bytes | None:
+    field = _FIELD.search(payload)
+    return field and payload[field.end() : payload.find(b'"', field.end())]
+
+
+class VllmRows:
+    """What a prefill reply has of them, which is mostly nothing."""
+
+    def __init__(self, prefill_reply: bytes, body: Body, fallbacks: Counter[str]) -> None:
+        self._fallbacks = fallbacks
+        self._reply = prefill_reply
+        self._rows = rows_in(prefill_reply) or b""
+        self._header = _header_of(self._rows)
+        self.for_decode: dict[str, object] = {}
+        """Unless decode is told to skip these rows, it drops the transfer and runs the prompt to get them."""
+        if self._header:
+            self.for_decode[_VLLM_START] = (body.count(_VLLM_START) or 0) + int(self._header[2])
+
+    def put_into(self, leg: Leg) -> Leg:
+        """vLLM's streams carry none."""
+        if leg.is_stream:
+            return leg
+        if self._header:
+            header, reply = self._header, leg.first
+            leg.first = _replaced(reply, lambda own: self._joined(header, own, reply), self._fallbacks)
+        elif _LIST_OF_PROMPT.search(self._reply):
+            with suppress(*UNREADABLE, KeyError):
+                leg.first = _with_field(leg.first, _OF_PROMPT, _decode_fields(self._reply)[_OF_PROMPT])
+        return leg
+
+    def _joined(self, header: re.Match[bytes], own: bytes, reply: bytes) -> bytes:
+        own_header = _header_of(own)
+        if not own_header or own_header.group(1, 3) != header.group(1, 3):
+            raise ValueError("the legs differ in the shape of a row")
+        prompt_rows, own_rows = int(header[2]), int(own_header[2])
+        data, usage = b64decode(own)[own_header.end() :], read_usage(reply)
+        if own_rows and (not usage or own_rows >= usage.prompt_tokens + (usage.output_tokens or 0) - 1):
+            # It has skipped nothing, and has zeros for the tokens that it received.
+            data, own_rows = data[len(data) // own_rows * prompt_rows :], max(0, own_rows - prompt_rows)
+        joined = _appended(self._rows, data)
+        head = (header[1] + b"%d" % (prompt_rows + own_rows) + header[3]).ljust(header.end() - 1) + b"\n"
+        start = b64decode(joined[:_NPY_HEADER_CHARS])
+        return b64encode(head + start[header.end() :]) + joined[_NPY_HEADER_CHARS:]
+
+
+class SglangRows:
+    """SGLang's are bare numbers, with no header."""
+
+    def __init__(self, prompt_rows: bytes | None, decode: Worker, fallbacks: Counter[str]) -> None:
+        self._rows = prompt_rows
+        self._fallbacks = fallbacks
+        release = release_of(decode.facts.version) or _FIRST_SGLANG_TO_SKIP_PROMPT
+        self._decode_skips_prompt = release >= _FIRST_SGLANG_TO_SKIP_PROMPT
+
+    def put_into(self, leg: Leg, hits: Hits) -> None:
+        if leg.is_stream:
+            hits.edit_events(_NAME, self._completed)
+        elif rows_in(leg.first) is not None:
+            leg.first = self._completed(leg.first)
+        elif self._rows:  # After one token, decode has no row and leaves the field out.
+            with suppress(*UNREADABLE):
+                leg.first = _with_extension(leg.first, self._rows)
+
+    def _completed(self, payload: bytes) -> bytes:
+        return _replaced(payload, self._joined, self._fallbacks)
+
+    def _joined(self, own: bytes) -> bytes:
+        if self._rows is None:
+            raise ValueError("prefill has sent no rows")
+        prompt_bytes = len(self._rows.rstrip(b"=")) * 3 // 4
+        return _appended(self._rows, b64decode(own)[0 if self._decode_skips_prompt else prompt_bytes :])
+
+
+def _header_of(rows: bytes) -> re.Match[bytes] | None:
+    try:
+        return _NPY_HEADER.match(b64decode(rows[:_NPY_HEADER_CHARS]))
+    except ValueError:
+        return None
+
+
+def _appended(rows: bytes, data: bytes) -> bytes:
+    return rows[:-4] + b64encode(b64decode(rows[-4:]) + data)
+
+
+def _replaced(payload: bytes, join: Callable[[bytes], bytes], fallbacks: Counter[str]) -> bytes:
+    """If the rows cannot be joined, the field is null: rows at the wrong positions would go unnoticed."""
+    if (field := _FIELD.search(payload)) is None:
+        return payload
+    start, end = field.end(), payload.find(b'"', field.end())
+    try:
+        return b"".join((payload[:start], join(payload[start:end]), payload[end:]))
+    except ValueError:
+        fallbacks["routed_experts_lost"] += 1
+        return payload[: start - 1] + b"null" + payload[end + 1 :]
+
+
+def _with_extension(reply: bytes, rows: bytes) -> bytes:
+    extension = msgspec.json.decode(_decode_fields(reply).get("sglext", b"null"), type=dict[str, Raw] | None)
+    return _with_field(reply, "sglext", {**(extension or {}), "routed_experts": Raw(b'"%b"' % rows)})
+
+
+def _with_field(reply: bytes, name: str, value: object) -> bytes:
+    return msgspec.json.encode({**_decode_fields(reply), name: value})
