@@ -49,7 +49,7 @@ def _flags_of_serve() -> list[click.Parameter]:
     default=f"{_DEFAULT.timeout_s:g}",
     metavar="SECONDS",
     show_default=True,
-    help="For all the checks. One request gets a quarter of it.",
+    help="For all the checks. One request gets a quarter of it, or more while its engine shows progress.",
 )
 @click.option(
     "--prompt-tokens",
@@ -82,7 +82,7 @@ def doctor(
 
     It checks each worker, sends two prompts through every rank, and names the fix for each failure. It takes
     all the flags, variables and config of serve, and may be run while a router serves the same workers.
-    It exits with 1 if a check fails.
+    It exits with 1 if a check fails, or if no request was served.
     """
     try:
         settings = load_settings(flags, os.environ)
@@ -103,7 +103,7 @@ def doctor(
             reports.append(await examine(settings, options, stop, target))
 
         if not as_json and (progress := Console(stderr=True)).is_terminal:
-            stack.enter_context(progress.status("Checking the fleet..."))
+            stack.enter_context(progress.status("Checking the fleet. Ctrl-C prints what is known so far."))
         run_until_signalled(main)
 
     if as_json:

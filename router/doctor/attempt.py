@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +24,8 @@ from router.workers.worker import Rank
 from state.keys import Prompt
 
 _MAX_KEPT_BYTES = 2**20
+_MAX_PERIODS = 3
+_LONGEST_STEP_S = 300.0
 
 
 @dataclass
@@ -95,7 +99,7 @@ async def run(
     exchange = _RecordedExchange(services, request, booking, is_retry=True)
     exchange.attempt, attempt.id, attempt.patience_s = attempt, exchange.id.decode(), patience_s
     try:
-        async with asyncio.timeout(patience_s):
+        async with _deadline(attempt, (prefill, decode)):
             leg = await (serve_whole if booking.is_whole else HANDOFFS[prefill.worker.connector])(exchange)
     except ApiError as error:
         attempt.error = error
@@ -109,6 +113,27 @@ async def run(
     finally:
         attempt.has_ended = True
         booking.release(time.monotonic())
+
+
+@asynccontextmanager
+async def _deadline(attempt: Attempt, ranks: tuple[Rank, Rank]) -> AsyncIterator[None]:
+    """It is put off a few times while the engines' counters show that they work."""
+    period_s = attempt.patience_s
+
+    async def expire(deadline: asyncio.Timeout) -> None:
+        for period in range(1, _MAX_PERIODS + 1):
+            attempt.patience_s, before = period * period_s, [rank.work_done for rank in ranks]
+            await asyncio.sleep(period_s)
+            if before == [rank.work_done for rank in ranks] or attempt.patience_s >= _LONGEST_STEP_S:
+                break
+        deadline.reschedule(asyncio.get_running_loop().time())
+
+    async with asyncio.timeout(None) as deadline:
+        expiry = asyncio.create_task(expire(deadline))
+        try:
+            yield
+        finally:
+            expiry.cancel()
 
 
 def _note_reply(attempt: Attempt, exchange: Exchange, reply: bytes) -> None:

@@ -45,6 +45,8 @@ def event_socket(rank: Rank, overheard: bool) -> Check:
         return stage.skipped("it is given with events=off", "Leave that out, so that routing sees its cache.")
     if rank.subscriber is None and not worker.facts.keeps_cache:
         return stage.failed("its prefix cache is off, so it publishes nothing", fixes.cache_prefixes(worker))
+    if rank.subscriber is None and (found := worker.facts.ranks[rank.number]).is_on_unknown_node:
+        return stage.failed(f"it runs on node {found.node}, whose address is not known", fixes.OTHER_NODES)
     if rank.subscriber is None:
         return stage.failed("it publishes no usable KV events", fixes.publish_events(worker))
     status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
@@ -55,8 +57,11 @@ def event_socket(rank: Rank, overheard: bool) -> Check:
     if overheard:
         fix = 'To let several processes hear it, give the engine "endpoint":"tcp://*:PORT".'
         return stage.skipped(f"it connects out to {endpoint}, where another process listens", fix)
+    finding = finding_in(events_unreachable(rank, math.inf) or "")
+    if "[" in endpoint and not status.bound:
+        return stage.failed(finding, fixes.IPV6_EVENTS)
     return stage.failed(
-        finding_in(events_unreachable(rank, math.inf) or ""),
+        finding,
         'Give the engine "endpoint":"tcp://*:PORT" in --kv-events-config, and open that port, plus one for '
         "each further rank. If it is mapped to another, add events=PORT to its SPEC.",
     )

@@ -31,6 +31,7 @@ from router.workers.worker import Rank, Worker
 
 _POLL_S = 0.05
 _SETTLING_SHARE = 1 / 3
+_LONGEST_SETTLING_S = 40.0
 _REQUEST_SHARE = 1 / 4
 _WIND_UP_S = 10.0
 _AT_ONCE = 32
@@ -42,7 +43,8 @@ _DOCUMENTS = {
 
 @dataclass(frozen=True)
 class Options:
-    timeout_s: float = 120.0
+    timeout_s: float = 1200.0
+    """A request's share of it is the 300 s that engines allow one step."""
     prompt_tokens: int = 600
     model: str | None = None
     logs: list[EngineLog] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Examination:
     def __init__(self, settings: Settings, options: Options) -> None:
         self.settings = settings
         self.options = options
-        self.router = Router(replace(settings, redis=None))
+        self.router = Router(_private(settings, options))
         self.workers: list[Worker] = []
         self.setup: list[Check] = []
         self.fit: list[Worker] = []
@@ -114,7 +116,8 @@ class Examination:
         await self._visitor.visit_all(alone(self.fit, covered=self._reached()))
 
     async def _settle(self) -> None:
-        router, give_up_at = self.router, time.monotonic() + self.options.timeout_s * _SETTLING_SHARE
+        router = self.router
+        give_up_at = time.monotonic() + min(self.options.timeout_s * _SETTLING_SHARE, _LONGEST_SETTLING_S)
         while time.monotonic() < give_up_at:
             await asyncio.sleep(_POLL_S)
             router.prompts.follow_fleet()
@@ -191,6 +194,12 @@ class Examination:
                     await _in_turns(
                         keep(each) for each in self.before if each.id in self.router.fleet.monitors
                     )
+
+
+def _private(settings: Settings, options: Options) -> Settings:
+    """Silence ends a request early only if --hang-timeout was set, since a slow step shows no progress."""
+    limit_s = options.timeout_s if settings.hang_timeout == Settings.hang_timeout else settings.hang_timeout
+    return replace(settings, redis=None, hang_timeout=limit_s, stall_timeout=limit_s)
 
 
 def _replay_failed(rank: Rank) -> bool:

@@ -5,10 +5,20 @@ from router.workers.worker import Worker
 
 SEE_LOG = "Its log has the cause; give it as --log, and doctor names the causes that it knows."
 KVCACHED = "Under kvcached, set KVCACHED_CONTIGUOUS_LAYOUT=false on the engines."
-HUNG = "Restart the engine. If it is only slow or overloaded, raise --hang-timeout and --timeout."
+HUNG = (
+    "Restart the engine. If it is only slow or overloaded, raise --timeout, and --hang-timeout if it is set."
+)
 LMCACHE_KEYS = (
     "Give both engines the same PYTHONHASHSEED, LMCache chunk_size and model path, and set enable_pd and "
     "pd_role: receiver on decode. If chunk_size is above the prompt's length, raise --prompt-tokens."
+)
+OTHER_NODES = (
+    "Give the hosts of its other nodes as nodes= in its SPEC, or let the selector match all the pods of its "
+    "LeaderWorkerSet."
+)
+IPV6_EVENTS = (
+    'An engine binds tcp://*:PORT on IPv4 alone. Give vLLM "endpoint":"tcp://*:0" and its IPv6 address as '
+    "VLLM_HOST_IP. SGLang needs an IPv4 address, given as events=tcp://HOST:PORT."
 )
 MORE_TIME = "Run doctor again, with a longer --timeout if need be."
 

@@ -7,13 +7,12 @@ from router.config.worker_spec import Role
 from router.doctor import fixes
 from router.doctor.attempt import Attempt
 from router.doctor.checks import Check, Stage
-from router.doctor.visits import Visit
+from router.doctor.visits import NO_COMPLETIONS, Visit
 from router.handoff.leg import Fault, LegError
 from router.workers.worker import Rank, Worker
 
 _OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
 _ALONE = "a request without a hand-off"
-_NO_COMPLETIONS = (404, 405, 501)
 
 
 def stages_of(worker: Worker) -> tuple[str, ...]:
@@ -31,7 +30,11 @@ def legs(visit: Visit) -> Iterator[Check]:
     route, attempt = visit.route, visit.failure or visit.cold
     if attempt is None:
         return
-    if route.is_whole:
+    if visit.embeds:
+        yield Stage("request", route.decode).passed(
+            "it serves no completions, but answered an embedding request"
+        )
+    elif route.is_whole:
         is_unsplit = route.decode.worker.spec.role is Role.WORKER
         name, what = ("request", "the request") if is_unsplit else ("decode", _ALONE)
         yield from _leg(Stage(name, route.decode), attempt, route.decode, what)
@@ -60,10 +63,9 @@ def _refusal(stage: Stage, error: LegError, what: str, status: int | None) -> Ch
     worker, said = error.rank.worker, _said(error)
     if error.fault is Fault.BUSY:
         return stage.skipped(f"it is busy ({said})", "Run doctor again when it has less load.")
-    if status in _NO_COMPLETIONS and worker.spec.role is Role.WORKER:
-        return stage.skipped(
-            f"it serves no completions ({said})", "That is to be expected of an embedding model."
-        )
+    if status in NO_COMPLETIONS and worker.spec.role is Role.WORKER:
+        fix = "Check that the URL is the engine's own, and that a proxy before it passes /v1/completions."
+        return stage.skipped(f"it serves neither completions nor embeddings ({said})", fix)
     fix = fixes.SEE_LOG
     if error.fault is Fault.HUNG:
         fix = fixes.HUNG

@@ -22,6 +22,8 @@ DOWN_FIXES = {
     "unauthorized": "Give the engine's --api-key as --worker-key.",
     "unhealthy": "The engine is still starting, or has lost its scheduler; see its log.",
     "unexpected_reply": "Give the URL of the engine's own HTTP port.",
+    "no_routes": "Give only the first node of a multi-node server as a worker, and the others as its nodes=.",
+    "asleep": "Wake it with POST /wake_up.",
     "out_of_sockets": "Raise this shell's limit on open files (ulimit -n).",
 }
 _CONNECT_PATIENCE_S = 3.0
@@ -43,6 +45,9 @@ def reachable(worker: Worker) -> Check:
     stage, url = Stage("reachable", worker), worker.spec.address.url
     if worker.healthy:
         return stage.passed(f"{url} is healthy")
+    if "no_routes" in worker.warnings and worker.spec.pod_uid:
+        fix = "That is to be expected of a pod that follows a multi-node server's first."
+        return stage.warned(f"{url}: {finding_in(worker.warnings['no_routes'])}", fix)
     for reason, fix in DOWN_FIXES.items():
         if reason in worker.warnings:
             return stage.failed(f"{url}: {finding_in(worker.warnings[reason])}", fix)

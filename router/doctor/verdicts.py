@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from router.config.worker_spec import Role
 from router.doctor import event_checks, fixes, kv_checks, leg_checks
-from router.doctor.checks import Check, Stage, merged
+from router.doctor.checks import Check, Stage, Status, merged
 from router.doctor.examination import Examination
 from router.doctor.logs import explained
 from router.doctor.setup_checks import DOWN_FIXES
@@ -33,6 +33,12 @@ def judge(seen: Examination) -> list[Check]:
     checks += _of_discovery(seen)
     if seen.cut_short:
         checks.append(Stage("deadline").failed(seen.cut_short, fixes.MORE_TIME))
+    is_proven = any(visit.embeds or any(each.is_served for each in visit.attempts) for visit in seen.visits)
+    if not is_proven and not any(check.status is Status.FAIL for check in checks):
+        fix = "Remove what kept each request from being checked, and run doctor again."
+        checks.append(
+            Stage("request").failed("no request was served, so nothing shows that the fleet works", fix)
+        )
     return merged(explained(checks, seen.options.logs), [worker.id for worker in seen.workers])
 
 
@@ -71,7 +77,7 @@ def _of_worker(seen: Examination, worker: Worker) -> Iterator[Check]:
         yield event_checks.replay(rank, rank in seen.replayed)
         yield event_checks.block_size(rank)
     for reason, message in worker.warnings.items():
-        if reason in DOWN_FIXES:
+        if reason in DOWN_FIXES and not worker.healthy:
             yield Stage("reachable", worker).failed(
                 f"it went down during the checks: {message}", fixes.SEE_LOG
             )
@@ -102,7 +108,7 @@ def _why(seen: Examination, worker: Worker, rank: Rank | None) -> str:
     if seen.cut_short:
         return seen.cut_short
     if worker not in seen.before:
-        return "it could not be reached"
+        return "it takes no requests" if "no_routes" in worker.warnings else "it could not be reached"
     if worker.state != "ready":
         return f"it is {worker.state}"
     if worker not in seen.fit:

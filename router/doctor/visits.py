@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
+from router.config.worker_spec import Role
 from router.core import Router
 from router.doctor import attempt
 from router.doctor.attempt import Attempt
@@ -15,11 +16,14 @@ from router.doctor.prompts import Question, enough, questions
 from router.doctor.routes import Route
 from router.errors import ApiError
 from router.handoff.leg import LegError
+from router.proxy.apis import EMBEDDINGS
 from router.workers.catalog import can_serve_whole
+from router.workers.client import ProbeError
 from router.workers.worker import Rank
 from state.changes import Change
 
 EVENTS_PATIENCE_S = 5.0
+NO_COMPLETIONS = (404, 405, 501)
 _COUNTERS_PATIENCE_S = 2.0
 _POLL_S = 0.1
 _AT_ONCE = 64
@@ -33,6 +37,8 @@ class Visit:
     warm: Attempt | None = None
     alone: Attempt | None = None
     """After decode has failed in a hand-off, a prompt of its own."""
+    embeds: bool = False
+    """It has no completions, but answered an embedding request."""
     obstacle: str | None = None
     """Why nothing was sent."""
     around_cold: tuple[Counters, Counters] | None = None
@@ -96,12 +102,22 @@ class Visitor:
         if cold.is_served:
             visit.warm = Attempt(second.prompt)
             visit.around_warm = await self._counted(visit.warm, second, route, route.prefill)
+        leg = cold.leg_to(route.decode)
+        if leg and leg.status in NO_COMPLETIONS and route.decode.worker.spec.role is Role.WORKER:
+            visit.embeds = await self._embeds(route)
         if (failure := visit.failure) and not route.is_whole:
             await self._try_decode_alone(visit, failure)
         if cold.is_served:
             await asyncio.gather(*(self._await_events(visit, rank) for rank in route.ranks))
         elif visit.alone and visit.alone.is_served:
             await self._await_events(visit, route.decode)
+
+    async def _embeds(self, route: Route) -> bool:
+        client = self._router.fleet.monitor(route.decode.worker.id).client
+        body = {"input": "Hello", **({"model": route.model} if route.model else {})}
+        with suppress(ProbeError):
+            return await client.call(EMBEDDINGS.path, body, self._patience_s) is not None
+        return False
 
     async def _try_decode_alone(self, visit: Visit, failure: Attempt) -> None:
         """That tells a broken decode worker from a broken transfer."""

@@ -18,6 +18,10 @@ class RankFacts:
     host: str | None = None
     """Where another node is, if we know."""
 
+    @property
+    def is_on_unknown_node(self) -> bool:
+        return self.node > 0 and self.host is None
+
 
 @dataclass(frozen=True)
 class KvTransfer:

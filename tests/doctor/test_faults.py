@@ -143,6 +143,18 @@ CASES = {
         worker={"spec": lambda engine: f"127.0.0.1:{free_port()}"},
     ),
     "unhealthy": Case({"reachable fail": ("worker", "answered 503", "starting")}, worker={"unhealthy": True}),
+    "asleep": Case(
+        {"reachable fail": ("worker", "is asleep", "/wake_up")},
+        worker={"spec": lambda engine: engine.sleep() or engine.spec},
+    ),
+    "follower": Case(
+        {"reachable fail": ("worker", "follower node", "nodes=")}, SGLANG, worker={"is_follower": True}
+    ),
+    "unknown-node": Case(
+        {"event_socket fail": ("worker", "runs on node 1", "nodes=")},
+        SGLANG,
+        worker={"ranks": 2, "nodes": ("127.0.0.2",)},
+    ),
     "wrong-key": Case(
         {"reachable fail": ("worker", "answered 401", "--worker-key")}, worker={"api_key": "other"}
     ),

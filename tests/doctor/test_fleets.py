@@ -2,10 +2,13 @@
 
 import asyncio
 
+from router.config.settings import Settings
+from router.doctor.examination import Options
 from router.doctor.logs import EngineLog
 from tests.support.doctor import faults_of, name_of, run_doctor
 from tests.support.fleets import CONNECTORS, split_engines
 from tests.support.rig import free_port, tokens
+from tests.support.stub import reply
 from tests.support.waiting import eventually
 
 OF_ANY = {"reachable", "model", "tokenizer"}
@@ -122,6 +125,58 @@ async def test_what_cannot_be_checked_does_not_pass(rig):
         assert (check.status, check.ran, check.detail[:12]) == ("warn", False, "not checked:")
     assert faults_of(report).keys() == {("redis", "fail"), ("model", "fail")}
     assert "'other', not 'sim'" in check_of(report, other, "model").detail
+
+
+async def test_a_fleet_that_serves_no_request_fails(rig):
+    busy = await rig.engine()
+    busy.faults.fail_status = 429
+
+    report = await run_doctor(busy)
+
+    assert report.has_failed
+    assert faults_of(report).keys() == {("request", "fail")}
+    assert "no request was served" in faults_of(report, "")["request", "fail"].detail
+
+
+async def test_an_embedding_model_is_asked_for_an_embedding(rig):
+    stub = await rig.stub(routes={"/v1/embeddings": reply({"data": []})})
+
+    report = await run_doctor(worker=[f"{stub.url},events=off"])
+
+    assert not report.has_failed
+    assert [(each.status, each.ran) for each in report.checks if each.name == "request"] == [("pass", True)]
+
+
+async def test_the_default_outwaits_a_step_that_the_router_would_call_a_hang(rig, monkeypatch):
+    monkeypatch.setattr(Settings, "hang_timeout", 0.2)
+    engine = await rig.engine()
+    engine.pause()
+    doctor = asyncio.create_task(run_doctor(engine, hang_timeout="0.2"))
+    await eventually(lambda: engine.open_requests)
+    await asyncio.wait([doctor], timeout=1)
+    engine.resume()
+
+    assert faults_of(await doctor) == {}
+    assert Options().timeout_s / 4 >= 300
+
+
+async def test_a_request_gets_more_time_while_its_engine_shows_progress(rig):
+    async def metrics(call):
+        count = 1000 * len(stub.calls)
+        return reply(f"vllm:generation_tokens_total {count}\nvllm:prompt_tokens_total {count}\n")
+
+    async def complete(call):
+        if len(stub.calls_to("/v1/completions")) == 1:
+            await asyncio.sleep(2)  # A quarter of the timeout is 1.5 s.
+        return reply({"choices": [{"text": "a"}], "usage": {"prompt_tokens": 600, "completion_tokens": 1}})
+
+    stub = await rig.stub(routes={"/metrics": metrics, "/v1/completions": complete})
+
+    report = await run_doctor(
+        worker=[f"{stub.url},events=off"], probe_interval="0.1", options={"timeout_s": 6}
+    )
+
+    assert [each.status for each in report.checks if each.name == "request"] == ["pass"]
 
 
 async def test_a_hung_engine_is_named(rig):

@@ -26,9 +26,8 @@ async def doctor(rig, engines, *flags):
     for engine in engines:
         await engine.healthy()
     logs = [f"--log={engine.url}={engine.log}" for engine in engines]
-    # A CPU takes long over a prompt, and shows no progress meanwhile.
-    patience = "--timeout=900", "--hang-timeout=200"
-    command = await Command.start(rig.stack, "doctor", "--json", *patience, *logs, *flags)
+
+    command = await Command.start(rig.stack, "doctor", "--json", *logs, *flags)
     status = await command.ended()
     checks, _ = json.JSONDecoder().raw_decode(command.output)
     for check in checks["checks"]:

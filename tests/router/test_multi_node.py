@@ -2,6 +2,10 @@
 
 import json
 
+import msgspec
+
+from router.config.worker_spec import parse_spec
+from router.workers import sglang
 from tests.support.rig import tokens, warm
 from tests.support.stub import reply
 from tests.support.waiting import eventually
@@ -49,6 +53,15 @@ async def test_ranks_on_an_unknown_node_are_not_looked_for_on_the_first(rig):
     gateway = await rig.router(await rig.engine(**TWO_NODES))
     assert [bool(each) for each in await event_addresses(gateway)] == [True, True, False, False]
     assert "rank 2" in await gateway.until_warned("no_events")
+
+
+def test_a_node_that_names_its_own_address_is_found_there():
+    states = [
+        {"node_rank": node, "host": host}
+        for node, host in enumerate(["gpu1", "gpu2", "0.0.0.0", "127.0.0.1"])
+    ]
+    server = msgspec.convert({"internal_states": states}, sglang._ServerInfo)
+    assert sglang._other_nodes(server, parse_spec({"url": "gpu1:30000"}, None, None)) == {1: "gpu2"}
 
 
 async def test_pipeline_stages_on_other_nodes_publish_nothing(rig):
