@@ -62,6 +62,11 @@ class EngineFacts:
     def base_model(self) -> str:
         return self.models[0] if self.models else ""
 
+    @property
+    def is_role_unread(self) -> bool:
+        """The route that would show its role has failed, or is not offered."""
+        return self.transfer is None and self.reported_role is None
+
 
 @dataclass(frozen=True)
 class Reading:
