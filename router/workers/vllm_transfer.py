@@ -58,7 +58,7 @@ def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: 
     """`has_asked_connector` says that its scheduler has looked up a prompt in a connector of any kind."""
 
     def has(series: bytes) -> bool:
-        return b"\n" + series in metrics or b"# TYPE " + series in metrics
+        return metrics.startswith(series) or b"\n" + series in metrics or b"# TYPE " + series in metrics
 
     # A missing series proves nothing under --disable-log-stats.
     if not has(b"vllm:num_requests_running"):
