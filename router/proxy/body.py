@@ -33,7 +33,6 @@ _ESCAPES = re.compile(
     re.VERBOSE,
 )
 _PAIR_BYTES = 12
-_PROMPT_FIELDS = ("messages", "input", "prompt")
 
 # These name hosts that the engine would dial, or overrule the rank that we chose.
 _ROUTER_FIELDS = frozenset(
@@ -141,7 +140,6 @@ class Body:
             body = cls()
             # A thread would hold the interpreter, and the loop would wait for it at each call.
             await pacer.run(body._load(raw, max_depth))
-            await pacer.run(body._decode_prompt())
         body._on_release = on_release
         return body
 
@@ -177,6 +175,7 @@ class Body:
             self._fields = _split(self.raw)  # Or the old views would keep a second copy.
         if len(self.raw) > _SMALL_BYTES:
             yield from self._find_complex()
+        yield  # Its prompt is decoded next, which deserves a turn of its own.
 
     def _drop_extras(self) -> bool:
         """True if `raw` has to be written again."""
@@ -206,13 +205,6 @@ class Body:
                     yield
                 if values > _MAX_VALUES or containers > _MAX_CONTAINERS:
                     self._complex.add(key)
-
-    def _decode_prompt(self) -> Iterator[None]:
-        """Every request's prompt is read, and here that takes a step of its own."""
-        for key in _PROMPT_FIELDS:
-            yield
-            self.get(key)
-        yield
 
     def __contains__(self, key: str) -> bool:
         return key in self._fields
