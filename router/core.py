@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from events.types import TOKEN_BYTES
 from router.config.settings import Settings
 from router.discovery.sources import Discovery, pod_namespace
 from router.errors import ApiError
@@ -23,7 +24,9 @@ from router.scheduling.gate import Gate
 from router.scheduling.priority import priority_of
 from router.scheduling.scheduler import Scheduler
 from router.server.open_requests import OpenRequests
+from router.workers.catalog import Offer
 from router.workers.fleet import Fleet
+from router.workers.model_lookup import ModelLookup
 from router.workers.roster import Roster
 from router.workers.watchdog import Watchdog
 from state.redis.store import RedisStore
@@ -42,6 +45,7 @@ class Router:
         self.settings = settings
         self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
         self.fleet = Fleet(self.store, settings)
+        self._model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
         self.gate = Gate(self.scheduler, settings.shed)
@@ -85,7 +89,10 @@ class Router:
 
     async def job_for(self, api: Api, body: Body, headers: Headers) -> Job:
         """Raises ApiError if the fleet cannot serve the request."""
-        offer = self.fleet.catalog.offer(body.text("model"))
+        model = body.text("model")
+        if model and not self.fleet.catalog.lists(model):
+            await self._model_lookup.refresh()
+        offer = self.fleet.catalog.offer(model)
         obstacle = why_whole(api, body, offer.members)
         if obstacle and offer.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
@@ -98,6 +105,29 @@ class Router:
             max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
             priority=priority_of(headers, body, offer),
         )
+
+    def offer_for(self, job: Job, body: Body) -> Offer:
+        """The ranks that should get the request now. Raises ApiError if there are none."""
+        offer = self.fleet.catalog.offer(body.text("model"))
+        if len(offer.context_lengths) < 2:
+            return offer
+        is_exact = all(
+            each.is_exact or each.length * TOKEN_BYTES == len(each.tokens) for each in job.prompts.values()
+        )
+        # A prompt that we could not count has at most one token for each byte.
+        length = max([each.length for each in job.prompts.values()] + ([] if is_exact else [len(body.raw)]))
+        fitting = offer.fitting(length + (job.max_tokens or 1))
+        if fitting.serves(job.can_split):
+            return fitting
+        if (
+            is_exact
+            and length + (job.max_tokens or 1) <= offer.context_lengths[-1]
+            and not all(each.is_up for each in fitting.members)
+        ):
+            raise ApiError(
+                503, "no_worker", "No worker whose context is long enough for this request is ready."
+            )
+        return offer
 
     async def drain(self) -> None:
         """Refuse new requests, and give those that are running their grace."""
@@ -112,6 +142,7 @@ class Router:
         await self.services.watchdog.close()
         self.gate.close()
         self.prompts.close()
+        await self._model_lookup.close()
         await self.discovery.close()
         await self.roster.close()
         await self.fleet.close()

@@ -15,6 +15,8 @@ class Faults:
     hang: bool = False
     break_after_chunks: int | None = None
     stall_after_chunks: int | None = None
+    error_after_chunks: int | None = None
+    end_after_chunks: int | None = None
     reset_reused_connections: int = 0
     no_handoff_params: bool = False
     first_token_stops: bool = False

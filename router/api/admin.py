@@ -157,7 +157,7 @@ async def _explanation(router: Router, body: Body, headers: Headers) -> views.Ex
     if api is None:
         raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
     job = await router.job_for(api, body, headers)
-    offer = router.fleet.catalog.offer(body.text("model"))
+    offer = router.offer_for(job, body)
     return views.explanation(router.gate.dispatcher.forecast(job, offer, time.monotonic()))
 
 

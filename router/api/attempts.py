@@ -11,6 +11,7 @@ from router.handoff.exchange import Exchange, Request, serve_whole
 from router.handoff.failover import Failover
 from router.handoff.leg import Fault, LegError
 from router.handoff.protocols import HANDOFFS
+from router.proxy.body import Body
 from router.proxy.headers import REQUEST_ID, Headers
 from router.scheduling.booking import Booking, Job
 from router.telemetry.stopwatch import Stopwatch
@@ -19,9 +20,19 @@ from router.workers.catalog import Offer
 
 
 async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
+    if request.api.limits and request.body.get("stream") is True:
+        reply.keep_alive(router.settings.keep_alive_interval)
+    try:
+        await _attempt_until_served(router, stats, request, reply)
+    finally:
+        reply.end_keep_alive()
+
+
+async def _attempt_until_served(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
     job = await _job_for(router, request)
     failover = Failover(router.retry_budget, router.settings.max_retries)
-    find_offer = partial(_offer, router, request.body.text("model"), job, failover)
+    find_offer = partial(_offer, router, request.body, job, failover)
+    can_move = partial(_can_move, router, request.body, job, failover)
     while True:
         asked_at = time.monotonic()
         booking = await _book(router, request, job, find_offer, is_retry=bool(failover.errors))
@@ -29,7 +40,7 @@ async def serve(router: Router, stats: TrafficStats, request: Request, reply: Re
         reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
         if failover.errors:
             router.retries[failover.errors[-1].fault] += 1
-        exchange = Exchange(router.services, request, booking, is_retry=bool(failover.errors))
+        exchange = Exchange(router.services, request, booking, bool(failover.errors), can_move)
         try:
             handoff = serve_whole if booking.is_whole else HANDOFFS[exchange.prefill.worker.connector]
             leg = await handoff(exchange)
@@ -45,7 +56,7 @@ async def serve(router: Router, stats: TrafficStats, request: Request, reply: Re
             exchange.hits.count(stats.predictions)
             return
         except LegError as error:
-            if not _may_retry(router, error, booking, None if reply.has_begun else failover):
+            if not _may_retry(router, error, booking, None if reply.has_output else failover):
                 raise
         finally:
             booking.release(time.monotonic())
@@ -88,10 +99,10 @@ def _note_booking(
     return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
 
 
-def _offer(router: Router, model: str | None, job: Job, failover: Failover) -> Offer:
+def _offer(router: Router, body: Body, job: Job, failover: Failover) -> Offer:
     """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
     try:
-        offer = failover.narrow(router.fleet.catalog.offer(model), job.can_split)
+        offer = failover.narrow(router.offer_for(job, body), job.can_split)
     except ApiError:
         if not failover.errors:
             raise
@@ -104,15 +115,27 @@ def _offer(router: Router, model: str | None, job: Job, failover: Failover) -> O
     raise failover.errors[-1]
 
 
+def _can_move(router: Router, body: Body, job: Job, failover: Failover) -> bool:
+    try:
+        return failover.can_move(router.offer_for(job, body), job.can_split)
+    except ApiError:
+        return False
+
+
 def _may_retry(router: Router, error: LegError, booking: Booking, failover: Failover | None) -> bool:
     worker, now = error.rank.worker, time.monotonic()
-    if error.fault in (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE):
+    if (
+        error.fault in (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
+        and failover is not None
+    ):
         booking.refused(now)
     if error.fault is Fault.REFUSED:
         return False
     worker.faults[error.fault] += 1
     if error.fault is Fault.UNREACHABLE:
         router.fleet.report_unreachable(worker, error.cause)
+    if error.fault is Fault.NOT_FOUND:
+        router.fleet.report_not_found(worker)
     if failover is None:  # It took the request and then broke off, so the request is not at fault.
         router.fleet.blame(worker, now)
     prefill = None if booking.is_whole else booking.prefill.rank.worker

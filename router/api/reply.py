@@ -1,61 +1,108 @@
-"""What the client is sent. Nothing goes out before the engine's first output, to allow a retry."""
+"""What the client is sent. No event goes out before the engine's first output, to allow a retry."""
 
 import asyncio
-import re
 import time
 
 from router.errors import ApiError
 from router.handoff.exchange import Exchange
-from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.splitting import has_several_outputs
 from router.proxy.apis import Api
 from router.proxy.errors import UpstreamError
 from router.proxy.headers import Headers, for_client
-from router.proxy.stream_events import error_among, has_last_event
+from router.proxy.stream_events import (
+    StreamError,
+    count_events,
+    error_among,
+    error_in_body,
+    has_finish_reason,
+    has_last_event,
+)
 from router.server.call import Call
 from router.telemetry.stopwatch import Stopwatch
 
-_HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
-_DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")
+_KEEP_ALIVE = b": keep-alive\n\n"
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_RETRY_AFTER = b"retry-after"
 
 
 class Reply:
-    __slots__ = ("_api", "_call", "_earlier_events", "_last_events", "has_error_event", "headers")
+    __slots__ = (
+        "_api",
+        "_call",
+        "_earlier_events",
+        "_engine_error",
+        "_first_events",
+        "_keep_alive",
+        "_last_events",
+        "_written_at",
+        "headers",
+    )
 
     def __init__(self, call: Call, api: Api, headers: Headers) -> None:
         self.headers = headers
-        self.has_error_event = False
         self._call = call
         self._api = api
-        self._earlier_events = self._last_events = b""
+        self._first_events = self._earlier_events = self._last_events = b""
+        self._engine_error: StreamError | None = None
+        self._keep_alive: asyncio.TimerHandle | None = None
+        self._written_at = 0.0
 
     @property
-    def has_begun(self) -> bool:
-        return self._call.status is not None
+    def has_output(self) -> bool:
+        """Until it has, the request can be tried again, even if keep-alives have gone out."""
+        return bool(self._first_events)
+
+    @property
+    def has_error_event(self) -> bool:
+        """The engine itself ended the stream with an error, which the client got as it came."""
+        return self._engine_error is not None
+
+    def keep_alive(self, interval_s: float) -> None:
+        """Load balancers cut a connection that is idle for a minute, so fill each silence with a comment."""
+
+        def on_timer() -> None:
+            call, now = self._call, time.monotonic()
+            if now >= self._written_at + 0.99 * interval_s:  # Timers can fire a little early.
+                self._written_at = now
+                if not call.is_congested:
+                    self._write(_STREAM_HEADERS + self.headers, _KEEP_ALIVE)
+            self.keep_alive(interval_s)
+
+        self._written_at = self._written_at or time.monotonic()
+        delay_s = self._written_at + interval_s - time.monotonic()
+        self._keep_alive = asyncio.get_running_loop().call_later(delay_s, on_timer)
+
+    def end_keep_alive(self) -> None:
+        if self._keep_alive:
+            self._keep_alive.cancel()
 
     async def relay(self, leg: Leg, exchange: Exchange, stopwatch: Stopwatch) -> None:
-        """Raises LegError if a stream breaks off."""
+        """Raises LegError if a stream breaks off or ends in an error."""
         hits, headers = exchange.hits, for_client(leg.response.headers) + self.headers
         if leg.is_stream:
             await self._relay_stream(leg, exchange, headers, stopwatch)
-            if not self.has_error_event:
-                stopwatch.stream_ended(hits.usage.output_tokens if hits.usage else None)
-        else:
+            stopwatch.stream_ended(hits.usage.output_tokens if hits.usage else None)
+        elif self._call.status is None:
             self._call.answer(200, headers, hits.corrected(leg.first))
             stopwatch.answered(leg.first, exchange.prefilled_at)
+        else:
+            raise LegError(leg.rank, Fault.BROKEN, "its reply is not a stream")
         exchange.booking.completed(hits.usage.output_tokens if hits.usage else None, time.monotonic())
 
     async def _relay_stream(
         self, leg: Leg, exchange: Exchange, headers: Headers, stopwatch: Stopwatch
     ) -> None:
-        call, response, feed, streamed = self._call, leg.response, leg.framer.feed, exchange.booking.streamed
+        call, feed, streamed = self._call, leg.framer.feed, exchange.booking.streamed
 
         def noted(events: bytes) -> bytes:
-            streamed(events.count(b"data:"), response.heard_at)
-            if _HAS_USAGE in events:
-                events = _with_true_hit(events, exchange.hits)
-            self._earlier_events, self._last_events = self._last_events, events
+            self._written_at = now = time.monotonic()
+            if count := count_events(events):
+                leg.note_output(now)
+                streamed(count, now)
+                self._engine_error = self._engine_error or error_among(events)
+                events = exchange.hits.corrected_events(events)
+                self._earlier_events, self._last_events = self._last_events, events
             return events
 
         def pass_on(data: bytes) -> bool:
@@ -64,45 +111,63 @@ class Reply:
                 stopwatch.streamed(events)
             return not call.is_congested
 
-        call.stream(headers, noted(leg.first))
-        stopwatch.stream_began(
-            leg.first, exchange.prefilled_at, not has_several_outputs(exchange.request.body)
-        )
+        self._first_events = leg.first
+        self._write(headers, noted(leg.first))
+        is_one_sequence = not has_several_outputs(exchange.request.body)
+        stopwatch.stream_began(leg.first, exchange.prefilled_at, is_one_sequence)
         try:
-            while not await response.forward(pass_on):
+            while not await leg.response.forward(pass_on):
                 await call.until_uncongested()
+                leg.note_resumed(time.monotonic())
         except UpstreamError as error:
-            raise LegError.of(leg.rank, error) from None
+            if not self._has_ended():
+                raise LegError.of(leg.rank, error) from None
         except asyncio.CancelledError:
             # Many clients hang up at the last event, which can be before the engine has ended its body.
-            if not (call.client_has_left and has_last_event(self._earlier_events + self._last_events)):
+            if not (call.client_has_left and self._has_ended()):
                 raise
-        ending = self._earlier_events + self._last_events + leg.framer.rest()
-        self.has_error_event = error_among(ending) is not None
-        # Without a length or chunks, only the last event tells a whole stream from a broken one.
-        may_be_cut = response.ends_at_close or leg.framer.rest().strip()
-        if may_be_cut and not has_last_event(ending):
-            raise LegError(leg.rank, Fault.BROKEN, "the connection closed in the middle of the reply")
-        call.end_stream(leg.framer.rest())
+        self._end_stream(leg, is_one_sequence)
+
+    def _end_stream(self, leg: Leg, is_one_sequence: bool) -> None:
+        rest = leg.framer.rest()
+        ending = self._earlier_events + self._last_events + rest
+        self._engine_error = error = self._engine_error or error_among(rest)
+        if error:
+            closing = self._api.after_error(error.message, self._first_events, ending)
+            self._call.end_stream(rest + b"\n\n" + closing if rest and closing else rest + closing)
+            raise LegError.in_stream(leg.rank, error)
+        # The end of the body proves nothing: a proxy ends it cleanly when the engine behind it dies.
+        if not (
+            has_last_event(ending) or (is_one_sequence and not rest.strip() and has_finish_reason(ending))
+        ):
+            raise LegError(leg.rank, Fault.BROKEN, "its stream ended in the middle of the reply")
+        self._call.end_stream(rest)
+
+    def _has_ended(self) -> bool:
+        return self.has_error_event or has_last_event(self._earlier_events + self._last_events)
+
+    def _write(self, headers: Headers, events: bytes) -> None:
+        if self._call.status is None:
+            self._call.stream(headers, events)
+        else:
+            self._call.stream_more(events)
 
     def fail(self, error: ApiError) -> None:
-        call = self._call
-        if self.has_begun:
-            if not call.is_answered:
-                call.end_stream(self._api.error_event(error, self._last_events))
-        elif isinstance(error, LegError) and error.answer is not None:
-            response, body = error.answer
-            call.answer(response.status, for_client(response.headers) + self.headers, body)
+        call, answer = self._call, error.answer if isinstance(error, LegError) else None
+        if call.is_answered:
+            return
+        if call.status is not None:
+            if answer is not None:  # It is too late for the engine's status, but not for its words.
+                refusal = error_in_body(answer[0].status, answer[1])
+                error = ApiError(refusal.status, error.code, refusal.message)
+            call.end_stream(self._api.error_event(error, self._first_events, self._last_events))
+            return
+        if answer is not None:
+            status, headers, body = answer[0].status, for_client(answer[0].headers), answer[1]
         else:
-            headers = [(b"content-type", b"application/json"), *self.headers]
-            if error.retry_after_s is not None:
-                headers.append((b"retry-after", b"%d" % error.retry_after_s))
-            call.answer(error.status, headers, self._api.error_body(error))
-
-
-def _with_true_hit(events: bytes, hits: Hits) -> bytes:
-    parts = _DATA_LINE.split(events)
-    for at in range(1, len(parts), 2):
-        if _HAS_USAGE in parts[at]:
-            parts[at] = hits.corrected(parts[at])
-    return b"".join(parts)
+            status, body = error.status, self._api.error_body(error)
+            headers = [(b"content-type", b"application/json")]
+        retry_after_s = error.retry_after_s or (1 if status == 503 else None)
+        if retry_after_s and _RETRY_AFTER not in dict(headers):
+            headers.append((_RETRY_AFTER, b"%d" % retry_after_s))
+        call.answer(status, headers + self.headers, body)

@@ -87,6 +87,9 @@ class Settings:
         "SECONDS",
         "Longest silence of a request's rank or stream, or pause of its reader.",
     )
+    keep_alive_interval: float = _setting(
+        25.0, values.seconds, "SECONDS", "A stream that has had nothing for this long gets an SSE comment."
+    )
     lmcache_notify: str | None = _setting(
         None, values.listening_address, "tcp://HOST:PORT", "Receive LMCache's transfer notices here."
     )

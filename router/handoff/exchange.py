@@ -19,6 +19,7 @@ from router.proxy.headers import RANK, REQUEST_ID, Headers
 from router.proxy.pool import Pool
 from router.scheduling.booking import Booking
 from router.telemetry.spans import Span
+from router.workers.progress import OpenReply
 from router.workers.watchdog import Watchdog
 from router.workers.worker import Rank
 
@@ -54,6 +55,7 @@ class Request:
 class Exchange:
     __slots__ = (
         "booking",
+        "can_move",
         "decode",
         "hits",
         "id",
@@ -65,7 +67,16 @@ class Exchange:
         "services",
     )
 
-    def __init__(self, services: Services, request: Request, booking: Booking, is_retry: bool) -> None:
+    def __init__(
+        self,
+        services: Services,
+        request: Request,
+        booking: Booking,
+        is_retry: bool,
+        can_move: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Unless `can_move` says that another rank would take the request, it waits for a hung one."""
+        self.can_move = can_move
         self.services = services
         self.request = request
         self.booking = booking
@@ -81,10 +92,18 @@ class Exchange:
             # Clients may repeat an id, and so does a retry. A transfer needs one of its own.
             self.id += b"-" + new_id(6)
 
-    async def send(self, rank: Rank, body: bytes, awaits_push: bool = False) -> Leg:
+    async def send(
+        self,
+        rank: Rank,
+        body: bytes,
+        awaits_push: bool = False,
+        is_leased: bool = False,
+        on_sent: Callable[[], None] = lambda: None,
+    ) -> Leg:
         """Returns at the leg's first output, or raises LegError. The caller must close the leg.
 
         With `awaits_push`, the engine would never notice if the prefill worker were lost.
+        With `is_leased`, prefill frees the KV if this rank stops renewing its lease.
         """
         services, api = self.services, self.request.api
         headers = [*self.request.headers, (REQUEST_ID, self.id)]
@@ -103,11 +122,12 @@ class Exchange:
                 span.end(failure.fault if isinstance(failure, LegError) else "not_sent")
             raise failure from None
         self.last_reached = rank
-        pulse = services.watchdog.pulse_of(rank)
-        pulse.opened(response, self.booking.estimate_s, time.monotonic())
-        leg = Leg(rank, response, pulse, span)
+        on_sent()
+        reply = OpenReply(response, time.monotonic(), self.booking.estimate_s, self.can_move, is_leased)
+        services.watchdog.watch(rank).opened(reply)
+        leg = Leg(rank, reply, span)
         if awaits_push:
-            services.watchdog.await_push(response, self.prefill)
+            services.watchdog.await_push(reply, self.prefill)
         try:
             await leg.begin(services.uses_our_key)
         except BaseException as error:
@@ -116,7 +136,7 @@ class Exchange:
                 raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
             raise
         finally:
-            services.watchdog.pushes.pop(response, None)
+            services.watchdog.pushes.pop(reply, None)
         return leg
 
     def prefill_ended(self) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from router.config.worker_spec import Role
 from router.handoff.leg import Fault, LegError
-from router.workers.catalog import Offer
+from router.proxy.errors import LeaseLapsingError, MovedError, SilenceError
+from router.workers.catalog import Avoided, Offer
 from router.workers.worker import Worker
 
-# Only a worker that answers can be stormed. One that is gone or hung is taken out, which ends its retries.
-_BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN)
-_BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
+# Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.
+_BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN, Fault.NOT_FOUND)
+_BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY, Fault.NOT_FOUND)
 # A transfer that fails shows on decode in these ways, whichever side is at fault.
 _OF_TRANSFERS = (Fault.SERVER_ERROR, Fault.BROKEN)
 _TRIES_PER_WORKER = 2
@@ -61,7 +62,8 @@ class Failover:
         if prefill is not None and prefill is not worker and error.fault in _OF_TRANSFERS:
             self.transfers.append((prefill, worker))
         # A hand-off can fail through its peer, and a connection by chance. Anything else would repeat.
-        if error.fault in (Fault.BUSY, Fault.HUNG) or (prefill is None and error.fault is Fault.SERVER_ERROR):
+        would_repeat = error.fault in (Fault.BUSY, Fault.NOT_FOUND) or error.kind is SilenceError
+        if would_repeat or (prefill is None and error.fault is Fault.SERVER_ERROR):
             self._spent.add(worker)
         # An attempt that reached no engine cost nothing, and has taken its worker out.
         self._retries_left -= error.fault is not Fault.UNREACHABLE
@@ -86,9 +88,17 @@ class Failover:
         """The part of the offer that the next attempt should use. None if nothing is worth trying."""
         if not self.errors and offer.serves(can_split):
             return offer
+        narrowed = self._best(offer, can_split, offer.suspects)
+        return self._best(offer, can_split, ()) if narrowed is None and offer.suspects else narrowed
+
+    def can_move(self, offer: Offer, can_split: bool) -> bool:
+        """Whether a further attempt would be made, and on ranks that are not under suspicion."""
+        return self._retries_left > 0 and self._best(offer, can_split, offer.suspects) is not None
+
+    def _best(self, offer: Offer, can_split: bool, suspects: Avoided) -> Offer | None:
         must_split = can_split and offer.prefill and self._must_stay_split
         for avoided in self._worth_avoiding(offer):
-            narrowed = offer.without(avoided)
+            narrowed = offer.without({*avoided, *suspects})
             if narrowed.serves(can_split) and not (must_split and narrowed.is_decode_alone):
                 return narrowed
         return None
@@ -106,9 +116,14 @@ class Failover:
 
     def _worth_avoiding(self, offer: Offer) -> Iterator[set[Worker]]:
         """From the most that we would like to avoid, to the least that we must."""
-        tries = Counter(error.rank.worker for error in self.errors)
-        used_up = self._spent | {worker for worker, count in tries.items() if count >= _TRIES_PER_WORKER}
-        receivers = {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
+        # A rank that the request was moved from is avoided as a suspect, and only while it is one.
+        tries = Counter(error.rank.worker for error in self.errors if error.kind is not MovedError)
+        # These may be as slow again, which is harmless without a transfer.
+        too_slow = {error.rank.worker for error in self.errors if error.kind is LeaseLapsingError}
+        used_up = (
+            self._spent | too_slow | {each for each, count in tries.items() if count >= _TRIES_PER_WORKER}
+        )
+        receivers = too_slow | {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
         all_prefill = {worker for worker in offer.members if worker.spec.role is Role.PREFILL}
         without_transfer = all_prefill | self._spent | (used_up - receivers)
         if self._retries_left == 0 and len(self.transfers) > 1:

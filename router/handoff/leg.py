@@ -5,11 +5,18 @@ from enum import StrEnum
 
 from router.errors import ApiError
 from router.proxy.connection import Response
-from router.proxy.errors import NoReplyError, SilenceError, UnreachableError, UpstreamError
+from router.proxy.errors import (
+    LeaseLapsingError,
+    MovedError,
+    NoReplyError,
+    SilenceError,
+    UnreachableError,
+    UpstreamError,
+)
 from router.proxy.sse import EventFramer
-from router.proxy.stream_events import StreamError, first_news
+from router.proxy.stream_events import StreamError, count_events, first_news
 from router.telemetry.spans import Span
-from router.workers.pulse import Pulse
+from router.workers.progress import OpenReply
 from router.workers.worker import Rank
 
 _MAX_REPLY_BYTES = 512 * 2**20
@@ -23,6 +30,8 @@ class Fault(StrEnum):
     HUNG = "hung"
     SERVER_ERROR = "server_error"
     BUSY = "busy"
+    NOT_FOUND = "not_found"
+    """It lacks a model or a route that we took it to have."""
     REFUSED = "refused"
     """The request is at fault, not the worker."""
 
@@ -31,6 +40,8 @@ _FAULT_OF_CAUSE = {
     UnreachableError: Fault.UNREACHABLE,
     NoReplyError: Fault.NO_REPLY,
     SilenceError: Fault.HUNG,
+    MovedError: Fault.HUNG,
+    LeaseLapsingError: Fault.HUNG,
 }
 
 
@@ -42,13 +53,17 @@ class LegError(ApiError):
         self.rank = rank
         self.fault = fault
         self.cause = cause
+        self.kind: type[UpstreamError] | None = None
+        """How the connection failed, if it did."""
         self.answer: tuple[Response, bytes] | None = None
         """The engine's own error reply and its body, which the client gets as they came."""
 
     @classmethod
     def of(cls, rank: Rank, error: UpstreamError) -> "LegError":
         fault = _FAULT_OF_CAUSE.get(type(error), Fault.BROKEN)
-        return cls(rank, fault, str(error), 504 if fault is Fault.HUNG else 502)
+        failure = cls(rank, fault, str(error), 504 if fault is Fault.HUNG else 502)
+        failure.kind = type(error)
+        return failure
 
     @classmethod
     def in_stream(cls, rank: Rank, error: StreamError) -> "LegError":
@@ -58,22 +73,24 @@ class LegError(ApiError):
 def _fault_of_status(status: int) -> Fault:
     if status in (429, 503):
         return Fault.BUSY
+    if status == 404:
+        return Fault.NOT_FOUND
     return Fault.SERVER_ERROR if status >= 500 and status != 501 else Fault.REFUSED
 
 
 class Leg:
     """Owns its response until `close`, which is safe to repeat."""
 
-    __slots__ = ("_pulse", "_span", "first", "framer", "is_stream", "rank", "response")
+    __slots__ = ("_reply", "_span", "first", "framer", "is_stream", "rank", "response")
 
-    def __init__(self, rank: Rank, response: Response, pulse: Pulse, span: Span | None) -> None:
+    def __init__(self, rank: Rank, reply: OpenReply, span: Span | None) -> None:
         self.rank = rank
-        self.response = response
+        self.response = reply.response
         self.is_stream = False
         self.first = b""
         """The whole reply, or a stream's events up to and including its first output."""
         self.framer = EventFramer()
-        self._pulse = pulse
+        self._reply = reply
         self._span = span
 
     async def begin(self, uses_our_key: bool) -> None:
@@ -96,7 +113,7 @@ class Leg:
             raise refusal
         if not self.first:
             raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
-        self._pulse.output_began(response, time.monotonic())
+        self.rank.progress.output_began(self._reply, time.monotonic())
 
     async def _opening(self) -> bytes:
         held = b""
@@ -114,13 +131,22 @@ class Leg:
         try:
             while data := await self.response.read():
                 if events := self.framer.feed(data):
+                    if count_events(events):
+                        self.note_output(time.monotonic())
                     return events
         except UpstreamError as error:
             raise LegError.of(self.rank, error) from None
         return b""
 
+    def note_output(self, now: float) -> None:
+        self._reply.heard_at = self.rank.progress.progress_at = now
+
+    def note_resumed(self, now: float) -> None:
+        """We had stopped reading, so the silence until now was ours."""
+        self._reply.heard_at = now
+
     def close(self, fault: Fault | None = None) -> None:
-        self._pulse.closed(self.response)
+        self.rank.progress.closed(self._reply)
         self.response.close()
         if self._span:
             self._span.end(fault)

@@ -28,7 +28,7 @@ async def run(exchange: Exchange) -> Leg:
 async def _transfer(exchange: Exchange) -> VllmRows:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
     # Prefill blocks on a hung receiver, which must then be found as well.
-    exchange.services.watchdog.pulse_of(exchange.decode).expect(time.monotonic())
+    exchange.services.watchdog.watch(exchange.decode).expect(time.monotonic())
     with notices.expecting(len(receiver.init_port)) as transfer:
         spec = {
             "req_id": transfer.id,
@@ -45,7 +45,7 @@ async def _transfer(exchange: Exchange) -> VllmRows:
 
 
 def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
-    never_ran = (Fault.UNREACHABLE, Fault.BUSY, Fault.REFUSED)
+    never_ran = (Fault.UNREACHABLE, Fault.BUSY, Fault.REFUSED, Fault.NOT_FOUND)
     return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
 
 

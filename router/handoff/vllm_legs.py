@@ -98,7 +98,8 @@ async def hand_over(
     else:
         body = exchange.request.body.edited(handed)
     try:
-        leg = await exchange.send(exchange.decode, body, is_pushed)
+        is_leased = exchange.prefill.worker.connector != "mooncake"  # That holds them for minutes.
+        leg = await exchange.send(exchange.decode, body, is_pushed, is_leased)
     except LegError:
         # No call releases the blocks, and the params must never be sent twice.
         exchange.services.fallbacks["stranded_blocks"] += 1

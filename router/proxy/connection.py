@@ -1,7 +1,6 @@
 """One HTTP/1.1 connection to an engine, carrying one exchange at a time."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import cast
 
@@ -26,7 +25,6 @@ class Response:
         "_waiter",
         "has_ended",
         "headers",
-        "heard_at",
         "status",
     )
 
@@ -34,8 +32,6 @@ class Response:
         self.status = 0
         self.headers: Headers = []
         """Names are in lower case."""
-        self.heard_at = 0.0
-        """When bytes last came, or when we were last ready for more."""
         self._connection: Connection | None = connection
         self._chunks: list[bytes] = []
         self._buffered = 0
@@ -104,7 +100,6 @@ class Response:
         self._chunks.clear()
         if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
             self._connection.resume()
-            self.heard_at = time.monotonic()
         self._buffered = 0
         return data
 
@@ -188,7 +183,6 @@ class Connection(asyncio.Protocol):
         if response is None:
             self.close()
             return
-        response.heard_at = time.monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):

@@ -28,3 +28,11 @@ class NoReplyError(UpstreamError):
 
 class SilenceError(UpstreamError):
     """We gave up on an engine that had stopped making progress."""
+
+
+class MovedError(UpstreamError):
+    """We took the request away from a hung engine, since another can serve it."""
+
+
+class LeaseLapsingError(UpstreamError):
+    """A decode engine has been silent for so long that prefill may free the KV before it is read."""

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from router.proxy.errors import UNREADABLE
+from router.proxy.outputs import read_output
 
 _BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
 # Engines send these before they have run the request, or just ahead of the news that it failed.
@@ -61,16 +62,36 @@ def first_news(events: bytes) -> StreamError | bool:
 
 
 def error_among(events: bytes) -> StreamError | None:
-    if b"error" not in events:
+    if b'"error"' not in events and b'"response.failed"' not in events:
         return None
     return next(filter(None, (_error_in(_parse(data), data) for data in payloads(events))), None)
 
 
 def has_last_event(events: bytes) -> bool:
     """Whether one of them tells a client that nothing follows. Output that quotes such an event does not."""
+    if events.endswith(b"\ndata: [DONE]\n\n"):
+        return True
     return error_among(events) is not None or any(
         data.strip() == b"[DONE]" or _parse(data).type in _CLOSING_TYPES for data in payloads(events)
     )
+
+
+def has_finish_reason(events: bytes) -> bool:
+    return any(read_output(data).finish_reasons for data in payloads(events))
+
+
+def count_events(events: bytes) -> int:
+    """How many of these whole events are more than a keep-alive."""
+    # Nearly always there is just one, on one line.
+    if events.find(b"\n") == len(events) - 2 and events.startswith(b"data:") and b'"ping"' not in events:
+        return 1
+    return sum(b'"ping"' not in data or _parse(data).type != "ping" for data in payloads(events))
+
+
+def error_in_body(status: int, body: bytes) -> StreamError:
+    """Of a reply that is not a stream."""
+    error = _error_in(_parse(body), body)
+    return StreamError(status, error.message if error else f"it answered {status}")
 
 
 def payloads(events: bytes) -> list[bytes]:

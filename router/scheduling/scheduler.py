@@ -28,7 +28,7 @@ class Scheduler:
     def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
         self.traffic: dict[str, Traffic] = {}
         self.bypasses: Counter[str] = Counter()
-        """Requests that a decode worker served alone, by reason."""
+        """Requests that one half of a split fleet served alone, by reason."""
         if isinstance(policy, str):
             policy = cast(Policy, import_module(f"{policies.__name__}.{policy}"))
         self.policy = policy
@@ -107,6 +107,8 @@ class Scheduler:
             self.bypasses[reason if job.can_split else "cannot_split"] += 1
         else:
             prefill.rank.state.share_evictions(traffic.evictors)
+        if prefill.is_whole and prefill.rank.worker.spec.role is Role.PREFILL:
+            self.bypasses["no_decode_worker"] += 1
         prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         traffic.popularity.add(prefill.prompt)
         booking = Booking(job, decision, traffic.speed, situation.now, self._unstreamed.discard)

@@ -1,23 +1,27 @@
 """Which ranks can serve which model right now."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from events.types import EngineKind
 from router.config.worker_spec import Role
 from router.errors import ApiError
-from router.workers.roles import serves_whole
+from router.workers.roles import prefill_serves_whole, serves_whole
 from router.workers.worker import Rank, Worker
 
 Protocol = tuple[EngineKind, str]
 """An engine kind and a connector."""
+Avoided = Collection[Worker | Rank]
+_MAX_VARIANTS = 64
 
 
 @dataclass
 class Offer:
-    """The ready ranks of one model name."""
+    """The ranks that should get a request for one model name."""
 
     model: str
     members: list[Worker]
@@ -29,8 +33,10 @@ class Offer:
     """Only those that have a decode rank to pair with."""
     decode: dict[tuple[Protocol, str], list[Rank]] = field(default_factory=dict)
     standalone: list[Rank] = field(default_factory=list)
-    """Decode ranks that can also serve a request whole."""
+    """Decode ranks that can also serve a request whole. While no decode rank works, such prefill ranks."""
     workers: dict[EngineKind, list[Worker]] = field(default_factory=dict)
+    """Those to ask for a prompt's tokens."""
+    _variants: dict[object, "Offer"] = field(default_factory=dict, repr=False)
 
     def serves(self, can_split: bool = True) -> bool:
         return bool(self.unsplit or self.standalone or (can_split and self.prefill))
@@ -43,8 +49,34 @@ class Offer:
     def must_split(self) -> bool:
         return not any(map(can_serve_whole, self.members))
 
-    def without(self, avoided: Collection[Worker]) -> "Offer":
-        return _offer(self.model, self.members, avoided)
+    @cached_property
+    def suspects(self) -> frozenset[Rank]:
+        return _suspects_among(self.members)
+
+    @cached_property
+    def context_lengths(self) -> list[int]:
+        return sorted({worker.facts.max_model_len for worker in self.members if worker.facts.max_model_len})
+
+    def without(self, avoided: Avoided) -> "Offer":
+        """All the members that are up, apart from these."""
+        key = frozenset(avoided)
+        return self._variants.get(key) or self._keep(key, _offer(self.model, self.members, key))
+
+    def fitting(self, tokens: int) -> "Offer":
+        """The members whose context holds so many tokens. If none does, the longest words the refusal."""
+        lengths = self.context_lengths
+        if len(lengths) < 2 or tokens <= lengths[0]:
+            return self
+        least = lengths[bisect_left(lengths, min(tokens, lengths[-1]))]
+        if least in self._variants:
+            return self._variants[least]
+        members = [worker for worker in self.members if (worker.facts.max_model_len or least) >= least]
+        return self._keep(least, _preferred(self.model, members))
+
+    def _keep(self, key: object, variant: "Offer") -> "Offer":
+        if len(self._variants) < _MAX_VARIANTS:
+            self._variants[key] = variant
+        return variant
 
     def pairing(self, worker: Worker) -> tuple[Protocol, str]:
         """Only workers that agree on this are paired. Two models may each have an adapter of one name."""
@@ -58,14 +90,16 @@ def protocol_of(worker: Worker) -> Protocol:
 class Catalog:
     """A snapshot. The fleet builds a new one whenever a worker changes."""
 
-    def __init__(self, workers: Iterable[Worker]) -> None:
+    def __init__(self, workers: Iterable[Worker], awaited_models: Container[str] = ()) -> None:
+        """`awaited_models` are those of workers that have lately been removed."""
         self._all = list(workers)
+        self._awaited_models = awaited_models
         probed = [worker for worker in self._all if worker.ranks]
         unlisted = [worker for worker in probed if not worker.facts.models]
         serving: dict[str, list[Worker]] = {}
         self.cards: dict[str, dict[str, Any]] = {}
         for worker in probed:
-            for name in _names_of(worker):
+            for name in names_of(worker):
                 serving.setdefault(name, []).append(worker)
             for card in worker.facts.cards:
                 self.cards.setdefault(card["id"], card)
@@ -76,6 +110,10 @@ class Catalog:
     @property
     def can_serve(self) -> bool:
         return any(offer and offer.serves() for offer in (*self._offers.values(), self._for_any_name))
+
+    def lists(self, model: str) -> bool:
+        """True also if a worker that lists no models would be offered the request."""
+        return model in self._offers or self._for_any_name is not None
 
     def offer(self, model: str | None) -> Offer:
         """Raises ApiError if the model is unknown or cannot be served now."""
@@ -88,18 +126,29 @@ class Catalog:
             model = next(iter(named), "")
         offer = self._offers.get(model, self._for_any_name)
         if offer is None:
-            raise self.unknown_model(model)
+            raise self._missing(model)
         if not offer.serves():
             obstacle = f"it has no unsplit worker and no usable pair ({_states(offer.members)})"
             raise ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
         return offer
+
+    def _missing(self, model: str) -> ApiError:
+        """Clients retry a 503 and give up on a 404, so it is a 404 only if no worker is about to serve it."""
+        if model in self._awaited_models:
+            return ApiError(
+                503, "no_worker", f"The last worker of the model '{model[:200]}' has been removed."
+            )
+        if any(worker.is_starting for worker in self._all):
+            message = f"No worker serves the model '{model[:200]}' yet, but some have not come up."
+            return ApiError(503, "no_worker", f"{message} Served now: {', '.join(self.cards)}.")
+        return self.unknown_model(model)
 
     def unknown_model(self, model: str) -> ApiError:
         message = f"The model '{model[:200]}' does not exist. Served here: {', '.join(self.cards)}."
         return ApiError(404, "model_not_found", message, "model")
 
 
-def _names_of(worker: Worker) -> dict[str, str | None]:
+def names_of(worker: Worker) -> dict[str, str | None]:
     """Each name that a request may give, with the adapter that it selects."""
     facts = worker.facts
     names: dict[str, str | None] = dict.fromkeys(facts.models)
@@ -115,26 +164,51 @@ def can_serve_whole(worker: Worker) -> bool:
     return serves_whole(worker.spec, worker.facts)
 
 
+def _suspects_among(workers: list[Worker]) -> frozenset[Rank]:
+    return frozenset(rank for each in workers for rank in each.ranks if rank.is_suspect or each.is_suspect)
+
+
 def _preferred(model: str, members: list[Worker]) -> Offer:
-    offer = _offer(model, members, {worker for worker in members if worker.is_shunned})
-    return offer if offer.serves() else _offer(model, members, ())
+    """Leaves out the failing and the suspect, as far as the others can serve without them."""
+    suspects = _suspects_among(members)
+    doubtful = suspects.union(*(worker.ranks for worker in members if worker.is_shunned))
+    for avoided in (doubtful, suspects, _sparing_last(doubtful, members), _sparing_last(suspects, members)):
+        if (offer := _offer(model, members, avoided)).serves():
+            return offer
+    return _offer(model, members, ())
 
 
-def _offer(model: str, members: list[Worker], avoided: Collection[Worker]) -> Offer:
+def _sparing_last(avoided: frozenset[Rank], members: list[Worker]) -> frozenset[Rank]:
+    """Only those of the ranks whose role has another rank up."""
+    covered = {each.spec.role for each in members if each.is_up and not avoided.issuperset(each.ranks)}
+    return frozenset(rank for rank in avoided if rank.worker.spec.role in covered)
+
+
+def _offer(model: str, members: list[Worker], avoided: Avoided) -> Offer:
     offer = Offer(model, members)
-    ready = [worker for worker in members if worker.state == "ready"]
-    for worker in ready:
-        offer.workers.setdefault(worker.facts.kind, []).append(worker)
-        offer.adapter[worker.facts.kind] = _names_of(worker).get(model)
-    ready = [worker for worker in ready if worker not in avoided]
-    for worker in ready:
+    up = [worker for worker in members if worker.is_up and not worker.role_problem]
+    for kind in dict.fromkeys(worker.facts.kind for worker in up):
+        of_kind = [worker for worker in up if worker.facts.kind is kind]
+        offer.workers[kind] = [worker for worker in of_kind if worker.is_trusted] or of_kind
+        offer.adapter[kind] = names_of(of_kind[-1]).get(model)
+    usable = {
+        worker: ranks
+        for worker in up
+        if worker not in avoided and (ranks := [rank for rank in worker.ranks if rank not in avoided])
+    }
+    for worker, ranks in usable.items():
         if can_serve_whole(worker):
-            (offer.unsplit if worker.spec.role is Role.WORKER else offer.standalone).extend(worker.ranks)
+            (offer.unsplit if worker.spec.role is Role.WORKER else offer.standalone).extend(ranks)
         if worker.spec.role is Role.DECODE and worker.can_pair:
-            offer.decode.setdefault(offer.pairing(worker), []).extend(worker.ranks)
-    for worker in ready:
+            offer.decode.setdefault(offer.pairing(worker), []).extend(ranks)
+    for worker, ranks in usable.items():
         if worker.spec.role is Role.PREFILL and worker.can_pair and offer.pairing(worker) in offer.decode:
-            offer.prefill += worker.ranks
+            offer.prefill += ranks
+    # A decode worker that is only busy, or has failed this one request, must not put its load on prefill.
+    if not offer.serves() and not any(each.is_trusted and each.spec.role is not Role.PREFILL for each in up):
+        for worker, ranks in usable.items():
+            if prefill_serves_whole(worker.spec, worker.facts):
+                offer.standalone += ranks
     return offer
 
 

@@ -1,19 +1,25 @@
 """The registry of workers."""
 
 import asyncio
+import time
 
 from events.sockets import new_context
 from router.config.settings import Settings
-from router.config.worker_spec import MAX_WORKERS, WorkerSpec
+from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
 from router.errors import ApiError
 from router.proxy.address import Address
 from router.proxy.headers import bearer
 from router.proxy.pool import Pool
-from router.workers.catalog import Catalog
+from router.workers.catalog import Catalog, names_of
 from router.workers.client import ProbeError, WorkerClient
 from router.workers.monitor import Monitor
-from router.workers.worker import Worker
+from router.workers.worker import Rank, Worker
 from state.store import Store
+
+# So long, a model whose last worker was removed is taken to be between two rollouts, and not unknown.
+_MODEL_AWAITED_S = 3600.0
+_MAX_AWAITED_MODELS = 4096
+_REDISCOVERY_GAP_S = 1.0
 
 
 class Fleet:
@@ -25,6 +31,8 @@ class Fleet:
         self._pool = Pool()
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
+        self._awaited_models: dict[str, float] = {}
+        """The names that removed workers served, each with when it is forgotten. Oldest first."""
         self._owners: dict[str | Address, WorkerSpec] = {}
         """By id and by address. A worker that is being removed still holds both."""
 
@@ -35,7 +43,7 @@ class Fleet:
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            self._catalog = Catalog(self.workers)
+            self._catalog = Catalog(self.workers, self._awaited_models.keys())
         return self._catalog
 
     @property
@@ -67,6 +75,9 @@ class Fleet:
     async def remove(self, worker_id: str, forget: bool = True) -> None:
         """Requests that the worker is serving run to their end."""
         monitor = self.monitors.pop(worker_id)
+        for name in names_of(monitor.worker):
+            self._awaited_models.pop(name, None)
+            self._awaited_models[name] = time.monotonic() + _MODEL_AWAITED_S
         self._changed()
         try:
             await monitor.stop(forget)
@@ -93,10 +104,24 @@ class Fleet:
         if monitor is not None and monitor.worker is worker:
             monitor.went_down(ProbeError("unreachable", cause))
 
-    def set_hung(self, worker: Worker, finding: str | None) -> None:
-        worker.is_hung = finding is not None
-        worker.warn("hung", finding)
-        self._changed()
+    def report_not_found(self, worker: Worker) -> None:
+        """It answered 404 for a model that it had listed, so it may have unloaded that."""
+        monitor, now = self.monitors.get(worker.id), time.monotonic()
+        if monitor is not None and now > worker.rediscovered_at + _REDISCOVERY_GAP_S:
+            worker.rediscovered_at = now
+            monitor.rediscover()
+
+    def set_suspicion(self, rank: Rank, is_suspect: bool, is_hung: bool) -> None:
+        if is_suspect != rank.is_suspect:
+            rank.is_suspect = is_suspect
+            self._changed()
+        if is_hung != rank.is_hung:
+            rank.is_hung = is_hung
+            hung = next((each for each in rank.worker.ranks if each.is_hung), None)
+            advice = "restart the engine, or raise --hang-timeout if its steps or KV transfers are that slow"
+            timeout_s = self._settings.hang_timeout
+            finding = f"rank {hung.number} made no progress for {timeout_s:g} s; {advice}" if hung else None
+            rank.worker.warn("hung", finding)
 
     def blame(self, worker: Worker, now: float) -> None:
         """It broke off a stream, or failed a request that another worker then served."""
@@ -106,6 +131,10 @@ class Fleet:
 
     def tick(self, now: float) -> None:
         self._pool.expire_idle(now)
+        self._mark_ejected(now)
+        awaited = self._awaited_models
+        while awaited and (len(awaited) > _MAX_AWAITED_MODELS or next(iter(awaited.values())) < now):
+            del awaited[next(iter(awaited))]
         for monitor in self.monitors.values():
             standing = monitor.worker.standing
             if standing.shunned_until is not None and now > standing.shunned_until:
@@ -114,6 +143,25 @@ class Fleet:
                 self._changed()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)
+
+    def _mark_ejected(self, now: float) -> None:
+        """A suspect counts as down only beside a worker that has been sound for a while.
+
+        So the last worker of a role never does, and nor do workers that pause and resume together.
+        """
+        sound: set[tuple[str, Role]] | None = None
+        for worker in self.workers:
+            if not (worker.is_suspect or (worker.ranks and all(rank.is_hung for rank in worker.ranks))):
+                worker.is_ejected = False
+                continue
+            if sound is None:
+                since = now - self._settings.hang_timeout / 4
+                sound = {
+                    (each.facts.base_model, each.spec.role)
+                    for each in self.workers
+                    if each.is_trusted and not each.failed_probes and each.recovered_at < since
+                }
+            worker.is_ejected = (worker.facts.base_model, worker.spec.role) in sound
 
     async def close(self) -> None:
         await asyncio.gather(*(self.remove(worker_id, forget=False) for worker_id in list(self.monitors)))

@@ -13,6 +13,7 @@ from events.subscriber import Subscriber
 from events.types import EngineKind
 from router.config.settings import Settings
 from router.workers import probe
+from router.workers.canary import uses_health_generate
 from router.workers.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
 from router.workers.diagnosis import diagnose
 from router.workers.facts import EngineFacts, Reading
@@ -50,7 +51,10 @@ class Monitor:
         self._subscriptions: dict[Rank, asyncio.Task[None]] = {}
         self._start_time: float | None = None
         self._created_at = time.monotonic()
-        self._failures = 0
+        self._progress_lasts_s = settings.hang_timeout / 4
+        self._failing_since = 0.0
+        self._is_rediscovery_wanted = False
+        self._discovered = asyncio.Event()
         self._probe_warning: str | None = None
         self._checks_until_discovery = 0
         self._discovery_gap = 1
@@ -79,6 +83,12 @@ class Monitor:
             rank.state.forget_sent()
             if rank.subscriber:
                 rank.subscriber.resync()
+
+    def rediscover(self) -> asyncio.Event:
+        """Read the worker's facts again at once. The event is set when that has been done."""
+        self._is_rediscovery_wanted = True
+        self._probe_wanted.set()
+        return self._discovered
 
     def went_down(self, error: ProbeError) -> None:
         self._checks_until_discovery = 0
@@ -112,15 +122,44 @@ class Monitor:
             self._warn_down(error.reason, str(error))
             self.worker.scrapes.failed(error)
             return
-        self._failures += 1
-        if error.certain or self._failures >= _FAILURES_TO_GO_DOWN or not self.worker.healthy:
+        worker, now = self.worker, time.monotonic()
+        for rank in worker.ranks:
+            rank.observe_counters(now)
+        if not worker.failed_probes:
+            self._failing_since = now
+        worker.failed_probes += 1
+        # Whatever its running requests do, it cannot take new ones if it refuses us or sleeps.
+        is_final = error.certain and error.reason != "unhealthy"
+        if worker.healthy and not is_final and worker.failed_probes < _FAILURES_TO_GO_DOWN:
+            return
+        worked_at = max([rank.progress.progress_at for rank in worker.ranks], default=0.0)
+        is_working = worked_at > max(self._failing_since, now - self._progress_lasts_s)
+        # SGLang calls itself unhealthy once a canary of ours has timed out, which is only our suspicion.
+        is_our_doing = uses_health_generate(worker) and any(rank.is_suspect for rank in worker.ranks)
+        if is_final or not worker.healthy or (error.certain and not (is_working or is_our_doing)):
+            # SGLang answers the same while it is only paused.
+            worker.is_dead = error.certain and not is_final and worker.facts.kind is EngineKind.VLLM
             self.went_down(error)
+        else:
+            self._warn_down(error.reason, str(error))
+            self._set_suspect(not is_working)
+            self._checks_until_discovery = self._checks_until_discovery if is_working else 0
+
+    def _set_suspect(self, is_suspect: bool) -> None:
+        if self.worker.is_suspect != is_suspect:
+            self.worker.is_suspect = is_suspect
+            self._on_change()
 
     async def _probe(self) -> None:
         worker = self.worker
         self._checks_until_discovery -= 1
-        if self._checks_until_discovery <= 0:
-            await self._discover()
+        if self._checks_until_discovery <= 0 or self._is_rediscovery_wanted:
+            self._is_rediscovery_wanted = False
+            discovered, self._discovered = self._discovered, asyncio.Event()
+            try:
+                await self._discover()
+            finally:
+                discovered.set()
         is_scraping = self._scraping is not None and not self._scraping.done()
         if worker.facts.kind is EngineKind.SGLANG and not is_scraping and worker.scrapes.is_due():
             self._scraping = asyncio.create_task(self._scrape())
@@ -128,7 +167,10 @@ class Monitor:
         known = [rank.state.known_active_blocks for rank in worker.ranks]
         reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
         self._take(reading, asked_at, known)
-        self._failures = 0
+        if worker.failed_probes and worker.healthy:
+            worker.recovered_at = time.monotonic()
+        worker.failed_probes, worker.is_dead = 0, False
+        self._set_suspect(False)
         is_asking_again = self._discovery_gap < _CHECKS_PER_DISCOVERY
         if is_asking_again and worker.guesses_bootstrap_port and not worker.healthy:
             # A hand-off to the wrong port fails. Only once we have asked several times is the default tried.

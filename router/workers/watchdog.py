@@ -1,135 +1,193 @@
-"""Finds ranks that pass their health check but do no work, and streams that have stalled.
+"""Finds ranks that have requests open and show no work, and decides what becomes of those requests.
 
-Output, KV events and the engine's counters all show progress. When there is none, a one-token request
-tells a hang from a long generation that is not streamed.
+Silence is only a suspicion, since an engine may spend minutes on one step. So the steps escalate:
+
+- After a quarter of `hang_timeout`, a canary tells a hang from a long reply that is not streamed.
+- After half, the rank is suspect, and gets only the new requests that no other rank can take.
+- After all of it, the rank is hung. Its requests without output move, if another rank can take them.
+- After `stall_timeout`, or once a hung engine says that it is dead, its other requests end.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
+from dataclasses import dataclass
 
 from events.pacing import end_tasks
 from router.config.settings import Settings
-from router.proxy.connection import Response
-from router.proxy.errors import SenderLostError, SilenceError
+from router.proxy.errors import LeaseLapsingError, MovedError, SenderLostError, SilenceError
 from router.proxy.headers import bearer
 from router.proxy.pool import Pool
+from router.workers.canary import passes_canary, takes_canaries, uses_health_generate
 from router.workers.fleet import Fleet
-from router.workers.pulse import Pulse
-from router.workers.trial import passes_trial, takes_trials
+from router.workers.progress import OpenReply, ProgressTracker
 from router.workers.worker import Rank
 
 log = logging.getLogger(__name__)
 
 _LOOKS_PER_TIMEOUT = 40
-_TRIAL_AFTER_SHARE = 0.25
 _PREFILL_MARGIN = 2
 _TIMEOUTS_WITHOUT_TRAFFIC = 6
 # An unstreamed reply shows nothing of its transfer, which is long over by then.
-_PUSH_LASTS_S = 30.0
+_TRANSFER_LASTS_S = 30.0
+# A NIXL decode worker renews its leases every 5 s, each time to 20 s ahead. vLLM before 0.35 reads the
+# blocks of a lapsed lease all the same, and answers with wrong text.
+LEASE_OUTLASTS_SILENCE_S = 14.0
+
+
+@dataclass(slots=True)
+class _Watch:
+    silent_since: float | None = None
+    """When its present silence made it suspect."""
+    last_silent_at: float = -math.inf
+    canary: asyncio.Task[None] | None = None
 
 
 class Watchdog:
     def __init__(self, fleet: Fleet, pool: Pool, settings: Settings) -> None:
         self.findings: Counter[str] = Counter()
-        self.pushes: dict[Response, tuple[Rank, float]] = {}
-        """Decode legs that wait for a prefill rank to send, and since when."""
+        self.pushes: dict[OpenReply, Rank] = {}
+        """Decode legs that wait for this prefill rank to send their KV."""
         self._fleet = fleet
         self._pool = pool
         self._credentials = bearer(settings.worker_key)
         self._hang_timeout_s = settings.hang_timeout
+        self._quarter_s = settings.hang_timeout / 4
         self._stall_timeout_s = settings.stall_timeout
-        self._pulses: dict[Rank, Pulse] = {}
-        self._trials: dict[Rank, asyncio.Task[None]] = {}
-        self._hung: set[Rank] = set()
+        self._watches: dict[Rank, _Watch] = {}
         self._task = asyncio.create_task(self._keep_watch())
 
-    def pulse_of(self, rank: Rank) -> Pulse:
-        if rank not in self._pulses:
-            self._pulses[rank] = Pulse()
-        return self._pulses[rank]
+    def watch(self, rank: Rank) -> ProgressTracker:
+        """The caller must at once tell the tracker to expect something, or the watch ends again."""
+        if rank not in self._watches:
+            self._watches[rank] = _Watch()
+        return rank.progress
 
-    def await_push(self, response: Response, sender: Rank) -> None:
-        now = time.monotonic()
-        self.pushes[response] = sender, now
-        self.pulse_of(sender).expect(now)
+    def await_push(self, reply: OpenReply, sender: Rank) -> None:
+        self.pushes[reply] = sender
+        self.watch(sender).expect(reply.heard_at)
 
     async def close(self) -> None:
-        await end_tasks(self._task, *self._trials.values())
+        await end_tasks(self._task, *(each.canary for each in self._watches.values() if each.canary))
 
     async def _keep_watch(self) -> None:
-        period_s = min(self._hang_timeout_s, self._stall_timeout_s) / _LOOKS_PER_TIMEOUT
+        period_s = min(self._hang_timeout_s, self._stall_timeout_s, 20.0) / _LOOKS_PER_TIMEOUT
         while True:
             due_at = time.monotonic() + period_s
             await asyncio.sleep(period_s)
             now = time.monotonic()
             try:
-                for rank, pulse in list(self._pulses.items()):
-                    pulse.excuse(max(0.0, now - due_at), now)
-                    self._look(rank, pulse, now)
-                self._look_at_pushes(now)
+                # All are judged first, so that no request moves to a rank that this look finds silent.
+                for rank, watch in list(self._watches.items()):
+                    rank.progress.discount(now - due_at, now)
+                    self._judge(rank, watch, now)
+                for rank in self._watches:
+                    self._settle_replies(rank, now)
+                self._settle_pushes(now)
             except Exception:
                 log.exception("watching for hangs failed")
 
-    def _look(self, rank: Rank, pulse: Pulse, now: float) -> None:
-        batches = rank.subscriber.status.batches if rank.subscriber else 0
-        pulse.take_signs((rank.work_done, batches), now)
-        for response in pulse.flowing:
-            if response.is_awaited and now - response.heard_at > self._stall_timeout_s:
-                self.findings["stalled_stream"] += 1
-                response.fail(SilenceError(f"its stream was silent for {self._stall_timeout_s:g} s"))
-        if pulse.silent_since is None or (pulse.is_idle and self._is_moot(rank, now - pulse.silent_since)):
-            self._forget(rank)
-            return
-        silence_s = now - pulse.silent_since
-        is_trial_due = silence_s > _TRIAL_AFTER_SHARE * self._hang_timeout_s and rank not in self._trials
-        if is_trial_due and takes_trials(rank):
-            self._trials[rank] = asyncio.create_task(self._try(rank, pulse))
-        is_hung = silence_s > self._hang_timeout_s and (
-            rank in self._hung or silence_s > _PREFILL_MARGIN * max(pulse.waiting.values(), default=0)
-        )
-        self._set_hung(rank, is_hung)
-        if is_hung:
-            for response in (*pulse.waiting, *pulse.flowing):
-                response.fail(SilenceError(f"it made no progress for {silence_s:.0f} s"))
+    def _judge(self, rank: Rank, watch: _Watch, now: float) -> None:
+        progress = rank.progress
+        rank.observe_counters(now)
+        if progress.is_idle and self._is_moot(rank, progress.silence_s(now)):
+            progress.expect_nothing()
+        silence_s = progress.silence_s(now)
+        if silence_s > self._quarter_s and watch.canary is None and takes_canaries(rank.worker):
+            watch.canary = asyncio.create_task(self._send_canaries(rank, watch))
+        if silence_s <= 2 * self._quarter_s:
+            watch.silent_since = None
+        elif watch.silent_since is not None:
+            watch.last_silent_at = now
+        elif silence_s > _PREFILL_MARGIN * max([each.prefill_s for each in progress.waiting], default=0):
+            watch.silent_since = watch.last_silent_at = now
+            self.findings["silent_rank"] += 1
+            self._test_peers(rank, now)
+        # It stays suspect a while, or the first rank out of a fleet-wide pause would get all the work.
+        is_suspect = now < watch.last_silent_at + self._quarter_s
+        is_hung = watch.silent_since is not None and now > watch.silent_since + 2 * self._quarter_s
+        self.findings["hung_rank"] += is_hung and not rank.is_hung
+        self._fleet.set_suspicion(rank, is_suspect, is_hung)
+        if watch.canary and not progress.is_expected and not self._must_pass_canary(rank):
+            watch.canary.cancel()
+            watch.canary = None
+        if not (progress.is_expected or is_suspect or watch.canary):
+            del self._watches[rank]
 
-    def _look_at_pushes(self, now: float) -> None:
-        for response, (sender, since) in list(self.pushes.items()):
-            if not response.status and now > since + _PUSH_LASTS_S:
-                del self.pushes[response]
-            elif sender.worker.is_hung or not sender.worker.healthy:
-                response.fail(SenderLostError("it went down before decode had the KV"))
+    def _test_peers(self, rank: Rank, now: float) -> None:
+        """An idle rank may be just as stuck. A canary finds that out before any request is moved there."""
+        for worker in self._fleet.workers:
+            is_peer = worker.facts.base_model == rank.worker.facts.base_model
+            if is_peer and worker.is_up and takes_canaries(worker):
+                for peer in worker.ranks:
+                    if not peer.progress.is_expected and peer.progress.progress_at < now - self._quarter_s:
+                        self.watch(peer).expect(now - self._quarter_s)
 
     def _is_moot(self, rank: Rank, silence_s: float) -> bool:
-        """Whether to stop watching a silent rank that no request waits for."""
-        if not rank.worker.healthy or rank not in rank.worker.ranks:
+        """Whether to stop expecting anything of a rank that no request waits for."""
+        if not _is_live(rank):
             return True
-        # Without trials, only traffic can show that it works again.
-        is_resting = rank in self._hung and silence_s < _TIMEOUTS_WITHOUT_TRAFFIC * self._hang_timeout_s
-        return not (takes_trials(rank) or is_resting)
+        # Without canaries, only traffic can show that it works again.
+        is_resting = rank.is_hung and silence_s < _TIMEOUTS_WITHOUT_TRAFFIC * self._hang_timeout_s
+        return not (takes_canaries(rank.worker) or is_resting)
 
-    def _forget(self, rank: Rank) -> None:
-        del self._pulses[rank]
-        self._set_hung(rank, False)
-        if trial := self._trials.pop(rank, None):
-            trial.cancel()
+    def _must_pass_canary(self, rank: Rank) -> bool:
+        """After a /health_generate that timed out, SGLang calls itself unhealthy until one passes."""
+        return uses_health_generate(rank.worker) and rank in rank.worker.ranks
 
-    def _set_hung(self, rank: Rank, is_hung: bool) -> None:
-        if is_hung == (rank in self._hung):
-            return
-        self._hung ^= {rank}
-        if is_hung:
-            self.findings["hung_rank"] += 1
-        number = next((each.number for each in rank.worker.ranks if each in self._hung), None)
-        advice = "restart the engine, or raise --hang-timeout if its steps or KV transfers are that slow"
-        finding = f"rank {number} made no progress for {self._hang_timeout_s:g} s; {advice}"
-        self._fleet.set_hung(rank.worker, None if number is None else finding)
-
-    async def _try(self, rank: Rank, pulse: Pulse) -> None:
-        if await passes_trial(self._pool, rank, self._credentials, self._hang_timeout_s):
-            self.findings["trial_answered"] += 1
-            pulse.progressed(time.monotonic())
+    async def _send_canaries(self, rank: Rank, watch: _Watch) -> None:
+        while not await passes_canary(self._pool, rank, self._credentials, self._hang_timeout_s):
+            await asyncio.sleep(self._quarter_s)
+            if rank.progress.silence_s(time.monotonic()) < self._quarter_s and not self._must_pass_canary(
+                rank
+            ):
+                break
         else:
-            await asyncio.sleep(_TRIAL_AFTER_SHARE * self._hang_timeout_s)
-        del self._trials[rank]
+            self.findings["trial_answered"] += 1
+            rank.progress.progressed(time.monotonic())
+        watch.canary = None
+
+    def _settle_replies(self, rank: Rank, now: float) -> None:
+        progress, silence_s = rank.progress, rank.progress.silence_s(now)
+        if rank.is_hung and rank.worker.is_dead:
+            for reply in (*progress.waiting, *progress.flowing):
+                reply.response.fail(SilenceError("its engine has died"))
+            return
+        for reply in progress.flowing:
+            if reply.response.is_awaited and now - reply.heard_at > self._stall_timeout_s:
+                self.findings["stalled_stream"] += 1
+                reply.response.fail(SilenceError(f"its stream was silent for {self._stall_timeout_s:g} s"))
+        if not (rank.is_hung or silence_s > LEASE_OUTLASTS_SILENCE_S):
+            return
+        cause = f"it made no progress for {silence_s:.0f} s"
+        for reply in progress.waiting:
+            waited_s = min(silence_s, now - reply.heard_at)
+            if (
+                reply.is_leased
+                and waited_s > LEASE_OUTLASTS_SILENCE_S
+                and _may_lack_kv(reply, now - silence_s)
+            ):
+                self.findings["lease_lapsing"] += 1
+                reply.response.fail(LeaseLapsingError(f"{cause}, so prefill may free the request's KV"))
+            elif rank.is_hung and reply.can_move():
+                reply.response.fail(MovedError(cause))
+            elif rank.is_hung and waited_s > self._stall_timeout_s:
+                reply.response.fail(SilenceError(cause))
+
+    def _settle_pushes(self, now: float) -> None:
+        for reply, sender in list(self.pushes.items()):
+            if not _may_lack_kv(reply, now):
+                del self.pushes[reply]
+            elif not sender.worker.healthy or (sender.is_hung and reply.can_move()):
+                reply.response.fail(SenderLostError("it went down before decode had the KV"))
+
+
+def _is_live(rank: Rank) -> bool:
+    return rank.worker.healthy and rank in rank.worker.ranks
+
+
+def _may_lack_kv(reply: OpenReply, at: float) -> bool:
+    """Of a decode leg without output. Only a stream has its status by then."""
+    return bool(reply.response.status) or at < reply.heard_at + _TRANSFER_LASTS_S

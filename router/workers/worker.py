@@ -1,6 +1,7 @@
 """A worker and its ranks, as the scheduler and the admin API see them."""
 
 import logging
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from router.config.worker_spec import Role, WorkerSpec
 from router.workers import roles
 from router.workers.facts import EngineFacts
 from router.workers.handoff_history import HandoffHistory
+from router.workers.progress import ProgressTracker
 from router.workers.scrapes import Scrapes
 from router.workers.standing import Standing
 from state.rank import RankState
@@ -33,6 +35,10 @@ class Rank:
     """The number of the last booking that used it."""
     work_done: object = None
     """Figures of the last probe that change only when the engine works."""
+    progress: ProgressTracker = field(default_factory=ProgressTracker)
+    is_suspect: bool = False
+    """It has been silent, so it gets only requests that no other rank can take."""
+    is_hung: bool = False
     engine_id: tuple[str, float] | None = None
     """Mooncake's name for it, and until when we trust that."""
     # Sums over the requests that it prefilled and whose hit an engine reported.
@@ -44,6 +50,10 @@ class Rank:
     def id(self) -> RankId:
         return RankId(self.worker.id, self.number)
 
+    def observe_counters(self, now: float) -> None:
+        """KV events and the engine's own figures show progress, also on other replicas' requests."""
+        self.progress.observe((self.work_done, self.subscriber.status.batches if self.subscriber else 0), now)
+
 
 @dataclass(eq=False)
 class Worker:
@@ -52,7 +62,17 @@ class Worker:
     ranks: list[Rank] = field(default_factory=list)
     """Empty until a probe has succeeded. `facts` means nothing before then."""
     healthy: bool = False
-    is_hung: bool = False
+    """It has passed a probe, and has not since been shown to be unable to serve."""
+    is_dead: bool = False
+    """Its engine says that it has died."""
+    failed_probes: int = 0
+    """In a row."""
+    recovered_at: float = -math.inf
+    """When it last passed a probe after failing one."""
+    is_suspect: bool = False
+    """Its probes fail and it shows no work, so it gets only requests that no other worker can take."""
+    is_ejected: bool = False
+    """It is suspect, and a sound worker of its role stands in."""
     draining: bool = False
     is_unready_pod: bool = False
     standing: Standing = field(default_factory=Standing)
@@ -66,14 +86,29 @@ class Worker:
     added_at: int = 0
     """When the admin API added it, in Unix milliseconds. 0 if it did not."""
     resynced_at: int = 0
+    rediscovered_at: float = -math.inf
+    """When a 404 of its own last made us read its models again."""
 
     def __post_init__(self) -> None:
         self.id = self.spec.id
 
     @property
     def state(self) -> str:
-        is_up = self.healthy and not (self.is_hung or self.is_unready_pod)
-        return "draining" if self.draining else "ready" if is_up else "down"
+        return "draining" if self.draining else "ready" if self.is_up and not self.is_ejected else "down"
+
+    @property
+    def is_up(self) -> bool:
+        """It may be sent requests, if only as the last resort."""
+        return self.healthy and not (self.draining or self.is_unready_pod)
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.is_up and not self.is_suspect and not all(rank.is_suspect for rank in self.ranks)
+
+    @property
+    def is_starting(self) -> bool:
+        """It has never said what it serves, and nothing shows that it never will."""
+        return not self.ranks and self.warnings.keys() <= {"unreachable", "unhealthy", "pod_not_ready"}
 
     @property
     def connector(self) -> str:

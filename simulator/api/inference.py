@@ -7,7 +7,7 @@ from simulator.api.endpoints import ENDPOINTS, Endpoint
 from simulator.api.errors import ApiError
 from simulator.api.replies import Reply
 from simulator.api.server import Exchange
-from simulator.api.stream import EventStream
+from simulator.api.stream import EventStream, StepError
 from simulator.api.validation import pinned_rank, sequences_for
 from simulator.core.sequence import Sequence
 from simulator.generation import Generation
@@ -33,6 +33,7 @@ class Inference:
         journal.open_requests += 1
         try:
             record.json = parse_json(exchange.body)
+            await self._crash_without_room(exchange, record)
             await self._inject_faults(exchange, record)
             await self._serve(exchange, record, ENDPOINTS[exchange.path])
         except ApiError:
@@ -41,6 +42,14 @@ class Inference:
         finally:
             journal.open_requests -= 1
             record.outcome = record.outcome or "aborted"
+
+    async def _crash_without_room(self, exchange: Exchange, record: ReceivedRequest) -> None:
+        """Before 1.0, SGLang's controller asserts that a request names a room, which picks prefill's rank."""
+        config = self._config
+        is_old = config.kind == "sglang" and (config.version or "").startswith("0.")
+        if is_old and config.role == "prefill" and config.ranks > 1 and "bootstrap_room" not in record.json:
+            self._process.connector.crash("req.bootstrap_room should not be None")
+            await exchange.hang()
 
     async def _inject_faults(self, exchange: Exchange, record: ReceivedRequest) -> None:
         faults = self._process.faults
@@ -115,13 +124,13 @@ class Inference:
         self, exchange: Exchange, record: ReceivedRequest, generation: Generation, reply: Reply
     ) -> None:
         stream = EventStream(exchange, self._process.faults, named=reply.names_events)
-        if (opening := reply.opening_events()) is not None:
-            await stream.begin()
-            await stream.send(opening)
         try:
+            if (opening := reply.opening_events()) is not None:
+                await stream.begin()
+                await stream.send(opening)
             async for index, position in generation.tokens():
                 await stream.send(reply.token_events(index, position))
-        except TransferError as error:
+        except (TransferError, StepError) as error:
             record.outcome = "rejected"
             await stream.send(reply.error_events(self._failure(error)) or await exchange.cut())
         else:
@@ -130,6 +139,8 @@ class Inference:
         record.outcome = record.outcome or "finished"
         await exchange.end_stream()
 
-    def _failure(self, error: TransferError) -> ApiError:
+    def _failure(self, error: TransferError | StepError) -> ApiError:
+        if isinstance(error, StepError):
+            return ApiError("Injected failure", 500)
         # vLLM keeps the reason to its log.
         return ApiError("Internal server error" if self._config.kind == "vllm" else str(error), error.status)

@@ -1,6 +1,5 @@
 """Which routes each kind serves, which of them its API key covers, and the small handlers."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from simulator.api.body import Body, convert, parse_body, parse_json
 from simulator.api.chat import chat_prompt
 from simulator.api.endpoints import ENDPOINTS
 from simulator.api.errors import ApiError
+from simulator.api.health import Health
 from simulator.api.inference import Inference
 from simulator.api.messages import parse_messages
 from simulator.api.server import Exchange
@@ -19,8 +19,6 @@ from simulator.tokenizer import encode
 _VLLM_GUARDED = ("/v1", "/v2", "/inference", "/cohere")
 _RENDERED = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 _SGLANG_UNGUARDED = ("/health", "/ready", "/metrics")
-# SGLang's /health generates a token, and looks for it once a second.
-_SGLANG_HEALTH_SECONDS = 1.0
 _FLUSHED = (
     b"Cache flushed.\nPlease check backend logs for more details. "
     b"(When there are running or waiting requests, the operation will not be performed.)\n"
@@ -34,6 +32,7 @@ class Routes:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._config = process.config
+        self._health = Health(process)
         inference = Inference(process)
         self._table: Table = {
             **{("POST", path): inference.handle for path in ENDPOINTS},
@@ -59,7 +58,7 @@ class Routes:
 
     def _vllm_routes(self) -> Table:
         routes: Table = {
-            ("GET", "/health"): self._health,
+            ("GET", "/health"): self._health.report,
             ("GET", "/version"): self._document(discovery.vllm_version),
             ("POST", "/reset_prefix_cache"): self._reset_prefix_cache,
         }
@@ -71,8 +70,9 @@ class Routes:
 
     def _sglang_routes(self) -> Table:
         return {
-            ("GET", "/health"): self._slow_health,
-            ("GET", "/ready"): self._health,
+            ("GET", "/health"): self._health.generate,
+            ("GET", "/health_generate"): self._health.generate,
+            ("GET", "/ready"): self._health.report,
             ("GET", "/server_info"): self._document(discovery.sglang_server_info),
             ("GET", "/model_info"): self._document(discovery.sglang_model_info),
             ("GET", "/v1/loads"): self._document(discovery.sglang_loads),
@@ -92,13 +92,6 @@ class Routes:
 
     def _document(self, describe: Callable[[Process], Any]) -> Handler:
         return lambda exchange: exchange.reply_json(describe(self._process))
-
-    async def _health(self, exchange: Exchange) -> None:
-        await exchange.reply(503 if self._process.faults.unhealthy else 200)
-
-    async def _slow_health(self, exchange: Exchange) -> None:
-        await asyncio.sleep(_SGLANG_HEALTH_SECONDS * self._config.time_scale)
-        await self._health(exchange)
 
     async def _metrics(self, exchange: Exchange) -> None:
         await exchange.reply(200, metrics.exposition(self._process).encode(), metrics.CONTENT_TYPE)

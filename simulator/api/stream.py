@@ -1,4 +1,4 @@
-"""Server-sent events, and the faults that cut or stall them."""
+"""Server-sent events, and the faults that end, cut or stall them."""
 
 from typing import Any
 
@@ -8,11 +8,17 @@ from simulator.api.server import Exchange
 from simulator.faults import Faults
 
 
+class StepError(Exception):
+    """The engine core failed while the reply was being streamed."""
+
+
 class EventStream:
     def __init__(self, exchange: Exchange, faults: Faults, *, named: bool) -> None:
         self._exchange = exchange
         self._break_after = faults.break_after_chunks
         self._stall_after = faults.stall_after_chunks
+        self._error_after = faults.error_after_chunks
+        self._end_after = faults.end_after_chunks
         self._named = named
         self._begun = False
         self._sent = 0
@@ -42,4 +48,9 @@ class EventStream:
         if self._sent == self._break_after:
             await self._exchange.cut()
         if self._sent == self._stall_after:
+            await self._exchange.hang()
+        if self._sent == self._error_after:
+            raise StepError
+        if self._sent == self._end_after:
+            await self._exchange.end_stream()
             await self._exchange.hang()

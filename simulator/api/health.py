@@ -1,0 +1,33 @@
+"""The health routes of both kinds of engine."""
+
+import asyncio
+
+from simulator.api.server import Exchange
+from simulator.process import Process
+
+# SGLang generates a token, looks for it once a second, and gives up after so many looks.
+_LOOK_SECONDS = 1.0
+_LOOKS = 20
+_SHORTEST_LOOK_SECONDS = 0.01
+
+
+class Health:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._generation_failed = False
+
+    async def report(self, exchange: Exchange) -> None:
+        """vLLM's /health and SGLang's /ready. Neither asks the scheduler."""
+        await exchange.reply(503 if self._process.faults.unhealthy or self._generation_failed else 200)
+
+    async def generate(self, exchange: Exchange) -> None:
+        """SGLang's /health and /health_generate. Any rank's work passes it. /ready repeats its verdict."""
+        process = self._process
+        look_s = max(_LOOK_SECONDS * process.config.time_scale, _SHORTEST_LOOK_SECONDS)
+        for _ in range(_LOOKS):
+            await asyncio.sleep(look_s)
+            is_working = not process.faults.hang and any(rank.paused_at is None for rank in process.ranks)
+            if is_working:
+                break
+        self._generation_failed = not is_working
+        await self.report(exchange)
