@@ -69,7 +69,7 @@ class Inference:
         try:
             connector.check(body)
             sequences = self._sequences_for(body, endpoint)
-            pin = exchange.headers.get("x-data-parallel-rank") if config.kind in endpoint.pinned_on else None
+            pin = exchange.headers.get("x-data-parallel-rank") if endpoint.is_pinned(config) else None
             rank = self._choose_rank(pin, body, len(sequences))
         except ApiError:
             await connector.decline(body.kv_transfer_params or {}, reply.id)

@@ -89,6 +89,8 @@ class _MessagesReply(Reply):
 
     def _usage(self, generated: int) -> Json:
         """Here `input_tokens` leaves out what the cache fields count."""
+        if not self._config.cache_report:
+            return {"input_tokens": self._counts()["prompt_tokens"], "output_tokens": generated}
         cached, created = self._cache_counts()
         fresh = max(0, self._counts()["prompt_tokens"] - cached - created)
         return {"input_tokens": fresh, "output_tokens": generated, **self._cache_fields(cached, created)}
@@ -115,8 +117,9 @@ class VllmMessagesReply(_MessagesReply):
         return [{"type": "error", "error": {"type": "internal_error", "message": str(error)}}]
 
     def _start(self, usage: Json) -> Json:
-        # The cache details come with the chat stream's last chunk only.
-        event = super()._start({"input_tokens": self._counts()["prompt_tokens"], "output_tokens": 0})
+        if self._config.release < (0, 34):  # The cache details come with the chat stream's last chunk only.
+            usage = {"input_tokens": self._counts()["prompt_tokens"], "output_tokens": 0}
+        event = super()._start(usage)
         event["message"] |= {"stop_reason": None, "stop_sequence": None}
         return event
 
