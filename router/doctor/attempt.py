@@ -141,7 +141,4 @@ def _note_reply(attempt: Attempt, exchange: Exchange, reply: bytes) -> None:
     if usage is None:
         attempt.error = LegError(exchange.decode, Fault.BROKEN, "its reply is not a completion")
         return
-    attempt.is_served, attempt.length = True, usage.prompt_tokens
-    # Where the router would put its own prediction, we have only what the engine itself said.
-    if "predicted_usage" not in attempt.fallbacks:
-        attempt.hit = usage.cached_tokens
+    attempt.is_served, attempt.length, attempt.hit = True, usage.prompt_tokens, usage.cached_tokens

@@ -26,8 +26,9 @@ CONNECTOR_CLASSES = {
     "nixl": "NixlConnector",
     "nixl_push": "NixlPushConnector",
     "mooncake": "MooncakeConnector",
-    "lmcache": "LMCacheConnectorV1",
+    "lmcache": "LMCacheConnectorV1Dynamic",
 }
+_LMCACHE_MODULE = "lmcache.integration.vllm.lmcache_connector_v1"
 _NIXL_PATH = (
     "Set VLLM_NIXL_SIDE_CHANNEL_HOST on prefill to an address that decode can reach, open its "
     "VLLM_NIXL_SIDE_CHANNEL_PORT, and give both engines the same vLLM release, dtype and attention back end."
@@ -76,6 +77,12 @@ def report_hits(worker: Worker) -> str:
 
 def block_size_flag(worker: Worker) -> str:
     return _by_kind(worker, "--block-size", "--page-size")
+
+
+def connector_keys(worker: Worker) -> str:
+    """vLLM's own class for LMCache does not start with LMCache 0.5.7."""
+    keys = f'"kv_connector":"{CONNECTOR_CLASSES[worker.connector]}"'
+    return f'{keys},"kv_connector_module_path":"{_LMCACHE_MODULE}"' if worker.connector == "lmcache" else keys
 
 
 def load_kv(decode: Worker) -> str:

@@ -91,7 +91,7 @@ def _is_of_params(error: LegError) -> bool:
 def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
     stage, worker, error = Stage("handoff", prefill), prefill.worker, attempt.error
     as_producer = (
-        f'Start it with "kv_connector":"{fixes.CONNECTOR_CLASSES[worker.connector]}" and '
+        f"Start it with {fixes.connector_keys(worker)} and "
         '"kv_role":"kv_producer" in --kv-transfer-config, or correct connector= in its SPEC.'
     )
     if isinstance(error, LegError) and not attempt.legs:
