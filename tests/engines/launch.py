@@ -119,7 +119,11 @@ class RealEngine:
         return await self.metric("prompt_tokens_by_source_total", source="local_compute")
 
     async def holds_no_blocks(self):
-        return await self.metric("token_usage" if self.kind == "sglang" else "kv_cache_usage_perc") == 0
+        if self.kind == "vllm":
+            return await self.metric("kv_cache_usage_perc") == 0
+        # Its gauge in /metrics stays as the last batch left it, and misses what waits for a transfer.
+        await asyncio.sleep(0.05)
+        return not any(load["num_used_tokens"] for load in (await self._get("/v1/loads")).json()["loads"])
 
     def hang(self):
         """Stops every process but the HTTP server."""
