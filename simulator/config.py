@@ -27,6 +27,7 @@ _MINIMUMS = {
     "host_blocks": 0,
     "storage_blocks": 0,
     "max_model_len": 8,
+    "sliding_window": 0,
     "max_running": 1,
     "tokenizer_workers": 1,
     "replay_buffer": 1,
@@ -76,6 +77,8 @@ class EngineConfig:
     max_model_len: int = 32768
     max_running: int = 256
     time_scale: float = 1.0
+    sliding_window: int = 0
+    """vLLM: every layer attends only to so many tokens. At 0, they attend to all."""
     block_inactive: bool = False
     events: Literal["bind", "connect", "off"] = "bind"
     events_endpoint: str | None = None
@@ -195,6 +198,8 @@ class EngineConfig:
             value = getattr(self, name)
             if not isinstance(value, int) or value < minimum:
                 raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+        if self.sliding_window and (self.kind != "vllm" or self.host_blocks):
+            raise ValueError("sliding_window needs kind 'vllm', and no host_blocks")
         if self.kind == "vllm" and self.block_size == 1:
             raise ValueError("block_size 1 needs kind 'sglang'")
         if not 0 <= self.time_scale < math.inf:
