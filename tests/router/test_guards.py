@@ -481,7 +481,8 @@ async def test_nothing_that_a_client_sends_becomes_a_label(rig):
         text = (await router.admin.get("/metrics")).text
         assert mark not in text
         samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
-        return {each.labels["outcome"] for each in samples if each.name == "kvrouter_requests_total"}
+        counted = [each for each in samples if each.name == "kvrouter_requests_total" and each.value]
+        return {each.labels["outcome"] for each in counted}
 
     assert await series_after(gateway, "marked") == {"ok", "model_not_found", "invalid_json", "invalid_http"}
     assert await series_after(takes_any_model, "marked") == {"ok", "invalid_json", "invalid_http"}
