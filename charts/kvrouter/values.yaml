@@ -19,7 +19,7 @@ discovery:
 # `workers` is picked up without a restart.
 config:
   host: 0.0.0.0               # "::" in an IPv6 cluster
-  max_open_bytes: 536870912   # Bodies take about three times this, which must fit the memory limit
+  max_open_bytes: 536870912   # Bodies take up to about twice this, which must fit the memory limit
 
 # Each key is an entry of a Secret. Without `secret`, the chart makes one up, and keeps it across upgrades. Tools
 # that only render the chart, such as Argo CD, would get a new one each time: give them Secrets of your own.

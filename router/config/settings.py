@@ -106,7 +106,7 @@ class Settings:
         60.0, values.seconds, "SECONDS", "Time allowed for a request's headers, and for each MiB of its body."
     )
     max_open_requests: int = _setting(16_384, values.count, "N", "Most inference requests open at once.")
-    max_open_bytes: int = _setting(2**31, values.size, "BYTES", "Most that their bodies may take together.")
+    max_open_bytes: int = _setting(2**30, values.size, "BYTES", "Most that their bodies may take together.")
     max_event_bytes: int = _setting(DEFAULT_FRAME_BYTES, values.size, "BYTES", "Largest batch of KV events.")
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."

@@ -1,9 +1,12 @@
 """`max_open_bytes`, and the turns that large bodies take."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
+import yaml
 
+from router.config.settings import Settings
 from router.errors import ApiError
 from router.server.body_budget import BodyBudget, Share
 from router.server.call import Call
@@ -50,6 +53,12 @@ async def test_finished_uploads_count_and_the_next_is_refused_before_it_is_sent(
     assert (await (await RawClient.open(rig, gateway, chat(3 * size))).reply()).status_code == 200
     # Trying again would never help this one.
     assert (await (await RawClient.open(rig, gateway, chat(4 * size))).reply()).status_code == 413
+
+
+def test_the_default_leaves_half_of_the_charts_memory_limit_when_every_body_is_also_decoded():
+    chart = yaml.safe_load((Path(__file__).parents[2] / "charts/kvrouter/values.yaml").read_text())
+    limit = int(chart["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
+    assert 2 * Settings().max_open_bytes <= limit / 2
 
 
 def test_large_bodies_leave_room_for_small_ones():
