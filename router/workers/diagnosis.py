@@ -53,6 +53,11 @@ def _no_events(rank: Rank, now: float) -> str | None:
     # An SGLang decode worker keeps no prefix cache, so it has nothing to publish.
     if rank.subscriber or (worker.facts.kind is EngineKind.SGLANG and worker.spec.role is Role.DECODE):
         return None
+    if (found := worker.facts.ranks[rank.number]).is_on_unknown_node:
+        return (
+            f"it runs on node {found.node}, whose address is not known, so it is routed on a "
+            "record of the prompts that we sent it; give the other nodes' hosts as nodes= in its SPEC"
+        )
     return (
         "no usable KV events, so it is routed on a record of the prompts that we sent it; "
         "start the engine with --kv-events-config, or give events=tcp://HOST:PORT"
@@ -69,6 +74,11 @@ def events_unreachable(rank: Rank, now: float) -> str | None:
         return None
     if status.bound:
         return f"no event publisher has connected to {endpoint}, where we listen; check the engine's endpoint"
+    if "[" in endpoint:
+        return (
+            f"no event publisher answers at {endpoint}; tcp://*:PORT is IPv4 alone, so give vLLM "
+            "tcp://*:0 and an IPv6 VLLM_HOST_IP, or give an IPv4 address in events="
+        )
     return (
         f"no event publisher answers at {endpoint}; check the port, or give events=bind:tcp://HOST:PORT "
         "if the engine connects instead of binding"

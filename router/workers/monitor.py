@@ -176,6 +176,12 @@ class Monitor:
             # A hand-off to the wrong port fails. Only once we have asked several times is the default tried.
             self._warn_down("unhealthy", "/server_info has not yet told its bootstrap port")
             return
+        if is_asking_again and worker.facts.is_role_unread and not worker.healthy:
+            # A request can kill an engine that was given the wrong role.
+            self._warn_down(
+                "unhealthy", "it has not yet shown its role, since a route that describes it fails"
+            )
+            return
         self._warn_down(None, None)
         diagnose(worker, self._store, time.monotonic())
         self._set_healthy(True)
@@ -189,6 +195,8 @@ class Monitor:
         self.worker.warn(
             "usage_unknown", reading.error and f"load that bypasses us is unseen: {reading.error}"
         )
+        if not self.worker.facts.has_one_front_end:
+            reading = replace(reading, start_time=None)
         restarted = reading.start_time is not None and self._start_time not in (None, reading.start_time)
         if restarted:
             self._checks_until_discovery = 0
@@ -222,7 +230,14 @@ class Monitor:
         if problems and worker.ranks and facts.models == worker.facts.models:
             # A passing failure must not be taken for an engine that has lost its ranks or events.
             port = facts.bootstrap_port or worker.facts.bootstrap_port
-            facts = replace(worker.facts, adapters=facts.adapters, cards=facts.cards, bootstrap_port=port)
+            transfer = worker.facts.transfer or facts.transfer
+            facts = replace(
+                worker.facts,
+                adapters=facts.adapters,
+                cards=facts.cards,
+                bootstrap_port=port,
+                transfer=transfer,
+            )
         if facts == worker.facts:
             return
         if _layout(facts) != _layout(worker.facts):

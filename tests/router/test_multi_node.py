@@ -6,6 +6,7 @@ import msgspec
 
 from router.config.worker_spec import parse_spec
 from router.workers import sglang
+from simulator.api import discovery
 from tests.support.rig import tokens, warm
 from tests.support.stub import reply
 from tests.support.waiting import eventually
@@ -30,6 +31,24 @@ async def test_follower_nodes_get_no_traffic(rig):
     assert (len(leader.requests), await gateway.metric("retries_total")) == (6, 0)
 
 
+async def test_several_tokenizer_workers_are_not_taken_for_restarts(rig, monkeypatch):
+    """Each reports its own start time."""
+    loads, describe = [], discovery.sglang_loads
+    monkeypatch.setattr(
+        discovery, "sglang_loads", lambda process: loads.append(describe(process)) or loads[-1]
+    )
+    engine = await rig.engine(kind="sglang", tokenizer_workers=3)
+    gateway = await rig.router(engine, probe_interval="0.02")
+    await warm(engine, prompt=tokens(40, 0))
+    await gateway.until_mirrors([engine])
+    loads.clear()
+    await eventually(lambda: len(loads) > 6)
+    assert len({each["process_start_time"] for each in loads}) == 3
+    assert (await gateway.cached(tokens(40, 0)), await gateway.metric("index_resets_total")) == ([32], 0)
+    await engine.restart()
+    await gateway.until("cached_blocks", [0])
+
+
 async def test_attention_ranks_count_without_an_event_publisher(rig):
     engine = await rig.engine(kind="sglang", ranks=4, attn_dp=True, events="off")
     gateway = await rig.router(engine, policy="round_robin")
@@ -52,7 +71,7 @@ async def test_ranks_on_another_node_are_followed_there(rig):
 async def test_ranks_on_an_unknown_node_are_not_looked_for_on_the_first(rig):
     gateway = await rig.router(await rig.engine(**TWO_NODES))
     assert [bool(each) for each in await event_addresses(gateway)] == [True, True, False, False]
-    assert "rank 2" in await gateway.until_warned("no_events")
+    assert "rank 2: it runs on node 1" in await gateway.until_warned("no_events")
 
 
 def test_a_node_that_names_its_own_address_is_found_there():

@@ -67,3 +67,12 @@ async def test_a_bootstrap_port_that_is_told_late_is_taken_while_another_route_f
     asked = len(prefill.calls_to("/server_info"))
     await eventually(lambda: len(prefill.calls_to("/server_info")) > asked + 1)
     assert await port_told_to(decode, gateway) == 9123
+
+
+async def test_a_worker_whose_metrics_fail_at_first_waits_for_them_to_show_its_role(rig):
+    stub = await rig.stub(routes={"/metrics": reply("busy", 500), "/version": reply({"version": "0.36.0"})})
+    gateway = await rig.router(stub.url, probe_interval="0.3", ready=False)
+    assert "not yet shown its role" in await gateway.until_warned("unhealthy")
+    stub.routes["/metrics"] = reply("vllm:num_requests_running 0\nlmcache:local_cpu_hot_cache_count 0\n")
+    await gateway.until_warned("role")
+    assert ((await gateway.post(prompt=[1])).status_code, stub.calls_to("/v1/completions")) == (503, [])
