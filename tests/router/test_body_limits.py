@@ -8,6 +8,7 @@ import yaml
 
 from router.config.settings import Settings
 from router.errors import ApiError
+from router.proxy.nesting import measure
 from router.server.body_budget import BodyBudget, Share
 from router.server.call import Call
 from tests.support.bodies import body_for
@@ -108,3 +109,24 @@ async def test_one_turn_of_the_loop_reads_little_however_many_uploads_there_are(
         turns.append(0)
     await sending
     assert max(turns) < 2.5 * MB
+
+
+async def test_large_bodies_are_checked_one_step_a_turn_between_them(rig, monkeypatch):
+    gateway, turns = await rig.router(ready=False), [0]
+
+    def counted(raw):
+        for shape in measure(raw):
+            turns[-1] += 1
+            yield shape
+
+    monkeypatch.setattr("router.proxy.body.measure", counted)
+    monkeypatch.setattr("events.pacing._TIME_SLICE_S", 0)
+    clients = await asyncio.gather(*(RawClient.open(rig, gateway, chat(MB)[:-1]) for _ in range(16)))
+    for client in clients:
+        await client.send(b"}")
+    replies = asyncio.gather(*(client.reply() for client in clients))
+    while not replies.done():
+        await asyncio.sleep(0)
+        turns.append(0)
+    assert sum(turns) >= 16 * 15
+    assert max(turns) <= 2
