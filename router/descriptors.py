@@ -41,6 +41,8 @@ class Descriptors:
         self._spare = spare = min(limit // 16, _MOST_SPARE)
         self.max_requests = (limit - 3 * spare) // 2
         """Each has a client's socket and a worker's."""
+        self.max_idle = max(1, limit // 64)
+        """Connections to one worker that a pool may keep."""
         self._max_clients = self.max_requests + spare  # The rest are probes, and requests to be refused.
         self._client_ceiling = limit - spare // 2
         self._leg_ceiling = limit - spare

@@ -46,6 +46,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
             back = stack.enter_context(_listen(settings.host, settings.admin_port, "admin_port"))
         router = Router(settings)
         stack.push_async_callback(router.close)
+        # So that idle clients give way to legs too.
         router.pool.descriptors = router.open_requests.descriptors
         router.services.notices.listen()
         stats = TrafficStats()

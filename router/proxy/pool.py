@@ -24,14 +24,18 @@ class Pool:
     def __init__(self) -> None:
         self._idle: dict[str, deque[tuple[float, Connection]]] = {}
         self._tls: ssl.SSLContext | None = None
-        self.descriptors: Descriptors | None = None
-        """Set on the pool that carries clients' requests, which must leave some for the probes."""
+        self.descriptors = Descriptors()
 
     async def send(
         self, address: Address, method: str, path: str, headers: Headers, body: bytes, fresh: bool = False
     ) -> Response:
         """Returns once the request is on its way. The caller must close the response."""
-        connection = (None if fresh else self._take_idle(address)) or await self._connect(address)
+        connection = None if fresh else self._take_idle(address)
+        if connection is None:
+            # Probes are GETs, and may use the descriptors that are kept from the work that clients cause.
+            if method == "POST" and not self.descriptors.has_room_for_leg():
+                await self._make_room()
+            connection = await self._connect(address)
         lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
         lines += [b"%b: %b\r\n" % header for header in headers]
         lines.append(b"content-length: %d\r\n\r\n" % len(body) if method == "POST" else b"\r\n")
@@ -72,6 +76,7 @@ class Pool:
             response.close()
 
     def expire_idle(self, now: float) -> None:
+        self.descriptors.read_limit()
         for url, idle in list(self._idle.items()):
             while idle and idle[0][0] <= now:
                 idle.popleft()[1].close()
@@ -92,19 +97,17 @@ class Pool:
 
     def _keep(self, address: Address, connection: Connection) -> None:
         idle = self._idle.setdefault(address.url, deque())
-        if len(idle) >= _MAX_IDLE_PER_WORKER:
+        if len(idle) >= min(_MAX_IDLE_PER_WORKER, self.descriptors.max_idle):
             idle.popleft()[1].close()
         idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
 
-    async def _make_room(self, descriptors: Descriptors) -> None:
+    async def _make_room(self) -> None:
         self.close()
-        await descriptors.close_idle_clients()
-        if not descriptors.has_room_for_leg():
-            raise OutOfSocketsError(f"it is near its limit of {descriptors.limit} open files")
+        await self.descriptors.close_idle_clients()
+        if not self.descriptors.has_room_for_leg():
+            raise OutOfSocketsError(f"it is near its limit of {self.descriptors.limit} open files")
 
     async def _connect(self, address: Address) -> Connection:
-        if self.descriptors and not self.descriptors.has_room_for_leg():
-            await self._make_room(self.descriptors)
         if address.scheme == "https" and self._tls is None:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
         connection = Connection(lambda idle: self._keep(address, idle))

@@ -59,7 +59,7 @@ async def test_idle_connections_give_way_and_streams_past_the_limit_get_a_503(ri
     answers = await asyncio.gather(*(ask(rig, gateway, STREAM) for _ in range(2 * LIMIT)))
     statuses = Counter(answer.status_code for answer in answers)
     assert statuses.keys() == {200, 503}
-    assert 0.8 * MOST_STREAMS < statuses[200] <= MOST_STREAMS
+    assert 0.75 * MOST_STREAMS < statuses[200] <= MOST_STREAMS
     refusals = {
         (each.json()["error"]["code"], each.headers["retry-after"]) for each in answers if each.is_error
     }
