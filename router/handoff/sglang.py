@@ -24,8 +24,9 @@ async def run(exchange: Exchange) -> Leg:
         "bootstrap_room": _new_room(prefill, exchange.decode),
     }
     where = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
-    prefilling = asyncio.create_task(_prefill(exchange, body.edited(meeting)))
-    decoding = asyncio.create_task(exchange.send(exchange.decode, body.edited(meeting | where)))
+    prefill_sent = asyncio.Event()
+    prefilling = asyncio.create_task(_prefill(exchange, body.edited(meeting), prefill_sent))
+    decoding = asyncio.create_task(_decode(exchange, body.edited(meeting | where), prefill_sent))
     try:
         await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
         if prefilling.done() and not _has_succeeded(decoding):
@@ -56,12 +57,18 @@ def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
         decoding.result().close()
 
 
-async def _prefill(exchange: Exchange, body: bytes) -> bytes | None:
+async def _decode(exchange: Exchange, body: bytes, prefill_sent: asyncio.Event) -> Leg:
+    # Decode reserves blocks at once. If it is then aborted, and prefill is gone, it holds them for 30 s.
+    await prefill_sent.wait()
+    return await exchange.send(exchange.decode, body)
+
+
+async def _prefill(exchange: Exchange, body: bytes, sent: asyncio.Event) -> bytes | None:
     """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer.
 
     Returns the prompt's routed experts, if it has them.
     """
-    leg = await exchange.send(exchange.prefill, body)
+    leg = await exchange.send(exchange.prefill, body, on_sent=sent.set)
     rows = rows_in(leg.first)
     try:
         events = leg.first if leg.is_stream else b""
