@@ -73,7 +73,7 @@ class Inference:
                 )
             ending = _ERROR_EVENT if reply.has_error_event else _OK
         except ClientLeftError as error:
-            ending = Ending("client_left", call.status or CLIENT_LEFT)
+            ending = Ending("client_left", 200 if reply.has_output else CLIENT_LEFT)
             drop_tracebacks(error)
         except Exception as error:  # noqa: BLE001 - whatever happened, the client gets an answer
             ending = _fail(reply, _as_api_error(error))

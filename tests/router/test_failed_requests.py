@@ -1,5 +1,6 @@
 """How a request that fails is counted and logged, also after its 200 has gone out."""
 
+import asyncio
 import json
 import logging
 
@@ -9,7 +10,9 @@ from router.telemetry.failure_log import FailureLog
 from router.telemetry.logs import JsonFormatter
 from tests.support.bodies import body_for
 from tests.support.collector import Collector, attributes
+from tests.support.raw_client import RawClient, request
 from tests.support.stub import STREAM_HEAD, chunk, reply
+from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 PROMPT = "a private prompt"
@@ -59,6 +62,25 @@ async def test_a_failure_has_its_errors_status_everywhere_and_a_warning_without_
     await gateway.stop()
     (span,) = [attributes(each) for each in collector.spans if "kvrouter.request_id" in attributes(each)]
     assert span["http.response.status_code"] == counted
+
+
+async def test_the_200_that_carries_keep_alives_counts_for_nothing(rig):
+    released = asyncio.Event()
+
+    async def refuses_late(call):
+        await released.wait()
+        return reply(QUOTING, 400)
+
+    gateway = await rig.router((await rig.stub(routes={CHAT: refuses_late})).url, keep_alive_interval="0.02")
+    clients = [
+        await RawClient.open(rig, gateway, request(CHAT, body_for(CHAT, stream=True))) for _ in range(2)
+    ]
+    assert [(await each.reply()).status_code for each in clients] == [200, 200]
+    clients[0].leave()
+    await eventually(lambda: gateway.metric("http_requests_total", route=CHAT, status="499"))
+    released.set()
+    await eventually(lambda: gateway.metric("http_requests_total", route=CHAT, status="400"))
+    assert await gateway.metric("http_requests_total", route=CHAT) == 2
 
 
 async def test_a_clients_own_mistake_is_no_warning(rig, caplog):
