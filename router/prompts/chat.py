@@ -1,26 +1,25 @@
 """What both engines' chat rules have in common."""
 
-import struct
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
-CHAT_FIELDS = (
-    "messages",
+OPTIONS = (
     "tools",
     "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
     "documents",
-    "chat_template",
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
     "add_special_tokens",
     "reasoning_effort",
+    "reasoning",
+    "thinking",
+    "task",
 )
-"""The fields of a chat request that shape its prompt."""
-
-MALFORMED = (TypeError, ValueError, AttributeError, LookupError, RecursionError, struct.error)
-"""What reading a request raises if its fields are not of the expected types."""
+"""The fields beside `messages` that are known to shape a chat's prompt, for some model on some engine."""
 
 NAME_FIRST = "name_first"
 """Our own field: tool calls give their name before their arguments, as no chat request to vLLM can."""
@@ -38,6 +37,9 @@ _TEXT_KEYS = {
     "thinking": "thinking",
     "tool_reference": "name",
 }
+# A field with its default value changes nothing.
+_USUAL = {"add_generation_prompt": True, "parallel_tool_calls": True, "tool_choice": "auto"}
+_KNOWN_FIELDS = frozenset({"messages", "prompt", "suffix", NAME_FIRST, *OPTIONS})
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_MEDIA_ITEM = 512
 
@@ -113,6 +115,11 @@ def named_choice(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
+def schema_format(name: str, schema: Any, **more: Any) -> Json:
+    """A chat's `response_format`."""
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema, **more}}
+
+
 def characters_in(request: Json) -> int:
     contents = [message.get("content") for message in request.get("messages", ())] or [request.get("prompt")]
     contents += [message.get("reasoning_content") for message in request.get("messages", ())]
@@ -142,14 +149,15 @@ def cut_at_media(messages: list[Json]) -> tuple[list[Json], int]:
 
 
 def shape_of(request: Json) -> frozenset[str]:
-    """Which of the rules a request exercises. Agreement with the engine is judged per shape."""
+    """Which of the rules a request exercises. The names come from a fixed set, never from the client."""
+    features = {"chat" if "messages" in request else "text"}
+    for name, value in request.items():
+        if name not in _KNOWN_FIELDS:
+            features.add("other_fields")
+        elif name not in ("messages", "prompt", NAME_FIRST) and value != _USUAL.get(name):
+            features.add("tool_choice_none" if (name, value) == ("tool_choice", "none") else name)
     if "messages" not in request:
-        return frozenset({"text"})
-    features = {"chat"}
-    if request.get("tools"):
-        features.add("tools")
-    if request.get("chat_template_kwargs") or request.get("reasoning_effort") or request.get("documents"):
-        features.add("variables")
+        return frozenset(features)
     for message in request["messages"]:
         if isinstance(message.get("content"), list):
             features.add("parts")

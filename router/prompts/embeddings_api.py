@@ -11,7 +11,6 @@ _OPTIONS = (
     "chat_template",
     "chat_template_kwargs",
 )
-FIELDS = ("input", "messages", *_OPTIONS)
 
 
 def is_conversation(value: object) -> bool:

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, run in this process."""
 
 import json
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,36 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
-from events.types import EngineKind, pack_tokens
-from router.prompts import sglang_chat, vllm_chat
+from events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from router.prompts import kimi, sglang_chat, vllm_chat
 from router.prompts.chat import Json
 from router.prompts.template import ChatTemplate
 from router.prompts.traits import traits_of
 from router.prompts.turns import TurnCache, turn_marker
 
 CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
-_CORE_FILES = ("tokenizer.json", "tokenizer_config.json")
+_VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)
 
 
 def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
     """Each way in which an engine may read a folder, its tokenizer.json, or a hub name. This blocks."""
     files = _Files(source, may_download)
     definition = files.read("tokenizer.json")
+    config = json.loads(files.read("tokenizer_config.json") or "{}")
+    is_kimi = config.get("tokenizer_class") == kimi.TOKENIZER_CLASS
+    if definition is None and is_kimi and (vocabulary := files.read(kimi.VOCABULARY_FILE)):
+        definition = kimi.definition_of(vocabulary, config)
     if definition is None:
         raise FileNotFoundError("found no tokenizer.json")
-    config = json.loads(files.read("tokenizer_config.json") or "{}")
     special_tokens = {
         key: value["content"] if isinstance(value, dict) else value
         for key, value in config.items()
         if key.endswith("_token") and isinstance(value, str | dict)
     }
-    templates = {name: ChatTemplate(text, special_tokens) for name, text in _templates(files, config).items()}
+    templates = {
+        name: ChatTemplate(text, special_tokens, sorts_tools=is_kimi)
+        for name, text in _templates(files, config).items()
+    }
 
     definitions = [definition]
     if str(config.get("tokenizer_class")).startswith("GPT2Tokenizer"):
@@ -54,12 +61,17 @@ class LocalTokenizer:
         self._tokenizer = tokenizer.compile()
         self._templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
+        self.has_template = "default" in templates
         self.traits = traits_of(templates)
-        marker = turn_marker(templates["default"], self._tokenizer) if "default" in templates else None
+        marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None
         self._turns = TurnCache(self._tokenizer, marker) if marker else None
 
-    def can_encode(self, request: Json) -> bool:
-        return "messages" not in request or "default" in self._templates
+    def encode_rendered(self, text: str) -> bytes:
+        return pack_tokens(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: bytes) -> str:
+        ids = struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def encode(self, request: Json, kind: EngineKind) -> bytes:
         """The packed ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
@@ -89,11 +101,14 @@ class _Files:
         )
         self._source = source
         # A model in the cache is taken as whole, so that a start without the network does not wait for it.
-        self._may_download = may_download and not self._folder and not all(map(self._cached, _CORE_FILES))
+        self._may_download = may_download and not self._folder and not self._is_cached()
 
     def read(self, name: str) -> str | None:
         path = self._folder / name if self._folder else self._from_hub(name)
         return path.read_text("utf-8-sig") if path and path.is_file() else None
+
+    def _is_cached(self) -> bool:
+        return bool(self._cached("tokenizer_config.json")) and any(map(self._cached, _VOCABULARIES))
 
     def _cached(self, name: str) -> Path | None:
         cached = try_to_load_from_cache(self._source, name)

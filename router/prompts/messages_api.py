@@ -13,18 +13,23 @@ from router.prompts.chat import (
     as_parts,
     function_tool,
     named_choice,
+    schema_format,
     tool_call,
 )
-from router.prompts.remote import NoTokensError
+from router.prompts.errors import NoTokensError
 from router.prompts.traits import Traits
 
-FIELDS = ("messages", "system", "tools", "tool_choice", "thinking", "output_config", "chat_template_kwargs")
-
 _SERVER_TOOLS = ("web_search_", "computer_", "bash_", "text_editor_")
+_CHOICES = {"any": "required", "none": "none"}
 
 
 def to_chat(request: Json, kind: EngineKind, traits: Traits) -> Json:
     return _for_vllm(request, traits) if kind is EngineKind.VLLM else _for_sglang(request, traits)
+
+
+def is_thinking_off(request: Json) -> bool:
+    thinking = request.get("thinking")
+    return isinstance(thinking, dict) and thinking.get("type") in ("disabled", "between_tools")
 
 
 def _for_vllm(request: Json, traits: Traits) -> Json:
@@ -33,7 +38,7 @@ def _for_vllm(request: Json, traits: Traits) -> Json:
     messages: list[Json] = []
     for sent in request["messages"]:
         if sent["role"] != "system":
-            messages += _vllm_turn(sent)
+            messages += _vllm_turn(sent, traits)
         elif not traits.accepts_late_system:
             leading.append(_vllm_system(sent["content"]))
         elif text := _vllm_system(sent["content"]):
@@ -41,13 +46,16 @@ def _for_vllm(request: Json, traits: Traits) -> Json:
     if any(leading):
         messages.insert(0, {"role": "system", "content": "".join(leading)})
 
-    is_thinking_off = request.get("thinking", {}).get("type") == "disabled"
-    effort = traits.least_effort if is_thinking_off else request.get("output_config", {}).get("effort")
-    tools = _vllm_tools(request)
+    output, tools = request.get("output_config", {}), _vllm_tools(request)
+    schema = (output.get("format") or {}).get("schema")
+    choice = request.get("tool_choice", {}) if tools else {}
     return {
         "messages": messages,
         "tools": tools and [_tool(tool, tool.get("strict")) for tool in tools],
-        "reasoning_effort": effort,
+        "tool_choice": _choice(choice),
+        "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
+        "response_format": schema_format("json_schema", schema) if schema else None,
+        "reasoning_effort": traits.least_effort if is_thinking_off(request) else output.get("effort"),
         "chat_template_kwargs": request.get("chat_template_kwargs"),
     }
 
@@ -56,7 +64,7 @@ def _vllm_system(content: Any) -> str:
     return "".join(text for text in _texts(content) if not text.startswith(BILLING_HEADER))
 
 
-def _vllm_turn(sent: Json) -> list[Json]:
+def _vllm_turn(sent: Json, traits: Traits) -> list[Json]:
     """Tool results come first, wherever they stood in the turn."""
     if isinstance(sent["content"], str):
         return [{"role": sent["role"], "content": sent["content"]}]
@@ -65,7 +73,7 @@ def _vllm_turn(sent: Json) -> list[Json]:
         if block["type"] == "image" or (block["type"] == "text" and block.get("text")):
             parts.append(_part(block))
         elif block["type"] == "tool_result" and sent["role"] == "user":
-            results += _vllm_result(block)
+            results += _vllm_result(block, traits)
         elif block["type"] == "tool_result":
             parts += as_parts([f"Tool result: {block.get('content') or ''}"])
     message = _message(sent["role"], parts, sent["content"])
@@ -74,13 +82,16 @@ def _vllm_turn(sent: Json) -> list[Json]:
     return [*results, message] if parts or sent["role"] != "user" else results
 
 
-def _vllm_result(block: Json) -> list[Json]:
+def _vllm_result(block: Json, traits: Traits) -> list[Json]:
     content = block.get("content") or ""
-    messages = [_result(block, "\n".join(_texts(content)))]
+    text = "\n".join(_texts(content))
+    references = [_part(each) for each in _of_type(content, "tool_reference")]
+    is_joined = references and traits.joins_references
+    messages = [_result(block, references + as_parts([text] if text else []) if is_joined else text)]
     if images := _of_type(content, "image"):
         messages.append({"role": "user", "content": [IMAGE] * len(images)})
-    if references := _of_type(content, "tool_reference"):
-        messages.append(_result(block, [_part(each) for each in references]))
+    if references and not is_joined:
+        messages.append(_result(block, references))
     return messages
 
 
@@ -106,16 +117,20 @@ def _for_sglang(request: Json, traits: Traits) -> Json:
     variables = {}
     if "thinking" in request and traits.thinking_switch:
         variables[traits.thinking_switch] = request["thinking"]["type"] != "disabled"
-    if effort := request.get("output_config", {}).get("effort"):
+    output = request.get("output_config", {})
+    if effort := output.get("effort"):
         variables["reasoning_effort"] = "max" if effort == "xhigh" else effort
     choice = request.get("tool_choice", {})
     tools = [
         each for each in request.get("tools", ()) if not (each.get("type") or "").startswith(_SERVER_TOOLS)
     ]
+    tools = [] if choice.get("type") == "none" else tools
+    form = output.get("format")
     return {
         "messages": _sglang_messages(request, traits),
-        "tools": [_sglang_tool(tool) for tool in tools if choice.get("type") != "none"] or None,
-        "tool_choice": named_choice(choice["name"]) if choice.get("type") == "tool" else None,
+        "tools": [_sglang_tool(tool) for tool in tools] or None,
+        "tool_choice": _choice(choice) if tools else None,
+        "response_format": form and schema_format("response", form["schema"], strict=True),
         "chat_template_kwargs": variables or None,
     }
 
@@ -202,6 +217,12 @@ def _sglang_results(content: Any) -> list[Any]:
 def _sglang_tool(sent: Json) -> Json:
     tool = _tool(sent, sent.get("strict", False))
     return {**tool, "defer_loading": tool["function"].pop("defer_loading", None)}
+
+
+def _choice(choice: Json) -> Any:
+    return (
+        named_choice(choice["name"]) if choice.get("type") == "tool" else _CHOICES.get(choice.get("type", ""))
+    )
 
 
 def _tool(sent: Json, strict: bool | None) -> Json:

@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from events.types import EngineKind
-from router.prompts.chat import MALFORMED, Json, shape_of
+from router.prompts.chat import Json, shape_of
+from router.prompts.errors import NoTokensError
+from router.prompts.formats import LearntFormats, is_plain
 from router.prompts.local import CHAT_RULES, LocalTokenizer, load_tokenizers
-from router.prompts.remote import NoTokensError, RemoteTokenizer
+from router.prompts.remote import Original, RemoteTokenizer
+from router.prompts.sampling import SpotChecks
+from router.prompts.threads import Threads
 from router.prompts.traits import Traits
 from router.workers.worker import Worker
 
@@ -22,10 +26,6 @@ Result = TypeVar("Result")
 
 _LOAD_PATIENCE_S = 20.0
 _RELOAD_AFTER_S = 300.0
-_CHECK_EVERY = 200
-_RECHECK_EVERY = 10
-_THREAD_PATIENCE_S = 5.0
-_MAX_THREAD_JOBS = 32
 _PROBE_TEXT = "Grüße, 世界!  A tokenizer check:\n\t12345 + x_y = 🙂."
 PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "content": _PROBE_TEXT}]}]
 
@@ -37,7 +37,7 @@ class ModelTokenizer:
         source: str | None,
         may_download: bool,
         remote: RemoteTokenizer,
-        threads: Executor,
+        threads: Threads,
         count: Callable[[str, str], None],
     ) -> None:
         """`count` takes how a request was tokenized, and why."""
@@ -52,10 +52,11 @@ class ModelTokenizer:
         self._local: LocalTokenizer | None = None
         self._readings: list[LocalTokenizer] = []
         self._load_error = "the worker names none" if source is None else None
-        self._seen: Counter[frozenset[str]] = Counter()
-        self._disagreeing: set[frozenset[str]] = set()
-        self._thread_jobs = 0
-        self._background = asyncio.create_task(self._load(source, may_download)) if source else None
+        self._checks = SpotChecks()
+        self._formats = LearntFormats()
+        self._engine_has_chat = False
+        """Many embedding models have no chat template, and need none."""
+        self._loading = asyncio.create_task(self._load(source, may_download)) if source else None
 
     @property
     def warning(self) -> str | None:
@@ -64,11 +65,17 @@ class ModelTokenizer:
                 f"no local tokenizer ({self._load_error}), so each request asks a worker for its tokens; "
                 "give --tokenizer"
             )
-        if self._disagreeing:
-            shapes = ", ".join(sorted("+".join(sorted(shape)) for shape in self._disagreeing))
+        if self._checks.disagreeing:
             return (
-                f"tokenizer '{self.source}' disagrees with the engine on {shapes} requests, so those ask "
-                "a worker; give --tokenizer a folder with the engine's own tokenizer and chat template"
+                f"tokenizer '{self.source}' disagrees with the engine on {self._checks.summary} requests, so "
+                "those ask a worker; give --tokenizer a folder with the engine's own tokenizer and chat "
+                "template"
+            )
+        if self._local and not self._has_template and self._engine_has_chat:
+            return (
+                f"tokenizer '{self.source}' has no chat template, so each chat that is more than questions "
+                "and answers in turn, such as one with tool calls, asks a worker for its tokens; if the "
+                "model has a template, give --tokenizer a folder with it"
             )
         return None
 
@@ -76,21 +83,29 @@ class ModelTokenizer:
     def traits(self) -> Traits:
         return self._local.traits if self._local else Traits()
 
-    def close(self) -> None:
-        if self._background:
-            self._background.cancel()
+    @property
+    def _has_template(self) -> bool:
+        return self._local is not None and self._local.has_template
 
-    async def encode(self, request: Json, workers: list[Worker], is_large: bool) -> bytes:
+    def close(self) -> None:
+        self._checks.close()
+        if self._loading:
+            self._loading.cancel()
+
+    async def encode(
+        self, request: Json, workers: list[Worker], is_large: bool, original: Original | None = None
+    ) -> bytes:
         """Raises NoTokensError if neither way works."""
-        shape = shape_of(request)
         if request.get("chat_template") is not None:
             reason = "request_template"  # A client's template is code, and we never run it.
-        elif self._local is None or not self._local.can_encode(request):
+        elif self._local is None:
             reason = "no_local_tokenizer"
         else:
-            self._sample(request, shape, workers, is_large)
-            reason = "disagreement"
-            if shape not in self._disagreeing:
+            shape, can_encode = shape_of(request), self._can_encode(request)
+            if can_encode or is_plain(request):
+                self._checks.sample(shape, partial(self._compare, request, workers, is_large), not can_encode)
+            reason = "disagreement" if can_encode else "no_chat_template"
+            if can_encode and shape not in self._checks.disagreeing:
                 try:
                     ids = await self._encode_here(self._local, request, is_large)
                 except NoTokensError as error:
@@ -98,56 +113,70 @@ class ModelTokenizer:
                 else:
                     self._count("local", "")
                     return ids
-        ids = await self._remote.encode(request, workers)
+        rendered = await self._remote.render(original, workers) if original else None
+        ids = rendered or await self._encode_there(request, workers)
         self._count("worker", reason)
         return ids
 
-    async def in_thread(self, job: Callable[[], Result]) -> Result:
-        """Raises NoTokensError if the threads are too busy."""
-        if self._thread_jobs >= _MAX_THREAD_JOBS:
-            raise NoTokensError("local_busy")
-        self._thread_jobs += 1
+    async def agrees(self, request: Json, workers: list[Worker]) -> bool | None:
+        """None if it needs a template that we lack. Raises NoTokensError if either side gives no tokens."""
+        if "messages" in request and not self._has_template:
+            return None
+        return await self._compare(request, workers, is_large=False)
+
+    async def gives(
+        self, chat: Json, is_right: Callable[[bytes], bool], workers: list[Worker], is_large: bool
+    ) -> bool:
+        """Whether its tokens are right, here or on a worker. Raises NoTokensError if that cannot be told."""
+        if self._local and self._can_encode(chat):
+            with suppress(NoTokensError):
+                if is_right(await self._encode_here(self._local, chat, is_large)):
+                    return True
         try:
-            async with asyncio.timeout(_THREAD_PATIENCE_S):
-                return await asyncio.wrap_future(self._threads.submit(job))
-        except TimeoutError:
-            raise NoTokensError("local_busy") from None
-        finally:
-            self._thread_jobs -= 1
+            return is_right(await self._encode_there(chat, workers))
+        except NoTokensError as error:
+            if error.args[0] != "worker_refused":
+                raise
+            return False
+
+    def _can_encode(self, request: Json) -> bool:
+        return "messages" not in request or self._has_template or self._formats.knows(request)
 
     async def _encode_here(self, local: LocalTokenizer, request: Json, is_large: bool) -> bytes:
-        try:
-            if is_large:
-                return await self.in_thread(lambda: local.encode(request, self._kind))
-            return local.encode(request, self._kind)
-        except NoTokensError:
-            raise
-        except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
-            raise NoTokensError("local_error") from None
+        def encode() -> bytes | None:
+            try:
+                if "messages" in request and not local.has_template:
+                    return local.encode_rendered(self._formats.render(request))
+                return local.encode(request, self._kind)
+            except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
+                return None
 
-    def _sample(self, request: Json, shape: frozenset[str], workers: list[Worker], is_large: bool) -> None:
-        """Check the first request of each shape against a worker, and a few of the later ones."""
-        if self._seen[shape] % (_RECHECK_EVERY if shape in self._disagreeing else _CHECK_EVERY) == 0:
-            if self._background is not None and not self._background.done():
-                return
-            self._background = asyncio.create_task(self._check(request, shape, workers, is_large))
-        self._seen[shape] += 1
+        if (ids := await self._threads.run(encode, is_large)) is None:
+            raise NoTokensError("local_error")
+        return ids
 
-    async def _check(
-        self, request: Json, shape: frozenset[str], workers: list[Worker], is_large: bool
-    ) -> None:
-        with suppress(NoTokensError, *MALFORMED):  # Without both answers there is nothing to compare.
-            if workers and (agrees := await self.agrees(request, workers, is_large)) is not None:
-                (self._disagreeing.discard if agrees else self._disagreeing.add)(shape)
+    async def _encode_there(self, request: Json, workers: list[Worker]) -> bytes:
+        ids = await self._remote.encode(request, workers, self._has_template)
+        self._engine_has_chat |= "messages" in request
+        return ids
 
-    async def agrees(self, request: Json, workers: list[Worker], is_large: bool = False) -> bool | None:
-        """None if we cannot encode it here. Raises NoTokensError if either side gives no tokens."""
-        if self._local is None or not self._local.can_encode(request):
+    async def _compare(self, request: Json, workers: list[Worker], is_large: bool) -> bool | None:
+        local = self._local
+        if local is None or not workers:
             return None
-        # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
-        request = CHAT_RULES[self._kind].as_tokenize_reads(request)
-        theirs = await self._remote.encode(request, workers)
-        for reading in dict.fromkeys([self._local, *self._readings]):
+        if "messages" in request and not local.has_template:
+
+            async def prompt_of(chat: Json) -> str:
+                return local.decode(await self._encode_there(chat, workers))
+
+            await self._formats.learn(request, prompt_of)
+            if not self._formats.knows(request):
+                return None
+        else:
+            # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
+            request = CHAT_RULES[self._kind].as_tokenize_reads(request)
+        theirs = await self._encode_there(request, workers)
+        for reading in dict.fromkeys([local, *self._readings]):
             if await self._encode_here(reading, request, is_large) == theirs:
                 self._local = reading
                 return True
@@ -159,7 +188,7 @@ class ModelTokenizer:
             await asyncio.sleep(_RELOAD_AFTER_S)
         log.info("loaded a tokenizer", extra={"source": source})
         for probe in PROBES:
-            await self._check(probe, shape_of(probe), self.workers, is_large=False)
+            await self._checks.check(shape_of(probe), partial(self._compare, probe, self.workers, False))
         self.settled = True
 
     async def _try_to_load(self, source: str, may_download: bool) -> bool:

@@ -18,20 +18,11 @@ from router.prompts.chat import (
     texts_of,
     tool_call,
 )
-from router.prompts.remote import NoTokensError
+from router.prompts.errors import NoTokensError
 from router.prompts.traits import Traits
-
-FIELDS = ("input", "instructions", "tools", "tool_choice", "reasoning", "chat_template_kwargs")
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-# Both engines show a free-form tool to the model as a function of one string.
-_FREE_FORM = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 _PACKED_THOUGHT = "sglang-reasoning-v1."
 _MAX_UNPACKED_BYTES = 1024 * 1024
 
@@ -42,16 +33,18 @@ def to_chat(request: Json, kind: EngineKind, traits: Traits) -> Json:
         items = [{"role": "user", "content": items}]
     if request.get("instructions"):
         items = [{"role": "system", "content": request["instructions"]}, *items]
-    chat = _for_vllm(request, items) if kind is EngineKind.VLLM else _for_sglang(request, items, traits)
+    chat = (
+        _for_vllm(request, items, traits) if kind is EngineKind.VLLM else _for_sglang(request, items, traits)
+    )
     return {**chat, "chat_template_kwargs": request.get("chat_template_kwargs")}
 
 
-def _for_vllm(request: Json, items: list[Json]) -> Json:
+def _for_vllm(request: Json, items: list[Json], traits: Traits) -> Json:
     messages: list[Json] = []
     for item in items:
         if item.get("type") in _OUTPUTS:
             messages.append(_output(item, _chat_content(item["output"])))
-        elif (said := _vllm_assistant_field(item)) is None:
+        elif (said := _vllm_assistant_field(item, traits)) is None:
             messages.append({**item, "content": _chat_content(item["content"])})
         else:
             key, value = said
@@ -69,9 +62,11 @@ def _for_vllm(request: Json, items: list[Json]) -> Json:
     last = items[-1]
     is_text = last.get("type", "message") in ("message", "reasoning")
     continues = is_text and last.get("status") in ("in_progress", "incomplete")
+    tools = list(_vllm_tools(request["tools"], traits)) if request.get("tools") else None
     return {
         "messages": messages,
-        "tools": list(_vllm_tools(request["tools"])) if request.get("tools") else None,
+        "tools": tools,
+        **(_tool_options(request) if tools else {}),
         "reasoning_effort": request.get("reasoning", {}).get("effort"),
         "add_generation_prompt": not continues,
         "continue_final_message": continues,
@@ -79,10 +74,10 @@ def _for_vllm(request: Json, items: list[Json]) -> Json:
     }
 
 
-def _vllm_assistant_field(item: Json) -> tuple[str, Any] | None:
+def _vllm_assistant_field(item: Json, traits: Traits) -> tuple[str, Any] | None:
     """What an item adds to the assistant's turn. vLLM reads only the first of several parts."""
     if item.get("type") in _CALLS:
-        is_nested = item["type"] == "function_call" and item.get("namespace")
+        is_nested = item.get("namespace") and (item["type"] == "function_call" or traits.describes_free_form)
         name = f"{item['namespace']}__{item['name']}" if is_nested else item["name"]
         return "tool_calls", tool_call(item["call_id"], name, _arguments(item))
     if item.get("type") == "reasoning":
@@ -93,17 +88,41 @@ def _vllm_assistant_field(item: Json) -> tuple[str, Any] | None:
     return None
 
 
-def _vllm_tools(tools: list[Json]) -> Iterator[Json]:
+def _vllm_tools(tools: list[Json], traits: Traits) -> Iterator[Json]:
     for tool in tools:
         if tool["type"] == "function":
             yield function_tool(tool, tool.get("parameters"), tool.get("strict"))
+        elif tool["type"] == "custom" and traits.describes_free_form:
+            described = {**tool, "description": _with_grammar(tool, "The `input` argument must match")}
+            yield function_tool(described, _free_form("text"), None)
         elif tool["type"] == "custom":
-            yield function_tool({**tool, "defer_loading": None}, _FREE_FORM, None)
+            yield function_tool({**tool, "defer_loading": None}, _free_form("freeform text"), None)
         elif tool["type"] == "namespace":
             if len(tool["name"]) > MAX_NAME_CHARACTERS:
                 raise NoTokensError("too_large")
-            members = [each for each in tool["tools"] if each["type"] == "function"]
-            yield from _vllm_tools([{**each, "name": f"{tool['name']}__{each['name']}"} for each in members])
+            types = ("function", "custom") if traits.describes_free_form else ("function",)
+            members = [each for each in tool["tools"] if each["type"] in types]
+            yield from _vllm_tools(
+                [{**each, "name": f"{tool['name']}__{each['name']}"} for each in members], traits
+            )
+
+
+def _free_form(payload: str) -> Json:
+    """Both engines show a free-form tool to the model as a function of one string."""
+    return {
+        "type": "object",
+        "properties": {"input": {"type": "string", "description": f"The {payload} payload for this tool."}},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
+
+
+def _with_grammar(tool: Json, demand: str) -> str | None:
+    """A free-form tool's description, followed by its grammar."""
+    form, rule = tool.get("format") or {}, None
+    if form.get("type") == "grammar":
+        rule = f"{demand} this {form.get('syntax') or 'lark'} grammar:\n{form.get('definition') or ''}"
+    return "\n\n".join(filter(None, (tool.get("description"), rule))) or None
 
 
 def _for_sglang(request: Json, items: list[Json], traits: Traits) -> Json:
@@ -123,15 +142,13 @@ def _for_sglang(request: Json, items: list[Json], traits: Traits) -> Json:
         if system:
             messages.insert(0, {"role": "system", "content": "\n\n".join(system)})
 
-    choice = request.get("tool_choice")
-    name = choice.get("name") or choice.get("function", {}).get("name") if isinstance(choice, dict) else None
     tools = [
         _sglang_tool(tool) for tool in request.get("tools", ()) if tool["type"] in ("function", "custom")
     ]
     return {
         "messages": messages,
-        "tools": tools if tools and choice != "none" else None,
-        "tool_choice": named_choice(name) if name and tools else None,
+        **({"tools": tools, **_tool_options(request)} if tools else {}),
+        "response_format": _format(request.get("text", {})) if traits.reads_response_format else None,
         "reasoning_effort": request["reasoning"].get("effort", "medium") if "reasoning" in request else None,
     }
 
@@ -204,13 +221,27 @@ def _joined(turn: list[Json]) -> Json:
 def _sglang_tool(sent: Json) -> Json:
     description, parameters = sent.get("description"), sent.get("parameters")
     if sent["type"] == "custom":
-        form, rule = sent.get("format") or {}, None
-        if form.get("type") == "grammar":
-            syntax, grammar = form.get("syntax") or "lark", form.get("definition") or ""
-            rule = f"The payload must conform to this {syntax} grammar:\n{grammar}"
-        description, parameters = "\n\n".join(filter(None, (description, rule))) or None, _FREE_FORM
+        description, parameters = (
+            _with_grammar(sent, "The payload must conform to"),
+            _free_form("freeform text"),
+        )
     function = {"name": sent["name"], "description": description, "parameters": parameters}
     return {"type": "function", "function": {**function, "strict": sent.get("strict", False)}}
+
+
+def _tool_options(request: Json) -> Json:
+    choice = request.get("tool_choice")
+    if isinstance(choice, dict):
+        name = choice.get("name") or choice.get("function", {}).get("name")
+        choice = named_choice(name) if name else None
+    return {"tool_choice": choice, "parallel_tool_calls": request.get("parallel_tool_calls")}
+
+
+def _format(text: Json) -> Json | None:
+    form = text.get("format") or {}
+    if form.get("type") == "json_schema":
+        return {"type": "json_schema", "json_schema": {key: form[key] for key in form if key != "type"}}
+    return form or None
 
 
 def _unpacked(encrypted: str, room: int) -> bytes:

@@ -18,6 +18,9 @@ from router.prompts.template import ChatTemplate
 _MESSAGE_NAMES = {"message", "msg", "m"}
 _FUNCTION_KEYS = ("description", "name", "parameters", "strict", "defer_loading")
 _KEYS_LEFT_OUT_IF_NULL = ("strict", "defer_loading")
+_SCHEMA_KEYS = ("name", "description", "schema", "strict")
+_SWITCHES = ("thinking", "enable_thinking")
+_YES = ("1", "true", "yes", "y", "on")
 
 
 def render(request: Json, template: ChatTemplate) -> Rendered:
@@ -46,8 +49,8 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
     return Rendered(text, continuation)
 
 
-def tokenize_request(request: Json) -> Json:
-    """The body for /tokenize. Unlike chat, that route would act on the two fields left out."""
+def tokenize_request(request: Json, has_template: bool) -> Json:
+    """The body for /tokenize, which takes all of chat's fields. Unlike chat, it acts on these two."""
     return {key: request[key] for key in request.keys() - {"add_generation_prompt", "add_special_tokens"}}
 
 
@@ -61,14 +64,45 @@ def as_tokenize_reads(request: Json) -> Json:
 
 
 def _variables(request: Json) -> Json:
+    """The client's variables come first, then `thinking`, then `reasoning`, then `reasoning_effort`."""
+    reasoning, thinking = (
+        each if isinstance(each := request.get(name), dict) else None for name in ("reasoning", "thinking")
+    )
+    efforts = [(thinking or {}).get("effort"), *map((reasoning or {}).get, ("effort", "reasoning_effort"))]
+    effort = next((each for each in efforts if each is not None), request.get("reasoning_effort"))
     variables: Json = {}
-    if (effort := request.get("reasoning_effort")) is not None:
-        variables = {
-            "reasoning_effort": effort,
-            "thinking": effort != "none",
-            "enable_thinking": effort != "none",
-        }
+    if effort is not None:
+        variables["reasoning_effort"] = effort = _effort(effort)
+
+    if thinking and thinking.get("type") is not None:
+        variables |= dict.fromkeys(_SWITCHES, thinking["type"] != "disabled")
+    elif effort is not None:
+        variables |= dict.fromkeys(_SWITCHES, effort != "none")
+    elif thinking is not None or _is_enabled(reasoning or {}):
+        variables |= dict.fromkeys(_SWITCHES, True)
+
+    form = request.get("response_format") or {}
+    if form.get("type") in ("json_object", "json_schema"):
+        variables["response_format"] = _response_format(form)
     return variables | (request.get("chat_template_kwargs") or {})
+
+
+def _effort(effort: str | float) -> str | float:
+    """A tier's name, or a number, which may come as text."""
+    if isinstance(effort, str) and effort.isalpha():
+        return "none" if effort == "off" else effort
+    return float(effort)
+
+
+def _is_enabled(reasoning: Json) -> bool:
+    enabled = reasoning.get("enable") if reasoning.get("enabled") is None else reasoning["enabled"]
+    return enabled.strip().lower() in _YES if isinstance(enabled, str) else bool(enabled)
+
+
+def _response_format(sent: Json) -> Json:
+    given = sent.get("json_schema") or {}
+    schema = {key: given[key] for key in _SCHEMA_KEYS if given.get(key) is not None}
+    return {"type": sent["type"], **({"json_schema": schema} if schema else {})}
 
 
 def _message(sent: Json, wants_parts: bool) -> Json:

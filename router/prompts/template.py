@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Macro
 
 from router.prompts.sandbox import Sandbox
 
@@ -31,7 +32,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], sorts_tools: bool = False) -> None:
+        self._sorts_tools = sorts_tools
         environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(
@@ -56,7 +58,16 @@ class ChatTemplate:
         }
 
     def render(self, variables: dict[str, Any]) -> str:
-        return self._template.render(variables)
+        if self._sorts_tools and variables.get("tools"):
+            variables = {**variables, "tools": json.loads(json.dumps(variables["tools"], sort_keys=True))}
+        context = self._template.new_context(variables)
+        try:
+            return "".join(self._template.root_render_func(context))
+        finally:
+            # A macro and its context refer to each other, which would keep the request until a collection.
+            for value in context.vars.values():
+                if isinstance(value, Macro):
+                    vars(value).clear()
 
 
 def _unwrapped(expression: nodes.Node) -> nodes.Node:

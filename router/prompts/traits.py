@@ -21,6 +21,11 @@ class Traits(NamedTuple):
     thinking_switch: str | None = "enable_thinking"
     """The variable that turns thinking on and off."""
     least_effort: str = "none"
+    reads_response_format: bool = False
+    joins_references: bool = True
+    """A tool result's text and its references to tools make one message, as from vLLM 0.34."""
+    describes_free_form: bool = True
+    """A free-form tool shows its grammar, and may stand in a namespace, as from vLLM 0.36."""
 
 
 def traits_of(templates: dict[str, ChatTemplate]) -> Traits:
@@ -37,6 +42,7 @@ def traits_of(templates: dict[str, ChatTemplate]) -> Traits:
             (name for name in ("enable_thinking", "thinking") if name in template.variables), None
         ),
         least_effort="none" if _knows_no_effort(template) else "low",
+        reads_response_format="response_format" in template.variables,
     )
 
 

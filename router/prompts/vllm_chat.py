@@ -33,10 +33,13 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
     if continues:
         _mark_end(messages[-1])
     tools = request.get("tools")
+    variables = _variables(request)
+    if NAME_FIRST not in request:  # Only a Responses request keeps such values.
+        variables = {name: value for name, value in variables.items() if value not in (None, "auto")}
     text = template.render(
         {
             "documents": None,
-            **_variables(request),
+            **variables,
             "add_generation_prompt": request.get("add_generation_prompt", True),
             "messages": messages,
             "tools": None if tools is None else [_tool(tool) for tool in tools],
@@ -49,13 +52,20 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
     return Rendered(text)
 
 
-def tokenize_request(request: Json) -> Json:
-    """The body for /tokenize, which lacks some chat fields and takes them as template variables instead."""
-    body = {
-        key: request[key]
-        for key in request.keys() - {"tool_choice", "documents", "reasoning_effort", NAME_FIRST}
-    }
-    if variables := _variables(request):
+def tokenize_request(request: Json, has_template: bool) -> Json:
+    """The body for /tokenize, which ignores the fields that it lacks.
+
+    Before 0.35 it takes `reasoning_effort` and `documents` only as template variables, and from then on it
+    renders gpt-oss by the top-level field alone. So they go both ways.
+    """
+    if "messages" not in request:
+        return request
+    body = {key: value for key, value in request.items() if key != NAME_FIRST}
+    variables = _variables(request)
+    # It has no `tool_choice`, which no template is given, but Kimi K3's encoder takes one among these.
+    if not has_template and request.get("tools") and request.get("tool_choice", "auto") != "auto":
+        variables["tool_choice"] = request["tool_choice"]
+    if variables:
         body["chat_template_kwargs"] = variables
     body["messages"] = [_with_reasoning(message) for message in request["messages"]]
     return body
@@ -84,6 +94,8 @@ def _variables(request: Json) -> Json:
 
 def _message(sent: Json, wants_parts: bool) -> Json:
     role, content = sent["role"], sent.get("content")
+    if role == "assistant" and not content and sent.get("refusal"):
+        content = sent["refusal"]
     texts = texts_of(content)
     if role == "system":
         texts = [kept for text in texts if (kept := _without_billing_header(text)) is not None]
@@ -102,8 +114,7 @@ def _message(sent: Json, wants_parts: bool) -> Json:
             message["reasoning"] = message["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in sent:
         message["tool_call_id"] = sent["tool_call_id"]
-    if isinstance(sent.get("name"), str):
-        message["name"] = sent["name"]
+    message |= {key: sent[key] for key in ("name", "task") if isinstance(sent.get(key), str)}
     if role == "developer":
         message["tools"] = sent.get("tools")
     return message

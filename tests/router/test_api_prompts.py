@@ -1,7 +1,6 @@
 """Responses, Messages and embeddings requests get the tokens that the engines give them."""
 
 import copy
-import json
 import random
 import zlib
 from base64 import urlsafe_b64encode
@@ -10,16 +9,14 @@ from functools import cache
 import pytest
 
 from events.types import EngineKind, pack_tokens
-from router.config.load import load_settings
-from router.core import Router
+from router.prompts.conversion import as_chat, traits_for
 from router.prompts.local import CHAT_RULES
-from router.prompts.reader import as_chat
 from router.prompts.template import ChatTemplate
 from router.prompts.traits import traits_of
-from router.proxy.body import Body
 from simulator.tokenizer import encode
+from tests.support.reading import Reading
 from tests.support.recordings import read_recording
-from tests.support.rig import eventually, words
+from tests.support.rig import words
 
 CASES = read_recording("api-rules")
 SYSTEM, QUESTION = words(60, 1), words(60, 2)
@@ -38,6 +35,7 @@ def test_each_prompt_equals_the_engines(engine, api):
     kind = EngineKind(engine)
     for case in (case for case in CASES if (case["engine"], case["api"]) == (engine, api)):
         template, traits = template_and_traits(case["template"])
+        traits = traits_for(traits, case.get("version", "0.32.0"))
         request = copy.deepcopy(case["request"])
         rendered = CHAT_RULES[kind].render(as_chat(request, api, kind, traits), template)
         assert ("".join(rendered), request) == (case["text"], case["request"]), case["name"]
@@ -54,23 +52,6 @@ def test_what_tokenize_cannot_express_is_left_out_of_a_comparison():
         rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, traits)
         assert served in rules.render(chat, template).text
         assert compared in rules.render(rules.as_tokenize_reads(chat), template).text
-
-
-class Reading:
-    """The prompt reader of a running router with one simulated engine."""
-
-    async def start(self, rig, **config):
-        self.engine = await rig.engine(**config)
-        self.router = Router(load_settings({"worker": [self.engine.url]}, {}))
-        rig.stack.push_async_callback(self.router.close)
-        await eventually(lambda: self.router.why_not_ready() is None)
-        self.reader = self.router.prompts
-        return self
-
-    async def __call__(self, api, **request):
-        offer = self.router.fleet.catalog.offer("sim")
-        (prompt,) = (await self.reader.read(Body(json.dumps(request).encode()), api, offer)).values()
-        return prompt
 
 
 @pytest.mark.parametrize("source", ["local", "worker"])
@@ -158,4 +139,4 @@ async def test_the_workers_are_visited_only_after_a_change(rig, monkeypatch):
     assert not visits
     read.router.fleet.set_draining(worker, True)
     read.reader.follow_fleet()
-    assert visits == ["tokenizer"]
+    assert visits == ["tokenizer", "conversion"]
