@@ -10,7 +10,7 @@ from msgspec import Struct
 from events.pacing import Pacer
 from events.types import EngineKind, pack_tokens
 from router.prompts.chat import NAME_FIRST, Json
-from router.prompts.errors import NoTokensError as NoTokensError
+from router.prompts.errors import NoTokensError
 from router.prompts.local import CHAT_RULES
 from router.proxy.errors import UNREADABLE
 from router.workers.client import ProbeError
