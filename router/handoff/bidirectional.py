@@ -46,7 +46,7 @@ async def hand_over_unpinned(exchange: Exchange, rows: VllmRows, params: Raw) ->
     pins = _Pins(exchange)
     if _needs_separate_fetch(exchange):
         return await _fetch_then_decode(exchange, rows, params, pins)
-    leg = await hand_over(exchange, rows, params, is_pushed=False)
+    leg = await hand_over(exchange, rows, params, is_pushed=False, on_consumed=pins.release)
     if leg.is_stream:
         exchange.hits.edit_events(_NAMES_BLOCKS, pins.release)
     elif _NAMES_BLOCKS in leg.first:
@@ -73,7 +73,9 @@ async def _fetch_then_decode(exchange: Exchange, rows: VllmRows, params: Raw, pi
     history = exchange.decode.worker.handoffs
     history.pins_checked_at = time.monotonic()
     exchange.services.fallbacks["separate_fetch"] += 1
-    fetch = await hand_over(exchange, rows, params, is_pushed=False, only_fetches=True)
+    fetch = await hand_over(
+        exchange, rows, params, is_pushed=False, only_fetches=True, on_consumed=pins.release
+    )
     fetch.close()
     history.pins_blocks = _pinned_by(fetch.first) is not None
     try:

@@ -1,7 +1,7 @@
 """What the hand-offs of vLLM's connectors have in common."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +19,8 @@ NULL = Raw(b"null")
 _RELEASE_PATIENCE_S = 30.0
 _MISSES_TO_WARN = 3
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
+
+OnReply = Callable[[bytes], object]
 
 
 class _Choice(Struct):
@@ -88,7 +90,12 @@ def _note_handoff_data(worker: Worker, has_data: bool) -> None:
 
 
 async def hand_over(
-    exchange: Exchange, rows: VllmRows, params: object, is_pushed: bool, only_fetches: bool = False
+    exchange: Exchange,
+    rows: VllmRows,
+    params: object,
+    is_pushed: bool,
+    only_fetches: bool = False,
+    on_consumed: OnReply | None = None,
 ) -> Leg:
     """Call it at once: no one renews prefill's hold on the blocks until decode has the request."""
     _note_handoff_data(exchange.prefill.worker, has_data=True)
@@ -107,7 +114,7 @@ async def hand_over(
     except asyncio.CancelledError:
         # Decode releases them if it has the request. If it has not, the params are still unused.
         if exchange.last_reached is not exchange.decode:
-            exchange.services.errands.adopt(consume(exchange, handed), _RELEASE_PATIENCE_S)
+            exchange.services.errands.adopt(consume(exchange, handed, on_consumed), _RELEASE_PATIENCE_S)
         raise
     return rows.put_into(leg)
 
@@ -119,17 +126,20 @@ async def run_plain_decode(exchange: Exchange, rows: VllmRows) -> Leg:
     return rows.put_into(leg)
 
 
-async def consume(exchange: Exchange, changes: Mapping[str, object]) -> None:
+async def consume(exchange: Exchange, changes: Mapping[str, object], on_reply: OnReply | None = None) -> None:
     """Frees KV that no client waits for, by having decode read it."""
     if has_thinking_budget(exchange):  # Closing the stream at its first token does as well.
         body = exchange.request.body.edited({**changes, "stream": True})
     else:
         body = _one_token_body(exchange, changes)
     try:
-        (await exchange.send(exchange.decode, body)).close()
+        leg = await exchange.send(exchange.decode, body)
     except BaseException:
         exchange.services.fallbacks["stranded_blocks"] += 1
         raise
+    leg.close()
+    if on_reply:
+        on_reply(leg.first)
 
 
 def has_thinking_budget(exchange: Exchange) -> bool:

@@ -85,9 +85,13 @@ async def test_fault_6_hand_off_data_is_never_sent_twice_and_what_is_left_is_cou
     assert "not after a hand-off" in await fleet.gateway.until_warned("transfers_failing", worker=1)
 
 
-@pytest.mark.parametrize("connector", CONNECTORS[:-1])
-async def test_fault_6_a_client_that_leaves_between_the_legs_strands_nothing(rig, connector, monkeypatch):
-    fleet = await split_fleet(rig, connector, flags=NO_PROBES)
+@pytest.mark.parametrize(
+    ("connector", "pins"), [*((each, False) for each in CONNECTORS[:-1]), ("nixl", True)]
+)
+async def test_fault_6_a_client_that_leaves_between_the_legs_strands_nothing(
+    rig, connector, pins, monkeypatch
+):
+    fleet = await split_fleet(rig, connector, flags=NO_PROBES, bidirectional_kv_xfer=pins)
     [decode], send, connecting = fleet.decode, Pool.send, asyncio.Event()
 
     async def connect_slowly_once(pool, address, method, *rest):
