@@ -27,6 +27,14 @@ class Prefill:
     sent_at: float
     due_at: float
     is_ours: bool
+    number: int
+    """Its place in the order of sending."""
+    cached_tokens: int
+    may_end_unseen: bool
+    """The rank may finish it without a sign, as for a reply that is not streamed or not ours."""
+    reference_s: float | None = None
+    is_timed: bool = False
+    """Its work has been counted towards the rank's speed."""
 
 
 class Backlog:
@@ -42,6 +50,7 @@ class Backlog:
         self.horizon_s = 30.0
         self.on_relief: Callable[[], None] = lambda: None
         """Called when the rank may have room for another prefill."""
+        self.on_end: Callable[[Prefill, PrefillEnd, float], None] = lambda prefill, how, now: None
         self._own_count = 0
         self._pending_s = 0.0
         self._stalls_at = math.inf
@@ -64,29 +73,30 @@ class Backlog:
         """Estimated prefill seconds sent here, fading over `horizon_s`."""
         return self._work_s and self._work_s * math.exp((self._work_at - now) / self.horizon_s)
 
-    def add(self, tokens: int, estimate_s: float, now: float, is_ours: bool) -> Prefill:
+    def add(
+        self, tokens: int, estimate_s: float, now: float, is_ours: bool, cached_tokens: int = 0
+    ) -> Prefill:
         self.free_at = (max(self.free_at, now) if self.prefills else now) + estimate_s
         self._work_s, self._work_at = self.recent_work(now) + estimate_s, now
         self.sent_by_others = 0 if is_ours else self.sent_by_others + 1
         self._own_count += is_ours
         self._pending_s += estimate_s
         self.pending_tokens += tokens
-        prefill = Prefill(tokens, estimate_s, now, self.free_at, is_ours)
+        prefill = Prefill(
+            tokens, estimate_s, now, self.free_at, is_ours, self.changes, cached_tokens, not is_ours
+        )
         self.prefills[prefill] = None
         self._note_change()
         return prefill
 
-    def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> float | None:
-        """If its end was seen, returns how long the rank spent on it."""
+    def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> None:
         if how is PrefillEnd.UNSEEN and prefill is next(iter(self.prefills)):
             self._last_finish_at = now  # The next one has only waited until now.
         del self.prefills[prefill]
         self._own_count -= prefill.is_ours
         self._pending_s = self._pending_s - prefill.estimate_s if self.prefills else 0.0
         self.pending_tokens -= prefill.tokens
-        spent_s = None
         if how is PrefillEnd.SEEN:
-            spent_s = now - max(prefill.sent_at, self._last_finish_at)
             self._last_finish_at, self.free_at = now, now + self._pending_s
         else:
             # This says nothing about the others' progress.
@@ -95,8 +105,8 @@ class Backlog:
             counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / self.horizon_s)
             self._work_s, self._work_at = max(0.0, self.recent_work(now) - counted), now
         self._note_change()
+        self.on_end(prefill, how, now)
         self.on_relief()
-        return spent_s
 
     def _note_change(self) -> None:
         self.changes += 1

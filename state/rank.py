@@ -133,19 +133,19 @@ class RankState:
         entry.is_first_leg = work is not None
         self.ledger.open(entry)
         if work is not None:
-            entry.prefill = self.backlog.add(*work, now, entry.is_ours)
+            entry.prefill = self.backlog.add(*work, now, entry.is_ours, max(0, entry.prompt_tokens - work[0]))
         is_to_be_stored = self.keeps_cache and entry.keys and not entry.is_prefilled
         if is_to_be_stored and not self.index.tree.is_on_device(entry.keys[-1]):
             entry.guess = self.guesses.add(prompt, entry.keys, now)
         self.on_entry_change(entry)
 
-    def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> float | None:
-        """Take it out of the backlog. If its end was seen, returns how long it took."""
+    def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> None:
+        """Take it out of the backlog."""
         if entry.prefill is None:
-            return None
+            return
         prefill, entry.prefill, entry.prefill_end = entry.prefill, None, how
         self.on_entry_change(entry)
-        return self.backlog.end(prefill, how, now)
+        self.backlog.end(prefill, how, now)
 
     def prefilled(self, entry: Entry, now: float) -> None:
         """The engine has the prompt's KV, so its events are due."""

@@ -51,20 +51,21 @@ class Booking:
         self._generated = 0
         self._decoding_since: float | None = None
         self._answered = False
-        self._found_rank_idle = not prefill.rank.state.backlog.prefills
+        speed.watch(prefill.rank, now)
         self.estimate_s = speed.scale_of(prefill.rank) * prefill.reference_s
         """How long its prefill should take. A rank that is silent for less is not hung."""
         work = prefill.prompt.length - prefill.cached_tokens, self.estimate_s
         self._first = self._book(prefill, work, now)
+        if pending := self._first.prefill:
+            pending.reference_s = prefill.reference_s
+            pending.may_end_unseen = self.is_whole and not job.is_streamed
         self._last = self._first if self.is_whole else self._book(decode, None, now)
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
         state = self.prefill.rank.state
-        if (spent := state.end_prefill(self._first, PrefillEnd.SEEN, now)) is not None:
-            self._speed.observe_prefill(
-                self.prefill.rank, spent, self.prefill.reference_s, self._found_rank_idle, now
-            )
+        if self._first.prefill is not None:
+            state.end_prefill(self._first, PrefillEnd.SEEN, now)
             self._decoding_since = now
         state.prefilled(self._first, now)
         if not self.is_whole:
@@ -106,6 +107,8 @@ class Booking:
 
     def release(self, now: float) -> None:
         """Safe to repeat."""
+        if self._first.prefill and not self._first.is_prefilled:
+            self._first.prefill.may_end_unseen = False  # The engine drops it unfinished.
         self.prefill.rank.state.release(self._first, now)
         self.decode.rank.state.release(self._last, now)
         self._on_release(self)

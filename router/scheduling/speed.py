@@ -1,24 +1,23 @@
 """How fast a model's workers are, learnt from the requests that they finish."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
+from router.scheduling.fading import DECAY, FadingRatio, Sample
+from router.scheduling.timing import PrefillTimer
 from router.workers.worker import Rank
+from state.backlog import Prefill, PrefillEnd
 
 STEP_S = 0.010
 TOKEN_S = 60e-6
 _ATTENTION_PAIR_S = 2.1e-9
 CONTEXT_TOKEN_S = 26e-9
-_DECAY = 0.98
 _FIRST_TOKEN_GAP_S = 0.025
 _FIRST_REPLY_TOKENS = 512
 
 # A short prompt's time is mostly the trip and the engine's front end, which say nothing of its speed.
 _SHORT_PREFILL_S = 5 * STEP_S
 _OVERHEAD_S = 0.1
-
-_SETTLED_SAMPLES = 8
-_OUTLIER_RATIO = 8
-_OUTLIER_SHARE = 0.25
 
 _OWN_SCALE_SAMPLES = 3
 _OWN_SCALE_RATIO = 1.25
@@ -35,31 +34,15 @@ def reference_prefill_s(cached: float, missing: float) -> float:
     return STEP_S + missing * (TOKEN_S + _ATTENTION_PAIR_S * (cached + missing / 2))
 
 
-class FadingRatio:
-    """One sum over another, in which each new observation fades those before it."""
-
-    def __init__(self, initial: float) -> None:
-        self.value = initial
-        self.samples = 0
-        self.above = self.below = 0.0
-
-    def observe(self, above: float, below: float) -> None:
-        self.samples += 1
-        if self.samples > _SETTLED_SAMPLES and self.above:
-            # One worker that froze for a minute must not undo all that we know.
-            above = min(above, _OUTLIER_RATIO * self.value * below + _OUTLIER_SHARE * self.above)
-        elif 0 < _OUTLIER_RATIO * above < self.value * below and self.samples > 1:
-            self.above = self.below = 0.0  # The first ones met an engine that was still warming up.
-        self.above = self.above * _DECAY + above
-        self.below = self.below * _DECAY + below
-        if self.above > 0 and self.below > 0:
-            self.value = self.above / self.below
+def _work_s(prefill: Prefill) -> float:
+    """Its reference time without the step, which it may share with others."""
+    return (prefill.reference_s or reference_prefill_s(prefill.cached_tokens, prefill.tokens)) - STEP_S
 
 
 @dataclass(slots=True)
 class _RankSpeed:
-    scale: FadingRatio
-    seen_at: float = 0.0
+    seen_at: float
+    scale: FadingRatio = field(default_factory=lambda: FadingRatio(1.0))
 
 
 class Speed:
@@ -84,20 +67,46 @@ class Speed:
     def scale_of(self, rank: Rank) -> float:
         return self.own_scales.get(rank, self.prefill_scale.value)
 
-    def observe_prefill(
-        self, rank: Rank, spent_s: float, reference_s: float, was_idle: bool, now: float
+    def watch(self, rank: Rank, now: float) -> None:
+        """Learn from the prefills that end on this rank, whichever replica sent them."""
+        if rank not in self._ranks:
+            self._ranks[rank] = _RankSpeed(now)
+            rank.state.backlog.on_end = partial(self._note_end, rank, PrefillTimer(_work_s, STEP_S))
+
+    def _note_end(
+        self, rank: Rank, timer: PrefillTimer, prefill: Prefill, how: PrefillEnd, now: float
     ) -> None:
+        if span := timer.note_end(prefill, how, now, rank.state.backlog.prefills):
+            spent_s, waited_s = span.ended_at - span.began_at, span.began_at - span.waiting_since
+            self.observe_prefill(rank, spent_s, span.reference_s, span.was_idle, now, waited_s, span.samples)
+
+    def observe_prefill(
+        self,
+        rank: Rank,
+        spent_s: float,
+        reference_s: float,
+        was_idle: bool,
+        now: float,
+        waited_s: float = 0.0,
+        samples: dict[FadingRatio, Sample] | None = None,
+    ) -> None:
+        """`samples` are those taken when less of the same step had ended. They are replaced."""
+        taken = {} if samples is None else samples
+        if was_idle and not taken:
+            self._idle_weight = self._idle_weight * DECAY + 1
+
+        def observe(ratio: FadingRatio, above: float, below: float) -> None:
+            taken[ratio] = ratio.observe(above, below, above + waited_s, taken.get(ratio))
+
         as_on_mean_rank = reference_s * self.scale_of(rank) / self.prefill_scale.value
-        (self._from_idle if was_idle else self._back_to_back).observe(spent_s, as_on_mean_rank)
-        if was_idle:
-            self._idle_weight = self._idle_weight * _DECAY + 1
+        observe(self._from_idle if was_idle else self._back_to_back, spent_s, as_on_mean_rank)
         if reference_s < _SHORT_PREFILL_S:
             spent_s = max(spent_s - _OVERHEAD_S, min(spent_s, self.scale_of(rank) * reference_s))
-        self.prefill_scale.observe(spent_s, reference_s)
+        observe(self.prefill_scale, spent_s, reference_s)
         self.lead_s = self._lead_s()
 
-        own = self._ranks.get(rank) or self._ranks.setdefault(rank, _RankSpeed(FadingRatio(1.0)))
-        own.scale.observe(spent_s, reference_s)
+        own = self._ranks.get(rank) or self._ranks.setdefault(rank, _RankSpeed(now))
+        observe(own.scale, spent_s, reference_s)
         own.seen_at = now
         if self._stands_out(own.scale):
             self.own_scales[rank] = own.scale.value
