@@ -9,6 +9,8 @@ from events.addresses import needs_ipv6, without_name
 from events.sockets import Context, Inbox
 
 _END_MARKER = b"\xff" * 8
+# Newer engines keep the rest for us. Older ones drop it, and are then asked again from where we stand.
+_QUEUED_BATCHES = 2500
 
 
 class ReplayError(Exception):
@@ -23,8 +25,7 @@ async def replay(
     # A socket per request, so that the late tail of one replay cannot be taken for the next.
     inbox = Inbox(context, zmq.DEALER, wake.set)
     try:
-        # The engine drops what a slow reader does not take. Its own buffer bounds the reply.
-        inbox.socket.set(zmq.RCVHWM, 0)
+        inbox.socket.set(zmq.RCVHWM, _QUEUED_BATCHES)
         async with asyncio.timeout(patience_s):
             endpoint = await without_name(endpoint)
         inbox.socket.set(zmq.IPV6, needs_ipv6(endpoint))

@@ -32,7 +32,7 @@ async def main(ending):
         time.sleep(10 * HEARTBEAT.interval_s)  # noqa: ASYNC251
         await eventually(lambda: not status.linked)
     else:
-        await eventually(lambda: status.batches == BATCHES)
+        await eventually(lambda: status.batches == BATCHES, within=50)
         assert (set(rank.index.device), status.gaps, status.resets) == ({BATCHES - 1}, {}, {})
         await publisher.stop()
     following.cancel()

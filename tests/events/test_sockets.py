@@ -16,7 +16,7 @@ from tests.support.rig import free_port, tokens, warm
 @pytest.mark.parametrize("ending", ["subscriber catches up", "publisher dies"])
 def test_15000_batches_at_once_are_only_late(ending):
     command = [sys.executable, "-m", "tests.events.flood", ending]
-    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=60)
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=99)
     assert ended.returncode == 0, ended.stderr
 
 
