@@ -47,6 +47,12 @@ class BlockStored(Struct, gc=False):
     media: list[bytes] | None = None
     """Per block, the identity of its images or embeddings; empty for plain text."""
     group: int | None = None
+    window: int | None = None
+    """In tokens, for a sliding-window group. `hashes` may then name only the last blocks of `tokens`."""
+
+
+class SparseStored(Struct, gc=False):
+    """A store of a cache group that we cannot match prompts against, such as Mamba's states."""
 
 
 class BlockRemoved(Struct, gc=False):
@@ -66,4 +72,4 @@ class AllBlocksCleared(Struct, gc=False):
     pass
 
 
-Event = BlockStored | BlockRemoved | BlockInactive | AllBlocksCleared
+Event = BlockStored | SparseStored | BlockRemoved | BlockInactive | AllBlocksCleared

@@ -15,6 +15,7 @@ from events.types import (
     BlockStored,
     EngineKind,
     Event,
+    SparseStored,
     Tier,
     pack_tokens,
 )
@@ -32,6 +33,7 @@ _ARRAY_FIELDS = {
         "extra_keys",
         "group_idx",
         "kv_cache_spec_kind",
+        "kv_cache_spec_sliding_window",
     ),
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
     "BlockInactive": ("block_hashes", "medium", "group_idx"),
@@ -47,6 +49,9 @@ _TIERS = {
 }
 # Only these groups keep a block for every position of the prompt.
 _DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
+_ENDLESS_WINDOW = 2**31
+_ABOVE_ANY_VOCABULARY = 2**31
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, struct.error)
 
 Fields = dict[str, Any]
@@ -118,9 +123,10 @@ def _decode_event(raw: Any, engine: EngineKind) -> Event:
         raise CorruptBatchError("unreadable removal") from error
 
 
-def _stored(fields: Fields) -> BlockStored:
-    if fields.get("kv_cache_spec_kind") not in _DENSE_KINDS:
-        raise _SkippedError("sparse_group")
+def _stored(fields: Fields) -> BlockStored | SparseStored:
+    window = _window(fields)
+    if window is None and fields.get("kv_cache_spec_kind") not in _DENSE_KINDS:
+        return SparseStored()
     tier = _tier(fields)
     hashes = _hashes(fields["block_hashes"])
     parent = fields.get("parent_block_hash")
@@ -135,19 +141,42 @@ def _stored(fields: Fields) -> BlockStored:
     if tier is not Tier.DEVICE and len(token_ids) == expected + 1:
         token_ids = token_ids[:-1]  # LMCache ends a chunk one token late.
     is_offload_notice = tier is not Tier.DEVICE and not token_ids
-    if not hashes or not (is_offload_notice or len(token_ids) == expected > 0):
+    if window and tier is Tier.DEVICE:
+        is_whole = block_size > 0 and len(token_ids) >= max(1, expected) and not len(token_ids) % block_size
+    else:
+        is_whole = bool(hashes) and (is_offload_notice or len(token_ids) == expected > 0)
+    if not is_whole:
         raise _SkippedError("token_count_mismatch")
 
     event = BlockStored(
         hashes,
         None if parent is None else _hashes([parent])[0],
-        pack_tokens(token_ids),
+        _packed(token_ids),
         block_size,
         tier,
         group=_group(fields),
+        window=window,
     )
     _read_namespace(fields, event)
     return event
+
+
+def _window(fields: Fields) -> int | None:
+    if fields.get("kv_cache_spec_kind") not in _WINDOW_KINDS:
+        return None
+    window = fields.get("kv_cache_spec_sliding_window") or _ENDLESS_WINDOW
+    if not isinstance(window, int) or window < 0:
+        raise ValueError("kv_cache_spec_sliding_window")
+    return min(window, _ENDLESS_WINDOW)
+
+
+def _packed(token_ids: list[Any]) -> bytes:
+    try:
+        return pack_tokens(token_ids)
+    except struct.error:
+        # SGLang stands 62 bits of an image's digest in for its tokens. Here they only must differ from text.
+        top = _ABOVE_ANY_VOCABULARY
+        return pack_tokens([top + each % top if each >= 2 * top else each for each in token_ids])
 
 
 def _read_namespace(fields: Fields, event: BlockStored) -> None:

@@ -1,5 +1,6 @@
 """Cache changes as each engine kind encodes them."""
 
+import hashlib
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ _MEDIA = {
     "vllm": {"device": "GPU", "host": "CPU", "storage": "STORAGE"},
     "sglang": {"device": "GPU", "host": "CPU_PINNED"},
 }
+_FIRST_IMAGE_TOKEN = 1_000_000
 
 
 def encode_batch(changes: list[Change], config: EngineConfig, rank: int, now: float) -> bytes:
@@ -71,15 +73,34 @@ def _stored_fields(change: Stored, config: EngineConfig) -> Event:
     }
     if config.kind == "sglang":
         optional = {"cache_salt": prompt.salt, "lora_name": prompt.adapter}
+        fields["token_ids"] = _with_image_tokens(change)
         return fields | {name: value for name, value in optional.items() if value}
     starts = range(change.start, change.start + len(change.tokens), size)
+    group: Event = {"kv_cache_spec_kind": "full_attention"}
+    if change.kept is not None:
+        starts = range(change.kept.start * size, change.kept.stop * size, size)
+        group = {
+            "kv_cache_spec_kind": "sliding_window",
+            "kv_cache_spec_sliding_window": config.sliding_window,
+        }
     return fields | {
         "lora_id": config.adapters.index(prompt.adapter) + 1 if prompt.adapter else None,
         "lora_name": prompt.adapter,
         "extra_keys": [prompt.extra_keys(start, start + size) or None for start in starts],
         "group_idx": 0,
-        "kv_cache_spec_kind": "full_attention",
+        **group,
     }
+
+
+def _with_image_tokens(change: Stored) -> list[int]:
+    """SGLang puts an id of 62 bits, made from the image's content, in the place of each of its tokens."""
+    tokens = list(change.tokens)
+    for image in change.prompt.images:
+        wide = _FIRST_IMAGE_TOKEN + int(hashlib.sha256(image.identifier.encode()).hexdigest(), 16) % 2**62
+        start = image.start - change.start
+        for position in range(max(0, start), min(len(tokens), start + image.length)):
+            tokens[position] = wide
+    return tokens
 
 
 def _as_array(event: Event, config: EngineConfig) -> list[Any]:
@@ -88,8 +109,7 @@ def _as_array(event: Event, config: EngineConfig) -> list[Any]:
     if event["type"] != "BlockStored":
         return values
     if config.kind == "vllm":
-        sliding_window = None
-        return [*values, sliding_window]
+        return values if config.sliding_window else [*values, None]
     salt = [{"cache_salt": event["cache_salt"]}] if "cache_salt" in event else []
     return values[: list(event).index("medium") + 1] + salt
 

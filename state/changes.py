@@ -60,6 +60,8 @@ class Geometry(_Change, tag=7):
     """Whether the size comes from device events, which outrank all else."""
     group: int | None = None
     """Cache groups repeat the same hashes, so only the first dense one is indexed."""
+    window: int | None = None
+    """In tokens, if the model has no dense group and a sliding-window one is indexed instead."""
 
 
 Change = Stored | Copied | Anchored | Removed | Deactivated | Cleared | Geometry

@@ -85,6 +85,12 @@ class Guesses:
         for guess in list(self._after_prefill):
             self.withdraw(guess)
 
+    def find_opening(self, event: BlockStored) -> Prompt | None:
+        """The oldest of the recent prompts that begin with the event's tokens."""
+        prompts = [guess.prompt for guess in islice(reversed(self._open), _PROMPTS_SEARCHED) if guess.prompt]
+        alike = (each for each in reversed(prompts) if each.adapter == event.adapter)
+        return next((each for each in alike if each.tokens.startswith(event.tokens)), None)
+
     def find_ancestors(self, event: BlockStored, tree: PrefixTree) -> list[int] | None:
         """Place an orphan within a prompt that we sent. Two different places mean no answer."""
         if event.tier is not Tier.DEVICE or event.media:

@@ -24,6 +24,7 @@ class TierTable:
     """For a hash that names an offloaded chunk, the number of blocks that end at its key."""
     unremoved: deque[tuple[float, list[int]]] | None = None
     """Stores by age, while the tier has never sent a removal. LMCache never does."""
+    unremoved_hashes: int = 0
 
 
 class BlockIndex:
@@ -47,6 +48,14 @@ class BlockIndex:
     def blocks_in(self, tier: Tier) -> int:
         table = self.tiers[tier]
         return len(table.keys) + sum(table.spans.values()) - len(table.spans)
+
+    @property
+    def lower_tier_blocks(self) -> int:
+        """By the largest of the tables that they take: a hash may name a chunk, or be stored many times."""
+        if not (self._host or self._storage):
+            return 0
+        timed = self.tiers[Tier.HOST].unremoved_hashes + self.tiers[Tier.STORAGE].unremoved_hashes
+        return max(len(self._host) + len(self._storage), self.tree.lower_tier_copies, timed)
 
     def key_of(self, engine_hash: int) -> int | None:
         for table in self.tiers.values():
@@ -115,8 +124,17 @@ class BlockIndex:
         self.anchors[change.hash] = change.keys[-1]
 
     def start_clock(self, tier: Tier, hashes: list[int], now: float) -> None:
-        if (unremoved := self.tiers[tier].unremoved) is not None:
-            unremoved.append((now + UNREMOVED_TIER_TTL_S, hashes))
+        table = self.tiers[tier]
+        if table.unremoved is not None:
+            table.unremoved.append((now + UNREMOVED_TIER_TTL_S, hashes))
+            table.unremoved_hashes += len(hashes)
+
+    def stop_clocks(self) -> None:
+        """The lower tiers have been emptied, so nothing in them is left to expire."""
+        for table in self.tiers.values():
+            table.unremoved_hashes = 0
+            if table.unremoved:
+                table.unremoved.clear()
 
     def _record(self, tier: Tier, engine_hash: int, held: list[int]) -> bool:
         """`held` are the tree copies just made for this hash, deepest first. False if it had a set."""
@@ -139,7 +157,8 @@ class BlockIndex:
     def remove(self, change: Removed, sent_at: float) -> list[int]:
         """Take one copy of each hash from a tier. Returns those of which it now has none."""
         if not change.timed_out:
-            self.tiers[change.tier].unremoved = None
+            table = self.tiers[change.tier]
+            table.unremoved, table.unremoved_hashes = None, 0
         return self._remove(change.hashes, change.tier, None if change.timed_out else sent_at)
 
     def _remove(self, hashes: list[int], tier: Tier, evicted_at: float | None) -> list[int]:
@@ -176,6 +195,7 @@ class BlockIndex:
             while most > 0 and table.unremoved and table.unremoved[0][0] <= now:
                 hashes = table.unremoved.popleft()[1]
                 most -= len(hashes)
+                table.unremoved_hashes -= len(hashes)
                 yield Removed(tier, hashes, timed_out=True)
 
     def clear_device(self, step: int) -> Iterator[None]:

@@ -39,6 +39,11 @@ class RankState:
         self.geometry = Geometry(block_size)
         self.index = BlockIndex(counts_copies=engine is EngineKind.VLLM)
         self.recent_roots: dict[int, None] = {}
+        self.unnamed_chain: list[int] = []
+        """The keys so far of a prompt whose stores have named no block yet."""
+        self.is_hybrid = False
+        self.overflow: tuple[str, int] | None = None
+        """Which blocks last outgrew their bound, and that bound."""
         self.guesses = Guesses()
         self.ledger = Ledger()
         self.backlog = Backlog()
@@ -68,7 +73,8 @@ class RankState:
 
     def match(self, prompt: Prompt) -> Match:
         """What events have announced."""
-        return self.index.tree.match(prompt, self.geometry.block_size or _DEFAULT_BLOCK_SIZE)
+        geometry = self.geometry
+        return self.index.tree.match(prompt, geometry.block_size or _DEFAULT_BLOCK_SIZE, geometry.window)
 
     def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
@@ -112,7 +118,8 @@ class RankState:
     def reach(self, prompt: Prompt) -> Reach:
         """For a request that has not been here before."""
         search = prompt.search(self.block_size)
-        return search.limit, self.guesses.depth(search.keys, search.limit)
+        most = self.match(prompt).tokens // search.stride if self.geometry.window else search.limit
+        return most, self.guesses.depth(search.keys, search.limit)
 
     def book(
         self, prompt: Prompt, now: float, work: PrefillWork | None = None, reach: Reach | None = None
@@ -225,11 +232,12 @@ class RankState:
 
     def reset(self, new_life: bool) -> Iterator[None]:
         """Forget every block. After a restart, also forget what we had learnt about the engine."""
+        self.overflow = None
         if new_life:
             self.geometry = Geometry(self.reported_block_size)
             self.ledger.forget_events()
             self.ages.start_life()
-            self.unmatched_streak = 0
+            self.unmatched_streak, self.is_hybrid = 0, False
         return self._start_over(Cleared(device_only=False))
 
     def adopt(self, restored: "RankState") -> Iterator[None]:
@@ -254,8 +262,8 @@ class RankState:
 
     def _start_over(self, change: Cleared | Geometry) -> Iterator[None]:
         if isinstance(change, Geometry):
-            block_size, self.geometry = self.block_size, change
-            if self.block_size == block_size:
+            block_size, window, self.geometry = self.block_size, self.geometry.window, change
+            if self.block_size == block_size and window in (None, change.window):
                 return iter(())
         self.forget_sent()
         if self.ledger.follows_events:

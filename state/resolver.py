@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from events.types import DEVICE, TOKEN_BYTES, AllBlocksCleared, BlockRemoved, BlockStored, EngineKind, Event
+from events.types import (
+    DEVICE,
+    TOKEN_BYTES,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    EngineKind,
+    Event,
+    SparseStored,
+)
 from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.keys import chain, root_key
+from state.limits import trim
+from state.windows import named_part
 
 if TYPE_CHECKING:
     from state.rank import RankState
@@ -19,6 +30,7 @@ _RECENT_ROOTS = 32
 
 def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
     """Each change must be applied before the next is asked for. None is much longer than STEP_BLOCKS."""
+    has_stores = False
     for event in events:
         if (
             type(event) is BlockRemoved
@@ -27,7 +39,10 @@ def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
         ):
             yield Removed(event.tier, event.hashes)
         elif isinstance(event, BlockStored):
-            if (parent := _plain_parent(event, rank)) is None:
+            has_stores = True
+            if event.window and _has_dense_group(events, rank.geometry):
+                _skip_sparse(rank)
+            elif (parent := _plain_parent(event, rank)) is None:
                 yield from _store(event, rank)
             else:
                 yield Stored(
@@ -36,12 +51,27 @@ def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
         elif isinstance(event, AllBlocksCleared):
             # vLLM's reset concerns the GPU pool alone. SGLang's flush empties its host pool too.
             yield Cleared(rank.engine is EngineKind.VLLM and len(rank.index) > rank.cached_blocks())
+        elif isinstance(event, SparseStored):
+            _skip_sparse(rank)
         elif event.group not in (None, rank.geometry.group):
             rank.skipped["other_group"] += 1
         else:
             for start in range(0, len(event.hashes), STEP_BLOCKS):
                 hashes = event.hashes[start : start + STEP_BLOCKS]
                 yield Removed(event.tier, hashes) if isinstance(event, BlockRemoved) else Deactivated(hashes)
+    if has_stores:
+        yield from trim(rank, STEP_BLOCKS)
+
+
+def _has_dense_group(events: list[Event], geometry: Geometry) -> bool:
+    if geometry.confirmed:
+        return geometry.window is None
+    return any(type(each) is BlockStored and each.tier is DEVICE and not each.window for each in events)
+
+
+def _skip_sparse(rank: "RankState") -> None:
+    rank.skipped["sparse_group"] += 1
+    rank.is_hybrid = True
 
 
 def _plain_parent(event: BlockStored, rank: "RankState") -> int | None:
@@ -51,6 +81,7 @@ def _plain_parent(event: BlockStored, rank: "RankState") -> int | None:
         event.tier is DEVICE
         and event.parent is not None
         and geometry.confirmed
+        and not (event.window or geometry.window)
         and event.block_size == geometry.block_size
         and event.group == geometry.group
         and len(event.hashes) <= STEP_BLOCKS
@@ -61,11 +92,19 @@ def _plain_parent(event: BlockStored, rank: "RankState") -> int | None:
 
 
 def _store(event: BlockStored, rank: "RankState") -> Iterator[Change]:
+    if rank.geometry.window and event.tier is DEVICE and not event.window:
+        yield Geometry(event.block_size, True, event.group)  # A group of larger blocks stores later.
     if reason := _reason_to_skip(event, rank):
         rank.skipped[reason] += 1
+        rank.is_hybrid |= reason == "other_group"
         return
     if event.tokens and (geometry := _geometry_after(event, rank.geometry)) is not rank.geometry:
         yield geometry
+    if event.window and event.tier is DEVICE:
+        ancestors, event = named_part(event, rank)
+        if ancestors and event.hashes:
+            yield Anchored(ancestors[-1], ancestors)  # The key stands in for a hash that we were not told.
+            event.parent = ancestors[-1]
     span = max(1, event.block_size // rank.block_size)
     count, step = len(event.hashes), max(1, STEP_BLOCKS // span)
     for start in range(0, count, step):
@@ -99,9 +138,9 @@ def _reason_to_skip(event: BlockStored, rank: "RankState") -> str | None:
 def _geometry_after(event: BlockStored, before: Geometry) -> Geometry:
     group = event.group if before.group is None else before.group
     if event.tier is DEVICE:
-        after = Geometry(event.block_size, True, group)
+        after = Geometry(event.block_size, True, group, event.window)
     else:
-        after = Geometry(before.block_size or event.block_size, before.confirmed, group)
+        after = Geometry(before.block_size or event.block_size, before.confirmed, group, before.window)
     return before if after == before else after
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice, repeat
+from operator import or_
 
 from msgspec import Struct
 
@@ -63,7 +64,7 @@ class PrefixTree:
         self.assumed: set[int] = set()
         self.second_copies = 0
         """Copies of a key in a tier that has another, as where chunks overlap or two hashes have one key."""
-        self._lower_tier_copies = 0
+        self.lower_tier_copies = 0
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -71,14 +72,16 @@ class PrefixTree:
     def __contains__(self, key: object) -> bool:
         return key in self._nodes
 
-    def match(self, prompt: Prompt, block_size: int) -> Match:
+    def match(self, prompt: Prompt, block_size: int, window: int | None = None) -> Match:
         search = prompt.search(block_size)
         depth = search.last_depth = known_depth(search.keys, self._nodes, search.limit, search.last_depth)
-        if depth and self.holes:
+        if depth and window:
+            depth = self._last_whole_window(search.keys[:depth], max(1, -(-(window - 1) // block_size)))
+        elif depth and self.holes:
             positions = prompt.positions(block_size)
             depth = min([depth, *(positions[hole] for hole in positions.keys() & self.holes)])
         stride = search.stride
-        if not (depth and self._lower_tier_copies):
+        if not (depth and self.lower_tier_copies):
             return Match(depth * stride)
         nodes = map(self._nodes.__getitem__, search.keys[:depth])
         lower = [
@@ -88,6 +91,13 @@ class PrefixTree:
         ]
         host = sum(1 for copies in lower if copies % _STORAGE_COPY)
         return Match((depth - len(lower)) * stride, host * stride, (len(lower) - host) * stride)
+
+    def _last_whole_window(self, keys: list[int], blocks: int) -> int:
+        """Under a sliding window, a hit needs only so many blocks before its end, or all from the start."""
+        gaps = bytes(map(or_, map(self.holes.__contains__, keys), map(self.assumed.__contains__, keys)))
+        if blocks <= len(keys) and (start := gaps.rfind(bytes(blocks))) >= 0:
+            return start + blocks
+        return len(gaps) - len(gaps.lstrip(b"\0"))
 
     def _node(self, key: int) -> _Node:
         node = self._nodes[key]
@@ -139,7 +149,7 @@ class PrefixTree:
         if parent is not None:
             self._gain_child(parent)
         if tier is not DEVICE:
-            self._lower_tier_copies += len(keys)
+            self.lower_tier_copies += len(keys)
 
     def _add_bare(self, key: int, parent: int | None) -> None:
         if key not in self._nodes:
@@ -165,7 +175,7 @@ class PrefixTree:
                 self.second_copies += 1
             node.copies += one
         if tier is not DEVICE:
-            self._lower_tier_copies += len(keys)
+            self.lower_tier_copies += len(keys)
 
     def assume(self, keys: list[int]) -> None:
         """Credit a chain from the root to the device. The caller then grows a child from its end."""
@@ -208,7 +218,7 @@ class PrefixTree:
                 bereft = node.parent
         self._lose_child(bereft)
         if tier is not DEVICE:
-            self._lower_tier_copies -= len(keys)
+            self.lower_tier_copies -= len(keys)
 
     def _lose_child(self, key: int | None) -> None:
         while key is not None:
@@ -233,7 +243,7 @@ class PrefixTree:
         """
         nodes, one = self._nodes, _ONE_COPY[tier] if tier else 0
         if one > 1:
-            self._lower_tier_copies += len(keys)
+            self.lower_tier_copies += len(keys)
         parents: list[int | None] = [None, *keys[:-1]]
         for position, parent in branches.items():
             parents[position] = parent

@@ -103,6 +103,16 @@ def _block_size(rank: Rank, now: float) -> str | None:
     )
 
 
+def _over_capacity(rank: Rank, now: float) -> str | None:
+    if rank.state.overflow is None:
+        return None
+    kind, limit = rank.state.overflow
+    return (
+        f"its events announced over {limit:,} {kind} blocks, more than it can hold or we keep, so we forgot "
+        "them; check that its removals are published, and that no other engine shares its event address"
+    )
+
+
 def _no_match(rank: Rank, now: float) -> str | None:
     if rank.subscriber is None or rank.state.unmatched_streak < _UNMATCHED_PROMPTS:
         return None
@@ -127,5 +137,6 @@ _RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {
     "events_unreachable": events_unreachable,
     "replay_failing": _replay_failing,
     "block_size": _block_size,
+    "over_capacity": _over_capacity,
     "no_match": _no_match,
 }

@@ -16,6 +16,8 @@ class Stored:
     start: int
     prompt: Prompt
     tier: TierName = "device"
+    kept: range | None = None
+    """The positions of the blocks that `digests` names, if `tokens` covers others too."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -131,11 +131,14 @@ class BlockPool:
             self.changes.append(sequence.stored(0, len(hits), self.block_size))
 
     def _insert(self, sequence: Sequence, first: int, end: int) -> None:
-        for block, digest in zip(sequence.blocks[first:end], sequence.digests[first:end], strict=True):
-            block.digest = digest
-            block.corrupt = sequence.corrupt
-            self._copies.setdefault(digest, []).append(block)
+        for position in range(first, end):
+            self._cache(sequence, position)
         self.changes.append(sequence.stored(first, end, self.block_size))
+
+    def _cache(self, sequence: Sequence, position: int) -> None:
+        block, digest = sequence.blocks[position], sequence.digests[position]
+        block.digest, block.corrupt = digest, sequence.corrupt
+        self._copies.setdefault(digest, []).append(block)
 
     def _hold(self, block: Block) -> None:
         self._evictable.pop(block, None)

@@ -12,6 +12,7 @@ from simulator.core.radix import RadixPool
 from simulator.core.sequence import Sequence
 from simulator.core.tiers import Tier
 from simulator.core.timing import step_seconds
+from simulator.core.window import WindowPool
 
 PREFILL_CHUNK = 8192
 PREFILL_CHUNK_BESIDE_DECODING = 2048
@@ -72,7 +73,8 @@ class Scheduler:
         self._sampler = sampler
         self._random = random
         self._is_vllm = config.kind == "vllm"
-        self.pool = (BlockPool if self._is_vllm else RadixPool)(config, storage)
+        vllm_pool = WindowPool if config.sliding_window else BlockPool
+        self.pool = (vllm_pool if self._is_vllm else RadixPool)(config, storage)
         self.totals = Totals()
         self.queue: deque[Sequence] = deque()
         # Dicts serve as sets that keep arrival order. A landed fetch's value counts the tokens with KV.

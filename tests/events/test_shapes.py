@@ -151,3 +151,14 @@ def test_no_value_of_any_field_keeps_later_events_from_being_indexed(changes, me
     feed(rank, stored([1, 2], range(8), medium=medium) | changes)
     feed(rank, stored([21, 22], range(30, 38)))
     assert held(rank, range(30, 38)) == (8, 0, 0)
+
+
+@pytest.mark.parametrize("block_size", [1, 4])
+def test_sglangs_wide_image_tokens_leave_the_text_before_them_and_the_chain_after(block_size):
+    rank, image = new_rank("sglang"), 1_000_000 + 2**62 - 1
+    hashes = list(range(32 // block_size))
+    first = stored(hashes, [*range(16), *[image] * 16], block_size=block_size)
+    after = stored([99], [5] * block_size, parent=hashes[-1], block_size=block_size)
+    assert not feed(rank, first, after)
+    assert (rank.cached_blocks(), rank.orphans) == (len(hashes) + 1, 0)
+    assert held(rank, [*range(16), *[image % 2**31] * 16]) == (16, 0, 0)

@@ -78,6 +78,16 @@ async def test_fault_19_credit_stops_at_the_first_image(rig):
     assert (await gateway.explain(messages=messages("AAAA")))["prompt_tokens"] > 400
 
 
+async def test_sglangs_blocks_with_an_image_are_indexed(rig):
+    engine = await rig.engine(kind="sglang")
+    gateway = await rig.router(engine)
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    question = [{"type": "text", "text": words(100, 0)}, picture, {"type": "text", "text": words(100, 1)}]
+    await gateway.chat([{"role": "user", "content": question}])
+    await gateway.until_mirrors([engine])
+    assert (await gateway.rank())["cached_blocks"] > 12
+
+
 async def test_fault_20_other_cache_groups_leave_the_chain_intact(rig):
     gateway, publisher = await rig.scripted()
     publisher.send(
