@@ -6,11 +6,12 @@ from functools import partial
 
 from router.api.reply import Reply
 from router.core import Router
-from router.errors import ApiError
+from router.errors import ApiError, drop_tracebacks
 from router.handoff.exchange import Exchange, Request, serve_whole
 from router.handoff.failover import Failover
 from router.handoff.leg import Fault, LegError
 from router.handoff.protocols import HANDOFFS
+from router.handoff.splitting import has_several_outputs
 from router.proxy.body import Body
 from router.proxy.headers import REQUEST_ID, Headers
 from router.scheduling.booking import Booking, Job
@@ -30,6 +31,8 @@ async def serve(router: Router, stats: TrafficStats, request: Request, reply: Re
 
 async def _attempt_until_served(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
     job = await _job_for(router, request)
+    request.is_one_sequence = not has_several_outputs(request.body)
+    request.body.drop_decoded()
     failover = Failover(router.retry_budget, router.settings.max_retries)
     find_offer = partial(_offer, router, request.body, job, failover)
     can_move = partial(_can_move, router, request.body, job, failover)
@@ -58,6 +61,7 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
         except LegError as error:
             if not _may_retry(router, error, booking, None if reply.has_output else failover):
                 raise
+            drop_tracebacks(error)
         finally:
             booking.release(time.monotonic())
 

@@ -6,7 +6,6 @@ import time
 from router.errors import ApiError
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.splitting import has_several_outputs
 from router.proxy.apis import Api
 from router.proxy.errors import UpstreamError
 from router.proxy.headers import Headers, for_client
@@ -113,7 +112,9 @@ class Reply:
 
         self._first_events = leg.first
         self._write(headers, noted(leg.first))
-        is_one_sequence = not has_several_outputs(exchange.request.body)
+        if not exchange.is_retry:  # The clean-up after a failed attempt may have yet to send the body.
+            exchange.request.body.release()
+        is_one_sequence = exchange.request.is_one_sequence
         stopwatch.stream_began(leg.first, exchange.prefilled_at, is_one_sequence)
         try:
             while not await leg.response.forward(pass_on):

@@ -15,6 +15,7 @@ from router.handoff.exchange import Exchange, Request, new_id, serve_whole
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.protocols import HANDOFFS
 from router.proxy.apis import COMPLETIONS
+from router.proxy.body import Payload
 from router.proxy.headers import bearer, for_engine
 from router.proxy.usage import Usage, read_usage
 from router.scheduling.booking import Booking, Decision
@@ -69,8 +70,9 @@ class Attempt:
 class _RecordedExchange(Exchange):
     attempt: Attempt
 
-    async def send(self, rank: Rank, body: bytes, *args: Any, **options: Any) -> Leg:
-        sent = SentLeg(rank, body, is_clean_up=self.attempt.has_ended)
+    async def send(self, rank: Rank, body: Payload, *args: Any, **options: Any) -> Leg:
+        whole = b"".join(body) if isinstance(body, list) else body
+        sent = SentLeg(rank, whole, is_clean_up=self.attempt.has_ended)
         self.attempt.legs.append(sent)
         try:
             leg = await super().send(rank, body, *args, **options)

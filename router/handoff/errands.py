@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from events.pacing import end_tasks
-from router.errors import ApiError
+from router.errors import ApiError, drop_tracebacks
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ class Errands:
             error = None if task.cancelled() else task.exception()
             if error and not isinstance(error, ApiError):
                 log.error("a leg that outlived its request failed", exc_info=error)
+            else:
+                drop_tracebacks(error)
 
         task.add_done_callback(ended)
 

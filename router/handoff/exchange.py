@@ -13,7 +13,7 @@ from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.notices import Notices
 from router.proxy.apis import Api
-from router.proxy.body import Body
+from router.proxy.body import Body, Payload
 from router.proxy.errors import OutOfSocketsError, SenderLostError, UpstreamError
 from router.proxy.headers import RANK, REQUEST_ID, Headers
 from router.proxy.pool import Pool
@@ -50,6 +50,7 @@ class Request:
     id: bytes
     arrived_at: float = 0.0
     span: Span | None = None
+    is_one_sequence: bool = True
 
 
 class Exchange:
@@ -95,7 +96,7 @@ class Exchange:
     async def send(
         self,
         rank: Rank,
-        body: bytes,
+        body: Payload,
         awaits_push: bool = False,
         is_leased: bool = False,
         on_sent: Callable[[], None] = lambda: None,
@@ -117,10 +118,9 @@ class Exchange:
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
         except (UpstreamError, asyncio.CancelledError) as error:
-            failure = _not_sent(rank, error)
             if span:
-                span.end(failure.fault if isinstance(failure, LegError) else "not_sent")
-            raise failure from None
+                span.end(getattr(_not_sent(rank, error), "fault", "not_sent"))
+            raise _not_sent(rank, error) from None  # In a variable, it would form a cycle with this frame.
         self.last_reached = rank
         on_sent()
         reply = OpenReply(response, time.monotonic(), self.booking.estimate_s, self.can_move, is_leased)

@@ -5,8 +5,8 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
+from router.errors import drop_tracebacks
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.routed_experts import VllmRows
@@ -52,6 +52,8 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
 async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[VllmRows]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
     changes: dict[str, object] = {}
-    with suppress(LegError):
+    try:
         changes = (await transferring).for_decode
+    except LegError as error:
+        drop_tracebacks(error)
     await consume(exchange, changes)

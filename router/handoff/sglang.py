@@ -5,10 +5,12 @@ import math
 import secrets
 from typing import Any
 
+from router.errors import drop_tracebacks
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Leg, LegError
 from router.handoff.routed_experts import SglangRows, rows_in
 from router.proxy.address import bracketed
+from router.proxy.body import Payload
 from router.proxy.stream_events import error_among
 from router.workers.worker import Rank
 
@@ -55,15 +57,17 @@ def _has_succeeded(task: asyncio.Task[Any]) -> bool:
 def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
     if _has_succeeded(decoding):
         decoding.result().close()
+    elif not decoding.cancelled():
+        drop_tracebacks(decoding.exception())
 
 
-async def _decode(exchange: Exchange, body: bytes, prefill_sent: asyncio.Event) -> Leg:
+async def _decode(exchange: Exchange, body: Payload, prefill_sent: asyncio.Event) -> Leg:
     # Decode reserves blocks at once. If it is then aborted, and prefill is gone, it holds them for 30 s.
     await prefill_sent.wait()
     return await exchange.send(exchange.decode, body)
 
 
-async def _prefill(exchange: Exchange, body: bytes, sent: asyncio.Event) -> bytes | None:
+async def _prefill(exchange: Exchange, body: Payload, sent: asyncio.Event) -> bytes | None:
     """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer.
 
     Returns the prompt's routed experts, if it has them.

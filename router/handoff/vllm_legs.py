@@ -11,6 +11,7 @@ from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.routed_experts import VllmRows
 from router.proxy.apis import MESSAGES, RESPONSES
+from router.proxy.body import Payload
 from router.proxy.errors import UNREADABLE
 from router.proxy.usage import Figures
 from router.workers.worker import Worker
@@ -50,7 +51,7 @@ class Prefilled(NamedTuple):
 _decode_reply = msgspec.json.Decoder(PrefillReply).decode
 
 
-def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> bytes:
+def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> Payload:
     """Stop conditions go, since most connectors hand over only a request that ended on its limit."""
     api, body = exchange.request.api, exchange.request.body
     limits = {name: 1 for name in api.limits if name == api.limits[0] or name in body}

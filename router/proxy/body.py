@@ -53,6 +53,9 @@ _ROUTER_FIELDS = frozenset(
 _ROUTER_EXTRAS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 DEFAULT_DEPTH = 128
 
+Payload = bytes | list[bytes | memoryview]
+"""A body to send. A large one that was edited comes in pieces, so that its bulk is not copied."""
+
 
 def checks(raw: bytes, max_depth: int) -> Iterator[None]:
     """What must hold before `raw` is parsed, in short steps. Raises ApiError."""
@@ -242,8 +245,17 @@ class Body:
         except (TypeError, ValueError, OverflowError):
             return None
 
-    def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> bytes:
+    def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> Payload:
         fields = {**self._fields, **changes}
         for key in without:
             fields.pop(key, None)
-        return msgspec.json.encode(fields)
+        if len(self.raw) <= SLICE_BYTES:
+            return msgspec.json.encode(fields)
+        pieces: list[bytes | memoryview] = [b"{"]
+        for key, value in list(fields.items()):
+            if isinstance(value, Raw) and len(value) > SLICE_BYTES:
+                pieces += msgspec.json.encode(key) + b":", memoryview(value), b","
+                del fields[key]
+        if not fields and len(pieces) > 1:
+            pieces.pop()
+        return [*pieces, msgspec.json.encode(fields)[1:]]

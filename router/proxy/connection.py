@@ -6,6 +6,7 @@ from typing import cast
 
 import httptools
 
+from router.errors import drop_tracebacks
 from router.proxy.errors import NoReplyError, UpstreamError
 from router.proxy.headers import Headers
 
@@ -116,6 +117,7 @@ class Response:
 
     def close(self) -> None:
         """Before the body's end this cuts the connection, which makes the engine abort the request."""
+        drop_tracebacks(self._error)
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.finish(self.has_ended)
@@ -140,12 +142,12 @@ class Connection(asyncio.Protocol):
         self._head_bytes = 0
         self._reusable = False
 
-    def send(self, head: bytes, body: bytes) -> Response:
+    def send(self, head: bytes, *body: bytes | memoryview) -> Response:
         if not self.is_open:
             raise NoReplyError("the connection closed before the request was sent")
         response = self._response = Response(self)
         self._head_bytes = 0
-        self._transport.writelines((head, body) if body else (head,))
+        self._transport.writelines([head, *filter(None, body)])
         return response
 
     def resume(self) -> None:

@@ -8,6 +8,7 @@ from collections import deque
 
 from router.descriptors import Descriptors
 from router.proxy.address import Address
+from router.proxy.body import Payload
 from router.proxy.connection import Connection, Response
 from router.proxy.errors import NoReplyError, OutOfSocketsError, UnreachableError
 from router.proxy.headers import Headers
@@ -27,7 +28,7 @@ class Pool:
         self.descriptors = Descriptors()
 
     async def send(
-        self, address: Address, method: str, path: str, headers: Headers, body: bytes, fresh: bool = False
+        self, address: Address, method: str, path: str, headers: Headers, body: Payload, fresh: bool = False
     ) -> Response:
         """Returns once the request is on its way. The caller must close the response."""
         connection = None if fresh else self._take_idle(address)
@@ -38,8 +39,9 @@ class Pool:
             connection = await self._connect(address)
         lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
         lines += [b"%b: %b\r\n" % header for header in headers]
-        lines.append(b"content-length: %d\r\n\r\n" % len(body) if method == "POST" else b"\r\n")
-        return connection.send(b"".join(lines), body)
+        pieces = body if isinstance(body, list) else [body]
+        lines.append(b"content-length: %d\r\n\r\n" % sum(map(len, pieces)) if method == "POST" else b"\r\n")
+        return connection.send(b"".join(lines), *pieces)
 
     async def request(
         self,
