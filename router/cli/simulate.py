@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from router.cli.program import program_name
 from router.cli.running import run_until_signalled
 from router.config.values import ConfigError
 from simulator.config import CONNECTORS, EngineConfig
@@ -82,7 +83,7 @@ def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any)
             flags = [f"--{each.config.role} {each.spec}" for each in engines]
             if any(each.config.handoff == "lmcache" for each in engines):
                 flags.append(f"--lmcache-notify {options['lmcache_notify']}")
-            click.echo(" ".join(["kvrouter serve", *flags]))
+            click.echo(" ".join([program_name(), "serve", *flags]))
             await stop.wait()
 
     # A full collection over the pools would hold up every engine's step.
