@@ -125,10 +125,11 @@ class RealEngine:
         await asyncio.sleep(0.05)
         return not any(load["num_used_tokens"] for load in (await self._get("/v1/loads")).json()["loads"])
 
-    def hang(self):
-        """Stops every process but the HTTP server."""
+    def hang(self, keeps_http=True):
+        """Stops its processes, by default all but the HTTP server."""
         os.killpg(self._process.pid, signal.SIGSTOP)
-        self._process.send_signal(signal.SIGCONT)
+        if keeps_http:
+            self._process.send_signal(signal.SIGCONT)
 
     def resume(self):
         os.killpg(self._process.pid, signal.SIGCONT)

@@ -147,13 +147,22 @@ async def outcome_without_prefill(pair, asking, prompt, unsplit_text):
 async def test_prefill_hangs_and_recovers(pair, session, unsplit_text):
     prompt = riddle("hung")
     asking = await begin_prefill(session, pair, prompt)
+
+    async def is_hung():
+        return await session.gateway.metric("watchdog_findings_total", finding="hung_rank")
+
     try:
-        await outcome_without_prefill(pair, asking, prompt, unsplit_text)
+        # vLLM's decode engine takes over. SGLang's cannot, so the request waits.
+        await (asyncio.wait([asking]) if pair.decode.kind == "vllm" else eventually(is_hung, within=120))
     finally:
         pair.prefill.resume()
+    assert (await asking).text == await unsplit_text("completions", prompt)
 
     async def is_back():
-        return await session.gateway.each("state") == ["ready", "ready"]
+        answer = await session.gateway.explain([1], model=MODEL)
+        return not await session.gateway.metric("worker_warning", reason="hung") and (
+            answer["prefill"] != answer["decode"]
+        )
 
     await eventually(is_back, within=90)
     prompt = riddle("recovered")
