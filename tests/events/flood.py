@@ -12,13 +12,15 @@ from tests.support.ranks import new_rank
 from tests.support.waiting import eventually
 
 BATCHES = 15_000
-HEARTBEAT = Heartbeat(interval_s=0.02, timeout_s=0.5)
+STALL_S = 1.0
 
 
 async def main(ending):
     publisher, rank, context = Publisher(replay=False), new_rank(), new_context()
+    # One abort needs a heartbeat to time out. The other needs it not to, until the publisher has gone.
+    heartbeat = Heartbeat(interval_s=0.02, timeout_s=60 if ending == "publisher dies" else STALL_S / 2)
     source = EventSource(publisher.endpoint)
-    subscriber = Subscriber(context, Pacer(), source, rank, lambda: None, heartbeat=HEARTBEAT)
+    subscriber = Subscriber(context, Pacer(), source, rank, lambda: None, heartbeat=heartbeat)
     following, status = asyncio.create_task(subscriber.run()), subscriber.status
     await publisher.subscribed()
     await eventually(lambda: status.joined)
@@ -26,10 +28,10 @@ async def main(ending):
     # Nothing is read while this task keeps the event loop, as in a router that is busy.
     for number in range(BATCHES):
         publisher.send(stored([number], [number] * 4), removed(number - 1))
-    time.sleep(2 * HEARTBEAT.timeout_s)  # noqa: ASYNC251
+    time.sleep(STALL_S)  # noqa: ASYNC251
     if ending == "publisher dies":
         publisher._context.destroy()
-        time.sleep(10 * HEARTBEAT.interval_s)  # noqa: ASYNC251
+        time.sleep(10 * heartbeat.interval_s)  # noqa: ASYNC251
         await eventually(lambda: not status.linked)
     else:
         await eventually(lambda: status.batches == BATCHES, within=50)
