@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from events.types import TOKEN_BYTES
 from router.config.settings import Settings
 from router.discovery.sources import Discovery, pod_namespace
 from router.errors import ApiError
@@ -111,9 +110,7 @@ class Router:
         offer = self.fleet.catalog.offer(body.text("model"))
         if len(offer.context_lengths) < 2:
             return offer
-        is_exact = all(
-            each.is_exact or each.length * TOKEN_BYTES == len(each.tokens) for each in job.prompts.values()
-        )
+        is_exact = all(each.is_exact for each in job.prompts.values())
         # A prompt that we could not count has at most one token for each byte.
         length = max([each.length for each in job.prompts.values()] + ([] if is_exact else [len(body.raw)]))
         fitting = offer.fitting(length + (job.max_tokens or 1))

@@ -13,6 +13,7 @@ from router.handoff.leg import Fault, LegError
 from router.handoff.protocols import HANDOFFS
 from router.handoff.splitting import has_several_outputs
 from router.proxy.body import Body
+from router.proxy.errors import ConnectTimeoutError
 from router.proxy.headers import REQUEST_ID, Headers
 from router.scheduling.booking import Booking, Job
 from router.telemetry.stopwatch import Stopwatch
@@ -137,7 +138,7 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
         return False
     worker.faults[error.fault] += 1
     if error.fault is Fault.UNREACHABLE:
-        router.fleet.report_unreachable(worker, error.cause)
+        router.fleet.report_unreachable(worker, error.cause, error.kind is not ConnectTimeoutError)
     if error.fault is Fault.NOT_FOUND:
         router.fleet.report_not_found(worker)
     if failover is None:  # It took the request and then broke off, so the request is not at fault.

@@ -6,6 +6,7 @@ from enum import StrEnum
 from router.errors import ApiError
 from router.proxy.connection import Response
 from router.proxy.errors import (
+    ConnectTimeoutError,
     LeaseLapsingError,
     MovedError,
     NoReplyError,
@@ -38,6 +39,7 @@ class Fault(StrEnum):
 
 _FAULT_OF_CAUSE = {
     UnreachableError: Fault.UNREACHABLE,
+    ConnectTimeoutError: Fault.UNREACHABLE,
     NoReplyError: Fault.NO_REPLY,
     SilenceError: Fault.HUNG,
     MovedError: Fault.HUNG,

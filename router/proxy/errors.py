@@ -14,6 +14,10 @@ class UnreachableError(UpstreamError):
     """No connection was made, so the engine saw nothing."""
 
 
+class ConnectTimeoutError(UnreachableError):
+    """The host may be gone, or the engine only paused with its backlog full."""
+
+
 class OutOfSocketsError(UpstreamError):
     """This process or host has none left, which says nothing about the engine."""
 

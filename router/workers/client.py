@@ -6,7 +6,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from router.proxy.address import Address
-from router.proxy.errors import UNREADABLE, OutOfSocketsError, UnreachableError, UpstreamError
+from router.proxy.errors import (
+    UNREADABLE,
+    ConnectTimeoutError,
+    OutOfSocketsError,
+    UnreachableError,
+    UpstreamError,
+)
 from router.proxy.headers import Headers
 from router.proxy.pool import Pool
 
@@ -49,8 +55,7 @@ class WorkerClient:
         except OutOfSocketsError as error:
             raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
         except UpstreamError as error:
-            # A paused engine's backlog fills, and connections to it then time out.
-            certain = isinstance(error, UnreachableError) and not isinstance(error.__context__, TimeoutError)
+            certain = isinstance(error, UnreachableError) and not isinstance(error, ConnectTimeoutError)
             if certain:
                 self._remembered.clear()
             raise ProbeError("unreachable", f"{route}: {error}", certain) from None

@@ -98,11 +98,11 @@ class Fleet:
             worker.is_unready_pod = is_unready
             self._changed()
 
-    def report_unreachable(self, worker: Worker, cause: str) -> None:
-        """A request could not connect. The worker stays down until its next good probe."""
+    def report_unreachable(self, worker: Worker, cause: str, is_certain: bool) -> None:
+        """A request could not connect. The worker is down, or else suspect, until its next good probe."""
         monitor = self.monitors.get(worker.id)
         if monitor is not None and monitor.worker is worker:
-            monitor.went_down(ProbeError("unreachable", cause))
+            (monitor.went_down if is_certain else monitor.suspect)(ProbeError("unreachable", cause))
 
     def report_not_found(self, worker: Worker) -> None:
         """It answered 404 for a model that it had listed, so it may have unloaded that."""

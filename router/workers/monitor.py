@@ -97,6 +97,11 @@ class Monitor:
         self._warn_down(error.reason, str(error))
         self._set_healthy(False)
 
+    def suspect(self, error: ProbeError) -> None:
+        self._checks_until_discovery = 0
+        self._warn_down(error.reason, str(error))
+        self._set_suspect(True)
+
     def _warn_down(self, reason: str | None, message: str | None) -> None:
         if self._probe_warning not in (None, reason):
             self.worker.warn(self._probe_warning, None)
@@ -140,10 +145,11 @@ class Monitor:
             # SGLang answers the same while it is only paused.
             worker.is_dead = error.certain and not is_final and worker.facts.kind is EngineKind.VLLM
             self.went_down(error)
-        else:
+        elif is_working:
             self._warn_down(error.reason, str(error))
-            self._set_suspect(not is_working)
-            self._checks_until_discovery = self._checks_until_discovery if is_working else 0
+            self._set_suspect(False)
+        else:
+            self.suspect(error)
 
     def _set_suspect(self, is_suspect: bool) -> None:
         if self.worker.is_suspect != is_suspect:

@@ -239,6 +239,15 @@ async def test_a_worker_whose_probes_fail_is_avoided_unless_it_is_the_last(rig):
     await gateway.complete([1])
 
 
+async def test_a_connection_that_times_out_does_not_take_the_last_worker_out(rig, monkeypatch):
+    stub = await rig.stub(routes={"/v1/completions": reply({})})
+    gateway = await rig.router(stub.url, probe_interval="600")
+    with monkeypatch.context() as patches:
+        patches.setattr("router.proxy.pool._CONNECT_TIMEOUT_S", 0)
+        assert "no connection within" in (await gateway.post(prompt=[1])).text
+    await gateway.complete([1])
+
+
 async def test_a_long_unstreamed_reply_is_no_hang_while_a_canary_is_answered(rig):
     finish = asyncio.Event()
 
