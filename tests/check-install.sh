@@ -9,7 +9,7 @@ cd "$scratch"
 "$checkout/.venv/bin/python" -m build --wheel --outdir dist "$checkout" >/dev/null
 for source in dist/*.whl "git+file://$checkout"; do
   "$checkout/.venv/bin/python" -m venv --clear env
-  env/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$source"
+  env/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$source"
   env/bin/kvrouter demo --port 0 --duration 5 | tee demo.log | tail -n 1
   grep -Eq 'decode-[12] .* [1-9][0-9]*%$' demo.log
   echo "the demo shows cache hits when installed from $source"

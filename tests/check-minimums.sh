@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs the lowest version that pyproject.toml allows of each dependency, and runs tests that use them all.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+.venv/bin/python - >"$scratch/lowest.txt" <<'PYTHON'
+import tomllib
+
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)["project"]
+for requirement in project["dependencies"] + project["optional-dependencies"]["otel"]:
+    name, lowest = requirement.split(">=")
+    print(f"{name}=={lowest}")
+PYTHON
+grep -E '^(pytest|pytest-(asyncio|timeout|xdist))==' constraints.txt >>"$scratch/lowest.txt"
+
+.venv/bin/python -m venv --without-pip "$scratch/env"
+.venv/bin/pip --python "$scratch/env/bin/python" install --quiet --no-compile -r "$scratch/lowest.txt" --editable .
+"$scratch/env/bin/pytest" -q -n 2 -p no:cacheprovider \
+  tests/router/test_{admin,api_prompts,chat_rules,cli,config,otel,tokenizing}.py \
+  tests/bench/test_files.py tests/events/test_shapes.py tests/replicas/test_{failover,format}.py
