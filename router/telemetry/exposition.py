@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -68,9 +69,11 @@ def _read(
     for series in table:
         kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
         family = kind(f"kvrouter_{series.name}", series.about, labels=labels + series.labels)
+        zeros: dict[Any, float] = dict.fromkeys(series.start_at_zero, 0)
         for names, subject in subjects:
             values = series.read(subject)
-            for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+            by_labels = zeros | dict(values.items()) if isinstance(values, Mapping) else {(): values}
+            for key, value in by_labels.items():
                 family.add_metric([*names, key] if isinstance(key, str) else [*names, *key], value)
         yield family
 

@@ -10,6 +10,7 @@ from events.types import Tier
 from router.core import Router
 from router.discovery.selection import SKIP_REASONS
 from router.discovery.status import DiscoveryStatus, SourceStatus
+from router.telemetry import label_values
 from router.telemetry.request_types import REQUEST_TYPES
 from router.telemetry.traffic import TrafficStats
 from router.workers.worker import Rank, Worker
@@ -29,6 +30,8 @@ class Series(Generic[Subject]):
     read: Callable[[Subject], Values]
     labels: tuple[str, ...] = ()
     """Besides those of its subject. With any, `read` gives a value for each."""
+    start_at_zero: tuple[str | tuple[str, str], ...] = ()
+    """Values of those labels that are served before they are first counted."""
 
 
 def _stream(rank: Rank) -> StreamStatus:
@@ -67,14 +70,26 @@ RANK_SERIES: list[Series[Rank]] = [
     Series(
         "event_replayed_batches_total", "Batches read from replay.", lambda r: _stream(r).replayed_batches
     ),
-    Series("event_gaps_total", "Gaps in the event sequence.", lambda r: _stream(r).gaps, ("outcome",)),
+    Series(
+        "event_gaps_total",
+        "Gaps in the event sequence.",
+        lambda r: _stream(r).gaps,
+        ("outcome",),
+        label_values.GAP_OUTCOMES,
+    ),
     Series(
         "events_skipped_total",
         "Events and batches left out of the index.",
         lambda r: _stream(r).skipped + r.state.skipped,
         ("reason",),
     ),
-    Series("index_resets_total", "Times that we cleared the rank.", lambda r: _stream(r).resets, ("reason",)),
+    Series(
+        "index_resets_total",
+        "Times that we cleared the rank.",
+        lambda r: _stream(r).resets,
+        ("reason",),
+        label_values.RESET_REASONS,
+    ),
     Series("orphan_blocks_total", "Stored blocks whose parent was unknown.", lambda r: r.state.orphans),
     Series(
         "provisional_expired_total",
@@ -92,7 +107,13 @@ WORKER_SERIES: list[Series[Worker]] = [
     Series(
         "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
     ),
-    Series("worker_faults_total", "Legs that failed on the worker.", lambda w: w.faults, ("reason",)),
+    Series(
+        "worker_faults_total",
+        "Legs that failed on the worker.",
+        lambda w: w.faults,
+        ("reason",),
+        label_values.FAULTS,
+    ),
     Series(
         "engine_scrape_up",
         "1 while /metrics/engines has the worker's series.",
@@ -145,9 +166,21 @@ DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
     Series("config_needs_restart", "Changed settings that await a restart.", lambda d: len(d.needs_restart)),
 ]
 ROUTER_SERIES: list[Series[Router]] = [
-    Series("requests_total", "Inference requests that have ended.", lambda r: r.outcomes, ("outcome",)),
+    Series(
+        "requests_total",
+        "Inference requests that have ended.",
+        lambda r: r.outcomes,
+        ("outcome",),
+        label_values.REQUEST_OUTCOMES,
+    ),
     Series("open_requests", "Inference requests open on this replica.", lambda r: len(r.open_requests)),
-    Series("retries_total", "Further attempts at a request.", lambda r: r.retries, ("reason",)),
+    Series(
+        "retries_total",
+        "Further attempts at a request.",
+        lambda r: r.retries,
+        ("reason",),
+        label_values.FAULTS,
+    ),
     Series("retries_refused_total", "Failures that were final.", lambda r: r.retries_refused, ("reason",)),
     Series(
         "watchdog_findings_total",
@@ -161,6 +194,7 @@ ROUTER_SERIES: list[Series[Router]] = [
         "Prompts by where their tokens came from.",
         lambda r: r.prompts.sources,
         ("source",),
+        label_values.TOKEN_SOURCES,
     ),
     Series(
         "tokenize_fallbacks_total",
@@ -173,13 +207,20 @@ ROUTER_SERIES: list[Series[Router]] = [
         "Requests to a split fleet that were not split, or left blocks behind.",
         lambda r: r.services.fallbacks + r.scheduler.bypasses,
         ("reason",),
+        label_values.HANDOFF_FALLBACKS,
     ),
     Series("held_requests", "Requests that wait in the router for a rank.", lambda r: r.gate.dispatcher.held),
     Series(
         "holds_total", "Waits in the router that have ended.", lambda r: r.gate.dispatcher.holds, ("outcome",)
     ),
     Series("held_seconds_total", "The sum of those waits.", lambda r: r.gate.dispatcher.held_s),
-    Series("shed_total", "Requests refused by --shed.", lambda r: r.gate.dispatcher.shed, ("reason",)),
+    Series(
+        "shed_total",
+        "Requests refused by --shed.",
+        lambda r: r.gate.dispatcher.shed,
+        ("reason",),
+        label_values.SHED_REASONS,
+    ),
     Series(
         "dispatch_lead_seconds",
         "How long before a rank is free its next request is sent.",
@@ -199,8 +240,15 @@ TRAFFIC_SERIES: list[Series[TrafficStats]] = [
         "Requests that have ended, on any route.",
         lambda t: {(route, str(status)): count for (route, status), count in t.http_requests.items()},
         ("route", "status"),
+        label_values.ROUTES_AND_STATUSES,
     ),
-    Series("finish_reasons_total", "Choices that have ended.", lambda t: t.finish_reasons, ("reason",)),
+    Series(
+        "finish_reasons_total",
+        "Choices that have ended.",
+        lambda t: t.finish_reasons,
+        ("reason",),
+        label_values.FINISH_REASONS,
+    ),
     Series(
         "otlp_problems_total",
         "Spans and rounds of metrics that no collector got.",

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.telemetry import metrics
 from tests.support.fleets import split_engines
 from tests.support.promtool import complaints, promtool
+from tests.support.publisher import stored
 from tests.support.rig import Rig, tokens
 from tests.support.scrapes import RECORDED, recorded_worker, served
 from tests.support.waiting import eventually
@@ -30,6 +31,7 @@ SUBJECT_LABELS = {
     "WORKER_SERIES": ("worker", "role"),
     "SOURCE_SERIES": ("source",),
 }
+KEYWORDS = {"and", "or", "unless", "offset", "bool", "group_left"}
 VARIABLES = {"$__rate_interval": "5m", "$namespace": ".*", "$job": ".*", "$worker": ".*"}
 
 
@@ -47,7 +49,7 @@ QUERIES = {
 
 def names_in(query):
     bare = re.sub(r"{[^}]*}|\"[^\"]*\"|\[[^]]*]|\b(by|without|on) \([^)]*\)", " ", query)
-    return set(re.findall(r"\b[a-z_]\w*+(?!\s*\()", bare)) - {"and", "or", "bool", "group_left"}
+    return set(re.findall(r"\b[a-z_]\w*+(?!\s*\()", bare)) - KEYWORDS
 
 
 async def expositions(tokenizer_dir):
@@ -163,6 +165,64 @@ def test_every_query_gives_the_labels_of_its_legend_and_no_replica_doubles_a_wor
             checks.append((f"abs({total} / last_over_time({total}[1m:1m] offset 10m) - 1) < bool 1e-6", 20))
     assert len(checks) > len(QUERIES) + 20 > 80
     evaluate(tmp_path, series, checks)
+
+
+def test_every_counter_that_a_query_reads_starts_at_zero_with_the_values_in_the_manual(samples):
+    queried = set().union(*map(names_in, [*QUERIES, *(rule["expr"] for rule in RULES)]))
+    tables = [table for name, table in vars(metrics).items() if name.endswith("_SERIES")]
+    counters = [
+        series
+        for table in tables
+        for series in table
+        if series.labels and series.name.endswith("_total") and f"kvrouter_{series.name}" in queried
+    ]
+    assert len(counters) >= 10
+    manual = (ROOT / "docs/metrics.md").read_text()
+    for series in counters:
+        found = samples[f"kvrouter_{series.name}"]
+        assert any(value == 0 for _, value, _ in found), series.name
+        meaning = re.search(rf"^\| `{series.name}` \|[^|]*\|(.*)", manual, re.MULTILINE)[1]
+        documented = set(re.findall(r"`([a-z_]+)(?<!_total)`", meaning)) - {"code", "usage", "other"}
+        served_values = {labels[series.labels[-1]] for labels, _, _ in found}
+        assert documented <= served_values, f"add the rest of {series.name} to telemetry/label_values.py"
+
+
+async def test_three_resets_of_different_kinds_raise_the_alert(rig, tmp_path):
+    gateway, publisher = await rig.scripted(replay=False)
+
+    async def resets():
+        text = (await gateway.admin.get("/metrics")).text
+        return dict(re.findall(r"^(kvrouter_index_resets_total.*) (.*)", text, re.MULTILINE))
+
+    await gateway.until_applied(publisher.send(stored([1], range(4))))
+    before = await resets()
+    for _ in range(2):
+        publisher.send(stored([2], range(4)), live=False)
+        await gateway.until_applied(publisher.send(stored([3], range(4))))
+    publisher.send_payload(b"\xc1")
+    await eventually(lambda: gateway.metric("index_resets_total", reason="corrupt_batch"))
+    series = [
+        {"series": name, "values": f"{before.get(name, '_')} " * 20 + f"{count}x20"}
+        for name, count in (await resets()).items()
+    ]
+    [rule] = [rule for rule in RULES if rule["alert"] == "KvrouterIndexResets"]
+    evaluate(tmp_path, series, [(f"count({rule['expr']})", 35)])
+
+
+@pytest.mark.parametrize("name", ["num_retracted_requests_total", "kv_transfer_failures_total"])
+def test_an_engines_first_failure_is_drawn_but_not_the_old_ones_of_a_worker_that_joins(tmp_path, name):
+    [query] = [query for query in QUERIES if name in query]
+    courses = {
+        ("num_requests_running", "known"): "1x20",
+        (name, "known"): "_ " * 10 + "1x10",
+        ("num_requests_running", "joining"): "_ " * 10 + "1x10",
+        (name, "joining"): "_ " * 10 + "50x10",
+    }
+    series = [
+        {"series": f'{each}{{worker="{worker}", engine_kind="sglang"}}', "values": values}
+        for (each, worker), values in courses.items()
+    ]
+    evaluate(tmp_path, series, [(f"round(sum({query}) * 300)", 12), (f"sum({query}) == bool 0", 18)])
 
 
 def test_no_query_merges_the_buckets_of_different_engines():
