@@ -176,6 +176,8 @@ def _workers(given: Given, key: str, role: Role | None) -> list[WorkerSpec]:
     with _blame(given, key):
         if isinstance(given.value, str):
             specs = split_specs(given.value)
+        elif len(set(map(normal_name, given.value))) < len(given.value):
+            raise ValueError("a key is given twice for one worker, in different spellings")
         else:
             specs = [{name: _spec_value(each, name) for name, each in given.value.items()}]
         return [parse_spec(keys, role, given.where) for keys in specs]

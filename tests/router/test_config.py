@@ -124,6 +124,7 @@ def test_urls(typed, url):
         ("worker: a:1,evnts=5557", "worker: unknown key 'evnts'; did you mean 'events'?"),
         ("worker: a:1,events=http://a:1", "events: 'http://a:1' is not a ZMQ address"),
         ("worker: a:1,events:5557", "'events:5557' is neither a URL nor key=value"),
+        ("worker: {url: 'a:1', URL: 'b:1'}", "a key is given twice for one worker"),
         ("worker: a:1,prefill", "'prefill' is neither a URL nor key=value"),
         ("worker_selector: 'app: vllm'", "worker_selector: 'app: vllm' is not a label selector"),
         ("decode_selector: app=vllm role=decode", "is not a label selector"),
