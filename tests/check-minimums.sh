@@ -14,7 +14,7 @@ for requirement in project["dependencies"] + project["optional-dependencies"]["o
     name, lowest = requirement.split(">=")
     print(f"{name}=={lowest}")
 PYTHON
-grep -E '^(pytest|pytest-(asyncio|timeout|xdist))==' constraints.txt >>"$scratch/lowest.txt"
+grep -E '^(hypothesis|pytest|pytest-(asyncio|timeout|xdist))==' constraints.txt >>"$scratch/lowest.txt"
 
 .venv/bin/python -m venv --without-pip "$scratch/env"
 .venv/bin/pip --python "$scratch/env/bin/python" install --quiet --no-compile -r "$scratch/lowest.txt" --editable .
