@@ -104,6 +104,9 @@ tests:
       - {series: 'kvrouter_worker_warning{instance="a", worker="w", reason="no_match"}', values: 1x20}
       - {series: 'kvrouter_worker_warning{instance="b", worker="w", reason="no_match"}', values: 1x20}
       - {series: 'kvrouter_worker_warning{instance="b", worker="w", reason="hits_mispredicted"}', values: 1x20}
+      - {series: 'kvrouter_worker_warning{instance="a", worker="last", reason="hung"}', values: 1x20}
+      - {series: 'kvrouter_worker_warning{instance="a", worker="out", reason="hung"}', values: 1x20}
+      - {series: 'kvrouter_worker_state{instance="a", worker="out", state="down"}', values: 0x12 1x7}
       - {series: 'kvrouter_worker_warning{instance="a", worker="quiet", reason="no_events"}', values: 1x20}
       - {series: 'kvrouter_worker_warning{instance="a", worker="brief", reason="hits_mispredicted"}', values: 1x9 stale}
     promql_expr_test:
@@ -112,6 +115,7 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="KvrouterWorkerWarning", severity="warning", worker="w", reason="no_match"}', value: 1}
+          - {labels: '{alertname="KvrouterWorkerWarning", severity="warning", worker="last", reason="hung"}', value: 1}
           - {labels: '{alertname="KvrouterHitsMispredicted", severity="warning", worker="w"}', value: 1}
 
   - name: an index is cleared again and again, and another twice as both replicas see

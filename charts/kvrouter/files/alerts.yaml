@@ -93,8 +93,8 @@ groups:
       - alert: KvrouterWorkerWarning
         expr: >-
           max by (namespace, job, worker, reason) (kvrouter_worker_warning{
-            reason!~"unreachable|unhealthy|unauthorized|unexpected_reply|hung|pod_not_ready|hits_mispredicted|no_events|started_cold"})
-          == 1
+            reason!~"hits_mispredicted|no_events|started_cold"}) == 1
+          unless on (namespace, job, worker) kvrouter_worker_state{state="down"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
