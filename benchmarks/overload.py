@@ -5,11 +5,13 @@ Name cases as arguments to run only those. It reads /proc, so it needs Linux.
 
 import asyncio
 import base64
+import os
 import random
 import re
 import resource
 import socket
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,16 +21,19 @@ from pathlib import Path
 
 import uvloop
 
+from benchmarks.busy_router import Stream
 from benchmarks.figures import show
 from benchmarks.paced_engine import allow_many_sockets
 from benchmarks.processes import resident_bytes, spawn
 from tests.support.bodies import body_for
 from tests.support.raw_client import RawClient, head, request
 from tests.support.rig import Rig, words
+from tests.support.waiting import eventually
 
 _REPEATS = 3
 _PATIENCE_S = 20.0
 _DESCRIPTORS = 1024
+_BYSTANDER_PACE_S = 0.005
 _CHAT = "/v1/chat/completions"
 _HEALTH = head("/health", method="GET")
 _TOKENIZER = Path(__file__).parents[1] / "tests/data/smollm2-tokenizer"
@@ -45,14 +50,18 @@ def images(size):
     return request(_CHAT, body_for(_CHAT, parts, stream=True))
 
 
+async def sink_engine(stack, model, pace_s):
+    engine = await spawn(stack, sys.executable, "-m", "benchmarks.sink_engine", model, pace_s)
+    return (await engine.stdout.readline()).decode().strip()
+
+
 class Target:
     """A router process in front of one sink engine."""
 
     @classmethod
     async def start(cls, stack, *flags):
         self = cls()
-        engine = await spawn(stack, sys.executable, "-m", "benchmarks.sink_engine", "sim")
-        url = (await engine.stdout.readline()).decode().strip()
+        url = await sink_engine(stack, "sim", 1.0)
         self.rig = Rig(stack, None)
         self.gateway = await self.rig.router_process("--worker", url, "--tokenizer", str(_TOKENIZER), *flags)
         self.pid = self.gateway.command.process.pid
@@ -60,6 +69,16 @@ class Target:
         # Senders have threads, so that this loop stays free to time the router.
         self._threads = stack.enter_context(ThreadPoolExecutor(600))
         return self
+
+    async def start_senders(self, count):
+        """Ahead of time, and with the lowest priority, since real clients take none of the router's CPU."""
+        all_started, loop = threading.Barrier(count), asyncio.get_running_loop()
+
+        def start():
+            os.nice(19)  # On Linux, of this thread alone.
+            all_started.wait()
+
+        await asyncio.gather(*(loop.run_in_executor(self._threads, start) for _ in range(count)))
 
     async def send(self, data, stays=True):
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._send, data, stays)
@@ -104,11 +123,18 @@ async def streams(stack, count, size, at_once, flags=()):
 
 
 async def stall(stack, make_bodies):
-    """/health needs a few turns of the loop, so a stream's chunk waits no longer than it does."""
-    target, waits = await Target.start(stack), []
+    """The bystander's stream has an engine of its own, so that only the router can hold it up."""
+    bystanders_engine = await sink_engine(stack, "bystander", _BYSTANDER_PACE_S)
+    target, waits = await Target.start(stack, "--worker", bystanders_engine), []
+    await target.gateway.until("state", ["ready"] * 2)
+    transport, bystander = await asyncio.get_running_loop().create_connection(Stream, *target.address)
+    stack.callback(transport.abort)
     prober = await RawClient.open(target.rig, target.gateway)
-    bodies, began_at = make_bodies(), time.perf_counter()
-    sending = asyncio.gather(*map(target.send, bodies))
+    bodies = make_bodies()
+    await target.start_senders(len(bodies))
+    transport.write(chat(100, model="bystander"))
+    await eventually(lambda: bystander.chunks)
+    began_at, sending = time.perf_counter(), asyncio.gather(*map(target.send, bodies))
     while not sending.done():
         asked_at, cpu_s = time.perf_counter(), target.loop_cpu_s()
         await prober.send(_HEALTH)
@@ -118,6 +144,7 @@ async def stall(stack, make_bodies):
     return {
         "served": sending.result().count(200),
         "lasts, s": time.perf_counter() - began_at,
+        "longest gap in a stream, ms": bystander.longest_gap_s * 1000,
         "slowest /health, ms": max(wall_s for wall_s, _ in waits) * 1000,
         "most CPU that the loop used during one, ms": max(cpu_s for _, cpu_s in waits) * 1000,
         "peak, MB": target.peak_mb(),

@@ -23,6 +23,7 @@ _SMALL_BYTES = 512 * 1024
 _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
 _MAX_BRACKETS = 1_600_000
+_REST_S = 0.002
 _KEPT_FIELDS = 128
 _KEPT_FIELD_BYTES = 256
 _WHITE_SPACE = b" \t\r\n"
@@ -143,6 +144,8 @@ class Body:
             body = cls()
             # A thread would hold the interpreter, and the loop would wait for it at each call.
             await pacer.run(body._load(raw, max_depth))
+            # Its prompt is decoded next, in one step. Between two of those, other requests get several turns.
+            await pacer.pause(_REST_S if len(raw) > _SMALL_BYTES else 0)
         body._on_release = on_release
         return body
 
@@ -178,7 +181,6 @@ class Body:
             self._fields = _split(self.raw)  # Or the old views would keep a second copy.
         if len(self.raw) > _SMALL_BYTES:
             yield from self._find_complex()
-        yield  # Its prompt is decoded next, which deserves a turn of its own.
 
     def _drop_extras(self) -> bool:
         """True if `raw` has to be written again."""

@@ -582,7 +582,8 @@ async def test_fault_36_a_client_key_changes_nothing_and_no_secret_is_shown(rig)
     # Faults are where secrets tend to be quoted.
     await redis.kill()
     await gateway.until_store("state", "down")
-    await engines[1].stop()
+    for engine in engines:
+        await engine.stop()
     assert await status_of("POST", CHAT, client, json=body_for(CHAT, prompt)) in (502, 503)
     for path in ("/metrics", "/admin/workers", "/admin/store", "/openapi.json"):
         assert await status_of("GET", path, bearer("operator-secret")) == 200
