@@ -14,7 +14,7 @@ from router.workers.worker import Rank, Worker
 # The router's warnings that a check has covered already.
 _COVERED = {
     *("role", "connector", "tokenizer", "block_size", "transfer_mode", "bootstrap", "notices", "hung"),
-    *("no_events", "events_unreachable", "replay_failing", "no_match"),
+    *("no_events", "events_unreachable", "replay_failing", "no_match", "no_handoff_data"),
 }
 _SEE_MANUAL = "The router would warn of this too; docs/engines.md has what it means."
 
