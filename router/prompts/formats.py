@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.prompts.chat import OPTIONS, Json
+from router.prompts.chat import BILLING_HEADER, OPTIONS, Json
 
 _MAX_FORMATS = 32
 _MAX_OPTIONS_BYTES = 64 * 1024
@@ -79,6 +79,7 @@ def is_plain(request: Json) -> bool:
         and all(
             len(each) == 2 and isinstance(each.get("content"), str) and each["content"] for each in messages
         )
+        and not messages[0]["content"].startswith(BILLING_HEADER)  # vLLM removes that line.
     )
 
 

@@ -72,7 +72,10 @@ def tokenize_request(request: Json, has_template: bool) -> Json:
 
 
 def as_tokenize_reads(request: Json) -> Json:
-    return {key: value for key, value in request.items() if key != NAME_FIRST}
+    """What a converted request can say, and a chat request cannot, is left out."""
+    return {
+        key: value for key, value in request.items() if key != NAME_FIRST and (key, value) != ("tools", [])
+    }
 
 
 def _with_reasoning(message: Json) -> Json:

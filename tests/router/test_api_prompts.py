@@ -52,6 +52,11 @@ def test_what_tokenize_cannot_express_is_left_out_of_a_comparison():
         rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, traits)
         assert served in rules.render(chat, template).text
         assert compared in rules.render(rules.as_tokenize_reads(chat), template).text
+    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", EngineKind.VLLM, traits)
+    assert (no_tools["tools"], CHAT_RULES[EngineKind.VLLM].as_tokenize_reads(no_tools)) == (
+        [],
+        {"messages": [USER]},
+    )
 
 
 @pytest.mark.parametrize("source", ["local", "worker"])

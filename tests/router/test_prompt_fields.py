@@ -86,7 +86,9 @@ async def test_unknown_fields_reach_the_worker_and_a_refused_route_is_not_asked_
     read = await Reading().start(rig, stub.url)
     unused = {"stream": True, "max_tokens": 5, "prompt": "a", "return_token_ids": True, "user": "u"}
     for _ in range(3):
-        assert (await read("chat", messages=[USER], tomorrow=1, **unused)).tokens == pack_tokens([7])
+        assert (await read("chat", messages=[USER], tools=[], tomorrow=1, **unused)).tokens == pack_tokens(
+            [7]
+        )
     assert json.loads(stub.calls_to("/tokenize")[-1].body) == {
         "model": "sim",
         "messages": [USER],
@@ -127,6 +129,8 @@ async def test_a_model_without_a_template_has_its_plain_chats_tokenized_here(
     result = {"role": "tool", "tool_call_id": "c", "content": "ok"}
     for messages in ([USER, {**ANSWER, "tool_calls": [CALL]}, result], [USER, USER, USER], [USER, ANSWER]):
         assert await source_of(messages=messages) == "worker"
+    billed = {"role": "system", "content": "x-anthropic-billing-header: 1\nBe brief."}
+    assert await source_of(messages=[billed, USER]) == "worker"
     assert read.reader.fallbacks.keys() == {("worker", "no_chat_template")}
 
 
