@@ -198,7 +198,7 @@ ROUTER_SERIES: list[Series[Router]] = [
     ),
     Series(
         "tokenize_fallbacks_total",
-        "Prompts tokenized by a worker, or routed by load alone.",
+        "Prompts tokenized by a worker, tokenized approximately, or routed by load alone.",
         lambda r: r.prompts.fallbacks,
         ("fallback", "reason"),
     ),

@@ -20,7 +20,7 @@ from router.config.settings import Settings
 from router.proxy.errors import LeaseLapsingError, MovedError, SenderLostError, SilenceError
 from router.proxy.headers import bearer
 from router.proxy.pool import Pool
-from router.workers.canary import passes_canary, takes_canaries, uses_health_generate
+from router.workers.canary import passes_canary, takes_canaries
 from router.workers.fleet import Fleet
 from router.workers.progress import OpenReply, ProgressTracker
 from router.workers.worker import Rank
@@ -96,7 +96,7 @@ class Watchdog:
             progress.expect_nothing()
         silence_s = progress.silence_s(now)
         if silence_s > self._quarter_s and watch.canary is None and takes_canaries(rank.worker):
-            watch.canary = asyncio.create_task(self._send_canaries(rank, watch))
+            watch.canary = asyncio.create_task(self._send_canary(rank, watch))
         if silence_s <= 2 * self._quarter_s:
             watch.silent_since = None
         elif watch.silent_since is not None:
@@ -110,11 +110,10 @@ class Watchdog:
         is_hung = watch.silent_since is not None and now > watch.silent_since + 2 * self._quarter_s
         self.findings["hung_rank"] += is_hung and not rank.is_hung
         self._fleet.set_suspicion(rank, is_suspect, is_hung)
-        if watch.canary and not progress.is_expected and not self._must_pass_canary(rank):
-            watch.canary.cancel()
-            watch.canary = None
-        if not (progress.is_expected or is_suspect or watch.canary):
+        if not (progress.is_expected or is_suspect):
             del self._watches[rank]
+            if watch.canary:
+                watch.canary.cancel()
 
     def _test_peers(self, rank: Rank, now: float) -> None:
         """An idle rank may be just as stuck. A canary finds that out before any request is moved there."""
@@ -133,20 +132,12 @@ class Watchdog:
         is_resting = rank.is_hung and silence_s < _TIMEOUTS_WITHOUT_TRAFFIC * self._hang_timeout_s
         return not (takes_canaries(rank.worker) or is_resting)
 
-    def _must_pass_canary(self, rank: Rank) -> bool:
-        """After a /health_generate that timed out, SGLang calls itself unhealthy until one passes."""
-        return uses_health_generate(rank.worker) and rank in rank.worker.ranks
-
-    async def _send_canaries(self, rank: Rank, watch: _Watch) -> None:
-        while not await passes_canary(self._pool, rank, self._credentials, self._hang_timeout_s):
-            await asyncio.sleep(self._quarter_s)
-            if rank.progress.silence_s(time.monotonic()) < self._quarter_s and not self._must_pass_canary(
-                rank
-            ):
-                break
-        else:
+    async def _send_canary(self, rank: Rank, watch: _Watch) -> None:
+        if await passes_canary(self._pool, rank, self._credentials, self._hang_timeout_s):
             self.findings["trial_answered"] += 1
             rank.progress.progressed(time.monotonic())
+        else:
+            await asyncio.sleep(self._quarter_s)
         watch.canary = None
 
     def _settle_replies(self, rank: Rank, now: float) -> None:

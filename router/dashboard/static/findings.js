@@ -7,7 +7,10 @@ const NOTABLE_FAILURES = 0.01;
 const GRAVE_FAILURES = 0.25;
 const NOTABLE_LATENESS = 0.1;
 const EXAMPLES = 3;
-const REASONS_TO_BE_DOWN = new Set(["unreachable", "unhealthy", "unexpected_reply", "unauthorized", "hung"]);
+const REASONS_TO_BE_DOWN = new Set([
+  ...["unreachable", "unhealthy", "unexpected_reply", "unauthorized"],
+  ...["hung", "asleep", "no_routes", "role"],
+]);
 
 export function findings({ fleet, period, readiness }) {
   const found = [
