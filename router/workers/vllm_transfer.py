@@ -21,6 +21,7 @@ _CACHE_TIER_SERIES = (
 # Only a kv_consumer or a kv_both engine has this gauge.
 _CONSUMER_SERIES = b"vllm:num_requests_kv_fetch_by_stage"
 _FIRST_CONSUMER_SERIES = (0, 32, 0)
+_NEWEST_KNOWN = (0, 36)
 _CLASSES = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",
@@ -60,8 +61,8 @@ def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: 
     def has(series: bytes) -> bool:
         return metrics.startswith(series) or b"\n" + series in metrics or b"# TYPE " + series in metrics
 
-    # A missing series proves nothing under --disable-log-stats.
-    if not has(b"vllm:num_requests_running"):
+    # A missing series proves nothing under --disable-log-stats, behind a filter, or after a renaming.
+    if not has(b"vllm:external_prefix_cache_queries") or release[:2] > _NEWEST_KNOWN:
         release = ()
     shown = tuple(name for name, (series, _) in _SERIES.items() if has(series))
     absent = tuple(

@@ -143,3 +143,20 @@ def test_only_an_unsplit_sglang_takes_plain_requests(role):
     spec = parse_spec({"url": "127.0.0.1:1", "role": role}, None, None)
     facts = EngineFacts(EngineKind.SGLANG, ("smol",), reported_role=role)
     assert roles.takes_plain_requests(spec, facts) == (role == "worker")
+
+
+@pytest.mark.parametrize(
+    ("version", "series"),
+    [("0.37.0", "vllm:external_prefix_cache_queries_total 0\n"), ("0.36.0", "")],
+    ids=["a newer release", "a filtered scrape"],
+)
+async def test_a_missing_series_refuses_nobody_where_it_proves_nothing(rig, version, series):
+    routes = {
+        "/version": reply({"version": version}),
+        "/metrics": reply(f"vllm:num_requests_running 0\n{series}"),
+    }
+    prefill, decode = [await rig.stub(routes=routes) for _ in range(2)]
+    gateway = await rig.router(prefill=[prefill.url], decode=[decode.url])
+    await gateway.until("state", ["ready", "ready"])
+    choice = await gateway.explain([1])
+    assert choice["prefill"] != choice["decode"]
