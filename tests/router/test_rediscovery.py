@@ -73,6 +73,8 @@ async def test_a_worker_whose_metrics_fail_at_first_waits_for_them_to_show_its_r
     stub = await rig.stub(routes={"/metrics": reply("busy", 500), "/version": reply({"version": "0.36.0"})})
     gateway = await rig.router(stub.url, probe_interval="0.3", ready=False)
     assert "not yet shown its role" in await gateway.until_warned("unhealthy")
-    stub.routes["/metrics"] = reply("vllm:num_requests_running 0\nlmcache:local_cpu_hot_cache_count 0\n")
+    stub.routes["/metrics"] = reply(
+        "vllm:external_prefix_cache_queries_total 0\nlmcache:local_cpu_hot_cache_count 0\n"
+    )
     await gateway.until_warned("role")
     assert ((await gateway.post(prompt=[1])).status_code, stub.calls_to("/v1/completions")) == (503, [])
