@@ -79,7 +79,7 @@ async def _fetch_then_decode(exchange: Exchange, rows: VllmRows, params: Raw, pi
     fetch.close()
     history.pins_blocks = _pinned_by(fetch.first) is not None
     try:
-        return await run_plain_decode(exchange, rows)
+        return await run_plain_decode(exchange, rows, {})
     finally:
         pins.release(fetch.first)  # Until now the pin has kept the prompt from being evicted.
 

@@ -5,31 +5,45 @@
 
 import asyncio
 import time
+from contextlib import ExitStack
+from typing import NamedTuple
 
+from events.pacing import wait_at_most
 from router.errors import drop_tracebacks
-from router.handoff.exchange import Exchange
+from router.handoff.exchange import Exchange, new_id
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.routed_experts import VllmRows
 from router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
 
 _CLEAN_UP_PATIENCE_S = 600.0
+_LATE_NOTICE_PATIENCE_S = 60.0
+# A tag is part of each chunk's key, so with one that no sender uses, decode finds none.
+_READ_NO_CHUNKS = {"kv_transfer_params": {"lmcache.tag.kvrouter": "unfinished"}}
+
+
+class _Sent(NamedTuple):
+    rows: VllmRows
+    is_unfinished: bool = False
+    """Decode's buffer lists chunks before they are written. Reading them gives wrong text, and a 200."""
 
 
 async def run(exchange: Exchange) -> Leg:
     transferring = asyncio.create_task(_transfer(exchange))
     try:
-        return await run_plain_decode(exchange, await asyncio.shield(transferring))
+        rows, is_unfinished = await asyncio.shield(transferring)
+        return await run_plain_decode(exchange, rows, _READ_NO_CHUNKS if is_unfinished else {})
     except BaseException as error:
         if _may_have_sent(error, exchange):
             exchange.services.errands.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_PATIENCE_S)
         raise
 
 
-async def _transfer(exchange: Exchange) -> VllmRows:
+async def _transfer(exchange: Exchange) -> _Sent:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
     # Prefill blocks on a hung receiver, which must then be found as well.
     exchange.services.watchdog.watch(exchange.decode).expect(time.monotonic())
-    with notices.expecting(len(receiver.init_port)) as transfer:
+    with ExitStack() as listening:
+        transfer = listening.enter_context(notices.expecting(len(receiver.init_port)))
         spec = {
             "req_id": transfer.id,
             "receiver_host": receiver.address.host,
@@ -38,10 +52,17 @@ async def _transfer(exchange: Exchange) -> VllmRows:
         }
         waiver = {"do_remote_decode": True} if has_thinking_budget(exchange) else {}
         _, rows = await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
-        # A failed transfer sends no notice. Decode then computes what it lacks.
-        if lapse := await notices.wait(transfer, exchange.prefill.worker):
-            exchange.services.fallbacks[lapse] += 1
-    return rows
+        sender = exchange.prefill.worker
+        if (lapse := await notices.wait(transfer, sender)) is None:
+            sender.handoffs.sends_notices = True
+            return _Sent(rows)
+        exchange.services.fallbacks[lapse] += 1
+        # If its notices have no way to reach us, their absence says nothing about the transfer.
+        if lapse != "notice_timeout" or not sender.handoffs.sends_notices:
+            return _Sent(rows)
+        emptying = _empty_buffer_later(exchange, rows, transfer.arrived, listening.pop_all())
+        exchange.services.errands.adopt(emptying, _CLEAN_UP_PATIENCE_S)
+        return _Sent(rows, is_unfinished=True)
 
 
 def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
@@ -49,11 +70,23 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
     return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
 
 
-async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[VllmRows]) -> None:
+async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[_Sent]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
     changes: dict[str, object] = {}
     try:
-        changes = (await transferring).for_decode
+        sent = await transferring
+        if sent.is_unfinished:
+            return
+        changes = sent.rows.for_decode
     except LegError as error:
         drop_tracebacks(error)
     await consume(exchange, changes)
+
+
+async def _empty_buffer_later(
+    exchange: Exchange, rows: VllmRows, notice: asyncio.Event, listening: ExitStack
+) -> None:
+    with listening:
+        await wait_at_most(notice, _LATE_NOTICE_PATIENCE_S)
+    # LMCache ignores the salt. It makes decode read chunks that it has cached since, and hides what it reads.
+    await consume(exchange, {**rows.for_decode, "cache_salt": new_id(16).decode()})

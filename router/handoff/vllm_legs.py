@@ -120,10 +120,10 @@ async def hand_over(
     return rows.put_into(leg)
 
 
-async def run_plain_decode(exchange: Exchange, rows: VllmRows) -> Leg:
+async def run_plain_decode(exchange: Exchange, rows: VllmRows, changes: Mapping[str, object]) -> Leg:
     """For a decode worker that finds the KV by the prompt's content."""
-    body = exchange.request.body
-    leg = await exchange.send(exchange.decode, body.edited(rows.for_decode) if rows.for_decode else body.raw)
+    body, changes = exchange.request.body, {**rows.for_decode, **changes}
+    leg = await exchange.send(exchange.decode, body.edited(changes) if changes else body.raw)
     return rows.put_into(leg)
 
 

@@ -14,3 +14,5 @@ class HandoffHistory:
     pins_blocks: bool = False
     """As a decode worker, it keeps a finished request's blocks for a prefill engine to read back."""
     pins_checked_at: float = -math.inf
+    sends_notices: bool = False
+    """As an LMCache prefill worker, it has sent a notice that reached us."""

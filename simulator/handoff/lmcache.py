@@ -5,6 +5,7 @@ import hashlib
 from array import array
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -24,6 +25,7 @@ _PORT_KEYS = ("receiver_init_port", "receiver_alloc_port")
 def _chunk_keys(prompt: Prompt, length: int) -> list[str]:
     """One key for each chunk of the first `length` tokens, the partly filled last one included."""
     keys, digest = [], hashlib.sha256()
+    prompt = replace(prompt, salt=None)  # LMCache's keys take no notice of it.
     for start in range(0, length, CHUNK_TOKENS):
         end = min(start + CHUNK_TOKENS, length)
         digest.update(array("I", prompt.tokens[start:end]).tobytes())
@@ -39,6 +41,11 @@ class LMCache(Connector):
     def _buffers(self) -> list[Counter[str]]:
         """For each TP rank, how many times each chunk has been sent and not yet read."""
         return [Counter() for _ in range(self.config.tp_size)]
+
+    @cached_property
+    def _unwritten(self) -> set[str]:
+        """Chunks that a stalled transfer has allocated. A lookup finds them like any other."""
+        return set()
 
     @property
     def stranded(self) -> int:
@@ -82,8 +89,8 @@ class LMCache(Connector):
         for tp_rank in range(self.config.tp_size):
             self.spawn(self._send_share(spec, tp_rank, keys, len(prompt.tokens)))
 
-    def read_chunks(self, prompt: Prompt) -> int:
-        """Take a prompt's leading chunks out of the buffer, and return how many tokens they hold."""
+    def read_chunks(self, prompt: Prompt) -> tuple[int, bool]:
+        """Take a prompt's leading chunks out of the buffer. Returns their tokens, and if all were written."""
         # After `ret_first_tok`, the prompt ends in a token that the prefill engine made.
         lengths = (len(prompt.tokens), len(prompt.tokens) - 1)
         found = [(self._leading_chunks(_chunk_keys(prompt, length)), length) for length in lengths]
@@ -93,7 +100,9 @@ class LMCache(Connector):
                 buffer[key] -= 1
                 if not buffer[key]:
                     del buffer[key]
-        return tokens
+        is_intact = self._unwritten.isdisjoint(keys)
+        self._unwritten.difference_update(keys)
+        return tokens, is_intact
 
     def _leading_chunks(self, keys: list[str]) -> list[str]:
         return list(takewhile(lambda key: all(key in buffer for buffer in self._buffers), keys))
@@ -134,6 +143,10 @@ class LMCache(Connector):
             accepted = not self.faults.drop_notices and len(buffer) + len(keys) <= self.config.num_blocks
             if accepted:
                 buffer.update(keys)
+            elif not self.faults.drop_notices:
+                allocated = [key for key in keys if key not in buffer][: self.config.num_blocks - len(buffer)]
+                buffer.update(allocated)
+                self._unwritten.update(allocated)
             link.send(accepted)
 
 
@@ -164,7 +177,10 @@ class _DecodeLeg(_LMCacheLeg):
         sequence = self.job.sequence
         await self._reserve()
         connector = self._connector
-        tokens = 0 if connector.faults.ignore_transfers else connector.read_chunks(sequence.prompt)
+        # Tags are part of the keys, and no simulated sender uses any.
+        is_tagged = any(key.startswith("lmcache.tag.") for key in self.job.params)
+        finds_none = is_tagged or connector.faults.ignore_transfers
+        tokens, is_intact = (0, True) if finds_none else connector.read_chunks(sequence.prompt)
         connector.log(
             f"LMCache INFO: Reqid: {self.job.request_id}, Total tokens {len(sequence.tokens)}, "
             f"LMCache hit tokens: {tokens}"
@@ -172,4 +188,4 @@ class _DecodeLeg(_LMCacheLeg):
         if tokens > sequence.computed:
             await self._load(0)
             self.cached_tokens = reported_hit(self.job.params, min(tokens, len(sequence.tokens) - 1))
-        self._land(intact=True, tokens=tokens)
+        self._land(intact=is_intact, tokens=tokens)

@@ -97,16 +97,17 @@ async def test_all_of_usage_is_an_unsplit_engines(rig, pair, session):
     await pair.unsplit.healthy()
     direct = Clients(rig.stack, pair.unsplit.url)
     for api, stream in product(APIS, (False, True)):
+        prompt = riddle(f"usage {api} {stream}", 8)
         for _ in ("cold", "warm"):
             # The salts give each side an empty cache of its own.
             ours, theirs = [
-                await clients.ask(
-                    api, riddle(f"usage {api} {stream}", 8), stream, cache_salt=f"{side} {api} {stream}"
-                )
+                await clients.ask(api, prompt, stream, cache_salt=f"{side} {api} {stream}")
                 for side, clients in enumerate((session.clients, direct))
             ]
             print(f"\n  {api:11} streamed={stream!s:5} {ours.usage.to_dict()}", end=" ")
             assert ours.usage == theirs.usage
+        # LMCache keeps the chunks that decode already had, until a request without that hit reads them.
+        await direct.ask(api, prompt, cache_salt=f"reads {api} {stream}")
 
 
 async def test_a_client_leaves_during_its_stream(pair, session):

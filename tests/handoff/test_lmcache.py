@@ -5,8 +5,9 @@ import pytest
 import zmq
 
 from router.config.values import ConfigError
+from router.handoff import lmcache
 from tests.support.fleets import split_engines, split_fleet, text_of, unsplit_text
-from tests.support.rig import free_port, tokens, until_acquainted
+from tests.support.rig import free_port, tokens, until_acquainted, warm
 from tests.support.stub import reply
 from tests.support.waiting import eventually
 
@@ -53,6 +54,23 @@ async def test_without_its_notice_decode_recomputes(rig):
     assert text_of(await fleet.gateway.complete(PROMPT)) == await unsplit_text(rig, "lmcache", PROMPT)
     assert await fleet.gateway.metric("handoff_fallbacks_total", reason="notice_timeout") == 1
     assert "pd_proxy_port" in await fleet.gateway.until_warned("notices")
+
+
+async def test_decode_never_reads_the_chunks_of_a_transfer_that_a_full_buffer_has_stalled(rig, monkeypatch):
+    monkeypatch.setattr(lmcache, "_LATE_NOTICE_PATIENCE_S", 0.05)
+    fleet = await split_fleet(rig, "lmcache", flags={"lmcache_timeout": "1"}, num_blocks=64)
+    [prefill], [decode] = fleet.prefill, fleet.decode
+    await fleet.gateway.complete(tokens(40, 1))
+    params = prefill.requests[-1].json["kv_transfer_params"]
+    for seed, length in enumerate([1000] * 15 + [500], 2):  # All but two of the buffer's 64 chunks.
+        await warm(prefill, prompt=tokens(length, seed), kv_transfer_params=params)
+    await eventually(lambda: decode.stranded == 62)
+
+    expected = await unsplit_text(rig, "lmcache", PROMPT)
+    assert text_of(await fleet.gateway.complete(PROMPT)) == expected
+    await eventually(lambda: len(decode.requests) == 3 and decode.requests[-1].outcome == "finished")
+    assert decode.stranded == 62
+    assert text_of(await (await rig.gateway(decode.url)).complete(PROMPT)) == expected
 
 
 async def test_notices_reach_the_right_replica_and_no_request_waits_long_without_redis(rig):
