@@ -34,6 +34,8 @@ from state.store import MemoryStore, Store, StoreStatus
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.05
+# Without a limit of its own, a reply would be cut where a short context ends.
+_ROOM_FOR_A_REPLY = 1024
 _ERRANDS_GRACE_S = 2.0
 
 
@@ -44,7 +46,7 @@ class Router:
         self.settings = settings
         self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
         self.fleet = Fleet(self.store, settings)
-        self._model_lookup = ModelLookup(self.fleet)
+        self.model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
         self.gate = Gate(self.scheduler, settings.shed)
@@ -89,8 +91,8 @@ class Router:
     async def job_for(self, api: Api, body: Body, headers: Headers) -> Job:
         """Raises ApiError if the fleet cannot serve the request."""
         model = body.text("model")
-        if model and not self.fleet.catalog.lists(model):
-            await self._model_lookup.refresh()
+        if model and not self.fleet.catalog.serves(model):
+            await self.model_lookup.refresh()
         offer = self.fleet.catalog.offer(model)
         obstacle = why_whole(api, body, offer.members)
         if obstacle and offer.must_split:
@@ -113,16 +115,16 @@ class Router:
         is_exact = all(each.is_exact for each in job.prompts.values())
         # A prompt that we could not count has at most one token for each byte.
         length = max([each.length for each in job.prompts.values()] + ([] if is_exact else [len(body.raw)]))
-        fitting = offer.fitting(length + (job.max_tokens or 1))
-        if fitting.serves(job.can_split):
-            return fitting
-        if (
-            is_exact
-            and length + (job.max_tokens or 1) <= offer.context_lengths[-1]
-            and not all(each.is_up for each in fitting.members)
+        needed = length + (job.max_tokens or 1)
+        roomy = offer.fitting(length + (job.max_tokens or _ROOM_FOR_A_REPLY))
+        if fitting := next(
+            (each for each in (roomy, offer.fitting(needed)) if each.serves(job.can_split)), None
         ):
+            return fitting
+        is_awaited = not all(each.is_up for each in offer.fitting(needed).members)
+        if is_exact and is_awaited and needed <= offer.context_lengths[-1]:
             raise ApiError(
-                503, "no_worker", "No worker whose context is long enough for this request is ready."
+                503, "no_worker", "No worker with a context long enough for this request is ready."
             )
         return offer
 
@@ -139,7 +141,7 @@ class Router:
         await self.services.watchdog.close()
         self.gate.close()
         self.prompts.close()
-        await self._model_lookup.close()
+        await self.model_lookup.close()
         await self.discovery.close()
         await self.roster.close()
         await self.fleet.close()

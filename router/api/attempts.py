@@ -13,7 +13,7 @@ from router.handoff.leg import Fault, LegError
 from router.handoff.protocols import HANDOFFS
 from router.handoff.splitting import has_several_outputs
 from router.proxy.body import Body
-from router.proxy.errors import ConnectTimeoutError
+from router.proxy.errors import MaybeUnreachableError
 from router.proxy.headers import REQUEST_ID, Headers
 from router.scheduling.booking import Booking, Job
 from router.telemetry.stopwatch import Stopwatch
@@ -42,6 +42,8 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
         booking = await _book(router, request, job, find_offer, is_retry=bool(failover.errors))
         stopwatch = _note_booking(stats, request, booking, len(failover.errors) + 1, asked_at)
         reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
+        router.fleet.limit_if_on_probation(booking.prefill.rank.worker, asked_at)
+        router.fleet.limit_if_on_probation(booking.decode.rank.worker, asked_at)
         if failover.errors:
             router.retries[failover.errors[-1].fault] += 1
         exchange = Exchange(router.services, request, booking, bool(failover.errors), can_move)
@@ -56,7 +58,10 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
                 raise
             finally:
                 leg.close()
-            exchange.decode.worker.standing.served()
+            if reply.was_aborted:
+                router.fleet.blame(exchange.decode.worker, time.monotonic())
+            else:
+                exchange.decode.worker.standing.served()
             exchange.hits.count(stats.predictions)
             return
         except LegError as error:
@@ -65,6 +70,8 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
             drop_tracebacks(error)
         finally:
             booking.release(time.monotonic())
+        if failover.errors[-1].fault is Fault.NOT_FOUND:  # An adapter may have moved to another worker.
+            await router.model_lookup.refresh()
 
 
 async def _job_for(router: Router, request: Request) -> Job:
@@ -138,11 +145,12 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
         return False
     worker.faults[error.fault] += 1
     if error.fault is Fault.UNREACHABLE:
-        router.fleet.report_unreachable(worker, error.cause, error.kind is not ConnectTimeoutError)
-    if error.fault is Fault.NOT_FOUND:
-        router.fleet.report_not_found(worker)
+        router.fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
     if failover is None:  # It took the request and then broke off, so the request is not at fault.
         router.fleet.blame(worker, now)
+    elif error.fault not in (Fault.UNREACHABLE, Fault.HUNG):  # Probes and canaries watch over those.
+        worker.standing.failures_in_a_row += 1
+        router.fleet.limit_if_on_probation(worker, now)
     prefill = None if booking.is_whole else booking.prefill.rank.worker
     refusal = "output_sent" if failover is None else failover.failed(error, prefill, now)
     if refusal:
@@ -153,6 +161,8 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
 def _settle_blame(router: Router, exchange: Exchange, failover: Failover) -> None:
     served = {exchange.prefill.worker, exchange.decode.worker}
     router.retry_budget.served_at = time.monotonic()
+    for worker in served:
+        worker.standing.failures_in_a_row = 0
     if not exchange.booking.is_whole:
         exchange.prefill.worker.standing.served()
         exchange.decode.worker.warn("transfers_failing", None)

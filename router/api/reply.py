@@ -14,7 +14,7 @@ from router.proxy.stream_events import (
     count_events,
     error_among,
     error_in_body,
-    has_finish_reason,
+    finish_reasons,
     has_last_event,
 )
 from router.server.call import Call
@@ -36,10 +36,13 @@ class Reply:
         "_last_events",
         "_written_at",
         "headers",
+        "was_aborted",
     )
 
     def __init__(self, call: Call, api: Api, headers: Headers) -> None:
         self.headers = headers
+        self.was_aborted = False
+        """The engine gave up on the stream, and said so in its finish reason."""
         self._call = call
         self._api = api
         self._first_events = self._earlier_events = self._last_events = b""
@@ -136,12 +139,12 @@ class Reply:
         if error:
             closing = self._api.after_error(error.message, self._first_events, ending)
             self._call.end_stream(rest + b"\n\n" + closing if rest and closing else rest + closing)
-            raise LegError.in_stream(leg.rank, error)
+            # After output, it is the worker's failure whatever its code. vLLM gives many a 400.
+            raise LegError(leg.rank, Fault.SERVER_ERROR, error.message)
         # The end of the body proves nothing: a proxy ends it cleanly when the engine behind it dies.
-        if not (
-            has_last_event(ending) or (is_one_sequence and not rest.strip() and has_finish_reason(ending))
-        ):
+        if not (has_last_event(ending) or (is_one_sequence and not rest.strip() and finish_reasons(ending))):
             raise LegError(leg.rank, Fault.BROKEN, "its stream ended in the middle of the reply")
+        self.was_aborted = b'"abort"' in ending and "abort" in finish_reasons(ending)
         self._call.end_stream(rest)
 
     def _has_ended(self) -> bool:

@@ -12,7 +12,7 @@ from router.workers.worker import Worker
 
 # Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.
 _BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN, Fault.NOT_FOUND)
-_BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY, Fault.NOT_FOUND)
+_BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
 # A transfer that fails shows on decode in these ways, whichever side is at fault.
 _OF_TRANSFERS = (Fault.SERVER_ERROR, Fault.BROKEN)
 _TRIES_PER_WORKER = 2
@@ -65,8 +65,8 @@ class Failover:
         would_repeat = error.fault in (Fault.BUSY, Fault.NOT_FOUND) or error.kind is SilenceError
         if would_repeat or (prefill is None and error.fault is Fault.SERVER_ERROR):
             self._spent.add(worker)
-        # An attempt that reached no engine cost nothing, and has taken its worker out.
-        self._retries_left -= error.fault is not Fault.UNREACHABLE
+        # An attempt that reached no engine cost nothing, and one that we ended for its lease did not fail.
+        self._retries_left -= error.fault is not Fault.UNREACHABLE and error.kind is not LeaseLapsingError
         if self._retries_left < 0:
             return "max_retries"
         if error.fault not in _BUDGETED or self._budget.has_room(now):
@@ -79,9 +79,13 @@ class Failover:
         """Returns those to blame. Only success elsewhere shows that the request was not at fault."""
         self._budget.add(self._wasted)
         blamed = {error.rank.worker for error in self.errors if error.fault in _BLAMED}
-        for prefill, decode in self.transfers:
-            if prefill not in workers and (prefill in self._suspect_senders or decode in workers):
-                blamed = blamed - {decode} | {prefill}
+        # A transfer's failure is the sender's, once one of its receivers has shown that it works.
+        senders = {
+            prefill
+            for prefill, decode in self.transfers
+            if prefill not in workers and not decode.standing.failures_in_a_row
+        }
+        blamed = blamed - {decode for prefill, decode in self.transfers if prefill in senders} | senders
         return blamed - workers
 
     def narrow(self, offer: Offer, can_split: bool) -> Offer | None:
@@ -130,7 +134,12 @@ class Failover:
             yield all_prefill | tries.keys()
             yield without_transfer
         unlikely = self._suspect_senders | tries.keys()
-        yield unlikely | {worker for worker in offer.members if worker.is_shunned}
+        shunned = {worker for worker in offer.members if worker.is_shunned}
+        failing = shunned | {worker for worker in offer.members if worker.standing.failures_in_a_row}
+        if len(self.errors) > 1:  # Workers that fail look the idlest, so go where replies are running.
+            yield unlikely | failing | {worker for worker in offer.members if _is_idle(worker)}
+        yield unlikely | failing
+        yield unlikely | shunned
         yield unlikely
         senders = {prefill for prefill, _ in self.transfers}
         if offer.without(used_up | senders).prefill:
@@ -138,3 +147,7 @@ class Failover:
         yield used_up | self._suspect_senders
         yield used_up
         yield without_transfer
+
+
+def _is_idle(worker: Worker) -> bool:
+    return worker.spec.role is not Role.PREFILL and all(rank.progress.is_idle for rank in worker.ranks)

@@ -6,8 +6,8 @@ from enum import StrEnum
 from router.errors import ApiError
 from router.proxy.connection import Response
 from router.proxy.errors import (
-    ConnectTimeoutError,
     LeaseLapsingError,
+    MaybeUnreachableError,
     MovedError,
     NoReplyError,
     SilenceError,
@@ -15,7 +15,7 @@ from router.proxy.errors import (
     UpstreamError,
 )
 from router.proxy.sse import EventFramer
-from router.proxy.stream_events import StreamError, count_events, first_news
+from router.proxy.stream_events import StreamError, count_events, error_despite_200, first_news
 from router.telemetry.spans import Span
 from router.workers.progress import OpenReply
 from router.workers.worker import Rank
@@ -39,7 +39,7 @@ class Fault(StrEnum):
 
 _FAULT_OF_CAUSE = {
     UnreachableError: Fault.UNREACHABLE,
-    ConnectTimeoutError: Fault.UNREACHABLE,
+    MaybeUnreachableError: Fault.UNREACHABLE,
     NoReplyError: Fault.NO_REPLY,
     SilenceError: Fault.HUNG,
     MovedError: Fault.HUNG,
@@ -115,6 +115,8 @@ class Leg:
             raise refusal
         if not self.first:
             raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
+        if not self.is_stream and (failure := error_despite_200(self.first)):
+            raise LegError.in_stream(self.rank, failure)
         self.rank.progress.output_began(self._reply, time.monotonic())
 
     async def _opening(self) -> bytes:

@@ -15,7 +15,7 @@ from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
 from router.proxy.address import Address
-from router.proxy.errors import UNREADABLE, UpstreamError
+from router.proxy.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0
@@ -59,6 +59,8 @@ async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
         cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"
         finding = f"no Mooncake bootstrap server answers on port {bootstrap.port} ({cause})"
         rank.worker.warn("bootstrap", f"{finding}; check bootstrap_port")
+        if isinstance(error, TimeoutError):  # It may only be paused, and it has been sent no work.
+            raise LegError.of(rank, MaybeUnreachableError(finding)) from None
         raise LegError(rank, Fault.BROKEN, finding) from None
     rank.worker.warn("bootstrap", None)
     rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_LIFE_S

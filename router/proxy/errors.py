@@ -14,8 +14,8 @@ class UnreachableError(UpstreamError):
     """No connection was made, so the engine saw nothing."""
 
 
-class ConnectTimeoutError(UnreachableError):
-    """The host may be gone, or the engine only paused with its backlog full."""
+class MaybeUnreachableError(UnreachableError):
+    """The host may be gone. Or its engine is only paused with a full backlog, or DNS has failed for now."""
 
 
 class OutOfSocketsError(UpstreamError):

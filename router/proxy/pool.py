@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import socket
 import ssl
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from router.descriptors import Descriptors
 from router.proxy.address import Address
 from router.proxy.body import Payload
 from router.proxy.connection import Connection, Response
-from router.proxy.errors import ConnectTimeoutError, NoReplyError, OutOfSocketsError, UnreachableError
+from router.proxy.errors import MaybeUnreachableError, NoReplyError, OutOfSocketsError, UnreachableError
 from router.proxy.headers import Headers
 
 IDLE_EXPIRY_S = 3.0
@@ -119,7 +120,9 @@ class Pool:
                 loop = asyncio.get_running_loop()
                 await loop.create_connection(lambda: connection, address.host, address.port, ssl=tls)
         except TimeoutError:
-            raise ConnectTimeoutError(f"no connection within {_CONNECT_TIMEOUT_S:g} s") from None
+            raise MaybeUnreachableError(f"no connection within {_CONNECT_TIMEOUT_S:g} s") from None
+        except socket.gaierror as error:
+            raise MaybeUnreachableError(str(error)) from None
         except ConnectionRefusedError:
             raise UnreachableError("connection refused") from None
         except OSError as error:

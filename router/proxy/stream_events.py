@@ -11,6 +11,8 @@ from router.proxy.errors import UNREADABLE
 from router.proxy.outputs import read_output
 
 _BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
+_WEB_PAGE = re.compile(rb"\s*<(!doctype )?html", re.I)
+_ERROR_BODY = re.compile(rb'\s*\{\s*("error"|"(object|type)":\s*"error")')
 # Engines send these before they have run the request, or just ahead of the news that it failed.
 _OPENING_TYPES = frozenset(
     {"response.created", "response.queued", "response.in_progress", "message_start", "ping"}
@@ -53,6 +55,8 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 def first_news(events: bytes) -> StreamError | bool:
     """True if output comes first, the error if one does, and False if the events only open the stream."""
     for data in payloads(events):
+        if data.strip() == b"[DONE]":
+            return StreamError(502, "its stream ended before any output")
         event = _parse(data)
         if error := _error_in(event, data):
             return error
@@ -76,8 +80,8 @@ def has_last_event(events: bytes) -> bool:
     )
 
 
-def has_finish_reason(events: bytes) -> bool:
-    return any(read_output(data).finish_reasons for data in payloads(events))
+def finish_reasons(events: bytes) -> list[str]:
+    return [reason for data in payloads(events) for reason in read_output(data).finish_reasons]
 
 
 def count_events(events: bytes) -> int:
@@ -86,6 +90,13 @@ def count_events(events: bytes) -> int:
     if events.find(b"\n") == len(events) - 2 and events.startswith(b"data:") and b'"ping"' not in events:
         return 1
     return sum(b'"ping"' not in data or _parse(data).type != "ping" for data in payloads(events))
+
+
+def error_despite_200(body: bytes) -> StreamError | None:
+    """Of a reply that is not a stream. Only its start is looked at, since it may be large."""
+    if _WEB_PAGE.match(body):
+        return StreamError(502, "its reply is a web page")
+    return _error_in(_parse(body), body) if _ERROR_BODY.match(body) else None
 
 
 def error_in_body(status: int, body: bytes) -> StreamError:

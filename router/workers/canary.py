@@ -65,8 +65,8 @@ async def _generates(pool: Pool, rank: Rank, credentials: Headers, timeout_s: fl
             return True
         if status not in _NOT_FOR_THIS_MODEL:
             break
-    # A hung engine's front still refuses requests, so that counts only where there are no counters to go by.
-    return status in (429, 503, *_NOT_FOR_THIS_MODEL) and rank.work_done is None
+    # A hung engine's front still refuses requests, so that counts only where nothing better can be had.
+    return status in (429, 503, *_NOT_FOR_THIS_MODEL) and (rank.work_done is None or rank.progress.is_idle)
 
 
 def _needs_room(worker: Worker) -> bool:

@@ -111,9 +111,9 @@ class Catalog:
     def can_serve(self) -> bool:
         return any(offer and offer.serves() for offer in (*self._offers.values(), self._for_any_name))
 
-    def lists(self, model: str) -> bool:
-        """True also if a worker that lists no models would be offered the request."""
-        return model in self._offers or self._for_any_name is not None
+    def serves(self, model: str) -> bool:
+        offer = self._offers.get(model, self._for_any_name)
+        return offer is not None and offer.serves()
 
     def offer(self, model: str | None) -> Offer:
         """Raises ApiError if the model is unknown or cannot be served now."""
@@ -172,7 +172,10 @@ def _preferred(model: str, members: list[Worker]) -> Offer:
     """Leaves out the failing and the suspect, as far as the others can serve without them."""
     suspects = _suspects_among(members)
     doubtful = suspects.union(*(worker.ranks for worker in members if worker.is_shunned))
-    for avoided in (doubtful, suspects, _sparing_last(doubtful, members), _sparing_last(suspects, members)):
+    passed_over = [worker.ranks for worker in members if worker.standing.passed_over_until]
+    unwanted = doubtful | _sparing_last(doubtful.union(*passed_over), members)
+    spared = _sparing_last(doubtful, members), _sparing_last(suspects, members)
+    for avoided in (unwanted, doubtful, suspects, *spared):
         if (offer := _offer(model, members, avoided)).serves():
             return offer
     return _offer(model, members, ())

@@ -8,7 +8,7 @@ import msgspec
 from router.proxy.address import Address
 from router.proxy.errors import (
     UNREADABLE,
-    ConnectTimeoutError,
+    MaybeUnreachableError,
     OutOfSocketsError,
     UnreachableError,
     UpstreamError,
@@ -55,7 +55,7 @@ class WorkerClient:
         except OutOfSocketsError as error:
             raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
         except UpstreamError as error:
-            certain = isinstance(error, UnreachableError) and not isinstance(error, ConnectTimeoutError)
+            certain = isinstance(error, UnreachableError) and not isinstance(error, MaybeUnreachableError)
             if certain:
                 self._remembered.clear()
             raise ProbeError("unreachable", f"{route}: {error}", certain) from None

@@ -19,7 +19,6 @@ from state.store import Store
 # So long, a model whose last worker was removed is taken to be between two rollouts, and not unknown.
 _MODEL_AWAITED_S = 3600.0
 _MAX_AWAITED_MODELS = 4096
-_REDISCOVERY_GAP_S = 1.0
 
 
 class Fleet:
@@ -104,13 +103,6 @@ class Fleet:
         if monitor is not None and monitor.worker is worker:
             (monitor.went_down if is_certain else monitor.suspect)(ProbeError("unreachable", cause))
 
-    def report_not_found(self, worker: Worker) -> None:
-        """It answered 404 for a model that it had listed, so it may have unloaded that."""
-        monitor, now = self.monitors.get(worker.id), time.monotonic()
-        if monitor is not None and now > worker.rediscovered_at + _REDISCOVERY_GAP_S:
-            worker.rediscovered_at = now
-            monitor.rediscover()
-
     def set_suspicion(self, rank: Rank, is_suspect: bool, is_hung: bool) -> None:
         if is_suspect != rank.is_suspect:
             rank.is_suspect = is_suspect
@@ -129,6 +121,14 @@ class Fleet:
             worker.warn("failing", "it breaks streams, or fails what others serve, so it is avoided")
             self._changed()
 
+    def limit_if_on_probation(self, worker: Worker, now: float) -> None:
+        """Called as it gets or fails a request. On probation, it then gets no other for a moment."""
+        if worker.standing.is_on_probation:
+            was_offered = worker.standing.passed_over_until is None
+            worker.standing.pass_over(now)
+            if was_offered:
+                self._changed()
+
     def tick(self, now: float) -> None:
         self._pool.expire_idle(now)
         self._mark_ejected(now)
@@ -137,9 +137,9 @@ class Fleet:
             del awaited[next(iter(awaited))]
         for monitor in self.monitors.values():
             standing = monitor.worker.standing
-            if standing.shunned_until is not None and now > standing.shunned_until:
-                standing.shunned_until = None
-                monitor.worker.warn("failing", None)
+            if (standing.shunned_until or standing.passed_over_until) and standing.expire(now):
+                if standing.shunned_until is None:
+                    monitor.worker.warn("failing", None)
                 self._changed()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)

@@ -1,4 +1,4 @@
-"""Asks the workers what they serve when a request names an unknown model, such as a new adapter."""
+"""Asks the workers what they serve when a request names a model that none is known to serve."""
 
 import asyncio
 import math

@@ -172,6 +172,8 @@ class Monitor:
         asked_at = time.monotonic()
         known = [rank.state.known_active_blocks for rank in worker.ranks]
         reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
+        if reading.error and self._probe_warning == "asleep":  # Only its metrics can say that it has woken.
+            return
         self._take(reading, asked_at, known)
         if worker.failed_probes and worker.healthy:
             worker.recovered_at = time.monotonic()

@@ -169,9 +169,11 @@ class Watchdog:
 
     def _settle_pushes(self, now: float) -> None:
         for reply, sender in list(self.pushes.items()):
+            # Nothing would tell us of the death of a worker that has been removed.
+            is_unwatched = not _is_live(sender) and now > reply.heard_at + self._quarter_s
             if not _may_lack_kv(reply, now):
                 del self.pushes[reply]
-            elif not sender.worker.healthy or (sender.is_hung and reply.can_move()):
+            elif is_unwatched or not sender.worker.healthy or (sender.is_hung and reply.can_move()):
                 reply.response.fail(SenderLostError("it went down before decode had the KV"))
 
 

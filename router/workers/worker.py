@@ -86,8 +86,6 @@ class Worker:
     added_at: int = 0
     """When the admin API added it, in Unix milliseconds. 0 if it did not."""
     resynced_at: int = 0
-    rediscovered_at: float = -math.inf
-    """When a 404 of its own last made us read its models again."""
 
     def __post_init__(self) -> None:
         self.id = self.spec.id

@@ -102,7 +102,7 @@ async def test_nothing_is_served_of_a_worker_that_is_down_or_whose_scrape_is_unu
         assert await exposition(gateway) == ""
         stub.routes = dict(good)
         await until_values(gateway, "x", [1])
-    stub.routes["/health"] = reply("", 503)
+    await stub.stop()
     await gateway.until("state", ["down"])
     assert await exposition(gateway) == ""
     assert await gateway.metric("engine_scrape_up") == 0

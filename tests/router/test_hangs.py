@@ -300,3 +300,50 @@ async def test_the_routers_own_stall_is_not_taken_for_the_workers(rig):
     async with gateway.http.stream("POST", "/v1/completions", json=body) as stream:
         time.sleep(0.7)  # noqa: ASYNC251
         assert (await stream.aread()).count(b'"text"') == 20
+
+
+async def test_a_worker_that_refuses_canaries_is_not_hung_for_want_of_traffic(rig):
+    async def refuse_canaries(call):
+        return reply({}, 400) if json.loads(call.body)["max_tokens"] == 1 else await asyncio.Event().wait()
+
+    metrics = reply("vllm:generation_tokens_total 0\n")
+    stub = await rig.stub(routes={"/v1/completions": refuse_canaries, "/metrics": metrics})
+    gateway = await rig.router(stub.url, hang_timeout="0.4", request_timeout="50ms")
+    assert (await gateway.post(prompt=[1])).status_code == 504
+    await until_found(gateway, "trial_answered")
+
+
+@pytest.mark.parametrize("connector", ["nixl_push", "mooncake"])
+async def test_decode_does_not_wait_for_a_prefill_worker_that_was_removed_and_died(rig, connector):
+    fleet = await split_fleet(rig, connector, 0, 1, {"hang_timeout": "2"})
+    [decode], gateway = fleet.decode, fleet.gateway
+    doomed = await rig.engine(role="prefill", connector=connector)
+    keys = dict(each.split("=") for each in doomed.spec.split(",")[1:])
+    added = await gateway.admin.post("/admin/workers", json={"url": doomed.url, "role": "prefill", **keys})
+    decode.faults.hang = True  # As the real one does when nothing is sent.
+    client = gateway.begin(tokens(300, 0), stream=True)
+    await eventually(lambda: decode.requests)
+    decode.faults.hang = False
+    await gateway.admin.delete(f"/admin/workers/{added.json()['id']}")
+    await doomed.stop()
+    assert is_whole(await client)
+
+
+async def test_paused_mooncake_bootstrap_servers_use_up_no_attempts(rig, monkeypatch):
+    monkeypatch.setattr("router.handoff.mooncake._QUERY_PATIENCE_S", 0.02)
+    prefill = await rig.engines(4, role="prefill", connector="mooncake")
+    silent = await rig.stub(routes={"/query": lambda call: asyncio.Event().wait()})
+    specs = [f"{each.url},connector=mooncake,bootstrap_port={silent.port}" for each in prefill]
+    gateway = await rig.router(await rig.engine(role="decode", connector="mooncake"), prefill=specs)
+    await gateway.until("state", ["ready"] * 5)
+    await gateway.complete(tokens(300, 0))
+
+
+async def test_a_sleeping_worker_stays_down_while_its_metrics_fail(rig):
+    stub = await rig.stub(routes={"/metrics": reply('vllm:engine_sleep_state{sleep_state="awake"} 0\n')})
+    gateway = await rig.router(stub.url, ready=False, probe_interval="0.01")
+    await gateway.until_warned("asleep")
+    stub.routes["/metrics"] = reply("", 500)
+    stub.calls.clear()
+    await eventually(lambda: len(stub.calls_to("/health")) > 12)
+    assert await gateway.each("state") == ["down"]

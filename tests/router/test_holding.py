@@ -18,9 +18,9 @@ async def until_held(gateway, count):
     await eventually(matches)
 
 
-async def stalled(rig, **flags):
+async def stalled(rig, kind="vllm", **flags):
     """A pair whose prefill worker is paused, and long overdue with one request."""
-    prefill, decode = await rig.pair()
+    prefill, decode = await rig.pair(kind=kind)
     gateway = await rig.router(prefill, decode, **{"ttft_target": "100", **flags})
     prefill.pause()
     first = gateway.begin(tokens(100, 0))
@@ -71,7 +71,8 @@ async def test_a_held_request_moves_to_a_worker_that_joins(rig):
 
 @pytest.mark.parametrize(("drained", "status"), [(0, 200), (1, 503)])
 async def test_a_held_request_does_not_wait_for_a_worker_that_is_drained(rig, drained, status):
-    gateway, prefill, _ = await stalled(rig)
+    # SGLang's prefill cannot take over from a drained decode worker.
+    gateway, prefill, _ = await stalled(rig, kind="sglang" if drained else "vllm")
     held = gateway.begin(tokens(3000, 1))
     await until_held(gateway, 1)
     await gateway.admin.post(f"/admin/workers/{(await gateway.each('id'))[drained]}/drain")

@@ -31,7 +31,7 @@ async def test_a_busy_worker_is_passed_over_and_stays_in_good_standing(rig, stat
     gateway, calls = await stubs_answering(rig, reply({}, status), reply({}))
     for _ in range(10):
         await gateway.complete([1])
-    assert (calls(), await gateway.each("state")) == ([10, 10], ["ready", "ready"])
+    assert (calls()[0] < 6, calls()[1], await gateway.each("state")) == (True, 10, ["ready", "ready"])
     assert await gateway.metric("worker_warning", reason="failing") == 0
 
 
@@ -73,7 +73,8 @@ def test_each_pause_of_a_failing_worker_is_longer_up_to_a_limit():
         pauses.append(standing.shunned_until if standing.blame(0) else 0)
         standing.shunned_until = None
     assert pauses == [0, 0, 5, 10, 20, 40, 60, 60]
-    standing.served()
+    for _ in range(24):
+        standing.served()
     assert not standing.blame(0)
 
 
