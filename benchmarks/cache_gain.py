@@ -4,9 +4,9 @@ import argparse
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from router.bench.fleet import VirtualFleet
-from router.bench.virtual import run
-from router.telemetry.cache_report import CacheReport, fill_report
+from router.exporters.cache_report import CacheReport, fill_report
+from router.virtual.fleet import VirtualFleet
+from router.virtual.virtual import run
 from simulator.workloads.fleet import DEFAULT_TIERS
 from simulator.workloads.rag import RAGWorkload
 from simulator.workloads.stage import Stage

@@ -6,13 +6,13 @@ from collections import deque
 
 from benchmarks.figures import show
 from events.types import BlockStored, EngineKind
-from router.bench.clock import Clock
-from router.bench.fleet import VirtualFleet
-from router.bench.replica import Replica
 from router.scheduling.booking import Booking, Job
 from router.scheduling.dispatcher import MAX_HELD
 from router.scheduling.scheduler import Scheduler
-from state.keys import Prompt
+from router.virtual.clock import Clock
+from router.virtual.fleet import VirtualFleet
+from router.virtual.replica import Replica
+from state.index.keys import Prompt
 
 BLOCK_SIZE = 16
 REQUESTS = 100

@@ -11,9 +11,9 @@ from itertools import islice
 
 from benchmarks.figures import spread
 from benchmarks.rivals import RIVALS
-from router.bench.fleet import VirtualFleet
-from router.bench.virtual import run
-from simulator.bench.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
+from router.virtual.fleet import VirtualFleet
+from router.virtual.virtual import run
+from simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
 from simulator.workloads.parameters import NO_LIMIT, WorkloadError
 from simulator.workloads.rag import RAGWorkload
 from simulator.workloads.stage import Stage

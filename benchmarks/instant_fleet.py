@@ -12,7 +12,7 @@ import msgspec
 import uvloop
 
 from events.types import EngineKind
-from router.prompts.local import load_tokenizers
+from router.tokenize.local import load_tokenizers
 from tests.support.publisher import Publisher, stored
 from tests.support.rig import words
 from tests.support.stub import STREAM_HEAD, Stub, chunk, reply

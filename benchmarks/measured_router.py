@@ -8,7 +8,7 @@ import time
 
 import uvloop
 
-from router.api.server import run_router
+from router.app.run import run_router
 from router.config.load import load_settings
 
 _TICK_S = 0.001

@@ -20,7 +20,7 @@ import httpx
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.proxy.apis import APIS
+from router.protocol.apis import APIS
 from simulator.config import CONNECTORS
 from simulator.tokenizer import write_tokenizer
 from tests.support.bodies import body_for

@@ -15,11 +15,11 @@ from benchmarks.goodput import TRACE_SOURCE, case_of
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import spawn
 from router.cli.bench_runs import client_for
-from router.proxy.pool import Pool
-from simulator.bench.client import ClientOptions
-from simulator.bench.load import Load
-from simulator.bench.summary import WARM_UP_SHARE, hit_rate, split_warm_up
+from router.http.pool import Pool
 from simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
+from simulator.loadgen.client import ClientOptions
+from simulator.loadgen.load import Load
+from simulator.loadgen.summary import WARM_UP_SHARE, hit_rate, split_warm_up
 from simulator.workloads.parameters import NO_LIMIT
 from simulator.workloads.stage import Stage
 from tests.support.process import KVROUTER

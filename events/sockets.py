@@ -16,7 +16,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from events.addresses import needs_ipv6, without_name
-from events.beat import Beat
+from events.poll_ticker import Beat
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
 _MAX_SOCKETS = 32_768

@@ -12,10 +12,10 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from events.life import LifeWatch
-from events.pacing import Pacer
 from events.replay import ReplayError
+from events.restart_detector import LifeWatch
 from events.sequence import Arrival, SequenceTracker, digest_of
+from events.time_slicer import Pacer
 from events.types import EngineKind, Event
 from events.wire import CorruptBatchError, decode_batch
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import zmq
 
-from events.pacing import Pacer, wait_at_most
 from events.replay import replay
 from events.sockets import (
     DEFAULT_FRAME_BYTES,
@@ -20,6 +19,7 @@ from events.sockets import (
     LiveFeed,
 )
 from events.stream import EventSink, Stream
+from events.time_slicer import Pacer, wait_at_most
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,17 @@ from itertools import chain
 
 from events.types import DEVICE, EngineKind, Event, Tier
 from state.ages.clocks import Clocks
+from state.ages.reuse import Reach, Visit
 from state.ages.runs import Evictors
 from state.ages.tally import Books
-from state.ages.visits import Reach, Visit
-from state.backlog import Backlog, PrefillEnd
-from state.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
-from state.guesses import Guesses, SentRecord
-from state.index import BlockIndex
-from state.keys import Prompt, stride_of
-from state.ledger import Entry, Ledger
-from state.resolver import STEP_BLOCKS, resolve
-from state.tree import Match
+from state.index.blocks import BlockIndex
+from state.index.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
+from state.index.keys import Prompt, stride_of
+from state.index.provisional import Guesses, SentRecord
+from state.index.resolver import STEP_BLOCKS, resolve
+from state.index.tree import Match
+from state.load.backlog import Backlog, PrefillEnd
+from state.load.ledger import Entry, Ledger
 
 _DEFAULT_BLOCK_SIZE = 16
 _ASSUMED_CAPACITY_TOKENS = 500_000

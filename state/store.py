@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from events.pacing import Pacer
 from events.subscriber import Subscriber
+from events.time_slicer import Pacer
 from state.rank import RankState
 from state.registry import Registry
 

@@ -20,4 +20,4 @@ grep -E '^(hypothesis|pytest|pytest-(asyncio|timeout|xdist))==' constraints.txt 
 .venv/bin/pip --python "$scratch/env/bin/python" install --quiet --no-compile -r "$scratch/lowest.txt" --editable .
 "$scratch/env/bin/pytest" -q -n 2 -p no:cacheprovider \
   tests/router/test_{admin,api_prompts,chat_rules,cli,config,otel,tokenizing}.py \
-  tests/bench/test_files.py tests/events/test_shapes.py tests/replicas/test_{failover,format}.py
+  tests/simulator/loadgen/test_files.py tests/events/test_shapes.py tests/state/redis/test_{failover,format}.py

@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from router.config.settings import Settings
 from router.errors import ApiError
-from router.proxy.address import is_loopback
-from router.proxy.headers import ANTHROPIC_KEY
-from router.server.call import Call
+from router.http.address import is_loopback
+from router.http.headers import ANTHROPIC_KEY
+from router.pipeline.call import Call
 
 _PROXY_HEADERS = (
     b"forwarded",

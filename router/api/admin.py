@@ -11,13 +11,13 @@ from fastapi.security import HTTPBearer
 from events.types import Tier
 from router.api import views
 from router.api.access import check_admin
-from router.core import Router
+from router.app.router import Router
 from router.discovery.status import DiscoveryStatus
 from router.errors import ApiError
-from router.proxy.apis import CHAT, COMPLETIONS, RESPONSES
-from router.proxy.body import Body
-from router.proxy.headers import Headers
-from state.listing import BlockInfo, scan_blocks
+from router.http.headers import Headers
+from router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
+from router.protocol.body import Body
+from state.index.listing import BlockInfo, scan_blocks
 from state.store import StoreStatus
 
 _API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}

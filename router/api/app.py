@@ -13,15 +13,15 @@ from starlette.types import ASGIApp
 from router.api.access import check_client
 from router.api.admin import admin
 from router.api.cache import cache
+from router.api.dashboard.routes import dashboard
 from router.api.engine_metrics import engine_metrics
 from router.api.traffic import traffic
-from router.core import Router
-from router.dashboard.routes import dashboard
+from router.app.router import Router
 from router.errors import ApiError, drop_tracebacks
-from router.proxy.apis import APIS, api_near
-from router.server.call import ClientLeftError
-from router.telemetry.exposition import as_text, own_families
-from router.telemetry.traffic import TrafficStats
+from router.exporters.exposition import as_text, own_families
+from router.pipeline.call import ClientLeftError
+from router.pipeline.traffic_stats import TrafficStats
+from router.protocol.apis import APIS, api_near
 
 probes = APIRouter(tags=["probes"])
 models = APIRouter(tags=["front door"])

@@ -4,7 +4,7 @@ from fastapi import Response
 
 from router.api.admin import Authorized, admin_routes
 from router.api.views import as_json
-from router.telemetry.cache_report import CacheReport, fill_report
+from router.exporters.cache_report import CacheReport, fill_report
 
 cache = admin_routes()
 

@@ -7,7 +7,7 @@ from asyncio import Task, create_task, shield, to_thread
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from router.telemetry.engine_series import unified_text
+from router.exporters.engine_series import unified_text
 from router.workers.worker import Worker
 
 engine_metrics = APIRouter(tags=["metrics"])

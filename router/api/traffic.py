@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fastapi import Request
 
 from router.api.admin import Authorized, admin_routes
-from router.telemetry.decisions import Choice, PastDecision
-from router.telemetry.latency import BOUNDS_S, MEASURES, Histogram
-from router.telemetry.traffic import TrafficStats
+from router.pipeline.decisions import Choice, PastDecision
+from router.pipeline.traffic_stats import TrafficStats
+from router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from router.workers.worker import Worker
 
 traffic = admin_routes()

@@ -12,7 +12,7 @@ from router.discovery.status import DiscoveryStatus
 from router.scheduling.candidates import Candidate
 from router.scheduling.dispatcher import Forecast
 from router.workers.worker import Rank, Worker
-from state.listing import BlockInfo
+from state.index.listing import BlockInfo
 from state.store import Store, StoredRank, StoreStatus
 
 

@@ -12,10 +12,10 @@ from router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_f
 from router.cli.bench_runs import against_urls, in_virtual_time
 from router.cli.running import SettingsError
 from router.scheduling.policies import POLICIES
-from simulator.bench import terminal
-from simulator.bench.client import ClientOptions
-from simulator.bench.report import as_html
-from simulator.bench.results import Method, Run, as_json, read_runs, with_distinct_labels
+from simulator.loadgen import terminal
+from simulator.loadgen.client import ClientOptions
+from simulator.loadgen.report import as_html
+from simulator.loadgen.results import Method, Run, as_json, read_runs, with_distinct_labels
 from simulator.workloads.feed import require_an_end
 from simulator.workloads.parameters import WorkloadError
 from simulator.workloads.plan import Plan, plan_from_flags, read_plan

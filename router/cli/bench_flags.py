@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from router.config import values
-from router.proxy.address import Address
+from router.http.address import Address
 from router.scheduling.policies import POLICIES
-from simulator.bench.bodies import PATHS
-from simulator.bench.client import ClientOptions
-from simulator.bench.results import Method
+from simulator.loadgen.bodies import PATHS
+from simulator.loadgen.client import ClientOptions
+from simulator.loadgen.results import Method
 from simulator.workloads.fleet import FleetShape
 from simulator.workloads.parameters import Rule, rules
 from simulator.workloads.plan import SHIPPED, WORKLOADS

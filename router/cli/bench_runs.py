@@ -8,18 +8,18 @@ from functools import partial
 
 import click
 
-from router.bench import virtual
-from router.bench.fleet import VirtualFleet
 from router.cli.running import run_until_signalled
-from router.proxy.address import Address
-from router.proxy.errors import UpstreamError
-from router.proxy.pool import Pool
-from simulator.bench import terminal
-from simulator.bench.client import Client, ClientOptions, Http
-from simulator.bench.load import Load
-from simulator.bench.outcome import Outcome
-from simulator.bench.results import Method, Run, finished_run
-from simulator.bench.stream import ReplyError
+from router.http.address import Address
+from router.http.errors import UpstreamError
+from router.http.pool import Pool
+from router.virtual import virtual
+from router.virtual.fleet import VirtualFleet
+from simulator.loadgen import terminal
+from simulator.loadgen.client import Client, ClientOptions, Http
+from simulator.loadgen.load import Load
+from simulator.loadgen.outcome import Outcome
+from simulator.loadgen.results import Method, Run, finished_run
+from simulator.loadgen.stream import ReplyError
 from simulator.workloads.plan import Plan
 from simulator.workloads.warm_up import planned_requests
 

@@ -10,14 +10,14 @@ from typing import Any
 import click
 import httpx
 
-from router.api.server import run_router
+from router.app.run import run_router
+from router.cli.logs import configure_logs
 from router.cli.program import program_name
 from router.cli.running import run_until_signalled
 from router.cli.simulate import simulated_fleet
 from router.config.settings import Settings
 from router.config.worker_spec import Role, WorkerSpec
-from router.proxy.address import Address
-from router.telemetry.logs import configure_logs
+from router.http.address import Address
 from simulator.traffic import Conversation, conversations
 from simulator.words import COMMON_WORDS
 

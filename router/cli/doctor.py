@@ -10,6 +10,7 @@ from typing import IO, Any
 import click
 from rich.console import Console
 
+from router.cli.logs import configure_logs
 from router.cli.running import SettingsError, run_until_signalled
 from router.cli.serve import describe, raise_file_limit, setting_options
 from router.config import values
@@ -21,7 +22,6 @@ from router.doctor.logs import EngineLog
 from router.doctor.redaction import Redactor
 from router.doctor.report import Report
 from router.doctor.verdicts import judge
-from router.telemetry.logs import configure_logs
 
 _DEFAULT = Options()
 # It takes the others too, so that one command line fits both commands.

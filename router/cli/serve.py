@@ -13,12 +13,12 @@ from typing import Any
 import click
 import msgspec
 
-from router.api.server import run_router
+from router.app.run import run_router
+from router.cli.logs import configure_logs
 from router.cli.running import SettingsError, run_until_signalled
 from router.config import values
 from router.config.load import load_settings, stray_variables
 from router.config.settings import SCALARS, Settings
-from router.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from events.sockets import DEFAULT_FRAME_BYTES
 from router.config import values
 from router.config.worker_spec import Role, WorkerSpec
 from router.config.yaml_file import Given
-from router.proxy.body import DEFAULT_DEPTH
+from router.protocol.body import DEFAULT_DEPTH
 from router.scheduling.policies import POLICIES
 from state.redis.address import RedisAddress
 

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from router.config import values
-from router.proxy.address import Address
+from router.http.address import Address
 
 EVENTS_OFF = "off"
 BIND_PREFIX = "bind:"

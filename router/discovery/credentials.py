@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from router.config import values
 from router.discovery.status import SourceError
-from router.proxy.address import Address, bracketed
+from router.http.address import Address, bracketed
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _UNSUPPORTED = ("exec", "auth-provider", "username", "as", "proxy-url")

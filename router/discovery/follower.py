@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable
 
-from events.pacing import Pacer
+from events.time_slicer import Pacer
 from router.config.worker_spec import MAX_WORKERS, Role
 from router.discovery.pod_api import EXPIRED, PodApi
 from router.discovery.pods import Pod, PodObject, read_pod

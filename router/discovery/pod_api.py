@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from router.discovery.credentials import read_credentials
 from router.discovery.pods import PodObject
 from router.discovery.status import SourceError
-from router.proxy.errors import UNREADABLE
+from router.http.errors import UNREADABLE
 
 Shape = TypeVar("Shape")
 

@@ -9,8 +9,8 @@ from msgspec import Struct, field
 
 from router.config import values
 from router.config.worker_spec import EVENTS_OFF, SPEC_KEYS, Role, WorkerSpec, parse_spec
-from router.proxy.address import bracketed
-from router.workers.endpoints import for_rank
+from router.engines.endpoints import for_rank
+from router.http.address import bracketed
 
 _PREFIX = "kvrouter/"
 _ANNOTATIONS = ("port", *SPEC_KEYS)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from events.pacing import wait_at_most
+from events.time_slicer import wait_at_most
 from router.config.load import changed_keys, reload_settings
 from router.config.settings import Origin, Settings
 from router.config.values import ConfigError

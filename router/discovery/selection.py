@@ -6,8 +6,8 @@ from itertools import count, takewhile
 
 from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
 from router.discovery.pods import Member, Pod
+from router.discovery.reconciler import Definition
 from router.discovery.status import SkippedPod
-from router.workers.roster import Definition
 
 NO_ADDRESS = "no_address"
 SKIP_REASONS = (NO_ADDRESS, "bad_annotation", "two_selectors", "address_taken", "name_taken", "fleet_full")

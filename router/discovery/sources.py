@@ -4,17 +4,17 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from events.pacing import Pacer, end_tasks
+from events.time_slicer import Pacer, end_tasks
 from router.config.settings import Settings
 from router.config.values import ConfigError
 from router.config.worker_spec import Role, WorkerSpec
 from router.discovery.credentials import read_credentials
 from router.discovery.follower import Follower
 from router.discovery.pod_api import PodApi
+from router.discovery.reconciler import Definition, Roster
 from router.discovery.reloader import Reloader
 from router.discovery.selection import NO_ADDRESS, select
 from router.discovery.status import DiscoveryStatus, SkippedPod, SourceError, SourceStatus
-from router.workers.roster import Definition, Roster
 
 log = logging.getLogger(__name__)
 

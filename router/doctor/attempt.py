@@ -8,21 +8,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from router.core import Router
+from router.app.router import Router
 from router.doctor.prompts import Question
 from router.errors import ApiError
 from router.handoff.exchange import Exchange, Request, new_id, serve_whole
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.protocols import HANDOFFS
-from router.proxy.apis import COMPLETIONS
-from router.proxy.body import Payload
-from router.proxy.headers import bearer, for_engine
-from router.proxy.usage import Usage, read_usage
+from router.http.headers import bearer, for_engine
+from router.protocol.apis import COMPLETIONS
+from router.protocol.body import Payload
+from router.protocol.usage import Usage, read_usage
 from router.scheduling.booking import Booking, Decision
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
 from router.workers.worker import Rank
-from state.keys import Prompt
+from state.index.keys import Prompt
 
 _MAX_KEPT_BYTES = 2**20
 _MAX_PERIODS = 3

@@ -18,9 +18,9 @@ from router.doctor.redaction import Redactor
 from router.doctor.report import Report
 from router.doctor.visits import Visit
 from router.errors import ApiError
-from router.proxy.body import DEFAULT_DEPTH, checks
+from router.protocol.body import DEFAULT_DEPTH, checks
 from router.workers.worker import Rank
-from state.changes import Stored
+from state.index.changes import Stored
 
 _FOLDER = "kvrouter-doctor"
 _LIBRARIES = ("kvrouter", "httptools", "jinja2", "msgspec", "pyzmq", "redis", "tokenizers", "uvloop")

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from router.telemetry.scrape_parser import Exposition, Family
-from router.workers.client import ProbeError, WorkerClient
+from router.engines.client import ProbeError, WorkerClient
+from router.exporters.scrape_parser import Exposition, Family
 from router.workers.worker import Rank
 
 BY_SOURCE = "vllm:prompt_tokens_by_source_total"

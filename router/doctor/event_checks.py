@@ -12,9 +12,9 @@ from router.doctor.checks import Check, Stage, finding_in
 from router.doctor.prompts import enough
 from router.doctor.setup_checks import accepts
 from router.doctor.visits import EVENTS_PATIENCE_S, Visit
-from router.workers.diagnosis import events_unreachable
+from router.health.diagnosis import events_unreachable
 from router.workers.worker import Rank, Worker
-from state.changes import Stored
+from state.index.changes import Stored
 
 STAGES = ("event_socket", "replay", "block_size", "events")
 _OWN_PORT = "Check that events= in its SPEC is this engine's own port, and that no two ranks share one."

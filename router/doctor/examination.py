@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from events.pacing import end_tasks
+from events.time_slicer import end_tasks
 from events.types import EngineKind
+from router.app.router import Router
 from router.config.settings import Settings
 from router.config.values import ConfigError
 from router.config.worker_spec import Role
-from router.core import Router
 from router.doctor import setup_checks
 from router.doctor.checks import Check, Status
 from router.doctor.counters import Counters
@@ -25,8 +25,8 @@ from router.doctor.leg_checks import legs
 from router.doctor.logs import EngineLog
 from router.doctor.routes import alone, covering, groups_of, second_chances
 from router.doctor.visits import Visit, Visitor, catch_up
+from router.engines.client import ProbeError
 from router.handoff.notices import Notices
-from router.workers.client import ProbeError
 from router.workers.worker import Rank, Worker
 
 _POLL_S = 0.05

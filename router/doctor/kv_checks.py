@@ -12,7 +12,7 @@ from router.doctor.counters import BY_SOURCE, LOCAL_HITS
 from router.doctor.logs import EngineLog, lmcache_hit
 from router.doctor.prompts import enough, shared_tokens
 from router.doctor.visits import Visit
-from router.proxy.errors import UNREADABLE
+from router.http.errors import UNREADABLE
 
 
 class Unheard(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from router.doctor import fixes
 from router.doctor.checks import Check, Stage, Status
-from router.prompts.model import in_daemon_thread
+from router.tokenize.model import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
 _PATIENCE_S = 5.0

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import msgspec
 
 from events.types import TOKEN_BYTES
-from router.core import Router
-from router.proxy.apis import COMPLETIONS
-from router.proxy.body import Body
+from router.app.router import Router
+from router.protocol.apis import COMPLETIONS
+from router.protocol.body import Body
 from router.scheduling.booking import Job
 from router.workers.worker import Rank
-from state.keys import Prompt, stride_of
+from state.index.keys import Prompt, stride_of
 
 _WORDS = "the old river ran past a small town where people sold bread and fish at night".split()  # noqa: SIM905
 # Their next word is so certain that two engines with the same KV agree on it.

@@ -7,12 +7,12 @@ from contextlib import suppress
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
+from router.app.router import Router
 from router.config.worker_spec import Role
-from router.core import Router
 from router.doctor.checks import Check, Stage, advice_in, finding_in
-from router.prompts.chat import Json
-from router.prompts.errors import NoTokensError
-from router.prompts.model import PROBES, ModelTokenizer
+from router.tokenize.chat import Json
+from router.tokenize.errors import NoTokensError
+from router.tokenize.model import PROBES, ModelTokenizer
 from router.workers.catalog import can_serve_whole, protocol_of
 from router.workers.worker import Worker
 from state.redis.address import RedisAddress

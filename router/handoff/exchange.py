@@ -8,19 +8,19 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from router.errors import ApiError
-from router.handoff.errands import Errands
+from router.handoff.background_tasks import Errands
 from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.notices import Notices
-from router.proxy.apis import Api
-from router.proxy.body import Body, Payload
-from router.proxy.errors import OutOfSocketsError, SenderLostError, UpstreamError
-from router.proxy.headers import RANK, REQUEST_ID, Headers
-from router.proxy.pool import Pool
+from router.health.stall_detector import Watchdog
+from router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
+from router.http.headers import RANK, REQUEST_ID, Headers
+from router.http.pool import Pool
+from router.protocol.apis import Api
+from router.protocol.body import Body, Payload
 from router.scheduling.booking import Booking
-from router.telemetry.spans import Span
+from router.stats.spans import Span
 from router.workers.progress import OpenReply
-from router.workers.watchdog import Watchdog
 from router.workers.worker import Rank
 
 _IDS = random.Random()  # Seeded by the system. Ids need only be unique, and this saves a system call.

@@ -4,8 +4,8 @@ import time
 from enum import StrEnum
 
 from router.errors import ApiError
-from router.proxy.connection import Response
-from router.proxy.errors import (
+from router.http.connection import Response
+from router.http.errors import (
     LeaseLapsingError,
     MaybeUnreachableError,
     MovedError,
@@ -14,9 +14,9 @@ from router.proxy.errors import (
     UnreachableError,
     UpstreamError,
 )
-from router.proxy.sse import EventFramer
-from router.proxy.stream_events import StreamError, count_events, error_despite_200, first_news
-from router.telemetry.spans import Span
+from router.protocol.sse import EventFramer
+from router.protocol.stream_events import StreamError, count_events, error_despite_200, first_news
+from router.stats.spans import Span
 from router.workers.progress import OpenReply
 from router.workers.worker import Rank
 

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from events.pacing import wait_at_most
+from events.time_slicer import wait_at_most
 from router.errors import drop_tracebacks
 from router.handoff.exchange import Exchange, new_id
 from router.handoff.leg import Fault, Leg, LegError

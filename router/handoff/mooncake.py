@@ -14,8 +14,8 @@ from msgspec import Struct
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
-from router.proxy.address import Address
-from router.proxy.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
+from router.http.address import Address
+from router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0

@@ -9,8 +9,8 @@ from router.handoff import bidirectional
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
-from router.proxy.address import is_loopback
-from router.proxy.errors import UNREADABLE
+from router.http.address import is_loopback
+from router.http.errors import UNREADABLE
 
 _HOLD_FOR_DECODE = {
     "do_remote_decode": True,

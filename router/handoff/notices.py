@@ -13,10 +13,10 @@ import zmq
 from msgspec import Struct
 
 from events.addresses import needs_ipv6
-from events.pacing import end_tasks, wait_at_most
 from events.sockets import Inbox, new_context
+from events.time_slicer import end_tasks, wait_at_most
 from router.config.values import ConfigError
-from router.proxy.errors import UNREADABLE
+from router.http.errors import UNREADABLE
 from router.workers.worker import Worker
 from state.store import Store
 

@@ -12,12 +12,12 @@ from contextlib import suppress
 import msgspec
 from msgspec import Raw
 
+from router.engines.facts import release_of
 from router.handoff.hits import Hits
 from router.handoff.leg import Leg
-from router.proxy.body import Body
-from router.proxy.errors import UNREADABLE
-from router.proxy.usage import read_usage
-from router.workers.facts import release_of
+from router.http.errors import UNREADABLE
+from router.protocol.body import Body
+from router.protocol.usage import read_usage
 from router.workers.worker import Worker
 
 _NAME = b'"routed_experts"'

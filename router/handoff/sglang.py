@@ -9,9 +9,9 @@ from router.errors import drop_tracebacks
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Leg, LegError
 from router.handoff.routed_experts import SglangRows, rows_in
-from router.proxy.address import bracketed
-from router.proxy.body import Payload
-from router.proxy.stream_events import error_among
+from router.http.address import bracketed
+from router.protocol.body import Payload
+from router.protocol.stream_events import error_among
 from router.workers.worker import Rank
 
 _ROOMS = 2**63

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from events.types import EngineKind
-from router.proxy.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
-from router.proxy.body import Body
-from router.workers.facts import release_of
+from router.engines.facts import release_of
+from router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
+from router.protocol.body import Body
 from router.workers.worker import Worker
 
 _TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")

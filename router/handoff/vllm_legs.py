@@ -10,10 +10,10 @@ from msgspec import Raw, Struct
 from router.handoff.exchange import Exchange
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.routed_experts import VllmRows
-from router.proxy.apis import MESSAGES, RESPONSES
-from router.proxy.body import Payload
-from router.proxy.errors import UNREADABLE
-from router.proxy.usage import Figures
+from router.http.errors import UNREADABLE
+from router.protocol.apis import MESSAGES, RESPONSES
+from router.protocol.body import Payload
+from router.protocol.usage import Figures
 from router.workers.worker import Worker
 
 NULL = Raw(b"null")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from events.types import EngineKind
 from router.scheduling.candidates import Candidate
 from router.scheduling.speed import Speed
-from state.ages.visits import Reach
-from state.backlog import PrefillEnd
-from state.keys import Prompt
-from state.ledger import Entry
+from state.ages.reuse import Reach
+from state.index.keys import Prompt
+from state.load.backlog import PrefillEnd
+from state.load.ledger import Entry
 from state.rank import PrefillWork, RankState
 
 _TOKENS_TO_LEARN_FROM = 8

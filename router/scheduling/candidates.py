@@ -8,7 +8,7 @@ from router.scheduling.popularity import Popularity
 from router.scheduling.speed import Speed, reference_prefill_s
 from router.workers.worker import Rank
 from state.ages.runs import Evictors
-from state.keys import Prompt
+from state.index.keys import Prompt
 
 # The share of a block's prefill time that is saved by loading it from a lower tier.
 HOST_CREDIT = 0.8

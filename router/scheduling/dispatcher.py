@@ -12,8 +12,8 @@ from typing import Literal
 from router.errors import ApiError
 from router.scheduling.booking import Booking, Decision, Job
 from router.scheduling.candidates import Candidate, Situation, Traffic
+from router.scheduling.free_ranks import Openings, can_take, claim
 from router.scheduling.load import utilisation
-from router.scheduling.openings import Openings, can_take, claim
 from router.scheduling.queue import Line, Ticket
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shedding import Refusal, against_holding, against_sending

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import deque
 
 from events.types import TOKEN_BYTES
-from state.keys import Prompt
+from state.index.keys import Prompt
 
 STRIDE = 16
 _MAX_LINES = 256

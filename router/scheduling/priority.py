@@ -4,8 +4,8 @@ import re
 
 from events.types import EngineKind
 from router.errors import ApiError
-from router.proxy.body import Body
-from router.proxy.headers import Headers
+from router.http.headers import Headers
+from router.protocol.body import Body
 from router.workers.catalog import Offer
 
 HEADER = b"x-kvrouter-priority"

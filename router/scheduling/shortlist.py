@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from events.types import EngineKind
 from router.scheduling.candidates import Candidate
 from router.workers.worker import Rank
-from state.keys import Prompt, stride_of
+from state.index.keys import Prompt, stride_of
 
 SMALL_FLEET = 16
 _LIGHTEST = 4

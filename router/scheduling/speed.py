@@ -6,7 +6,7 @@ from functools import partial
 from router.scheduling.fading import DECAY, FadingRatio, Sample
 from router.scheduling.timing import PrefillTimer
 from router.workers.worker import Rank
-from state.backlog import Prefill, PrefillEnd
+from state.load.backlog import Prefill, PrefillEnd
 
 STEP_S = 0.010
 TOKEN_S = 60e-6

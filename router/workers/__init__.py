@@ -1,1 +1,1 @@
-"""The fleet: who is in it, what each worker is, and whether it is well."""
+"""Workers, ranks and model pools, as plain data."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from router.proxy.connection import Response
+from router.http.connection import Response
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,7 @@ and Mooncake asserts that each leg reaches an engine of its own role.
 
 from events.types import EngineKind
 from router.config.worker_spec import Role, WorkerSpec
-from router.workers.facts import EngineFacts, KvTransfer
+from router.engines.facts import EngineFacts, KvTransfer
 
 _SERVE_ALONE = {"nixl", "mooncake"}
 """Connectors that stand aside, in either role, when a request has no kv_transfer_params."""

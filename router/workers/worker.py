@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from events.subscriber import Subscriber
 from events.types import EngineKind
 from router.config.worker_spec import Role, WorkerSpec
+from router.engines.facts import EngineFacts
+from router.engines.scrapes import Scrapes
 from router.workers import roles
-from router.workers.facts import EngineFacts
 from router.workers.handoff_history import HandoffHistory
+from router.workers.outlier_detector import Standing
 from router.workers.progress import ProgressTracker
-from router.workers.scrapes import Scrapes
-from router.workers.standing import Standing
 from state.rank import RankState
 from state.store import RankId
 

@@ -9,8 +9,8 @@ from events.types import DEVICE, Tier
 from state.ages.evicted import Evicted
 from state.ages.runs import Run, Runs
 from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, is_one_bucket, since_each
-from state.keys import stride_of
-from state.tree import PrefixTree
+from state.index.keys import stride_of
+from state.index.tree import PrefixTree
 
 _LEVELS = {tier: level for level, tier in enumerate(TIERS)}
 _NO_COHORTS = [None] * len(TIERS)

@@ -12,7 +12,7 @@ from operator import ne
 from typing import TYPE_CHECKING
 
 from state.ages.tally import TIERS, UNKNOWN
-from state.tree import PrefixTree
+from state.index.tree import PrefixTree
 
 if TYPE_CHECKING:
     from state.ages.clocks import Clocks

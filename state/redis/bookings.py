@@ -6,9 +6,9 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from state.ages.visits import Reach
-from state.backlog import PrefillEnd
-from state.ledger import Entry
+from state.ages.reuse import Reach
+from state.load.backlog import PrefillEnd
+from state.load.ledger import Entry
 from state.rank import PrefillWork, RankState
 from state.redis.shared import Hint
 from state.store import RankId

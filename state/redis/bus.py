@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from events.pacing import wait_at_most
+from events.time_slicer import wait_at_most
 from state.redis.bookings import Bookings, Message
 from state.redis.link import Link, StoreError
 from state.redis.records import RecordError, seal, unseal

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from events.types import Tier
-from state.changes import Geometry
+from state.index.changes import Geometry
 from state.rank import RankState
 
 # A full part is then just under 32 KiB, one of the sizes that Redis allocates without waste.

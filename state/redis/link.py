@@ -8,7 +8,7 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
-from events.pacing import end_tasks
+from events.time_slicer import end_tasks
 from state.redis.address import RedisAddress
 
 PATIENCE_S = 2.0

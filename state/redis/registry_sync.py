@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from events.pacing import wait_at_most
+from events.time_slicer import wait_at_most
 from state.redis.link import StoreError
 from state.redis.records import FORMAT
 from state.redis.shared import Shared

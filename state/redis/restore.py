@@ -8,7 +8,7 @@ import msgspec
 
 from events.sequence import SequenceTracker
 from state.ages.tally import UNKNOWN
-from state.changes import Change
+from state.index.changes import Change
 from state.rank import RankState
 from state.redis.archive import Head, entry_place, part_place
 from state.redis.checkpoint import Part, Preamble, load

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from events.pacing import Pacer
+from events.time_slicer import Pacer
 from state.redis.link import Link, StoreError, StoreFullError
 from state.redis.pressure import MemoryPressure
 from state.registry import Registry

@@ -9,18 +9,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
 
-from events.pacing import end_tasks
 from events.subscriber import Subscriber
-from state.ledger import Entry
+from events.time_slicer import end_tasks
+from state.load.ledger import Entry
 from state.rank import RankState
 from state.redis.address import RedisAddress
 from state.redis.archive import RankArchive
 from state.redis.bookings import Bookings
 from state.redis.bus import Bus
-from state.redis.keeper import Keeper
 from state.redis.link import READ_ONLY, Link, StoreError
 from state.redis.records import FORMAT
 from state.redis.registry_sync import RegistrySync
+from state.redis.replicator import Keeper
 from state.redis.shared import Hint, Shared
 from state.store import MemoryStore, RankId, StoredRank, StoreStatus
 

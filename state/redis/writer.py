@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from events.pacing import Pacer
 from events.stream import Stream
+from events.time_slicer import Pacer
 from state.rank import RankState
 from state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
 from state.redis.checkpoint import dump

@@ -7,10 +7,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from events.pacing import Pacer
 from events.replay import replay
 from events.sockets import DEFAULT_FRAME_BYTES, EventSource, Heartbeat, Inbox, new_context
 from events.subscriber import Subscriber
+from events.time_slicer import Pacer
 from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from router.errors import ApiError
-from router.proxy.body import Body
-from router.proxy.nesting import measure
+from router.protocol.body import Body
+from router.protocol.nesting import measure
 from tests.properties.strategies import DAMAGE, SCALARS, TEXT, damaged, nested
 
 REMOVED = ["kv_transfer_params", "bootstrap_host", "data_parallel_rank"]

@@ -8,9 +8,9 @@ import uvloop
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.proxy.address import Address
-from router.proxy.errors import NoReplyError, SilenceError, UpstreamError
-from router.proxy.pool import Pool
+from router.http.address import Address
+from router.http.errors import NoReplyError, SilenceError, UpstreamError
+from router.http.pool import Pool
 from tests.properties.strategies import CUTS, DAMAGE, damaged, pieces
 from tests.support.stub import Stub, chunk, reply
 

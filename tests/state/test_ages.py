@@ -5,10 +5,10 @@ import math
 import msgspec
 import pytest
 
-from events.dating import BatchDates
+from events.event_clock import BatchDates
 from events.wire import decode_batch
 from state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNDATED, Tally
-from state.index import UNREMOVED_TIER_TTL_S
+from state.index.blocks import UNREMOVED_TIER_TTL_S
 from tests.support.publisher import CLEARED, payload, removed, stored
 from tests.support.ranks import feed, new_rank, prompt
 from tests.support.rig import tokens

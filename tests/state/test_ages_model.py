@@ -10,8 +10,8 @@ import pytest
 
 from state.ages import runs
 from state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
-from state.index import UNREMOVED_TIER_TTL_S
-from state.keys import stride_of
+from state.index.blocks import UNREMOVED_TIER_TTL_S
+from state.index.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
 from tests.support.ranks import StoredCopy, feed, new_rank, prompt
 

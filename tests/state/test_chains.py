@@ -1,6 +1,6 @@
 import random
 
-from state.chains import Chains
+from state.index.chains import Chains
 
 
 def prefixes(random_source):

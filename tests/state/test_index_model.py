@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from events.types import Tier
-from state.keys import stride_of
+from state.index.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
 from tests.support.ranks import StoredCopy, feed, held, new_rank
 

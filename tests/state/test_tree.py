@@ -6,9 +6,9 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from events.types import Tier, pack_tokens
-from state.keys import chain
-from state.prefixes import known_depth
-from state.tree import PrefixTree
+from state.index.keys import chain
+from state.index.prefixes import known_depth
+from state.index.tree import PrefixTree
 from tests.support.publisher import removed, stored
 from tests.support.ranks import StoredCopy, feed, held, new_rank, prompt
 

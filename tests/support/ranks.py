@@ -5,7 +5,7 @@ from collections import Counter
 from events.sequence import SequenceTracker
 from events.types import EngineKind, pack_tokens
 from events.wire import decode_batch
-from state.keys import Prompt
+from state.index.keys import Prompt
 from state.rank import RankState
 from state.redis.archive import Head, entry_place, part_place
 from state.redis.checkpoint import dump

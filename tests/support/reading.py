@@ -3,9 +3,9 @@
 import json
 import shutil
 
+from router.app.router import Router
 from router.config.load import load_settings
-from router.core import Router
-from router.proxy.body import Body
+from router.protocol.body import Body
 from tests.support.waiting import eventually
 
 

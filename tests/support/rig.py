@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.api.server import run_router
+from router.app.run import run_router
 from router.config.load import load_settings
 from simulator.config import EngineConfig
 from simulator.engine import Engine

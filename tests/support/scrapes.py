@@ -6,9 +6,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from events.types import EngineKind
 from router.config.worker_spec import Role, parse_spec
-from router.telemetry.engine_series import unified_text
-from router.workers.facts import EngineFacts
-from router.workers.scrapes import Scrape
+from router.engines.facts import EngineFacts
+from router.engines.scrapes import Scrape
+from router.exporters.engine_series import unified_text
 from router.workers.worker import Worker
 from tests.support.recordings import DATA
 

@@ -1,0 +1,52 @@
+"""Shares the event loop between long jobs and everything else."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from events.poll_ticker import Beat
+
+_TIME_SLICE_S = 0.002
+# A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
+_LONG_STEP_S = 0.005
+_REST_S = 0.002
+_CANCEL_AGAIN_S = 3.0  # Longer than any task takes to clean up.
+
+
+class Pacer:
+    """The jobs of one pacer take turns at one time slice, so that many of them stall no more than one."""
+
+    def __init__(self) -> None:
+        self.beat = Beat()
+        self._turn = asyncio.Lock()
+        self._slice_ends_at = 0.0
+
+    async def pause(self, rest_s: float = 0) -> None:
+        if time.monotonic() > self._slice_ends_at:
+            async with self._turn:
+                await asyncio.sleep(rest_s)
+            self._slice_ends_at = time.monotonic() + _TIME_SLICE_S
+
+    async def run(self, steps: Iterable[None]) -> None:
+        began_at = time.monotonic()
+        for _ in steps:
+            now = time.monotonic()
+            if now > self._slice_ends_at:
+                await self.pause(_REST_S if now - began_at > _LONG_STEP_S else 0)
+                now = time.monotonic()
+            began_at = now
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    """Return when the event is set or the time is up, whichever comes first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel and wait. It insists, since a library that uses `asyncio.wait_for` can lose a cancellation."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)

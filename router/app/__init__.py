@@ -1,0 +1,1 @@
+"""Builds the parts of a router, starts and stops them, and runs uvicorn."""

@@ -1,0 +1,218 @@
+"""Makes the fleet match the workers that are defined for it, and what operators change through the admin API.
+
+Those changes go through the store, and so reach every replica.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from router.config.worker_spec import MAX_WORKERS, WorkerSpec, parse_spec
+from router.errors import ApiError
+from router.health.fleet import Fleet
+from router.health.monitor import Monitor
+from router.workers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_WORKER, _DRAIN, _RESYNC = "worker:", "drain:", "resync:"
+_FIRST_PROBE_PATIENCE_S = 2.0
+
+
+class Definition(NamedTuple):
+    """A worker that a flag, a variable, the config file or a pod owns."""
+
+    spec: WorkerSpec
+    is_ready: bool = True
+    is_terminating: bool = False
+
+
+class Roster:
+    def __init__(self, fleet: Fleet, configured: Iterable[WorkerSpec]) -> None:
+        self.skipped: dict[str, str] = {}
+        """Stored workers that this replica cannot add, with the reason."""
+        self._fleet = fleet
+        self._defined = {spec.id: Definition(spec) for spec in configured}
+        for definition in self._defined.values():
+            fleet.add(definition.spec)
+        self._registry = fleet.store.registry
+        self._registry.on_merge = self._merged
+        self._started_at = time.time() * 1000
+        self._turn = asyncio.Lock()
+        self._has_news = asyncio.Event()
+        self._task = asyncio.create_task(self._follow_news())
+
+    @property
+    def is_busy(self) -> bool:
+        return self._has_news.is_set() or self._turn.locked()
+
+    async def close(self) -> None:
+        async with self._turn:
+            self._task.cancel()
+
+    def define(self, definitions: Iterable[Definition]) -> None:
+        """Replace them all. A worker that should get no more requests gets none from now on."""
+        before, self._defined = self._defined, {each.spec.id: each for each in definitions}
+        for worker_id, monitor in self._fleet.monitors.items():
+            definition = self._defined.get(worker_id)
+            if definition != before.get(worker_id):
+                self._apply_to(monitor, acts_on_resync=False)
+            if definition and monitor.worker.spec.defined_in and definition.spec == monitor.worker.spec:
+                monitor.worker.spec = definition.spec  # It may have moved to another line.
+        self._has_news.set()
+
+    async def until_probed(self, specs: Iterable[WorkerSpec]) -> None:
+        """Wait briefly until these workers have joined the fleet, and have had their first probe."""
+        await asyncio.shield(self._catch_up())  # A removal must not be left half done.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_PROBE_PATIENCE_S):
+                for monitor in filter(None, (self._fleet.monitors.get(spec.id) for spec in specs)):
+                    await monitor.first_probe_done.wait()
+
+    async def add(self, keys: Mapping[str, str]) -> Monitor:
+        try:
+            spec = parse_spec(keys, None, None)
+        except ValueError as error:
+            raise ApiError(400, "invalid_worker", str(error)) from None
+        async with self._turn:
+            monitor = self._fleet.add(spec)
+            self._forget(spec.id)
+            self._registry.set(_WORKER + spec.id, dict(keys))
+            self._apply_to(monitor, acts_on_resync=False)
+        await self._fleet.store.save_registry()
+        return monitor
+
+    async def remove(self, worker_id: str) -> None:
+        async with self._turn:
+            if worker_id in self.skipped:
+                self._registry.set(_WORKER + worker_id, None)
+                del self.skipped[worker_id]
+            elif defined_in := self._fleet.monitor(worker_id).worker.spec.defined_in:
+                message = f"Worker '{worker_id}' is defined in {defined_in}. Remove it there, or drain it."
+                raise ApiError(409, "worker_is_configured", message)
+            else:
+                self._forget(worker_id)
+                await self._fleet.remove(worker_id)
+        self._has_news.set()  # It may have stood in another's way.
+        await self._fleet.store.save_registry()
+
+    async def set_draining(self, worker_id: str, draining: bool) -> Worker:
+        return await self._set(_DRAIN, worker_id, draining)
+
+    async def resync(self, worker_id: str) -> Worker:
+        return await self._set(_RESYNC, worker_id, True)
+
+    async def _set(self, aspect: str, worker_id: str, is_on: bool) -> Worker:
+        monitor = self._fleet.monitor(worker_id)
+        self._registry.set(aspect + worker_id, _mark(monitor.worker.spec) if is_on else None)
+        self._apply_to(monitor, acts_on_resync=True)
+        await self._fleet.store.save_registry()
+        return monitor.worker
+
+    def _forget(self, worker_id: str) -> None:
+        for aspect in (_WORKER, _DRAIN, _RESYNC):
+            if self._registry.value(aspect + worker_id) is not None:
+                self._registry.set(aspect + worker_id, None)
+
+    def _merged(self, is_first: bool) -> None:
+        for monitor in self._fleet.monitors.values():
+            # A resync that was asked for before we started does not concern what we have read since.
+            is_recent = self._registry.set_at(_RESYNC + monitor.worker.id) > self._started_at
+            self._apply_to(monitor, acts_on_resync=is_recent or not is_first)
+        self._has_news.set()
+
+    def _apply_to(self, monitor: Monitor, acts_on_resync: bool) -> None:
+        worker, registry = monitor.worker, self._registry
+        if worker.spec.defined_in is None and not worker.added_at:
+            worker.added_at = registry.set_at(_WORKER + worker.id)
+        is_leaving = False
+        if worker.spec.defined_in:
+            definition = self._defined.get(worker.id)
+            if definition and definition.spec == worker.spec:
+                self._fleet.set_pod_state(worker, definition.is_ready, definition.is_terminating)
+                is_leaving = definition.is_terminating
+            else:
+                is_leaving = True
+        is_drained = registry.value(_DRAIN + worker.id) == _mark(worker.spec)
+        self._fleet.set_draining(worker, is_leaving or is_drained)
+        resynced_at = registry.set_at(_RESYNC + worker.id)
+        if acts_on_resync and resynced_at > worker.resynced_at:
+            monitor.resync()
+        worker.resynced_at = resynced_at
+
+    async def _follow_news(self) -> None:
+        while True:
+            await self._has_news.wait()
+            await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        async with self._turn:
+            self._has_news.clear()
+            try:
+                await self._reconcile()
+            except Exception:
+                log.exception("updating the workers failed")
+
+    async def _reconcile(self) -> None:
+        wanted, skipped = self._wanted()
+        gone = [each for each in self._fleet.workers if wanted.get(each.id) != (each.spec, each.added_at)]
+        # Together, since each may wait for a silent Redis.
+        await asyncio.gather(*map(self._dismiss, gone))
+        for worker_id, (spec, _) in wanted.items():
+            is_still_wanted = spec.defined_in or self._registry.value(_WORKER + worker_id) is not None
+            if is_still_wanted and worker_id not in self._fleet.monitors:
+                try:
+                    self._apply_to(self._fleet.add(spec), acts_on_resync=False)
+                except ApiError as error:
+                    skipped[worker_id] = str(error)
+                else:
+                    log.info("worker joined", extra={"worker": worker_id, "url": spec.address.url})
+                await self._fleet.store.pacer.pause()
+        for worker_id in skipped.keys() - self.skipped.keys():
+            log.warning("skipped a stored worker", extra={"worker": worker_id, "reason": skipped[worker_id]})
+        self.skipped = skipped
+
+    async def _dismiss(self, worker: Worker) -> None:
+        await self._fleet.store.pacer.pause()
+        uid, successor = worker.spec.pod_uid, self._defined.get(worker.id)
+        if uid and not (successor and successor.spec.pod_uid == uid):
+            # Pods come and go without end, so what was set for one must go with it.
+            for name in (_DRAIN + worker.id, _RESYNC + worker.id):
+                if self._registry.value(name) == uid:
+                    self._registry.set(name, None)
+        log.info("worker left", extra={"worker": worker.id, "url": worker.spec.address.url})
+        await self._fleet.remove(worker.id)
+
+    def _wanted(self) -> tuple[dict[str, tuple[WorkerSpec, int]], dict[str, str]]:
+        """Defined workers come first and then the earliest added, so all replicas settle a clash alike."""
+        wanted = {worker_id: (each.spec, 0) for worker_id, each in self._defined.items()}
+        owners = {claim: spec.id for spec, _ in wanted.values() for claim in spec.claims}
+        skipped = {}
+        stored = sorted((each.time, name, each.value) for name, each in self._registry.settings.items())
+        for added_at, name, keys in stored:
+            if not name.startswith(_WORKER) or keys is None:
+                continue
+            try:
+                spec = parse_spec(msgspec.convert(keys, dict[str, str]), None, None)
+                if name != _WORKER + spec.id:
+                    raise ValueError("it is stored under another name")
+                if owner := owners.get(spec.id) or owners.get(spec.address):
+                    raise ValueError(f"worker '{owner}' has its name or address")
+                if len(wanted) >= MAX_WORKERS:
+                    raise ValueError(f"a fleet holds at most {MAX_WORKERS} workers")
+            except ValueError as error:
+                skipped[name.removeprefix(_WORKER)] = str(error)
+            else:
+                wanted[spec.id] = spec, added_at
+                owners[spec.address] = spec.id
+        return wanted, skipped
+
+
+def _mark(spec: WorkerSpec) -> str | bool:
+    """The value of a drain or a resync. A pod's does not apply to a later pod of the same name."""
+    return spec.pod_uid or True

@@ -1,0 +1,1 @@
+"""All that differs between vLLM and SGLang, and between their releases."""

@@ -1,0 +1,90 @@
+"""Control calls to one worker."""
+
+import asyncio
+from typing import Any, TypeVar
+
+import msgspec
+
+from router.http.address import Address
+from router.http.errors import (
+    UNREADABLE,
+    MaybeUnreachableError,
+    OutOfSocketsError,
+    UnreachableError,
+    UpstreamError,
+)
+from router.http.headers import Headers
+from router.http.pool import Pool
+
+Reply = TypeVar("Reply")
+
+OUT_OF_SOCKETS = "out_of_sockets"
+_NOT_OFFERED = (404, 405, 501)
+
+
+class ProbeError(Exception):
+    def __init__(self, reason: str, message: str, certain: bool = False) -> None:
+        """A `certain` failure is one that the engine or its host states. Slowness is never that."""
+        super().__init__(message)
+        self.reason = reason
+        self.certain = certain
+
+
+class StatusError(ProbeError):
+    def __init__(self, route: str, status: int) -> None:
+        super().__init__("unhealthy", f"{route} answered {status}")
+        self.status = status
+
+
+class WorkerClient:
+    def __init__(self, pool: Pool, address: Address, credentials: Headers) -> None:
+        self.address = address
+        self._pool = pool
+        self._credentials = credentials
+        self._remembered: dict[str, Any] = {}
+
+    async def call(self, path: str, json: Any = None, patience_s: float = 5.0) -> bytes | None:
+        """The body of a successful reply, or None if the worker does not offer this route."""
+        route = path.partition("?")[0]
+        body = b"" if json is None else msgspec.json.encode(json)
+        try:
+            async with asyncio.timeout(patience_s):
+                status, reply = await self._pool.fetch(self.address, path, self._credentials, body)
+        except TimeoutError:
+            raise ProbeError("unreachable", f"{route} gave no answer within {patience_s:g} s") from None
+        except OutOfSocketsError as error:
+            raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
+        except UpstreamError as error:
+            certain = isinstance(error, UnreachableError) and not isinstance(error, MaybeUnreachableError)
+            if certain:
+                self._remembered.clear()
+            raise ProbeError("unreachable", f"{route}: {error}", certain) from None
+        if status in _NOT_OFFERED:
+            return None
+        if status in (401, 403):
+            advice = "it refuses --worker-key" if self._credentials else "give its API key as --worker-key"
+            raise ProbeError("unauthorized", f"{route} answered {status}; {advice}", certain=True)
+        if status != 200:
+            raise StatusError(route, status)
+        return reply
+
+    async def read(
+        self, path: str, shape: type[Reply], json: Any = None, patience_s: float = 5.0
+    ) -> Reply | None:
+        reply = await self.call(path, json, patience_s)
+        try:
+            return None if reply is None else msgspec.json.decode(reply, type=shape)
+        except UNREADABLE as error:
+            raise ProbeError("unexpected_reply", f"{path.partition('?')[0]}: {error}") from None
+
+    async def read_once(self, path: str, shape: type[Reply], patience_s: float) -> Reply | None:
+        """For a costly route whose answer, even a failure, holds until the engine has been away."""
+        if path not in self._remembered:
+            try:
+                self._remembered[path] = await self.read(path, shape, None, patience_s)
+            except ProbeError as error:
+                if error.reason in ("unreachable", OUT_OF_SOCKETS):
+                    raise
+                self._remembered[path] = None
+        reply: Reply | None = self._remembered[path]
+        return reply

@@ -1,0 +1,1 @@
+"""Prometheus and OpenTelemetry. They read the other parts, and no part reads them."""

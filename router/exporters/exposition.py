@@ -1,0 +1,89 @@
+"""Reads our series into metric families, a few at a time."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+from router.app.router import Router
+from router.exporters import metrics
+from router.exporters.cache_ages import CacheAgeFamilies
+from router.exporters.metrics import Series, Subject
+from router.pipeline.traffic_stats import TrafficStats
+from router.stats.latency import BOUNDS_S, MEASURES
+
+_PROCESS = ProcessCollector(registry=None)
+_BOUND_LABELS = [*map(floatToGoString, BOUNDS_S), "+Inf"]
+
+
+@dataclass
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+async def as_text(families: list[Metric]) -> bytes:
+    return await asyncio.to_thread(generate_latest, _Collected(families))
+
+
+async def own_families(router: Router, stats: TrafficStats) -> list[Metric]:
+    families = []
+    for family in _read_all(router, stats):
+        families.append(family)
+        await asyncio.sleep(0)
+    ages = CacheAgeFamilies()
+    await router.store.pacer.run(map(ages.add, router.fleet.workers))
+    return families + ages.families
+
+
+def _read_all(router: Router, stats: TrafficStats) -> Iterator[Metric]:
+    workers = [([worker.id, worker.spec.role.value], worker) for worker in router.fleet.workers]
+    ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
+    stored = [(names, status) for names, rank in ranks if (status := router.store.rank_status(rank.id))]
+    yield from _read(metrics.RANK_SERIES, ("worker", "role", "rank"), ranks)
+    yield from _read(metrics.STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
+    yield from _read(metrics.STORE_SERIES, (), [([], router.store_status())])
+    yield from _read(metrics.WORKER_SERIES, ("worker", "role"), workers)
+    discovery = router.discovery.status()
+    yield from _read(
+        metrics.SOURCE_SERIES, ("source",), [([each.source], each) for each in discovery.sources]
+    )
+    yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
+    yield from _read(metrics.ROUTER_SERIES, (), [([], router)])
+    yield from _read(metrics.TRAFFIC_SERIES, (), [([], stats)])
+    stats.keep_only(router.fleet.catalog.base_models)
+    yield from _latencies(stats)
+    yield from _PROCESS.collect()
+
+
+def _read(
+    table: list[Series[Subject]], labels: tuple[str, ...], subjects: list[tuple[list[str], Subject]]
+) -> Iterator[Metric]:
+    for series in table:
+        kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"kvrouter_{series.name}", series.about, labels=labels + series.labels)
+        zeros: dict[Any, float] = dict.fromkeys(series.start_at_zero, 0)
+        for names, subject in subjects:
+            values = series.read(subject)
+            by_labels = zeros | dict(values.items()) if isinstance(values, Mapping) else {(): values}
+            for key, value in by_labels.items():
+                family.add_metric([*names, key] if isinstance(key, str) else [*names, *key], value)
+        yield family
+
+
+def _latencies(stats: TrafficStats) -> Iterator[Metric]:
+    for name, about in MEASURES.items():
+        family = HistogramMetricFamily(f"kvrouter_{name}_seconds", about, labels=("model",))
+        for model, latencies in stats.latencies.items():
+            histogram = latencies[name]
+            family.add_metric(
+                [model], list(zip(_BOUND_LABELS, accumulate(histogram.counts), strict=True)), histogram.sum
+            )
+        yield family

@@ -1,0 +1,27 @@
+"""The label values with which counters start at 0. `rate` cannot see the step with which a series appears."""
+
+from itertools import product
+
+from router.handoff.leg import Fault
+from router.protocol.apis import APIS
+
+GAP_OUTCOMES = ("filled", "reloaded", "lost")
+RESET_REASONS = ("restart", "gap", "corrupt_batch", "link_lost", "resync", "internal_error")
+FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.REFUSED)
+TOKEN_SOURCES = ("client", "local", "worker", "none")
+SHED_REASONS = ("ttft_target", "decode_full", "queue_full")
+FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "abort", "error", "other")
+HANDOFF_FALLBACKS = (
+    *("cached_on_decode", "no_prefill_worker", "no_decode_worker", "cannot_split"),
+    *("stranded_blocks", "pinned_blocks", "separate_fetch", "usage_unmeasured", "routed_experts_lost"),
+    *("notice_timeout", "notice_store_down", "notice_unheard"),
+)
+REQUEST_OUTCOMES = (
+    *("ok", "engine_error", "client_left", "worker_failed", "no_worker", "timeout", "internal_error"),
+    *("overloaded", "too_many_requests", "out_of_sockets", "shutting_down", "invalid_api_key"),
+    *("invalid_http", "invalid_json", "invalid_request", "too_many_fields", "stateful_request"),
+    *("body_too_large", "headers_too_large", "upload_stalled", "invalid_priority", "cross_origin"),
+    *("model_not_found", "model_required", "cannot_split"),
+)
+_STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)
+ROUTES_AND_STATUSES = tuple(product(APIS, map(str, _STATUSES)))

@@ -1,0 +1,262 @@
+"""Our Prometheus series. They are read afresh at each scrape, so they leave with their worker."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from events.stream import StreamStatus
+from events.types import Tier
+from router.app.router import Router
+from router.discovery.selection import SKIP_REASONS
+from router.discovery.status import DiscoveryStatus, SourceStatus
+from router.exporters import label_values
+from router.pipeline.traffic_stats import TrafficStats
+from router.protocol.request_types import REQUEST_TYPES
+from router.workers.worker import Rank, Worker
+from state.store import StoredRank, StoreStatus
+
+Subject = TypeVar("Subject")
+Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
+
+_NO_STREAM = StreamStatus()
+_STORE_STATES = ("ok", "connecting", "refilling", "full", "down")
+
+
+@dataclass(frozen=True)
+class Series(Generic[Subject]):
+    name: str
+    about: str
+    read: Callable[[Subject], Values]
+    labels: tuple[str, ...] = ()
+    """Besides those of its subject. With any, `read` gives a value for each."""
+    start_at_zero: tuple[str | tuple[str, str], ...] = ()
+    """Values of those labels that are served before they are first counted."""
+
+
+def _stream(rank: Rank) -> StreamStatus:
+    return rank.subscriber.status if rank.subscriber else _NO_STREAM
+
+
+def _of_type(kind: str, stats: TrafficStats) -> int:
+    return stats.request_types[kind]
+
+
+RANK_SERIES: list[Series[Rank]] = [
+    Series(
+        "active_blocks", "Distinct device blocks that running requests hold.", lambda r: r.state.active_blocks
+    ),
+    Series(
+        "cached_blocks",
+        "Distinct blocks that events have announced.",
+        lambda r: {tier.value: r.state.cached_blocks(tier) for tier in Tier},
+        ("tier",),
+    ),
+    Series("inflight_requests", "Requests booked on the rank.", lambda r: r.state.ledger.requests),
+    Series(
+        "pending_prefill_tokens",
+        "Uncached tokens awaiting prefill.",
+        lambda r: r.state.backlog.pending_tokens,
+    ),
+    Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
+    Series("prompt_tokens_total", "Prompt tokens of requests whose hit is known.", lambda r: r.prompt_tokens),
+    Series("cached_tokens_total", "Those of them that were cached at prefill.", lambda r: r.cached_tokens),
+    Series("predicted_cached_tokens_total", "Those that we expected to be.", lambda r: r.predicted_tokens),
+    Series(
+        "unseen_blocks", "Active blocks that only the engine's gauge shows.", lambda r: r.state.unseen_blocks
+    ),
+    Series("events_connected", "1 while the rank's event publisher is linked.", lambda r: _stream(r).linked),
+    Series("event_batches_total", "Event batches applied.", lambda r: _stream(r).batches),
+    Series(
+        "event_replayed_batches_total", "Batches read from replay.", lambda r: _stream(r).replayed_batches
+    ),
+    Series(
+        "event_gaps_total",
+        "Gaps in the event sequence.",
+        lambda r: _stream(r).gaps,
+        ("outcome",),
+        label_values.GAP_OUTCOMES,
+    ),
+    Series(
+        "events_skipped_total",
+        "Events and batches left out of the index.",
+        lambda r: _stream(r).skipped + r.state.skipped,
+        ("reason",),
+    ),
+    Series(
+        "index_resets_total",
+        "Times that we cleared the rank.",
+        lambda r: _stream(r).resets,
+        ("reason",),
+        label_values.RESET_REASONS,
+    ),
+    Series("orphan_blocks_total", "Stored blocks whose parent was unknown.", lambda r: r.state.orphans),
+    Series(
+        "provisional_expired_total",
+        "Routed prompts that no event confirmed in time.",
+        lambda r: r.state.expired_guesses,
+    ),
+]
+WORKER_SERIES: list[Series[Worker]] = [
+    Series(
+        "worker_state",
+        "1 for the state that the worker is in.",
+        lambda w: {state: w.state == state for state in ("ready", "draining", "down")},
+        ("state",),
+    ),
+    Series(
+        "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
+    ),
+    Series(
+        "worker_faults_total",
+        "Legs that failed on the worker.",
+        lambda w: w.faults,
+        ("reason",),
+        label_values.FAULTS,
+    ),
+    Series(
+        "engine_scrape_up",
+        "1 while /metrics/engines has the worker's series.",
+        lambda w: w.healthy and w.scrapes.last is not None,
+    ),
+    Series(
+        "engine_scrape_problems_total",
+        "Scrapes of the worker that failed, and lines left out or renamed.",
+        lambda w: w.scrapes.problems,
+        ("reason",),
+    ),
+]
+STORED_RANK_SERIES: list[Series[StoredRank]] = [
+    Series(
+        "lease_holder",
+        "1 for the replica that writes the rank.",
+        lambda s: {s.lease_holder: 1} if s.lease_holder else {},
+        ("replica",),
+    ),
+    Series("stored_bytes", "The size of the rank's records in Redis.", lambda s: s.stored_bytes),
+    Series("checkpoints_total", "Checkpoints that this replica wrote.", lambda s: s.checkpoints),
+    Series("restores_total", "Attempts to load the rank from Redis.", lambda s: s.restores, ("outcome",)),
+]
+STORE_SERIES: list[Series[StoreStatus]] = [
+    Series(
+        "store_state",
+        "1 for the state that the store is in.",
+        lambda s: {(s.kind, state): s.state == state for state in _STORE_STATES},
+        ("kind", "state"),
+    ),
+    Series("store_lag_seconds", "The age of the oldest event that Redis lacks.", lambda s: s.lag_seconds),
+    Series("store_problems_total", "Faults met in the store.", lambda s: s.problems, ("reason",)),
+    Series("store_skipped_workers", "Stored workers that cannot be used.", lambda s: len(s.skipped_workers)),
+    Series("replicas", "Live replicas, this one included.", lambda s: len(s.replicas) or 1),
+]
+SOURCE_SERIES: list[Series[SourceStatus]] = [
+    Series("discovery_up", "1 while the selector or config file is followed.", lambda s: s.state == "ok"),
+    Series("discovery_found", "The pods that match, or the workers configured.", lambda s: s.found),
+    Series("discovery_reads_total", "Full lists, or versions of the file taken.", lambda s: s.reads),
+    Series("discovery_last_read_timestamp_seconds", "The time of the last.", lambda s: s.last_read_at or 0),
+    Series("discovery_errors_total", "Failed lists, watches and reloads.", lambda s: s.errors, ("reason",)),
+]
+DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
+    Series(
+        "discovery_skipped_pods",
+        "Pods that match a selector but are not workers.",
+        lambda d: {reason: sum(each.reason == reason for each in d.skipped_pods) for reason in SKIP_REASONS},
+        ("reason",),
+    ),
+    Series("config_needs_restart", "Changed settings that await a restart.", lambda d: len(d.needs_restart)),
+]
+ROUTER_SERIES: list[Series[Router]] = [
+    Series(
+        "requests_total",
+        "Inference requests that have ended.",
+        lambda r: r.outcomes,
+        ("outcome",),
+        label_values.REQUEST_OUTCOMES,
+    ),
+    Series("open_requests", "Inference requests open on this replica.", lambda r: len(r.open_requests)),
+    Series(
+        "retries_total",
+        "Further attempts at a request.",
+        lambda r: r.retries,
+        ("reason",),
+        label_values.FAULTS,
+    ),
+    Series("retries_refused_total", "Failures that were final.", lambda r: r.retries_refused, ("reason",)),
+    Series(
+        "watchdog_findings_total",
+        "Silences looked into.",
+        lambda r: r.services.watchdog.findings,
+        ("finding",),
+    ),
+    Series("lmcache_notices_total", "Transfer notices.", lambda r: r.services.notices.counts, ("outcome",)),
+    Series(
+        "tokenized_total",
+        "Prompts by where their tokens came from.",
+        lambda r: r.prompts.sources,
+        ("source",),
+        label_values.TOKEN_SOURCES,
+    ),
+    Series(
+        "tokenize_fallbacks_total",
+        "Prompts tokenized by a worker, tokenized approximately, or routed by load alone.",
+        lambda r: r.prompts.fallbacks,
+        ("fallback", "reason"),
+    ),
+    Series(
+        "handoff_fallbacks_total",
+        "Requests to a split fleet that were not split, or left blocks behind.",
+        lambda r: r.services.fallbacks + r.scheduler.bypasses,
+        ("reason",),
+        label_values.HANDOFF_FALLBACKS,
+    ),
+    Series("held_requests", "Requests that wait in the router for a rank.", lambda r: r.gate.dispatcher.held),
+    Series(
+        "holds_total", "Waits in the router that have ended.", lambda r: r.gate.dispatcher.holds, ("outcome",)
+    ),
+    Series("held_seconds_total", "The sum of those waits.", lambda r: r.gate.dispatcher.held_s),
+    Series(
+        "shed_total",
+        "Requests refused by --shed.",
+        lambda r: r.gate.dispatcher.shed,
+        ("reason",),
+        label_values.SHED_REASONS,
+    ),
+    Series(
+        "dispatch_lead_seconds",
+        "How long before a rank is free its next request is sent.",
+        lambda r: {model: each.speed.lead_s for model, each in r.scheduler.traffic.items()},
+        ("model",),
+    ),
+    Series(
+        "prefill_time_scale",
+        "Observed prefill time over the reference model's.",
+        lambda r: {model: each.speed.prefill_scale.value for model, each in r.scheduler.traffic.items()},
+        ("model",),
+    ),
+]
+TRAFFIC_SERIES: list[Series[TrafficStats]] = [
+    Series(
+        "http_requests_total",
+        "Requests that have ended, on any route.",
+        lambda t: {(route, str(status)): count for (route, status), count in t.http_requests.items()},
+        ("route", "status"),
+        label_values.ROUTES_AND_STATUSES,
+    ),
+    Series(
+        "finish_reasons_total",
+        "Choices that have ended.",
+        lambda t: t.finish_reasons,
+        ("reason",),
+        label_values.FINISH_REASONS,
+    ),
+    Series(
+        "otlp_problems_total",
+        "Spans and rounds of metrics that no collector got.",
+        lambda t: t.export_problems,
+        ("signal", "reason"),
+    ),
+    *(
+        Series(f"request_type_{kind}_total", about, partial(_of_type, kind))
+        for kind, about in REQUEST_TYPES.items()
+    ),
+]

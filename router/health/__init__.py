@@ -1,0 +1,1 @@
+"""Probes, stall detection and canaries: which workers can be trusted."""

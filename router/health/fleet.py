@@ -1,0 +1,169 @@
+"""The registry of workers."""
+
+import asyncio
+import time
+
+from events.sockets import new_context
+from router.config.settings import Settings
+from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
+from router.engines.client import ProbeError, WorkerClient
+from router.errors import ApiError
+from router.health.monitor import Monitor
+from router.http.address import Address
+from router.http.headers import bearer
+from router.http.pool import Pool
+from router.workers.catalog import Catalog, names_of
+from router.workers.worker import Rank, Worker
+from state.store import Store
+
+# So long, a model whose last worker was removed is taken to be between two rollouts, and not unknown.
+_MODEL_AWAITED_S = 3600.0
+_MAX_AWAITED_MODELS = 4096
+
+
+class Fleet:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.monitors: dict[str, Monitor] = {}
+        self._credentials = bearer(settings.worker_key)
+        self._settings = settings
+        self._pool = Pool()
+        self._zmq_context = new_context(settings.max_event_bytes)
+        self._catalog: Catalog | None = None
+        self._awaited_models: dict[str, float] = {}
+        """The names that removed workers served, each with when it is forgotten. Oldest first."""
+        self._owners: dict[str | Address, WorkerSpec] = {}
+        """By id and by address. A worker that is being removed still holds both."""
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [monitor.worker for monitor in self.monitors.values()]
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            self._catalog = Catalog(self.workers, self._awaited_models.keys())
+        return self._catalog
+
+    @property
+    def has_settled(self) -> bool:
+        return not self.store.is_starting and all(each.has_settled for each in self.monitors.values())
+
+    def _changed(self) -> None:
+        self._catalog = None
+
+    def monitor(self, worker_id: str) -> Monitor:
+        if worker_id not in self.monitors:
+            raise ApiError(404, "worker_not_found", f"There is no worker '{worker_id}'.")
+        return self.monitors[worker_id]
+
+    def add(self, spec: WorkerSpec) -> Monitor:
+        if other := self._owners.get(spec.address):
+            raise ApiError(409, "address_taken", f"{spec.address.url} is already worker '{other.id}'.", "url")
+        if other := self._owners.get(spec.id):
+            raise ApiError(409, "name_taken", f"'{spec.id}' already names {other.address.url}.", "name")
+        if len(self.monitors) >= MAX_WORKERS:
+            raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
+        client = WorkerClient(self._pool, spec.address, self._credentials)
+        monitor = Monitor(Worker(spec), client, self.store, self._zmq_context, self._settings, self._changed)
+        self.monitors[spec.id] = monitor
+        self._owners |= dict.fromkeys(spec.claims, spec)
+        self._changed()
+        return monitor
+
+    async def remove(self, worker_id: str, forget: bool = True) -> None:
+        """Requests that the worker is serving run to their end."""
+        monitor = self.monitors.pop(worker_id)
+        for name in names_of(monitor.worker):
+            self._awaited_models.pop(name, None)
+            self._awaited_models[name] = time.monotonic() + _MODEL_AWAITED_S
+        self._changed()
+        try:
+            await monitor.stop(forget)
+        finally:
+            for claim in monitor.worker.spec.claims:
+                del self._owners[claim]
+
+    def set_draining(self, worker: Worker, draining: bool) -> None:
+        if worker.draining != draining:
+            worker.draining = draining
+            self._changed()
+
+    def set_pod_state(self, worker: Worker, is_ready: bool, is_terminating: bool) -> None:
+        is_unready = not is_ready
+        is_unexpected = is_unready and not is_terminating
+        worker.warn("pod_not_ready", "Kubernetes does not count its pod as ready" if is_unexpected else None)
+        if worker.is_unready_pod != is_unready:
+            worker.is_unready_pod = is_unready
+            self._changed()
+
+    def report_unreachable(self, worker: Worker, cause: str, is_certain: bool) -> None:
+        """A request could not connect. The worker is down, or else suspect, until its next good probe."""
+        monitor = self.monitors.get(worker.id)
+        if monitor is not None and monitor.worker is worker:
+            (monitor.went_down if is_certain else monitor.suspect)(ProbeError("unreachable", cause))
+
+    def set_suspicion(self, rank: Rank, is_suspect: bool, is_hung: bool) -> None:
+        if is_suspect != rank.is_suspect:
+            rank.is_suspect = is_suspect
+            self._changed()
+        if is_hung != rank.is_hung:
+            rank.is_hung = is_hung
+            hung = next((each for each in rank.worker.ranks if each.is_hung), None)
+            advice = "restart the engine, or raise --hang-timeout if its steps or KV transfers are that slow"
+            timeout_s = self._settings.hang_timeout
+            finding = f"rank {hung.number} made no progress for {timeout_s:g} s; {advice}" if hung else None
+            rank.worker.warn("hung", finding)
+
+    def blame(self, worker: Worker, now: float) -> None:
+        """It broke off a stream, or failed a request that another worker then served."""
+        if worker.standing.blame(now):
+            worker.warn("failing", "it breaks streams, or fails what others serve, so it is avoided")
+            self._changed()
+
+    def limit_if_on_probation(self, worker: Worker, now: float) -> None:
+        """Called as it gets or fails a request. On probation, it then gets no other for a moment."""
+        if worker.standing.is_on_probation:
+            was_offered = worker.standing.passed_over_until is None
+            worker.standing.pass_over(now)
+            if was_offered:
+                self._changed()
+
+    def tick(self, now: float) -> None:
+        self._pool.expire_idle(now)
+        self._mark_ejected(now)
+        awaited = self._awaited_models
+        while awaited and (len(awaited) > _MAX_AWAITED_MODELS or next(iter(awaited.values())) < now):
+            del awaited[next(iter(awaited))]
+        for monitor in self.monitors.values():
+            standing = monitor.worker.standing
+            if (standing.shunned_until or standing.passed_over_until) and standing.expire(now):
+                if standing.shunned_until is None:
+                    monitor.worker.warn("failing", None)
+                self._changed()
+            for rank in monitor.worker.ranks:
+                rank.state.tick(now)
+
+    def _mark_ejected(self, now: float) -> None:
+        """A suspect counts as down only beside a worker that has been sound for a while.
+
+        So the last worker of a role never does, and nor do workers that pause and resume together.
+        """
+        sound: set[tuple[str, Role]] | None = None
+        for worker in self.workers:
+            if not (worker.is_suspect or (worker.ranks and all(rank.is_hung for rank in worker.ranks))):
+                worker.is_ejected = False
+                continue
+            if sound is None:
+                since = now - self._settings.hang_timeout / 4
+                sound = {
+                    (each.facts.base_model, each.spec.role)
+                    for each in self.workers
+                    if each.is_trusted and not each.failed_probes and each.recovered_at < since
+                }
+            worker.is_ejected = (worker.facts.base_model, worker.spec.role) in sound
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self.remove(worker_id, forget=False) for worker_id in list(self.monitors)))
+        self._pool.close()
+        self._zmq_context.destroy()

@@ -1,0 +1,247 @@
+"""One HTTP/1.1 connection to an engine, carrying one exchange at a time."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from router.errors import drop_tracebacks
+from router.http.errors import NoReplyError, UpstreamError
+from router.http.headers import Headers
+
+_PAUSE_AT_BYTES = 256 * 1024
+_MAX_HEAD_BYTES = 256 * 1024
+
+
+class Response:
+    """Owns its connection until `close`, which is safe to repeat and never raises."""
+
+    __slots__ = (
+        "_buffered",
+        "_chunks",
+        "_connection",
+        "_error",
+        "_take",
+        "_waiter",
+        "has_ended",
+        "headers",
+        "status",
+    )
+
+    def __init__(self, connection: "Connection") -> None:
+        self.status = 0
+        self.headers: Headers = []
+        """Names are in lower case."""
+        self._connection: Connection | None = connection
+        self._chunks: list[bytes] = []
+        self._buffered = 0
+        self.has_ended = False
+        self._error: UpstreamError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], bool] | None = None
+
+    def header(self, name: bytes) -> bytes:
+        for key, value in self.headers:
+            if key == name:
+                return value
+        return b""
+
+    @property
+    def ends_at_close(self) -> bool:
+        return not (self.header(b"content-length") or self.header(b"transfer-encoding"))
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
+    def fail(self, error: UpstreamError) -> None:
+        """Cut the connection. The reader gets `error` after what has already arrived."""
+        if self._connection is not None and not self.has_ended:
+            self._connection.fail(error)
+
+    async def wait_for_head(self) -> None:
+        while not self.status:
+            await self._more()
+
+    async def read(self) -> bytes:
+        """All of the body that has arrived since the last call. Empty at its end."""
+        while not self._chunks:
+            if self.has_ended:
+                return b""
+            await self._more()
+        return self._unread()
+
+    async def forward(self, take: Callable[[bytes], bool]) -> bool:
+        """Hand the body to `take` straight from the socket, since waking a task for each chunk is costly.
+
+        Returns True at its end, or False as soon as `take` does.
+        """
+        try:
+            self._take = take
+            while self._take is not None and (not self._chunks or take(self._unread())):
+                if self.has_ended:
+                    return True
+                await self._more()
+            return False
+        finally:
+            self._take = None
+
+    def _pass_on(self, take: Callable[[bytes], bool]) -> None:
+        try:
+            if not take(self._unread()):
+                self._take = None
+                self._wake()
+        except Exception as error:  # noqa: BLE001 - it is raised in `forward`
+            if self._waiter is not None:
+                self._waiter.set_exception(error)
+
+    def _unread(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
+            self._connection.resume()
+        self._buffered = 0
+        return data
+
+    async def read_all(self, limit: int) -> bytes:
+        if self.has_ended and self._buffered <= limit:
+            return self._unread()
+        parts = []
+        while data := await self.read():
+            limit -= len(data)
+            if limit < 0:
+                raise UpstreamError("the reply is too large")
+            parts.append(data)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        """Before the body's end this cuts the connection, which makes the engine abort the request."""
+        drop_tracebacks(self._error)
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.finish(self.has_ended)
+
+    def _more(self) -> asyncio.Future[None]:
+        if self._error is not None:
+            raise self._error
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
+        self.is_open = False
+        self._on_idle = on_idle
+        self._parser = httptools.HttpResponseParser(self)
+        self._response: Response | None = None
+        self._head_bytes = 0
+        self._reusable = False
+
+    def send(self, head: bytes, *body: bytes | memoryview) -> Response:
+        if not self.is_open:
+            raise NoReplyError("the connection closed before the request was sent")
+        response = self._response = Response(self)
+        self._head_bytes = 0
+        self._transport.writelines([head, *filter(None, body)])
+        return response
+
+    def resume(self) -> None:
+        if self.is_open:
+            self._transport.resume_reading()
+
+    def finish(self, complete: bool) -> None:
+        self._response = None
+        # An engine can answer before it has read the whole request; the rest would spoil the next one.
+        if complete and self._reusable and self.is_open and not self._transport.get_write_buffer_size():
+            self.resume()
+            self._on_idle(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._transport.abort()
+
+    def fail(self, error: UpstreamError) -> None:
+        if self._response is not None and not self._response.has_ended and self._response._error is None:
+            self._response._error = error
+            self._response._wake()
+        self.close()
+
+    # Called by asyncio
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.is_open = True
+
+    def data_received(self, data: bytes) -> None:
+        response = self._response
+        if response is None:
+            self.close()
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.fail(UpstreamError("the reply is not valid HTTP"))
+            response._wake()  # It may be whole, with the garbage after it.
+            return
+        if not response.status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.fail(UpstreamError("the reply's headers are too large"))
+        elif response._take and response.is_awaited and not response.has_ended:
+            response._pass_on(response._take)
+            return
+        elif response._buffered > _PAUSE_AT_BYTES:
+            self._transport.pause_reading()
+        response._wake()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_open = False
+        response = self._response
+        if response is None or response._error is not None:
+            return
+        if not (response.status or self._head_bytes):
+            self.fail(NoReplyError("the connection closed before any reply"))
+        elif response.status and exc is None and response.ends_at_close:
+            response.has_ended = True
+            response._wake()
+        else:
+            self.fail(UpstreamError("the connection closed in the middle of the reply"))
+
+    # Called by the parser
+
+    def on_message_begin(self) -> None:
+        if self._response is None or self._response.has_ended:
+            raise UpstreamError("a reply that nobody asked for")
+        self._receiving = self._response
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._receiving.status:
+            self._receiving.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if not 100 <= status <= 599:
+            raise UpstreamError("a status that HTTP does not have")
+        if status < 200:
+            self._receiving.headers.clear()
+        else:
+            self._receiving.status = status
+            self._reusable = self._parser.should_keep_alive()
+
+    def on_body(self, data: bytes) -> None:
+        self._receiving._chunks.append(data)
+        self._receiving._buffered += len(data)
+
+    def on_message_complete(self) -> None:
+        self._receiving.has_ended = self._receiving.status > 0

@@ -1,0 +1,131 @@
+"""Keep-alive connections to the engines. There is no cap on those in use, and no scan per request."""
+
+import asyncio
+import errno
+import socket
+import ssl
+import time
+from collections import deque
+
+from router.http.address import Address
+from router.http.connection import Connection, Response
+from router.http.descriptors import Descriptors
+from router.http.errors import MaybeUnreachableError, NoReplyError, OutOfSocketsError, UnreachableError
+from router.http.headers import Headers
+from router.protocol.body import Payload
+
+IDLE_EXPIRY_S = 3.0
+"""Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""
+_CONNECT_TIMEOUT_S = 5.0
+_OUR_OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_MAX_IDLE_PER_WORKER = 512
+_MAX_CONTROL_REPLY_BYTES = 64 * 2**20
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._idle: dict[str, deque[tuple[float, Connection]]] = {}
+        self._tls: ssl.SSLContext | None = None
+        self.descriptors = Descriptors()
+
+    async def send(
+        self, address: Address, method: str, path: str, headers: Headers, body: Payload, fresh: bool = False
+    ) -> Response:
+        """Returns once the request is on its way. The caller must close the response."""
+        connection = None if fresh else self._take_idle(address)
+        if connection is None:
+            # Probes are GETs, and may use the descriptors that are kept from the work that clients cause.
+            if method == "POST" and not self.descriptors.has_room_for_leg():
+                await self._make_room()
+            connection = await self._connect(address)
+        lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
+        lines += [b"%b: %b\r\n" % header for header in headers]
+        pieces = body if isinstance(body, list) else [body]
+        lines.append(b"content-length: %d\r\n\r\n" % sum(map(len, pieces)) if method == "POST" else b"\r\n")
+        return connection.send(b"".join(lines), *pieces)
+
+    async def request(
+        self,
+        address: Address,
+        method: str,
+        path: str,
+        headers: Headers,
+        body: bytes = b"",
+        fresh: bool = False,
+    ) -> Response:
+        """Returns once the reply's head is in. The caller must close the response."""
+        response = await self.send(address, method, path, headers, body, fresh)
+        try:
+            await response.wait_for_head()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    async def fetch(
+        self, address: Address, path: str, headers: Headers, json: bytes = b""
+    ) -> tuple[int, bytes]:
+        """A whole exchange that is safe to repeat: a GET, or a POST if there is a body."""
+        method = "POST" if json else "GET"
+        if json:
+            headers = [*headers, (b"content-type", b"application/json")]
+        try:
+            response = await self.request(address, method, path, headers, json)
+        except NoReplyError:
+            response = await self.request(address, method, path, headers, json, fresh=True)
+        try:
+            return response.status, await response.read_all(_MAX_CONTROL_REPLY_BYTES)
+        finally:
+            response.close()
+
+    def expire_idle(self, now: float) -> None:
+        self.descriptors.read_limit()
+        for url, idle in list(self._idle.items()):
+            while idle and idle[0][0] <= now:
+                idle.popleft()[1].close()
+            if not idle:
+                del self._idle[url]
+
+    def close(self) -> None:
+        self.expire_idle(float("inf"))
+
+    def _take_idle(self, address: Address) -> Connection | None:
+        idle = self._idle.get(address.url)
+        while idle:
+            expires_at, connection = idle.pop()
+            if connection.is_open and expires_at > time.monotonic():
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, address: Address, connection: Connection) -> None:
+        idle = self._idle.setdefault(address.url, deque())
+        if len(idle) >= min(_MAX_IDLE_PER_WORKER, self.descriptors.max_idle):
+            idle.popleft()[1].close()
+        idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
+
+    async def _make_room(self) -> None:
+        self.close()
+        await self.descriptors.close_idle_clients()
+        if not self.descriptors.has_room_for_leg():
+            raise OutOfSocketsError(f"it is near its limit of {self.descriptors.limit} open files")
+
+    async def _connect(self, address: Address) -> Connection:
+        if address.scheme == "https" and self._tls is None:
+            self._tls = await asyncio.to_thread(ssl.create_default_context)
+        connection = Connection(lambda idle: self._keep(address, idle))
+        tls = self._tls if address.scheme == "https" else None
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                loop = asyncio.get_running_loop()
+                await loop.create_connection(lambda: connection, address.host, address.port, ssl=tls)
+        except TimeoutError:
+            raise MaybeUnreachableError(f"no connection within {_CONNECT_TIMEOUT_S:g} s") from None
+        except socket.gaierror as error:
+            raise MaybeUnreachableError(str(error)) from None
+        except ConnectionRefusedError:
+            raise UnreachableError("connection refused") from None
+        except OSError as error:
+            kind = OutOfSocketsError if error.errno in _OUR_OWN_FAULTS else UnreachableError
+            raise kind(str(error) or type(error).__name__) from None
+        return connection

@@ -1,0 +1,184 @@
+"""Gets one request served: schedule, hand off, relay, and again elsewhere until its first output."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from router.app.router import Router
+from router.errors import ApiError, drop_tracebacks
+from router.handoff.exchange import Exchange, Request, serve_whole
+from router.handoff.leg import Fault, LegError
+from router.handoff.protocols import HANDOFFS
+from router.handoff.splitting import has_several_outputs
+from router.http.errors import MaybeUnreachableError
+from router.http.headers import REQUEST_ID, Headers
+from router.pipeline.failover import Failover
+from router.pipeline.reply import Reply
+from router.pipeline.stopwatch import Stopwatch
+from router.pipeline.traffic_stats import TrafficStats
+from router.protocol.body import Body
+from router.scheduling.booking import Booking, Job
+from router.workers.catalog import Offer
+
+
+async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
+    if request.api.limits and request.body.get("stream") is True:
+        reply.keep_alive(router.settings.keep_alive_interval)
+    try:
+        await _attempt_until_served(router, stats, request, reply)
+    finally:
+        reply.end_keep_alive()
+
+
+async def _attempt_until_served(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
+    job = await _job_for(router, request)
+    request.is_one_sequence = not has_several_outputs(request.body)
+    request.body.drop_decoded()
+    failover = Failover(router.retry_budget, router.settings.max_retries)
+    find_offer = partial(_offer, router, request.body, job, failover)
+    can_move = partial(_can_move, router, request.body, job, failover)
+    while True:
+        asked_at = time.monotonic()
+        booking = await _book(router, request, job, find_offer, is_retry=bool(failover.errors))
+        stopwatch = _note_booking(stats, request, booking, len(failover.errors) + 1, asked_at)
+        reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
+        router.fleet.limit_if_on_probation(booking.prefill.rank.worker, asked_at)
+        router.fleet.limit_if_on_probation(booking.decode.rank.worker, asked_at)
+        if failover.errors:
+            router.retries[failover.errors[-1].fault] += 1
+        exchange = Exchange(router.services, request, booking, bool(failover.errors), can_move)
+        try:
+            handoff = serve_whole if booking.is_whole else HANDOFFS[exchange.prefill.worker.connector]
+            leg = await handoff(exchange)
+            try:
+                _settle_blame(router, exchange, failover)
+                await reply.relay(leg, exchange, stopwatch)
+            except LegError as error:
+                leg.close(error.fault)
+                raise
+            finally:
+                leg.close()
+            if reply.was_aborted:
+                router.fleet.blame(exchange.decode.worker, time.monotonic())
+            else:
+                exchange.decode.worker.standing.served()
+            exchange.hits.count(stats.predictions)
+            return
+        except LegError as error:
+            if not _may_retry(router, error, booking, None if reply.has_output else failover):
+                raise
+            drop_tracebacks(error)
+        finally:
+            booking.release(time.monotonic())
+        if failover.errors[-1].fault is Fault.NOT_FOUND:  # An adapter may have moved to another worker.
+            await router.model_lookup.refresh()
+
+
+async def _job_for(router: Router, request: Request) -> Job:
+    span = request.span and request.span.child("tokenize")
+    try:
+        return await router.job_for(request.api, request.body, request.headers)
+    finally:
+        if span:
+            span.end()
+
+
+async def _book(
+    router: Router, request: Request, job: Job, find_offer: Callable[[], Offer], is_retry: bool
+) -> Booking:
+    span = request.span and request.span.child("schedule")
+    try:
+        if is_retry:  # It has had its turn in the queue.
+            booking = router.scheduler.book(job, find_offer(), time.monotonic())
+        else:
+            booking = await router.gate.book(job, find_offer)
+        if span:
+            tokens, cached = booking.prefill.prompt.length, booking.prefill.cached_tokens
+            span.note({"kvrouter.prompt_tokens": tokens, "kvrouter.predicted_cached_tokens": cached})
+        return booking
+    finally:
+        if span:
+            span.end()
+
+
+def _note_booking(
+    stats: TrafficStats, request: Request, booking: Booking, attempt: int, asked_at: float
+) -> Stopwatch:
+    now, latencies = time.monotonic(), stats.latencies_of(booking.prefill.rank.worker.facts.base_model)
+    if attempt == 1:
+        latencies["request_queue_time"].observe(now - asked_at)
+    stats.decisions.add(request.id, request.api.path, attempt, now - asked_at, booking)
+    return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
+
+
+def _offer(router: Router, body: Body, job: Job, failover: Failover) -> Offer:
+    """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
+    try:
+        offer = failover.narrow(router.offer_for(job, body), job.can_split)
+    except ApiError:
+        if not failover.errors:
+            raise
+        offer = None
+    if offer is not None:
+        return offer
+    if not failover.errors:
+        raise ApiError(503, "no_worker", "No ready worker can serve this request.")
+    router.retries_refused["no_other_worker"] += 1
+    raise failover.errors[-1]
+
+
+def _can_move(router: Router, body: Body, job: Job, failover: Failover) -> bool:
+    try:
+        return failover.can_move(router.offer_for(job, body), job.can_split)
+    except ApiError:
+        return False
+
+
+def _may_retry(router: Router, error: LegError, booking: Booking, failover: Failover | None) -> bool:
+    worker, now = error.rank.worker, time.monotonic()
+    if (
+        error.fault in (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
+        and failover is not None
+    ):
+        booking.refused(now)
+    if error.fault is Fault.REFUSED:
+        return False
+    worker.faults[error.fault] += 1
+    if error.fault is Fault.UNREACHABLE:
+        router.fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
+    if failover is None:  # It took the request and then broke off, so the request is not at fault.
+        router.fleet.blame(worker, now)
+    elif error.fault not in (Fault.UNREACHABLE, Fault.HUNG):  # Probes and canaries watch over those.
+        worker.standing.failures_in_a_row += 1
+        router.fleet.limit_if_on_probation(worker, now)
+    prefill = None if booking.is_whole else booking.prefill.rank.worker
+    refusal = "output_sent" if failover is None else failover.failed(error, prefill, now)
+    if refusal:
+        router.retries_refused[refusal] += 1
+    return not refusal
+
+
+def _settle_blame(router: Router, exchange: Exchange, failover: Failover) -> None:
+    served = {exchange.prefill.worker, exchange.decode.worker}
+    router.retry_budget.served_at = time.monotonic()
+    for worker in served:
+        worker.standing.failures_in_a_row = 0
+    if not exchange.booking.is_whole:
+        exchange.prefill.worker.standing.served()
+        exchange.decode.worker.warn("transfers_failing", None)
+    if not failover.errors:
+        return
+    for worker in failover.succeeded(served):
+        router.fleet.blame(worker, time.monotonic())
+    decode = exchange.decode.worker
+    if exchange.booking.is_whole and any(decode is receiver for _, receiver in failover.transfers):
+        cause = failover.errors[-1].cause
+        decode.warn("transfers_failing", f"it serves alone, but not after a hand-off: {cause}")
+
+
+def _routing_headers(booking: Booking) -> Headers:
+    return [
+        (b"x-kvrouter-prefill", booking.prefill.rank.worker.id.encode()),
+        (b"x-kvrouter-decode", booking.decode.rank.worker.id.encode()),
+        (b"x-kvrouter-cached-tokens", b"%d" % booking.prefill.cached_tokens),
+    ]

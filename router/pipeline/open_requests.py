@@ -1,0 +1,84 @@
+"""The inference requests open now: limits on their number, size and life, and their end at shutdown."""
+
+import asyncio
+import math
+import time
+from itertools import takewhile
+
+from events.time_slicer import Pacer
+from router.config.settings import Settings
+from router.errors import ApiError
+from router.http.descriptors import Descriptors
+from router.pipeline.body_budget import BodyBudget, Share
+from router.pipeline.call import Call
+from router.protocol.body import Body
+
+_LINGER_S = 2.0
+_POLL_S = 0.005
+
+
+class OpenRequests:
+    def __init__(self, settings: Settings) -> None:
+        self._limit = settings.max_open_requests
+        self._timeout_s = settings.request_timeout
+        self._max_body_bytes = min(settings.max_body_bytes, settings.max_open_bytes)
+        self._max_json_depth = settings.max_json_depth
+        self._pacer = Pacer()
+        self.bodies = BodyBudget(settings.max_open_bytes)
+        self.descriptors = Descriptors()
+        self._due_at: dict[Call, float] = {}
+        """Oldest first."""
+        self._shares: dict[Call, Share] = {}
+        self._is_closed = False
+        self._is_in_grace = False
+        self._left_open_at = -math.inf
+        """When a reply last ended during the stop without telling its client to close the connection."""
+
+    def __len__(self) -> int:
+        return len(self._due_at)
+
+    def enter(self, call: Call) -> None:
+        # No balancer can move a connection that is already open. This reply tells its client to close it.
+        if self._is_closed and not (self._is_in_grace and call.reuses_connection):
+            raise ApiError(503, "shutting_down", "The router is shutting down.")
+        if len(self._due_at) >= self.descriptors.max_requests:
+            call.keeps_alive = False  # The next client needs its descriptor.
+            message = f"The router's limit of {self.descriptors.limit} open files allows no more requests."
+            raise ApiError(503, "out_of_sockets", message)
+        if len(self._due_at) >= self._limit:
+            message = f"The router is at its limit of {self._limit} open requests."
+            raise ApiError(503, "too_many_requests", message)
+        self._due_at[call] = time.monotonic() + self._timeout_s
+
+    async def read_body(self, call: Call) -> Body:
+        """It counts against `max_open_bytes` until it is released, or the call leaves."""
+        share = self._shares[call] = Share(self.bodies)
+        raw = await call.body(self._max_body_bytes, share)
+        return await Body.read(raw, self._max_json_depth, self._pacer, share.release)
+
+    def leave(self, call: Call, is_stopping: bool = False) -> None:
+        self._due_at.pop(call, None)
+        if share := self._shares.pop(call, None):
+            share.release()
+        if is_stopping and call.keeps_alive and call.is_answered:
+            self._left_open_at = time.monotonic()
+
+    def enforce(self, now: float) -> None:
+        for call, _ in takewhile(lambda each: each[1] < now, self._due_at.items()):
+            call.interrupt(ApiError(504, "timeout", f"No complete answer within {self._timeout_s:g} s."))
+        self.bodies.tick(now)
+        self.descriptors.read_limit()
+
+    async def close(self, grace_s: float) -> None:
+        """Take no more, and wait for the rest. Those that outlast the grace end in an error."""
+        self._is_closed = self._is_in_grace = True
+        give_up_at = time.monotonic() + grace_s
+        while self._expects_more() and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        self._is_in_grace = False
+        for call in self._due_at:
+            call.interrupt(ApiError(503, "shutting_down", "The router shut down before the reply ended."))
+
+    def _expects_more(self) -> bool:
+        """A client often asks again as soon as its reply ends, and would not see us hang up in time."""
+        return bool(self._due_at) or time.monotonic() < self._left_open_at + _LINGER_S

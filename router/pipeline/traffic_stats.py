@@ -1,0 +1,36 @@
+"""What this replica has measured of its own requests."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+
+from router.health.predictions import Predictions
+from router.pipeline.decisions import Decisions
+from router.stats.latency import MEASURES, Histogram, Latencies
+from router.stats.spans import Tracer
+
+CLIENT_LEFT = 499
+"""The status of a request that got none, as nginx has it."""
+OTHER_ROUTE = "other"
+
+
+class TrafficStats:
+    def __init__(self) -> None:
+        self.started_at = time.monotonic()
+        self.http_requests: Counter[tuple[str, int]] = Counter()
+        self.finish_reasons: Counter[str] = Counter()
+        self.request_types: Counter[str] = Counter()
+        self.export_problems: Counter[tuple[str, str]] = Counter()
+        """By signal and reason."""
+        self.latencies: dict[str, Latencies] = {}
+        self.decisions = Decisions()
+        self.predictions = Predictions()
+        self.tracer: Tracer | None = None
+
+    def latencies_of(self, model: str) -> Latencies:
+        if (latencies := self.latencies.get(model)) is None:
+            latencies = self.latencies[model] = {name: Histogram() for name in MEASURES}
+        return latencies
+
+    def keep_only(self, models: Collection[str]) -> None:
+        self.latencies = {model: self.latencies_of(model) for model in models}

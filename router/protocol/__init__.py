@@ -1,0 +1,1 @@
+"""The client APIs: their bodies, stream events and usage."""

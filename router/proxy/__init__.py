@@ -1,1 +1,0 @@
-"""HTTP to the engines, and their replies on the way back."""

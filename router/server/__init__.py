@@ -1,1 +1,0 @@
-"""HTTP from the clients."""

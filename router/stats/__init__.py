@@ -1,0 +1,1 @@
+"""Histograms, spans and the log of failures."""

@@ -1,0 +1,131 @@
+"""A model's tokenizer and chat template, run in this process."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
+from tokenizers import Tokenizer
+
+from events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from router.tokenize import kimi, sglang_chat, vllm_chat
+from router.tokenize.chat import Json
+from router.tokenize.template import ChatTemplate
+from router.tokenize.template_features import traits_of
+from router.tokenize.turns import TurnCache, turn_marker
+
+CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
+_VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)
+
+
+def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
+    """Each way in which an engine may read a folder, its tokenizer.json, or a hub name. This blocks."""
+    files = _Files(source, may_download)
+    definition = files.read("tokenizer.json")
+    config = json.loads(files.read("tokenizer_config.json") or "{}")
+    is_kimi = config.get("tokenizer_class") == kimi.TOKENIZER_CLASS
+    if definition is None and is_kimi and (vocabulary := files.read(kimi.VOCABULARY_FILE)):
+        definition = kimi.definition_of(vocabulary, config)
+    if definition is None:
+        raise FileNotFoundError("found no tokenizer.json")
+    special_tokens = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+    templates = {
+        name: ChatTemplate(text, special_tokens, sorts_tools=is_kimi)
+        for name, text in _templates(files, config).items()
+    }
+
+    definitions = [definition]
+    if str(config.get("tokenizer_class")).startswith("GPT2Tokenizer"):
+        # Transformers 5 rebuilds this class from its vocabulary, and ignores how the file splits text.
+        prefix_space = bool(config.get("add_prefix_space"))
+        splitter = {
+            "type": "ByteLevel",
+            "add_prefix_space": prefix_space,
+            "trim_offsets": True,
+            "use_regex": True,
+        }
+        definitions.append(json.dumps({**json.loads(definition), "pre_tokenizer": splitter}))
+    return [LocalTokenizer(each, templates, special_tokens.get("bos_token", "")) for each in definitions]
+
+
+class LocalTokenizer:
+    def __init__(self, definition: str, templates: dict[str, ChatTemplate], bos: str) -> None:
+        tokenizer = Tokenizer.from_str(definition)
+        tokenizer.truncation = tokenizer.padding = None
+        self._tokenizer = tokenizer.compile()
+        self._templates = templates
+        self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
+        self.has_template = "default" in templates
+        self.traits = traits_of(templates)
+        marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None
+        self._turns = TurnCache(self._tokenizer, marker) if marker else None
+
+    def encode_rendered(self, text: str) -> bytes:
+        return pack_tokens(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: bytes) -> str:
+        ids = struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def encode(self, request: Json, kind: EngineKind) -> bytes:
+        """The packed ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
+        is_chat = "messages" in request
+        special = request.get("add_special_tokens") if kind is EngineKind.VLLM else None
+        special = not is_chat if special is None else bool(special)
+        if not is_chat:
+            return pack_tokens(self._tokenizer.encode(request["prompt"], add_special_tokens=special).ids)
+
+        name = "tool_use" if request.get("tools") and "tool_use" in self._templates else "default"
+        text, continuation = CHAT_RULES[kind].render(request, self._templates[name])
+        if self._turns and not special:
+            tokens = self._turns.encode(text)
+        else:
+            tokens = pack_tokens(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        if continuation:
+            more = self._tokenizer.encode(continuation).ids
+            tokens += pack_tokens(more[1:] if more[:1] == self._bos else more)
+        return tokens
+
+
+class _Files:
+    def __init__(self, source: str, may_download: bool) -> None:
+        path = Path(source)
+        self._folder = (
+            path.parent if path.is_file() else path if path.is_dir() or path.is_absolute() else None
+        )
+        self._source = source
+        # A model in the cache is taken as whole, so that a start without the network does not wait for it.
+        self._may_download = may_download and not self._folder and not self._is_cached()
+
+    def read(self, name: str) -> str | None:
+        path = self._folder / name if self._folder else self._from_hub(name)
+        return path.read_text("utf-8-sig") if path and path.is_file() else None
+
+    def _is_cached(self) -> bool:
+        return bool(self._cached("tokenizer_config.json")) and any(map(self._cached, _VOCABULARIES))
+
+    def _cached(self, name: str) -> Path | None:
+        cached = try_to_load_from_cache(self._source, name)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _from_hub(self, name: str) -> Path | None:
+        if not self._may_download:
+            return self._cached(name)
+        try:
+            return Path(hf_hub_download(self._source, name))
+        except EntryNotFoundError:
+            return None
+
+
+def _templates(files: _Files, config: dict[str, Any]) -> dict[str, str]:
+    source = files.read("chat_template.jinja") or config.get("chat_template")
+    source = source or json.loads(files.read("chat_template.json") or "{}").get("chat_template")
+    if isinstance(source, list):
+        return {each["name"]: each["template"] for each in source}
+    return {"default": source} if source else {}

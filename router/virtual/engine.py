@@ -1,0 +1,208 @@
+"""The simulator's vLLM scheduler, on its pool and timing, rewritten to skip through decoding in bulk.
+
+A decoding leg is looked at only when it ends or reaches the edge of a block. A test holds the two in step.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from random import Random
+
+from router.virtual.clock import Clock
+from router.virtual.legs import Leg, so_many_tokens
+from simulator.config import EngineConfig
+from simulator.core import timing
+from simulator.core.changes import Change
+from simulator.core.pool import BlockPool
+from simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESIDE_DECODING
+from simulator.core.tiers import Tier
+
+
+class Engine:
+    def __init__(
+        self,
+        config: EngineConfig,
+        clock: Clock,
+        random: Random,
+        publish: Callable[[list[Change]], None],
+        storage: Tier | None = None,
+    ) -> None:
+        self.config = config
+        self.pool = BlockPool(config, storage)
+        self._clock = clock
+        self._random = random
+        self._publish = publish
+        self._queue: deque[Leg] = deque()
+        self._fetching = 0
+        self._landed: list[Leg] = []
+        self._running: dict[Leg, None] = {}
+        self._prefilling: list[Leg] = []
+        self._decoding: list[tuple[int, int, Leg]] = []
+        """A heap, by the step after which each needs attention."""
+        self._growing: list[Leg] = []
+        self._context = 0
+        self._step = 0
+        self._order = count()
+        self._plan_number = 0
+        self._is_stepping = False
+        self._bulk: tuple[float, int] | None = None
+        """When the decode-only steps under way began, and how many they are."""
+
+    def add(self, leg: Leg) -> None:
+        self._queue.append(leg)
+        self._wake()
+
+    def receive(self, leg: Leg) -> None:
+        """Its remote KV has landed."""
+        self._landed.append(leg)
+        self._wake()
+
+    def free(self, leg: Leg) -> None:
+        """Let go of the blocks that a finished leg kept."""
+        self.pool.release(leg)
+        if self._queue:
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._is_stepping:
+            self._plan()
+        elif self._bulk:
+            (began_at, steps), self._bulk = self._bulk, None
+            elapsed = self._clock.now - began_at
+            # Steps only get longer, so this is never too few.
+            needed = min(steps, int(elapsed / self._decode_s(1)) + 1) if self.config.time_scale else steps
+            while needed > 1 and self._decode_s(needed - 1) >= elapsed:
+                needed -= 1
+            if needed < steps:
+                self._end_at(max(self._clock.now, began_at + self._decode_s(needed)), needed, [])
+
+    def _decode_s(self, steps: int) -> float:
+        batch = len(self._decoding)
+        context = self._context + batch * (steps - 1) / 2
+        step_s = timing.STEP_SECONDS + timing.TOKEN_SECONDS * batch + timing.CONTEXT_TOKEN_SECONDS * context
+        return steps * step_s * self.config.time_scale
+
+    def _plan(self) -> None:
+        self._start_fetched()
+        self._make_room_to_decode()
+        budget = PREFILL_CHUNK_BESIDE_DECODING if self._decoding else PREFILL_CHUNK
+        work: list[tuple[Leg, int]] = []
+        for leg in self._prefilling:
+            budget -= self._schedule(work, leg, budget)
+        continued = len(work)
+        self._admit(work, budget)
+        now, self._is_stepping = self._clock.now, bool(work or self._decoding)
+        if work:
+            compute_s = sum(
+                tokens * (timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (leg.computed + tokens / 2))
+                for leg, tokens in work
+            )
+            variation = self._random.uniform(1 - timing.PREFILL_VARIATION, 1 + timing.PREFILL_VARIATION)
+            load_s = sum(leg.load_seconds for leg, _ in work[continued:]) * self.config.time_scale
+            self._end_at(
+                now + load_s + (self._decode_s(1) + compute_s * self.config.time_scale) * variation, 1, work
+            )
+        elif self._decoding:
+            steps = self._decoding[0][0] - self._step
+            self._bulk = now, steps
+            self._end_at(now + self._decode_s(steps), steps, work)
+        else:
+            self._flush()
+
+    def _end_at(self, when: float, steps: int, work: list[tuple[Leg, int]]) -> None:
+        self._plan_number += 1
+        self._clock.at(when, self._complete, self._plan_number, steps, work)
+
+    def _complete(self, plan_number: int, steps: int, work: list[tuple[Leg, int]]) -> None:
+        if plan_number != self._plan_number:
+            return
+        self._bulk = None
+        self._step += steps
+        self._context += steps * len(self._decoding)
+        while self._decoding and self._decoding[0][0] <= self._step:
+            self._stop_decoding(leg := heappop(self._decoding)[2])
+            self._after_tokens(leg, self._step - leg.synced_step)
+        for leg, tokens in work:
+            leg.computed += tokens
+            if not leg.uncomputed:
+                self._prefilling.remove(leg)
+                leg.tokens = so_many_tokens(leg.computed + 1)
+                self._after_tokens(leg, 1)
+        self._flush()
+        self._plan()
+
+    def _stop_decoding(self, leg: Leg) -> None:
+        leg.computed += self._step - leg.synced_step
+        leg.tokens = so_many_tokens(leg.computed + 1)
+        self._context -= leg.computed
+
+    def _after_tokens(self, leg: Leg, tokens: int) -> None:
+        self.pool.store(leg, leg.computed)
+        if not leg.finished:
+            self._growing.append(leg)
+        else:
+            del self._running[leg]
+            if not leg.keeps_blocks:
+                self.pool.release(leg)
+        leg.on_tokens(leg, tokens)
+
+    def _start_fetched(self) -> None:
+        for leg in self._landed:
+            self._fetching -= 1
+            self.pool.store(leg, len(leg.tokens))
+            leg.computed, leg.on_room = len(leg.tokens) - 1, None
+            self._running[leg] = None
+            self._prefilling.append(leg)
+        self._landed.clear()
+
+    def _make_room_to_decode(self) -> None:
+        size = self.pool.block_size
+        for leg in self._growing:
+            while leg in self._running and not self.pool.grow(leg):
+                self._preempt(next(reversed(self._running)))
+            if leg in self._running:
+                steps = min(leg.max_tokens - leg.generated, size - leg.computed % size)
+                leg.synced_step = self._step
+                self._context += leg.computed
+                heappush(self._decoding, (self._step + steps, next(self._order), leg))
+        self._growing.clear()
+
+    def _preempt(self, leg: Leg) -> None:
+        others = [each for each in self._decoding if each[2] is not leg]
+        if len(others) < len(self._decoding):
+            heapify(others)
+            self._decoding = others
+            self._stop_decoding(leg)
+            leg.on_tokens(leg, self._step - leg.synced_step)
+        elif leg in self._prefilling:
+            self._prefilling.remove(leg)
+        del self._running[leg]
+        self.pool.release(leg)
+        self._queue.appendleft(leg)
+
+    def _admit(self, work: list[tuple[Leg, int]], budget: int) -> None:
+        queue = self._queue
+        while queue and budget and len(self._running) + self._fetching < self.config.max_running:
+            if not self.pool.admit(queue[0]):
+                return
+            leg = queue.popleft()
+            if leg.cached_tokens is None:
+                leg.cached_tokens = leg.computed
+            if leg.on_room:
+                self._fetching += 1
+                leg.on_room(leg)
+            else:
+                self._running[leg] = None
+                self._prefilling.append(leg)
+                budget -= self._schedule(work, leg, budget)
+
+    def _schedule(self, work: list[tuple[Leg, int]], leg: Leg, budget: int) -> int:
+        if tokens := min(leg.uncomputed, budget):
+            work.append((leg, tokens))
+            self.pool.store(leg, leg.computed + tokens)
+        return tokens
+
+    def _flush(self) -> None:
+        if self.pool.changes:
+            self._publish(self.pool.take_changes())

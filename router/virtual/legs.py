@@ -1,0 +1,89 @@
+"""A workload's request as the router and the engines see it, made without any work per token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from xxhash import xxh3_64_digest
+
+from events.types import TOKEN_BYTES, BlockRemoved, BlockStored, Event, Tier
+from simulator.core import prompt as engine_prompt
+from simulator.core.changes import Change, Removed, Stored
+from simulator.core.sequence import Sequence
+from simulator.workloads.request import Request
+from state.index.keys import Prompt, chain
+
+_GENERATED_TOKEN = b"\xff" * TOKEN_BYTES
+
+
+def prompt_of(request: Request) -> Prompt:
+    """Only equality matters here, so a segment just repeats the hash of its key."""
+    return Prompt(
+        b"".join(
+            [
+                (xxh3_64_digest(key.encode()) * (length // 2 + 1))[: length * TOKEN_BYTES]
+                for key, length, _ in request.segments
+            ]
+        )
+    )
+
+
+def so_many_tokens(count: int) -> list[int]:
+    """A pool only measures and slices the tokens of a sequence whose digests are known."""
+    return cast(list[int], range(count))
+
+
+@dataclass(frozen=True, slots=True)
+class Text(engine_prompt.Prompt):
+    """A prompt and its reply, packed, with the digest of each block."""
+
+    packed: bytes = b""
+    digests: tuple[bytes, ...] = ()
+
+    @classmethod
+    def of(cls, prompt: Prompt, output_tokens: int, block_size: int) -> "Text":
+        packed, keys = prompt.tokens + _GENERATED_TOKEN * output_tokens, prompt.keys(block_size)
+        rest = packed[len(keys) * block_size * TOKEN_BYTES :]
+        keys = keys + chain(keys[-1] if keys else prompt.root, rest, block_size)
+        digests = tuple([key.to_bytes(8) for key in keys])
+        return cls(so_many_tokens(prompt.length), packed=packed, digests=digests)
+
+
+class Leg(Sequence):
+    """One request on one engine."""
+
+    __slots__ = ("on_room", "on_tokens", "synced_step")
+
+    def __init__(self, text: Text, max_tokens: int, on_tokens: Callable[["Leg", int], None]) -> None:
+        super().__init__(text, max_tokens)
+        self.digests = list(text.digests)
+        self.on_tokens = on_tokens
+        """Told of the first token at once, and of the others by the block."""
+        self.on_room: Callable[[Leg], None] | None = None
+        """For a leg whose KV comes from another engine: told when there is room for it."""
+        self.synced_step = 0
+        """While it decodes, the step up to which `tokens` and `computed` are right."""
+
+    def __post_init__(self) -> None:
+        self.tokens = self.prompt.tokens
+
+
+def as_events(changes: list[Change], block_size: int) -> list[Event]:
+    events: list[Event] = []
+    removed: list[int] = []
+    for change in changes:
+        if isinstance(change, Stored | Removed) and change.tier != "device":
+            removed, tier, hashes = [], Tier(change.tier), list(map(int.from_bytes, change.digests))
+            is_store = isinstance(change, Stored)
+            events.append(BlockStored(hashes, None, b"", 0, tier) if is_store else BlockRemoved(hashes, tier))
+        elif isinstance(change, Removed):
+            if not removed:
+                events.append(BlockRemoved(removed))
+            removed += map(int.from_bytes, change.digests)
+        elif isinstance(change, Stored):
+            removed = []
+            start = change.start * TOKEN_BYTES
+            tokens = cast(Text, change.prompt).packed[start : start + len(change.tokens) * TOKEN_BYTES]
+            parent = int.from_bytes(change.parent) if change.parent else None
+            events.append(BlockStored(list(map(int.from_bytes, change.digests)), parent, tokens, block_size))
+    return events

@@ -1,0 +1,83 @@
+"""One router in virtual time: its scheduler, its view of the ranks, and its link to the other replicas."""
+
+import math
+from functools import partial
+
+from events.types import EngineKind, Event
+from router.config.worker_spec import Role, WorkerSpec
+from router.engines.facts import EngineFacts
+from router.http.address import Address
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.scheduler import Scheduler
+from router.virtual.clock import Clock
+from router.virtual.fleet import VirtualFleet
+from router.workers.catalog import Catalog
+from router.workers.worker import Rank, Worker
+from state.load.ledger import Entry
+from state.rank import RankState
+from state.redis.bookings import Bookings
+
+MODEL = "virtual"
+
+
+class Replica:
+    def __init__(
+        self, name: str, scheduler: Scheduler, shed: bool, fleet: VirtualFleet, clock: Clock
+    ) -> None:
+        self.scheduler = scheduler
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now))
+        scheduler.replicas = fleet.replicas
+        self._wake_at = math.inf
+        self.ranks: dict[str, Rank] = {}
+        self._clock = clock
+        self._lag_s = fleet.replica_lag_s
+        self._peers: list[Replica] = []
+        for port, (worker_name, config) in enumerate(fleet.engines().items(), 1):
+            spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(config.role), worker_name)
+            worker = Worker(spec, EngineFacts(EngineKind.VLLM, (MODEL,)), healthy=True)
+            state = RankState(EngineKind.VLLM, config.block_size, config.usable_blocks * config.block_size)
+            state.hears_events = True
+            worker.ranks.append(Rank(worker, 0, state))
+            self.ranks[worker_name] = worker.ranks[0]
+        self.offer = Catalog(rank.worker for rank in self.ranks.values()).offer(MODEL)
+        self._bookings = Bookings(name, {rank.id: rank.state for rank in self.ranks.values()})
+
+    def join(self, peers: list["Replica"]) -> None:
+        self._peers = peers
+        if peers:
+            for rank in self.ranks.values():
+                rank.state.on_entry_change = partial(self._entry_changed, rank)
+            self._tell_peers()
+
+    def apply(self, worker: str, events: list[Event]) -> None:
+        for _ in self.ranks[worker].state.apply(events, self._clock.now):
+            pass
+
+    def tick(self) -> None:
+        now = self._clock.now
+        for rank in self.ranks.values():
+            rank.state.tick(now)
+        self.scheduler.tick(now, [MODEL])
+        self._bookings.note_progress()
+        self._tell_peers()
+
+    def _wake(self, when: float) -> None:
+        if when < self._wake_at:
+            self._wake_at = when
+            self._clock.at(when, self._advance)
+
+    def _advance(self) -> None:
+        if self._clock.now >= self._wake_at:
+            self._wake_at = math.inf
+            self.dispatcher.advance(self._clock.now)
+            self._wake(self.dispatcher.wake_at)
+
+    def _entry_changed(self, rank: Rank, entry: Entry) -> None:
+        self._bookings.entry_changed(rank.id, rank.state, entry)
+        self._clock.at(self._clock.now, self._tell_peers)
+
+    def _tell_peers(self) -> None:
+        while self._peers and self._bookings.has_news:
+            message, heard_at = self._bookings.next_message(), self._clock.now + self._lag_s
+            for peer in self._peers:
+                self._clock.at(heard_at, peer._bookings.receive, message, heard_at)

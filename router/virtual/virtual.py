@@ -1,0 +1,212 @@
+"""A workload, run in virtual time through the router's own scheduler and index."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+
+from events.types import EngineKind
+from router.errors import ApiError
+from router.scheduling.booking import Booking, Job
+from router.scheduling.candidates import Policy
+from router.scheduling.scheduler import Scheduler
+from router.virtual.clock import Clock
+from router.virtual.engine import Engine
+from router.virtual.fleet import VirtualFleet
+from router.virtual.legs import Leg, Text, as_events, prompt_of
+from router.virtual.replica import Replica
+from router.workers.worker import Worker
+from simulator.core import timing
+from simulator.core.changes import Change
+from simulator.core.tiers import storage_for
+from simulator.loadgen.outcome import Outcome
+from simulator.workloads.feed import Arrival, Feed
+from simulator.workloads.stage import Stage
+
+_TICK_S = 0.5
+
+
+def run(
+    policy: str | Policy,
+    fleet: VirtualFleet,
+    stages: Sequence[Stage],
+    ttft_target_s: float,
+    seed: int,
+    shed: bool = False,
+    on_progress: Callable[[Outcome], None] | None = None,
+    duration_s: float | None = None,
+    on_end: Callable[[list[Worker]], None] | None = None,
+) -> list[Outcome]:
+    """The outcomes in order of arrival. `on_progress` is given each as its request ends.
+
+    `on_end` is given the workers as the first replica has come to know them.
+    """
+    schedulers = [Scheduler(policy, ttft_target_s) for _ in range(fleet.replicas)]
+    world = _World(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
+    world.clock.run()
+    if on_end:
+        on_end(world.workers)
+    return world.outcomes
+
+
+class _World:
+    def __init__(
+        self,
+        fleet: VirtualFleet,
+        schedulers: list[Scheduler],
+        shed: bool,
+        feed: Feed,
+        seed: int,
+        on_progress: Callable[[Outcome], None] | None,
+    ) -> None:
+        self.fleet = fleet
+        self.clock = clock = Clock()
+        self.outcomes: list[Outcome] = []
+        storage = storage_for(max(fleet.engines().values(), key=lambda config: config.storage_blocks))
+        self.engines = {
+            name: Engine(
+                config,
+                clock,
+                Random(f"{seed}/{name}"),
+                partial(self._publish, name),
+                storage if config.storage_blocks else None,
+            )
+            for name, config in fleet.engines().items()
+        }
+        self.longest_sequence = next(iter(self.engines.values())).config.longest_sequence
+        self._replicas = [
+            Replica(str(number), each, shed, fleet, clock) for number, each in enumerate(schedulers)
+        ]
+        for replica in self._replicas:
+            replica.join([peer for peer in self._replicas if peer is not replica])
+        self.workers = [rank.worker for rank in self._replicas[0].ranks.values()]
+        self._balancer = Random(f"{seed}/replicas")
+        self._feed = feed
+        self._on_progress = on_progress
+        self._wake_s: float | None = None
+        self._is_ticking = False
+        clock.at(0.0, self._send_due)
+
+    def end(self, outcome: Outcome) -> None:
+        outcome.end_s = self.clock.now
+        self._feed.release()
+        self.clock.at(self.clock.now, self._send_due)
+        if self._on_progress:
+            self._on_progress(outcome)
+
+    def _send_due(self) -> None:
+        while arrival := self._feed.take(self.clock.now):
+            if not self._is_ticking:
+                self._tick()
+            _Journey(self, self._balancer.choice(self._replicas), arrival)
+        if (wake_s := self._feed.wake_s) is not None and wake_s != self._wake_s:
+            self._wake_s = wake_s
+            self.clock.at(wake_s, self._send_due)
+
+    def _tick(self) -> None:
+        for replica in self._replicas:
+            replica.tick()
+        self._is_ticking = self._feed.running > 0
+        if self._is_ticking:
+            self.clock.at(self.clock.now + _TICK_S * self.fleet.time_scale, self._tick)
+
+    def _publish(self, worker: str, changes: list[Change]) -> None:
+        events = as_events(changes, self.fleet.block_size)
+        for replica in self._replicas:
+            self.clock.at(self.clock.now + self.fleet.hop_s, replica.apply, worker, events)
+
+
+class _Journey:
+    """One request, from its arrival to its last token."""
+
+    def __init__(self, world: _World, replica: Replica, arrival: Arrival) -> None:
+        self._world, self._clock, self._hop_s = world, world.clock, world.fleet.hop_s
+        self._prompt = prompt = prompt_of(arrival.request)
+        self._output_tokens = arrival.request.output_tokens
+        self._outcome = outcome = Outcome(
+            arrival_s=arrival.arrival_s,
+            sent_s=world.clock.now,
+            prompt_tokens=prompt.length,
+            stage=arrival.stage,
+        )
+        world.outcomes.append(outcome)
+        if prompt.length + self._output_tokens > world.longest_sequence:
+            outcome.status, outcome.error = 400, "longer than a worker's KV cache"
+            world.end(outcome)
+            return
+        job = Job({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
+        try:
+            result = replica.dispatcher.submit(job, lambda: replica.offer, self._clock.now)
+        except ApiError as error:
+            self._dispatch(error)
+        else:
+            if isinstance(result, Booking):
+                self._dispatch(result)
+            else:
+                result.on_result = self._dispatch
+
+    def _dispatch(self, booking: Booking | ApiError) -> None:
+        world, outcome = self._world, self._outcome
+        if isinstance(booking, ApiError):
+            outcome.status, outcome.shed = booking.status, booking.status == 429
+            world.end(outcome)
+            return
+        self._booking = booking
+        outcome.prefill_worker = booking.prefill.rank.worker.id
+        outcome.decode_worker = booking.decode.rank.worker.id
+        self._prefiller, self._decoder = (
+            world.engines[outcome.prefill_worker],
+            world.engines[outcome.decode_worker],
+        )
+        self._text = Text.of(self._prompt, self._output_tokens, world.fleet.block_size)
+        if booking.is_whole:
+            leg = Leg(self._text, self._output_tokens, self._generated)
+        else:
+            leg = Leg(self._text, 1, self._prefilled)
+            leg.keeps_blocks = True
+        self._send(self._prefiller, leg)
+
+    def _send(self, engine: Engine, leg: Leg) -> None:
+        self._clock.at(self._clock.now + self._hop_s + self._world.fleet.tokenize_s, engine.add, leg)
+
+    def _prefilled(self, leg: Leg, tokens: int) -> None:
+        self._note_prefill(leg)
+        self._clock.at(self._clock.now + self._hop_s, self._hand_off, leg)
+
+    def _hand_off(self, prefill_leg: Leg) -> None:
+        self._booking.prefill_ended(self._clock.now)
+        leg = Leg(self._text, self._output_tokens, self._generated)
+        leg.on_room = partial(self._fetch, prefill_leg)
+        self._send(self._decoder, leg)
+
+    def _fetch(self, prefill_leg: Leg, leg: Leg) -> None:
+        landed_at = self._clock.now + timing.transfer_seconds(leg.uncomputed) * self._world.fleet.time_scale
+        self._clock.at(landed_at, self._decoder.receive, leg)
+        self._clock.at(landed_at, self._prefiller.free, prefill_leg)
+
+    def _generated(self, leg: Leg, tokens: int) -> None:
+        if self._outcome.cached_tokens is None:
+            self._note_prefill(leg)
+        self._clock.at(self._clock.now + self._hop_s, self._relay, tokens, leg.finished)
+
+    def _relay(self, tokens: int, is_last: bool) -> None:
+        now, outcome = self._clock.now, self._outcome
+        if outcome.first_token_s is None:
+            outcome.first_token_s = now
+        outcome.output_tokens += tokens
+        self._booking.streamed(tokens, now)
+        if is_last:
+            self._booking.completed(None, now)
+            self._booking.release(now)
+            self._world.end(outcome)
+
+    def _note_prefill(self, leg: Leg) -> None:
+        outcome, cached = self._outcome, leg.cached_tokens or 0
+        tiers = ["device", *(tier.name for tier in self._world.fleet.tiers)]
+        outcome.cached_tokens, outcome.cached_by_tier = (
+            cached,
+            {tier: leg.cached_by_tier[tier] for tier in tiers},
+        )
+        missing = outcome.prompt_tokens - cached
+        token_s = timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (cached + missing / 2)
+        outcome.prefill_s = (timing.STEP_SECONDS + missing * token_s) * self._prefiller.config.time_scale
+        outcome.prefill_s += leg.load_seconds * self._prefiller.config.time_scale

@@ -1,0 +1,185 @@
+"""What one request finds in a rank's cache.
+
+Clocks move as it is sent, so that requests find them in order. It is counted once the rank has its prompt,
+and an attempt that fails before then puts the clocks back.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from operator import add
+from typing import NamedTuple
+
+from state.ages.clocks import Clocks
+from state.ages.runs import Run, Runs
+from state.ages.tally import UNDATED, Books, Piece, at_age, since_each
+from state.index.prefixes import known_depth
+
+Reach = tuple[int, int]
+"""How many leading keys may count as hits: at once, and when earlier requests have stored them."""
+
+
+class _Miss(NamedTuple):
+    evictor: Books
+    level: int
+    tokens: list[int]
+    """Those that each of CAPACITY_FACTORS would have kept."""
+    is_loaded: bool
+
+
+class Visit:
+    __slots__ = ("_clocks", "_hits", "_keys", "_misses", "_moved", "_sent_at", "reach")
+
+    def __init__(self, clocks: Clocks, keys: list[int], prompt_tokens: int, reach: Reach, now: float) -> None:
+        clocks.catch_up()
+        self._clocks = clocks
+        self._keys = keys
+        self._sent_at = now
+        self._hits: list[tuple[int, Piece]] = []
+        self._misses: list[_Miss] = []
+        self._moved: list[tuple[int, int, float | None, int]] = []
+        """Ranges of the keys, with the last hit and the reuses that they had."""
+        limit = min(len(keys), (prompt_tokens - 1) // clocks.tokens_per_key)  # The last token never hits.
+        most, promised = reach
+        depth = self._hit(most if most < limit else limit)
+        promised = min(promised, limit) if promised > depth else depth
+        self.reach = depth, promised
+        if promised < limit and clocks.runs.evictors:
+            self._misses += self._find_evicted(promised, limit)
+
+    def count(self, prompt_tokens: int, is_exported: bool) -> None:
+        clocks, (depth, promised) = self._clocks, self.reach
+        if promised > depth:
+            self._hit_promised(depth, promised)
+        tally = clocks.books.ours if is_exported else clocks.books.others
+        tally.requests += 1
+        tally.prompt_tokens += prompt_tokens
+        for level, piece in self._hits:
+            tally.hits[level].add(piece, clocks.blocks_per_key, clocks.tokens_per_key)
+        for evictor, level, tokens, is_loaded in self._misses:
+            misses = (evictor.ours if is_exported else evictor.others).misses[level]
+            sums = misses.loaded if is_loaded else misses.recomputed
+            sums[:] = map(add, sums, tokens)
+
+    def take_back(self) -> None:
+        for start, stop, hit_at, reuses in self._moved:
+            for run in self._runs_between(start, stop):
+                if run.reuses and run.stored_at[0] <= self._sent_at:
+                    run.reuses -= 1
+                    if not run.reuses:
+                        run.hit_at = None
+                    elif run.reuses == reuses and run.hit_at == self._sent_at:
+                        run.hit_at = hit_at
+
+    def _hit(self, limit: int) -> int:
+        runs, keys, now, depth = self._clocks.runs, self._keys, self._sent_at, 0
+        while depth < limit:
+            if (run := runs.heads.get(keys[depth])) is None:
+                if keys[depth] not in self._clocks.tree:
+                    break
+                depth = self._pass_unfollowed(depth, limit)
+                if depth == limit or (run := runs.heads.get(keys[depth])) is None:
+                    break
+            size = run.held[0]
+            is_whole = (
+                size == len(run.keys) and depth + size <= limit and run.keys[-1] == keys[depth + size - 1]
+            )
+            if is_whole and run.hit_at is not None:
+                self._hits.append((0, at_age(now - run.hit_at, size)))
+            elif size := _cut_to_fit(runs, run, keys, depth, limit):
+                self._note_hits(run, size)
+            else:
+                break
+            self._moved.append((depth, depth + size, run.hit_at, run.reuses))
+            run.hit_at = now
+            run.reuses += 1
+            depth += size
+        return depth
+
+    def _note_hits(self, run: Run, size: int) -> None:
+        now, start = self._sent_at, 0
+        for level, held in enumerate(run.held):
+            if held > start:
+                if run.hit_at is None:
+                    self._hits += [(level, each) for each in since_each(run.stored_at, start, held, now)]
+                else:
+                    self._hits.append((level, at_age(now - run.hit_at, held - start)))
+                if (start := held) == size:
+                    return
+            if run.cohorts[level]:
+                self._misses.append(_miss(self._clocks, run, level, size - start, is_loaded=True))
+
+    def _pass_unfollowed(self, depth: int, limit: int) -> int:
+        """Adopt restored blocks, and step over assumed ones, of which no event will ever tell."""
+        runs, tree, keys = self._clocks.runs, self._clocks.tree, self._keys
+        end = runs.next_head(keys, depth, known_depth(keys, tree, limit))
+        if assumed := len(list(takewhile(tree.assumed.__contains__, keys[depth:end]))):
+            self._hits.append((0, (UNDATED, assumed, 0.0)))
+        runs.adopt(keys[depth + assumed : end])
+        return depth + assumed
+
+    def _hit_promised(self, start: int, stop: int) -> None:
+        """It has waited in the engine for blocks that an earlier request was storing when it was sent."""
+        for run in self._runs_between(start, stop):
+            if run.held[0] < len(run.keys):
+                return
+            self._hits.append((0, at_age(0.0, len(run.keys))))
+            run.hit_at = max(self._sent_at, run.stored_at[-1], run.hit_at or self._sent_at)
+            run.reuses += 1
+
+    def _runs_between(self, start: int, stop: int) -> Iterator[Run]:
+        """Runs cut to fit `keys[start:stop]`, for as far as some tier holds those."""
+        runs, keys = self._clocks.runs, self._keys
+        if runs.is_abandoned:
+            return
+        self._clocks.catch_up()
+        if start and keys[start] not in runs.heads and keys[start] in self._clocks.tree:
+            self._clocks.cut_after(keys[start - 1])
+        while start < stop and (run := runs.heads.get(keys[start])):
+            if not (size := _cut_to_fit(runs, run, keys, start, stop)):
+                return
+            yield run
+            start += size
+
+    def _find_evicted(self, start: int, stop: int) -> list[_Miss]:
+        """Had another rank kept the prompt, the request would have gone there."""
+        clocks, keys = self._clocks, self._keys
+        own = _evicted_by(clocks, keys, start, stop)
+        other = next(filter(None, map(clocks.runs.evictors.get, reversed(keys))), clocks)
+        if other is clocks:
+            return own
+        return max(
+            own,
+            _evicted_by(other, keys, start, stop),
+            key=lambda found: sum(sum(each.tokens) for each in found),
+        )
+
+
+def _evicted_by(clocks: Clocks, keys: list[int], start: int, stop: int) -> list[_Miss]:
+    clocks.catch_up()
+    runs, misses, depth = clocks.runs, [], 0
+    while depth < stop:
+        if (run := runs.heads.get(keys[depth])) is None:
+            if keys[depth] not in clocks.tree:
+                break
+            depth = runs.next_head(keys, depth, stop)
+            continue
+        size = run.shared(keys, depth, stop)
+        if depth + size > start and (lost := size - max(start - depth, *run.held)) > 0:
+            misses += [_miss(clocks, run, level, lost) for level, each in enumerate(run.cohorts) if each]
+        depth += size
+    return misses
+
+
+def _miss(clocks: Clocks, run: Run, level: int, keys: int, is_loaded: bool = False) -> _Miss:
+    cohort, tokens = run.cohorts[level], keys * clocks.tokens_per_key
+    assert cohort is not None
+    kept = [round(share * tokens) for share in clocks.evicted[level].shares_kept(cohort)]
+    return _Miss(clocks.books, level, kept, is_loaded)
+
+
+def _cut_to_fit(runs: Runs, run: Run, keys: list[int], start: int, stop: int) -> int:
+    """Cut off what `keys[start:stop]` would not hit. Returns the size that is left, or 0 for no hit."""
+    size = min(run.shared(keys, start, stop), max(run.held))
+    if 0 < size < len(run.keys):
+        runs.split(run, size)
+    return size

@@ -1,0 +1,1 @@
+"""Which prefixes a rank's cache holds."""

@@ -1,0 +1,214 @@
+"""One rank's blocks by engine hash, per tier, kept in step with its prefix tree."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from events.types import DEVICE, Tier
+from state.ages.clocks import Clocks
+from state.index.changes import Anchored, Copied, Removed, Stored
+from state.index.tables import add_if_all_new, drain
+from state.index.tree import PrefixTree
+
+UNREMOVED_TIER_TTL_S = 1800.0
+_MAX_ANCHORS = 4096
+
+
+@dataclass
+class TierTable:
+    keys: dict[int, int | None] = field(default_factory=dict)
+    """Our key for each engine hash. An orphan has none."""
+    extra_copies: dict[int, int] = field(default_factory=dict)
+    spans: dict[int, int] = field(default_factory=dict)
+    """For a hash that names an offloaded chunk, the number of blocks that end at its key."""
+    unremoved: deque[tuple[float, list[int]]] | None = None
+    """Stores by age, while the tier has never sent a removal. LMCache never does."""
+    unremoved_hashes: int = 0
+
+
+class BlockIndex:
+    def __init__(self, counts_copies: bool) -> None:
+        """vLLM announces and removes each copy of a block by itself. SGLang merges copies."""
+        self.tree = PrefixTree()
+        self.tiers = {tier: TierTable() for tier in Tier}
+        self.device, self._host, self._storage = (table.keys for table in self.tiers.values())
+        self._counts_copies = counts_copies
+        self.anchors: dict[int, int] = {}
+        """The keys taken for parents that were never announced."""
+        self.clocks: Clocks | None = None
+        """Told of each key that a tier loses, or gains by its hash alone."""
+        if counts_copies:
+            self.tiers[Tier.HOST].unremoved = deque()
+            self.tiers[Tier.STORAGE].unremoved = deque()
+
+    def __len__(self) -> int:
+        return len(self.device) + len(self._host) + len(self._storage)
+
+    def blocks_in(self, tier: Tier) -> int:
+        table = self.tiers[tier]
+        return len(table.keys) + sum(table.spans.values()) - len(table.spans)
+
+    @property
+    def lower_tier_blocks(self) -> int:
+        """By the largest of the tables that they take: a hash may name a chunk, or be stored many times."""
+        if not (self._host or self._storage):
+            return 0
+        timed = self.tiers[Tier.HOST].unremoved_hashes + self.tiers[Tier.STORAGE].unremoved_hashes
+        return max(len(self._host) + len(self._storage), self.tree.lower_tier_copies, timed)
+
+    def key_of(self, engine_hash: int) -> int | None:
+        for table in self.tiers.values():
+            if (key := table.keys.get(engine_hash)) is not None:
+                return key
+        return None
+
+    def repeated_keys(self, hashes: list[int]) -> list[int]:
+        """The keys of those device blocks that have more than one copy."""
+        extra_copies = self.tiers[DEVICE].extra_copies
+        if not extra_copies:
+            return []
+        repeated = extra_copies.keys() & hashes
+        return [key for engine_hash in repeated if (key := self.device[engine_hash]) is not None]
+
+    def parent_key(self, engine_hash: int) -> int | None:
+        key = self.key_of(engine_hash)
+        if key is None and (anchor := self.anchors.get(engine_hash)) is not None and anchor in self.tree:
+            return anchor
+        return key
+
+    def store(self, change: Stored, now: float) -> Sequence[int | None]:
+        """Name keys that the tree has just grown. Returns the key of each hash, or None for an orphan."""
+        tier, hashes, keys, span = change.tier, change.hashes, change.keys, change.span
+        if tier is not DEVICE:
+            self.start_clock(tier, hashes, now)
+        known = self.tiers[tier].keys
+        if span == 1 and keys and add_if_all_new(known, hashes, keys):
+            return keys
+        for position, engine_hash in enumerate(hashes):
+            self._record(tier, engine_hash, keys[position * span : (position + 1) * span][::-1])
+        return [known[engine_hash] for engine_hash in hashes]
+
+    def copy(self, change: Copied, now: float) -> int:
+        """Returns how many of the hashes were unknown, and so are orphans."""
+        self.start_clock(change.tier, change.hashes, now)
+        orphans, copied = 0, list[int]()
+        for engine_hash in change.hashes:
+            key = self.key_of(engine_hash)
+            held = [] if key is None else self.tree.ending_at(key, change.span)
+            self.tree.copy(held, change.tier)
+            if self._record(change.tier, engine_hash, held):
+                copied += reversed(held)
+            orphans += key is None
+        if self.clocks:
+            self.clocks.copied(copied, change.tier)
+        return orphans
+
+    def adopt(self, hashes: list[int], keys: Sequence[int | None]) -> None:
+        """Name lower tiers' orphans. vLLM announces a block from storage on the host before the device."""
+        for tier in (Tier.HOST, Tier.STORAGE):
+            if known := self.tiers[tier].keys:
+                named = []
+                for engine_hash, key in zip(hashes, keys, strict=True):
+                    if key is not None and known.get(engine_hash, key) is None:
+                        known[engine_hash] = key
+                        named.append(key)
+                self.tree.copy(named, tier)
+                if named and self.clocks:
+                    self.clocks.copied(named, tier)
+
+    def anchor(self, change: Anchored) -> None:
+        self.tree.assume(change.keys)
+        if len(self.anchors) >= _MAX_ANCHORS:
+            del self.anchors[next(iter(self.anchors))]
+        self.anchors[change.hash] = change.keys[-1]
+
+    def start_clock(self, tier: Tier, hashes: list[int], now: float) -> None:
+        table = self.tiers[tier]
+        if table.unremoved is not None:
+            table.unremoved.append((now + UNREMOVED_TIER_TTL_S, hashes))
+            table.unremoved_hashes += len(hashes)
+
+    def stop_clocks(self) -> None:
+        """The lower tiers have been emptied, so nothing in them is left to expire."""
+        for table in self.tiers.values():
+            table.unremoved_hashes = 0
+            if table.unremoved:
+                table.unremoved.clear()
+
+    def _record(self, tier: Tier, engine_hash: int, held: list[int]) -> bool:
+        """`held` are the tree copies just made for this hash, deepest first. False if it had a set."""
+        table = self.tiers[tier]
+        if self._counts_copies and engine_hash in table.keys:
+            table.extra_copies[engine_hash] = table.extra_copies.get(engine_hash, 0) + 1
+        if table.keys.get(engine_hash) is not None:
+            if self.clocks and held != [table.keys[engine_hash]]:
+                self.clocks.losing(self._last_copies(held, tier), tier, None)
+            self.tree.release(held, tier)
+            return False
+        table.keys[engine_hash] = held[0] if held else None
+        if len(held) > 1:
+            table.spans[engine_hash] = len(held)
+        return True
+
+    def _last_copies(self, released: list[int], tier: Tier) -> list[int]:
+        return [key for key, count in Counter(released).items() if self.tree.copies_in(key, tier) == count]
+
+    def remove(self, change: Removed, sent_at: float) -> list[int]:
+        """Take one copy of each hash from a tier. Returns those of which it now has none."""
+        if not change.timed_out:
+            table = self.tiers[change.tier]
+            table.unremoved, table.unremoved_hashes = None, 0
+        return self._remove(change.hashes, change.tier, None if change.timed_out else sent_at)
+
+    def _remove(self, hashes: list[int], tier: Tier, evicted_at: float | None) -> list[int]:
+        table = self.tiers[tier]
+        known, extra_copies, spans = table.keys, table.extra_copies, table.spans
+        gone = hashes
+        if extra_copies and not extra_copies.keys().isdisjoint(hashes):
+            gone = []
+            for engine_hash in hashes:
+                if (extra := extra_copies.pop(engine_hash, 0)) > 1:
+                    extra_copies[engine_hash] = extra - 1
+                elif not extra:
+                    gone.append(engine_hash)
+        released = []
+        for engine_hash in gone:
+            if (key := known.pop(engine_hash, None)) is None:
+                continue
+            if spans and engine_hash in spans:
+                released += self.tree.ending_at(key, spans.pop(engine_hash))
+            else:
+                released.append(key)
+        if self.clocks:
+            lost = self._last_copies(released, tier) if self.tree.second_copies else released
+            self.clocks.losing(lost, tier, evicted_at)
+        self.tree.release(released, tier)
+        if self.anchors and tier is DEVICE:
+            for engine_hash in self.anchors.keys() & hashes:
+                self.tree.doubt(self.anchors.pop(engine_hash))
+        return gone
+
+    def timed_out(self, now: float, most: int) -> Iterator[Removed]:
+        """Removals for up to about `most` old blocks of tiers that never remove any."""
+        for tier, table in self.tiers.items():
+            while most > 0 and table.unremoved and table.unremoved[0][0] <= now:
+                hashes = table.unremoved.popleft()[1]
+                most -= len(hashes)
+                table.unremoved_hashes -= len(hashes)
+                yield Removed(tier, hashes, timed_out=True)
+
+    def clear_device(self, step: int) -> Iterator[None]:
+        """Empty the device tier and keep the others."""
+        self.tiers[DEVICE].extra_copies.clear()
+        self.anchors.clear()
+        self.tree.doubt()
+        while self.device:
+            self._remove(list(islice(reversed(self.device), step)), DEVICE, None)
+            yield
+
+    def dismantle(self, step: int) -> Iterator[None]:
+        """Free an abandoned index bit by bit. Freeing a large one at once would stall the router."""
+        for table in self.tiers.values():
+            yield from drain(table.keys, step)
+        yield from self.tree.dismantle(step)

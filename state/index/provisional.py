@@ -1,0 +1,146 @@
+"""Credit for prompts that we have sent to a rank, and that its events have not announced."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from events.types import TOKEN_BYTES, BlockStored, Tier
+from state.index.chains import Chains, Run
+from state.index.keys import Prompt, chain, stride_of
+from state.index.prefixes import known_depth
+from state.index.tree import PrefixTree
+
+CONFIRM_WITHIN_S = 2.0
+"""How long a guess outlives the end of its prefill."""
+_LONGEST_GUESS_S = 60.0
+_MAX_GUESSES = 4096
+_PROMPTS_SEARCHED = 64
+_PLACES_TRIED = 8
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    prompt: Prompt | None
+    """None for another replica's request, of which we know only the keys."""
+    keys: list[int]
+
+
+class Guesses:
+    """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
+
+    def __init__(self) -> None:
+        self._open: dict[Guess, Run] = {}
+        # When each expires, soonest first.
+        self._before_prefill: dict[Guess, float] = {}
+        self._after_prefill: dict[Guess, float] = {}
+        self._by_last_key: dict[int, list[Guess]] = {}
+        self._chains = Chains()
+        self.depth = self._chains.depth
+
+    def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
+        if len(self._open) >= _MAX_GUESSES:
+            self.withdraw(next(iter(self._open)))
+        guess = Guess(prompt, keys)
+        self._before_prefill[guess] = now + _LONGEST_GUESS_S
+        self._open[guess] = self._chains.add(keys)
+        self._by_last_key.setdefault(keys[-1], []).append(guess)
+        return guess
+
+    def prefilled(self, guess: Guess, now: float) -> None:
+        if self._before_prefill.pop(guess, None) is not None:
+            self._after_prefill[guess] = now + CONFIRM_WITHIN_S
+
+    def withdraw(self, guess: Guess) -> None:
+        if guess not in self._open:
+            return
+        self._chains.remove(self._open.pop(guess))
+        del (self._after_prefill if guess in self._after_prefill else self._before_prefill)[guess]
+        alike = self._by_last_key[guess.keys[-1]]
+        alike.remove(guess)
+        if not alike:
+            del self._by_last_key[guess.keys[-1]]
+
+    def confirm(self, stored: Sequence[int | None]) -> bool:
+        """Close the guesses that these keys complete. True if there was one."""
+        completed = self._by_last_key.keys() & stored if self._open else ()
+        for key in completed:
+            for guess in list(self._by_last_key[key]):
+                self.withdraw(guess)
+        return bool(completed)
+
+    def expire(self, now: float) -> list[Guess]:
+        if not self._open:
+            return []
+        expired = [
+            guess
+            for due in (self._before_prefill, self._after_prefill)
+            for guess, _ in takewhile(lambda each: each[1] <= now, due.items())
+        ]
+        for guess in expired:
+            self.withdraw(guess)
+        return expired
+
+    def withdraw_prefilled(self) -> None:
+        for guess in list(self._after_prefill):
+            self.withdraw(guess)
+
+    def find_opening(self, event: BlockStored) -> Prompt | None:
+        """The oldest of the recent prompts that begin with the event's tokens."""
+        prompts = [guess.prompt for guess in islice(reversed(self._open), _PROMPTS_SEARCHED) if guess.prompt]
+        alike = (each for each in reversed(prompts) if each.adapter == event.adapter)
+        return next((each for each in alike if each.tokens.startswith(event.tokens)), None)
+
+    def find_ancestors(self, event: BlockStored, tree: PrefixTree) -> list[int] | None:
+        """Place an orphan within a prompt that we sent. Two different places mean no answer."""
+        if event.tier is not Tier.DEVICE or event.media:
+            return None
+        places = {
+            (prompt.root, prompt.tokens[:offset])
+            for guess in islice(reversed(self._open), _PROMPTS_SEARCHED)
+            if (prompt := guess.prompt)
+            and prompt.adapter == event.adapter
+            and event.salt in (None, prompt.salt)
+            for offset in _places(prompt.tokens, event)
+        }
+        if len(places) > _PLACES_TRIED:
+            return None
+        chains = (chain(root, tokens, event.block_size) for root, tokens in places)
+        # The hash of an announced parent would have been recognised.
+        found = list(islice((keys for keys in chains if not tree.is_announced(keys[-1])), 2))
+        return found[0] if len(found) == 1 else None
+
+
+def _places(tokens: bytes, event: BlockStored) -> list[int]:
+    """Byte offsets past the first block from which the prompt and the event agree until either ends."""
+    width = event.block_size * TOKEN_BYTES
+    opening = event.tokens[: stride_of(event.block_size) * TOKEN_BYTES]
+    if len(opening) < stride_of(event.block_size) * TOKEN_BYTES:
+        return []
+    places: list[int] = []
+    offset = tokens.find(opening, width)
+    for _ in range(_PLACES_TRIED):
+        if offset < 0:
+            return places
+        if offset % width == 0 and event.tokens.startswith(tokens[offset : offset + len(event.tokens)]):
+            places.append(offset)
+        offset = tokens.find(opening, offset - offset % width + width)
+    return []  # So repetitive a prompt proves nothing.
+
+
+class SentRecord:
+    """Stands in for the cache of a rank that publishes no events: what it served, least recent first."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def depth(self, keys: list[int], limit: int) -> int:
+        return known_depth(keys, self._keys, limit)
+
+    def add(self, keys: list[int], capacity: int) -> None:
+        # Deepest first, as the engines evict, so that no key outlives its parent.
+        for key in reversed(keys):
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > capacity:
+            self._keys.popitem(last=False)

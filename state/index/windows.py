@@ -1,0 +1,48 @@
+"""Stores of a model that has only sliding-window layers.
+
+vLLM keeps just the last window of a prompt. Its event has the tokens of every block that the step filled,
+and hashes only for those that it keeps, which come last. So a step may name no block at all, and the next
+step's parent is then a hash that was never announced.
+"""
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from events.types import TOKEN_BYTES, BlockStored
+from state.index.keys import chain, root_key
+
+if TYPE_CHECKING:
+    from state.rank import RankState
+
+_LONGEST_CHAIN = 2**20
+
+
+def named_part(event: BlockStored, rank: "RankState") -> tuple[list[int] | None, BlockStored]:
+    """The store of the named blocks alone. With it come its ancestors' keys, if its parent hides them."""
+    cut = len(event.tokens) - len(event.hashes) * event.block_size * TOKEN_BYTES
+    parent = None if event.parent is None else rank.index.parent_key(event.parent)
+    is_placed = event.parent is None or parent is not None
+    is_generated = not event.hashes and cut == event.block_size * TOKEN_BYTES
+    if is_generated or (is_placed and not cut):
+        return None, event
+    named = replace(event, tokens=event.tokens[cut:])
+    if is_placed:
+        keys = [] if parent is None else list(rank.index.tree.lineage(parent))[::-1]
+    else:
+        # Only one prompt at a time is left half prefilled, and it goes first in the next step.
+        keys, rank.unnamed_chain = rank.unnamed_chain, []
+        if found := named.hashes and rank.guesses.find_ancestors(named, rank.index.tree):
+            return found, named
+        if not keys:
+            return None, named
+    keys += chain(keys[-1] if keys else _root_of(event, rank), event.tokens[:cut], event.block_size)
+    if not event.hashes and len(keys) <= _LONGEST_CHAIN:
+        rank.unnamed_chain = keys
+    return keys, named
+
+
+def _root_of(event: BlockStored, rank: "RankState") -> int:
+    """A salt is announced only with a prompt's first block, so it is taken from the prompt that we sent."""
+    prompt = rank.guesses.find_opening(event)
+    return root_key(event.adapter, event.salt) if prompt is None else prompt.root

@@ -1,0 +1,1 @@
+"""The requests and prefill work that are booked on a rank."""

@@ -1,0 +1,312 @@
+"""Keeps one rank and its stored copy in step: it writes as the lease's holder, and otherwise watches."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from events.stream import Stream, Witness
+from events.time_slicer import wait_at_most
+from state.rank import RankState
+from state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
+from state.redis.claims import Move, Standing, decide
+from state.redis.exports import Exports
+from state.redis.link import StoreError, StoreFullError
+from state.redis.loader import Loader
+from state.redis.pressure import RECENT_S
+from state.redis.shared import Shared
+from state.redis.writer import Writer
+from state.store import RankId, StoredRank
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY_S = 0.5
+_FLUSH_EVERY_S = 0.1
+_STALLED_AFTER_S = 2.0
+_FAREWELL_S = 1.0
+# When a copy is worth loading again, by the outcome of the last try. After any other, it never is.
+_RELOAD_AGAIN_S = {"restored": 0.0, "store_down": 0.0, "kept_changing": 0.0, "too_old": 5.0}
+
+
+class Keeper:
+    def __init__(
+        self, shared: Shared, rank_id: RankId, state: RankState, stream: Stream, identity: Callable[[], str]
+    ) -> None:
+        self._shared = shared
+        self._rank_id = rank_id
+        self._stream = stream
+        self._archive = archive = RankArchive(shared.link, shared.prefix, rank_id, shared.replica)
+        self._writer = Writer(archive, state, stream, shared.pacer, identity)
+        self._loader = Loader(shared, rank_id, archive, state, stream, identity)
+        self._wake = asyncio.Event()
+        self._view = View()
+        self._look_at = 0.0
+        self._last_when_looked: tuple[float, int | None] = (0.0, None)
+        self._holder_moved_at = 0.0
+        self._behind_since: float | None = None
+        self._identity = identity
+        self._failed_reload: tuple[str, bool] | None = None
+        self._reload_again_at = 0.0
+        self._exports = Exports(state.ages)
+        self._was_alone = False
+        self._saw_copy = False
+        self._lost_at = -math.inf
+
+    # Status
+
+    @property
+    def _head(self) -> Head | None:
+        return self._writer.head or self._view.head
+
+    @property
+    def is_missing(self) -> bool:
+        """Redis has no usable copy of blocks that we hold."""
+        return self._head is None and self._stream.sequence.last is not None and self._stream.status.linked
+
+    @property
+    def lag_seconds(self) -> float:
+        """A rank whose engine is gone is not written, and so does not count as behind."""
+        if self._behind_since is None or not self._stream.status.linked:
+            return 0.0
+        return time.monotonic() - self._behind_since
+
+    def status(self) -> StoredRank:
+        head, lease = self._head, self._view.lease
+        holder = self._shared.replica if self._writer.head else lease.replica if lease else None
+        is_theirs = holder not in (None, self._shared.replica)
+        return StoredRank(
+            lease_holder=None if self._shared.link.error else holder,
+            stored_seq=head.seq if head else None,
+            lag_seconds=self.lag_seconds,
+            stored_bytes=head.part_bytes + head.entry_bytes if head else 0,
+            checkpoints=self._writer.checkpoints,
+            restores=dict(self._loader.outcomes),
+            is_other_worker=is_theirs and head is not None and head.identity != self._identity(),
+            started_cold=None if self._stream.sequence.since == 0 else self._loader.started_cold,
+        )
+
+    # Called by the stream
+
+    def batch_applied(self, seq: int, digest: int) -> None:
+        self._writer.batch_applied(seq, digest)
+        if self._behind_since is None:
+            self._behind_since = time.monotonic()
+        if self._writer.has_pending:
+            self._wake.set()
+
+    def cleared(self, reason: str) -> None:
+        if reason == "restart":
+            self._loader.disown(self._writer.last_generation)
+        # The loss may be ours alone, so the right to write must be claimed anew.
+        self._step_down()
+        self._export_if_alone()
+        self._exports.forget()
+        self.look_now()
+
+    async def recover(self, needed: int | None, witness: Witness | None) -> bool:
+        if self._archive.lease_id is not None and self._stream.sequence.last is not None:
+            if not self._shared.has_peers():
+                return False  # The stored copy is our own.
+            await self._hand_over()
+        if await self._loader.recover(needed, witness) != "restored":
+            return False
+        self._step_down()
+        self._behind_since = None
+        self._exports.seal(self._stream.sequence.last)
+        return True
+
+    # Called by the store
+
+    def look_now(self) -> None:
+        self._look_at = 0.0
+        self._wake.set()
+
+    def found_unreadable(self, generation: str) -> None:
+        if self._writer.head and self._writer.head.generation == generation:
+            self._writer.stop()
+            self.look_now()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._guarded_step()
+                await wait_at_most(self._wake, max(0.0, self._look_at - time.monotonic()))
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FAREWELL_S):
+                    await self._hand_over(flush=True)
+            self._step_down()
+
+    async def _guarded_step(self) -> None:
+        self._wake.clear()
+        try:
+            await self._step()
+        except KeysLostError:
+            await self._keys_lost()
+        except LeaseLostError:
+            self._step_down()
+        except StoreError as error:
+            self._shared.failed(error)
+            self._step_down()
+            self._export_if_alone()
+            self._saw_copy = False  # A server that comes back empty has evicted nothing.
+            if isinstance(error, StoreFullError):
+                await self._make_room()
+        except Exception:
+            log.exception("storing a rank failed", extra=self._rank_id._asdict())
+            self._shared.report("internal_error", self._rank_id)
+            self._step_down()
+
+    async def _keys_lost(self) -> None:
+        """A first loss may be an emptied Redis. A second is eviction, which a rewrite would only pass on."""
+        self._step_down()
+        now, before = time.monotonic(), self._lost_at
+        self._lost_at, self._saw_copy = now, False
+        if now < before + RECENT_S or self._shared.pressure.is_recent(now):
+            self._shared.lacks_room("evicted")
+            self._export_if_alone()
+            await self._make_room()
+        else:
+            self.look_now()
+
+    async def _make_room(self) -> None:
+        if self._view.problem != "newer_record":
+            with suppress(StoreError):
+                await self._archive.discard()
+
+    async def _step(self) -> None:
+        writer = self._writer
+        if time.monotonic() >= self._look_at:
+            await self._look()
+        if self._archive.lease_id is None:
+            return
+        if not self._stream.status.linked:
+            await self._hand_over(flush=True)  # Another replica may still hear the engine.
+            return
+        began_at, was_busy = time.monotonic(), writer.has_pending
+        await writer.flush()
+        is_my_turn = not self._shared.checkpointing.locked() and self._stream.is_settled
+        if is_my_turn and writer.is_due_for_checkpoint:
+            async with self._shared.checkpointing:
+                await writer.checkpoint()
+        self._note_written()
+        if writer.head is not None:
+            self._behind_since = began_at if writer.has_pending else None
+        if was_busy:
+            await asyncio.sleep(_until_next(_FLUSH_EVERY_S))  # Let batches gather.
+
+    async def _look(self) -> None:
+        self._look_at = time.monotonic() + _LOOK_EVERY_S / 2 + _until_next(_LOOK_EVERY_S / 2)
+        before, expected = self._view, self._writer.head
+        view = self._view = await self._archive.look()
+        now, last = time.monotonic(), self._stream.sequence.last
+        if view.problem and view.problem != before.problem:
+            self._shared.report(view.problem, self._rank_id)
+        is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
+        had_copy = self._saw_copy or expected is not None
+        self._saw_copy = view.head is not None or view.problem == "newer_record"
+        if (had_copy and not self._saw_copy) or (self._archive.lease_id and view.lease is None):
+            raise KeysLostError
+        self._was_alone = not self._shared.has_peers()
+        self._sort_evictions(None if is_ours else view.head)
+        # A holder with nothing to write is not stalled, or the first batch after a lull could oust it.
+        if view.lease != before.lease or _seq_of(view) == (-math.inf if last is None else last):
+            self._holder_moved_at = now
+        if is_ours:
+            if view.head != expected:
+                self._writer.stop()
+            return
+        if self._archive.lease_id is not None:
+            self._shared.report("lease_lost", self._rank_id)
+            self._step_down()
+
+        (looked_at, last_before), self._last_when_looked = self._last_when_looked, (now, last)
+        stored_seq = _seq_of(view)
+        if last is None or stored_seq >= last:
+            self._behind_since = None
+        elif last_before is not None and stored_seq >= last_before:
+            self._behind_since = looked_at
+        is_stuck = last == last_before and _seq_of(before) > (-1 if last is None else last)
+        await self._claim(is_stuck)
+
+    def _sort_evictions(self, foreign: Head | None) -> None:
+        """`foreign` is the stored head, unless we are writing it."""
+        self._exports.seal(self._stream.sequence.last)
+        if foreign and foreign.seq is not None and self._loader.same_life(foreign) is not False:
+            self._exports.found_stored(foreign.seq)
+
+    def _note_written(self) -> None:
+        if (head := self._writer.head) and head.seq is not None:
+            self._exports.we_wrote(head.seq)
+
+    def _export_if_alone(self) -> None:
+        if self._was_alone:
+            self._exports.seal(self._stream.sequence.last)
+            self._exports.claim()
+
+    async def _claim(self, is_stuck: bool) -> None:
+        move = self._next_move(self._view, is_stuck)
+        if move is Move.RELOAD and (head := self._view.head) is not None:
+            async with self._stream.lock:
+                last = self._stream.sequence.last
+                outcome = await self._loader.recover(last, None)
+                self._failed_reload = head.generation, last is None
+                self._reload_again_at = time.monotonic() + _RELOAD_AGAIN_S.get(outcome, math.inf)
+        elif move is Move.WRITE:
+            async with self._shared.checkpointing:
+                self._view = await self._archive.look()  # We may have waited long for our turn.
+                if self._next_move(self._view, is_stuck) is Move.WRITE:
+                    await self._archive.acquire(self._view.lease, self._stream.sequence.since)
+                    # A holder that we have ousted may have written until just now.
+                    latest = await self._archive.look() if self._view.lease else self._view
+                    self._sort_evictions(latest.head)
+                    await self._writer.checkpoint()
+            self.look_now()
+
+    def _next_move(self, view: View, is_stuck: bool) -> Move:
+        stream, head = self._stream, view.head
+        if not (stream.is_settled and stream.life.is_probed and self._shared.registry.has_merged):
+            return Move.WAIT
+        now, last = time.monotonic(), stream.sequence.last
+        if head is None and self._shared.pressure.is_paused(now):
+            return Move.WAIT
+        # A copy that was unproven while we had no batch is worth another try once we have one.
+        has_failed = head is not None and self._failed_reload == (head.generation, last is None)
+        standing = Standing(
+            replica=self._shared.replica,
+            last=last,
+            since=stream.sequence.since,
+            same_life=self._loader.same_life(head) if head else None,
+            can_load=not has_failed or now >= self._reload_again_at,
+            is_stuck=is_stuck,
+            holder_is_stalled=now > self._holder_moved_at + _STALLED_AFTER_S,
+            is_other_worker=head is not None and head.identity != self._identity(),
+        )
+        return decide(view, standing)
+
+    def _step_down(self) -> None:
+        self._note_written()
+        self._writer.stop()
+        self._archive.lease_id = None
+
+    async def _hand_over(self, flush: bool = False) -> None:
+        """Give up the lease now, so that another replica need not wait for it to run out."""
+        with suppress(StoreError, LeaseLostError):
+            if flush:
+                await self._writer.flush()
+        self._note_written()
+        self._writer.stop()
+        with suppress(StoreError):
+            await self._archive.release()
+            self._shared.hint(("lease_free", self._rank_id, ""))
+
+
+def _seq_of(view: View) -> float:
+    return -math.inf if view.head is None or view.head.seq is None else view.head.seq
+
+
+def _until_next(period_s: float) -> float:
+    """All ranks keep the same beat, so that their calls share a round trip."""
+    return period_s - time.monotonic() % period_s

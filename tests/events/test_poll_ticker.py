@@ -1,0 +1,25 @@
+import asyncio
+from types import SimpleNamespace
+
+from events import poll_ticker as beat
+from tests.support.waiting import eventually
+
+
+async def test_subscribers_wait_for_the_beat_only_while_batches_are_many(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(beat, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    shared = beat.Beat()
+
+    async def wakes_at_once(batches_in_a_second):
+        shared.batches, subscribers = batches_in_a_second, [asyncio.Event(), asyncio.Event()]
+        clock.now += 1
+        for each in subscribers:
+            shared.wake(each)
+        at_once = [each.is_set() for each in subscribers]
+        await eventually(lambda: all(each.is_set() for each in subscribers))
+        return at_once
+
+    assert await wakes_at_once(70) == [True, True]
+    assert await wakes_at_once(90) == [False, False]
+    assert await wakes_at_once(90) == [False, False]
+    assert await wakes_at_once(3) == [True, True]

@@ -1,0 +1,325 @@
+"""The holding queue and what it learns, with time handed to it."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from events.types import BlockStored, EngineKind
+from router.errors import ApiError
+from router.scheduling import dispatcher as dispatching
+from router.scheduling.booking import Booking, Job
+from router.scheduling.candidates import Candidate
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.policies import kv_aware
+from router.scheduling.popularity import Popularity
+from router.scheduling.queue import Ticket
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.speed import Speed, reference_prefill_s
+from router.virtual.fleet import VirtualFleet
+from router.virtual.virtual import run
+from simulator.loadgen.summary import summarize
+from simulator.workloads.stage import Stage
+from simulator.workloads.zipf import ZipfWorkload
+from state.index.keys import Prompt
+from tests.router.scheduling.test_prefill_cost import offer_of
+
+TARGET_S = 5
+
+
+def text(length, seed):
+    return random.Random(seed).randbytes(4 * length)
+
+
+def job(length, seed, **options):
+    return Job({EngineKind.VLLM: Prompt(text(length, seed))}, **options)
+
+
+class Desk:
+    """A dispatcher over ranks that finish only when the test says so."""
+
+    def __init__(self, prefill=1, shed=False):
+        self.offer = offer_of(*["prefill"] * prefill, "decode")
+        self.scheduler = Scheduler("kv_aware", TARGET_S)
+        self.dispatcher = Dispatcher(self.scheduler, shed, lambda: None)
+        self.results = {}
+
+    def submit(self, name, length, now, **options):
+        result = self.dispatcher.submit(job(length, name, **options), lambda: self.offer, now)
+        if isinstance(result, Ticket):
+            result.on_result = lambda result: self.results.update({name: result})
+        else:
+            self.results[name] = result
+        self.dispatcher.advance(now)
+        return result
+
+    def finish(self, name, now):
+        self.results[name].prefill_ended(now)
+        self.results[name].release(now)
+        self.dispatcher.advance(now)
+
+
+def test_a_held_request_leaves_one_lead_before_the_rank_is_free_and_short_work_goes_first():
+    desk = Desk()
+    for name, length in [("running", 10_000), ("long", 20_000), ("short", 3000)]:
+        desk.submit(name, length, 0)
+    desk.dispatcher.advance(0.6)
+    assert list(desk.results) == ["running"]
+    assert desk.dispatcher.wake_at == pytest.approx(reference_prefill_s(0, 10_000) - 0.030)
+    desk.dispatcher.advance(desk.dispatcher.wake_at)
+    assert list(desk.results) == ["running", "short"]
+
+
+@pytest.mark.parametrize(("length", "priority", "targets"), [(60_000, 0, 4), (3000, -1, 8)])
+def test_a_stream_of_better_requests_delays_another_only_so_long(length, priority, targets):
+    desk, step_s = Desk(), reference_prefill_s(0, 3000)
+    desk.submit(0, 3000, 0)
+    desk.submit("loser", length, 0, priority=priority)
+    turn = 0
+    while "loser" not in desk.results:
+        desk.submit(turn + 1, 3000, (turn + 0.5) * step_s)
+        desk.finish(turn, (turn + 1) * step_s)
+        turn += 1
+    assert (targets - 1) * TARGET_S < turn * step_s < (targets + 0.2) * TARGET_S
+
+
+def test_short_prompts_go_at_once_until_they_fill_a_batch():
+    desk = Desk()
+    results = [desk.submit(name, 1000, 0) for name in range(10)]
+    assert [type(each) for each in results] == [Booking] * 8 + [Ticket] * 2
+
+
+def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
+    desk, step_s = Desk(prefill=2), reference_prefill_s(0, 4000)
+    hung, served = desk.offer.prefill[0], 0
+    for turn in range(40):
+        desk.submit(turn, 4000, turn * 1.1 * step_s)
+        for name, booking in list(desk.results.items()):
+            if booking.prefill.rank is not hung:
+                desk.finish(name, (turn * 1.1 + 1) * step_s)
+                del desk.results[name]
+                served += 1
+    assert (served + hung.routed_requests, desk.dispatcher.held) == (40, 0)
+    assert 1 <= hung.routed_requests <= 2
+
+
+@pytest.mark.parametrize("roles", [["prefill"] * 3 + ["decode"], ["worker"] * 3], ids=["pairs", "unsplit"])
+def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles):
+    desk, now = Desk(), 0.0
+    desk.offer = offer_of(*roles)
+    newcomer = (desk.offer.prefill or desk.offer.unsplit)[2]
+
+    def submit(users):
+        for user in users:
+            request = Job({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
+            result = desk.dispatcher.submit(request, lambda: desk.offer, now)
+            if isinstance(result, Ticket):
+                result.on_result = lambda booking, user=user: desk.results.update({user: booking})
+            else:
+                desk.results[user] = result
+
+    whole, desk.offer = desk.offer, desk.offer.without([newcomer.worker])
+    submit(range(8))
+    desk.offer = whole
+    desk.dispatcher.follow_fleet(now)
+    submit(range(8, 38))
+    desk.dispatcher.advance(now)
+    assert newcomer.routed_requests > 0
+    while desk.results:
+        now += reference_prefill_s(0, 3000)
+        running = {booking.prefill.rank: user for user, booking in reversed(desk.results.items())}
+        for user in running.values():
+            desk.finish(user, now)
+            del desk.results[user]
+    assert desk.dispatcher.held == 0
+    assert 10 <= newcomer.routed_requests <= 15
+
+
+@pytest.mark.parametrize("shed", [False, True])
+def test_a_full_queue_passes_its_first_on_or_sheds(monkeypatch, shed):
+    monkeypatch.setattr(dispatching, "MAX_HELD", 3)
+    desk = Desk(shed=shed)
+    for name in range(4):
+        desk.submit(name, 3000, 0)
+    if shed:
+        with pytest.raises(ApiError, match="too many requests are waiting"):
+            desk.submit(4, 3000, 0)
+    else:
+        desk.submit(4, 3000, 0)
+        assert (list(desk.results), desk.dispatcher.holds) == ([0, 1], {"queue_full": 1})
+    assert desk.dispatcher.held == 3
+
+
+def test_a_walk_prices_few_requests_and_ranks_however_many_there_are(monkeypatch):
+    desk = Desk(prefill=100)
+    for name in range(400):
+        desk.submit(name, 2100, 0)
+    assert desk.dispatcher.held == 300
+    priced, choose = [], kv_aware.choose_prefill
+    monkeypatch.setattr(
+        kv_aware, "choose_prefill", lambda *given: priced.append(len(given[0])) or choose(*given)
+    )
+    desk.finish(77, 0.1)
+    assert desk.results[100].prefill.rank is desk.results[77].prefill.rank
+    assert 0 < sum(priced) < 30
+
+
+def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
+    chance, offer = random.Random(1), offer_of(*["prefill"] * 60, "decode")
+    scheduler, document = Scheduler("kv_aware", TARGET_S), text(4096, 0)
+    for rank in offer.prefill:
+        blocks = chance.randrange(1, 256)
+        list(rank.state.apply([BlockStored(list(range(blocks)), None, document[: 64 * blocks], 16)], 0))
+        rank.state.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
+    for length in range(200, 4096, 300):
+        asked = Job({EngineKind.VLLM: Prompt(document[: 4 * length])})
+        situation = scheduler.situation(asked, offer, 0)
+        listed = scheduler.candidates(asked, offer, situation)
+        every = [Candidate(rank, asked.prompts[EngineKind.VLLM]) for rank in offer.prefill]
+        for candidates in (listed, every):
+            kv_aware.choose_prefill(candidates, situation)
+        assert len(listed) < 15
+        assert min(each.cost for each in listed) == min(each.cost for each in every)
+
+
+def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
+    offer, scheduler = offer_of(*["prefill"] * 30, "decode"), Scheduler("kv_aware", TARGET_S)
+    system, document = text(64, 0), text(8000, 1)
+    for rank in offer.prefill:
+        list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
+    jobs = [Job({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)]
+    assert len({scheduler.book(each, offer, 0).prefill.rank for each in jobs}) == 1
+
+
+def test_replicas_take_turns_at_a_rank():
+    wakes = []
+    for last_was_ours in (True, False):
+        desk = Desk()
+        desk.scheduler.replicas = 2
+        desk.offer.prefill[0].state.backlog.add(9000, 0.2, 0, last_was_ours)
+        desk.submit("held", 3000, 0)
+        wakes.append(desk.dispatcher.wake_at)
+    assert wakes == pytest.approx([0.17, 0.16])
+
+
+@pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
+def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
+    desk, prefill_s = Desk(), reference_prefill_s(0, 100)
+    desk.offer = offer_of("worker")
+    reply = desk.submit("reply", 100, 0)
+    reply.streamed(1, prefill_s)
+    desk.scheduler.traffic["m"].speed.reply_tokens.observe(20, 1)
+    desk.submit("long", 20_000, 0.1)
+    desk.dispatcher.advance(0.15)
+    assert "long" not in desk.results
+    if reply_ends:
+        reply.release(sent_by_s)
+    desk.dispatcher.advance(sent_by_s)
+    assert "long" in desk.results
+
+
+def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
+    speed, rank = Speed(TARGET_S), offer_of("worker").unsplit[0]
+    for turn in range(300):
+        was_idle = turn < 5
+        speed.observe_prefill(rank, 1 + max(0, 0.2 - (0 if was_idle else speed.lead_s)), 1, was_idle, turn)
+    assert 0.2 <= speed.lead_s <= 0.41
+    assert speed.prefill_scale.value == pytest.approx(1, abs=0.01)
+
+
+def test_one_frozen_prefill_hardly_moves_the_learnt_speed():
+    speed, rank = Speed(TARGET_S), offer_of("worker").unsplit[0]
+    for spent_s in [0.1] * 50 + [60]:
+        speed.observe_prefill(rank, spent_s, 0.1, True, 0)
+    assert 1 < speed.scale_of(rank) < 1.6
+
+
+def test_sharers_are_distinct_prompts_and_a_later_turn_replaces_its_earlier_one():
+    popularity, system = Popularity(), text(100, 0)
+    for user in range(1, 6):
+        for length in (50, 90, 90):
+            popularity.add(Prompt(system + text(90, user)[: 4 * length]))
+    asked = Prompt(system + text(90, 1))
+    assert [popularity.sharers(asked, tokens) for tokens in (100, 120)] == [5, 1]
+    assert popularity.sharers(Prompt(system, salt="other"), 100) == 1
+
+
+def summary_of(rate, policy="kv_aware", shed=False, sizes=(500, 9000), target_s=2, **shape):
+    """Of 250 unrelated prompts on four prefill workers. Times and rates are in the fleet's own time scale."""
+    fleet = VirtualFleet(prefill=4, decode=1, **shape)
+    workload = ZipfWorkload(
+        request_rate=rate / fleet.time_scale,
+        arrivals="poisson",
+        system_prompt_size=0,
+        min_question_size=sizes[0],
+        max_question_size=sizes[1],
+        min_output_tokens=1,
+        max_output_tokens=1,
+    )
+    stages = [Stage(workload, total_requests=250, max_concurrent_requests=-1)]
+    outcomes = run(policy, fleet, stages, target_s * fleet.time_scale, seed=1, shed=shed)
+    return summarize(outcomes, target_s * fleet.time_scale)
+
+
+@pytest.mark.parametrize("time_scale", [0.01, 100])
+def test_workers_a_hundred_times_faster_or_slower_are_served_as_well(time_scale):
+    usual, scaled = summary_of(11), summary_of(11, time_scale=time_scale)
+    assert scaled.ttft_s.mean / time_scale == pytest.approx(usual.ttft_s.mean, rel=0.15)
+
+
+def test_the_slow_workers_of_a_mixed_fleet_get_less():
+    shares = defaultdict(int, summary_of(6, slowness=(1, 5)).prefill_requests)
+    assert shares["prefill-0"] + shares["prefill-2"] > 5 * (shares["prefill-1"] + shares["prefill-3"])
+
+
+def test_short_prompts_are_served_no_worse_than_without_holding():
+    ours, unheld = (summary_of(56, policy, sizes=(500, 1500)) for policy in ("kv_aware", "least_loaded"))
+    assert ours.ttft_s.mean <= unheld.ttft_s.mean
+
+
+def test_shedding_keeps_an_overloaded_fleet_useful():
+    shedding, plain = summary_of(24, shed=True), summary_of(24)
+    assert shedding.shed > 0 == plain.shed
+    assert shedding.ttft_s.p90 < 2 < plain.ttft_s.p90
+    assert shedding.goodput > 1.2 * plain.goodput
+
+
+def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
+    offer, document = offer_of(*["prefill"] * 30, "decode"), text(4096, 0)
+    for rank in offer.prefill:
+        rank.state.hears_events = True
+        list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
+    offer.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
+    scheduler, asked = Scheduler("kv_aware", TARGET_S), Job({EngineKind.VLLM: Prompt(document)})
+    listed = scheduler.candidates(asked, offer, scheduler.situation(asked, offer, 0))
+    assert offer.prefill[7] in [each.rank for each in listed]
+
+
+def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
+    [rank], short, long = offer_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
+    with_overhead, cold, slow = Speed(TARGET_S), Speed(TARGET_S), Speed(TARGET_S)
+    with_overhead.observe_prefill(rank, short + 0.04, short, True, 0)
+    cold.observe_prefill(rank, 8, short, True, 0)
+    cold.observe_prefill(rank, long, long, True, 9)
+    slow.observe_prefill(rank, 100 * short, short, True, 0)
+    scales = [each.prefill_scale.value for each in (with_overhead, cold, slow)]
+    assert scales == pytest.approx([1, 1, 100], rel=0.1)
+
+
+def test_only_streams_are_held_for_an_unsplit_rank():
+    desk = Desk()
+    desk.offer = offer_of("worker")
+    desk.submit("first", 3000, 0)
+    desk.finish("first", 0.2)
+    desk.submit("running", 20_000, 1)
+    assert isinstance(desk.submit("unstreamed", 20_000, 1, is_streamed=False), Booking)
+    assert isinstance(desk.submit("streamed", 20_000, 1), Ticket)
+
+
+def test_a_request_that_bypasses_prefill_does_not_wait_for_it():
+    desk = Desk(shed=True)
+    desk.scheduler.may_bypass = True
+    [decode] = desk.offer.standalone
+    list(decode.state.apply([BlockStored(list(range(400)), None, text(9000, "cached")[: 400 * 64], 16)], 0))
+    desk.submit("running", 20_000, 0)
+    assert desk.submit("cached", 9000, 0).prefill.rank is decode

@@ -1,0 +1,143 @@
+"""The prefill scale stays true under bursts and under replies that are not streamed. Time is virtual."""
+
+import random
+
+import pytest
+
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.speed import STEP_S, reference_prefill_s
+from router.virtual.fleet import VirtualFleet
+from router.virtual.virtual import run
+from simulator.workloads.stage import Stage
+from simulator.workloads.zipf import ZipfWorkload
+from state.load.backlog import PrefillEnd
+from tests.router.scheduling.test_dispatcher import job
+from tests.router.scheduling.test_prefill_cost import offer_of
+
+
+def burst(requests, tokens):
+    sizes = {"system_prompt_size": 0, "min_question_size": tokens, "max_question_size": tokens}
+    workload = ZipfWorkload(request_rate=100_000, min_output_tokens=1, max_output_tokens=1, **sizes)
+    return Stage(workload, total_requests=requests, max_concurrent_requests=-1)
+
+
+def pause():
+    """One short request, after which the rank is idle."""
+    sizes = {"system_prompt_size": 0, "min_question_size": 20, "max_question_size": 20}
+    workload = ZipfWorkload(request_rate=0.2, min_output_tokens=1, max_output_tokens=1, **sizes)
+    return Stage(workload, total_requests=2)
+
+
+@pytest.mark.parametrize("shape", [{"unsplit": 1}, {"prefill": 1, "decode": 1}])
+@pytest.mark.parametrize(("requests", "tokens"), [(200, 20), (32, 250)])
+def test_after_a_burst_at_start_up_17_of_20_long_prompts_are_still_refused(shape, requests, tokens):
+    stages = [burst(requests, tokens), pause(), burst(20, 16_000)]
+    outcomes = run("kv_aware", VirtualFleet(**shape), stages, ttft_target_s=5, seed=0, shed=True)
+    assert [each.shed for each in outcomes[-20:]].count(True) == 17
+
+
+class OneRank:
+    """A scheduler over one rank, whose prefills end when the test says so."""
+
+    def __init__(self):
+        self.offer, self.scheduler = offer_of("worker"), Scheduler("kv_aware", 5)
+        self.state = self.offer.unsplit[0].state
+        self._sent = 0
+
+    @property
+    def scale(self):
+        [traffic] = self.scheduler.traffic.values()
+        return traffic.speed.prefill_scale.value
+
+    def send(self, tokens, now, is_streamed=True):
+        self._sent += 1
+        return self.scheduler.book(job(tokens, self._sent, is_streamed=is_streamed), self.offer, now)
+
+    def step(self, count, tokens, now, slowness=1.0, reply_gap_s=1e-4):
+        """So many prompts arrive at once and share one step. Returns when the last has been answered."""
+        bookings = [self.send(tokens, now) for _ in range(count)]
+        now += slowness * (STEP_S + count * (reference_prefill_s(0, tokens) - STEP_S))
+        for booking in bookings:
+            booking.streamed(1, now := now + reply_gap_s)
+            booking.release(now)
+        return now
+
+
+@pytest.mark.parametrize("slowness", [0.2, 1, 5])
+@pytest.mark.parametrize(("count", "tokens"), [(2, 4000), (8, 1000), (64, 120)])
+def test_prompts_that_end_together_count_as_one_step_at_first_and_later(slowness, count, tokens):
+    rank, now = OneRank(), 0
+    for _ in range(12):
+        now = rank.step(count, tokens, now + 1, slowness)
+        assert rank.scale == pytest.approx(slowness, rel=0.1)
+
+
+def test_a_slow_first_step_is_forgotten_even_if_a_burst_met_it():
+    rank = OneRank()
+    now = rank.step(20, 400, 0, slowness=60)
+    rank.step(1, 2000, now + 1)
+    assert rank.scale == pytest.approx(1, rel=0.1)
+
+
+def test_a_hit_that_we_did_not_expect_does_not_erase_the_first_samples():
+    rank, now = OneRank(), 0
+    for slowness in (1, 1, 1, 0.005):
+        now = rank.step(1, 8000, now + 1, slowness)
+    assert rank.scale == pytest.approx(0.75, rel=0.1)
+
+
+def test_a_router_that_stalls_between_two_replies_of_a_step_learns_the_same():
+    rank = OneRank()
+    first, *others = (rank.send(250, 0) for _ in range(32))
+    step_s = STEP_S + 32 * (reference_prefill_s(0, 250) - STEP_S)
+    first.streamed(1, step_s)
+    for booking in others:
+        booking.streamed(1, step_s + 0.06)
+    assert rank.scale == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("slowness", [0.1, 1, 5])
+@pytest.mark.parametrize("utilisation", [0.3, 0.9, 50])
+def test_replies_that_are_not_streamed_count_as_work_done(slowness, utilisation):
+    rank, chance, work_s = OneRank(), random.Random(0), slowness * reference_prefill_s(0, 3000)
+    sent_at = free_at = 0.0
+    moments = []
+    for number in range(120):
+        sent_at += chance.expovariate(utilisation / work_s)
+        free_at = max(free_at, sent_at) + work_s
+        moments += [(sent_at, number, "sent"), (free_at, number, "prefilled")]
+    bookings = {}
+    for now, number, what in sorted(moments):
+        is_streamed = number % 5 == 4
+        rank.scheduler.tick(now, list(rank.scheduler.traffic))
+        if what == "sent":
+            bookings[number] = rank.send(3000, now, is_streamed)
+        elif is_streamed:
+            bookings[number].streamed(1, now)
+    assert rank.scale == pytest.approx(slowness, rel=0.1)
+
+
+def test_a_short_prompt_that_passes_a_long_unstreamed_one_teaches_nothing():
+    rank = OneRank()
+    rank.send(30_000, 0, is_streamed=False)
+    rank.send(100, 0.001).streamed(1, 0.02)
+    assert rank.scale == 1
+
+
+def test_an_unstreamed_request_that_was_given_up_is_not_work_done():
+    rank = OneRank()
+    given_up, served = rank.send(8000, 0, is_streamed=False), rank.send(8000, 0)
+    given_up.release(0.1)
+    served.streamed(1, 0.1 + 2 * reference_prefill_s(0, 8000))
+    assert rank.scale == pytest.approx(2)
+
+
+def test_another_replicas_prompts_in_the_same_step_count_too():
+    rank = OneRank()
+    ours = rank.send(1000, 0)
+    theirs = [rank.state.backlog.add(1000, 0.07, 0, is_ours=False) for _ in range(7)]
+    step_s = 2 * (STEP_S + 8 * (reference_prefill_s(0, 1000) - STEP_S))
+    ours.streamed(1, step_s)
+    for prefill in theirs:
+        rank.state.backlog.end(prefill, PrefillEnd.SEEN, step_s + 0.005)
+    assert rank.scale == pytest.approx(2, rel=0.05)

@@ -1,0 +1,65 @@
+"""The reference pages name everything that the code has, and nothing else."""
+
+import re
+from pathlib import Path
+
+from router.config.load import KEYS
+from router.exporters import metrics
+from router.scheduling.policies import least_loaded
+from router.stats.latency import MEASURES
+from tests.support.rig import prefill_of, tokens
+
+ROOT = Path(__file__).parents[1]
+
+
+def listed(page, heading):
+    """The names in the first column of every table whose first heading is this."""
+    tables = re.findall(rf"^\| {heading} \|.*\n((?:\|.*\n)+)", (ROOT / "docs" / page).read_text(), re.M)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_the_settings_are_those_documented():
+    assert listed("configuration.md", "Key") == set(KEYS) | {"config"}
+
+
+def test_the_series_are_those_documented():
+    tables = [table for name, table in vars(metrics).items() if name.endswith("_SERIES")]
+    names = {series.name for table in tables for series in table} | {f"{name}_seconds" for name in MEASURES}
+    assert listed("metrics.md", "Series") == names
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/**/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)(\S+?)\)", page.read_text())]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert links
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed_pages = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed_pages == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+async def test_the_example_policy_follows_the_cache(rig, monkeypatch):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S)[1]
+    example = {}
+    exec(source, example)
+    for name in ("choose_prefill", "choose_decode"):
+        monkeypatch.setattr(least_loaded, name, example[name])
+    engines = [*await rig.pair(), *await rig.pair()]
+    gateway = await rig.router(*engines, policy="least_loaded")
+    replies = [await gateway.complete(tokens(64, seed)) for seed in (1, 1, 2, 2)]
+    first, again, other, other_again = map(prefill_of, replies)
+    assert first == again != other == other_again
