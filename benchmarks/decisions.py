@@ -42,7 +42,7 @@ def booking_us(ranks, system_tokens):
     jobs = [job_of(system + chance.randbytes(4 * 128)) for _ in range(REQUESTS)]
     began = time.process_time()
     for now, job in enumerate(jobs):
-        booking = replica.dispatcher.submit(job, lambda: replica.offer, now)
+        booking = replica.dispatcher.submit(job, lambda: replica.pool, now)
         booking.prefill_ended(now + 0.02)
         booking.release(now + 0.5)
     return 1e6 * (time.process_time() - began) / REQUESTS
@@ -53,7 +53,7 @@ def full_queue_us(ranks):
     chance, replica, running = random.Random(0), replica_of(ranks), deque()
     while replica.dispatcher.held < MAX_HELD:
         job = Job({EngineKind.VLLM: Prompt(chance.randbytes(4 * 64), length=4096)})
-        result = replica.dispatcher.submit(job, lambda: replica.offer, 0)
+        result = replica.dispatcher.submit(job, lambda: replica.pool, 0)
         if isinstance(result, Booking):
             running.append(result)
         else:

@@ -21,7 +21,7 @@ from benchmarks.event_stream import BLOCK_SIZE, EventStream
 from benchmarks.processes import resident_bytes
 from events.sockets import DEFAULT_FRAME_BYTES
 from events.stream import Stream
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from events.types import EngineKind, pack_tokens
 from router.config.worker_spec import Role, WorkerSpec
 from router.engines.facts import EngineFacts
@@ -70,9 +70,9 @@ class Ingest:
 
     def __init__(self, ranks, capacity):
         self.longest_stall_s = 0.0
-        self._pacer, self._numbers = Pacer(), count()
+        self._slicer, self._numbers = TimeSlicer(), count()
         self._ranks, self._source = ranks, EventStream(capacity, seed=0, decodes=False)
-        self._streams = [Stream("", rank.state, None, self._pacer, DEFAULT_FRAME_BYTES) for rank in ranks]
+        self._streams = [Stream("", rank.state, None, self._slicer, DEFAULT_FRAME_BYTES) for rank in ranks]
 
     def prepare(self, blocks):
         return [(next(self._numbers), *batch) for batch in self._source.batches(blocks)]
@@ -83,7 +83,7 @@ class Ingest:
         for seq, _, payload in batches:
             for stream in self._streams:
                 await stream.receive(seq, payload)
-                await self._pacer.pause()
+                await self._slicer.pause()
         spent_s = time.process_time() - before
         watching.cancel()
         return spent_s / sum(blocks for _, blocks, _ in batches) / len(self._ranks) * 1e6
@@ -121,18 +121,18 @@ def cache_conversations(ranks):
 
 def time_decisions(ranks):
     """CPU µs of each choice of a pair, hashing included, and of each booking with its release."""
-    scheduler, offer = Scheduler("kv_aware", 5.0), Catalog(rank.worker for rank in ranks).offer(_MODEL)
+    scheduler, pool = Scheduler("kv_aware", 5.0), Catalog(rank.worker for rank in ranks).pool(_MODEL)
     deciding, booking, in_flight, found = [], [], deque(), 0
     for number, tokens in enumerate(cache_conversations(ranks)):
         now, began_at = number * _REQUEST_GAP_S, time.process_time()
         job = Job({EngineKind.VLLM: Prompt(tokens)})
-        situation = scheduler.situation(job, offer, now)
-        prefill = scheduler.choose(scheduler.candidates(job, offer, situation), situation)
-        decision = scheduler.pair(job, offer, prefill, situation)
+        context = scheduler.context(job, pool, now)
+        prefill = scheduler.choose(scheduler.candidates(job, pool, context), context)
+        decision = scheduler.pair(job, pool, prefill, context)
         decided_at = time.process_time()
         if in_flight:
             in_flight[-1].streamed(1, now)
-        in_flight.append(scheduler.commit(job, offer, decision, situation))
+        in_flight.append(scheduler.commit(job, pool, decision, context))
         if len(in_flight) > _IN_FLIGHT:
             ended = in_flight.popleft()
             ended.release(now)

@@ -31,7 +31,7 @@ from tests.support.rig import Rig, words
 from tests.support.waiting import eventually
 
 _REPEATS = 3
-_PATIENCE_S = 20.0
+_TIMEOUT_S = 20.0
 _DESCRIPTORS = 1024
 _BYSTANDER_PACE_S = 0.005
 _CHAT = "/v1/chat/completions"
@@ -97,7 +97,7 @@ class Target:
         began_at, status = time.perf_counter(), None
         with suppress(TimeoutError, OSError, asyncio.IncompleteReadError):
             client = await RawClient.open(self.rig, self.gateway, data)
-            status = (await client.reply(_PATIENCE_S)).status_code
+            status = (await client.reply(_TIMEOUT_S)).status_code
         return status, time.perf_counter() - began_at
 
     def loop_cpu_s(self):

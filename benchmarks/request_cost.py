@@ -16,7 +16,7 @@ from benchmarks.figures import spread
 from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import cpu_seconds, spawn
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from tests.support.rig import Rig, until_acquainted, words
 
 _CHAT = "/v1/chat/completions"
@@ -117,7 +117,7 @@ async def replica_rates(stack, pool, prefill, decode, repeats):
 
 async def main(options):
     async with AsyncExitStack() as stack:
-        pool = stack.enter_context(closing(Pool()))
+        pool = stack.enter_context(closing(ConnectionPool()))
         fleet = await spawn(stack, sys.executable, "-m", "benchmarks.instant_fleet", options.tokenizer)
         workers = json.loads(await fleet.stdout.readline())
         prefill, decode = dict(workers[:2]), dict(workers[2:])

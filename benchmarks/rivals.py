@@ -24,7 +24,7 @@ def _prefill_tokens(candidate):
 
 
 class Rival:
-    def choose_decode(self, candidates, situation):
+    def choose_decode(self, candidates, context):
         return _lowest(candidates, _requests)
 
 
@@ -34,7 +34,7 @@ class SGLang(Rival):
     def __init__(self):
         self._sent = defaultdict(SentRecord)
 
-    def choose_prefill(self, candidates, situation):
+    def choose_prefill(self, candidates, context):
         prompt, size = candidates[0].prompt, candidates[0].rank.state.block_size
         keys = prompt.keys(size)
         depths = {each: self._sent[each.rank].depth(keys, len(keys)) for each in candidates}
@@ -52,10 +52,10 @@ class SGLang(Rival):
 class LlmD(Rival):
     """The precise-prefix guide: the highest 3 x prefix share + 2 x queue score + 2 x free KV."""
 
-    def choose_prefill(self, candidates, situation):
+    def choose_prefill(self, candidates, context):
         return self._best(candidates, lambda each: len(each.rank.state.backlog.prefills))
 
-    def choose_decode(self, candidates, situation):
+    def choose_decode(self, candidates, context):
         return self._best(candidates, _requests)
 
     def _best(self, candidates, queued):
@@ -73,12 +73,12 @@ class LlmD(Rival):
 class Dynamo(Rival):
     """The lowest sum of blocks to prefill and blocks in decoding. Split, each leg has only its own term."""
 
-    def choose_prefill(self, candidates, situation):
+    def choose_prefill(self, candidates, context):
         return _lowest(
             candidates, lambda each: _prefill_tokens(each) + (self._decoding(each) if each.is_whole else 0)
         )
 
-    def choose_decode(self, candidates, situation):
+    def choose_decode(self, candidates, context):
         return _lowest(candidates, self._decoding)
 
     def _decoding(self, candidate):
@@ -89,17 +89,17 @@ class Dynamo(Rival):
 class LMetric(Rival):
     """arXiv 2603.15202: the lowest product of prefill tokens and batch size."""
 
-    def choose_prefill(self, candidates, situation):
+    def choose_prefill(self, candidates, context):
         return _lowest(candidates, lambda each: _prefill_tokens(each) * (_requests(each) + 1))
 
 
 class MinTtft(Rival):
     """Mooncake's Conductor, without its copying of hot blocks: the lowest predicted wait plus prefill."""
 
-    def choose_prefill(self, candidates, situation):
-        scale = situation.traffic.speed.prefill_scale.value
+    def choose_prefill(self, candidates, context):
+        scale = context.traffic.speed.prefill_scale.value
         return _lowest(
-            candidates, lambda each: each.rank.state.backlog.wait(situation.now) + scale * each.reference_s
+            candidates, lambda each: each.rank.state.backlog.wait(context.now) + scale * each.reference_s
         )
 
 

@@ -15,7 +15,7 @@ from benchmarks.goodput import TRACE_SOURCE, case_of
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import spawn
 from router.cli.bench_runs import client_for
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
 from simulator.loadgen.client import ClientOptions
 from simulator.loadgen.load import Load
@@ -113,7 +113,7 @@ async def run(is_ours, name, rate, seed):
             router = await start_ours(stack, prefill, decode, target)
         else:
             router = await start_peer(stack, prefill, decode, "sim")
-        client = client_for(stack.enter_context(closing(Pool())), router.address, _SHORT_REPLIES)
+        client = client_for(stack.enter_context(closing(ConnectionPool())), router.address, _SHORT_REPLIES)
         await client.discover_model()
         load = Load(client, [Stage(workload, setting.requests, max_concurrent_requests=NO_LIMIT)], seed)
         await load.run()

@@ -9,7 +9,7 @@ _BATCHES_PER_BEAT = 2
 """With fewer, waiting would gain nothing."""
 
 
-class Beat:
+class PollTicker:
     def __init__(self) -> None:
         self.batches = 0
         """Subscribers count here each one that they take."""

@@ -18,7 +18,7 @@ class ReplayError(Exception):
 
 
 async def replay(
-    context: Context, endpoint: str, patience_s: float, start: int
+    context: Context, endpoint: str, timeout_s: float, start: int
 ) -> AsyncGenerator[tuple[int, bytes]]:
     """Yield (sequence number, payload) from `start` on. The first may be later than asked for."""
     wake = asyncio.Event()
@@ -26,7 +26,7 @@ async def replay(
     inbox = Inbox(context, zmq.DEALER, wake.set)
     try:
         inbox.socket.set(zmq.RCVHWM, _QUEUED_BATCHES)
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(timeout_s):
             endpoint = await without_name(endpoint)
         inbox.socket.set(zmq.IPV6, needs_ipv6(endpoint))
         inbox.socket.connect(endpoint)
@@ -35,7 +35,7 @@ async def replay(
             wake.clear()
             frames = inbox.take()
             if frames is None:
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(timeout_s):
                     await wake.wait()
             elif len(frames) < 2 or len(frames[-2]) != 8:
                 raise ReplayError("the reply is not an event batch")
@@ -45,7 +45,7 @@ async def replay(
                 # Only newer releases put the topic in front, so count from the end.
                 yield int.from_bytes(frames[-2]), frames[-1]
     except TimeoutError:
-        raise ReplayError(f"no answer within {patience_s:g} s") from None
+        raise ReplayError(f"no answer within {timeout_s:g} s") from None
     except (zmq.ZMQError, OSError) as error:
         raise ReplayError(str(error)) from error
     finally:

@@ -5,7 +5,7 @@ import math
 LINK_DOWN_LIMIT_S = 10.0
 
 
-class LifeWatch:
+class RestartDetector:
     """Finds the restarts that sequence numbers miss: the engine is idle, or has passed its old number.
 
     The stream and the health probe often notice the same restart. This decides whether what is indexed

@@ -16,7 +16,7 @@ class Arrival(Enum):
     NEXT = auto()
     DUPLICATE = auto()
     AFTER_GAP = auto()
-    NEW_LIFE = auto()
+    NEW_INCARNATION = auto()
 
 
 def digest_of(payload: bytes) -> int:
@@ -49,7 +49,7 @@ class SequenceTracker:
             return Arrival.NEXT if seq == expected else Arrival.AFTER_GAP
         known = self.digest_at(seq)
         is_duplicate = self.is_ahead_of_feed if known is None else known == digest_of(payload)
-        return Arrival.DUPLICATE if is_duplicate else Arrival.NEW_LIFE
+        return Arrival.DUPLICATE if is_duplicate else Arrival.NEW_INCARNATION
 
     def advance(self, seq: int, digest: int) -> None:
         if self.last != seq - 1:

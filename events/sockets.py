@@ -16,7 +16,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from events.addresses import needs_ipv6, without_name
-from events.poll_ticker import Beat
+from events.poll_ticker import PollTicker
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
 _MAX_SOCKETS = 32_768
@@ -145,7 +145,7 @@ class HeartbeatLink:
 class LiveFeed:
     """The SUB socket of one rank, and the state of its link."""
 
-    def __init__(self, context: Context, wake: asyncio.Event, beat: Beat, heartbeat: Heartbeat) -> None:
+    def __init__(self, context: Context, wake: asyncio.Event, beat: PollTicker, heartbeat: Heartbeat) -> None:
         self._batches = Inbox(context, zmq.SUB, partial(beat.wake, wake))
         self._socket = sub = self._batches.socket
         self._heartbeats = HeartbeatLink(context, heartbeat, wake.set)

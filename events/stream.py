@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from events.replay import ReplayError
-from events.restart_detector import LifeWatch
+from events.restart_detector import RestartDetector
 from events.sequence import Arrival, SequenceTracker, digest_of
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from events.types import EngineKind, Event
 from events.wire import CorruptBatchError, decode_batch
 
@@ -37,7 +37,7 @@ class EventSink(Protocol):
     def apply(self, events: list[Event], now: float, late_s: float) -> Iterator[None]:
         """`late_s` is how long ago the engine sent them, and infinite if we cannot tell."""
 
-    def reset(self, new_life: bool) -> Iterator[None]: ...
+    def reset(self, new_incarnation: bool) -> Iterator[None]: ...
 
 
 class Archive(Protocol):
@@ -70,11 +70,11 @@ class StreamStatus:
 
 class Stream:
     def __init__(
-        self, name: str, sink: EventSink, replay: Replay | None, pacer: Pacer, max_batch_bytes: int
+        self, name: str, sink: EventSink, replay: Replay | None, slicer: TimeSlicer, max_batch_bytes: int
     ) -> None:
         self.status = StreamStatus()
         self.sequence = SequenceTracker()
-        self.life = LifeWatch()
+        self.life = RestartDetector()
         self.lock = asyncio.Lock()
         """Held by whoever changes the sink or copies it."""
         self.archive: Archive | None = None
@@ -82,7 +82,7 @@ class Stream:
         self._name = name
         self._sink = sink
         self._replay = replay
-        self._pacer = pacer
+        self._slicer = slicer
         self._max_batch_bytes = max_batch_bytes
         self._repairs = 0
 
@@ -122,10 +122,10 @@ class Stream:
 
     async def _repair(self, arrival: Arrival, seq: int, payload: bytes) -> None:
         """The batch is out of place or corrupt. In the second case, the engine's own copy may be sound."""
-        if arrival is Arrival.NEW_LIFE:
+        if arrival is Arrival.NEW_INCARNATION:
             await self.reset("restart")
         had_history, mishaps = self.sequence.last is not None, self._mishaps()
-        if arrival is not Arrival.NEW_LIFE or seq > 0:
+        if arrival is not Arrival.NEW_INCARNATION or seq > 0:
             await self.catch_up()
         if self.sequence.classify(seq, payload) is Arrival.AFTER_GAP:
             await self._bridge_gap(seq, payload)
@@ -175,7 +175,7 @@ class Stream:
                     await self._bridge_gap(seq, payload)
                 first = False
                 arrival = self.sequence.classify(seq, payload)
-                if arrival is Arrival.NEW_LIFE:
+                if arrival is Arrival.NEW_INCARNATION:
                     await self.reset("restart")
                     return False
                 if arrival is Arrival.DUPLICATE:
@@ -183,7 +183,7 @@ class Stream:
                 else:
                     self.status.replayed_batches += 1
                     await self._apply_or_pass_over(seq, payload, is_live=False)
-                await self._pacer.pause()
+                await self._slicer.pause()
         if first and self.life.in_doubt:
             await self.reset("restart")  # It has not even reached our last number.
             return False
@@ -213,7 +213,7 @@ class Stream:
         if is_live:
             self.sequence.dates.note_live(payload, now)
         late_s = 0.0 if is_live else self.sequence.dates.late_s(payload, now)
-        await self._pacer.run(self._sink.apply(events, now, late_s))
+        await self._slicer.run(self._sink.apply(events, now, late_s))
         self.sequence.advance(seq, digest)
         self.life.batch_applied(now)
         self.status.batches += 1
@@ -248,4 +248,4 @@ class Stream:
             self.life.may_have_changed(time.monotonic())
         if self.archive:
             self.archive.cleared(reason)
-        await self._pacer.run(self._sink.reset(new_life=reason in ("restart", "link_lost")))
+        await self._slicer.run(self._sink.reset(new_incarnation=reason in ("restart", "link_lost")))

@@ -19,7 +19,7 @@ from events.sockets import (
     LiveFeed,
 )
 from events.stream import EventSink, Stream
-from events.time_slicer import Pacer, wait_at_most
+from events.time_slicer import TimeSlicer, wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +34,21 @@ class Subscriber:
     def __init__(
         self,
         context: Context,
-        pacer: Pacer,
+        slicer: TimeSlicer,
         source: EventSource,
         sink: EventSink,
         ask_for_probe: Callable[[], None],
         max_batch_bytes: int = DEFAULT_FRAME_BYTES,
-        replay_patience_s: float = 2.0,
+        replay_timeout_s: float = 2.0,
         heartbeat: Heartbeat = DEFAULT_HEARTBEAT,
     ) -> None:
         self.source = source
-        replayer = partial(replay, context, source.replay, replay_patience_s) if source.replay else None
-        self.stream = Stream(source.endpoint, sink, replayer, pacer, max_batch_bytes)
+        replayer = partial(replay, context, source.replay, replay_timeout_s) if source.replay else None
+        self.stream = Stream(source.endpoint, sink, replayer, slicer, max_batch_bytes)
         self.status = self.stream.status
         self._context = context
         self._heartbeat = heartbeat
-        self._pacer = pacer
+        self._slicer = slicer
         self._sink = sink
         self._ask_for_probe = ask_for_probe
         self._wake = asyncio.Event()
@@ -75,7 +75,7 @@ class Subscriber:
 
     async def run(self) -> None:
         """Follow the stream until cancelled."""
-        feed = LiveFeed(self._context, self._wake, self._pacer.beat, self._heartbeat)
+        feed = LiveFeed(self._context, self._wake, self._slicer.beat, self._heartbeat)
         try:
             await self._attach(feed)
             while True:
@@ -84,7 +84,7 @@ class Subscriber:
                     is_busy = await self._guarded_step(feed)
                 if not is_busy:
                     await self._idle()
-                await self._pacer.pause()
+                await self._slicer.pause()
         finally:
             self._set_linked(False)
             feed.close()
@@ -124,7 +124,7 @@ class Subscriber:
             await stream.reset("resync")
             await stream.catch_up()
         elif (frames := feed.take()) is not None:
-            self._pacer.beat.batches += 1
+            self._slicer.beat.batches += 1
             await self._receive(frames)
         elif stream.life.verdict:
             await stream.reset(stream.life.verdict)
@@ -162,7 +162,7 @@ class Subscriber:
         # Finish with the old link's batches now. After a restart they would bring dead blocks back.
         while (frames := feed.take()) is not None:
             await self._receive(frames)
-            await self._pacer.pause()
+            await self._slicer.pause()
         self._replay_due_at = None
         self.stream.sequence.is_ahead_of_feed = False
         self.stream.life.link_lost(time.monotonic())

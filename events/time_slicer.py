@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from events.poll_ticker import Beat
+from events.poll_ticker import PollTicker
 
 _TIME_SLICE_S = 0.002
 # A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
@@ -15,11 +15,11 @@ _REST_S = 0.002
 _CANCEL_AGAIN_S = 3.0  # Longer than any task takes to clean up.
 
 
-class Pacer:
+class TimeSlicer:
     """The jobs of one pacer take turns at one time slice, so that many of them stall no more than one."""
 
     def __init__(self) -> None:
-        self.beat = Beat()
+        self.beat = PollTicker()
         self._turn = asyncio.Lock()
         self._slice_ends_at = 0.0
 

@@ -12,7 +12,7 @@ from state.ages.tally import Books
 from state.index.blocks import BlockIndex
 from state.index.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
 from state.index.keys import Prompt, stride_of
-from state.index.provisional import Guesses, SentRecord
+from state.index.provisional import ProvisionalBlocks, SentRecord
 from state.index.resolver import STEP_BLOCKS, resolve
 from state.index.tree import Match
 from state.load.backlog import Backlog, PrefillEnd
@@ -44,7 +44,7 @@ class RankState:
         self.is_hybrid = False
         self.overflow: tuple[str, int] | None = None
         """Which blocks last outgrew their bound, and that bound."""
-        self.guesses = Guesses()
+        self.provisional = ProvisionalBlocks()
         self.ledger = Ledger()
         self.backlog = Backlog()
         self.unseen_blocks = 0
@@ -58,7 +58,7 @@ class RankState:
 
         self.skipped: Counter[str] = Counter()
         self.orphans = 0
-        self.expired_guesses = 0
+        self.expired_provisional = 0
         self.unmatched_streak = 0
         """Served prompts in a row of which events announced nothing."""
         self._sent = SentRecord()
@@ -76,11 +76,11 @@ class RankState:
         geometry = self.geometry
         return self.index.tree.match(prompt, geometry.block_size or _DEFAULT_BLOCK_SIZE, geometry.window)
 
-    def guessed_tokens(self, prompt: Prompt) -> tuple[int, int]:
+    def provisional_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
         search = prompt.search(self.block_size)
         recorded = 0 if self.hears_events else self._sent.depth(search.keys, search.limit)
-        return self.guesses.depth(search.keys, search.limit) * search.stride, recorded * search.stride
+        return self.provisional.depth(search.keys, search.limit) * search.stride, recorded * search.stride
 
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
@@ -119,7 +119,7 @@ class RankState:
         """For a request that has not been here before."""
         search = prompt.search(self.block_size)
         most = self.match(prompt).tokens // search.stride if self.geometry.window else search.limit
-        return most, self.guesses.depth(search.keys, search.limit)
+        return most, self.provisional.depth(search.keys, search.limit)
 
     def book(
         self, prompt: Prompt, now: float, work: PrefillWork | None = None, reach: Reach | None = None
@@ -143,7 +143,7 @@ class RankState:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours, max(0, entry.prompt_tokens - work[0]))
         is_to_be_stored = self.keeps_cache and entry.keys and not entry.is_prefilled
         if is_to_be_stored and not self.index.tree.is_on_device(entry.keys[-1]):
-            entry.guess = self.guesses.add(prompt, entry.keys, now)
+            entry.guess = self.provisional.add(prompt, entry.keys, now)
         self.on_entry_change(entry)
 
     def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> None:
@@ -162,7 +162,7 @@ class RankState:
         if entry.visit and entry in self.ledger.entries:
             entry.visit.count(entry.prompt_tokens, is_exported=entry.is_ours and entry.is_first_leg)
         if entry.guess is not None:
-            self.guesses.prefilled(entry.guess, now)
+            self.provisional.prefilled(entry.guess, now)
         if self.keeps_cache and not self.hears_events:
             capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
             self._sent.add(entry.keys, min(capacity, _MAX_RECORDED_KEYS))
@@ -176,7 +176,7 @@ class RankState:
         if entry.visit and not entry.is_prefilled:
             entry.visit.take_back()
         if entry.guess is not None and not entry.is_prefilled:
-            self.guesses.withdraw(entry.guess)
+            self.provisional.withdraw(entry.guess)
         self.on_entry_change(entry)
 
     def tick(self, now: float) -> None:
@@ -187,15 +187,15 @@ class RankState:
             for change in self.index.timed_out(now, STEP_BLOCKS):
                 self.skipped["expired_offload"] += len(change.hashes)
                 list(self.change([change], now, now))
-        for guess in self.guesses.expire(now):
+        for guess in self.provisional.expire(now):
             if self.hears_events and guess.prompt is not None:
-                self.expired_guesses += 1
+                self.expired_provisional += 1
                 self.unmatched_streak = 0 if guess.keys[0] in self.index.tree else self.unmatched_streak + 1
 
     def forget_sent(self) -> None:
         """The cache is gone. Only prompts that the engine has yet to prefill will still be stored."""
         self._sent = SentRecord()
-        self.guesses.withdraw_prefilled()
+        self.provisional.withdraw_prefilled()
 
     # The cache. These work in short steps, and are done when their result has been iterated.
 
@@ -230,13 +230,13 @@ class RankState:
                 yield from self._start_over(change)
             yield
 
-    def reset(self, new_life: bool) -> Iterator[None]:
+    def reset(self, new_incarnation: bool) -> Iterator[None]:
         """Forget every block. After a restart, also forget what we had learnt about the engine."""
         self.overflow = None
-        if new_life:
+        if new_incarnation:
             self.geometry = Geometry(self.reported_block_size)
             self.ledger.forget_events()
-            self.ages.start_life()
+            self.ages.start_incarnation()
             self.unmatched_streak, self.is_hybrid = 0, False
         return self._start_over(Cleared(device_only=False))
 
@@ -257,7 +257,7 @@ class RankState:
             repeated += self.index.repeated_keys(change.hashes)
             if repeated and (self.ledger.note_copies(keys[-1], repeated) or len(keys) < STEP_BLOCKS):
                 repeated.clear()
-            if self.guesses.confirm(keys):
+            if self.provisional.confirm(keys):
                 self.unmatched_streak = 0
 
     def _start_over(self, change: Cleared | Geometry) -> Iterator[None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from events.subscriber import Subscriber
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from state.rank import RankState
 from state.registry import Registry
 
@@ -50,7 +50,7 @@ class StoredRank:
 
 class Store(Protocol):
     registry: Registry
-    pacer: Pacer
+    slicer: TimeSlicer
     on_notice: Callable[[str], None]
     """Called with each notice that another replica passes on."""
 
@@ -91,7 +91,7 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self.registry = Registry()
-        self.pacer = Pacer()
+        self.slicer = TimeSlicer()
         self.ranks: dict[RankId, RankState] = {}
         self.on_notice: Callable[[str], None] = lambda transfer_id: None
 
@@ -125,7 +125,7 @@ class MemoryStore:
     async def close_rank(self, rank_id: RankId, forget: bool) -> None:
         state = self.ranks.pop(rank_id)
         if forget:
-            await self.pacer.run(state.reset(new_life=True))
+            await self.slicer.run(state.reset(new_incarnation=True))
 
     async def save_registry(self) -> None:
         """This process is the only place to keep it."""

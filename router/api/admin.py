@@ -50,7 +50,7 @@ async def list_workers(router: Authorized) -> Response:
     workers, store = [], router.store
     for worker in router.fleet.workers:
         workers.append(views.worker_view(worker, store))
-        await store.pacer.pause()
+        await store.slicer.pause()
     policy, discovery = router.settings.policy, router.discovery.status()
     return views.as_json(views.WorkerList(workers, policy, router.store_status(), discovery))
 
@@ -78,8 +78,8 @@ async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
         raise ApiError(
             400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
         ) from None
-    monitor = await router.roster.add({key: _as_text(value) for key, value in keys.items()})
-    await router.roster.until_probed([monitor.worker.spec])
+    monitor = await router.reconciler.add({key: _as_text(value) for key, value in keys.items()})
+    await router.reconciler.until_probed([monitor.worker.spec])
     return views.worker_view(monitor.worker, router.store)
 
 
@@ -91,25 +91,25 @@ async def show_worker(router: Authorized, worker_id: str) -> views.WorkerView:
 @admin.delete("/workers/{worker_id}")
 async def remove_worker(router: Authorized, worker_id: str) -> dict[str, str]:
     """Requests that it is serving run to their end."""
-    await router.roster.remove(worker_id)
+    await router.reconciler.remove(worker_id)
     return {"removed": worker_id}
 
 
 @admin.post("/workers/{worker_id}/drain")
 async def drain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
     """Send it no new requests. It is idle once `inflight_requests` is 0."""
-    return views.worker_view(await router.roster.set_draining(worker_id, True), router.store)
+    return views.worker_view(await router.reconciler.set_draining(worker_id, True), router.store)
 
 
 @admin.delete("/workers/{worker_id}/drain")
 async def undrain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
-    return views.worker_view(await router.roster.set_draining(worker_id, False), router.store)
+    return views.worker_view(await router.reconciler.set_draining(worker_id, False), router.store)
 
 
 @admin.post("/workers/{worker_id}/resync")
 async def resync_worker(router: Authorized, worker_id: str) -> views.WorkerView:
     """Forget its blocks, probe it again, and read what the engine can replay."""
-    return views.worker_view(await router.roster.resync(worker_id), router.store)
+    return views.worker_view(await router.reconciler.resync(worker_id), router.store)
 
 
 @admin.get("/workers/{worker_id}/blocks")
@@ -135,7 +135,7 @@ async def list_blocks(
             page: list[BlockInfo] = []
             after = last_hash if rank.number == first_rank else -1
             room, only_tier = limit + 1 - len(blocks), Tier(tier) if tier else None
-            await router.store.pacer.run(scan_blocks(rank.state, page, room, after, only_tier, active))
+            await router.store.slicer.run(scan_blocks(rank.state, page, room, after, only_tier, active))
             blocks += [views.block_view(rank, block) for block in page]
     last = blocks[limit - 1] if len(blocks) > limit else None
     return views.BlockPage(blocks[:limit], f"{last.rank}:{last.hash}" if last else None)
@@ -157,8 +157,8 @@ async def _explanation(router: Router, body: Body, headers: Headers) -> views.Ex
     if api is None:
         raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
     job = await router.job_for(api, body, headers)
-    offer = router.offer_for(job, body)
-    return views.explanation(router.gate.dispatcher.forecast(job, offer, time.monotonic()))
+    pool = router.pool_for(job, body)
+    return views.explanation(router.admission.dispatcher.forecast(job, pool, time.monotonic()))
 
 
 def _as_text(value: str | int | list[int] | None) -> str:

@@ -13,5 +13,5 @@ cache = admin_routes()
 async def show_cache(router: Authorized) -> Response:
     """The ages of hits and evictions in each tier, what a larger tier would gain, and a verdict."""
     report = CacheReport()
-    await router.store.pacer.run(fill_report(report, router.fleet.workers))
+    await router.store.slicer.run(fill_report(report, router.fleet.workers))
     return as_json(report)

@@ -49,7 +49,7 @@ async def show_traffic(router: Authorized, request: Request) -> TrafficView:
         router.settings.ttft_target,
         dict(router.outcomes),
         len(router.open_requests),
-        router.gate.dispatcher.held,
+        router.admission.dispatcher.held,
         list(BOUNDS_S),
         {name: _merged(each[name] for each in stats.latencies.values()) for name in MEASURES},
         [_hits_of(worker) for worker in router.fleet.workers],

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from router.config.settings import Settings
-from router.discovery.reconciler import Roster
+from router.discovery.reconciler import WorkerReconciler
 from router.discovery.sources import Discovery, pod_namespace
 from router.errors import ApiError
 from router.handoff.exchange import Services
@@ -15,19 +15,19 @@ from router.handoff.notices import Notices
 from router.handoff.splitting import why_whole
 from router.health.fleet import Fleet
 from router.health.model_lookup import ModelLookup
-from router.health.stall_detector import Watchdog
+from router.health.stall_detector import StallDetector
 from router.http.headers import Headers
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.pipeline.failover import RetryBudget
 from router.pipeline.open_requests import OpenRequests
 from router.protocol.apis import Api
 from router.protocol.body import Body
-from router.scheduling.admission import Gate
+from router.scheduling.admission import AdmissionQueue
 from router.scheduling.booking import Job
 from router.scheduling.priority import priority_of
 from router.scheduling.scheduler import Scheduler
 from router.tokenize.reader import PromptReader
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 from state.redis.store import RedisStore
 from state.store import MemoryStore, Store, StoreStatus
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.05
 # Without a limit of its own, a reply would be cut where a short context ends.
 _ROOM_FOR_A_REPLY = 1024
-_ERRANDS_GRACE_S = 2.0
+_BACKGROUND_GRACE_S = 2.0
 
 
 class Router:
@@ -49,24 +49,24 @@ class Router:
         self.model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
-        self.gate = Gate(self.scheduler, settings.shed)
-        self.pool = Pool()
+        self.admission = AdmissionQueue(self.scheduler, settings.shed)
+        self.connections = ConnectionPool()
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
         self.retries_refused: Counter[str] = Counter()
         self.retry_budget = RetryBudget()
         self.open_requests = OpenRequests(settings)
         self.services = Services(
-            self.pool,
-            Watchdog(self.fleet, self.pool, settings),
+            self.connections,
+            StallDetector(self.fleet, self.connections, settings),
             Notices(self.store, settings.lmcache_notify, settings.lmcache_timeout),
             uses_our_key=bool(settings.worker_key or settings.api_key),
         )
         self.is_stopping = False
         self.stop_by = 0.0
         self._has_started = False
-        self.roster = Roster(self.fleet, settings.workers)
-        self.discovery = Discovery(settings, namespace, self.roster, self.store.pacer)
+        self.reconciler = WorkerReconciler(self.fleet, settings.workers)
+        self.discovery = Discovery(settings, namespace, self.reconciler, self.store.slicer)
         self._clock = asyncio.create_task(self._keep_time())
 
     def why_not_ready(self) -> str | None:
@@ -80,53 +80,53 @@ class Router:
             self.prompts.follow_fleet()
             if not self.prompts.settled:
                 return "a tokenizer is loading"
-            if self.roster.is_busy or not self.fleet.has_settled:
+            if self.reconciler.is_busy or not self.fleet.has_settled:
                 return "the workers' caches are being read"
             self._has_started = True
         return None
 
     def store_status(self) -> StoreStatus:
-        return replace(self.store.status(), skipped_workers=self.roster.skipped)
+        return replace(self.store.status(), skipped_workers=self.reconciler.skipped)
 
     async def job_for(self, api: Api, body: Body, headers: Headers) -> Job:
         """Raises ApiError if the fleet cannot serve the request."""
         model = body.text("model")
         if model and not self.fleet.catalog.serves(model):
             await self.model_lookup.refresh()
-        offer = self.fleet.catalog.offer(model)
-        obstacle = why_whole(api, body, offer.members)
-        if obstacle and offer.must_split:
+        pool = self.fleet.catalog.pool(model)
+        obstacle = why_whole(api, body, pool.members)
+        if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)
         return Job(
-            prompts=await self.prompts.read(body, api.name, offer),
+            prompts=await self.prompts.read(body, api.name, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), 1024),
             max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
-            priority=priority_of(headers, body, offer),
+            priority=priority_of(headers, body, pool),
         )
 
-    def offer_for(self, job: Job, body: Body) -> Offer:
+    def pool_for(self, job: Job, body: Body) -> ModelPool:
         """The ranks that should get the request now. Raises ApiError if there are none."""
-        offer = self.fleet.catalog.offer(body.text("model"))
-        if len(offer.context_lengths) < 2:
-            return offer
+        pool = self.fleet.catalog.pool(body.text("model"))
+        if len(pool.context_lengths) < 2:
+            return pool
         is_exact = all(each.is_exact for each in job.prompts.values())
         # A prompt that we could not count has at most one token for each byte.
         length = max([each.length for each in job.prompts.values()] + ([] if is_exact else [len(body.raw)]))
         needed = length + (job.max_tokens or 1)
-        roomy = offer.fitting(length + (job.max_tokens or _ROOM_FOR_A_REPLY))
+        roomy = pool.fitting(length + (job.max_tokens or _ROOM_FOR_A_REPLY))
         if fitting := next(
-            (each for each in (roomy, offer.fitting(needed)) if each.serves(job.can_split)), None
+            (each for each in (roomy, pool.fitting(needed)) if each.serves(job.can_split)), None
         ):
             return fitting
-        is_awaited = not all(each.is_up for each in offer.fitting(needed).members)
-        if is_exact and is_awaited and needed <= offer.context_lengths[-1]:
+        is_awaited = not all(each.is_up for each in pool.fitting(needed).members)
+        if is_exact and is_awaited and needed <= pool.context_lengths[-1]:
             raise ApiError(
                 503, "no_worker", "No worker with a context long enough for this request is ready."
             )
-        return offer
+        return pool
 
     async def drain(self) -> None:
         """Refuse new requests, and give those that are running their grace."""
@@ -136,17 +136,17 @@ class Router:
 
     async def close(self) -> None:
         self._clock.cancel()
-        await self.services.errands.close(_ERRANDS_GRACE_S)
+        await self.services.background.close(_BACKGROUND_GRACE_S)
         await self.services.notices.close()
-        await self.services.watchdog.close()
-        self.gate.close()
+        await self.services.stall_detector.close()
+        self.admission.close()
         self.prompts.close()
         await self.model_lookup.close()
         await self.discovery.close()
-        await self.roster.close()
+        await self.reconciler.close()
         await self.fleet.close()
         await self.store.close()
-        self.pool.close()
+        self.connections.close()
 
     async def _keep_time(self) -> None:
         catalog = self.fleet.catalog
@@ -160,8 +160,8 @@ class Router:
                 self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1
                 if catalog is not self.fleet.catalog:
                     catalog = self.fleet.catalog
-                    self.gate.dispatcher.follow_fleet(now)
+                    self.admission.dispatcher.follow_fleet(now)
                 self.prompts.follow_fleet()
-                self.pool.expire_idle(now)
+                self.connections.expire_idle(now)
             except Exception:
                 log.exception("housekeeping failed")

@@ -47,7 +47,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         router = Router(settings)
         stack.push_async_callback(router.close)
         # So that idle clients give way to legs too.
-        router.pool.descriptors = router.open_requests.descriptors
+        router.connections.descriptors = router.open_requests.descriptors
         router.services.notices.listen()
         stats = TrafficStats()
         await stack.enter_async_context(exporting(stats, partial(_all_families, router, stats)))

@@ -11,7 +11,7 @@ import click
 from router.cli.running import run_until_signalled
 from router.http.address import Address
 from router.http.errors import UpstreamError
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.virtual import virtual
 from router.virtual.fleet import VirtualFleet
 from simulator.loadgen import terminal
@@ -31,7 +31,7 @@ _FORMAT_HINT = (
 )
 
 
-def client_for(pool: Pool, address: Address, options: ClientOptions) -> Client:
+def client_for(pool: ConnectionPool, address: Address, options: ClientOptions) -> Client:
     return Client(Http(partial(pool.request, address), UpstreamError), options)
 
 
@@ -42,7 +42,7 @@ def against_urls(
     runs: list[Run] = []
     interrupted = False
 
-    async def drive(pool: Pool, stop: asyncio.Event) -> None:
+    async def drive(pool: ConnectionPool, stop: asyncio.Event) -> None:
         clients = [client_for(pool, address, options) for _, address in servers]
         for client, (_, address) in zip(clients, servers, strict=True):
             try:
@@ -62,7 +62,7 @@ def against_urls(
 
     async def main(stop: asyncio.Event) -> None:
         nonlocal interrupted
-        with closing(Pool()) as pool:
+        with closing(ConnectionPool()) as pool:
             await drive(pool, stop)
         interrupted = stop.is_set()
 

@@ -29,7 +29,7 @@ _ATTACHED_WORDS = 700
 _THINKING_S = (0.5, 7.0)
 _ARRIVAL_GAP_S = 0.15
 _ROWS_PER_HEADING = 20
-_START_PATIENCE_S = 60
+_START_TIMEOUT_S = 60
 
 _INTRODUCTION = """\
 kvrouter is serving {url} in front of 2 prefill and 2 decode engines, all simulated.
@@ -108,7 +108,7 @@ async def _run(port: int, duration: float | None, stop: asyncio.Event) -> None:
             httpx.AsyncClient(base_url=running.url, timeout=60, trust_env=False) as client,
             asyncio.TaskGroup() as tasks,
         ):
-            async with asyncio.timeout(_START_PATIENCE_S):
+            async with asyncio.timeout(_START_TIMEOUT_S):
                 while (await client.get("/ready")).status_code != 200:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
             click.echo(

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from router.config.worker_spec import MAX_WORKERS, Role
 from router.discovery.pod_api import EXPIRED, PodApi
 from router.discovery.pods import Pod, PodObject, read_pod
@@ -21,7 +21,7 @@ _LONGEST_PAUSE_S = 10.0
 
 class Follower:
     def __init__(
-        self, api: PodApi, role: Role, status: SourceStatus, pacer: Pacer, on_change: Callable[[], None]
+        self, api: PodApi, role: Role, status: SourceStatus, slicer: TimeSlicer, on_change: Callable[[], None]
     ) -> None:
         self.pods: dict[str, Pod] = {}
         """By UID. No failure changes it."""
@@ -29,7 +29,7 @@ class Follower:
         self.has_listed = asyncio.Event()
         self._api = api
         self._role = role
-        self._pacer = pacer
+        self._slicer = slicer
         self._on_change = on_change
 
     async def run(self, relist_interval_s: float) -> None:
@@ -66,7 +66,7 @@ class Follower:
             page = await self._api.page(after=page)
             for given in page.items or ():
                 self._put(pods, given, is_listed=True)
-                await self._pacer.pause()
+                await self._slicer.pause()
         if pods != self.pods:
             self.pods = pods
             self._on_change()
@@ -83,7 +83,7 @@ class Follower:
                         if self._put(self.pods, given, is_listed):
                             self.status.found = len(self.pods)
                             self._on_change()
-                        await self._pacer.pause()
+                        await self._slicer.pause()
             except TimeoutError:
                 return True
         self.status.count("watch_ended")

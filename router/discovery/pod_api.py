@@ -19,7 +19,7 @@ Shape = TypeVar("Shape")
 
 EXPIRED = "expired"
 _REASONS = {400: "refused", 401: "unauthorized", 403: "forbidden", 410: EXPIRED, 429: "throttled"}
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _PODS_PER_PAGE = 100  # A page is decoded in one step.
 _MAX_REPLY_BYTES = 64 * 2**20
 
@@ -65,7 +65,7 @@ class PodApi:
     ) -> AsyncIterator[AsyncIterator[tuple[bool, PodObject]]]:
         """Each pod that changes after that version of the list, and whether it is still in the list."""
         # The caller ends it. The server's limit only frees a watch whose connection was lost.
-        limit_s = math.ceil(seconds + _PATIENCE_S)
+        limit_s = math.ceil(seconds + _TIMEOUT_S)
         async with self._get(watch="true", resourceVersion=version, timeoutSeconds=limit_s) as reply:
             changes = _changes(reply)
             try:
@@ -82,7 +82,7 @@ class PodApi:
             headers["authorization"] = f"Bearer {access.token}"
         try:
             async with (
-                asyncio.timeout(_PATIENCE_S) as patience,
+                asyncio.timeout(_TIMEOUT_S) as patience,
                 httpx.AsyncClient(verify=access.tls, trust_env=False, timeout=None) as client,
                 client.stream(
                     "GET",
@@ -98,7 +98,7 @@ class PodApi:
                     patience.reschedule(None)
                 yield reply
         except TimeoutError:
-            raise SourceError("unreachable", f"{access.server}: no answer within {_PATIENCE_S:g} s") from None
+            raise SourceError("unreachable", f"{access.server}: no answer within {_TIMEOUT_S:g} s") from None
         except (httpx.RequestError, OSError) as error:
             raise SourceError(
                 "unreachable", f"{access.server}: {str(error) or type(error).__name__}"

@@ -21,7 +21,7 @@ from router.workers.worker import Worker
 log = logging.getLogger(__name__)
 
 _WORKER, _DRAIN, _RESYNC = "worker:", "drain:", "resync:"
-_FIRST_PROBE_PATIENCE_S = 2.0
+_FIRST_PROBE_TIMEOUT_S = 2.0
 
 
 class Definition(NamedTuple):
@@ -32,7 +32,7 @@ class Definition(NamedTuple):
     is_terminating: bool = False
 
 
-class Roster:
+class WorkerReconciler:
     def __init__(self, fleet: Fleet, configured: Iterable[WorkerSpec]) -> None:
         self.skipped: dict[str, str] = {}
         """Stored workers that this replica cannot add, with the reason."""
@@ -70,7 +70,7 @@ class Roster:
         """Wait briefly until these workers have joined the fleet, and have had their first probe."""
         await asyncio.shield(self._catch_up())  # A removal must not be left half done.
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_PROBE_PATIENCE_S):
+            async with asyncio.timeout(_FIRST_PROBE_TIMEOUT_S):
                 for monitor in filter(None, (self._fleet.monitors.get(spec.id) for spec in specs)):
                     await monitor.first_probe_done.wait()
 
@@ -172,13 +172,13 @@ class Roster:
                     skipped[worker_id] = str(error)
                 else:
                     log.info("worker joined", extra={"worker": worker_id, "url": spec.address.url})
-                await self._fleet.store.pacer.pause()
+                await self._fleet.store.slicer.pause()
         for worker_id in skipped.keys() - self.skipped.keys():
             log.warning("skipped a stored worker", extra={"worker": worker_id, "reason": skipped[worker_id]})
         self.skipped = skipped
 
     async def _dismiss(self, worker: Worker) -> None:
-        await self._fleet.store.pacer.pause()
+        await self._fleet.store.slicer.pause()
         uid, successor = worker.spec.pod_uid, self._defined.get(worker.id)
         if uid and not (successor and successor.spec.pod_uid == uid):
             # Pods come and go without end, so what was set for one must go with it.

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from events.time_slicer import Pacer, end_tasks
+from events.time_slicer import TimeSlicer, end_tasks
 from router.config.settings import Settings
 from router.config.values import ConfigError
 from router.config.worker_spec import Role, WorkerSpec
 from router.discovery.credentials import read_credentials
 from router.discovery.follower import Follower
 from router.discovery.pod_api import PodApi
-from router.discovery.reconciler import Definition, Roster
+from router.discovery.reconciler import Definition, WorkerReconciler
 from router.discovery.reloader import Reloader
 from router.discovery.selection import NO_ADDRESS, select
 from router.discovery.status import DiscoveryStatus, SkippedPod, SourceError, SourceStatus
 
 log = logging.getLogger(__name__)
 
-_FIRST_LIST_PATIENCE_S = 10.0
+_FIRST_LIST_TIMEOUT_S = 10.0
 _GATHER_S = 0.05
 
 
@@ -34,10 +34,12 @@ def pod_namespace(settings: Settings) -> str | None:
 
 
 class Discovery:
-    def __init__(self, settings: Settings, namespace: str | None, roster: Roster, pacer: Pacer) -> None:
+    def __init__(
+        self, settings: Settings, namespace: str | None, reconciler: WorkerReconciler, slicer: TimeSlicer
+    ) -> None:
         self.is_starting = namespace is not None
         self._namespace = namespace
-        self._roster = roster
+        self._reconciler = reconciler
         self._configured = settings.workers
         self._skipped: list[SkippedPod] = []
         self._has_news = asyncio.Event()
@@ -50,7 +52,7 @@ class Discovery:
                     PodApi(settings.kubeconfig, namespace, selector),
                     SourceStatus(f"{role}_selector", selector),
                 )
-                self._followers[role] = follower = Follower(api, role, status, pacer, self._has_news.set)
+                self._followers[role] = follower = Follower(api, role, status, slicer, self._has_news.set)
                 self._tasks.append(asyncio.create_task(follower.run(settings.relist_interval)))
             self._tasks.append(asyncio.create_task(self._follow_pods()))
         # A pipe, as in `--config <(command)`, can be read only once.
@@ -75,7 +77,7 @@ class Discovery:
     async def _follow_pods(self) -> None:
         # A clash between two selectors shows only once both have been listed.
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_LIST_PATIENCE_S):
+            async with asyncio.timeout(_FIRST_LIST_TIMEOUT_S):
                 for follower in self._followers.values():
                     await follower.has_listed.wait()
         while True:
@@ -93,7 +95,7 @@ class Discovery:
         taken = {claim for spec in specs for claim in spec.claims}
         self._configured = (*specs, *(old for old in self._configured if taken.isdisjoint(old.claims)))
         self._publish()
-        await self._roster.until_probed(specs)
+        await self._reconciler.until_probed(specs)
         self._configured = specs
         self._publish()
 
@@ -106,4 +108,4 @@ class Discovery:
                 level, "skipped a pod", extra={"pod": each.pod, "reason": each.reason, "cause": each.detail}
             )
         self._skipped = skipped
-        self._roster.define([*map(Definition, self._configured), *chosen])
+        self._reconciler.define([*map(Definition, self._configured), *chosen])

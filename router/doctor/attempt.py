@@ -57,7 +57,7 @@ class Attempt:
     error: ApiError | None = None
     silent: list[Rank] = field(default_factory=list)
     """Those that owed a reply when its time ran out."""
-    patience_s: float = 0.0
+    timeout_s: float = 0.0
     length: int = 0
     """As the engine counted it."""
     hit: int | None = None
@@ -88,7 +88,7 @@ class _RecordedExchange(Exchange):
 
 
 async def run(
-    attempt: Attempt, router: Router, question: Question, prefill: Rank, decode: Rank, patience_s: float
+    attempt: Attempt, router: Router, question: Question, prefill: Rank, decode: Rank, timeout_s: float
 ) -> None:
     """Fills `attempt` as it goes, so that one cut short still shows how far it came."""
     first = Candidate(prefill, question.prompt, is_whole=prefill is decode)
@@ -99,7 +99,7 @@ async def run(
     request = Request(COMPLETIONS, headers, question.body, b"doctor-" + new_id(8))
     services = replace(router.services, fallbacks=attempt.fallbacks)
     exchange = _RecordedExchange(services, request, booking, is_retry=True)
-    exchange.attempt, attempt.id, attempt.patience_s = attempt, exchange.id.decode(), patience_s
+    exchange.attempt, attempt.id, attempt.timeout_s = attempt, exchange.id.decode(), timeout_s
     try:
         async with _deadline(attempt, (prefill, decode)):
             leg = await (serve_whole if booking.is_whole else HANDOFFS[prefill.worker.connector])(exchange)
@@ -120,13 +120,13 @@ async def run(
 @asynccontextmanager
 async def _deadline(attempt: Attempt, ranks: tuple[Rank, Rank]) -> AsyncIterator[None]:
     """It is put off a few times while the engines' counters show that they work."""
-    period_s = attempt.patience_s
+    period_s = attempt.timeout_s
 
     async def expire(deadline: asyncio.Timeout) -> None:
         for period in range(1, _MAX_PERIODS + 1):
-            attempt.patience_s, before = period * period_s, [rank.work_done for rank in ranks]
+            attempt.timeout_s, before = period * period_s, [rank.work_done for rank in ranks]
             await asyncio.sleep(period_s)
-            if before == [rank.work_done for rank in ranks] or attempt.patience_s >= _LONGEST_STEP_S:
+            if before == [rank.work_done for rank in ranks] or attempt.timeout_s >= _LONGEST_STEP_S:
                 break
         deadline.reschedule(asyncio.get_running_loop().time())
 

@@ -11,7 +11,7 @@ from router.doctor import fixes
 from router.doctor.checks import Check, Stage, finding_in
 from router.doctor.prompts import enough
 from router.doctor.setup_checks import accepts
-from router.doctor.visits import EVENTS_PATIENCE_S, Visit
+from router.doctor.visits import EVENTS_TIMEOUT_S, Visit
 from router.health.diagnosis import events_unreachable
 from router.workers.worker import Rank, Worker
 from state.index.changes import Stored
@@ -143,4 +143,4 @@ def _cause(visit: Visit, rank: Rank, length: int, is_garbled: bool) -> tuple[str
     if any(isinstance(change, Stored) for change in visit.changes.get(rank, ())):
         return "its events announce blocks, but not the prompt's", f"Check --tokenizer. {_OWN_PORT}"
     fix = f'{_OWN_PORT} The engine needs "publisher":"zmq" in --kv-events-config, and its prefix cache on.'
-    return f"no events arrived within {EVENTS_PATIENCE_S:g} s of its prompts", fix
+    return f"no events arrived within {EVENTS_TIMEOUT_S:g} s of its prompts", fix

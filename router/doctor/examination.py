@@ -67,8 +67,8 @@ class Examination:
         self.after: dict[Worker, Counters] = {}
         self.documents: dict[tuple[Worker, str], bytes] = {}
         self.cut_short: str | None = None
-        patience_s = options.timeout_s * _REQUEST_SHARE
-        self._visitor = Visitor(self.router, options.prompt_tokens, patience_s, self.overheard)
+        timeout_s = options.timeout_s * _REQUEST_SHARE
+        self._visitor = Visitor(self.router, options.prompt_tokens, timeout_s, self.overheard)
 
     @property
     def visits(self) -> list[Visit]:
@@ -92,7 +92,7 @@ class Examination:
             self.workers = self.workers or self.router.fleet.workers
         await asyncio.gather(
             # Only the legs that these errands send can free what a broken-off hand-off holds.
-            self.router.services.errands.close(_WIND_UP_S),
+            self.router.services.background.close(_WIND_UP_S),
             self._keep_documents(),
             *(log.read() for log in self.options.logs),
         )
@@ -122,7 +122,7 @@ class Examination:
             await asyncio.sleep(_POLL_S)
             router.prompts.follow_fleet()
             are_probed = all(each.first_probe_done.is_set() for each in router.fleet.monitors.values())
-            are_known = not (router.discovery.is_starting or router.roster.is_busy)
+            are_known = not (router.discovery.is_starting or router.reconciler.is_busy)
             if are_known and are_probed and router.fleet.has_settled and router.prompts.settled:
                 return
 

@@ -50,7 +50,7 @@ def legs(visit: Visit) -> Iterator[Check]:
 def _leg(stage: Stage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Check]:
     leg, error = attempt.leg_to(rank), attempt.error
     if rank in attempt.silent:
-        yield stage.failed(f"{what} got no reply within {attempt.patience_s:g} s", fixes.HUNG)
+        yield stage.failed(f"{what} got no reply within {attempt.timeout_s:g} s", fixes.HUNG)
     elif isinstance(error, LegError) and error.rank is rank and leg and not _is_of_params(error):
         yield _refusal(stage, error, what, leg.status)
     elif leg and leg.status == 200:
@@ -137,7 +137,7 @@ def _broken_transfer(attempt: Attempt, prefill: Rank, decode: Rank, finding: str
     stage, error = Stage("transfer", decode, prefill), attempt.error
     if isinstance(error, LegError) and error.fault is Fault.BUSY:
         return stage.skipped(f"it was busy ({_said(error)})", "Run doctor again when it has less load.")
-    said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.patience_s:g} s"
+    said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.timeout_s:g} s"
     fix = fixes.TRANSFER_PATHS[decode.worker.connector]
     if len(attempt.silent) > 1:
         fix += f" If that is so already, one of the two hangs. {fixes.HUNG}"

@@ -13,7 +13,7 @@ from router.doctor.checks import Check, Stage, Status
 from router.tokenize.model import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 _MAX_UNDECODABLE_SHARE = 0.1
 _LMCACHE_HIT = re.compile(r"LMCache hit tokens: (\d{1,9})")
 _HARMLESS = "PrometheusLogger instance already created"
@@ -64,10 +64,10 @@ class EngineLog:
     async def _bounded(self, work: Callable[[], None]) -> None:
         """A pipe or a network file system can block for ever."""
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 await asyncio.wrap_future(in_daemon_thread(work))
         except OSError as error:
-            self.error = error.strerror or f"it did not end within {_PATIENCE_S:g} s"
+            self.error = error.strerror or f"it did not end within {_TIMEOUT_S:g} s"
 
     def _mark_start(self) -> None:
         self.start = self.path.stat().st_size

@@ -37,9 +37,9 @@ def groups_of(workers: list[Worker]) -> Iterator[Group]:
     catalog = Catalog(workers)
     for model in dict.fromkeys(name for worker in workers for name in worker.facts.models or [""]):
         with suppress(ApiError):
-            offer = catalog.offer(model)
-            for pairing, decode in offer.decode.items():
-                if prefill := [rank for rank in offer.prefill if offer.pairing(rank.worker) == pairing]:
+            pool = catalog.pool(model)
+            for pairing, decode in pool.decode.items():
+                if prefill := [rank for rank in pool.prefill if pool.pairing(rank.worker) == pairing]:
                     yield Group(model, prefill, decode)
 
 

@@ -26,14 +26,14 @@ DOWN_FIXES = {
     "asleep": "Wake it with POST /wake_up.",
     "out_of_sockets": "Raise this shell's limit on open files (ulimit -n).",
 }
-_CONNECT_PATIENCE_S = 3.0
+_CONNECT_TIMEOUT_S = 3.0
 _GIVE_TOKENIZER = "Give --tokenizer a folder with the engine's own tokenizer.json and chat template."
 
 
 async def redis(address: RedisAddress) -> Check:
     stage = Stage("redis")
     try:
-        async with asyncio.timeout(_CONNECT_PATIENCE_S), Redis.from_pool(address.new_pool()) as client:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S), Redis.from_pool(address.new_pool()) as client:
             await client.ping()
     except (RedisError, OSError) as error:
         fix = "Check the host, port and password in --redis. Until then, each router works from memory."
@@ -108,7 +108,7 @@ async def misfit(worker: Worker) -> Check | None:
 
 async def accepts(host: str, port: int) -> bool:
     with suppress(OSError):
-        async with asyncio.timeout(_CONNECT_PATIENCE_S):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             _, writer = await asyncio.open_connection(host, port)
         writer.close()
         return True

@@ -22,9 +22,9 @@ from router.workers.catalog import can_serve_whole
 from router.workers.worker import Rank
 from state.index.changes import Change
 
-EVENTS_PATIENCE_S = 5.0
+EVENTS_TIMEOUT_S = 5.0
 NO_COMPLETIONS = (404, 405, 501)
-_COUNTERS_PATIENCE_S = 2.0
+_COUNTERS_TIMEOUT_S = 2.0
 _POLL_S = 0.1
 _AT_ONCE = 64
 _MAX_CHANGES = 500
@@ -59,12 +59,12 @@ class Visit:
 
 
 class Visitor:
-    def __init__(self, router: Router, tokens: int, patience_s: float, overheard: Collection[Rank]) -> None:
+    def __init__(self, router: Router, tokens: int, timeout_s: float, overheard: Collection[Rank]) -> None:
         """Another process has the live events of the `overheard` ranks, so we ask their replay."""
         self.visits: list[Visit] = []
         self._router = router
         self._tokens = tokens
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._overheard = overheard
         self._turns: dict[Rank, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._room = asyncio.Semaphore(_AT_ONCE)
@@ -116,7 +116,7 @@ class Visitor:
         client = self._router.fleet.monitor(route.decode.worker.id).client
         body = {"input": "Hello", **({"model": route.model} if route.model else {})}
         with suppress(ProbeError):
-            return await client.call(EMBEDDINGS.path, body, self._patience_s) is not None
+            return await client.call(EMBEDDINGS.path, body, self._timeout_s) is not None
         return False
 
     async def _try_decode_alone(self, visit: Visit, failure: Attempt) -> None:
@@ -126,7 +126,7 @@ class Visitor:
         if blamed == [decode] and can_serve_whole(decode.worker):
             question, _ = await questions(self._router, model, [decode], self._tokens)
             visit.alone = Attempt(question.prompt)
-            await attempt.run(visit.alone, self._router, question, decode, decode, self._patience_s)
+            await attempt.run(visit.alone, self._router, question, decode, decode, self._timeout_s)
             blamed = visit.alone.silent
         if failure.silent and len(blamed) == 1:
             self._hung.update(blamed)
@@ -137,7 +137,7 @@ class Visitor:
         """Makes an attempt, and returns a rank's metrics from before it and from when they include it."""
         client = self._router.fleet.monitor(watched.worker.id).client
         before = after = (await Counters.of(client)).trimmed()
-        await attempt.run(record, self._router, question, route.prefill, route.decode, self._patience_s)
+        await attempt.run(record, self._router, question, route.prefill, route.decode, self._timeout_s)
 
         async def includes_it() -> bool:
             nonlocal after
@@ -145,7 +145,7 @@ class Visitor:
             return (after.gain(before, watched, *PROMPT_TOKENS) or 0) >= record.length
 
         has_counters = record.is_served and bool(before.text)
-        return (before, after) if has_counters and await _until(includes_it, _COUNTERS_PATIENCE_S) else None
+        return (before, after) if has_counters and await _until(includes_it, _COUNTERS_TIMEOUT_S) else None
 
     async def _await_events(self, visit: Visit, rank: Rank) -> None:
         served = [each for each in visit.attempts if each.is_served]
@@ -162,7 +162,7 @@ class Visitor:
                 await catch_up(rank)
             return announced() >= enough(served[0].length, rank)
 
-        if not await _until(has_arrived, 0 if rank in self._mute else EVENTS_PATIENCE_S):
+        if not await _until(has_arrived, 0 if rank in self._mute else EVENTS_TIMEOUT_S):
             self._mute.add(rank)
         visit.announced[rank] = announced()
 
@@ -177,8 +177,8 @@ def _take_journal(rank: Rank, visit: Visit) -> None:
     visit.changes[rank], rank.state.journal = (rank.state.journal or [])[:_MAX_CHANGES], None
 
 
-async def _until(condition: Callable[[], Awaitable[bool]], patience_s: float) -> bool:
-    give_up_at = time.monotonic() + patience_s
+async def _until(condition: Callable[[], Awaitable[bool]], timeout_s: float) -> bool:
+    give_up_at = time.monotonic() + timeout_s
     while True:
         is_last = time.monotonic() >= give_up_at
         if (holds := await condition()) or is_last:

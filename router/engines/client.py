@@ -14,7 +14,7 @@ from router.http.errors import (
     UpstreamError,
 )
 from router.http.headers import Headers
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 
 Reply = TypeVar("Reply")
 
@@ -37,21 +37,21 @@ class StatusError(ProbeError):
 
 
 class WorkerClient:
-    def __init__(self, pool: Pool, address: Address, credentials: Headers) -> None:
+    def __init__(self, connections: ConnectionPool, address: Address, credentials: Headers) -> None:
         self.address = address
-        self._pool = pool
+        self._connections = connections
         self._credentials = credentials
         self._remembered: dict[str, Any] = {}
 
-    async def call(self, path: str, json: Any = None, patience_s: float = 5.0) -> bytes | None:
+    async def call(self, path: str, json: Any = None, timeout_s: float = 5.0) -> bytes | None:
         """The body of a successful reply, or None if the worker does not offer this route."""
         route = path.partition("?")[0]
         body = b"" if json is None else msgspec.json.encode(json)
         try:
-            async with asyncio.timeout(patience_s):
-                status, reply = await self._pool.fetch(self.address, path, self._credentials, body)
+            async with asyncio.timeout(timeout_s):
+                status, reply = await self._connections.fetch(self.address, path, self._credentials, body)
         except TimeoutError:
-            raise ProbeError("unreachable", f"{route} gave no answer within {patience_s:g} s") from None
+            raise ProbeError("unreachable", f"{route} gave no answer within {timeout_s:g} s") from None
         except OutOfSocketsError as error:
             raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
         except UpstreamError as error:
@@ -69,19 +69,19 @@ class WorkerClient:
         return reply
 
     async def read(
-        self, path: str, shape: type[Reply], json: Any = None, patience_s: float = 5.0
+        self, path: str, shape: type[Reply], json: Any = None, timeout_s: float = 5.0
     ) -> Reply | None:
-        reply = await self.call(path, json, patience_s)
+        reply = await self.call(path, json, timeout_s)
         try:
             return None if reply is None else msgspec.json.decode(reply, type=shape)
         except UNREADABLE as error:
             raise ProbeError("unexpected_reply", f"{path.partition('?')[0]}: {error}") from None
 
-    async def read_once(self, path: str, shape: type[Reply], patience_s: float) -> Reply | None:
+    async def read_once(self, path: str, shape: type[Reply], timeout_s: float) -> Reply | None:
         """For a costly route whose answer, even a failure, holds until the engine has been away."""
         if path not in self._remembered:
             try:
-                self._remembered[path] = await self.read(path, shape, None, patience_s)
+                self._remembered[path] = await self.read(path, shape, None, timeout_s)
             except ProbeError as error:
                 if error.reason in ("unreachable", OUT_OF_SOCKETS):
                     raise

@@ -6,7 +6,7 @@ from math import isfinite
 from prometheus_client import Metric
 from prometheus_client.samples import Sample
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from router.exporters.renaming import LISTED_TYPES, Heading, Names
 from router.exporters.scrape_parser import LINES_PER_STEP, OUR_LABELS, Exposition, Labels, Row, escaped
 from router.workers.worker import Worker
@@ -71,7 +71,7 @@ def _in_order(workers: Iterable[Worker]) -> list[Worker]:
 async def _batches(
     workers: Iterable[Worker], names: Names
 ) -> AsyncIterator[tuple[Heading, Labels, list[Row]]]:
-    pacer = Pacer()
+    slicer = TimeSlicer()
     for worker in _in_order(workers):
         scrape = worker.scrapes.read()
         if scrape is None or not worker.healthy:
@@ -79,12 +79,12 @@ async def _batches(
         kind = worker.facts.kind.value
         ours = Labels.of(dict(zip(OUR_LABELS, (worker.id, worker.spec.role.value, kind), strict=True)))
         exposition = Exposition(LISTED_TYPES)
-        await pacer.run(exposition.read(scrape.body))
+        await slicer.run(exposition.read(scrape.body))
         for placed in names.place(exposition.families, kind, exposition.skipped):
             for start in range(0, len(placed.family.rows), LINES_PER_STEP):
                 if rows := placed.rows(start, LINES_PER_STEP):
                     yield placed.heading, ours, rows
-                await pacer.pause()
+                await slicer.pause()
         if not scrape.is_counted:
             scrape.is_counted = True
             worker.scrapes.problems += exposition.skipped

@@ -39,7 +39,7 @@ async def own_families(router: Router, stats: TrafficStats) -> list[Metric]:
         families.append(family)
         await asyncio.sleep(0)
     ages = CacheAgeFamilies()
-    await router.store.pacer.run(map(ages.add, router.fleet.workers))
+    await router.store.slicer.run(map(ages.add, router.fleet.workers))
     return families + ages.families
 
 

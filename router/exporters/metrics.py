@@ -94,7 +94,7 @@ RANK_SERIES: list[Series[Rank]] = [
     Series(
         "provisional_expired_total",
         "Routed prompts that no event confirmed in time.",
-        lambda r: r.state.expired_guesses,
+        lambda r: r.state.expired_provisional,
     ),
 ]
 WORKER_SERIES: list[Series[Worker]] = [
@@ -185,7 +185,7 @@ ROUTER_SERIES: list[Series[Router]] = [
     Series(
         "watchdog_findings_total",
         "Silences looked into.",
-        lambda r: r.services.watchdog.findings,
+        lambda r: r.services.stall_detector.findings,
         ("finding",),
     ),
     Series("lmcache_notices_total", "Transfer notices.", lambda r: r.services.notices.counts, ("outcome",)),
@@ -209,15 +209,20 @@ ROUTER_SERIES: list[Series[Router]] = [
         ("reason",),
         label_values.HANDOFF_FALLBACKS,
     ),
-    Series("held_requests", "Requests that wait in the router for a rank.", lambda r: r.gate.dispatcher.held),
     Series(
-        "holds_total", "Waits in the router that have ended.", lambda r: r.gate.dispatcher.holds, ("outcome",)
+        "held_requests", "Requests that wait in the router for a rank.", lambda r: r.admission.dispatcher.held
     ),
-    Series("held_seconds_total", "The sum of those waits.", lambda r: r.gate.dispatcher.held_s),
+    Series(
+        "holds_total",
+        "Waits in the router that have ended.",
+        lambda r: r.admission.dispatcher.holds,
+        ("outcome",),
+    ),
+    Series("held_seconds_total", "The sum of those waits.", lambda r: r.admission.dispatcher.held_s),
     Series(
         "shed_total",
         "Requests refused by --shed.",
-        lambda r: r.gate.dispatcher.shed,
+        lambda r: r.admission.dispatcher.shed,
         ("reason",),
         label_values.SHED_REASONS,
     ),

@@ -10,21 +10,21 @@ from router.errors import ApiError, drop_tracebacks
 
 log = logging.getLogger(__name__)
 
-_MAX_ERRANDS = 4096
+_MAX_TASKS = 4096
 
 
-class Errands:
+class BackgroundTasks:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def adopt(self, work: asyncio.Task[Any] | Coroutine[Any, Any, Any], patience_s: float) -> None:
+    def adopt(self, work: asyncio.Task[Any] | Coroutine[Any, Any, Any], timeout_s: float) -> None:
         """It is cancelled when its time is up, or on its first wait if there are too many."""
         task = work if isinstance(work, asyncio.Task) else asyncio.create_task(work)
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(patience_s if len(self._tasks) < _MAX_ERRANDS else 0, task.cancel)
+        timer = loop.call_later(timeout_s if len(self._tasks) < _MAX_TASKS else 0, task.cancel)
         self._tasks.add(task)
 
         def ended(_: object) -> None:

@@ -24,7 +24,7 @@ _NAMES_BLOCKS = b'"remote_request_id"'
 _FIRST_TO_NAME_IN_STREAMS = (0, 33, 0)
 _SUSPECT_SHARE = 0.05
 _CHECK_AGAIN_S = 60.0
-_RELEASE_PATIENCE_S = 30.0
+_RELEASE_TIMEOUT_S = 30.0
 # vLLM tells the owner that blocks will not be read when it refuses the request that names them.
 _REFUSED_REQUEST = {"model": "kvrouter-releases-blocks", "prompt": [0], "max_tokens": 2**31 - 1}
 _REFUSALS = (400, 404)
@@ -109,7 +109,7 @@ class _Pins:
             return payload
         raw, params = pinned
         self._history.pins_blocks = True
-        self._services.errands.adopt(self._decline(params), _RELEASE_PATIENCE_S)
+        self._services.background.adopt(self._decline(params), _RELEASE_TIMEOUT_S)
         return payload.replace(bytes(raw), b"null", 1)
 
     async def _decline(self, params: dict[str, Any]) -> None:
@@ -121,7 +121,7 @@ class _Pins:
             headers.append((RANK, b"%d" % rank.pin))
         try:
             with suppress(UpstreamError):
-                status, _ = await self._services.pool.fetch(
+                status, _ = await self._services.connections.fetch(
                     rank.worker.spec.address, COMPLETIONS.path, headers, body
                 )
         finally:

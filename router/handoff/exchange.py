@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from router.errors import ApiError
-from router.handoff.background_tasks import Errands
+from router.handoff.background_tasks import BackgroundTasks
 from router.handoff.hits import Hits
 from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.notices import Notices
-from router.health.stall_detector import Watchdog
+from router.health.stall_detector import StallDetector
 from router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
 from router.http.headers import RANK, REQUEST_ID, Headers
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.protocol.apis import Api
 from router.protocol.body import Body, Payload
 from router.scheduling.booking import Booking
@@ -34,11 +34,11 @@ def new_id(size: int) -> bytes:
 class Services:
     """What all attempts share."""
 
-    pool: Pool
-    watchdog: Watchdog
+    connections: ConnectionPool
+    stall_detector: StallDetector
     notices: Notices
     uses_our_key: bool
-    errands: Errands = field(default_factory=Errands)
+    background: BackgroundTasks = field(default_factory=BackgroundTasks)
     fallbacks: Counter[str] = field(default_factory=Counter)
 
 
@@ -114,7 +114,7 @@ class Exchange:
             headers = span.carried_by(headers)
         try:
             # A retry takes a new connection, since the idle ones may all be as dead as the last.
-            response = await services.pool.send(
+            response = await services.connections.send(
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
         except (UpstreamError, asyncio.CancelledError) as error:
@@ -124,10 +124,10 @@ class Exchange:
         self.last_reached = rank
         on_sent()
         reply = OpenReply(response, time.monotonic(), self.booking.estimate_s, self.can_move, is_leased)
-        services.watchdog.watch(rank).opened(reply)
+        services.stall_detector.watch(rank).opened(reply)
         leg = Leg(rank, reply, span)
         if awaits_push:
-            services.watchdog.await_push(reply, self.prefill)
+            services.stall_detector.await_push(reply, self.prefill)
         try:
             await leg.begin(services.uses_our_key)
         except BaseException as error:
@@ -136,7 +136,7 @@ class Exchange:
                 raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
             raise
         finally:
-            services.watchdog.pushes.pop(reply, None)
+            services.stall_detector.pushes.pop(reply, None)
         return leg
 
     def prefill_ended(self) -> None:

@@ -15,8 +15,8 @@ from router.handoff.leg import Fault, Leg, LegError
 from router.handoff.routed_experts import VllmRows
 from router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
 
-_CLEAN_UP_PATIENCE_S = 600.0
-_LATE_NOTICE_PATIENCE_S = 60.0
+_CLEAN_UP_TIMEOUT_S = 600.0
+_LATE_NOTICE_TIMEOUT_S = 60.0
 # A tag is part of each chunk's key, so with one that no sender uses, decode finds none.
 _READ_NO_CHUNKS = {"kv_transfer_params": {"lmcache.tag.kvrouter": "unfinished"}}
 
@@ -34,14 +34,14 @@ async def run(exchange: Exchange) -> Leg:
         return await run_plain_decode(exchange, rows, _READ_NO_CHUNKS if is_unfinished else {})
     except BaseException as error:
         if _may_have_sent(error, exchange):
-            exchange.services.errands.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_PATIENCE_S)
+            exchange.services.background.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_TIMEOUT_S)
         raise
 
 
 async def _transfer(exchange: Exchange) -> _Sent:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
     # Prefill blocks on a hung receiver, which must then be found as well.
-    exchange.services.watchdog.watch(exchange.decode).expect(time.monotonic())
+    exchange.services.stall_detector.watch(exchange.decode).expect(time.monotonic())
     with ExitStack() as listening:
         transfer = listening.enter_context(notices.expecting(len(receiver.init_port)))
         spec = {
@@ -61,7 +61,7 @@ async def _transfer(exchange: Exchange) -> _Sent:
         if lapse != "notice_timeout" or not sender.handoffs.sends_notices:
             return _Sent(rows)
         emptying = _empty_buffer_later(exchange, rows, transfer.arrived, listening.pop_all())
-        exchange.services.errands.adopt(emptying, _CLEAN_UP_PATIENCE_S)
+        exchange.services.background.adopt(emptying, _CLEAN_UP_TIMEOUT_S)
         return _Sent(rows, is_unfinished=True)
 
 
@@ -87,6 +87,6 @@ async def _empty_buffer_later(
     exchange: Exchange, rows: VllmRows, notice: asyncio.Event, listening: ExitStack
 ) -> None:
     with listening:
-        await wait_at_most(notice, _LATE_NOTICE_PATIENCE_S)
+        await wait_at_most(notice, _LATE_NOTICE_TIMEOUT_S)
     # LMCache ignores the salt. It makes decode read chunks that it has cached since, and hides what it reads.
     await consume(exchange, {**rows.for_decode, "cache_salt": new_id(16).decode()})

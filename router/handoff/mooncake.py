@@ -19,7 +19,7 @@ from router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0
-_QUERY_PATIENCE_S = 5.0
+_QUERY_TIMEOUT_S = 5.0
 
 
 class _Engine(Struct):
@@ -52,8 +52,8 @@ async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
     if rank.engine_id is not None and time.monotonic() < rank.engine_id[1]:
         return rank.engine_id[0]
     try:
-        async with asyncio.timeout(_QUERY_PATIENCE_S):
-            _, reply = await exchange.services.pool.fetch(bootstrap, "/query", [])
+        async with asyncio.timeout(_QUERY_TIMEOUT_S):
+            _, reply = await exchange.services.connections.fetch(bootstrap, "/query", [])
         engine_id = msgspec.json.decode(reply, type=dict[int, _Engine])[rank.number].engine_id
     except (TimeoutError, UpstreamError, KeyError, *UNREADABLE) as error:
         cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _ID_PREFIX = "kvrouter-"
 _MAX_NOTICE_BYTES = 4096
 # For a notice that may have no way to reach us. The transfer has mostly ended when prefill replies.
-_SHORT_PATIENCE_S = 0.25
+_SHORT_TIMEOUT_S = 0.25
 _BIND_AGAIN_S = 1.0
 
 
@@ -41,11 +41,11 @@ class Transfer:
 
 
 class Notices:
-    def __init__(self, store: Store, endpoint: str | None, patience_s: float) -> None:
+    def __init__(self, store: Store, endpoint: str | None, timeout_s: float) -> None:
         self.counts: Counter[str] = Counter()
         self._store = store
         self._endpoint = endpoint
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._own_prefix = f"{_ID_PREFIX}{secrets.token_hex(4)}-"
         self._awaited: dict[str, Transfer] = {}
         self._bind_error: str | None = None
@@ -85,15 +85,15 @@ class Notices:
 
     async def wait(self, transfer: Transfer, sender: Worker) -> str | None:
         """Returns why not all of them came, if they did not."""
-        patience_s, lapse = self._patience_s, "notice_timeout"
+        timeout_s, lapse = self._timeout_s, "notice_timeout"
         advice = "check that its pd_proxy_host and pd_proxy_port lead to --lmcache-notify"
         if self._store.is_down:
-            patience_s, lapse = min(patience_s, _SHORT_PATIENCE_S), "notice_store_down"
+            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), "notice_store_down"
             advice = "they cannot pass between replicas while Redis is down"
         elif self._endpoint is None and not self._store.has_peers:
-            patience_s, lapse = min(patience_s, _SHORT_PATIENCE_S), "notice_unheard"
+            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), "notice_unheard"
             advice = "give --lmcache-notify"
-        await wait_at_most(transfer.arrived, patience_s)
+        await wait_at_most(transfer.arrived, timeout_s)
         if transfer.arrived.is_set():
             sender.warn("notices", None)
             return None
@@ -117,7 +117,7 @@ class Notices:
                 await self._wake.wait()
             else:
                 self.counts[self._take_frame(frames[-1])] += 1
-                await self._store.pacer.pause()
+                await self._store.slicer.pause()
 
     def _take_frame(self, frame: bytes) -> str:
         try:

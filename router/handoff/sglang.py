@@ -47,7 +47,7 @@ async def run(exchange: Exchange) -> Leg:
         raise
     finally:
         # Its reply can trail decode's first token by a whole batch.
-        exchange.services.errands.adopt(prefilling, _PREFILL_TAIL_S)
+        exchange.services.background.adopt(prefilling, _PREFILL_TAIL_S)
 
 
 def _has_succeeded(task: asyncio.Task[Any]) -> bool:

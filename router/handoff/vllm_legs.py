@@ -17,7 +17,7 @@ from router.protocol.usage import Figures
 from router.workers.worker import Worker
 
 NULL = Raw(b"null")
-_RELEASE_PATIENCE_S = 30.0
+_RELEASE_TIMEOUT_S = 30.0
 _MISSES_TO_WARN = 3
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
 
@@ -115,7 +115,7 @@ async def hand_over(
     except asyncio.CancelledError:
         # Decode releases them if it has the request. If it has not, the params are still unused.
         if exchange.last_reached is not exchange.decode:
-            exchange.services.errands.adopt(consume(exchange, handed, on_consumed), _RELEASE_PATIENCE_S)
+            exchange.services.background.adopt(consume(exchange, handed, on_consumed), _RELEASE_TIMEOUT_S)
         raise
     return rows.put_into(leg)
 

@@ -9,7 +9,7 @@ from router.config.worker_spec import Role
 from router.engines.facts import release_of
 from router.http.errors import OutOfSocketsError, UpstreamError
 from router.http.headers import RANK, Headers
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
 from router.workers.roles import takes_plain_requests
 from router.workers.worker import Rank, Worker
@@ -40,24 +40,26 @@ def uses_health_generate(worker: Worker) -> bool:
     return _needs_room(worker) and (release_of(worker.facts.version) or (0,)) < (1,)
 
 
-async def passes_canary(pool: Pool, rank: Rank, credentials: Headers, timeout_s: float) -> bool:
+async def passes_canary(
+    connections: ConnectionPool, rank: Rank, credentials: Headers, timeout_s: float
+) -> bool:
     try:
         if not uses_health_generate(rank.worker):
-            return await _generates(pool, rank, credentials, timeout_s)
+            return await _generates(connections, rank, credentials, timeout_s)
         async with asyncio.timeout(_HEALTH_GENERATE_TIMEOUT_S):
-            status, _ = await pool.fetch(rank.worker.spec.address, "/health_generate", credentials)
+            status, _ = await connections.fetch(rank.worker.spec.address, "/health_generate", credentials)
         return status in (200, 404)
     except (TimeoutError, UpstreamError) as error:
         return isinstance(error, OutOfSocketsError)
 
 
-async def _generates(pool: Pool, rank: Rank, credentials: Headers, timeout_s: float) -> bool:
+async def _generates(connections: ConnectionPool, rank: Rank, credentials: Headers, timeout_s: float) -> bool:
     worker = rank.worker
     model = {"model": worker.facts.base_model} if worker.facts.models else {}
     headers = credentials + ([] if rank.pin is None else [(RANK, b"%d" % rank.pin)])
     for api, fields in _BODIES.items():
         async with asyncio.timeout(timeout_s):
-            status, _ = await pool.fetch(
+            status, _ = await connections.fetch(
                 worker.spec.address, api.path, headers, msgspec.json.encode(model | fields)
             )
         # It is SGLang's scheduler that refuses a request without a room, so that refusal is a pass.

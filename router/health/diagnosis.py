@@ -8,7 +8,7 @@ from router.workers.worker import Rank, Worker
 from state.store import Store
 
 _UNMATCHED_PROMPTS = 5
-_LINK_PATIENCE_S = 2.0
+_LINK_TIMEOUT_S = 2.0
 _COLD_CAUSES = {"unproven": "no proof that the engine has not restarted since", "store_down": "it was down"}
 
 
@@ -70,7 +70,7 @@ def events_unreachable(rank: Rank, now: float) -> str | None:
     status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
     if status.socket_error:
         return f"cannot use the event address {endpoint}: {status.socket_error}"
-    if now < status.unlinked_since + _LINK_PATIENCE_S:
+    if now < status.unlinked_since + _LINK_TIMEOUT_S:
         return None
     if status.bound:
         return f"no event publisher has connected to {endpoint}, where we listen; check the engine's endpoint"

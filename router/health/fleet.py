@@ -11,7 +11,7 @@ from router.errors import ApiError
 from router.health.monitor import Monitor
 from router.http.address import Address
 from router.http.headers import bearer
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.workers.catalog import Catalog, names_of
 from router.workers.worker import Rank, Worker
 from state.store import Store
@@ -27,7 +27,7 @@ class Fleet:
         self.monitors: dict[str, Monitor] = {}
         self._credentials = bearer(settings.worker_key)
         self._settings = settings
-        self._pool = Pool()
+        self._connections = ConnectionPool()
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
         self._awaited_models: dict[str, float] = {}
@@ -64,7 +64,7 @@ class Fleet:
             raise ApiError(409, "name_taken", f"'{spec.id}' already names {other.address.url}.", "name")
         if len(self.monitors) >= MAX_WORKERS:
             raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
-        client = WorkerClient(self._pool, spec.address, self._credentials)
+        client = WorkerClient(self._connections, spec.address, self._credentials)
         monitor = Monitor(Worker(spec), client, self.store, self._zmq_context, self._settings, self._changed)
         self.monitors[spec.id] = monitor
         self._owners |= dict.fromkeys(spec.claims, spec)
@@ -115,36 +115,36 @@ class Fleet:
             finding = f"rank {hung.number} made no progress for {timeout_s:g} s; {advice}" if hung else None
             rank.worker.warn("hung", finding)
 
-    def blame(self, worker: Worker, now: float) -> None:
+    def count_failure(self, worker: Worker, now: float) -> None:
         """It broke off a stream, or failed a request that another worker then served."""
-        if worker.standing.blame(now):
+        if worker.outliers.count_failure(now):
             worker.warn("failing", "it breaks streams, or fails what others serve, so it is avoided")
             self._changed()
 
     def limit_if_on_probation(self, worker: Worker, now: float) -> None:
         """Called as it gets or fails a request. On probation, it then gets no other for a moment."""
-        if worker.standing.is_on_probation:
-            was_offered = worker.standing.passed_over_until is None
-            worker.standing.pass_over(now)
+        if worker.outliers.is_on_probation:
+            was_offered = worker.outliers.passed_over_until is None
+            worker.outliers.pass_over(now)
             if was_offered:
                 self._changed()
 
     def tick(self, now: float) -> None:
-        self._pool.expire_idle(now)
-        self._mark_ejected(now)
+        self._connections.expire_idle(now)
+        self._mark_shown_down(now)
         awaited = self._awaited_models
         while awaited and (len(awaited) > _MAX_AWAITED_MODELS or next(iter(awaited.values())) < now):
             del awaited[next(iter(awaited))]
         for monitor in self.monitors.values():
-            standing = monitor.worker.standing
-            if (standing.shunned_until or standing.passed_over_until) and standing.expire(now):
-                if standing.shunned_until is None:
+            outliers = monitor.worker.outliers
+            if (outliers.ejected_until or outliers.passed_over_until) and outliers.expire(now):
+                if outliers.ejected_until is None:
                     monitor.worker.warn("failing", None)
                 self._changed()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)
 
-    def _mark_ejected(self, now: float) -> None:
+    def _mark_shown_down(self, now: float) -> None:
         """A suspect counts as down only beside a worker that has been sound for a while.
 
         So the last worker of a role never does, and nor do workers that pause and resume together.
@@ -152,7 +152,7 @@ class Fleet:
         sound: set[tuple[str, Role]] | None = None
         for worker in self.workers:
             if not (worker.is_suspect or (worker.ranks and all(rank.is_hung for rank in worker.ranks))):
-                worker.is_ejected = False
+                worker.is_shown_down = False
                 continue
             if sound is None:
                 since = now - self._settings.hang_timeout / 4
@@ -161,9 +161,9 @@ class Fleet:
                     for each in self.workers
                     if each.is_trusted and not each.failed_probes and each.recovered_at < since
                 }
-            worker.is_ejected = (worker.facts.base_model, worker.spec.role) in sound
+            worker.is_shown_down = (worker.facts.base_model, worker.spec.role) in sound
 
     async def close(self) -> None:
         await asyncio.gather(*(self.remove(worker_id, forget=False) for worker_id in list(self.monitors)))
-        self._pool.close()
+        self._connections.close()
         self._zmq_context.destroy()

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 _CHECKS_PER_DISCOVERY = 10
 _CHECKS_PER_USAGE_LAPSE = 3
 _FAILURES_TO_GO_DOWN = 2
-_LINK_PATIENCE_S = 3.0
-_HISTORY_PATIENCE_S = 30.0
+_LINK_TIMEOUT_S = 3.0
+_HISTORY_TIMEOUT_S = 30.0
 
 
 class Monitor:
@@ -69,7 +69,7 @@ class Monitor:
         if self.first_probe_done.is_set() and all(each.joined for each in streams):
             return True
         is_reading = any(each.linked and not each.joined for each in streams)
-        return time.monotonic() > self._created_at + (_HISTORY_PATIENCE_S if is_reading else _LINK_PATIENCE_S)
+        return time.monotonic() > self._created_at + (_HISTORY_TIMEOUT_S if is_reading else _LINK_TIMEOUT_S)
 
     async def stop(self, forget: bool) -> None:
         await end_tasks(self._task)
@@ -287,11 +287,11 @@ class Monitor:
         if rank.subscriber:
             # Another event address means another process.
             await self._unsubscribe(rank)
-            await store.pacer.run(rank.state.reset(new_life=True))
+            await store.slicer.run(rank.state.reset(new_incarnation=True))
         if source:
             rank.subscriber = Subscriber(
                 self._zmq_context,
-                store.pacer,
+                store.slicer,
                 source,
                 rank.state,
                 self._probe_wanted.set,

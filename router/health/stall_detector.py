@@ -21,7 +21,7 @@ from router.health.canary import passes_canary, takes_canaries
 from router.health.fleet import Fleet
 from router.http.errors import LeaseLapsingError, MovedError, SenderLostError, SilenceError
 from router.http.headers import bearer
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.workers.progress import OpenReply, ProgressTracker
 from router.workers.worker import Rank
 
@@ -45,13 +45,13 @@ class _Watch:
     canary: asyncio.Task[None] | None = None
 
 
-class Watchdog:
-    def __init__(self, fleet: Fleet, pool: Pool, settings: Settings) -> None:
+class StallDetector:
+    def __init__(self, fleet: Fleet, connections: ConnectionPool, settings: Settings) -> None:
         self.findings: Counter[str] = Counter()
         self.pushes: dict[OpenReply, Rank] = {}
         """Decode legs that wait for this prefill rank to send their KV."""
         self._fleet = fleet
-        self._pool = pool
+        self._connections = connections
         self._credentials = bearer(settings.worker_key)
         self._hang_timeout_s = settings.hang_timeout
         self._quarter_s = settings.hang_timeout / 4
@@ -133,7 +133,7 @@ class Watchdog:
         return not (takes_canaries(rank.worker) or is_resting)
 
     async def _send_canary(self, rank: Rank, watch: _Watch) -> None:
-        if await passes_canary(self._pool, rank, self._credentials, self._hang_timeout_s):
+        if await passes_canary(self._connections, rank, self._credentials, self._hang_timeout_s):
             self.findings["trial_answered"] += 1
             rank.progress.progressed(time.monotonic())
         else:

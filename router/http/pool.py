@@ -22,7 +22,7 @@ _MAX_IDLE_PER_WORKER = 512
 _MAX_CONTROL_REPLY_BYTES = 64 * 2**20
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self) -> None:
         self._idle: dict[str, deque[tuple[float, Connection]]] = {}
         self._tls: ssl.SSLContext | None = None

@@ -18,7 +18,7 @@ from router.pipeline.stopwatch import Stopwatch
 from router.pipeline.traffic_stats import TrafficStats
 from router.protocol.body import Body
 from router.scheduling.booking import Booking, Job
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 
 
 async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:
@@ -35,11 +35,11 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
     request.is_one_sequence = not has_several_outputs(request.body)
     request.body.drop_decoded()
     failover = Failover(router.retry_budget, router.settings.max_retries)
-    find_offer = partial(_offer, router, request.body, job, failover)
+    find_pool = partial(_pool_of, router, request.body, job, failover)
     can_move = partial(_can_move, router, request.body, job, failover)
     while True:
         asked_at = time.monotonic()
-        booking = await _book(router, request, job, find_offer, is_retry=bool(failover.errors))
+        booking = await _book(router, request, job, find_pool, is_retry=bool(failover.errors))
         stopwatch = _note_booking(stats, request, booking, len(failover.errors) + 1, asked_at)
         reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
         router.fleet.limit_if_on_probation(booking.prefill.rank.worker, asked_at)
@@ -51,7 +51,7 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
             handoff = serve_whole if booking.is_whole else HANDOFFS[exchange.prefill.worker.connector]
             leg = await handoff(exchange)
             try:
-                _settle_blame(router, exchange, failover)
+                _count_failures(router, exchange, failover)
                 await reply.relay(leg, exchange, stopwatch)
             except LegError as error:
                 leg.close(error.fault)
@@ -59,9 +59,9 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
             finally:
                 leg.close()
             if reply.was_aborted:
-                router.fleet.blame(exchange.decode.worker, time.monotonic())
+                router.fleet.count_failure(exchange.decode.worker, time.monotonic())
             else:
-                exchange.decode.worker.standing.served()
+                exchange.decode.worker.outliers.served()
             exchange.hits.count(stats.predictions)
             return
         except LegError as error:
@@ -84,14 +84,14 @@ async def _job_for(router: Router, request: Request) -> Job:
 
 
 async def _book(
-    router: Router, request: Request, job: Job, find_offer: Callable[[], Offer], is_retry: bool
+    router: Router, request: Request, job: Job, find_pool: Callable[[], ModelPool], is_retry: bool
 ) -> Booking:
     span = request.span and request.span.child("schedule")
     try:
         if is_retry:  # It has had its turn in the queue.
-            booking = router.scheduler.book(job, find_offer(), time.monotonic())
+            booking = router.scheduler.book(job, find_pool(), time.monotonic())
         else:
-            booking = await router.gate.book(job, find_offer)
+            booking = await router.admission.book(job, find_pool)
         if span:
             tokens, cached = booking.prefill.prompt.length, booking.prefill.cached_tokens
             span.note({"kvrouter.prompt_tokens": tokens, "kvrouter.predicted_cached_tokens": cached})
@@ -111,16 +111,16 @@ def _note_booking(
     return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
 
 
-def _offer(router: Router, body: Body, job: Job, failover: Failover) -> Offer:
+def _pool_of(router: Router, body: Body, job: Job, failover: Failover) -> ModelPool:
     """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
     try:
-        offer = failover.narrow(router.offer_for(job, body), job.can_split)
+        pool = failover.narrow(router.pool_for(job, body), job.can_split)
     except ApiError:
         if not failover.errors:
             raise
-        offer = None
-    if offer is not None:
-        return offer
+        pool = None
+    if pool is not None:
+        return pool
     if not failover.errors:
         raise ApiError(503, "no_worker", "No ready worker can serve this request.")
     router.retries_refused["no_other_worker"] += 1
@@ -129,7 +129,7 @@ def _offer(router: Router, body: Body, job: Job, failover: Failover) -> Offer:
 
 def _can_move(router: Router, body: Body, job: Job, failover: Failover) -> bool:
     try:
-        return failover.can_move(router.offer_for(job, body), job.can_split)
+        return failover.can_move(router.pool_for(job, body), job.can_split)
     except ApiError:
         return False
 
@@ -147,9 +147,9 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
     if error.fault is Fault.UNREACHABLE:
         router.fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
     if failover is None:  # It took the request and then broke off, so the request is not at fault.
-        router.fleet.blame(worker, now)
+        router.fleet.count_failure(worker, now)
     elif error.fault not in (Fault.UNREACHABLE, Fault.HUNG):  # Probes and canaries watch over those.
-        worker.standing.failures_in_a_row += 1
+        worker.outliers.failures_in_a_row += 1
         router.fleet.limit_if_on_probation(worker, now)
     prefill = None if booking.is_whole else booking.prefill.rank.worker
     refusal = "output_sent" if failover is None else failover.failed(error, prefill, now)
@@ -158,18 +158,18 @@ def _may_retry(router: Router, error: LegError, booking: Booking, failover: Fail
     return not refusal
 
 
-def _settle_blame(router: Router, exchange: Exchange, failover: Failover) -> None:
+def _count_failures(router: Router, exchange: Exchange, failover: Failover) -> None:
     served = {exchange.prefill.worker, exchange.decode.worker}
     router.retry_budget.served_at = time.monotonic()
     for worker in served:
-        worker.standing.failures_in_a_row = 0
+        worker.outliers.failures_in_a_row = 0
     if not exchange.booking.is_whole:
-        exchange.prefill.worker.standing.served()
+        exchange.prefill.worker.outliers.served()
         exchange.decode.worker.warn("transfers_failing", None)
     if not failover.errors:
         return
     for worker in failover.succeeded(served):
-        router.fleet.blame(worker, time.monotonic())
+        router.fleet.count_failure(worker, time.monotonic())
     decode = exchange.decode.worker
     if exchange.booking.is_whole and any(decode is receiver for _, receiver in failover.transfers):
         cause = failover.errors[-1].cause

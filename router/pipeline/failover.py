@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from router.config.worker_spec import Role
 from router.handoff.leg import Fault, LegError
 from router.http.errors import LeaseLapsingError, MovedError, SilenceError
-from router.workers.catalog import Avoided, Offer
+from router.workers.catalog import Avoided, ModelPool
 from router.workers.worker import Worker
 
 # Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.
 _BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN, Fault.NOT_FOUND)
-_BLAMED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
+_COUNTED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
 # A transfer that fails shows on decode in these ways, whichever side is at fault.
 _OF_TRANSFERS = (Fault.SERVER_ERROR, Fault.BROKEN)
 _TRIES_PER_WORKER = 2
@@ -78,31 +78,31 @@ class Failover:
     def succeeded(self, workers: set[Worker]) -> set[Worker]:
         """Returns those to blame. Only success elsewhere shows that the request was not at fault."""
         self._budget.add(self._wasted)
-        blamed = {error.rank.worker for error in self.errors if error.fault in _BLAMED}
+        blamed = {error.rank.worker for error in self.errors if error.fault in _COUNTED}
         # A transfer's failure is the sender's, once one of its receivers has shown that it works.
         senders = {
             prefill
             for prefill, decode in self.transfers
-            if prefill not in workers and not decode.standing.failures_in_a_row
+            if prefill not in workers and not decode.outliers.failures_in_a_row
         }
         blamed = blamed - {decode for prefill, decode in self.transfers if prefill in senders} | senders
         return blamed - workers
 
-    def narrow(self, offer: Offer, can_split: bool) -> Offer | None:
+    def narrow(self, pool: ModelPool, can_split: bool) -> ModelPool | None:
         """The part of the offer that the next attempt should use. None if nothing is worth trying."""
-        if not self.errors and offer.serves(can_split):
-            return offer
-        narrowed = self._best(offer, can_split, offer.suspects)
-        return self._best(offer, can_split, ()) if narrowed is None and offer.suspects else narrowed
+        if not self.errors and pool.serves(can_split):
+            return pool
+        narrowed = self._best(pool, can_split, pool.suspects)
+        return self._best(pool, can_split, ()) if narrowed is None and pool.suspects else narrowed
 
-    def can_move(self, offer: Offer, can_split: bool) -> bool:
+    def can_move(self, pool: ModelPool, can_split: bool) -> bool:
         """Whether a further attempt would be made, and on ranks that are not under suspicion."""
-        return self._retries_left > 0 and self._best(offer, can_split, offer.suspects) is not None
+        return self._retries_left > 0 and self._best(pool, can_split, pool.suspects) is not None
 
-    def _best(self, offer: Offer, can_split: bool, suspects: Avoided) -> Offer | None:
-        must_split = can_split and offer.prefill and self._must_stay_split
-        for avoided in self._worth_avoiding(offer):
-            narrowed = offer.without({*avoided, *suspects})
+    def _best(self, pool: ModelPool, can_split: bool, suspects: Avoided) -> ModelPool | None:
+        must_split = can_split and pool.prefill and self._must_stay_split
+        for avoided in self._worth_avoiding(pool):
+            narrowed = pool.without({*avoided, *suspects})
             if narrowed.serves(can_split) and not (must_split and narrowed.is_decode_alone):
                 return narrowed
         return None
@@ -118,7 +118,7 @@ class Failover:
         faults = [error.fault for error in self.errors if error.rank.worker.spec.role is Role.PREFILL]
         return Fault.BUSY in faults or faults == [Fault.NO_REPLY]
 
-    def _worth_avoiding(self, offer: Offer) -> Iterator[set[Worker]]:
+    def _worth_avoiding(self, pool: ModelPool) -> Iterator[set[Worker]]:
         """From the most that we would like to avoid, to the least that we must."""
         # A rank that the request was moved from is avoided as a suspect, and only while it is one.
         tries = Counter(error.rank.worker for error in self.errors if error.kind is not MovedError)
@@ -128,21 +128,21 @@ class Failover:
             self._spent | too_slow | {each for each, count in tries.items() if count >= _TRIES_PER_WORKER}
         )
         receivers = too_slow | {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
-        all_prefill = {worker for worker in offer.members if worker.spec.role is Role.PREFILL}
+        all_prefill = {worker for worker in pool.members if worker.spec.role is Role.PREFILL}
         without_transfer = all_prefill | self._spent | (used_up - receivers)
         if self._retries_left == 0 and len(self.transfers) > 1:
             yield all_prefill | tries.keys()
             yield without_transfer
         unlikely = self._suspect_senders | tries.keys()
-        shunned = {worker for worker in offer.members if worker.is_shunned}
-        failing = shunned | {worker for worker in offer.members if worker.standing.failures_in_a_row}
+        shunned = {worker for worker in pool.members if worker.is_ejected}
+        failing = shunned | {worker for worker in pool.members if worker.outliers.failures_in_a_row}
         if len(self.errors) > 1:  # Workers that fail look the idlest, so go where replies are running.
-            yield unlikely | failing | {worker for worker in offer.members if _is_idle(worker)}
+            yield unlikely | failing | {worker for worker in pool.members if _is_idle(worker)}
         yield unlikely | failing
         yield unlikely | shunned
         yield unlikely
         senders = {prefill for prefill, _ in self.transfers}
-        if offer.without(used_up | senders).prefill:
+        if pool.without(used_up | senders).prefill:
             yield used_up | senders
         yield used_up | self._suspect_senders
         yield used_up

@@ -5,7 +5,7 @@ import math
 import time
 from itertools import takewhile
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from router.config.settings import Settings
 from router.errors import ApiError
 from router.http.descriptors import Descriptors
@@ -23,7 +23,7 @@ class OpenRequests:
         self._timeout_s = settings.request_timeout
         self._max_body_bytes = min(settings.max_body_bytes, settings.max_open_bytes)
         self._max_json_depth = settings.max_json_depth
-        self._pacer = Pacer()
+        self._slicer = TimeSlicer()
         self.bodies = BodyBudget(settings.max_open_bytes)
         self.descriptors = Descriptors()
         self._due_at: dict[Call, float] = {}
@@ -54,7 +54,7 @@ class OpenRequests:
         """It counts against `max_open_bytes` until it is released, or the call leaves."""
         share = self._shares[call] = Share(self.bodies)
         raw = await call.body(self._max_body_bytes, share)
-        return await Body.read(raw, self._max_json_depth, self._pacer, share.release)
+        return await Body.read(raw, self._max_json_depth, self._slicer, share.release)
 
     def leave(self, call: Call, is_stopping: bool = False) -> None:
         self._due_at.pop(call, None)

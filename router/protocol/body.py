@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from router.errors import ApiError
 from router.http.errors import UNREADABLE
 from router.protocol.nesting import SLICE_BYTES, measure
@@ -136,16 +136,18 @@ class Body:
             pass
 
     @classmethod
-    async def read(cls, raw: bytes, max_depth: int, pacer: Pacer, on_release: Callable[[], None]) -> "Body":
+    async def read(
+        cls, raw: bytes, max_depth: int, slicer: TimeSlicer, on_release: Callable[[], None]
+    ) -> "Body":
         """The same, but a large body is read in steps, between which other requests run."""
         if len(raw) <= SLICE_BYTES:
             body = cls(raw, max_depth)
         else:
             body = cls()
             # A thread would hold the interpreter, and the loop would wait for it at each call.
-            await pacer.run(body._load(raw, max_depth))
+            await slicer.run(body._load(raw, max_depth))
             # Its prompt is decoded next, in one step. Between two of those, other requests get several turns.
-            await pacer.pause(_REST_S if len(raw) > _SMALL_BYTES else 0)
+            await slicer.pause(_REST_S if len(raw) > _SMALL_BYTES else 0)
         body._on_release = on_release
         return body
 

@@ -11,7 +11,7 @@ from router.scheduling.booking import Booking, Job
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.queue import Ticket
 from router.scheduling.scheduler import Scheduler
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +21,16 @@ _LONGEST_REST_S = 0.02
 _AFTER_FAILURE_S = 1.0
 
 
-class Gate:
+class AdmissionQueue:
     def __init__(self, scheduler: Scheduler, shed: bool) -> None:
         self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(0.0))
         self._timer: asyncio.Handle | None = None
         self._due_at = math.inf
         self._rested_at = 0.0
 
-    async def book(self, job: Job, find_offer: Callable[[], Offer]) -> Booking:
+    async def book(self, job: Job, find_pool: Callable[[], ModelPool]) -> Booking:
         """Raises ApiError if the request is shed, or its model can no longer be served."""
-        result = self.dispatcher.submit(job, find_offer, time.monotonic())
+        result = self.dispatcher.submit(job, find_pool, time.monotonic())
         return await self._wait(result) if isinstance(result, Ticket) else result
 
     def close(self) -> None:

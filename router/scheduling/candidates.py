@@ -41,7 +41,7 @@ class Candidate:
         self.is_whole = is_whole
         """It would both prefill and decode."""
         self.match = match = state.match(prompt)
-        provisional, recorded = state.guessed_tokens(prompt)
+        provisional, recorded = state.provisional_tokens(prompt)
         self.held_tokens = max(match.device + match.host + match.storage, recorded)
         """Cached already, as opposed to being on its way there."""
         self.cached_tokens = max(self.held_tokens, provisional)
@@ -64,7 +64,7 @@ class Traffic:
 
 
 @dataclass(slots=True)
-class Situation:
+class SchedulingContext:
     now: float
     ttft_target_s: float
     traffic: Traffic
@@ -84,7 +84,7 @@ class Policy(Protocol):
     One that sets `WEIGHS_CACHE_AND_WAIT` has requests held for it, and sees only a large fleet's shortlist.
     """
 
-    def choose_prefill(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+    def choose_prefill(self, candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
         """Among prefill ranks, and ranks that would serve the request whole."""
 
-    def choose_decode(self, candidates: Sequence[Candidate], situation: Situation) -> Candidate: ...
+    def choose_decode(self, candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate: ...

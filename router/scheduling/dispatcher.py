@@ -11,13 +11,13 @@ from typing import Literal
 
 from router.errors import ApiError
 from router.scheduling.booking import Booking, Decision, Job
-from router.scheduling.candidates import Candidate, Situation, Traffic
-from router.scheduling.free_ranks import Openings, can_take, claim
+from router.scheduling.candidates import Candidate, SchedulingContext, Traffic
+from router.scheduling.free_ranks import FreeRanks, can_take, claim
 from router.scheduling.load import utilisation
 from router.scheduling.queue import Line, Ticket
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shedding import Refusal, against_holding, against_sending
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 
 MAX_HELD = 4096
 LONGEST_HOLD_TARGETS = 8
@@ -50,30 +50,30 @@ class Dispatcher:
         self._lines: dict[Traffic, Line] = {}
         self._sweep_at = 0.0
 
-    def submit(self, job: Job, find_offer: Callable[[], Offer], now: float) -> Booking | Ticket:
+    def submit(self, job: Job, find_pool: Callable[[], ModelPool], now: float) -> Booking | Ticket:
         """A ticket's `on_result` is called later, unless it is withdrawn. Raises ApiError to refuse."""
-        scheduler, offer = self._scheduler, find_offer()
-        situation = scheduler.situation(job, offer, now)
-        candidates = scheduler.candidates(job, offer, situation)
-        line, may_hold = self._lines.get(situation.traffic), self._may_hold(job, offer, situation)
+        scheduler, pool = self._scheduler, find_pool()
+        context = scheduler.context(job, pool, now)
+        candidates = scheduler.candidates(job, pool, context)
+        line, may_hold = self._lines.get(context.traffic), self._may_hold(job, pool, context)
         if line is None or not may_hold:
-            best = scheduler.choose(candidates, situation)
-            if not may_hold or can_take(best, situation):
-                return self._book(job, offer, best, situation)
+            best = scheduler.choose(candidates, context)
+            if not may_hold or can_take(best, context):
+                return self._book(job, pool, best, context)
         if scheduler.may_bypass:
-            best = scheduler.choose(candidates, situation)
-            if scheduler.pair(job, offer, best, situation).prefill is not best:
-                return self._book(job, offer, best, situation)
-        ticket = Ticket(job, find_offer, offer, candidates, now)
-        ticket.take_order(situation)
-        if refusal := self._against_holding(ticket, line, situation):
+            best = scheduler.choose(candidates, context)
+            if scheduler.pair(job, pool, best, context).prefill is not best:
+                return self._book(job, pool, best, context)
+        ticket = Ticket(job, find_pool, pool, candidates, now)
+        ticket.take_order(context)
+        if refusal := self._against_holding(ticket, line, context):
             raise self._refuse(refusal)
         if self.held >= MAX_HELD:
             longest = max(self._lines.values(), key=lambda each: len(each.tickets))
             self._force(longest.tickets[0], "queue_full", now)
-        line = self._lines.setdefault(situation.traffic, line or Line(self._note_change))
+        line = self._lines.setdefault(context.traffic, line or Line(self._note_change))
         line.add(ticket)
-        line.watch(job, offer)
+        line.watch(job, pool)
         self.held += 1
         self._on_change()
         return ticket
@@ -90,7 +90,7 @@ class Dispatcher:
             line.forget_ranks()
             for ticket in list(line.tickets):
                 try:
-                    line.watch(ticket.job, ticket.find_offer())
+                    line.watch(ticket.job, ticket.find_pool())
                 except ApiError as error:
                     self._settle(ticket, error, "no_worker", now)
         self._note_change()
@@ -102,48 +102,48 @@ class Dispatcher:
         wake_at = min([self._sweep_at, *(self._walk(*each, now) for each in list(self._lines.items()))])
         self.wake_at = wake_at if self.held else math.inf
 
-    def forecast(self, job: Job, offer: Offer, now: float) -> Forecast:
+    def forecast(self, job: Job, pool: ModelPool, now: float) -> Forecast:
         """What `submit` would do. It books nothing."""
         scheduler = self._scheduler
-        situation = scheduler.situation(job, offer, now)
-        ticket = Ticket(job, lambda: offer, offer, scheduler.candidates(job, offer, situation), now)
-        ticket.take_order(situation)
-        may_hold = self._may_hold(job, offer, situation)
-        line = self._lines.get(situation.traffic) if may_hold else None
+        context = scheduler.context(job, pool, now)
+        ticket = Ticket(job, lambda: pool, pool, scheduler.candidates(job, pool, context), now)
+        ticket.take_order(context)
+        may_hold = self._may_hold(job, pool, context)
+        line = self._lines.get(context.traffic) if may_hold else None
         ahead = line.ahead_of(ticket) if line else []
         for earlier in ahead[:WALK_DEPTH]:
             earlier.refresh()
-            claim(scheduler.choose(earlier.candidates, situation), situation)
-        decision = scheduler.explain(job, offer, situation)
+            claim(scheduler.choose(earlier.candidates, context), context)
+        decision = scheduler.explain(job, pool, context)
         action: Literal["send", "hold", "shed"]
-        if may_hold and not can_take(decision.prefill, situation):
-            action = "shed" if self._against_holding(ticket, line, situation) else "hold"
+        if may_hold and not can_take(decision.prefill, context):
+            action = "shed" if self._against_holding(ticket, line, context) else "hold"
         else:
-            action = "shed" if self._sheds and against_sending(decision, line is None, situation) else "send"
-        return Forecast(decision, action, job.priority, len(ahead), situation.traffic.speed.lead_s)
+            action = "shed" if self._sheds and against_sending(decision, line is None, context) else "send"
+        return Forecast(decision, action, job.priority, len(ahead), context.traffic.speed.lead_s)
 
-    def _may_hold(self, job: Job, offer: Offer, situation: Situation) -> bool:
+    def _may_hold(self, job: Job, pool: ModelPool, context: SchedulingContext) -> bool:
         if not self._scheduler.weighs_cache_and_wait:
             return False
-        if offer.unsplit:
+        if pool.unsplit:
             # Only a stream shows when an unsplit worker's prefill ends.
-            return job.is_streamed and (situation.traffic.speed.is_learnt or self._sheds)
-        return job.can_split and bool(offer.prefill)
+            return job.is_streamed and (context.traffic.speed.is_learnt or self._sheds)
+        return job.can_split and bool(pool.prefill)
 
-    def _against_holding(self, ticket: Ticket, line: Line | None, situation: Situation) -> Refusal | None:
+    def _against_holding(
+        self, ticket: Ticket, line: Line | None, context: SchedulingContext
+    ) -> Refusal | None:
         if not self._sheds:
             return None
-        return against_holding(
-            ticket, line.ahead_of(ticket) if line else [], self.held >= MAX_HELD, situation
-        )
+        return against_holding(ticket, line.ahead_of(ticket) if line else [], self.held >= MAX_HELD, context)
 
-    def _book(self, job: Job, offer: Offer, prefill: Candidate, situation: Situation) -> Booking:
-        decision = self._scheduler.pair(job, offer, prefill, situation)
+    def _book(self, job: Job, pool: ModelPool, prefill: Candidate, context: SchedulingContext) -> Booking:
+        decision = self._scheduler.pair(job, pool, prefill, context)
         if self._sheds and (
-            refusal := against_sending(decision, situation.traffic not in self._lines, situation)
+            refusal := against_sending(decision, context.traffic not in self._lines, context)
         ):
             raise self._refuse(refusal)
-        return self._scheduler.commit(job, offer, decision, situation)
+        return self._scheduler.commit(job, pool, decision, context)
 
     def _refuse(self, refusal: Refusal) -> ApiError:
         self.shed[refusal.reason] += 1
@@ -156,45 +156,45 @@ class Dispatcher:
     def _walk(self, traffic: Traffic, line: Line, now: float) -> float:
         """Give each ticket its best rank, in order, while some rank is open. Returns when to repeat."""
         scheduler, ranks = self._scheduler, list(line.ranks)
-        situation = Situation(
+        context = SchedulingContext(
             now, scheduler.ttft_target_s, traffic, utilisation(ranks, now), scheduler.replicas
         )
-        openings = Openings(ranks, situation)
-        if openings.free:
-            line.reorder_front(WALK_DEPTH, situation)
+        free_ranks = FreeRanks(ranks, context)
+        if free_ranks.free:
+            line.reorder_front(WALK_DEPTH, context)
         passed: list[Ticket] = []
         for ticket in line.tickets[:WALK_DEPTH]:
-            if not (openings.free or (openings.batching and len(passed) < _PASSED_FOR_A_BATCH)):
-                return openings.next_at
-            if not self._follows_offer(ticket, situation):
+            if not (free_ranks.free or (free_ranks.batching and len(passed) < _PASSED_FOR_A_BATCH)):
+                return free_ranks.next_at
+            if not self._follows_pool(ticket, context):
                 continue
-            situation.age_s = now - ticket.arrived_at
-            best = scheduler.choose(line.candidates_of(ticket, openings.free), situation)
-            if can_take(best, situation):
-                self._send(ticket, best, "rank_free", situation)
-                openings.note_sent(best.rank)
+            context.age_s = now - ticket.arrived_at
+            best = scheduler.choose(line.candidates_of(ticket, free_ranks.free), context)
+            if can_take(best, context):
+                self._send(ticket, best, "rank_free", context)
+                free_ranks.note_sent(best.rank)
             else:
-                claim(best, situation)
-                openings.note_claimed(best.rank)
+                claim(best, context)
+                free_ranks.note_claimed(best.rank)
                 passed.append(ticket)
-        if not openings.free or len(line.tickets) == len(passed):
-            return openings.next_at
+        if not free_ranks.free or len(line.tickets) == len(passed):
+            return free_ranks.next_at
         # Those further back may want the free ranks, so the front must not stand in their way.
         for ticket in passed[: max(0, len(passed) - WALK_DEPTH * 7 // 8)]:
             self._force(ticket, "in_the_way", now)
         return now
 
-    def _follows_offer(self, ticket: Ticket, situation: Situation) -> bool:
+    def _follows_pool(self, ticket: Ticket, context: SchedulingContext) -> bool:
         """False if a change in the fleet has ended its hold."""
         try:
-            if (offer := ticket.find_offer()) is ticket.offer:
+            if (pool := ticket.find_pool()) is ticket.pool:
                 return True
-            ticket.offer, ticket.candidates = offer, self._scheduler.candidates(ticket.job, offer, situation)
+            ticket.pool, ticket.candidates = pool, self._scheduler.candidates(ticket.job, pool, context)
         except ApiError as error:
-            self._settle(ticket, error, "no_worker", situation.now)
+            self._settle(ticket, error, "no_worker", context.now)
             return False
-        if not self._may_hold(ticket.job, offer, situation):
-            self._force(ticket, "fleet_changed", situation.now)
+        if not self._may_hold(ticket.job, pool, context):
+            self._force(ticket, "fleet_changed", context.now)
         return ticket.line is not None
 
     def _sweep(self, now: float) -> None:
@@ -218,22 +218,22 @@ class Dispatcher:
         """Let it wait in an engine instead."""
         scheduler = self._scheduler
         try:
-            ticket.offer = offer = ticket.find_offer()
-            situation = scheduler.situation(ticket.job, offer, now)
-            situation.age_s = now - ticket.arrived_at
-            best = scheduler.choose(scheduler.candidates(ticket.job, offer, situation), situation)
+            ticket.pool = pool = ticket.find_pool()
+            context = scheduler.context(ticket.job, pool, now)
+            context.age_s = now - ticket.arrived_at
+            best = scheduler.choose(scheduler.candidates(ticket.job, pool, context), context)
         except ApiError as error:
             self._settle(ticket, error, "no_worker", now)
         else:
-            self._send(ticket, best, why, situation)
+            self._send(ticket, best, why, context)
 
-    def _send(self, ticket: Ticket, prefill: Candidate, why: str, situation: Situation) -> None:
+    def _send(self, ticket: Ticket, prefill: Candidate, why: str, context: SchedulingContext) -> None:
         try:
-            booking = self._book(ticket.job, ticket.offer, prefill, situation)
+            booking = self._book(ticket.job, ticket.pool, prefill, context)
         except ApiError as error:
-            self._settle(ticket, error, "shed" if error.status == 429 else "no_worker", situation.now)
+            self._settle(ticket, error, "shed" if error.status == 429 else "no_worker", context.now)
         else:
-            self._settle(ticket, booking, why, situation.now)
+            self._settle(ticket, booking, why, context.now)
 
     def _settle(self, ticket: Ticket, result: Booking | ApiError, why: str, now: float) -> None:
         self._end_hold(ticket, why, now)

@@ -2,7 +2,7 @@
 
 import math
 
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 from router.scheduling.load import replies_to_await_s
 from router.workers.worker import Rank
 from state.load.backlog import BATCH_TOKENS
@@ -14,53 +14,53 @@ _SHORT_TOKENS = 2048
 _PATIENT_TARGETS = 0.85
 
 
-def opens_at(rank: Rank, situation: Situation) -> float:
+def opens_at(rank: Rank, context: SchedulingContext) -> float:
     backlog = rank.state.backlog
     if not backlog.prefills:
         return -math.inf
-    if backlog.is_stalled(situation.now):
+    if backlog.is_stalled(context.now):
         return math.inf
     # The replica that has gone longest without sending here goes first.
-    turn_s = _TURN_S * min(backlog.sent_by_others, situation.replicas - 1)
-    return backlog.free_at - situation.traffic.speed.lead_s - turn_s
+    turn_s = _TURN_S * min(backlog.sent_by_others, context.replicas - 1)
+    return backlog.free_at - context.traffic.speed.lead_s - turn_s
 
 
-def can_take(candidate: Candidate, situation: Situation) -> bool:
+def can_take(candidate: Candidate, context: SchedulingContext) -> bool:
     """It is about to be free, or would batch this prompt with what it has. Earlier requests go first."""
     rank = candidate.rank
-    if rank in situation.held_ahead_s:
+    if rank in context.held_ahead_s:
         return False
-    if candidate.is_whole and replies_to_await_s(candidate, situation):
-        ttft_s = situation.age_s + situation.traffic.speed.scale_of(rank) * candidate.reference_s
-        if ttft_s < _PATIENT_TARGETS * situation.ttft_target_s:
+    if candidate.is_whole and replies_to_await_s(candidate, context):
+        ttft_s = context.age_s + context.traffic.speed.scale_of(rank) * candidate.reference_s
+        if ttft_s < _PATIENT_TARGETS * context.ttft_target_s:
             return False
     missing = candidate.prompt.length - candidate.cached_tokens
     is_batched = missing <= _SHORT_TOKENS and rank.state.backlog.pending_tokens + missing <= BATCH_TOKENS
-    return is_batched or opens_at(rank, situation) <= situation.now
+    return is_batched or opens_at(rank, context) <= context.now
 
 
-def claim(candidate: Candidate, situation: Situation) -> None:
+def claim(candidate: Candidate, context: SchedulingContext) -> None:
     """A request will wait for this rank, so those behind it would wait that much longer."""
-    ahead_s, rank = situation.held_ahead_s, candidate.rank
-    ahead_s[rank] = ahead_s.get(rank, 0.0) + situation.traffic.speed.scale_of(rank) * candidate.reference_s
+    ahead_s, rank = context.held_ahead_s, candidate.rank
+    ahead_s[rank] = ahead_s.get(rank, 0.0) + context.traffic.speed.scale_of(rank) * candidate.reference_s
 
 
-class Openings:
+class FreeRanks:
     """The ranks that could still take a request, during one walk of the queue."""
 
-    def __init__(self, ranks: list[Rank], situation: Situation) -> None:
-        self._situation = situation
-        self._opens_at = {rank: opens_at(rank, situation) for rank in ranks}
-        self.free = {rank: None for rank, when in self._opens_at.items() if when <= situation.now}
+    def __init__(self, ranks: list[Rank], context: SchedulingContext) -> None:
+        self._context = context
+        self._opens_at = {rank: opens_at(rank, context) for rank in ranks}
+        self.free = {rank: None for rank, when in self._opens_at.items() if when <= context.now}
         self.batching = {rank for rank in ranks if rank.state.backlog.pending_tokens < BATCH_TOKENS}
 
     @property
     def next_at(self) -> float:
-        return min([when for when in self._opens_at.values() if when > self._situation.now], default=math.inf)
+        return min([when for when in self._opens_at.values() if when > self._context.now], default=math.inf)
 
     def note_sent(self, rank: Rank) -> None:
-        self._opens_at[rank] = opens_at(rank, self._situation)
-        if self._opens_at[rank] > self._situation.now:
+        self._opens_at[rank] = opens_at(rank, self._context)
+        if self._opens_at[rank] > self._context.now:
             self.free.pop(rank, None)
 
     def note_claimed(self, rank: Rank) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from router.config.worker_spec import Role
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 from router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
 from router.workers.worker import Rank
 from state.rank import RankState
@@ -39,15 +39,15 @@ def decoding_s(state: RankState) -> float:
     return _REPLY_STEPS * (decode_step_s(state) - STEP_S)
 
 
-def replies_to_await_s(candidate: Candidate, situation: Situation) -> float:
+def replies_to_await_s(candidate: Candidate, context: SchedulingContext) -> float:
     """How long an unsplit rank needs to finish its replies, if this prefill would stall them unbearably."""
-    state, speed = candidate.rank.state, situation.traffic.speed
+    state, speed = candidate.rank.state, context.traffic.speed
     tokens = speed.reply_tokens.value
     if not state.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
         return 0.0
     reply_s = tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
     # A reply that has outlasted the usual length by far may go on for any time.
-    return reply_s if situation.now < state.backlog.free_at + _AWAITED_REPLY_LENGTHS * reply_s else 0.0
+    return reply_s if context.now < state.backlog.free_at + _AWAITED_REPLY_LENGTHS * reply_s else 0.0
 
 
 def decode_tokens(rank: Rank) -> float:

@@ -6,13 +6,13 @@ from events.types import EngineKind
 from router.errors import ApiError
 from router.http.headers import Headers
 from router.protocol.body import Body
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 
 HEADER = b"x-kvrouter-priority"
 _WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")
 
 
-def priority_of(headers: Headers, body: Body, offer: Offer) -> int:
+def priority_of(headers: Headers, body: Body, pool: ModelPool) -> int:
     """Higher goes first. The body's field means what the engine takes it to: on vLLM, lower goes first."""
     if header := next((value for name, value in headers if name == HEADER), None):
         if not _WHOLE_NUMBER.fullmatch(header.strip()):
@@ -24,4 +24,4 @@ def priority_of(headers: Headers, body: Body, offer: Offer) -> int:
     stated = body.get("priority")
     if not isinstance(stated, int):  # The engine says what is wrong with it.
         return 0
-    return -stated if EngineKind.VLLM in offer.workers else stated
+    return -stated if EngineKind.VLLM in pool.workers else stated

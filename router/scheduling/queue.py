@@ -9,9 +9,9 @@ from operator import attrgetter
 from router.config.worker_spec import Role
 from router.errors import ApiError
 from router.scheduling.booking import Booking, Job
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 from router.scheduling.scheduler import first_ranks
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 from router.workers.worker import Rank
 
 _WORK_DELAY = 3
@@ -29,9 +29,9 @@ class Ticket:
     """A request that waits for its ranks."""
 
     job: Job
-    find_offer: Callable[[], Offer]
+    find_pool: Callable[[], ModelPool]
     """Gives the offer as it stands, or raises ApiError."""
-    offer: Offer
+    pool: ModelPool
     candidates: list[Candidate]
     arrived_at: float
     on_result: Callable[[Booking | ApiError], None] = lambda result: None
@@ -48,14 +48,14 @@ class Ticket:
             if each.seen_changes != each.rank.state.backlog.changes:
                 self.candidates[place] = Candidate(each.rank, each.prompt, each.is_whole)
 
-    def take_order(self, situation: Situation) -> None:
+    def take_order(self, context: SchedulingContext) -> None:
         """Short work goes first and late work last, but either way by a bounded delay."""
-        scale_of, target_s = situation.traffic.speed.scale_of, situation.ttft_target_s
+        scale_of, target_s = context.traffic.speed.scale_of, context.ttft_target_s
         self.work_s = work_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
-        is_late = situation.now - self.arrived_at + work_s > target_s
+        is_late = context.now - self.arrived_at + work_s > target_s
         delay_s = _WORK_DELAY * work_s + _LATE_DELAY_TARGETS * target_s * is_late
         turn_at = self.arrived_at + min(delay_s, _LONGEST_DELAY_TARGETS * target_s)
-        self.order, self.ordered_at = (-self.job.priority, turn_at, self.number), situation.now
+        self.order, self.ordered_at = (-self.job.priority, turn_at, self.number), context.now
 
 
 class Line:
@@ -64,7 +64,7 @@ class Line:
         self.ranks: dict[Rank, None] = {}
         """All that some ticket could use."""
         self._on_relief = on_relief
-        self._by_offer: dict[tuple[int, bool], tuple[Offer, set[Rank]]] = {}
+        self._by_pool: dict[tuple[int, bool], tuple[ModelPool, set[Rank]]] = {}
 
     def add(self, ticket: Ticket) -> None:
         insort(self.tickets, ticket, key=_order)
@@ -77,33 +77,33 @@ class Line:
     def ahead_of(self, ticket: Ticket) -> list[Ticket]:
         return self.tickets[: bisect_left(self.tickets, ticket.order, key=_order)]
 
-    def reorder_front(self, depth: int, situation: Situation) -> None:
-        since = situation.now - _REORDER_AFTER_TARGETS * situation.ttft_target_s
+    def reorder_front(self, depth: int, context: SchedulingContext) -> None:
+        since = context.now - _REORDER_AFTER_TARGETS * context.ttft_target_s
         for ticket in self.tickets[:depth]:
             if ticket.ordered_at <= since:
                 self.remove(ticket)
                 ticket.refresh()
-                ticket.take_order(situation)
+                ticket.take_order(context)
                 self.add(ticket)
 
-    def watch(self, job: Job, offer: Offer) -> set[Rank]:
+    def watch(self, job: Job, pool: ModelPool) -> set[Rank]:
         """Returns the ranks that the job could use."""
-        key = id(offer), job.can_split
-        if key not in self._by_offer:
-            ranks = first_ranks(job, offer)
-            self._by_offer[key] = offer, set(ranks)
+        key = id(pool), job.can_split
+        if key not in self._by_pool:
+            ranks = first_ranks(job, pool)
+            self._by_pool[key] = pool, set(ranks)
             for rank in ranks:
                 self.ranks[rank] = None
                 rank.state.backlog.on_relief = self._on_relief
-        return self._by_offer[key][1]
+        return self._by_pool[key][1]
 
     def forget_ranks(self) -> None:
         self.ranks.clear()
-        self._by_offer.clear()
+        self._by_pool.clear()
 
     def candidates_of(self, ticket: Ticket, free: Iterable[Rank]) -> list[Candidate]:
         ticket.refresh()
-        usable = self.watch(ticket.job, ticket.offer)
+        usable = self.watch(ticket.job, ticket.pool)
         if len(usable) == len(ticket.candidates):
             return ticket.candidates
         # Its shortlist dates from its arrival, when other ranks were the lightest.

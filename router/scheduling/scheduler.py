@@ -10,10 +10,10 @@ from router.config.worker_spec import Role
 from router.errors import ApiError
 from router.scheduling import load, policies
 from router.scheduling.booking import Booking, Decision, Job
-from router.scheduling.candidates import Candidate, Policy, Situation, Traffic
+from router.scheduling.candidates import Candidate, Policy, SchedulingContext, Traffic
 from router.scheduling.shortlist import SMALL_FLEET, shortlist
 from router.scheduling.speed import Speed
-from router.workers.catalog import Offer
+from router.workers.catalog import ModelPool
 from router.workers.worker import Rank
 
 # Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.
@@ -39,71 +39,71 @@ class Scheduler:
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
-    def explain(self, job: Job, offer: Offer, situation: Situation) -> Decision:
+    def explain(self, job: Job, pool: ModelPool, context: SchedulingContext) -> Decision:
         """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
-        decision = self.pair(
-            job, offer, self.choose(self.candidates(job, offer, situation), situation), situation
-        )
-        situation.explains = True
-        first = self.candidates(job, offer, situation)
-        self.policy.choose_prefill(first, situation)
+        decision = self.pair(job, pool, self.choose(self.candidates(job, pool, context), context), context)
+        context.explains = True
+        first = self.candidates(job, pool, context)
+        self.policy.choose_prefill(first, context)
         second = []
-        if decision.decode.rank not in first_ranks(job, offer):
-            second = _candidates(job, offer.decode[offer.pairing(decision.decode.rank.worker)])
-            self.policy.choose_decode(second, situation)
+        if decision.decode.rank not in first_ranks(job, pool):
+            second = _candidates(job, pool.decode[pool.pairing(decision.decode.rank.worker)])
+            self.policy.choose_decode(second, context)
         priced = {each.rank: each for each in first + second}
         return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
 
-    def book(self, job: Job, offer: Offer, now: float) -> Booking:
+    def book(self, job: Job, pool: ModelPool, now: float) -> Booking:
         """At once, however busy the ranks are."""
-        situation = self.situation(job, offer, now)
-        prefill = self.choose(self.candidates(job, offer, situation), situation)
-        return self.commit(job, offer, self.pair(job, offer, prefill, situation), situation)
+        context = self.context(job, pool, now)
+        prefill = self.choose(self.candidates(job, pool, context), context)
+        return self.commit(job, pool, self.pair(job, pool, prefill, context), context)
 
-    def situation(self, job: Job, offer: Offer, now: float) -> Situation:
-        if not (ranks := first_ranks(job, offer)):
+    def context(self, job: Job, pool: ModelPool, now: float) -> SchedulingContext:
+        if not (ranks := first_ranks(job, pool)):
             raise _no_worker()
         model = ranks[0].worker.facts.base_model
         if (traffic := self.traffic.get(model)) is None:
             traffic = self.traffic[model] = Traffic(Speed(self.ttft_target_s))
-        return Situation(now, self.ttft_target_s, traffic, load.utilisation(ranks, now), self.replicas)
+        return SchedulingContext(
+            now, self.ttft_target_s, traffic, load.utilisation(ranks, now), self.replicas
+        )
 
-    def candidates(self, job: Job, offer: Offer, situation: Situation) -> list[Candidate]:
+    def candidates(self, job: Job, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
         """For the first leg."""
-        found = self._first(job, offer.unsplit, situation, is_whole=True) if offer.unsplit else []
-        if job.can_split and offer.prefill:
-            found += self._first(job, offer.prefill, situation, is_whole=False)
-        if not (found := found or self._first(job, offer.standalone, situation, is_whole=True)):
+        found = self._first(job, pool.unsplit, context, is_whole=True) if pool.unsplit else []
+        if job.can_split and pool.prefill:
+            found += self._first(job, pool.prefill, context, is_whole=False)
+        if not (found := found or self._first(job, pool.standalone, context, is_whole=True)):
             raise _no_worker()
         return found
 
-    def choose(self, candidates: list[Candidate], situation: Situation) -> Candidate:
-        return candidates[0] if len(candidates) == 1 else self.policy.choose_prefill(candidates, situation)
+    def choose(self, candidates: list[Candidate], context: SchedulingContext) -> Candidate:
+        return candidates[0] if len(candidates) == 1 else self.policy.choose_prefill(candidates, context)
 
-    def pair(self, job: Job, offer: Offer, prefill: Candidate, situation: Situation) -> Decision:
+    def pair(self, job: Job, pool: ModelPool, prefill: Candidate, context: SchedulingContext) -> Decision:
         if prefill.is_whole:
             return Decision(prefill, prefill)
-        ranks = offer.decode[offer.pairing(prefill.rank.worker)]
-        if self._shortlists(ranks, situation):
+        ranks = pool.decode[pool.pairing(prefill.rank.worker)]
+        if self._shortlists(ranks, context):
             second = shortlist(ranks, job.prompts, False, load.decode_tokens, _capacity)
         else:
             second = _candidates(job, ranks)
         if not second:
             raise _no_worker()
-        decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, situation)
-        if self.may_bypass and _holds_most(decode) and decode.rank in offer.standalone:
+        decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, context)
+        if self.may_bypass and _holds_most(decode) and decode.rank in pool.standalone:
             decode.is_whole = True
             return Decision(decode, decode)
         return Decision(prefill, decode)
 
-    def commit(self, job: Job, offer: Offer, decision: Decision, situation: Situation) -> Booking:
-        prefill, traffic = decision.prefill, situation.traffic
+    def commit(self, job: Job, pool: ModelPool, decision: Decision, context: SchedulingContext) -> Booking:
+        prefill, traffic = decision.prefill, context.traffic
         self._turn += 1
         for rank in {prefill.rank, decision.decode.rank}:
             rank.routed_requests += 1
             rank.last_turn = self._turn
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
-            reason = "cached_on_decode" if offer.prefill else "no_prefill_worker"
+            reason = "cached_on_decode" if pool.prefill else "no_prefill_worker"
             self.bypasses[reason if job.can_split else "cannot_split"] += 1
         else:
             prefill.rank.state.share_evictions(traffic.evictors)
@@ -111,7 +111,7 @@ class Scheduler:
             self.bypasses["no_decode_worker"] += 1
         prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         traffic.popularity.add(prefill.prompt)
-        booking = Booking(job, decision, traffic.speed, situation.now, self._unstreamed.discard)
+        booking = Booking(job, decision, traffic.speed, context.now, self._unstreamed.discard)
         if not job.is_streamed:
             self._unstreamed.add(booking)
         return booking
@@ -124,14 +124,16 @@ class Scheduler:
         for traffic in self.traffic.values():
             traffic.speed.forget_unused(now)
 
-    def _shortlists(self, ranks: list[Rank], situation: Situation) -> bool:
-        return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not situation.explains
+    def _shortlists(self, ranks: list[Rank], context: SchedulingContext) -> bool:
+        return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not context.explains
 
-    def _first(self, job: Job, ranks: list[Rank], situation: Situation, is_whole: bool) -> list[Candidate]:
-        if not self._shortlists(ranks, situation):
+    def _first(
+        self, job: Job, ranks: list[Rank], context: SchedulingContext, is_whole: bool
+    ) -> list[Candidate]:
+        if not self._shortlists(ranks, context):
             return _candidates(job, ranks, is_whole)
-        now, own_scales = situation.now, situation.traffic.speed.own_scales
-        scale = situation.traffic.speed.prefill_scale.value
+        now, own_scales = context.now, context.traffic.speed.own_scales
+        scale = context.traffic.speed.prefill_scale.value
 
         def busy_s(rank: Rank) -> float:
             backlog = rank.state.backlog
@@ -144,12 +146,10 @@ class Scheduler:
         return shortlist(ranks, job.prompts, is_whole, busy_s, pace)
 
 
-def first_ranks(job: Job, offer: Offer) -> list[Rank]:
+def first_ranks(job: Job, pool: ModelPool) -> list[Rank]:
     """Those that could take the request's first leg."""
-    prefill = offer.prefill if job.can_split else []
-    return (
-        offer.unsplit + prefill if offer.unsplit and prefill else offer.unsplit or prefill or offer.standalone
-    )
+    prefill = pool.prefill if job.can_split else []
+    return pool.unsplit + prefill if pool.unsplit and prefill else pool.unsplit or prefill or pool.standalone
 
 
 def _no_worker() -> ApiError:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from router.errors import ApiError
 from router.scheduling.booking import Decision
-from router.scheduling.candidates import Situation
+from router.scheduling.candidates import SchedulingContext
 from router.scheduling.load import decode_step_s, has_room
 from router.scheduling.queue import Ticket
 from router.scheduling.scheduler import first_ranks
@@ -34,24 +34,21 @@ class Refusal(NamedTuple):
 
 
 def against_holding(
-    ticket: Ticket, ahead: list[Ticket], is_full: bool, situation: Situation
+    ticket: Ticket, ahead: list[Ticket], is_full: bool, context: SchedulingContext
 ) -> Refusal | None:
-    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(ticket.job, ticket.offer))
-    wait_s += min([each.rank.state.backlog.wait(situation.now) for each in ticket.candidates])
+    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(ticket.job, ticket.pool))
+    wait_s += min([each.rank.state.backlog.wait(context.now) for each in ticket.candidates])
     if is_full:
         return Refusal("queue_full", wait_s)
-    if (
-        situation.traffic.speed.is_learnt
-        and wait_s + ticket.work_s > _TARGET_MARGIN * situation.ttft_target_s
-    ):
+    if context.traffic.speed.is_learnt and wait_s + ticket.work_s > _TARGET_MARGIN * context.ttft_target_s:
         return Refusal("ttft_target", wait_s)
     return None
 
 
-def against_sending(decision: Decision, is_alone: bool, situation: Situation) -> Refusal | None:
+def against_sending(decision: Decision, is_alone: bool, context: SchedulingContext) -> Refusal | None:
     """`is_alone`: no request for its model is held."""
-    prefill, decoder, speed = decision.prefill, decision.decode.rank.state, situation.traffic.speed
-    wait_s = prefill.rank.state.backlog.wait(situation.now)
+    prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.traffic.speed
+    wait_s = prefill.rank.state.backlog.wait(context.now)
     is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
     if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):
         return Refusal("decode_full", wait_s)
@@ -61,5 +58,5 @@ def against_sending(decision: Decision, is_alone: bool, situation: Situation) ->
     # A split fleet teaches us its speed with its first reply. An unsplit one may never.
     if not (speed.is_learnt or prefill.is_whole):
         return None
-    ttft_s = situation.age_s + wait_s + speed.scale_of(prefill.rank) * prefill.reference_s
-    return Refusal("ttft_target", wait_s) if ttft_s > _TARGET_MARGIN * situation.ttft_target_s else None
+    ttft_s = context.age_s + wait_s + speed.scale_of(prefill.rank) * prefill.reference_s
+    return Refusal("ttft_target", wait_s) if ttft_s > _TARGET_MARGIN * context.ttft_target_s else None

@@ -29,7 +29,7 @@ def shortlist(
         is_wanted = credit < 0 or len(found) < _LIGHTEST
         could_beat = needed and (
             needed[-1] in state.index.tree
-            or state.guesses.depth(needed, len(needed)) == len(needed)
+            or state.provisional.depth(needed, len(needed)) == len(needed)
             or not state.hears_events
         )
         if (is_wanted or could_beat) and (prompt := prompts.get(state.engine)):

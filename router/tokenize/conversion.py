@@ -11,7 +11,7 @@ from router.tokenize.chat import Json
 from router.tokenize.model import ModelTokenizer
 from router.tokenize.remote import Original, RemoteTokenizer
 from router.tokenize.sampling import Shape, SpotChecks
-from router.tokenize.template_features import Traits
+from router.tokenize.template_features import TemplateFeatures
 from router.tokenize.threads import Threads
 from router.workers.worker import Worker
 
@@ -25,15 +25,15 @@ _KINDS = (
 _BLOCK_DEPTH = 3
 
 
-def as_chat(request: Json, api: str, kind: EngineKind, traits: Traits) -> Json:
-    converted = _CONVERTERS[api].to_chat(request, kind, traits)
+def as_chat(request: Json, api: str, kind: EngineKind, features: TemplateFeatures) -> Json:
+    converted = _CONVERTERS[api].to_chat(request, kind, features)
     return {key: value for key, value in converted.items() if value is not None}
 
 
-def traits_for(traits: Traits, version: str | None) -> Traits:
+def features_for(features: TemplateFeatures, version: str | None) -> TemplateFeatures:
     """A template's traits, with those that depend on vLLM's release."""
     release = release_of(version) or (1,)
-    return traits._replace(joins_references=release >= (0, 34), describes_free_form=release >= (0, 36))
+    return features._replace(joins_references=release >= (0, 34), describes_free_form=release >= (0, 36))
 
 
 class Converter:
@@ -62,7 +62,7 @@ class Converter:
         self.tokenizer.close()
 
     async def to_chat(self, request: Json, api: str, workers: list[Worker], is_large: bool) -> Json:
-        return await self._convert(request, api, workers[0].facts.kind, self._traits(workers), is_large)
+        return await self._convert(request, api, workers[0].facts.kind, self._features(workers), is_large)
 
     def is_trusted(self, original: Original, workers: list[Worker], is_large: bool) -> bool:
         """Whether requests like it were converted rightly so far. It may be checked in the background."""
@@ -70,21 +70,21 @@ class Converter:
         self._checks.sample(shape, partial(self._agrees, original, workers, is_large))
         return shape not in self._checks.disagreeing
 
-    def _traits(self, workers: list[Worker]) -> Traits:
-        return traits_for(self.tokenizer.traits, workers[0].facts.version)._replace(**self._corrections)
+    def _features(self, workers: list[Worker]) -> TemplateFeatures:
+        return features_for(self.tokenizer.features, workers[0].facts.version)._replace(**self._corrections)
 
     def _convert(
-        self, request: Json, api: str, kind: EngineKind, traits: Traits, is_large: bool
+        self, request: Json, api: str, kind: EngineKind, features: TemplateFeatures, is_large: bool
     ) -> Awaitable[Json]:
-        return self._threads.run(partial(as_chat, request, api, kind, traits), is_large)
+        return self._threads.run(partial(as_chat, request, api, kind, features), is_large)
 
     async def _agrees(self, original: Original, workers: list[Worker], is_large: bool) -> bool | None:
         is_right = await self._judge_of(original, workers)
         if is_right is None:
             return None
-        traits, kind, first = self._traits(workers), workers[0].facts.kind, None
-        for correction in ({}, *_other_readings(traits)):
-            other = traits._replace(**correction)
+        features, kind, first = self._features(workers), workers[0].facts.kind, None
+        for correction in ({}, *_other_readings(features)):
+            other = features._replace(**correction)
             chat = await self._convert(original.fields, original.api, kind, other, is_large)
             if chat != first and await self.tokenizer.gives(chat, is_right, workers, is_large):
                 self._corrections |= correction
@@ -100,11 +100,11 @@ class Converter:
         return None
 
 
-def _other_readings(traits: Traits) -> Iterator[dict[str, Any]]:
-    for name, value in traits._asdict().items():
+def _other_readings(features: TemplateFeatures) -> Iterator[dict[str, Any]]:
+    for name, value in features._asdict().items():
         if isinstance(value, bool):
             yield {name: not value}
-    yield {"least_effort": "low" if traits.least_effort == "none" else "none"}
+    yield {"least_effort": "low" if features.least_effort == "none" else "none"}
     for switch in ("enable_thinking", "thinking", None):
         yield {"thinking_switch": switch}
 

@@ -2,7 +2,7 @@
 
 from events.types import EngineKind
 from router.tokenize.chat import Json
-from router.tokenize.template_features import Traits
+from router.tokenize.template_features import TemplateFeatures
 
 _OPTIONS = (
     "add_generation_prompt",
@@ -21,7 +21,7 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, dict) and "role" in value
 
 
-def to_chat(request: Json, kind: EngineKind, traits: Traits) -> Json:
+def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
     messages = request.get("messages") or request["input"]
     return {
         "add_generation_prompt": False,

@@ -13,7 +13,7 @@ from events.types import TOKEN_BYTES, EngineKind, pack_tokens
 from router.tokenize import kimi, sglang_chat, vllm_chat
 from router.tokenize.chat import Json
 from router.tokenize.template import ChatTemplate
-from router.tokenize.template_features import traits_of
+from router.tokenize.template_features import features_of
 from router.tokenize.turns import TurnCache, turn_marker
 
 CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
@@ -62,7 +62,7 @@ class LocalTokenizer:
         self._templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
         self.has_template = "default" in templates
-        self.traits = traits_of(templates)
+        self.features = features_of(templates)
         marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None
         self._turns = TurnCache(self._tokenizer, marker) if marker else None
 

@@ -17,14 +17,14 @@ from router.tokenize.chat import (
     tool_call,
 )
 from router.tokenize.errors import NoTokensError
-from router.tokenize.template_features import Traits
+from router.tokenize.template_features import TemplateFeatures
 
 _SERVER_TOOLS = ("web_search_", "computer_", "bash_", "text_editor_")
 _CHOICES = {"any": "required", "none": "none"}
 
 
-def to_chat(request: Json, kind: EngineKind, traits: Traits) -> Json:
-    return _for_vllm(request, traits) if kind is EngineKind.VLLM else _for_sglang(request, traits)
+def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
+    return _for_vllm(request, features) if kind is EngineKind.VLLM else _for_sglang(request, features)
 
 
 def is_thinking_off(request: Json) -> bool:
@@ -32,14 +32,14 @@ def is_thinking_off(request: Json) -> bool:
     return isinstance(thinking, dict) and thinking.get("type") in ("disabled", "between_tools")
 
 
-def _for_vllm(request: Json, traits: Traits) -> Json:
+def _for_vllm(request: Json, features: TemplateFeatures) -> Json:
     system = request.get("system") or ""
     leading = [system if isinstance(system, str) else _vllm_system(system)]
     messages: list[Json] = []
     for sent in request["messages"]:
         if sent["role"] != "system":
-            messages += _vllm_turn(sent, traits)
-        elif not traits.accepts_late_system:
+            messages += _vllm_turn(sent, features)
+        elif not features.accepts_late_system:
             leading.append(_vllm_system(sent["content"]))
         elif text := _vllm_system(sent["content"]):
             messages.append({"role": "system", "content": text})
@@ -55,7 +55,7 @@ def _for_vllm(request: Json, traits: Traits) -> Json:
         "tool_choice": _choice(choice),
         "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
         "response_format": schema_format("json_schema", schema) if schema else None,
-        "reasoning_effort": traits.least_effort if is_thinking_off(request) else output.get("effort"),
+        "reasoning_effort": features.least_effort if is_thinking_off(request) else output.get("effort"),
         "chat_template_kwargs": request.get("chat_template_kwargs"),
     }
 
@@ -64,7 +64,7 @@ def _vllm_system(content: Any) -> str:
     return "".join(text for text in _texts(content) if not text.startswith(BILLING_HEADER))
 
 
-def _vllm_turn(sent: Json, traits: Traits) -> list[Json]:
+def _vllm_turn(sent: Json, features: TemplateFeatures) -> list[Json]:
     """Tool results come first, wherever they stood in the turn."""
     if isinstance(sent["content"], str):
         return [{"role": sent["role"], "content": sent["content"]}]
@@ -73,7 +73,7 @@ def _vllm_turn(sent: Json, traits: Traits) -> list[Json]:
         if block["type"] == "image" or (block["type"] == "text" and block.get("text")):
             parts.append(_part(block))
         elif block["type"] == "tool_result" and sent["role"] == "user":
-            results += _vllm_result(block, traits)
+            results += _vllm_result(block, features)
         elif block["type"] == "tool_result":
             parts += as_parts([f"Tool result: {block.get('content') or ''}"])
     message = _message(sent["role"], parts, sent["content"])
@@ -82,11 +82,11 @@ def _vllm_turn(sent: Json, traits: Traits) -> list[Json]:
     return [*results, message] if parts or sent["role"] != "user" else results
 
 
-def _vllm_result(block: Json, traits: Traits) -> list[Json]:
+def _vllm_result(block: Json, features: TemplateFeatures) -> list[Json]:
     content = block.get("content") or ""
     text = "\n".join(_texts(content))
     references = [_part(each) for each in _of_type(content, "tool_reference")]
-    is_joined = references and traits.joins_references
+    is_joined = references and features.joins_references
     messages = [_result(block, references + as_parts([text] if text else []) if is_joined else text)]
     if images := _of_type(content, "image"):
         messages.append({"role": "user", "content": [IMAGE] * len(images)})
@@ -113,10 +113,10 @@ def _vllm_tools(request: Json) -> list[Json] | None:
     return [tool for name, tool in tools.items() if not is_removed.get(name)]
 
 
-def _for_sglang(request: Json, traits: Traits) -> Json:
+def _for_sglang(request: Json, features: TemplateFeatures) -> Json:
     variables = {}
-    if "thinking" in request and traits.thinking_switch:
-        variables[traits.thinking_switch] = request["thinking"]["type"] != "disabled"
+    if "thinking" in request and features.thinking_switch:
+        variables[features.thinking_switch] = request["thinking"]["type"] != "disabled"
     output = request.get("output_config", {})
     if effort := output.get("effort"):
         variables["reasoning_effort"] = "max" if effort == "xhigh" else effort
@@ -127,7 +127,7 @@ def _for_sglang(request: Json, traits: Traits) -> Json:
     tools = [] if choice.get("type") == "none" else tools
     form = output.get("format")
     return {
-        "messages": _sglang_messages(request, traits),
+        "messages": _sglang_messages(request, features),
         "tools": [_sglang_tool(tool) for tool in tools] or None,
         "tool_choice": _choice(choice) if tools else None,
         "response_format": form and schema_format("response", form["schema"], strict=True),
@@ -135,9 +135,9 @@ def _for_sglang(request: Json, traits: Traits) -> Json:
     }
 
 
-def _sglang_messages(request: Json, traits: Traits) -> list[Json]:
+def _sglang_messages(request: Json, features: TemplateFeatures) -> list[Json]:
     def is_displaced(message: Json) -> bool:
-        return message["role"] == "system" and not traits.prints_late_system
+        return message["role"] == "system" and not features.prints_late_system
 
     system = request.get("system") or ""
     leading = [] if isinstance(system, str) and system.isspace() else _texts(system)
@@ -152,7 +152,7 @@ def _sglang_messages(request: Json, traits: Traits) -> list[Json]:
     converted = [
         message
         for sent in turns
-        for message in ([sent] if is_displaced(sent) else _sglang_turn(sent, traits))
+        for message in ([sent] if is_displaced(sent) else _sglang_turn(sent, features))
     ]
     messages: list[Json] = []
     for are_displaced, run in groupby(converted, is_displaced):
@@ -180,14 +180,14 @@ def _attach(notes: list[str], messages: list[Json]) -> None:
     )
 
 
-def _sglang_turn(sent: Json, traits: Traits) -> list[Json]:
+def _sglang_turn(sent: Json, features: TemplateFeatures) -> list[Json]:
     role, blocks = sent["role"], sent["content"]
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
     thought = "\n".join(filter(None, _thoughts(blocks))) if role == "assistant" else ""
     # Without a reasoning parser SGLang drops thoughts, but then it has produced none to be sent back.
     parts = as_parts(
-        [f"<think>{thought}\n</think>"] if thought and not traits.reads_reasoning_content else []
+        [f"<think>{thought}\n</think>"] if thought and not features.reads_reasoning_content else []
     )
     messages = []
     for block in blocks:
@@ -200,7 +200,7 @@ def _sglang_turn(sent: Json, traits: Traits) -> list[Json]:
         elif block["type"] == "tool_result":
             parts += as_parts(["Tool result: " + "\n".join(filter(None, _texts(block.get("content") or "")))])
     message = _message(role, parts, blocks)
-    if thought and traits.reads_reasoning_content:
+    if thought and features.reads_reasoning_content:
         message["reasoning_content"] = thought
     return [*messages, message] if parts or role != "user" else messages
 

@@ -16,7 +16,7 @@ from router.tokenize.formats import LearntFormats, is_plain
 from router.tokenize.local import CHAT_RULES, LocalTokenizer, load_tokenizers
 from router.tokenize.remote import Original, RemoteTokenizer
 from router.tokenize.sampling import SpotChecks
-from router.tokenize.template_features import Traits
+from router.tokenize.template_features import TemplateFeatures
 from router.tokenize.threads import Threads
 from router.workers.worker import Worker
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_LOAD_PATIENCE_S = 20.0
+_LOAD_TIMEOUT_S = 20.0
 _RELOAD_AFTER_S = 300.0
 _PROBE_TEXT = "Grüße, 世界!  A tokenizer check:\n\t12345 + x_y = 🙂."
 PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "content": _PROBE_TEXT}]}]
@@ -80,8 +80,8 @@ class ModelTokenizer:
         return None
 
     @property
-    def traits(self) -> Traits:
-        return self._local.traits if self._local else Traits()
+    def features(self) -> TemplateFeatures:
+        return self._local.features if self._local else TemplateFeatures()
 
     @property
     def _has_template(self) -> bool:
@@ -194,7 +194,7 @@ class ModelTokenizer:
     async def _try_to_load(self, source: str, may_download: bool) -> bool:
         loading = asyncio.wrap_future(in_daemon_thread(lambda: load_tokenizers(source, may_download)))
         try:
-            if not (await asyncio.wait([loading], timeout=_LOAD_PATIENCE_S))[0]:
+            if not (await asyncio.wait([loading], timeout=_LOAD_TIMEOUT_S))[0]:
                 self.settled, self._load_error = True, f"'{source}' is still loading"
             self._readings = await loading
         except Exception as error:  # noqa: BLE001 - the hub and the tokenizers library raise many kinds

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from events.types import TOKEN_BYTES, EngineKind, pack_tokens
 from router.config.settings import ANY_MODEL
 from router.engines.facts import EngineFacts, release_of
@@ -18,7 +18,7 @@ from router.tokenize.model import ModelTokenizer
 from router.tokenize.recurring import RecurringPrompt
 from router.tokenize.remote import Original, RemoteTokenizer
 from router.tokenize.threads import Threads
-from router.workers.catalog import Catalog, Offer
+from router.workers.catalog import Catalog, ModelPool
 from router.workers.worker import Worker
 from state.index.keys import Prompt
 
@@ -46,8 +46,8 @@ class PromptReader:
         self.fallbacks: Counter[tuple[str, str]] = Counter()
         self._fleet = fleet
         self._configured = configured
-        self._pacer = Pacer()
-        self._remote = RemoteTokenizer(fleet, self._pacer)
+        self._slicer = TimeSlicer()
+        self._remote = RemoteTokenizer(fleet, self._slicer)
         self._threads = Threads()
         self._converters: dict[_ModelKey, Converter] = {}
         self._followed: Catalog | None = None
@@ -79,12 +79,14 @@ class PromptReader:
             converter.close()
         self._threads.close()
 
-    async def read(self, body: Body, api: str, offer: Offer) -> dict[EngineKind, Prompt]:
+    async def read(self, body: Body, api: str, pool: ModelPool) -> dict[EngineKind, Prompt]:
         """One prompt for each kind of engine on offer, since their chat rules differ. Never raises."""
         prompts: dict[EngineKind, Prompt] = {}
-        for kind, workers in offer.workers.items():
+        for kind, workers in pool.workers.items():
             if len(body.raw) > _UNPACED_BYTES:
-                await self._pacer.pause()  # Each takes milliseconds, and a burst would take them all at once.
+                await (
+                    self._slicer.pause()
+                )  # Each takes milliseconds, and a burst would take them all at once.
             limit = _token_limit(workers)
             try:
                 tokens = await self._read(body, api, workers)
@@ -94,7 +96,7 @@ class PromptReader:
                     "none", error.args[0] if isinstance(error, NoTokensError) else "unreadable_request"
                 )
                 tokens = _Tokens(b"", min(guess_tokens(len(body.raw)), limit), is_exact=False)
-            adapter, salt = offer.adapter[kind], body.text("cache_salt")
+            adapter, salt = pool.adapter[kind], body.text("cache_salt")
             if kind is EngineKind.SGLANG:  # It does not take each field on each route.
                 adapter = adapter or (None if api in ("responses", "messages") else body.text("lora_path"))
                 salt = None if api == "embeddings" else salt

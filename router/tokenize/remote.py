@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec import Struct
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from events.types import EngineKind, pack_tokens
 from router.engines.client import ProbeError
 from router.health.fleet import Fleet
@@ -17,7 +17,7 @@ from router.tokenize.errors import NoTokensError
 from router.tokenize.local import CHAT_RULES
 from router.workers.worker import Worker
 
-PATIENCE_S = 2.0
+TIMEOUT_S = 2.0
 _MAX_CALLS = 256
 _ASK_AGAIN_AFTER_S = 300.0
 _LARGE_REPLY_BYTES = 16 * 1024
@@ -46,9 +46,9 @@ class _Counted(Struct):
 class RemoteTokenizer:
     """Each method asks one of `workers`, in turn. They must be of one kind and model."""
 
-    def __init__(self, fleet: Fleet, pacer: Pacer) -> None:
+    def __init__(self, fleet: Fleet, slicer: TimeSlicer) -> None:
         self._fleet = fleet
-        self._pacer = pacer
+        self._slicer = slicer
         self._turn = 0
         self._calls = 0
         self._lacking: WeakKeyDictionary[Worker, dict[str, float]] = WeakKeyDictionary()
@@ -117,7 +117,7 @@ class RemoteTokenizer:
             body = {"model": worker.facts.base_model, **body}
         self._calls += 1
         try:
-            reply = await monitor.client.call(path, body, PATIENCE_S)
+            reply = await monitor.client.call(path, body, TIMEOUT_S)
         except ProbeError as error:
             raise NoTokensError(_reason_for(error, path)) from None
         finally:
@@ -125,7 +125,7 @@ class RemoteTokenizer:
         if reply is None:
             raise NoTokensError("not_offered")
         if len(reply) > _LARGE_REPLY_BYTES:
-            await self._pacer.pause()
+            await self._slicer.pause()
         try:
             return msgspec.json.decode(reply, type=shape)
         except UNREADABLE:

@@ -19,7 +19,7 @@ from router.tokenize.chat import (
     tool_call,
 )
 from router.tokenize.errors import NoTokensError
-from router.tokenize.template_features import Traits
+from router.tokenize.template_features import TemplateFeatures
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -27,24 +27,26 @@ _PACKED_THOUGHT = "sglang-reasoning-v1."
 _MAX_UNPACKED_BYTES = 1024 * 1024
 
 
-def to_chat(request: Json, kind: EngineKind, traits: Traits) -> Json:
+def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
     items = request["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if request.get("instructions"):
         items = [{"role": "system", "content": request["instructions"]}, *items]
     chat = (
-        _for_vllm(request, items, traits) if kind is EngineKind.VLLM else _for_sglang(request, items, traits)
+        _for_vllm(request, items, features)
+        if kind is EngineKind.VLLM
+        else _for_sglang(request, items, features)
     )
     return {**chat, "chat_template_kwargs": request.get("chat_template_kwargs")}
 
 
-def _for_vllm(request: Json, items: list[Json], traits: Traits) -> Json:
+def _for_vllm(request: Json, items: list[Json], features: TemplateFeatures) -> Json:
     messages: list[Json] = []
     for item in items:
         if item.get("type") in _OUTPUTS:
             messages.append(_output(item, _chat_content(item["output"])))
-        elif (said := _vllm_assistant_field(item, traits)) is None:
+        elif (said := _vllm_assistant_field(item, features)) is None:
             messages.append({**item, "content": _chat_content(item["content"])})
         else:
             key, value = said
@@ -62,7 +64,7 @@ def _for_vllm(request: Json, items: list[Json], traits: Traits) -> Json:
     last = items[-1]
     is_text = last.get("type", "message") in ("message", "reasoning")
     continues = is_text and last.get("status") in ("in_progress", "incomplete")
-    tools = list(_vllm_tools(request["tools"], traits)) if request.get("tools") else None
+    tools = list(_vllm_tools(request["tools"], features)) if request.get("tools") else None
     return {
         "messages": messages,
         "tools": tools,
@@ -74,10 +76,12 @@ def _for_vllm(request: Json, items: list[Json], traits: Traits) -> Json:
     }
 
 
-def _vllm_assistant_field(item: Json, traits: Traits) -> tuple[str, Any] | None:
+def _vllm_assistant_field(item: Json, features: TemplateFeatures) -> tuple[str, Any] | None:
     """What an item adds to the assistant's turn. vLLM reads only the first of several parts."""
     if item.get("type") in _CALLS:
-        is_nested = item.get("namespace") and (item["type"] == "function_call" or traits.describes_free_form)
+        is_nested = item.get("namespace") and (
+            item["type"] == "function_call" or features.describes_free_form
+        )
         name = f"{item['namespace']}__{item['name']}" if is_nested else item["name"]
         return "tool_calls", tool_call(item["call_id"], name, _arguments(item))
     if item.get("type") == "reasoning":
@@ -88,11 +92,11 @@ def _vllm_assistant_field(item: Json, traits: Traits) -> tuple[str, Any] | None:
     return None
 
 
-def _vllm_tools(tools: list[Json], traits: Traits) -> Iterator[Json]:
+def _vllm_tools(tools: list[Json], features: TemplateFeatures) -> Iterator[Json]:
     for tool in tools:
         if tool["type"] == "function":
             yield function_tool(tool, tool.get("parameters"), tool.get("strict"))
-        elif tool["type"] == "custom" and traits.describes_free_form:
+        elif tool["type"] == "custom" and features.describes_free_form:
             described = {**tool, "description": _with_grammar(tool, "The `input` argument must match")}
             yield function_tool(described, _free_form("text"), None)
         elif tool["type"] == "custom":
@@ -100,10 +104,10 @@ def _vllm_tools(tools: list[Json], traits: Traits) -> Iterator[Json]:
         elif tool["type"] == "namespace":
             if len(tool["name"]) > MAX_NAME_CHARACTERS:
                 raise NoTokensError("too_large")
-            types = ("function", "custom") if traits.describes_free_form else ("function",)
+            types = ("function", "custom") if features.describes_free_form else ("function",)
             members = [each for each in tool["tools"] if each["type"] in types]
             yield from _vllm_tools(
-                [{**each, "name": f"{tool['name']}__{each['name']}"} for each in members], traits
+                [{**each, "name": f"{tool['name']}__{each['name']}"} for each in members], features
             )
 
 
@@ -125,7 +129,7 @@ def _with_grammar(tool: Json, demand: str) -> str | None:
     return "\n\n".join(filter(None, (tool.get("description"), rule))) or None
 
 
-def _for_sglang(request: Json, items: list[Json], traits: Traits) -> Json:
+def _for_sglang(request: Json, items: list[Json], features: TemplateFeatures) -> Json:
     turns: list[list[Json]] = []
     phase = None
     for message in _sglang_messages(items):
@@ -136,7 +140,7 @@ def _for_sglang(request: Json, items: list[Json], traits: Traits) -> Json:
             turns.append([message])
             phase = message.get("phase")
     messages = [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
-    if not traits.prints_late_system:
+    if not features.prints_late_system:
         system = [text for each in messages if each["role"] == "system" for text in texts_of(each["content"])]
         messages = [each for each in messages if each["role"] != "system"]
         if system:
@@ -148,7 +152,7 @@ def _for_sglang(request: Json, items: list[Json], traits: Traits) -> Json:
     return {
         "messages": messages,
         **({"tools": tools, **_tool_options(request)} if tools else {}),
-        "response_format": _format(request.get("text", {})) if traits.reads_response_format else None,
+        "response_format": _format(request.get("text", {})) if features.reads_response_format else None,
         "reasoning_effort": request["reasoning"].get("effort", "medium") if "reasoning" in request else None,
     }
 

@@ -12,7 +12,7 @@ _LATE_TEXT = "a late instruction"
 _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
-class Traits(NamedTuple):
+class TemplateFeatures(NamedTuple):
     """The defaults are Qwen3's. They stand in while there is no local template."""
 
     accepts_late_system: bool = True
@@ -28,13 +28,13 @@ class Traits(NamedTuple):
     """A free-form tool shows its grammar, and may stand in a namespace, as from vLLM 0.36."""
 
 
-def traits_of(templates: dict[str, ChatTemplate]) -> Traits:
+def features_of(templates: dict[str, ChatTemplate]) -> TemplateFeatures:
     template = templates.get("default")
     if template is None:
-        return Traits()
+        return TemplateFeatures()
     late = _with_late_system(template)
     late_with_tools = _with_late_system(templates["tool_use"]) if "tool_use" in templates else late
-    return Traits(
+    return TemplateFeatures(
         accepts_late_system=None not in (late, late_with_tools),
         prints_late_system=_LATE_TEXT in (late or ""),
         reads_reasoning_content="reasoning_content" in template.keys_read,

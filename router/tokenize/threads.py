@@ -10,7 +10,7 @@ from router.tokenize.errors import NoTokensError
 Result = TypeVar("Result")
 
 _THREADS = 2
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 _MAX_JOBS = 256
 
 
@@ -34,7 +34,7 @@ class Threads:
             raise NoTokensError("local_busy")
         self._jobs += 1
         try:
-            async with asyncio.timeout(_PATIENCE_S), self._free:
+            async with asyncio.timeout(_TIMEOUT_S), self._free:
                 return await asyncio.wrap_future(self._executor.submit(job))
         except TimeoutError:
             raise NoTokensError("local_busy") from None

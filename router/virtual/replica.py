@@ -39,7 +39,7 @@ class Replica:
             state.hears_events = True
             worker.ranks.append(Rank(worker, 0, state))
             self.ranks[worker_name] = worker.ranks[0]
-        self.offer = Catalog(rank.worker for rank in self.ranks.values()).offer(MODEL)
+        self.pool = Catalog(rank.worker for rank in self.ranks.values()).pool(MODEL)
         self._bookings = Bookings(name, {rank.id: rank.state for rank in self.ranks.values()})
 
     def join(self, peers: list["Replica"]) -> None:

@@ -135,7 +135,7 @@ class _Journey:
             return
         job = Job({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
         try:
-            result = replica.dispatcher.submit(job, lambda: replica.offer, self._clock.now)
+            result = replica.dispatcher.submit(job, lambda: replica.pool, self._clock.now)
         except ApiError as error:
             self._dispatch(error)
         else:

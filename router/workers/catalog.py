@@ -20,7 +20,7 @@ _MAX_VARIANTS = 64
 
 
 @dataclass
-class Offer:
+class ModelPool:
     """The ranks that should get a request for one model name."""
 
     model: str
@@ -36,7 +36,7 @@ class Offer:
     """Decode ranks that can also serve a request whole. While no decode rank works, such prefill ranks."""
     workers: dict[EngineKind, list[Worker]] = field(default_factory=dict)
     """Those to ask for a prompt's tokens."""
-    _variants: dict[object, "Offer"] = field(default_factory=dict, repr=False)
+    _variants: dict[object, "ModelPool"] = field(default_factory=dict, repr=False)
 
     def serves(self, can_split: bool = True) -> bool:
         return bool(self.unsplit or self.standalone or (can_split and self.prefill))
@@ -57,12 +57,12 @@ class Offer:
     def context_lengths(self) -> list[int]:
         return sorted({worker.facts.max_model_len for worker in self.members if worker.facts.max_model_len})
 
-    def without(self, avoided: Avoided) -> "Offer":
+    def without(self, avoided: Avoided) -> "ModelPool":
         """All the members that are up, apart from these."""
         key = frozenset(avoided)
-        return self._variants.get(key) or self._keep(key, _offer(self.model, self.members, key))
+        return self._variants.get(key) or self._keep(key, _pool_of(self.model, self.members, key))
 
-    def fitting(self, tokens: int) -> "Offer":
+    def fitting(self, tokens: int) -> "ModelPool":
         """The members whose context holds so many tokens. If none does, the longest words the refusal."""
         lengths = self.context_lengths
         if len(lengths) < 2 or tokens <= lengths[0]:
@@ -73,7 +73,7 @@ class Offer:
         members = [worker for worker in self.members if (worker.facts.max_model_len or least) >= least]
         return self._keep(least, _preferred(self.model, members))
 
-    def _keep(self, key: object, variant: "Offer") -> "Offer":
+    def _keep(self, key: object, variant: "ModelPool") -> "ModelPool":
         if len(self._variants) < _MAX_VARIANTS:
             self._variants[key] = variant
         return variant
@@ -103,19 +103,19 @@ class Catalog:
                 serving.setdefault(name, []).append(worker)
             for card in worker.facts.cards:
                 self.cards.setdefault(card["id"], card)
-        self._offers = {name: _preferred(name, own + unlisted) for name, own in serving.items()}
+        self._pools = {name: _preferred(name, own + unlisted) for name, own in serving.items()}
         self._for_any_name = _preferred("", unlisted) if unlisted else None
         self.base_models = {worker.facts.base_model for worker in probed}
 
     @property
     def can_serve(self) -> bool:
-        return any(offer and offer.serves() for offer in (*self._offers.values(), self._for_any_name))
+        return any(pool and pool.serves() for pool in (*self._pools.values(), self._for_any_name))
 
     def serves(self, model: str) -> bool:
-        offer = self._offers.get(model, self._for_any_name)
-        return offer is not None and offer.serves()
+        pool = self._pools.get(model, self._for_any_name)
+        return pool is not None and pool.serves()
 
-    def offer(self, model: str | None) -> Offer:
+    def pool(self, model: str | None) -> ModelPool:
         """Raises ApiError if the model is unknown or cannot be served now."""
         if not self.base_models:
             raise ApiError(503, "no_worker", f"No worker is ready: {_states(self._all)}.")
@@ -124,13 +124,13 @@ class Catalog:
             if len(named) > 1:
                 raise ApiError(400, "model_required", f"Name a model: {', '.join(self.cards)}.", "model")
             model = next(iter(named), "")
-        offer = self._offers.get(model, self._for_any_name)
-        if offer is None:
+        pool = self._pools.get(model, self._for_any_name)
+        if pool is None:
             raise self._missing(model)
-        if not offer.serves():
-            obstacle = f"it has no unsplit worker and no usable pair ({_states(offer.members)})"
+        if not pool.serves():
+            obstacle = f"it has no unsplit worker and no usable pair ({_states(pool.members)})"
             raise ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
-        return offer
+        return pool
 
     def _missing(self, model: str) -> ApiError:
         """Clients retry a 503 and give up on a 404, so it is a 404 only if no worker is about to serve it."""
@@ -168,17 +168,17 @@ def _suspects_among(workers: list[Worker]) -> frozenset[Rank]:
     return frozenset(rank for each in workers for rank in each.ranks if rank.is_suspect or each.is_suspect)
 
 
-def _preferred(model: str, members: list[Worker]) -> Offer:
+def _preferred(model: str, members: list[Worker]) -> ModelPool:
     """Leaves out the failing and the suspect, as far as the others can serve without them."""
     suspects = _suspects_among(members)
-    doubtful = suspects.union(*(worker.ranks for worker in members if worker.is_shunned))
-    passed_over = [worker.ranks for worker in members if worker.standing.passed_over_until]
+    doubtful = suspects.union(*(worker.ranks for worker in members if worker.is_ejected))
+    passed_over = [worker.ranks for worker in members if worker.outliers.passed_over_until]
     unwanted = doubtful | _sparing_last(doubtful.union(*passed_over), members)
     spared = _sparing_last(doubtful, members), _sparing_last(suspects, members)
     for avoided in (unwanted, doubtful, suspects, *spared):
-        if (offer := _offer(model, members, avoided)).serves():
-            return offer
-    return _offer(model, members, ())
+        if (pool := _pool_of(model, members, avoided)).serves():
+            return pool
+    return _pool_of(model, members, ())
 
 
 def _sparing_last(avoided: frozenset[Rank], members: list[Worker]) -> frozenset[Rank]:
@@ -187,13 +187,13 @@ def _sparing_last(avoided: frozenset[Rank], members: list[Worker]) -> frozenset[
     return frozenset(rank for rank in avoided if rank.worker.spec.role in covered)
 
 
-def _offer(model: str, members: list[Worker], avoided: Avoided) -> Offer:
-    offer = Offer(model, members)
+def _pool_of(model: str, members: list[Worker], avoided: Avoided) -> ModelPool:
+    pool = ModelPool(model, members)
     up = [worker for worker in members if worker.is_up and not worker.role_problem]
     for kind in dict.fromkeys(worker.facts.kind for worker in up):
         of_kind = [worker for worker in up if worker.facts.kind is kind]
-        offer.workers[kind] = [worker for worker in of_kind if worker.is_trusted] or of_kind
-        offer.adapter[kind] = names_of(of_kind[-1]).get(model)
+        pool.workers[kind] = [worker for worker in of_kind if worker.is_trusted] or of_kind
+        pool.adapter[kind] = names_of(of_kind[-1]).get(model)
     usable = {
         worker: ranks
         for worker in up
@@ -201,18 +201,18 @@ def _offer(model: str, members: list[Worker], avoided: Avoided) -> Offer:
     }
     for worker, ranks in usable.items():
         if can_serve_whole(worker):
-            (offer.unsplit if worker.spec.role is Role.WORKER else offer.standalone).extend(ranks)
+            (pool.unsplit if worker.spec.role is Role.WORKER else pool.standalone).extend(ranks)
         if worker.spec.role is Role.DECODE and worker.can_pair:
-            offer.decode.setdefault(offer.pairing(worker), []).extend(ranks)
+            pool.decode.setdefault(pool.pairing(worker), []).extend(ranks)
     for worker, ranks in usable.items():
-        if worker.spec.role is Role.PREFILL and worker.can_pair and offer.pairing(worker) in offer.decode:
-            offer.prefill += ranks
+        if worker.spec.role is Role.PREFILL and worker.can_pair and pool.pairing(worker) in pool.decode:
+            pool.prefill += ranks
     # A decode worker that is only busy, or has failed this one request, must not put its load on prefill.
-    if not offer.serves() and not any(each.is_trusted and each.spec.role is not Role.PREFILL for each in up):
+    if not pool.serves() and not any(each.is_trusted and each.spec.role is not Role.PREFILL for each in up):
         for worker, ranks in usable.items():
             if prefill_serves_whole(worker.spec, worker.facts):
-                offer.standalone += ranks
-    return offer
+                pool.standalone += ranks
+    return pool
 
 
 def _states(workers: list[Worker]) -> str:

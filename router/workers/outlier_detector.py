@@ -9,11 +9,11 @@ _FAILURES_IN_A_ROW = 3
 _PASS_OVER_S = 1.0
 
 
-class Standing:
+class OutlierDetector:
     def __init__(self) -> None:
         self.failures_in_a_row = 0
         """Attempts that failed before any output. The requests may have been at fault."""
-        self.shunned_until: float | None = None
+        self.ejected_until: float | None = None
         """While this is set, it gets only requests that no other worker can take."""
         self.passed_over_until: float | None = None
         """The same, but briefly, and only in favour of a worker of its own role."""
@@ -31,21 +31,21 @@ class Standing:
     def pass_over(self, now: float) -> None:
         self.passed_over_until = now + _PASS_OVER_S
 
-    def blame(self, now: float) -> bool:
+    def count_failure(self, now: float) -> bool:
         """True if that has got it shunned. After a pause, one more failure brings a longer one."""
-        if self.shunned_until is not None:
+        if self.ejected_until is not None:
             return False
         self._strikes = min(self._strikes + 1, _STRIKES + _MOST_DOUBLINGS)
         if self._strikes >= _STRIKES:
-            self.shunned_until = now + min(
+            self.ejected_until = now + min(
                 _FIRST_PAUSE_S * 2 ** int(self._strikes - _STRIKES), _LONGEST_PAUSE_S
             )
-        return self.shunned_until is not None
+        return self.ejected_until is not None
 
     def expire(self, now: float) -> bool:
         """True if a pause has just ended."""
-        before = self.shunned_until, self.passed_over_until
-        self.shunned_until, self.passed_over_until = (
+        before = self.ejected_until, self.passed_over_until
+        self.ejected_until, self.passed_over_until = (
             each if each and now <= each else None for each in before
         )
-        return before != (self.shunned_until, self.passed_over_until)
+        return before != (self.ejected_until, self.passed_over_until)

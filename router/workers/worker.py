@@ -12,7 +12,7 @@ from router.engines.facts import EngineFacts
 from router.engines.scrapes import Scrapes
 from router.workers import roles
 from router.workers.handoff_history import HandoffHistory
-from router.workers.outlier_detector import Standing
+from router.workers.outlier_detector import OutlierDetector
 from router.workers.progress import ProgressTracker
 from state.rank import RankState
 from state.store import RankId
@@ -71,11 +71,11 @@ class Worker:
     """When it last passed a probe after failing one."""
     is_suspect: bool = False
     """Its probes fail and it shows no work, so it gets only requests that no other worker can take."""
-    is_ejected: bool = False
+    is_shown_down: bool = False
     """It is suspect, and a sound worker of its role stands in."""
     draining: bool = False
     is_unready_pod: bool = False
-    standing: Standing = field(default_factory=Standing)
+    outliers: OutlierDetector = field(default_factory=OutlierDetector)
     faults: Counter[str] = field(default_factory=Counter)
     scrapes: Scrapes = field(default_factory=Scrapes)
     handoffs: HandoffHistory = field(default_factory=HandoffHistory)
@@ -92,7 +92,7 @@ class Worker:
 
     @property
     def state(self) -> str:
-        return "draining" if self.draining else "ready" if self.is_up and not self.is_ejected else "down"
+        return "draining" if self.draining else "ready" if self.is_up and not self.is_shown_down else "down"
 
     @property
     def is_up(self) -> bool:
@@ -113,8 +113,8 @@ class Worker:
         return roles.connector_of(self.spec, self.facts)
 
     @property
-    def is_shunned(self) -> bool:
-        return self.standing.shunned_until is not None
+    def is_ejected(self) -> bool:
+        return self.outliers.ejected_until is not None
 
     @property
     def bootstrap_port(self) -> int:

@@ -176,7 +176,7 @@ class Books:
         if not self.is_shared:
             total.merge(self.unsettled)
 
-    def start_life(self) -> None:
+    def start_incarnation(self) -> None:
         """The engine may have other settings now, so the old figures say nothing of it."""
         if (evictions := self.take_unsettled()) and not self.is_shared:
             self.also_exported.merge(evictions)

@@ -20,38 +20,38 @@ _PLACES_TRIED = 8
 
 
 @dataclass(eq=False, slots=True)
-class Guess:
+class ProvisionalEntry:
     prompt: Prompt | None
     """None for another replica's request, of which we know only the keys."""
     keys: list[int]
 
 
-class Guesses:
+class ProvisionalBlocks:
     """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
 
     def __init__(self) -> None:
-        self._open: dict[Guess, Run] = {}
+        self._open: dict[ProvisionalEntry, Run] = {}
         # When each expires, soonest first.
-        self._before_prefill: dict[Guess, float] = {}
-        self._after_prefill: dict[Guess, float] = {}
-        self._by_last_key: dict[int, list[Guess]] = {}
+        self._before_prefill: dict[ProvisionalEntry, float] = {}
+        self._after_prefill: dict[ProvisionalEntry, float] = {}
+        self._by_last_key: dict[int, list[ProvisionalEntry]] = {}
         self._chains = Chains()
         self.depth = self._chains.depth
 
-    def add(self, prompt: Prompt | None, keys: list[int], now: float) -> Guess:
+    def add(self, prompt: Prompt | None, keys: list[int], now: float) -> ProvisionalEntry:
         if len(self._open) >= _MAX_GUESSES:
             self.withdraw(next(iter(self._open)))
-        guess = Guess(prompt, keys)
+        guess = ProvisionalEntry(prompt, keys)
         self._before_prefill[guess] = now + _LONGEST_GUESS_S
         self._open[guess] = self._chains.add(keys)
         self._by_last_key.setdefault(keys[-1], []).append(guess)
         return guess
 
-    def prefilled(self, guess: Guess, now: float) -> None:
+    def prefilled(self, guess: ProvisionalEntry, now: float) -> None:
         if self._before_prefill.pop(guess, None) is not None:
             self._after_prefill[guess] = now + CONFIRM_WITHIN_S
 
-    def withdraw(self, guess: Guess) -> None:
+    def withdraw(self, guess: ProvisionalEntry) -> None:
         if guess not in self._open:
             return
         self._chains.remove(self._open.pop(guess))
@@ -69,7 +69,7 @@ class Guesses:
                 self.withdraw(guess)
         return bool(completed)
 
-    def expire(self, now: float) -> list[Guess]:
+    def expire(self, now: float) -> list[ProvisionalEntry]:
         if not self._open:
             return []
         expired = [

@@ -152,7 +152,7 @@ def _leading_known(event: BlockStored, rank: "RankState") -> int:
 def _store_chain(event: BlockStored, span: int, rank: "RankState") -> Iterator[Change]:
     parent = None
     if event.parent is not None and (parent := rank.index.parent_key(event.parent)) is None:
-        ancestors = rank.guesses.find_ancestors(event, rank.index.tree)
+        ancestors = rank.provisional.find_ancestors(event, rank.index.tree)
         if not ancestors:
             yield Stored(event.tier, None, event.hashes, [])
             return

@@ -32,7 +32,7 @@ def named_part(event: BlockStored, rank: "RankState") -> tuple[list[int] | None,
     else:
         # Only one prompt at a time is left half prefilled, and it goes first in the next step.
         keys, rank.unnamed_chain = rank.unnamed_chain, []
-        if found := named.hashes and rank.guesses.find_ancestors(named, rank.index.tree):
+        if found := named.hashes and rank.provisional.find_ancestors(named, rank.index.tree):
             return found, named
         if not keys:
             return None, named
@@ -44,5 +44,5 @@ def named_part(event: BlockStored, rank: "RankState") -> tuple[list[int] | None,
 
 def _root_of(event: BlockStored, rank: "RankState") -> int:
     """A salt is announced only with a prompt's first block, so it is taken from the prompt that we sent."""
-    prompt = rank.guesses.find_opening(event)
+    prompt = rank.provisional.find_opening(event)
     return root_key(event.adapter, event.salt) if prompt is None else prompt.root

@@ -8,7 +8,7 @@ from state.ages.reuse import Visit
 from state.index.chains import Chains, Run
 from state.index.keys import stride_of
 from state.index.prefixes import PrefixCounts
-from state.index.provisional import Guess
+from state.index.provisional import ProvisionalEntry
 from state.load.backlog import Prefill, PrefillEnd
 
 
@@ -28,7 +28,7 @@ class Entry:
     is_prefilled: bool = False
     is_ours: bool = True
     is_first_leg: bool = True
-    guess: Guess | None = None
+    guess: ProvisionalEntry | None = None
     visit: Visit | None = None
     """What it found in the cache, unless it is not to count."""
     copied_keys: list[int] | None = None

@@ -23,7 +23,7 @@ _OPTIONS = (
     "sentinel_username",
     "sentinel_password",
 )
-_SENTINEL_PATIENCE_S = 0.5
+_SENTINEL_TIMEOUT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class RedisAddress:
             for key, value in self.options.items()
             if key.startswith(("sentinel_", "ssl_"))
         }
-        patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SENTINEL_PATIENCE_S)
+        patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SENTINEL_TIMEOUT_S)
         for_sentinels |= common | patience | {"ssl": uses_tls}
         sentinel = Sentinel(self.hosts, sentinel_kwargs=for_sentinels)
         options["ssl"] = uses_tls

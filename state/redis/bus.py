@@ -99,7 +99,7 @@ class Bus:
             for position, fields in reply[0][1] if reply else ():  # noqa: B007 - the last one is kept
                 if self._take(fields[-1]):
                     heard_self_at, self.has_greeted = time.monotonic(), True
-                await self._shared.pacer.pause()
+                await self._shared.slicer.pause()
             self.notice_news()
 
     def _take(self, record: bytes) -> bool:

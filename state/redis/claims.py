@@ -19,7 +19,7 @@ class Standing:
     replica: str
     last: int | None
     since: int | None
-    same_life: bool | None
+    same_incarnation: bool | None
     """None while there is no proof either way."""
     can_load: bool
     """Loading this copy has not failed before."""
@@ -33,7 +33,7 @@ class Standing:
 def decide(view: View, own: Standing) -> Move:
     lease = view.lease if view.lease and view.lease.replica != own.replica else None
     head = view.head
-    stored_seq = head.seq if head and own.same_life is not False else None
+    stored_seq = head.seq if head and own.same_incarnation is not False else None
     own_seq, own_since = -1 if own.last is None else own.last, history_start(own.since)
 
     if head and stored_seq is not None and own.can_load:

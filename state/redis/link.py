@@ -11,8 +11,8 @@ from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyErro
 from events.time_slicer import end_tasks
 from state.redis.address import RedisAddress
 
-PATIENCE_S = 2.0
-_CONNECT_PATIENCE_S = 3.0
+TIMEOUT_S = 2.0
+_CONNECT_TIMEOUT_S = 3.0
 _RETRY_S = 0.25
 READ_ONLY = "the Redis server is a read-only replica (READONLY), as after a failover; looking for the primary"
 
@@ -63,14 +63,14 @@ class Link:
         while True:
             connection = self._pool.make_connection()  # type: ignore[no-untyped-call]
             try:
-                async with asyncio.timeout(_CONNECT_PATIENCE_S):
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                     await connection.connect()
                     await connection.send_command(*self._primary_check)
                     await connection.read_response()
                 self.error = None
                 while True:
                     await self._wake.wait()
-                    async with asyncio.timeout(PATIENCE_S):
+                    async with asyncio.timeout(TIMEOUT_S):
                         await self._exchange(connection)
             except Exception as error:  # noqa: BLE001 - whatever the cause, we reconnect and report it
                 cause = _describe(error)

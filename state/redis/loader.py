@@ -18,8 +18,8 @@ from state.store import RankId
 
 log = logging.getLogger(__name__)
 
-_TRAIL_PATIENCE_S = 1.5
-_START_PATIENCE_S = 3.0
+_TRAIL_TIMEOUT_S = 1.5
+_START_TIMEOUT_S = 3.0
 _LOOK_AGAIN_S = 0.02
 _TRIES = 3
 
@@ -48,7 +48,7 @@ class Loader:
         self._identity = identity
         self._other_life: str | None = None
 
-    def same_life(self, head: Head, witness: Witness | None = None) -> bool | None:
+    def same_incarnation(self, head: Head, witness: Witness | None = None) -> bool | None:
         """By what we know without asking the engine. One sign against it outweighs any for it."""
         if head.identity != self._identity() or head.generation == self._other_life:
             return False
@@ -83,7 +83,7 @@ class Loader:
 
     async def _wait_for_facts(self) -> None:
         """The start time and the identity that a proof compares come from other tasks."""
-        shared, deadline = self._shared, time.monotonic() + _START_PATIENCE_S
+        shared, deadline = self._shared, time.monotonic() + _START_TIMEOUT_S
         while not (self._stream.life.is_probed and shared.registry.has_merged):
             if shared.link.error or time.monotonic() > deadline:
                 return
@@ -105,49 +105,49 @@ class Loader:
 
     async def _head_reaching(self, needed: int | None, witness: Witness | None) -> Head:
         """The stored copy trails the live stream, so wait a little for whoever writes it."""
-        deadline = time.monotonic() + _TRAIL_PATIENCE_S
+        deadline = time.monotonic() + _TRAIL_TIMEOUT_S
         while True:
             view = await self._archive.look()
             head, outcome = view.head, view.problem or "nothing_stored"
             if head is not None and head.seq is not None:
-                same_life = self.same_life(head, witness)
+                same_incarnation = self.same_incarnation(head, witness)
                 # Without other proof, the copy must hold the witness itself.
-                goal = witness[0] if witness and same_life is None else needed or 0
-                if same_life is not False and head.seq >= goal:
+                goal = witness[0] if witness and same_incarnation is None else needed or 0
+                if same_incarnation is not False and head.seq >= goal:
                     return head
-                outcome = "other_life" if same_life is False else "too_old"
+                outcome = "other_life" if same_incarnation is False else "too_old"
             is_held = view.lease is not None and view.lease.replica != self._archive.replica
             if needed is None or not (is_held or self._shared.has_peers()) or time.monotonic() > deadline:
                 raise _RefusedError(outcome)
             await asyncio.sleep(_LOOK_AGAIN_S)
 
     async def _load(self, head: Head, witness: Witness | None) -> None:
-        stream, pacer = self._stream, self._shared.pacer
+        stream, slicer = self._stream, self._shared.slicer
         replay_agrees = None
-        if not self.same_life(head, witness) and head.seq is not None and head.digest is not None:
+        if not self.same_incarnation(head, witness) and head.seq is not None and head.digest is not None:
             replay_agrees = await stream.replay_agrees(head.seq, head.digest)
         own = stream.sequence
         witnesses = [witness] if witness else []
         if own.last is not None and not stream.life.in_doubt:
             witnesses.append((own.last, own.digests[-1]))
         if replay_agrees is False or not witnesses:
-            self._demand_proof(head, [replay_agrees, self.same_life(head)])
+            self._demand_proof(head, [replay_agrees, self.same_incarnation(head)])
 
         restored, sequence = RankState(self._state.engine), SequenceTracker()
         try:
-            await pacer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
+            await slicer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
             stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]
             signs = [found == digest for found, digest in stored if found is not None]
             # The engine may have restarted while we loaded, so ask again.
             if stream.life.verdict:
                 raise _RefusedError("kept_changing")
-            self._demand_proof(head, [replay_agrees, self.same_life(head), *signs])
+            self._demand_proof(head, [replay_agrees, self.same_incarnation(head), *signs])
         except (RecordError, _RefusedError):
-            await pacer.run(restored.reset(new_life=True))
+            await slicer.run(restored.reset(new_incarnation=True))
             raise
         stream.sequence = sequence
         stream.life.restored()
-        await pacer.run(self._state.adopt(restored))
+        await slicer.run(self._state.adopt(restored))
 
     def _demand_proof(self, head: Head, signs: list[bool | None]) -> None:
         if False in signs:

@@ -15,7 +15,7 @@ from state.redis.shared import Shared
 from state.registry import Setting
 
 _SYNC_EVERY_S = 0.5
-_SAVE_PATIENCE_S = 1.0
+_SAVE_TIMEOUT_S = 1.0
 _REVISION = "revision"
 # A revision keeps its first characters for as long as the hash exists.
 _BIRTH_CHARACTERS = 8
@@ -69,7 +69,7 @@ class RegistrySync:
 
     async def save(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SAVE_PATIENCE_S):
+            async with asyncio.timeout(_SAVE_TIMEOUT_S):
                 await self._sync()
 
     async def run(self) -> None:

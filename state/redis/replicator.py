@@ -30,7 +30,7 @@ _FAREWELL_S = 1.0
 _RELOAD_AGAIN_S = {"restored": 0.0, "store_down": 0.0, "kept_changing": 0.0, "too_old": 5.0}
 
 
-class Keeper:
+class RankReplicator:
     def __init__(
         self, shared: Shared, rank_id: RankId, state: RankState, stream: Stream, identity: Callable[[], str]
     ) -> None:
@@ -38,7 +38,7 @@ class Keeper:
         self._rank_id = rank_id
         self._stream = stream
         self._archive = archive = RankArchive(shared.link, shared.prefix, rank_id, shared.replica)
-        self._writer = Writer(archive, state, stream, shared.pacer, identity)
+        self._writer = Writer(archive, state, stream, shared.slicer, identity)
         self._loader = Loader(shared, rank_id, archive, state, stream, identity)
         self._wake = asyncio.Event()
         self._view = View()
@@ -234,7 +234,7 @@ class Keeper:
     def _sort_evictions(self, foreign: Head | None) -> None:
         """`foreign` is the stored head, unless we are writing it."""
         self._exports.seal(self._stream.sequence.last)
-        if foreign and foreign.seq is not None and self._loader.same_life(foreign) is not False:
+        if foreign and foreign.seq is not None and self._loader.same_incarnation(foreign) is not False:
             self._exports.found_stored(foreign.seq)
 
     def _note_written(self) -> None:
@@ -278,7 +278,7 @@ class Keeper:
             replica=self._shared.replica,
             last=last,
             since=stream.sequence.since,
-            same_life=self._loader.same_life(head) if head else None,
+            same_incarnation=self._loader.same_incarnation(head) if head else None,
             can_load=not has_failed or now >= self._reload_again_at,
             is_stuck=is_stuck,
             holder_is_stalled=now > self._holder_moved_at + _STALLED_AFTER_S,

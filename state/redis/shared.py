@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from state.redis.link import Link, StoreError, StoreFullError
 from state.redis.pressure import MemoryPressure
 from state.registry import Registry
@@ -27,7 +27,7 @@ class Shared:
     prefix: str
     replica: str
     registry: Registry
-    pacer: Pacer
+    slicer: TimeSlicer
     has_peers: Callable[[], bool]
     hint: Callable[[Hint], None]
     checkpointing: asyncio.Lock = field(default_factory=asyncio.Lock)

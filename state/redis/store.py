@@ -20,13 +20,13 @@ from state.redis.bus import Bus
 from state.redis.link import READ_ONLY, Link, StoreError
 from state.redis.records import FORMAT
 from state.redis.registry_sync import RegistrySync
-from state.redis.replicator import Keeper
+from state.redis.replicator import RankReplicator
 from state.redis.shared import Hint, Shared
 from state.store import MemoryStore, RankId, StoredRank, StoreStatus
 
 log = logging.getLogger(__name__)
 
-_GREETING_PATIENCE_S = 3.0
+_GREETING_TIMEOUT_S = 3.0
 _FAREWELL_S = 1.0
 _WATCH_EVERY_S = 0.25
 _MAX_HINTS = 8192
@@ -38,7 +38,7 @@ class RedisStore(MemoryStore):
         self._address = address
         self._fleet = fleet
         self._started_at = time.monotonic()
-        self._keepers: dict[RankId, Keeper] = {}
+        self._replicators: dict[RankId, RankReplicator] = {}
         self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks)
@@ -48,7 +48,7 @@ class RedisStore(MemoryStore):
             prefix,
             replica,
             self.registry,
-            self.pacer,
+            self.slicer,
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
         )
@@ -63,7 +63,7 @@ class RedisStore(MemoryStore):
     def is_starting(self) -> bool:
         age, shared = time.monotonic() - self._started_at, self._shared
         is_greeting = not (self.registry.has_merged and self._bus.has_greeted)
-        return is_greeting and shared.error is None and age < _GREETING_PATIENCE_S
+        return is_greeting and shared.error is None and age < _GREETING_TIMEOUT_S
 
     @property
     def has_peers(self) -> bool:
@@ -89,7 +89,7 @@ class RedisStore(MemoryStore):
         return True
 
     def status(self) -> StoreStatus:
-        shared, keepers = self._shared, self._keepers.values()
+        shared, replicators = self._shared, self._replicators.values()
         shortage = shared.pressure.cause(time.monotonic())
         if self._error:
             state = "down"
@@ -98,21 +98,21 @@ class RedisStore(MemoryStore):
         elif not self.registry.has_merged:
             state = "connecting"
         else:
-            state = "refilling" if any(keeper.is_missing for keeper in keepers) else "ok"
+            state = "refilling" if any(replicator.is_missing for replicator in replicators) else "ok"
         return StoreStatus(
             kind="redis",
             state=state,
             address=str(self._address),
             fleet=self._fleet,
             error=self._error or shortage,
-            lag_seconds=max((keeper.lag_seconds for keeper in keepers), default=0.0),
+            lag_seconds=max((replicator.lag_seconds for replicator in replicators), default=0.0),
             replica=shared.replica,
             replicas=sorted([shared.replica, *self._bookings.peers]),
             problems=dict(shared.problems),
         )
 
     def rank_status(self, rank_id: RankId) -> StoredRank | None:
-        return self._keepers[rank_id].status() if rank_id in self._keepers else None
+        return self._replicators[rank_id].status() if rank_id in self._replicators else None
 
     def open(self, rank_id: RankId, state: RankState) -> None:
         def on_entry_change(entry: Entry) -> None:
@@ -126,13 +126,13 @@ class RedisStore(MemoryStore):
         self._bus.notice_news()
 
     async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
-        keeper = Keeper(self._shared, rank_id, self.ranks[rank_id], subscriber.stream, identity)
-        self._keepers[rank_id] = subscriber.stream.archive = keeper
-        keeping = asyncio.create_task(keeper.run())
+        replicator = RankReplicator(self._shared, rank_id, self.ranks[rank_id], subscriber.stream, identity)
+        self._replicators[rank_id] = subscriber.stream.archive = replicator
+        keeping = asyncio.create_task(replicator.run())
         try:
             await subscriber.run()
         finally:
-            del self._keepers[rank_id]
+            del self._replicators[rank_id]
             await end_tasks(keeping)
 
     async def close_rank(self, rank_id: RankId, forget: bool) -> None:
@@ -162,15 +162,15 @@ class RedisStore(MemoryStore):
 
     def _take_hint(self, hint: Hint) -> None:
         what, rank_id, detail = hint
-        keeper = self._keepers.get(rank_id) if rank_id else None
+        replicator = self._replicators.get(rank_id) if rank_id else None
         if what == "registry":
             self._registry_sync.look_now()
         elif what == "notice":
             self.on_notice(detail.partition(" ")[2])
-        elif keeper and what == "lease_free":
-            keeper.look_now()
-        elif keeper and what == "unreadable":
-            keeper.found_unreadable(detail)
+        elif replicator and what == "lease_free":
+            replicator.look_now()
+        elif replicator and what == "unreadable":
+            replicator.found_unreadable(detail)
 
     async def _log_outages(self) -> None:
         was_down = False

@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from events.stream import Stream
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from state.rank import RankState
 from state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
 from state.redis.checkpoint import dump
@@ -34,7 +34,7 @@ class Writer:
         archive: RankArchive,
         state: RankState,
         stream: Stream,
-        pacer: Pacer,
+        slicer: TimeSlicer,
         identity: Callable[[], str],
     ) -> None:
         self.head: Head | None = None
@@ -44,7 +44,7 @@ class Writer:
         self._archive = archive
         self._state = state
         self._stream = stream
-        self._pacer = pacer
+        self._slicer = slicer
         self._identity = identity
         self._pending: deque[tuple[int, int, bytes]] = deque()
         self._pending_bytes = 0
@@ -119,7 +119,7 @@ class Writer:
             try:
                 for part in dump(state, sequence.last, digests):
                     parts.append(seal(part, part_place(generation, len(parts))))
-                    await self._pacer.pause()
+                    await self._slicer.pause()
             finally:
                 state.is_being_copied = False
             last = (sequence.last, digests[-1] if digests else None, sequence.since)

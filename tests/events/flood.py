@@ -6,7 +6,7 @@ import time
 
 from events.sockets import EventSource, Heartbeat, new_context
 from events.subscriber import Subscriber
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from tests.support.publisher import Publisher, removed, stored
 from tests.support.ranks import new_rank
 from tests.support.waiting import eventually
@@ -20,7 +20,7 @@ async def main(ending):
     # One abort needs a heartbeat to time out. The other needs it not to, until the publisher has gone.
     heartbeat = Heartbeat(interval_s=0.02, timeout_s=60 if ending == "publisher dies" else STALL_S / 2)
     source = EventSource(publisher.endpoint)
-    subscriber = Subscriber(context, Pacer(), source, rank, lambda: None, heartbeat=heartbeat)
+    subscriber = Subscriber(context, TimeSlicer(), source, rank, lambda: None, heartbeat=heartbeat)
     following, status = asyncio.create_task(subscriber.run()), subscriber.status
     await publisher.subscribed()
     await eventually(lambda: status.joined)

@@ -8,7 +8,7 @@ from tests.support.waiting import eventually
 async def test_subscribers_wait_for_the_beat_only_while_batches_are_many(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(beat, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    shared = beat.Beat()
+    shared = beat.PollTicker()
 
     async def wakes_at_once(batches_in_a_second):
         shared.batches, subscribers = batches_in_a_second, [asyncio.Event(), asyncio.Event()]

@@ -10,7 +10,7 @@ import pytest
 from events.replay import replay
 from events.sockets import DEFAULT_FRAME_BYTES, EventSource, Heartbeat, Inbox, new_context
 from events.subscriber import Subscriber
-from events.time_slicer import Pacer
+from events.time_slicer import TimeSlicer
 from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
 from tests.support.waiting import eventually
@@ -24,7 +24,7 @@ class Following:
         context, options = new_context(max_batch_bytes), {"replay_patience_s": 0.5, **options}
         self.rank = new_rank()
         self.subscriber = Subscriber(
-            context, Pacer(), source, self.rank, lambda: None, max_batch_bytes, **options
+            context, TimeSlicer(), source, self.rank, lambda: None, max_batch_bytes, **options
         )
         self.status = self.subscriber.status
         task = asyncio.create_task(self.subscriber.run())
@@ -338,7 +338,7 @@ async def test_fault_14_a_silent_link_is_reopened_and_an_idle_engine_keeps_its_b
     publisher, relay = rig.publisher(), TcpRelay()
     endpoint = await relay.start(rig, publisher.endpoint)
     heartbeat = Heartbeat(interval_s=0.02, timeout_s=0.3)
-    following = await follow(rig, publisher, endpoint=endpoint, heartbeat=heartbeat, replay_patience_s=10)
+    following = await follow(rig, publisher, endpoint=endpoint, heartbeat=heartbeat, replay_timeout_s=10)
     publisher.send(root(1), root(2))
     await following.until(1, 2)
     idle_from = relay.heard
@@ -361,7 +361,7 @@ async def test_fault_14_a_silent_link_is_reopened_and_an_idle_engine_keeps_its_b
 async def test_a_batch_of_twice_the_limit_drops_the_link_which_is_made_again(rig, monkeypatch, replay):
     monkeypatch.setattr("events.subscriber._RETRY_S", 0.2)
     publisher = rig.publisher(replay=replay)
-    following = await follow(rig, publisher, max_batch_bytes=1000, replay_patience_s=0.2)
+    following = await follow(rig, publisher, max_batch_bytes=1000, replay_timeout_s=0.2)
     publisher.send(root(1), root(2))
     await following.until(1, 2)
     publisher.send(removed(1, pad="x" * 2000))

@@ -17,7 +17,7 @@ from tests.support.rig import free_port
 
 CHART = Path(__file__).parents[2] / "charts" / "kvrouter"
 _PROGRAMS = Path(__file__).parents[2] / ".tools" / "kubernetes" / "bin"
-_START_PATIENCE_S = 180
+_START_TIMEOUT_S = 180
 
 
 class ControlPlane:
@@ -69,7 +69,7 @@ class ControlPlane:
             service_account_signing_key_file="signing.key",
             service_cluster_ip_range="10.96.0.0/16",
         )
-        deadline = time.monotonic() + _START_PATIENCE_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         with httpx.Client(**self.as_admin) as client:
             while time.monotonic() < deadline and all(
                 each.poll() is None for each in self._processes.values()

@@ -208,7 +208,7 @@ async def test_a_rotated_token_is_picked_up(space, rig, tmp_path):
 
 
 async def test_an_expired_watch_is_followed_by_a_list(space, rig, monkeypatch):
-    monkeypatch.setattr(pod_api, "_PATIENCE_S", 300)
+    monkeypatch.setattr(pod_api, "_TIMEOUT_S", 300)
     await space.run_pod(pod_object("first", await rig.engine()))
     space.line.hold(after=1)
     gateway = await rig.router()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from router.http.address import Address
 from router.http.errors import NoReplyError, SilenceError, UpstreamError
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from tests.properties.strategies import CUTS, DAMAGE, damaged, pieces
 from tests.support.stub import Stub, chunk, reply
 
@@ -40,7 +40,7 @@ def run():
 
 class Link:
     def __init__(self):
-        self.stub, self.pool = Stub(), Pool()
+        self.stub, self.pool = Stub(), ConnectionPool()
 
     async def request(self, data, cuts=(), closes=False, body=b""):
         async def answer(call):

@@ -29,7 +29,7 @@ def finish(rank, entry, now):
 
 def serve(rank, token_ids, now):
     finish(rank, send(rank, token_ids, now), now)
-    rank.guesses.withdraw_prefilled()
+    rank.provisional.withdraw_prefilled()
 
 
 def tally_of(rank):
@@ -117,7 +117,7 @@ def test_a_restart_empties_the_report_and_not_the_counters():
     rank = new_rank()
     feed(rank, stored([1, 2], TEXT[:8]), removed(2))
     serve(rank, TEXT, now=1)
-    list(rank.reset(new_life=True))
+    list(rank.reset(new_incarnation=True))
     rank.ages.add_seen_to(seen := Tally())
     assert (seen.requests, seen.hits, seen.dropped) == (0, {}, {})
     exported = tally_of(rank)
@@ -223,7 +223,7 @@ def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goe
     feed(other, stored([1], TEXT[:4]))
     serve(other, TEXT, now=1)
     assert [tally_of(rank).misses[DEVICE].recomputed[-1] for rank in ranks] == [12, 0]
-    list(evictor.reset(new_life=True))
+    list(evictor.reset(new_incarnation=True))
     assert evictors == {}
 
 
@@ -232,7 +232,7 @@ def test_a_rank_that_serves_any_model_leaves_nothing_behind_in_their_tables():
     for number in range(4):
         rank.share_evictions(tables[number % 2])
         feed(rank, stored([number], tokens(4, number)), removed(number))
-    list(rank.reset(new_life=True))
+    list(rank.reset(new_incarnation=True))
     assert tables == [{}, {}]
 
 

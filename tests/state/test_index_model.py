@@ -83,7 +83,7 @@ class IndexAgainstModel(RuleBasedStateMachine):
     @rule(is_gap=st.booleans())
     def clear_or_lose_batches(self, is_gap):
         if is_gap:
-            list(self.rank.reset(new_life=False))
+            list(self.rank.reset(new_incarnation=False))
             self.take_a_checkpoint()
         else:
             feed(self.rank, CLEARED)

@@ -140,21 +140,21 @@ class TestProvisionalCredit:
         rank.prefilled(entry, now=30)
         rank.release(entry, 0)
         rank.tick(30 + CONFIRM_WITHIN_S / 2)
-        assert rank.guessed_tokens(prompt(range(9))) == (8, 0)
+        assert rank.provisional_tokens(prompt(range(9))) == (8, 0)
         rank.tick(30 + CONFIRM_WITHIN_S)
-        assert (rank.guessed_tokens(prompt(range(9))), rank.expired_guesses) == ((0, 0), 1)
+        assert (rank.provisional_tokens(prompt(range(9))), rank.expired_provisional) == ((0, 0), 1)
 
     @pytest.mark.parametrize("events", [[stored([1, 2], range(8)), removed(2, 1)], [CLEARED]])
     def test_it_does_not_outlive_the_blocks(self, events):
         rank = new_rank(block_size=4)
         serve(rank, range(9))
         feed(rank, *events)
-        assert rank.guessed_tokens(prompt(range(9))) == (0, 0)
+        assert rank.provisional_tokens(prompt(range(9))) == (0, 0)
 
     def test_a_failed_request_earns_none(self):
         rank = new_rank(block_size=4)
         rank.release(rank.book(prompt(range(9)), now=0), 0)
-        assert rank.guessed_tokens(prompt(range(9))) == (0, 0)
+        assert rank.provisional_tokens(prompt(range(9))) == (0, 0)
 
     def test_without_events_the_record_is_bounded_by_capacity_and_evicts_tails_first(self):
         rank = new_rank(block_size=4, capacity_tokens=16)
@@ -162,7 +162,7 @@ class TestProvisionalCredit:
         serve(rank, range(13))
         serve(rank, range(100, 109))
         rank.tick(1000)
-        assert [rank.guessed_tokens(prompt(each))[1] for each in (range(13), range(100, 109))] == [8, 8]
+        assert [rank.provisional_tokens(prompt(each))[1] for each in (range(13), range(100, 109))] == [8, 8]
 
 
 class TestActiveBlocks:

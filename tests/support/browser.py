@@ -18,7 +18,7 @@ _OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-_PATIENCE_MS = 40_000
+_TIMEOUT_MS = 40_000
 # The page expects some of its requests to fail, and the browser logs each one.
 _EXPECTED_ERROR = re.compile(r"Failed to load resource: (net::|.* status of (401|403|50\d))")
 
@@ -67,11 +67,11 @@ class Tab:
 async def open_tab(**options):
     program = _OBTAINED.resolve() if _OBTAINED.exists() else shutil.which("chromium")
     assert program, "the dashboard's tests need Chromium; `make test` obtains one"
-    expect.set_options(timeout=_PATIENCE_MS)
+    expect.set_options(timeout=_TIMEOUT_MS)
     async with (
         async_playwright() as playwright,
         await playwright.chromium.launch(executable_path=program, args=_OFFLINE) as browser,
     ):
         page = await browser.new_page(**options)
-        page.set_default_timeout(_PATIENCE_MS)
+        page.set_default_timeout(_TIMEOUT_MS)
         yield Tab(page)

@@ -22,8 +22,8 @@ class Reading:
         return self
 
     async def __call__(self, api, **request):
-        offer = self.router.fleet.catalog.offer("sim")
-        (prompt,) = (await self.reader.read(Body(json.dumps(request).encode()), api, offer)).values()
+        pool = self.router.fleet.catalog.pool("sim")
+        (prompt,) = (await self.reader.read(Body(json.dumps(request).encode()), api, pool)).values()
         return prompt
 
     def warning(self, reason):

@@ -20,9 +20,9 @@ _MAX_RANKS = 4096
 # Earlier releases publish pages without their parents.
 FIRST_USABLE_EVENTS = (0, 5, 10)
 # Where /ready is missing, /health generates a token and may take 20 s to give up.
-_HEALTH_PATIENCE_S = 25.0
+_HEALTH_TIMEOUT_S = 25.0
 # A running scheduler answers it at the first or second look, which are a second apart.
-_RECOVERY_PATIENCE_S = 2.5
+_RECOVERY_TIMEOUT_S = 2.5
 
 
 class _Events(Struct):
@@ -124,7 +124,7 @@ async def check(client: WorkerClient) -> Reading:
         await _recover(client)
     else:
         if not has_ready:
-            await client.call("/health", patience_s=_HEALTH_PATIENCE_S)
+            await client.call("/health", timeout_s=_HEALTH_TIMEOUT_S)
     try:
         # Its Prometheus gauges can be 30 s old.
         reply = await client.read("/v1/loads?include=core", _Loads)
@@ -150,7 +150,7 @@ async def _recover(client: WorkerClient) -> None:
     One health check that times out marks it unready, and nothing but another health check lifts that mark.
     """
     try:
-        await client.call("/health_generate", patience_s=_RECOVERY_PATIENCE_S)
+        await client.call("/health_generate", timeout_s=_RECOVERY_TIMEOUT_S)
         await client.call("/ready")
     except StatusError as error:
         # Without a wait, that is the answer of a server that is starting, shutting down or paused.

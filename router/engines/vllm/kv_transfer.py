@@ -33,7 +33,7 @@ _CLASSES = {
 }
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "sender": "prefill", "receiver": "decode"}
 # To answer, it lists the engine's packages.
-_SERVER_INFO_PATIENCE_S = 20.0
+_SERVER_INFO_TIMEOUT_S = 20.0
 
 
 class _Extra(Struct, rename={"pd_role": "lmcache.pd_role"}):
@@ -76,7 +76,7 @@ def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: 
 
 async def from_server_info(client: WorkerClient) -> KvTransfer | None:
     """None unless the engine runs with VLLM_SERVER_DEV_MODE, and has a connector that we know."""
-    info = await client.read_once("/server_info?config_format=json", _ServerInfo, _SERVER_INFO_PATIENCE_S)
+    info = await client.read_once("/server_info?config_format=json", _ServerInfo, _SERVER_INFO_TIMEOUT_S)
     if info is None or info.vllm_config.kv_transfer_config is None:
         return None
     roles = dict(_roles(info.vllm_config.kv_transfer_config))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 from router.scheduling.load import REQUEST_TOKENS, decoding_s, has_room, replies_to_await_s
 from router.scheduling.popularity import STRIDE
 from router.scheduling.speed import STEP_S, reference_prefill_s
@@ -30,13 +30,13 @@ _cost_then_turn = attrgetter("cost", "rank.last_turn")
 _ALWAYS_SHOWN = ("wait", "prefill", "work_price")
 
 
-def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     """Costs are in seconds."""
-    now = situation.now
-    price = 1 + _WORK_PRICE_AT_FULL_LOAD * situation.utilisation**2
-    sharing = _Sharing.among(candidates, situation)
+    now = context.now
+    price = 1 + _WORK_PRICE_AT_FULL_LOAD * context.utilisation**2
+    sharing = _Sharing.among(candidates, context)
     for candidate in candidates:
-        _price_prefill(candidate, situation, price, sharing)
+        _price_prefill(candidate, context, price, sharing)
 
     best = min(candidates, key=_cost)
     limit = best.cost + _NEAR_TIE * abs(best.cost) / price**2
@@ -59,18 +59,18 @@ def _recent_work(candidate: Candidate, now: float) -> float:
 
 
 def _price_prefill(
-    candidate: Candidate, situation: Situation, price: float, sharing: "_Sharing | None"
+    candidate: Candidate, context: SchedulingContext, price: float, sharing: "_Sharing | None"
 ) -> None:
-    rank, target_s = candidate.rank, situation.ttft_target_s
-    scale = situation.traffic.speed.scale_of(rank)
+    rank, target_s = candidate.rank, context.ttft_target_s
+    scale = context.traffic.speed.scale_of(rank)
     estimate = scale * candidate.reference_s
-    wait = rank.state.backlog.wait(situation.now)
-    held_ahead = situation.held_ahead_s.get(rank, 0.0)
-    replies = replies_to_await_s(candidate, situation) if candidate.is_whole else 0.0
+    wait = rank.state.backlog.wait(context.now)
+    held_ahead = context.held_ahead_s.get(rank, 0.0)
+    replies = replies_to_await_s(candidate, context) if candidate.is_whole else 0.0
     missed = stalled = in_flight = shared = decoding = 0.0
-    if situation.age_s + wait + held_ahead + replies + estimate > _TARGET_MARGIN * target_s:
+    if context.age_s + wait + held_ahead + replies + estimate > _TARGET_MARGIN * target_s:
         missed = _MISSED_TARGET_PRICE * target_s
-    if wait and rank.state.backlog.is_stalled(situation.now):
+    if wait and rank.state.backlog.is_stalled(context.now):
         stalled = (price - 1) * wait
     if wait and candidate.cached_tokens > candidate.held_tokens:
         # Time spent computing this very prefix is no loss: another rank would have to spend it too.
@@ -95,7 +95,7 @@ def _price_prefill(
         "shared_prefix": shared,
         "decoding": decoding,
     }
-    if situation.explains:
+    if context.explains:
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
 
 
@@ -109,20 +109,20 @@ class _Sharing:
     This fades out as the fleet gets busy: queues then spread the load, and copies only use up cache.
     """
 
-    def __init__(self, holder: Candidate, situation: Situation) -> None:
-        fading = (_HEAVY_UTILISATION - situation.utilisation) / (_HEAVY_UTILISATION - _LIGHT_UTILISATION)
+    def __init__(self, holder: Candidate, context: SchedulingContext) -> None:
+        fading = (_HEAVY_UTILISATION - context.utilisation) / (_HEAVY_UTILISATION - _LIGHT_UTILISATION)
         self.lightness = min(1.0, fading)
         self._holder = holder
-        self._traffic = situation.traffic
+        self._traffic = context.traffic
         self._own_shares: dict[int, float] = {}
 
     @classmethod
-    def among(cls, candidates: Sequence[Candidate], situation: Situation) -> "_Sharing | None":
-        if situation.age_s or situation.utilisation >= _HEAVY_UTILISATION:
+    def among(cls, candidates: Sequence[Candidate], context: SchedulingContext) -> "_Sharing | None":
+        if context.age_s or context.utilisation >= _HEAVY_UTILISATION:
             return None
         holder = max(candidates, key=attrgetter("held_tokens"))
         fewest = min(map(attrgetter("cached_tokens"), candidates))
-        return cls(holder, situation) if fewest + STRIDE <= holder.held_tokens else None
+        return cls(holder, context) if fewest + STRIDE <= holder.held_tokens else None
 
     def is_common(self, candidate: Candidate) -> bool:
         """Whether all that the candidate holds of the prompt is shared widely."""
@@ -153,7 +153,7 @@ class _Sharing:
         return self._traffic.popularity.is_shared_by_most(self._holder.prompt, self._holder.held_tokens)
 
 
-def choose_decode(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     """Costs are in blocks, of the smallest size among the candidates."""
     unit = min([each.rank.state.block_size for each in candidates])
     for candidate in candidates:
@@ -165,7 +165,7 @@ def choose_decode(candidates: Sequence[Candidate], situation: Situation) -> Cand
         candidate.cost = missing + active + requests
         candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
     best = min(candidates, key=_cost_then_turn)
-    if has_room(best) and not situation.explains:
+    if has_room(best) and not context.explains:
         return best
     if with_room := list(filter(has_room, candidates)):
         # More than any rank with room costs, so that the lowest cost is still the one chosen.

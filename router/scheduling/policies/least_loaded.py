@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 
 
-def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     for candidate in candidates:
         candidate.cost = candidate.rank.state.ledger.requests
         candidate.terms = {"requests": candidate.cost}

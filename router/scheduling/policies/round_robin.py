@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from router.scheduling.candidates import Candidate, Situation
+from router.scheduling.candidates import Candidate, SchedulingContext
 
 
-def choose_prefill(candidates: Sequence[Candidate], situation: Situation) -> Candidate:
+def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     in_turn = sorted(candidates, key=lambda candidate: candidate.rank.last_turn)
     for place, candidate in enumerate(in_turn):
         candidate.cost = place

@@ -227,7 +227,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
 
     async def shorten_patience():
         """And wait for the end of any call that began with the long one."""
-        monkeypatch.setattr("router.discovery.pod_api._PATIENCE_S", 0.2)
+        monkeypatch.setattr("router.discovery.pod_api._TIMEOUT_S", 0.2)
         before = await gateway.metric("discovery_errors_total")
 
         async def has_failed_again():
@@ -255,7 +255,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
     assert await gateway.metric("discovery_errors_total", reason="throttled") >= 1
     assert (await gateway.http.get("/ready")).status_code == 200
 
-    monkeypatch.setattr("router.discovery.pod_api._PATIENCE_S", 10)
+    monkeypatch.setattr("router.discovery.pod_api._TIMEOUT_S", 10)
     kube.answers = {}
     await gateway.until_source("ok")
     assert (await gateway.rank())["routed_requests"] == 8
@@ -263,7 +263,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
 
 @pytest.mark.parametrize("list_comes", [True, False])
 async def test_ready_waits_for_the_first_list_but_not_for_ever(rig, kube, monkeypatch, list_comes):
-    monkeypatch.setattr(sources, "_FIRST_LIST_PATIENCE_S", 600 if list_comes else 0.1)
+    monkeypatch.setattr(sources, "_FIRST_LIST_TIMEOUT_S", 600 if list_comes else 0.1)
     kube.create(pod_object("pod", await rig.stub()))
     kube.answers["list"] = reply("", 503)
     gateway = await rig.router(f"{(await rig.stub()).url},name=fixed", ready=False)

@@ -64,7 +64,7 @@ async def test_a_config_map_changes_only_the_workers_that_differ(rig, path):
 
 
 async def test_the_old_workers_serve_until_the_new_ones_can(rig, path, monkeypatch):
-    monkeypatch.setattr("router.discovery.reconciler._FIRST_PROBE_PATIENCE_S", 600)
+    monkeypatch.setattr("router.discovery.reconciler._FIRST_PROBE_TIMEOUT_S", 600)
     may_answer = asyncio.Event()
 
     async def slow_health(call):

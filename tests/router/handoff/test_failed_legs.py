@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.fleets import CONNECTORS, split_engines, split_fleet, text_of, unsplit_text
@@ -92,7 +92,7 @@ async def test_fault_6_a_client_that_leaves_between_the_legs_strands_nothing(
     rig, connector, pins, monkeypatch
 ):
     fleet = await split_fleet(rig, connector, flags=NO_PROBES, bidirectional_kv_xfer=pins)
-    [decode], send, connecting = fleet.decode, Pool.send, asyncio.Event()
+    [decode], send, connecting = fleet.decode, ConnectionPool.send, asyncio.Event()
 
     async def connect_slowly_once(pool, address, method, *rest):
         if address.url == decode.url and method == "POST" and not connecting.is_set():
@@ -100,7 +100,7 @@ async def test_fault_6_a_client_that_leaves_between_the_legs_strands_nothing(
             await asyncio.Event().wait()
         return await send(pool, address, method, *rest)
 
-    monkeypatch.setattr(Pool, "send", connect_slowly_once)
+    monkeypatch.setattr(ConnectionPool, "send", connect_slowly_once)
     client = fleet.gateway.begin(PROMPT, max_tokens=100)
     await connecting.wait()
     assert sum(each.stranded for each in fleet.engines) > 0

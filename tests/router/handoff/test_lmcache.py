@@ -57,7 +57,7 @@ async def test_without_its_notice_decode_recomputes(rig):
 
 
 async def test_decode_never_reads_the_chunks_of_a_transfer_that_a_full_buffer_has_stalled(rig, monkeypatch):
-    monkeypatch.setattr(lmcache, "_LATE_NOTICE_PATIENCE_S", 0.05)
+    monkeypatch.setattr(lmcache, "_LATE_NOTICE_TIMEOUT_S", 0.05)
     fleet = await split_fleet(rig, "lmcache", flags={"lmcache_timeout": "1"}, num_blocks=64)
     [prefill], [decode] = fleet.prefill, fleet.decode
     await fleet.gateway.complete(tokens(40, 1))

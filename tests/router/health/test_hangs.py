@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from router.health import stall_detector as watchdog
+from router.health import stall_detector
 from tests.support.fleets import CONNECTORS, split_fleet, text_of, unsplit_text
 from tests.support.rig import tokens
 from tests.support.stub import STREAM_HEAD, chunk, reply
@@ -135,7 +135,7 @@ async def test_the_last_worker_of_a_role_stays_ready_through_a_pause(rig, connec
 async def test_a_request_whose_lease_may_lapse_is_never_served_from_it(
     rig, monkeypatch, connector, hang_timeout
 ):
-    monkeypatch.setattr(watchdog, "LEASE_OUTLASTS_SILENCE_S", 0.3)
+    monkeypatch.setattr(stall_detector, "LEASE_OUTLASTS_SILENCE_S", 0.3)
     fleet = await split_fleet(rig, connector, flags={"hang_timeout": hang_timeout})
     [decode], prompt = fleet.decode, tokens(300, 0)
     decode.faults.hang = True
@@ -330,7 +330,7 @@ async def test_decode_does_not_wait_for_a_prefill_worker_that_was_removed_and_di
 
 
 async def test_paused_mooncake_bootstrap_servers_use_up_no_attempts(rig, monkeypatch):
-    monkeypatch.setattr("router.handoff.mooncake._QUERY_PATIENCE_S", 0.02)
+    monkeypatch.setattr("router.handoff.mooncake._QUERY_TIMEOUT_S", 0.02)
     prefill = await rig.engines(4, role="prefill", connector="mooncake")
     silent = await rig.stub(routes={"/query": lambda call: asyncio.Event().wait()})
     specs = [f"{each.url},connector=mooncake,bootstrap_port={silent.port}" for each in prefill]

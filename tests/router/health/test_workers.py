@@ -12,7 +12,7 @@ from router.engines.client import ProbeError, WorkerClient
 from router.engines.endpoints import configured_source, reported_source
 from router.engines.sglang import probing as sglang
 from router.http.address import Address
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from tests.support.publisher import stored
 from tests.support.rig import free_port, tokens, warm
 from tests.support.stub import reply
@@ -154,11 +154,11 @@ async def test_a_failure_is_certain_only_if_the_engine_states_it(rig, monkeypatc
     async def never(call):
         await call.reader.read()
 
-    monkeypatch.setattr(sglang, "_RECOVERY_PATIENCE_S", 5.0 if certain else 0.1)
+    monkeypatch.setattr(sglang, "_RECOVERY_TIMEOUT_S", 5.0 if certain else 0.1)
     stub = await rig.stub(
         kind, routes={path: reply("", code) if code else never for path, code in routes.items()}
     )
-    pool = Pool()
+    pool = ConnectionPool()
     rig.stack.callback(pool.close)
     with pytest.raises(ProbeError) as failure:
         await probe.check(WorkerClient(pool, Address.parse(stub.url), []), EngineKind(kind))

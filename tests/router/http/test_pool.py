@@ -10,7 +10,7 @@ import trustme
 
 from router.http.address import Address
 from router.http.errors import UnreachableError, UpstreamError
-from router.http.pool import Pool
+from router.http.pool import ConnectionPool
 from router.protocol.sse import EventFramer
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 
 @pytest.fixture
 async def pool():
-    pool = Pool()
+    pool = ConnectionPool()
     yield pool
     pool.close()
 
@@ -105,7 +105,7 @@ async def test_tls_is_verified(rig, pool, tmp_path, monkeypatch):
     authority.issue_cert("127.0.0.1").configure_cert(server)
     stub = await rig.stub(ssl=server)
     with pytest.raises(UnreachableError, match="CERTIFICATE_VERIFY_FAILED"):
-        await fetch(Pool(), stub)
+        await fetch(ConnectionPool(), stub)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     assert await fetch(pool, stub) == (200, b"")

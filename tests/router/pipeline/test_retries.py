@@ -10,7 +10,7 @@ import pytest
 
 from router.http import pool
 from router.pipeline.failover import RetryBudget
-from router.workers.outlier_detector import Standing
+from router.workers.outlier_detector import OutlierDetector
 from tests.support.apis import PATHS, Clients
 from tests.support.bodies import body_for
 from tests.support.fleets import split_fleet
@@ -68,14 +68,14 @@ async def test_a_worker_that_fails_what_others_serve_is_avoided_while_there_is_a
 
 
 def test_each_pause_of_a_failing_worker_is_longer_up_to_a_limit():
-    standing, pauses = Standing(), []
+    outliers, pauses = OutlierDetector(), []
     for _ in range(8):
-        pauses.append(standing.shunned_until if standing.blame(0) else 0)
-        standing.shunned_until = None
+        pauses.append(outliers.ejected_until if outliers.count_failure(0) else 0)
+        outliers.ejected_until = None
     assert pauses == [0, 0, 5, 10, 20, 40, 60, 60]
     for _ in range(24):
-        standing.served()
-    assert not standing.blame(0)
+        outliers.served()
+    assert not outliers.count_failure(0)
 
 
 @pytest.mark.parametrize(("max_retries", "attempts"), [("0", 1), ("2", 3)])

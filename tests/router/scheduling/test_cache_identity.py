@@ -140,9 +140,9 @@ async def test_fault_22_a_demoted_block_earns_less_and_a_second_copy_survives_a_
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_fault_11_a_lost_cache_stops_counting_and_other_workers_keep_theirs(rig, kind, loss):
     loser = await rig.engine(kind=kind, replay="without" not in loss, start_time="proof" not in loss)
-    keeper = await rig.engine(kind=kind)
-    gateway = await rig.router(loser, keeper)
-    for engine in (loser, keeper):
+    replicator = await rig.engine(kind=kind)
+    gateway = await rig.router(loser, replicator)
+    for engine in (loser, replicator):
         await warm(engine, prompt=tokens(70, 0))
     await gateway.until_cached([64, 64], tokens(70, 0))
 

@@ -22,7 +22,7 @@ from simulator.loadgen.summary import summarize
 from simulator.workloads.stage import Stage
 from simulator.workloads.zipf import ZipfWorkload
 from state.index.keys import Prompt
-from tests.router.scheduling.test_prefill_cost import offer_of
+from tests.router.scheduling.test_prefill_cost import pool_of
 
 TARGET_S = 5
 
@@ -39,13 +39,13 @@ class Desk:
     """A dispatcher over ranks that finish only when the test says so."""
 
     def __init__(self, prefill=1, shed=False):
-        self.offer = offer_of(*["prefill"] * prefill, "decode")
+        self.pool = pool_of(*["prefill"] * prefill, "decode")
         self.scheduler = Scheduler("kv_aware", TARGET_S)
         self.dispatcher = Dispatcher(self.scheduler, shed, lambda: None)
         self.results = {}
 
     def submit(self, name, length, now, **options):
-        result = self.dispatcher.submit(job(length, name, **options), lambda: self.offer, now)
+        result = self.dispatcher.submit(job(length, name, **options), lambda: self.pool, now)
         if isinstance(result, Ticket):
             result.on_result = lambda result: self.results.update({name: result})
         else:
@@ -91,7 +91,7 @@ def test_short_prompts_go_at_once_until_they_fill_a_batch():
 
 def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
     desk, step_s = Desk(prefill=2), reference_prefill_s(0, 4000)
-    hung, served = desk.offer.prefill[0], 0
+    hung, served = desk.pool.prefill[0], 0
     for turn in range(40):
         desk.submit(turn, 4000, turn * 1.1 * step_s)
         for name, booking in list(desk.results.items()):
@@ -106,21 +106,21 @@ def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
 @pytest.mark.parametrize("roles", [["prefill"] * 3 + ["decode"], ["worker"] * 3], ids=["pairs", "unsplit"])
 def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles):
     desk, now = Desk(), 0.0
-    desk.offer = offer_of(*roles)
-    newcomer = (desk.offer.prefill or desk.offer.unsplit)[2]
+    desk.pool = pool_of(*roles)
+    newcomer = (desk.pool.prefill or desk.pool.unsplit)[2]
 
     def submit(users):
         for user in users:
             request = Job({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
-            result = desk.dispatcher.submit(request, lambda: desk.offer, now)
+            result = desk.dispatcher.submit(request, lambda: desk.pool, now)
             if isinstance(result, Ticket):
                 result.on_result = lambda booking, user=user: desk.results.update({user: booking})
             else:
                 desk.results[user] = result
 
-    whole, desk.offer = desk.offer, desk.offer.without([newcomer.worker])
+    whole, desk.pool = desk.pool, desk.pool.without([newcomer.worker])
     submit(range(8))
-    desk.offer = whole
+    desk.pool = whole
     desk.dispatcher.follow_fleet(now)
     submit(range(8, 38))
     desk.dispatcher.advance(now)
@@ -165,30 +165,30 @@ def test_a_walk_prices_few_requests_and_ranks_however_many_there_are(monkeypatch
 
 
 def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
-    chance, offer = random.Random(1), offer_of(*["prefill"] * 60, "decode")
+    chance, pool = random.Random(1), pool_of(*["prefill"] * 60, "decode")
     scheduler, document = Scheduler("kv_aware", TARGET_S), text(4096, 0)
-    for rank in offer.prefill:
+    for rank in pool.prefill:
         blocks = chance.randrange(1, 256)
         list(rank.state.apply([BlockStored(list(range(blocks)), None, document[: 64 * blocks], 16)], 0))
         rank.state.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
     for length in range(200, 4096, 300):
         asked = Job({EngineKind.VLLM: Prompt(document[: 4 * length])})
-        situation = scheduler.situation(asked, offer, 0)
-        listed = scheduler.candidates(asked, offer, situation)
-        every = [Candidate(rank, asked.prompts[EngineKind.VLLM]) for rank in offer.prefill]
+        context = scheduler.context(asked, pool, 0)
+        listed = scheduler.candidates(asked, pool, context)
+        every = [Candidate(rank, asked.prompts[EngineKind.VLLM]) for rank in pool.prefill]
         for candidates in (listed, every):
-            kv_aware.choose_prefill(candidates, situation)
+            kv_aware.choose_prefill(candidates, context)
         assert len(listed) < 15
         assert min(each.cost for each in listed) == min(each.cost for each in every)
 
 
 def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
-    offer, scheduler = offer_of(*["prefill"] * 30, "decode"), Scheduler("kv_aware", TARGET_S)
+    pool, scheduler = pool_of(*["prefill"] * 30, "decode"), Scheduler("kv_aware", TARGET_S)
     system, document = text(64, 0), text(8000, 1)
-    for rank in offer.prefill:
+    for rank in pool.prefill:
         list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
     jobs = [Job({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)]
-    assert len({scheduler.book(each, offer, 0).prefill.rank for each in jobs}) == 1
+    assert len({scheduler.book(each, pool, 0).prefill.rank for each in jobs}) == 1
 
 
 def test_replicas_take_turns_at_a_rank():
@@ -196,7 +196,7 @@ def test_replicas_take_turns_at_a_rank():
     for last_was_ours in (True, False):
         desk = Desk()
         desk.scheduler.replicas = 2
-        desk.offer.prefill[0].state.backlog.add(9000, 0.2, 0, last_was_ours)
+        desk.pool.prefill[0].state.backlog.add(9000, 0.2, 0, last_was_ours)
         desk.submit("held", 3000, 0)
         wakes.append(desk.dispatcher.wake_at)
     assert wakes == pytest.approx([0.17, 0.16])
@@ -205,7 +205,7 @@ def test_replicas_take_turns_at_a_rank():
 @pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
 def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
     desk, prefill_s = Desk(), reference_prefill_s(0, 100)
-    desk.offer = offer_of("worker")
+    desk.pool = pool_of("worker")
     reply = desk.submit("reply", 100, 0)
     reply.streamed(1, prefill_s)
     desk.scheduler.traffic["m"].speed.reply_tokens.observe(20, 1)
@@ -219,7 +219,7 @@ def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_o
 
 
 def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
-    speed, rank = Speed(TARGET_S), offer_of("worker").unsplit[0]
+    speed, rank = Speed(TARGET_S), pool_of("worker").unsplit[0]
     for turn in range(300):
         was_idle = turn < 5
         speed.observe_prefill(rank, 1 + max(0, 0.2 - (0 if was_idle else speed.lead_s)), 1, was_idle, turn)
@@ -228,7 +228,7 @@ def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
 
 
 def test_one_frozen_prefill_hardly_moves_the_learnt_speed():
-    speed, rank = Speed(TARGET_S), offer_of("worker").unsplit[0]
+    speed, rank = Speed(TARGET_S), pool_of("worker").unsplit[0]
     for spent_s in [0.1] * 50 + [60]:
         speed.observe_prefill(rank, spent_s, 0.1, True, 0)
     assert 1 < speed.scale_of(rank) < 1.6
@@ -285,18 +285,18 @@ def test_shedding_keeps_an_overloaded_fleet_useful():
 
 
 def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
-    offer, document = offer_of(*["prefill"] * 30, "decode"), text(4096, 0)
-    for rank in offer.prefill:
+    pool, document = pool_of(*["prefill"] * 30, "decode"), text(4096, 0)
+    for rank in pool.prefill:
         rank.state.hears_events = True
         list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
-    offer.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
+    pool.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
     scheduler, asked = Scheduler("kv_aware", TARGET_S), Job({EngineKind.VLLM: Prompt(document)})
-    listed = scheduler.candidates(asked, offer, scheduler.situation(asked, offer, 0))
-    assert offer.prefill[7] in [each.rank for each in listed]
+    listed = scheduler.candidates(asked, pool, scheduler.context(asked, pool, 0))
+    assert pool.prefill[7] in [each.rank for each in listed]
 
 
 def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
-    [rank], short, long = offer_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
+    [rank], short, long = pool_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
     with_overhead, cold, slow = Speed(TARGET_S), Speed(TARGET_S), Speed(TARGET_S)
     with_overhead.observe_prefill(rank, short + 0.04, short, True, 0)
     cold.observe_prefill(rank, 8, short, True, 0)
@@ -308,7 +308,7 @@ def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
 
 def test_only_streams_are_held_for_an_unsplit_rank():
     desk = Desk()
-    desk.offer = offer_of("worker")
+    desk.pool = pool_of("worker")
     desk.submit("first", 3000, 0)
     desk.finish("first", 0.2)
     desk.submit("running", 20_000, 1)
@@ -319,7 +319,7 @@ def test_only_streams_are_held_for_an_unsplit_rank():
 def test_a_request_that_bypasses_prefill_does_not_wait_for_it():
     desk = Desk(shed=True)
     desk.scheduler.may_bypass = True
-    [decode] = desk.offer.standalone
+    [decode] = desk.pool.standalone
     list(decode.state.apply([BlockStored(list(range(400)), None, text(9000, "cached")[: 400 * 64], 16)], 0))
     desk.submit("running", 20_000, 0)
     assert desk.submit("cached", 9000, 0).prefill.rank is decode

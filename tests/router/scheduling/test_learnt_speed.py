@@ -12,7 +12,7 @@ from simulator.workloads.stage import Stage
 from simulator.workloads.zipf import ZipfWorkload
 from state.load.backlog import PrefillEnd
 from tests.router.scheduling.test_dispatcher import job
-from tests.router.scheduling.test_prefill_cost import offer_of
+from tests.router.scheduling.test_prefill_cost import pool_of
 
 
 def burst(requests, tokens):
@@ -40,8 +40,8 @@ class OneRank:
     """A scheduler over one rank, whose prefills end when the test says so."""
 
     def __init__(self):
-        self.offer, self.scheduler = offer_of("worker"), Scheduler("kv_aware", 5)
-        self.state = self.offer.unsplit[0].state
+        self.pool, self.scheduler = pool_of("worker"), Scheduler("kv_aware", 5)
+        self.state = self.pool.unsplit[0].state
         self._sent = 0
 
     @property
@@ -51,7 +51,7 @@ class OneRank:
 
     def send(self, tokens, now, is_streamed=True):
         self._sent += 1
-        return self.scheduler.book(job(tokens, self._sent, is_streamed=is_streamed), self.offer, now)
+        return self.scheduler.book(job(tokens, self._sent, is_streamed=is_streamed), self.pool, now)
 
     def step(self, count, tokens, now, slowness=1.0, reply_gap_s=1e-4):
         """So many prompts arrive at once and share one step. Returns when the last has been answered."""

@@ -16,13 +16,13 @@ from tests.support.rig import tokens
 COLD_1000 = 0.010 + 1000 * 60e-6 + 2.1e-9 * 1000 * 500
 
 
-def offer_of(*roles):
+def pool_of(*roles):
     workers = []
     for port, role in enumerate(roles, 1):
         spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(role))
         workers.append(Worker(spec, EngineFacts(EngineKind.VLLM, ("m",)), healthy=True))
         workers[-1].ranks.append(Rank(workers[-1], 0, new_rank()))
-    return Catalog(workers).offer("m")
+    return Catalog(workers).pool("m")
 
 
 def job(length, seed, **options):
@@ -34,61 +34,61 @@ def scheduler():
     return Scheduler("kv_aware", ttft_target_s=5)
 
 
-def terms(scheduler, offer, now, length=1000):
+def terms(scheduler, pool, now, length=1000):
     asked = job(length, 999)
-    return scheduler.explain(asked, offer, scheduler.situation(asked, offer, now)).prefill.terms
+    return scheduler.explain(asked, pool, scheduler.context(asked, pool, now)).prefill.terms
 
 
 def test_the_wait_is_the_backlog_and_an_overdue_rank_is_not_free(scheduler):
-    offer = offer_of("prefill", "decode")
-    assert terms(scheduler, offer, 0) == {"wait": 0, "prefill": pytest.approx(COLD_1000), "work_price": 0}
-    first, _ = (scheduler.book(job(1000, seed), offer, 0) for seed in range(2))
-    assert terms(scheduler, offer, 0.01)["wait"] == pytest.approx(2 * COLD_1000 - 0.01)
-    assert terms(scheduler, offer, 2 * COLD_1000 + 1)["wait"] == pytest.approx(1.031)
+    pool = pool_of("prefill", "decode")
+    assert terms(scheduler, pool, 0) == {"wait": 0, "prefill": pytest.approx(COLD_1000), "work_price": 0}
+    first, _ = (scheduler.book(job(1000, seed), pool, 0) for seed in range(2))
+    assert terms(scheduler, pool, 0.01)["wait"] == pytest.approx(2 * COLD_1000 - 0.01)
+    assert terms(scheduler, pool, 2 * COLD_1000 + 1)["wait"] == pytest.approx(1.031)
     first.prefill_ended(2)
-    assert terms(scheduler, offer, 2)["wait"] == pytest.approx(COLD_1000)
+    assert terms(scheduler, pool, 2)["wait"] == pytest.approx(COLD_1000)
 
 
 @pytest.mark.parametrize("slowness", [0.01, 100])
 def test_the_speed_is_learnt_without_counting_time_in_the_queue(scheduler, slowness):
-    offer = offer_of("prefill", "decode")
-    bookings = [scheduler.book(job(1000, seed), offer, 0) for seed in range(5)]
+    pool = pool_of("prefill", "decode")
+    bookings = [scheduler.book(job(1000, seed), pool, 0) for seed in range(5)]
     for finished, booking in enumerate(bookings, 1):
         booking.prefill_ended(finished * slowness * COLD_1000)
-    assert terms(scheduler, offer, 100)["prefill"] == pytest.approx(slowness * COLD_1000)
+    assert terms(scheduler, pool, 100)["prefill"] == pytest.approx(slowness * COLD_1000)
 
 
 def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
-    offer = offer_of("prefill", "decode")
+    pool = pool_of("prefill", "decode")
     for seed in range(12):
-        scheduler.book(job(30_000, seed), offer, 0)
-    priced = terms(scheduler, offer, 0)
+        scheduler.book(job(30_000, seed), pool, 0)
+    priced = terms(scheduler, pool, 0)
     assert priced["work_price"] == pytest.approx(20 * COLD_1000)
     assert priced["missed_target"] == 10
 
 
 def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
-    offer = offer_of("worker")
+    pool = pool_of("worker")
     for seed in range(2):
-        scheduler.book(job(1000, seed), offer, 0)
+        scheduler.book(job(1000, seed), pool, 0)
     expected = 0.25 * COLD_1000 * 2 + 100 * (26e-9 * 2000 + 60e-6 * 2)
-    assert terms(scheduler, offer, 0)["decoding"] == pytest.approx(expected)
+    assert terms(scheduler, pool, 0)["decoding"] == pytest.approx(expected)
 
 
 def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
-    offer = offer_of("worker")
-    booking = scheduler.book(job(1000, 0, is_streamed=False), offer, 0)
+    pool = pool_of("worker")
+    booking = scheduler.book(job(1000, 0, is_streamed=False), pool, 0)
     scheduler.tick(COLD_1000 / 2, ["m"])
-    assert offer.unsplit[0].state.backlog.pending_tokens == 1000
+    assert pool.unsplit[0].state.backlog.pending_tokens == 1000
     scheduler.tick(COLD_1000 * 2, ["m"])
-    assert (offer.unsplit[0].state.backlog.pending_tokens, terms(scheduler, offer, 1)["wait"]) == (0, 0)
+    assert (pool.unsplit[0].state.backlog.pending_tokens, terms(scheduler, pool, 1)["wait"]) == (0, 0)
     booking.completed(100, 50)
     booking.release(50)
-    assert terms(scheduler, offer, 50)["prefill"] == pytest.approx(COLD_1000)
+    assert terms(scheduler, pool, 50)["prefill"] == pytest.approx(COLD_1000)
 
 
 def test_fault_18_a_group_that_grows_too_large_spills_over(scheduler):
-    offer = offer_of(*["worker"] * 4)
+    pool = pool_of(*["worker"] * 4)
     for user in range(40):
-        scheduler.book(Job({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), offer, 0)
-    assert min(rank.routed_requests for rank in offer.unsplit) >= 8
+        scheduler.book(Job({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0)
+    assert min(rank.routed_requests for rank in pool.unsplit) >= 8

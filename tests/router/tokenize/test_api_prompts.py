@@ -9,10 +9,10 @@ from functools import cache
 import pytest
 
 from events.types import EngineKind, pack_tokens
-from router.tokenize.conversion import as_chat, traits_for
+from router.tokenize.conversion import as_chat, features_for
 from router.tokenize.local import CHAT_RULES
 from router.tokenize.template import ChatTemplate
-from router.tokenize.template_features import traits_of
+from router.tokenize.template_features import features_of
 from simulator.tokenizer import encode
 from tests.support.reading import Reading
 from tests.support.recordings import read_recording
@@ -25,34 +25,34 @@ CHAT = {"messages": [{"role": "system", "content": SYSTEM}, USER]}
 
 
 @cache
-def template_and_traits(source):
+def template_and_features(source):
     template = ChatTemplate(source, {})
-    return template, traits_of({"default": template})
+    return template, features_of({"default": template})
 
 
 @pytest.mark.parametrize(("engine", "api"), sorted({(case["engine"], case["api"]) for case in CASES}))
 def test_each_prompt_equals_the_engines(engine, api):
     kind = EngineKind(engine)
     for case in (case for case in CASES if (case["engine"], case["api"]) == (engine, api)):
-        template, traits = template_and_traits(case["template"])
-        traits = traits_for(traits, case.get("version", "0.32.0"))
+        template, features = template_and_features(case["template"])
+        features = features_for(features, case.get("version", "0.32.0"))
         request = copy.deepcopy(case["request"])
-        rendered = CHAT_RULES[kind].render(as_chat(request, api, kind, traits), template)
+        rendered = CHAT_RULES[kind].render(as_chat(request, api, kind, features), template)
         assert ("".join(rendered), request) == (case["text"], case["request"]), case["name"]
 
 
 def test_what_tokenize_cannot_express_is_left_out_of_a_comparison():
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     request = {"input": [USER, call], "tools": [{"type": "function", "name": "f", "parameters": {}}]}
-    template, traits = template_and_traits("{{ messages | tojson }} {{ tools | tojson }}")
+    template, features = template_and_features("{{ messages | tojson }} {{ tools | tojson }}")
     for kind, served, compared in (
         (EngineKind.VLLM, '{"name": "f", "arguments": {}}', '{"arguments": {}, "name": "f"}'),
         (EngineKind.SGLANG, '"description": null, "parameters"', '"strict": false, "description": null'),
     ):
-        rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, traits)
+        rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, features)
         assert served in rules.render(chat, template).text
         assert compared in rules.render(rules.as_tokenize_reads(chat), template).text
-    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", EngineKind.VLLM, traits)
+    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", EngineKind.VLLM, features)
     assert (no_tools["tools"], CHAT_RULES[EngineKind.VLLM].as_tokenize_reads(no_tools)) == (
         [],
         {"messages": [USER]},

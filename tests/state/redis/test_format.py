@@ -46,7 +46,7 @@ class Opened:
         worker = Worker(parse_spec({"url": f"{name}:8000"}, None, "--worker"), EngineFacts(kind, ("model",)))
         subscriber = Subscriber(
             context,
-            self.store.pacer,
+            self.store.slicer,
             EventSource(self.publisher.endpoint),
             self.rank,
             lambda: subscriber.engine_answered(START_TIME, time.monotonic() + 1e-6),

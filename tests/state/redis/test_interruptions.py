@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from events.time_slicer import Pacer
-from state.redis import replicator as keeper
-from state.redis import writer
+from events.time_slicer import TimeSlicer
+from state.redis import replicator, writer
 from state.redis.archive import RankArchive
 from state.redis.link import StoreError
 from tests.support.publisher import payload, removed, stored
@@ -96,10 +95,12 @@ async def test_a_holder_that_is_cut_off_from_its_engine_lets_go_of_the_lease(pai
 
 
 async def test_a_lull_does_not_count_towards_a_holders_stall(pair, monkeypatch):
-    decide, standings, skipped = keeper.decide, [], []
-    monkeypatch.setattr(keeper, "decide", lambda view, own: standings.append(own) or decide(view, own))
-    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped)))
-    monkeypatch.setattr(keeper, "_STALLED_AFTER_S", 1000)
+    decide, standings, skipped = replicator.decide, [], []
+    monkeypatch.setattr(replicator, "decide", lambda view, own: standings.append(own) or decide(view, own))
+    monkeypatch.setattr(
+        replicator, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
+    )
+    monkeypatch.setattr(replicator, "_STALLED_AFTER_S", 1000)
     await eventually(lambda: len(standings) > 1)  # By now it has seen the holder's last write.
     skipped.append(2000)
     standings.clear()
@@ -113,7 +114,7 @@ async def test_a_lull_does_not_count_towards_a_holders_stall(pair, monkeypatch):
 
 
 async def test_a_holder_shows_progress_while_it_packs_a_long_checkpoint(pair, redis, monkeypatch):
-    dump, pause, is_packing, may_finish = writer.dump, Pacer.pause, asyncio.Event(), asyncio.Event()
+    dump, pause, is_packing, may_finish = writer.dump, TimeSlicer.pause, asyncio.Event(), asyncio.Event()
     packers = set()
 
     def noted_dump(*arguments):
@@ -121,11 +122,11 @@ async def test_a_holder_shows_progress_while_it_packs_a_long_checkpoint(pair, re
         is_packing.set()
         return dump(*arguments)
 
-    async def slow_pause(pacer, *rest):
-        await (may_finish.wait() if asyncio.current_task() in packers else pause(pacer, *rest))
+    async def slow_pause(slicer, *rest):
+        await (may_finish.wait() if asyncio.current_task() in packers else pause(slicer, *rest))
 
     monkeypatch.setattr(writer, "dump", noted_dump)
-    monkeypatch.setattr(Pacer, "pause", slow_pause)
+    monkeypatch.setattr(TimeSlicer, "pause", slow_pause)
     await redis.call("FLUSHALL")
     await is_packing.wait()
     [lease] = await redis.keys("*:lease")

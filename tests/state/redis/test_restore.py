@@ -142,8 +142,8 @@ async def test_batches_that_nobody_heard_void_the_restored_blocks(rig, redis):
 
 @pytest.mark.parametrize("loss", ["clear", "restart", "resync", "removal"])
 async def test_fault_11_a_lost_cache_is_lost_in_redis_too_and_only_its_own_keys_change(rig, redis, loss):
-    loser, keeper = engines = await rig.engines(2, kind="sglang", replay=False)
-    gateway = await rig.router(f"{keeper.url},name=keeper")
+    loser, replicator = engines = await rig.engines(2, kind="sglang", replay=False)
+    gateway = await rig.router(f"{replicator.url},name=keeper")
     await gateway.admin.post("/admin/workers", json={"url": loser.url, "name": "loser"})
     await eventually(lambda: loser.ranks[0].subscribed)
     for engine in engines:
@@ -152,10 +152,10 @@ async def test_fault_11_a_lost_cache_is_lost_in_redis_too_and_only_its_own_keys_
     for worker in (0, 1):
         await gateway.until_stored(worker)
 
-    async def keepers_records():
+    async def replicators_records():
         return [await redis.call("DUMP", key) for key in await redis.keys("*{keeper/0}:[hc]*")]
 
-    before = await keepers_records()
+    before = await replicators_records()
     if loss == "removal":
         await gateway.admin.delete("/admin/workers/loser")
         assert not await redis.keys("*loser*")
@@ -168,10 +168,10 @@ async def test_fault_11_a_lost_cache_is_lost_in_redis_too_and_only_its_own_keys_
         loser.reset_cache()
     await gateway.until_cached([96, 0], tokens(100, 0))
     await gateway.until_stored(1)
-    assert await keepers_records() == before
+    assert await replicators_records() == before
 
     await gateway.stop()
-    later = await rig.router(f"{keeper.url},name=keeper")
+    later = await rig.router(f"{replicator.url},name=keeper")
     assert await later.cached(tokens(100, 0)) == [96, 0]
 
 
