@@ -1,6 +1,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY kvrouter kvrouter
 COPY events events
 COPY state state
 COPY router router
@@ -8,7 +9,7 @@ COPY simulator simulator
 RUN python -m venv /opt/kvrouter \
     && /opt/kvrouter/bin/pip install --no-cache-dir --constraint constraints.txt '.[otel]'
 # A simulated engine keeps its tokenizer in its own container, where a router cannot read it.
-RUN /opt/kvrouter/bin/python -I -c "import pathlib, simulator.tokenizer as t; t.write_tokenizer(pathlib.Path('/opt/kvrouter/sim-tokenizer'))"
+RUN /opt/kvrouter/bin/python -I -c "import pathlib, kvrouter.simulator.tokenizer as t; t.write_tokenizer(pathlib.Path('/opt/kvrouter/sim-tokenizer'))"
 
 FROM python:3.11-slim
 COPY --from=build /opt/kvrouter /opt/kvrouter

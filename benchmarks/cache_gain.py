@@ -4,13 +4,13 @@ import argparse
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from router.exporters.cache_report import CacheReport, fill_report
-from router.virtual.fleet import VirtualFleet
-from router.virtual.virtual import run
-from simulator.workloads.fleet import DEFAULT_TIERS
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.router.exporters.cache_report import CacheReport, fill_report
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 _TTFT_TARGET_S = 15
 _HOST = replace(DEFAULT_TIERS["CPUMemory"], capacity_gb=64)

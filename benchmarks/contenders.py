@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import spawn
-from router.http.address import Address
+from kvrouter.router.http.address import Address
 from tests.support.process import KVROUTER
 from tests.support.rig import free_port, http_client
 from tests.support.waiting import eventually

@@ -5,14 +5,14 @@ import time
 from collections import deque
 
 from benchmarks.figures import show
-from events.types import BlockStored, EngineKind
-from router.scheduling.booking import Booking, Job
-from router.scheduling.dispatcher import MAX_HELD
-from router.scheduling.scheduler import Scheduler
-from router.virtual.clock import Clock
-from router.virtual.fleet import VirtualFleet
-from router.virtual.replica import Replica
-from state.index.keys import Prompt
+from kvrouter.events.types import BlockStored, EngineKind
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.dispatcher import MAX_HELD
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.replica import Replica
+from kvrouter.state.index.keys import Prompt
 
 BLOCK_SIZE = 16
 REQUESTS = 100

@@ -9,7 +9,7 @@ from itertools import cycle
 
 import uvloop
 
-from router.exporters.engine_series import unified_parts, unified_text
+from kvrouter.router.exporters.engine_series import unified_parts, unified_text
 from tests.support.scrapes import kind_of, recorded_scrape, scraped
 
 

@@ -11,15 +11,15 @@ from itertools import islice
 
 from benchmarks.figures import spread
 from benchmarks.rivals import RIVALS
-from router.virtual.fleet import VirtualFleet
-from router.virtual.virtual import run
-from simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
-from simulator.workloads.parameters import NO_LIMIT, WorkloadError
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
-from simulator.workloads.trace import TraceWorkload
-from simulator.workloads.workload import Workload
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
+from kvrouter.simulator.workloads.parameters import NO_LIMIT, WorkloadError
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.trace import TraceWorkload
+from kvrouter.simulator.workloads.workload import Workload
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 FLEETS = {"pd": VirtualFleet(prefill=8, decode=8), "unsplit": VirtualFleet(unsplit=8)}
 AIMS = {"pd": 1.15, "unsplit": 1.0, "shed": 0.85}

@@ -19,18 +19,18 @@ import uvloop
 
 from benchmarks.event_stream import BLOCK_SIZE, EventStream
 from benchmarks.processes import resident_bytes
-from events.sockets import DEFAULT_FRAME_BYTES
-from events.stream import Stream
-from events.time_slicer import TimeSlicer
-from events.types import EngineKind, pack_tokens
-from router.config.worker_spec import Role, WorkerSpec
-from router.engines.facts import EngineFacts
-from router.http.address import Address
-from router.scheduling.booking import Job
-from router.scheduling.scheduler import Scheduler
-from router.workers.catalog import Catalog
-from router.workers.worker import Rank, Worker
-from state.index.keys import Prompt
+from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
+from kvrouter.events.stream import Stream
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.http.address import Address
+from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.workers.catalog import Catalog
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.index.keys import Prompt
 from tests.support.publisher import stored
 from tests.support.ranks import feed, new_rank
 

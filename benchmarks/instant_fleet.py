@@ -11,8 +11,8 @@ from array import array
 import msgspec
 import uvloop
 
-from events.types import EngineKind
-from router.tokenize.local import load_tokenizers
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.publisher import Publisher, stored
 from tests.support.rig import words
 from tests.support.stub import STREAM_HEAD, Stub, chunk, reply

@@ -31,8 +31,8 @@ _SHAPES = {
 
 class Ours:
     def __init__(self):
-        from events.types import pack_tokens
-        from state.index.keys import Prompt
+        from kvrouter.events.types import pack_tokens
+        from kvrouter.state.index.keys import Prompt
         from tests.support.ranks import new_rank
 
         self._ranks, self._prompt, self._pack = [new_rank() for _ in range(_RANKS)], Prompt, pack_tokens

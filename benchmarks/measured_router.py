@@ -8,8 +8,8 @@ import time
 
 import uvloop
 
-from router.app.run import run_router
-from router.config.load import load_settings
+from kvrouter.router.app.run import run_router
+from kvrouter.router.config.load import load_settings
 
 _TICK_S = 0.001
 

@@ -16,7 +16,7 @@ from benchmarks.figures import spread
 from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import cpu_seconds, spawn
-from router.http.pool import ConnectionPool
+from kvrouter.router.http.pool import ConnectionPool
 from tests.support.rig import Rig, until_acquainted, words
 
 _CHAT = "/v1/chat/completions"

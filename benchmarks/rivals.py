@@ -6,8 +6,8 @@ credit for prompts just sent. None holds requests back. Ties go to the rank used
 
 from collections import defaultdict
 
-from router.scheduling.policies import least_loaded, round_robin
-from state.index.provisional import SentRecord
+from kvrouter.router.scheduling.policies import least_loaded, round_robin
+from kvrouter.state.index.provisional import SentRecord
 
 
 def _lowest(candidates, cost):

@@ -20,9 +20,9 @@ import httpx
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.protocol.apis import APIS
-from simulator.config import CONNECTORS
-from simulator.tokenizer import write_tokenizer
+from kvrouter.router.protocol.apis import APIS
+from kvrouter.simulator.config import CONNECTORS
+from kvrouter.simulator.tokenizer import write_tokenizer
 from tests.support.bodies import body_for
 from tests.support.process import Command
 from tests.support.rig import Rig, free_port, words

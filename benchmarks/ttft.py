@@ -14,14 +14,14 @@ from benchmarks.figures import spread
 from benchmarks.goodput import TRACE_SOURCE, case_of
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import spawn
-from router.cli.bench_runs import client_for
-from router.http.pool import ConnectionPool
-from simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
-from simulator.loadgen.client import ClientOptions
-from simulator.loadgen.load import Load
-from simulator.loadgen.summary import WARM_UP_SHARE, hit_rate, split_warm_up
-from simulator.workloads.parameters import NO_LIMIT
-from simulator.workloads.stage import Stage
+from kvrouter.router.cli.bench_runs import client_for
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
+from kvrouter.simulator.loadgen.client import ClientOptions
+from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.summary import WARM_UP_SHARE, hit_rate, split_warm_up
+from kvrouter.simulator.workloads.parameters import NO_LIMIT
+from kvrouter.simulator.workloads.stage import Stage
 from tests.support.process import KVROUTER
 from tests.support.rig import http_client
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from events.types import (
+from kvrouter.events.types import (
     DEVICE,
     HASH_MASK,
     BlockInactive,

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 
 import zmq
 
-from events.addresses import needs_ipv6, without_name
-from events.sockets import Context, Inbox
+from kvrouter.events.addresses import needs_ipv6, without_name
+from kvrouter.events.sockets import Context, Inbox
 
 _END_MARKER = b"\xff" * 8
 # Newer engines keep the rest for us. Older ones drop it, and are then asked again from where we stand.

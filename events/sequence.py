@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from xxhash import xxh32_intdigest
 
-from events.event_clock import BatchDates
+from kvrouter.events.event_clock import BatchDates
 
 # More than the engines' replay buffer, so that any batch which arrives twice is recognised.
 _REMEMBERED_BATCHES = 12_000

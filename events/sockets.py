@@ -15,8 +15,8 @@ from itertools import count
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from events.addresses import needs_ipv6, without_name
-from events.poll_ticker import PollTicker
+from kvrouter.events.addresses import needs_ipv6, without_name
+from kvrouter.events.poll_ticker import PollTicker
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
 _MAX_SOCKETS = 32_768

@@ -12,12 +12,12 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from events.replay import ReplayError
-from events.restart_detector import RestartDetector
-from events.sequence import Arrival, SequenceTracker, digest_of
-from events.time_slicer import TimeSlicer
-from events.types import EngineKind, Event
-from events.wire import CorruptBatchError, decode_batch
+from kvrouter.events.replay import ReplayError
+from kvrouter.events.restart_detector import RestartDetector
+from kvrouter.events.sequence import Arrival, SequenceTracker, digest_of
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.events.types import EngineKind, Event
+from kvrouter.events.wire import CorruptBatchError, decode_batch
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from functools import partial
 
 import zmq
 
-from events.replay import replay
-from events.sockets import (
+from kvrouter.events.replay import replay
+from kvrouter.events.sockets import (
     DEFAULT_FRAME_BYTES,
     DEFAULT_HEARTBEAT,
     Attach,
@@ -18,8 +18,8 @@ from events.sockets import (
     Heartbeat,
     LiveFeed,
 )
-from events.stream import EventSink, Stream
-from events.time_slicer import TimeSlicer, wait_at_most
+from kvrouter.events.stream import EventSink, Stream
+from kvrouter.events.time_slicer import TimeSlicer, wait_at_most
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from events.poll_ticker import PollTicker
+from kvrouter.events.poll_ticker import PollTicker
 
 _TIME_SLICE_S = 0.002
 # A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.

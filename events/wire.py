@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from events.plain import decode_plain
-from events.types import (
+from kvrouter.events.plain import decode_plain
+from kvrouter.events.types import (
     HASH_MASK,
     AllBlocksCleared,
     BlockInactive,

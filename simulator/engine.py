@@ -8,19 +8,19 @@ from typing import Any, Self
 
 import zmq
 
-from simulator.api import follower
-from simulator.api.routes import Routes
-from simulator.api.server import HttpServer
-from simulator.config import EngineConfig, split_endpoint
-from simulator.core.scheduler import Sampler
-from simulator.core.tiers import Tier, storage_for
-from simulator.faults import Faults
-from simulator.handoff.choice import connector_class
-from simulator.handoff.connector import Connector
-from simulator.process import Journal, Process, ReceivedRequest
-from simulator.publisher import Publisher, bind_each, connect_each
-from simulator.rank import Rank
-from simulator.sampler import sample_word
+from kvrouter.simulator.api import follower
+from kvrouter.simulator.api.routes import Routes
+from kvrouter.simulator.api.server import HttpServer
+from kvrouter.simulator.config import EngineConfig, split_endpoint
+from kvrouter.simulator.core.scheduler import Sampler
+from kvrouter.simulator.core.tiers import Tier, storage_for
+from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.handoff.choice import connector_class
+from kvrouter.simulator.handoff.connector import Connector
+from kvrouter.simulator.process import Journal, Process, ReceivedRequest
+from kvrouter.simulator.publisher import Publisher, bind_each, connect_each
+from kvrouter.simulator.rank import Rank
+from kvrouter.simulator.sampler import sample_word
 
 _log = logging.getLogger(__name__)
 

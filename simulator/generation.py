@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from simulator.handoff.channel import TransferError
-from simulator.handoff.connector import Connector, Json, Leg
+from kvrouter.simulator.handoff.channel import TransferError
+from kvrouter.simulator.handoff.connector import Connector, Json, Leg
 
 
 class Generation:

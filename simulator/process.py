@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal
 
-from simulator.config import EngineConfig
-from simulator.core.sequence import Sequence
-from simulator.faults import Faults
-from simulator.handoff.connector import Connector
-from simulator.rank import Rank
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.handoff.connector import Connector
+from kvrouter.simulator.rank import Rank
 
 
 @dataclass(slots=True, eq=False)

@@ -9,10 +9,10 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from simulator.config import EngineConfig, split_endpoint
-from simulator.core.changes import Change
-from simulator.faults import Faults
-from simulator.wire import encode_batch
+from kvrouter.simulator.config import EngineConfig, split_endpoint
+from kvrouter.simulator.core.changes import Change
+from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.wire import encode_batch
 
 HIGH_WATER_MARK = 100_000
 _END_OF_REPLAY = b"\xff" * 8

@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, field
 from random import Random
 
-from simulator.config import EngineConfig
-from simulator.core.scheduler import Sampler, Scheduler, Step
-from simulator.core.sequence import Sequence
-from simulator.core.tiers import Tier
-from simulator.publisher import Publisher
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.scheduler import Sampler, Scheduler, Step
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.tiers import Tier
+from kvrouter.simulator.publisher import Publisher
 
 # Timers fire late. Later steps make up for this much, so that short steps keep their average pace.
 _CATCH_UP_SECONDS = 0.005

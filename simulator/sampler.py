@@ -4,9 +4,9 @@ from functools import cache
 
 import xxhash
 
-from simulator.core.sequence import Sequence
-from simulator.tokenizer import END_TOKEN, decode, encode
-from simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.tokenizer import END_TOKEN, decode, encode
+from kvrouter.simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
 
 
 def sample_word(sequence: Sequence) -> int:

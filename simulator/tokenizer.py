@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import CompiledTokenizer, Tokenizer
 
-from simulator.words import COMMON_WORDS, FRAGMENTS, MULTI_BYTE_WORDS
+from kvrouter.simulator.words import COMMON_WORDS, FRAGMENTS, MULTI_BYTE_WORDS
 
 VOCABULARY_LIMIT = 200_000
 IMAGE_PLACEHOLDER = "<|image_pad|>"

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from simulator.config import EngineConfig
-from simulator.core.changes import Change, Cleared, Inactive, Removed, Stored
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.changes import Change, Cleared, Inactive, Removed, Stored
 
 Event = dict[str, Any]
 

@@ -4,19 +4,28 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from events.types import DEVICE, EngineKind, Event, Tier
-from state.ages.clocks import Clocks
-from state.ages.reuse import Reach, Visit
-from state.ages.runs import Evictors
-from state.ages.tally import Books
-from state.index.blocks import BlockIndex
-from state.index.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
-from state.index.keys import Prompt, stride_of
-from state.index.provisional import ProvisionalBlocks, SentRecord
-from state.index.resolver import STEP_BLOCKS, resolve
-from state.index.tree import Match
-from state.load.backlog import Backlog, PrefillEnd
-from state.load.ledger import Entry, Ledger
+from kvrouter.events.types import DEVICE, EngineKind, Event, Tier
+from kvrouter.state.ages.clocks import Clocks
+from kvrouter.state.ages.reuse import Reach, Visit
+from kvrouter.state.ages.runs import Evictors
+from kvrouter.state.ages.tally import Books
+from kvrouter.state.index.blocks import BlockIndex
+from kvrouter.state.index.changes import (
+    Anchored,
+    Change,
+    Cleared,
+    Copied,
+    Deactivated,
+    Geometry,
+    Removed,
+    Stored,
+)
+from kvrouter.state.index.keys import Prompt, stride_of
+from kvrouter.state.index.provisional import ProvisionalBlocks, SentRecord
+from kvrouter.state.index.resolver import STEP_BLOCKS, resolve
+from kvrouter.state.index.tree import Match
+from kvrouter.state.load.backlog import Backlog, PrefillEnd
+from kvrouter.state.load.ledger import Entry, Ledger
 
 _DEFAULT_BLOCK_SIZE = 16
 _ASSUMED_CAPACITY_TOKENS = 500_000

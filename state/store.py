@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from events.subscriber import Subscriber
-from events.time_slicer import TimeSlicer
-from state.rank import RankState
-from state.registry import Registry
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.rank import RankState
+from kvrouter.state.registry import Registry
 
 
 class RankId(NamedTuple):

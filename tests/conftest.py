@@ -26,7 +26,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.fixture(scope="session")
 def tokenizer_dir(tmp_path_factory):
-    from simulator.tokenizer import write_tokenizer
+    from kvrouter.simulator.tokenizer import write_tokenizer
 
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
@@ -34,7 +34,7 @@ def tokenizer_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer_loaded_once(tokenizer_dir):
     """Compiling the simulator's chat template took a fifth of a short test. Any other is loaded as usual."""
-    from router.tokenize.local import load_tokenizers
+    from kvrouter.router.tokenize.local import load_tokenizers
 
     loaded = load_tokenizers(str(tokenizer_dir), may_download=False)
 
@@ -42,7 +42,7 @@ def tokenizer_loaded_once(tokenizer_dir):
         return loaded if source == str(tokenizer_dir) else load_tokenizers(source, may_download)
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr("router.tokenize.model.load_tokenizers", load)
+        patches.setattr("kvrouter.router.tokenize.model.load_tokenizers", load)
         yield
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from router.config.load import KEYS, load_settings
-from router.config.settings import SCALARS
-from router.config.values import seconds
-from router.scheduling.policies import POLICIES
+from kvrouter.router.config.load import KEYS, load_settings
+from kvrouter.router.config.settings import SCALARS
+from kvrouter.router.config.values import seconds
+from kvrouter.router.scheduling.policies import POLICIES
 
 CHECKOUT = Path(__file__).parents[1]
 CHART = CHECKOUT / "charts" / "kvrouter"

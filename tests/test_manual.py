@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from router.config.load import KEYS
-from router.exporters import metrics
-from router.scheduling.policies import least_loaded
-from router.stats.latency import MEASURES
+from kvrouter.router.config.load import KEYS
+from kvrouter.router.exporters import metrics
+from kvrouter.router.scheduling.policies import least_loaded
+from kvrouter.router.stats.latency import MEASURES
 from tests.support.rig import prefill_of, tokens
 
 ROOT = Path(__file__).parents[1]

@@ -3,11 +3,11 @@
 import hmac
 from urllib.parse import urlsplit
 
-from router.config.settings import Settings
-from router.errors import ApiError
-from router.http.address import is_loopback
-from router.http.headers import ANTHROPIC_KEY
-from router.pipeline.call import Call
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.address import is_loopback
+from kvrouter.router.http.headers import ANTHROPIC_KEY
+from kvrouter.router.pipeline.call import Call
 
 _PROXY_HEADERS = (
     b"forwarded",

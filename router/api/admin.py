@@ -8,17 +8,17 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.security import HTTPBearer
 
-from events.types import Tier
-from router.api import views
-from router.api.access import check_admin
-from router.app.router import Router
-from router.discovery.status import DiscoveryStatus
-from router.errors import ApiError
-from router.http.headers import Headers
-from router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
-from router.protocol.body import Body
-from state.index.listing import BlockInfo, scan_blocks
-from state.store import StoreStatus
+from kvrouter.events.types import Tier
+from kvrouter.router.api import views
+from kvrouter.router.api.access import check_admin
+from kvrouter.router.app.router import Router
+from kvrouter.router.discovery.status import DiscoveryStatus
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
+from kvrouter.router.protocol.body import Body
+from kvrouter.state.index.listing import BlockInfo, scan_blocks
+from kvrouter.state.store import StoreStatus
 
 _API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")

@@ -10,18 +10,18 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from router.api.access import check_client
-from router.api.admin import admin
-from router.api.cache import cache
-from router.api.dashboard.routes import dashboard
-from router.api.engine_metrics import engine_metrics
-from router.api.traffic import traffic
-from router.app.router import Router
-from router.errors import ApiError, drop_tracebacks
-from router.exporters.exposition import as_text, own_families
-from router.pipeline.call import ClientLeftError
-from router.pipeline.traffic_stats import TrafficStats
-from router.protocol.apis import APIS, api_near
+from kvrouter.router.api.access import check_client
+from kvrouter.router.api.admin import admin
+from kvrouter.router.api.cache import cache
+from kvrouter.router.api.dashboard.routes import dashboard
+from kvrouter.router.api.engine_metrics import engine_metrics
+from kvrouter.router.api.traffic import traffic
+from kvrouter.router.app.router import Router
+from kvrouter.router.errors import ApiError, drop_tracebacks
+from kvrouter.router.exporters.exposition import as_text, own_families
+from kvrouter.router.pipeline.call import ClientLeftError
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.protocol.apis import APIS, api_near
 
 probes = APIRouter(tags=["probes"])
 models = APIRouter(tags=["front door"])

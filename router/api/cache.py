@@ -2,9 +2,9 @@
 
 from fastapi import Response
 
-from router.api.admin import Authorized, admin_routes
-from router.api.views import as_json
-from router.exporters.cache_report import CacheReport, fill_report
+from kvrouter.router.api.admin import Authorized, admin_routes
+from kvrouter.router.api.views import as_json
+from kvrouter.router.exporters.cache_report import CacheReport, fill_report
 
 cache = admin_routes()
 

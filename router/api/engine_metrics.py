@@ -7,8 +7,8 @@ from asyncio import Task, create_task, shield, to_thread
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from router.exporters.engine_series import unified_text
-from router.workers.worker import Worker
+from kvrouter.router.exporters.engine_series import unified_text
+from kvrouter.router.workers.worker import Worker
 
 engine_metrics = APIRouter(tags=["metrics"])
 

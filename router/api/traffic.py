@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from fastapi import Request
 
-from router.api.admin import Authorized, admin_routes
-from router.pipeline.decisions import Choice, PastDecision
-from router.pipeline.traffic_stats import TrafficStats
-from router.stats.latency import BOUNDS_S, MEASURES, Histogram
-from router.workers.worker import Worker
+from kvrouter.router.api.admin import Authorized, admin_routes
+from kvrouter.router.pipeline.decisions import Choice, PastDecision
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
+from kvrouter.router.workers.worker import Worker
 
 traffic = admin_routes()
 

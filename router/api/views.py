@@ -6,14 +6,14 @@ from typing import Literal
 import msgspec
 from fastapi import Response
 
-from events.types import Tier
-from router.config.worker_spec import Role
-from router.discovery.status import DiscoveryStatus
-from router.scheduling.candidates import Candidate
-from router.scheduling.dispatcher import Forecast
-from router.workers.worker import Rank, Worker
-from state.index.listing import BlockInfo
-from state.store import Store, StoredRank, StoreStatus
+from kvrouter.events.types import Tier
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.discovery.status import DiscoveryStatus
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.dispatcher import Forecast
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.index.listing import BlockInfo
+from kvrouter.state.store import Store, StoredRank, StoreStatus
 
 
 @dataclass

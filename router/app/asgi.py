@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp, Message
 
-from router.pipeline.call import Call
+from kvrouter.router.pipeline.call import Call
 
 
 async def run_asgi(app: ASGIApp, call: Call, body_limit: int) -> str | None:

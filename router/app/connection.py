@@ -9,10 +9,10 @@ from urllib.parse import unquote
 
 import httptools
 
-from router.app.read_turns import LARGE_READ_BYTES, ReadTurns
-from router.errors import ApiError
-from router.http.headers import Headers
-from router.pipeline.call import Call, ClientLeftError
+from kvrouter.router.app.read_turns import LARGE_READ_BYTES, ReadTurns
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.pipeline.call import Call, ClientLeftError
 
 _MAX_HEAD_BYTES = 64 * 1024
 _UNWANTED_BODY_BYTES = 256 * 1024

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from events.time_slicer import end_tasks
-from router.app.connection import Connection
-from router.app.read_turns import ReadTurns
-from router.config.settings import Settings
-from router.errors import ApiError
-from router.http.descriptors import Descriptors
-from router.pipeline.call import Call
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.app.connection import Connection
+from kvrouter.router.app.read_turns import ReadTurns
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.descriptors import Descriptors
+from kvrouter.router.pipeline.call import Call
 
 log = logging.getLogger(__name__)
 

@@ -6,30 +6,30 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from router.config.settings import Settings
-from router.discovery.reconciler import WorkerReconciler
-from router.discovery.sources import Discovery, pod_namespace
-from router.errors import ApiError
-from router.handoff.exchange import Services
-from router.handoff.notices import Notices
-from router.handoff.splitting import why_whole
-from router.health.fleet import Fleet
-from router.health.model_lookup import ModelLookup
-from router.health.stall_detector import StallDetector
-from router.http.headers import Headers
-from router.http.pool import ConnectionPool
-from router.pipeline.failover import RetryBudget
-from router.pipeline.open_requests import OpenRequests
-from router.protocol.apis import Api
-from router.protocol.body import Body
-from router.scheduling.admission import AdmissionQueue
-from router.scheduling.booking import Job
-from router.scheduling.priority import priority_of
-from router.scheduling.scheduler import Scheduler
-from router.tokenize.reader import PromptReader
-from router.workers.catalog import ModelPool
-from state.redis.store import RedisStore
-from state.store import MemoryStore, Store, StoreStatus
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.discovery.reconciler import WorkerReconciler
+from kvrouter.router.discovery.sources import Discovery, pod_namespace
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.exchange import Services
+from kvrouter.router.handoff.notices import Notices
+from kvrouter.router.handoff.splitting import why_whole
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.health.model_lookup import ModelLookup
+from kvrouter.router.health.stall_detector import StallDetector
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.pipeline.failover import RetryBudget
+from kvrouter.router.pipeline.open_requests import OpenRequests
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.priority import priority_of
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.tokenize.reader import PromptReader
+from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.state.redis.store import RedisStore
+from kvrouter.state.store import MemoryStore, Store, StoreStatus
 
 log = logging.getLogger(__name__)
 

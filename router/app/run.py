@@ -10,22 +10,22 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from router.api.app import build_app
-from router.app.asgi import run_asgi
-from router.app.listener import BACKLOG, Listener
-from router.app.router import Router
-from router.config.settings import Settings
-from router.config.values import ConfigError
-from router.errors import ApiError
-from router.exporters.engine_series import unified_parts
-from router.exporters.exposition import own_families
-from router.exporters.otel.export import exporting
-from router.http.address import bracketed, is_loopback
-from router.pipeline.call import Call
-from router.pipeline.inference import Inference
-from router.pipeline.reply import Reply
-from router.pipeline.traffic_stats import OTHER_ROUTE, TrafficStats
-from router.protocol.apis import APIS, api_near
+from kvrouter.router.api.app import build_app
+from kvrouter.router.app.asgi import run_asgi
+from kvrouter.router.app.listener import BACKLOG, Listener
+from kvrouter.router.app.router import Router
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.errors import ApiError
+from kvrouter.router.exporters.engine_series import unified_parts
+from kvrouter.router.exporters.exposition import own_families
+from kvrouter.router.exporters.otel.export import exporting
+from kvrouter.router.http.address import bracketed, is_loopback
+from kvrouter.router.pipeline.call import Call
+from kvrouter.router.pipeline.inference import Inference
+from kvrouter.router.pipeline.reply import Reply
+from kvrouter.router.pipeline.traffic_stats import OTHER_ROUTE, TrafficStats
+from kvrouter.router.protocol.apis import APIS, api_near
 
 log = logging.getLogger(__name__)
 

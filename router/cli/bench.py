@@ -8,18 +8,18 @@ from typing import Any
 
 import click
 
-from router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_flags_of_other_mode
-from router.cli.bench_runs import against_urls, in_virtual_time
-from router.cli.running import SettingsError
-from router.scheduling.policies import POLICIES
-from simulator.loadgen import terminal
-from simulator.loadgen.client import ClientOptions
-from simulator.loadgen.report import as_html
-from simulator.loadgen.results import Method, Run, as_json, read_runs, with_distinct_labels
-from simulator.workloads.feed import require_an_end
-from simulator.workloads.parameters import WorkloadError
-from simulator.workloads.plan import Plan, plan_from_flags, read_plan
-from simulator.workloads.warm_up import planned_requests, warm_ups
+from kvrouter.router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_flags_of_other_mode
+from kvrouter.router.cli.bench_runs import against_urls, in_virtual_time
+from kvrouter.router.cli.running import SettingsError
+from kvrouter.router.scheduling.policies import POLICIES
+from kvrouter.simulator.loadgen import terminal
+from kvrouter.simulator.loadgen.client import ClientOptions
+from kvrouter.simulator.loadgen.report import as_html
+from kvrouter.simulator.loadgen.results import Method, Run, as_json, read_runs, with_distinct_labels
+from kvrouter.simulator.workloads.feed import require_an_end
+from kvrouter.simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.plan import Plan, plan_from_flags, read_plan
+from kvrouter.simulator.workloads.warm_up import planned_requests, warm_ups
 
 _STANDARD_OUTPUT = Path("-")
 _INTERRUPTED = 130

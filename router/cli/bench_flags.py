@@ -7,17 +7,17 @@ from typing import Any
 
 import click
 
-from router.config import values
-from router.http.address import Address
-from router.scheduling.policies import POLICIES
-from simulator.loadgen.bodies import PATHS
-from simulator.loadgen.client import ClientOptions
-from simulator.loadgen.results import Method
-from simulator.workloads.fleet import FleetShape
-from simulator.workloads.parameters import Rule, rules
-from simulator.workloads.plan import SHIPPED, WORKLOADS
-from simulator.workloads.stage import Stage
-from simulator.workloads.values import coerced
+from kvrouter.router.config import values
+from kvrouter.router.http.address import Address
+from kvrouter.router.scheduling.policies import POLICIES
+from kvrouter.simulator.loadgen.bodies import PATHS
+from kvrouter.simulator.loadgen.client import ClientOptions
+from kvrouter.simulator.loadgen.results import Method
+from kvrouter.simulator.workloads.fleet import FleetShape
+from kvrouter.simulator.workloads.parameters import Rule, rules
+from kvrouter.simulator.workloads.plan import SHIPPED, WORKLOADS
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.values import coerced
 
 PARAMETERS = {
     name: rule for part in (*WORKLOADS.values(), Stage, FleetShape) for name, rule in rules(part).items()

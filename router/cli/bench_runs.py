@@ -8,20 +8,20 @@ from functools import partial
 
 import click
 
-from router.cli.running import run_until_signalled
-from router.http.address import Address
-from router.http.errors import UpstreamError
-from router.http.pool import ConnectionPool
-from router.virtual import virtual
-from router.virtual.fleet import VirtualFleet
-from simulator.loadgen import terminal
-from simulator.loadgen.client import Client, ClientOptions, Http
-from simulator.loadgen.load import Load
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.results import Method, Run, finished_run
-from simulator.loadgen.stream import ReplyError
-from simulator.workloads.plan import Plan
-from simulator.workloads.warm_up import planned_requests
+from kvrouter.router.cli.running import run_until_signalled
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.errors import UpstreamError
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.virtual import virtual
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.simulator.loadgen import terminal
+from kvrouter.simulator.loadgen.client import Client, ClientOptions, Http
+from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.results import Method, Run, finished_run
+from kvrouter.simulator.loadgen.stream import ReplyError
+from kvrouter.simulator.workloads.plan import Plan
+from kvrouter.simulator.workloads.warm_up import planned_requests
 
 _OPEN_FILES = 65536
 _LENGTH_HINT = "The prompts seem too long for this model: choose smaller sizes, or another workload."

@@ -10,16 +10,16 @@ from typing import Any
 import click
 import httpx
 
-from router.app.run import run_router
-from router.cli.logs import configure_logs
-from router.cli.program import program_name
-from router.cli.running import run_until_signalled
-from router.cli.simulate import simulated_fleet
-from router.config.settings import Settings
-from router.config.worker_spec import Role, WorkerSpec
-from router.http.address import Address
-from simulator.traffic import Conversation, conversations
-from simulator.words import COMMON_WORDS
+from kvrouter.router.app.run import run_router
+from kvrouter.router.cli.logs import configure_logs
+from kvrouter.router.cli.program import program_name
+from kvrouter.router.cli.running import run_until_signalled
+from kvrouter.router.cli.simulate import simulated_fleet
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.http.address import Address
+from kvrouter.simulator.traffic import Conversation, conversations
+from kvrouter.simulator.words import COMMON_WORDS
 
 _WORKERS = {"prefill-1": "prefill", "prefill-2": "prefill", "decode-1": "decode", "decode-2": "decode"}
 # Too few for all the system prompts and conversations, so that the dashboard soon has evictions to judge.

@@ -10,18 +10,18 @@ from typing import IO, Any
 import click
 from rich.console import Console
 
-from router.cli.logs import configure_logs
-from router.cli.running import SettingsError, run_until_signalled
-from router.cli.serve import describe, raise_file_limit, setting_options
-from router.config import values
-from router.config.load import load_settings, stray_variables
-from router.config.settings import Settings
-from router.doctor import bundle
-from router.doctor.examination import Examination, Options
-from router.doctor.logs import EngineLog
-from router.doctor.redaction import Redactor
-from router.doctor.report import Report
-from router.doctor.verdicts import judge
+from kvrouter.router.cli.logs import configure_logs
+from kvrouter.router.cli.running import SettingsError, run_until_signalled
+from kvrouter.router.cli.serve import describe, raise_file_limit, setting_options
+from kvrouter.router.config import values
+from kvrouter.router.config.load import load_settings, stray_variables
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.doctor import bundle
+from kvrouter.router.doctor.examination import Examination, Options
+from kvrouter.router.doctor.logs import EngineLog
+from kvrouter.router.doctor.redaction import Redactor
+from kvrouter.router.doctor.report import Report
+from kvrouter.router.doctor.verdicts import judge
 
 _DEFAULT = Options()
 # It takes the others too, so that one command line fits both commands.

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import uvloop
 
-from router.config.values import ConfigError
+from kvrouter.router.config.values import ConfigError
 
 
 class SettingsError(click.ClickException):

@@ -13,12 +13,12 @@ from typing import Any
 import click
 import msgspec
 
-from router.app.run import run_router
-from router.cli.logs import configure_logs
-from router.cli.running import SettingsError, run_until_signalled
-from router.config import values
-from router.config.load import load_settings, stray_variables
-from router.config.settings import SCALARS, Settings
+from kvrouter.router.app.run import run_router
+from kvrouter.router.cli.logs import configure_logs
+from kvrouter.router.cli.running import SettingsError, run_until_signalled
+from kvrouter.router.config import values
+from kvrouter.router.config.load import load_settings, stray_variables
+from kvrouter.router.config.settings import SCALARS, Settings
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
-from router.cli.program import program_name
-from router.cli.running import run_until_signalled
-from router.config.values import ConfigError
-from simulator.config import CONNECTORS, EngineConfig
-from simulator.engine import Engine
-from simulator.tokenizer import write_tokenizer
+from kvrouter.router.cli.program import program_name
+from kvrouter.router.cli.running import run_until_signalled
+from kvrouter.router.config.values import ConfigError
+from kvrouter.simulator.config import CONNECTORS, EngineConfig
+from kvrouter.simulator.engine import Engine
+from kvrouter.simulator.tokenizer import write_tokenizer
 
 _DEFAULT = EngineConfig()
 _COUNT = click.IntRange(0, 1024)

@@ -10,7 +10,7 @@ import httpx
 from rich.console import Console
 from rich.table import Table
 
-from router.http.address import Address, is_loopback
+from kvrouter.router.http.address import Address, is_loopback
 
 
 @click.command()

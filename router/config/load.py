@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from router.config.references import resolve
-from router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
-from router.config.values import ConfigError, normal_name, suggest
-from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec, parse_spec, split_specs
-from router.config.yaml_file import Given, parse_yaml, read_file
+from kvrouter.router.config.references import resolve
+from kvrouter.router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
+from kvrouter.router.config.values import ConfigError, normal_name, suggest
+from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec, parse_spec, split_specs
+from kvrouter.router.config.yaml_file import Given, parse_yaml, read_file
 
 PREFIX = "KVROUTER_"
 KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from router.config.values import ConfigError
-from router.config.yaml_file import Given
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.config.yaml_file import Given
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^${}]*))?\})?", re.A)
 # As shells, Kubernetes, Windows, templates and LiteLLM write it. Taken as text, it would be a guessable key.

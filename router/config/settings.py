@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from events.sockets import DEFAULT_FRAME_BYTES
-from router.config import values
-from router.config.worker_spec import Role, WorkerSpec
-from router.config.yaml_file import Given
-from router.protocol.body import DEFAULT_DEPTH
-from router.scheduling.policies import POLICIES
-from state.redis.address import RedisAddress
+from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
+from kvrouter.router.config import values
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.config.yaml_file import Given
+from kvrouter.router.protocol.body import DEFAULT_DEPTH
+from kvrouter.router.scheduling.policies import POLICIES
+from kvrouter.state.redis.address import RedisAddress
 
 ANY_MODEL = "*"
 

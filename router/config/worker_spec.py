@@ -7,8 +7,8 @@ from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
 
-from router.config import values
-from router.http.address import Address
+from kvrouter.router.config import values
+from kvrouter.router.http.address import Address
 
 EVENTS_OFF = "off"
 BIND_PREFIX = "bind:"

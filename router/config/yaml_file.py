@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from router.config.values import ConfigError
+from kvrouter.router.config.values import ConfigError
 
 _MAX_BYTES = 4 * 2**20
 _MAX_DEPTH = 6

@@ -12,9 +12,9 @@ import msgspec
 import yaml
 from msgspec import Struct
 
-from router.config import values
-from router.discovery.status import SourceError
-from router.http.address import Address, bracketed
+from kvrouter.router.config import values
+from kvrouter.router.discovery.status import SourceError
+from kvrouter.router.http.address import Address, bracketed
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _UNSUPPORTED = ("exec", "auth-provider", "username", "as", "proxy-url")

@@ -6,11 +6,11 @@ import random
 import time
 from collections.abc import Callable
 
-from events.time_slicer import TimeSlicer
-from router.config.worker_spec import MAX_WORKERS, Role
-from router.discovery.pod_api import EXPIRED, PodApi
-from router.discovery.pods import Pod, PodObject, read_pod
-from router.discovery.status import SourceError, SourceStatus
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.router.config.worker_spec import MAX_WORKERS, Role
+from kvrouter.router.discovery.pod_api import EXPIRED, PodApi
+from kvrouter.router.discovery.pods import Pod, PodObject, read_pod
+from kvrouter.router.discovery.status import SourceError, SourceStatus
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import httpx
 import msgspec
 from msgspec import Struct, field
 
-from router.discovery.credentials import read_credentials
-from router.discovery.pods import PodObject
-from router.discovery.status import SourceError
-from router.http.errors import UNREADABLE
+from kvrouter.router.discovery.credentials import read_credentials
+from kvrouter.router.discovery.pods import PodObject
+from kvrouter.router.discovery.status import SourceError
+from kvrouter.router.http.errors import UNREADABLE
 
 Shape = TypeVar("Shape")
 

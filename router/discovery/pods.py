@@ -7,10 +7,10 @@ from itertools import count, takewhile
 
 from msgspec import Struct, field
 
-from router.config import values
-from router.config.worker_spec import EVENTS_OFF, SPEC_KEYS, Role, WorkerSpec, parse_spec
-from router.engines.endpoints import for_rank
-from router.http.address import bracketed
+from kvrouter.router.config import values
+from kvrouter.router.config.worker_spec import EVENTS_OFF, SPEC_KEYS, Role, WorkerSpec, parse_spec
+from kvrouter.router.engines.endpoints import for_rank
+from kvrouter.router.http.address import bracketed
 
 _PREFIX = "kvrouter/"
 _ANNOTATIONS = ("port", *SPEC_KEYS)

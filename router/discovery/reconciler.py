@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.config.worker_spec import MAX_WORKERS, WorkerSpec, parse_spec
-from router.errors import ApiError
-from router.health.fleet import Fleet
-from router.health.monitor import Monitor
-from router.workers.worker import Worker
+from kvrouter.router.config.worker_spec import MAX_WORKERS, WorkerSpec, parse_spec
+from kvrouter.router.errors import ApiError
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.health.monitor import Monitor
+from kvrouter.router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from events.time_slicer import wait_at_most
-from router.config.load import changed_keys, reload_settings
-from router.config.settings import Origin, Settings
-from router.config.values import ConfigError
-from router.config.worker_spec import WorkerSpec
-from router.config.yaml_file import read_file
-from router.discovery.status import SourceError, SourceStatus
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.router.config.load import changed_keys, reload_settings
+from kvrouter.router.config.settings import Origin, Settings
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.config.worker_spec import WorkerSpec
+from kvrouter.router.config.yaml_file import read_file
+from kvrouter.router.discovery.status import SourceError, SourceStatus
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 
-from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
-from router.discovery.pods import Member, Pod
-from router.discovery.reconciler import Definition
-from router.discovery.status import SkippedPod
+from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
+from kvrouter.router.discovery.pods import Member, Pod
+from kvrouter.router.discovery.reconciler import Definition
+from kvrouter.router.discovery.status import SkippedPod
 
 NO_ADDRESS = "no_address"
 SKIP_REASONS = (NO_ADDRESS, "bad_annotation", "two_selectors", "address_taken", "name_taken", "fleet_full")

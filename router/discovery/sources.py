@@ -4,17 +4,17 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from events.time_slicer import TimeSlicer, end_tasks
-from router.config.settings import Settings
-from router.config.values import ConfigError
-from router.config.worker_spec import Role, WorkerSpec
-from router.discovery.credentials import read_credentials
-from router.discovery.follower import Follower
-from router.discovery.pod_api import PodApi
-from router.discovery.reconciler import Definition, WorkerReconciler
-from router.discovery.reloader import Reloader
-from router.discovery.selection import NO_ADDRESS, select
-from router.discovery.status import DiscoveryStatus, SkippedPod, SourceError, SourceStatus
+from kvrouter.events.time_slicer import TimeSlicer, end_tasks
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.discovery.credentials import read_credentials
+from kvrouter.router.discovery.follower import Follower
+from kvrouter.router.discovery.pod_api import PodApi
+from kvrouter.router.discovery.reconciler import Definition, WorkerReconciler
+from kvrouter.router.discovery.reloader import Reloader
+from kvrouter.router.discovery.selection import NO_ADDRESS, select
+from kvrouter.router.discovery.status import DiscoveryStatus, SkippedPod, SourceError, SourceStatus
 
 log = logging.getLogger(__name__)
 

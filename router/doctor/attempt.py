@@ -8,21 +8,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from router.app.router import Router
-from router.doctor.prompts import Question
-from router.errors import ApiError
-from router.handoff.exchange import Exchange, Request, new_id, serve_whole
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.protocols import HANDOFFS
-from router.http.headers import bearer, for_engine
-from router.protocol.apis import COMPLETIONS
-from router.protocol.body import Payload
-from router.protocol.usage import Usage, read_usage
-from router.scheduling.booking import Booking, Decision
-from router.scheduling.candidates import Candidate
-from router.scheduling.speed import Speed
-from router.workers.worker import Rank
-from state.index.keys import Prompt
+from kvrouter.router.app.router import Router
+from kvrouter.router.doctor.prompts import Question
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.exchange import Exchange, Request, new_id, serve_whole
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.protocols import HANDOFFS
+from kvrouter.router.http.headers import bearer, for_engine
+from kvrouter.router.protocol.apis import COMPLETIONS
+from kvrouter.router.protocol.body import Payload
+from kvrouter.router.protocol.usage import Usage, read_usage
+from kvrouter.router.scheduling.booking import Booking, Decision
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.speed import Speed
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.keys import Prompt
 
 _MAX_KEPT_BYTES = 2**20
 _MAX_PERIODS = 3

@@ -12,15 +12,15 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import IO, Any
 
-from router.api.views import worker_view
-from router.doctor.examination import Examination
-from router.doctor.redaction import Redactor
-from router.doctor.report import Report
-from router.doctor.visits import Visit
-from router.errors import ApiError
-from router.protocol.body import DEFAULT_DEPTH, checks
-from router.workers.worker import Rank
-from state.index.changes import Stored
+from kvrouter.router.api.views import worker_view
+from kvrouter.router.doctor.examination import Examination
+from kvrouter.router.doctor.redaction import Redactor
+from kvrouter.router.doctor.report import Report
+from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.errors import ApiError
+from kvrouter.router.protocol.body import DEFAULT_DEPTH, checks
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.changes import Stored
 
 _FOLDER = "kvrouter-doctor"
 _LIBRARIES = ("kvrouter", "httptools", "jinja2", "msgspec", "pyzmq", "redis", "tokenizers", "uvloop")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from router.workers.worker import Rank, Worker
+from kvrouter.router.workers.worker import Rank, Worker
 
 STAGES = (
     "workers",

@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from router.engines.client import ProbeError, WorkerClient
-from router.exporters.scrape_parser import Exposition, Family
-from router.workers.worker import Rank
+from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.exporters.scrape_parser import Exposition, Family
+from kvrouter.router.workers.worker import Rank
 
 BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 LOCAL_HITS = ("vllm:prefix_cache_hits_total", "sglang:cached_tokens_total")

@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from events.sockets import Attach
-from events.types import EngineKind
-from router.config.worker_spec import EVENTS_OFF, Role
-from router.doctor import fixes
-from router.doctor.checks import Check, Stage, finding_in
-from router.doctor.prompts import enough
-from router.doctor.setup_checks import accepts
-from router.doctor.visits import EVENTS_TIMEOUT_S, Visit
-from router.health.diagnosis import events_unreachable
-from router.workers.worker import Rank, Worker
-from state.index.changes import Stored
+from kvrouter.events.sockets import Attach
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import EVENTS_OFF, Role
+from kvrouter.router.doctor import fixes
+from kvrouter.router.doctor.checks import Check, Stage, finding_in
+from kvrouter.router.doctor.prompts import enough
+from kvrouter.router.doctor.setup_checks import accepts
+from kvrouter.router.doctor.visits import EVENTS_TIMEOUT_S, Visit
+from kvrouter.router.health.diagnosis import events_unreachable
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.index.changes import Stored
 
 STAGES = ("event_socket", "replay", "block_size", "events")
 _OWN_PORT = "Check that events= in its SPEC is this engine's own port, and that no two ranks share one."

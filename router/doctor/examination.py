@@ -10,24 +10,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from events.time_slicer import end_tasks
-from events.types import EngineKind
-from router.app.router import Router
-from router.config.settings import Settings
-from router.config.values import ConfigError
-from router.config.worker_spec import Role
-from router.doctor import setup_checks
-from router.doctor.checks import Check, Status
-from router.doctor.counters import Counters
-from router.doctor.event_checks import is_overheard
-from router.doctor.kv_checks import Unheard
-from router.doctor.leg_checks import legs
-from router.doctor.logs import EngineLog
-from router.doctor.routes import alone, covering, groups_of, second_chances
-from router.doctor.visits import Visit, Visitor, catch_up
-from router.engines.client import ProbeError
-from router.handoff.notices import Notices
-from router.workers.worker import Rank, Worker
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.events.types import EngineKind
+from kvrouter.router.app.router import Router
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.doctor import setup_checks
+from kvrouter.router.doctor.checks import Check, Status
+from kvrouter.router.doctor.counters import Counters
+from kvrouter.router.doctor.event_checks import is_overheard
+from kvrouter.router.doctor.kv_checks import Unheard
+from kvrouter.router.doctor.leg_checks import legs
+from kvrouter.router.doctor.logs import EngineLog
+from kvrouter.router.doctor.routes import alone, covering, groups_of, second_chances
+from kvrouter.router.doctor.visits import Visit, Visitor, catch_up
+from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.handoff.notices import Notices
+from kvrouter.router.workers.worker import Rank, Worker
 
 _POLL_S = 0.05
 _SETTLING_SHARE = 1 / 3

@@ -1,7 +1,7 @@
 """Advice that depends on the engine or the connector, or that several checks give."""
 
-from events.types import EngineKind
-from router.workers.worker import Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.workers.worker import Worker
 
 SEE_LOG = "Its log has the cause; give it as --log, and doctor names the causes that it knows."
 KVCACHED = "Under kvcached, set KVCACHED_CONTIGUOUS_LAYOUT=false on the engines."

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.doctor import fixes
-from router.doctor.attempt import Attempt, SentLeg
-from router.doctor.checks import Check, Stage
-from router.doctor.counters import BY_SOURCE, LOCAL_HITS
-from router.doctor.logs import EngineLog, lmcache_hit
-from router.doctor.prompts import enough, shared_tokens
-from router.doctor.visits import Visit
-from router.http.errors import UNREADABLE
+from kvrouter.router.doctor import fixes
+from kvrouter.router.doctor.attempt import Attempt, SentLeg
+from kvrouter.router.doctor.checks import Check, Stage
+from kvrouter.router.doctor.counters import BY_SOURCE, LOCAL_HITS
+from kvrouter.router.doctor.logs import EngineLog, lmcache_hit
+from kvrouter.router.doctor.prompts import enough, shared_tokens
+from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.http.errors import UNREADABLE
 
 
 class Unheard(NamedTuple):

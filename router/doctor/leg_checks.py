@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from router.config.worker_spec import Role
-from router.doctor import fixes
-from router.doctor.attempt import Attempt
-from router.doctor.checks import Check, Stage
-from router.doctor.visits import NO_COMPLETIONS, Visit
-from router.handoff.leg import Fault, LegError
-from router.workers.worker import Rank, Worker
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.doctor import fixes
+from kvrouter.router.doctor.attempt import Attempt
+from kvrouter.router.doctor.checks import Check, Stage
+from kvrouter.router.doctor.visits import NO_COMPLETIONS, Visit
+from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.workers.worker import Rank, Worker
 
 _OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
 _ALONE = "a request without a hand-off"

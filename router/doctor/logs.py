@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from router.doctor import fixes
-from router.doctor.checks import Check, Stage, Status
-from router.tokenize.model import in_daemon_thread
+from kvrouter.router.doctor import fixes
+from kvrouter.router.doctor.checks import Check, Stage, Status
+from kvrouter.router.tokenize.model import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
 _TIMEOUT_S = 5.0

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from events.types import TOKEN_BYTES
-from router.app.router import Router
-from router.protocol.apis import COMPLETIONS
-from router.protocol.body import Body
-from router.scheduling.booking import Job
-from router.workers.worker import Rank
-from state.index.keys import Prompt, stride_of
+from kvrouter.events.types import TOKEN_BYTES
+from kvrouter.router.app.router import Router
+from kvrouter.router.protocol.apis import COMPLETIONS
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.keys import Prompt, stride_of
 
 _WORDS = "the old river ran past a small town where people sold bread and fish at night".split()  # noqa: SIM905
 # Their next word is so certain that two engines with the same KV agree on it.

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 from urllib.parse import quote, unquote
 
-from router.config.settings import SCALARS, Settings
+from kvrouter.router.config.settings import SCALARS, Settings
 
 MASK = "[redacted]"
 

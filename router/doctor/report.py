@@ -11,9 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from router.doctor.checks import Check, Status
-from router.doctor.redaction import Redactor
-from router.workers.worker import Worker
+from kvrouter.router.doctor.checks import Check, Status
+from kvrouter.router.doctor.redaction import Redactor
+from kvrouter.router.workers.worker import Worker
 
 _MAX_DETAIL = 400
 _WORKERS_IN_FULL = 6

@@ -5,9 +5,9 @@ from contextlib import suppress
 from itertools import cycle
 from typing import NamedTuple
 
-from router.errors import ApiError
-from router.workers.catalog import Catalog, can_serve_whole
-from router.workers.worker import Rank, Worker
+from kvrouter.router.errors import ApiError
+from kvrouter.router.workers.catalog import Catalog, can_serve_whole
+from kvrouter.router.workers.worker import Rank, Worker
 
 
 class Route(NamedTuple):

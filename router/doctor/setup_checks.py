@@ -7,15 +7,15 @@ from contextlib import suppress
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from router.app.router import Router
-from router.config.worker_spec import Role
-from router.doctor.checks import Check, Stage, advice_in, finding_in
-from router.tokenize.chat import Json
-from router.tokenize.errors import NoTokensError
-from router.tokenize.model import PROBES, ModelTokenizer
-from router.workers.catalog import can_serve_whole, protocol_of
-from router.workers.worker import Worker
-from state.redis.address import RedisAddress
+from kvrouter.router.app.router import Router
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.doctor.checks import Check, Stage, advice_in, finding_in
+from kvrouter.router.tokenize.chat import Json
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.model import PROBES, ModelTokenizer
+from kvrouter.router.workers.catalog import can_serve_whole, protocol_of
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.redis.address import RedisAddress
 
 DOWN_FIXES = {
     "unreachable": "Check the URL, that the engine has started, and that its --host is not loopback.",

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from router.config.worker_spec import Role
-from router.doctor import event_checks, fixes, kv_checks, leg_checks
-from router.doctor.checks import Check, Stage, Status, merged
-from router.doctor.examination import Examination
-from router.doctor.logs import explained
-from router.doctor.setup_checks import DOWN_FIXES
-from router.doctor.visits import Visit
-from router.workers.worker import Rank, Worker
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.doctor import event_checks, fixes, kv_checks, leg_checks
+from kvrouter.router.doctor.checks import Check, Stage, Status, merged
+from kvrouter.router.doctor.examination import Examination
+from kvrouter.router.doctor.logs import explained
+from kvrouter.router.doctor.setup_checks import DOWN_FIXES
+from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.workers.worker import Rank, Worker
 
 # The router's warnings that a check has covered already.
 _COVERED = {

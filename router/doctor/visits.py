@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
-from router.app.router import Router
-from router.config.worker_spec import Role
-from router.doctor import attempt
-from router.doctor.attempt import Attempt
-from router.doctor.counters import PROMPT_TOKENS, Counters
-from router.doctor.prompts import Question, enough, questions
-from router.doctor.routes import Route
-from router.engines.client import ProbeError
-from router.errors import ApiError
-from router.handoff.leg import LegError
-from router.protocol.apis import EMBEDDINGS
-from router.workers.catalog import can_serve_whole
-from router.workers.worker import Rank
-from state.index.changes import Change
+from kvrouter.router.app.router import Router
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.doctor import attempt
+from kvrouter.router.doctor.attempt import Attempt
+from kvrouter.router.doctor.counters import PROMPT_TOKENS, Counters
+from kvrouter.router.doctor.prompts import Question, enough, questions
+from kvrouter.router.doctor.routes import Route
+from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.leg import LegError
+from kvrouter.router.protocol.apis import EMBEDDINGS
+from kvrouter.router.workers.catalog import can_serve_whole
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.changes import Change
 
 EVENTS_TIMEOUT_S = 5.0
 NO_COMPLETIONS = (404, 405, 501)

@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from router.http.address import Address
-from router.http.errors import (
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.errors import (
     UNREADABLE,
     MaybeUnreachableError,
     OutOfSocketsError,
     UnreachableError,
     UpstreamError,
 )
-from router.http.headers import Headers
-from router.http.pool import ConnectionPool
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.http.pool import ConnectionPool
 
 Reply = TypeVar("Reply")
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from events.sockets import Attach, EventSource
-from router.config.worker_spec import BIND_PREFIX, EVENTS_OFF, WorkerSpec
-from router.http.address import bracketed, is_loopback
+from kvrouter.events.sockets import Attach, EventSource
+from kvrouter.router.config.worker_spec import BIND_PREFIX, EVENTS_OFF, WorkerSpec
+from kvrouter.router.http.address import bracketed, is_loopback
 
 WILDCARDS = ("*", "::", "0.0.0.0")
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from events.sockets import EventSource
-from events.types import EngineKind
+from kvrouter.events.sockets import EventSource
+from kvrouter.events.types import EngineKind
 
 
 @dataclass(frozen=True)

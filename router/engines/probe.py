@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from events.types import EngineKind
-from router.config.worker_spec import WorkerSpec
-from router.engines.client import ProbeError, StatusError, WorkerClient
-from router.engines.endpoints import configured_source
-from router.engines.facts import EngineFacts, Reading
-from router.engines.scrapes import Scrapes
-from router.engines.sglang import probing as sglang
-from router.engines.vllm import probing as vllm
-from router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import WorkerSpec
+from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
+from kvrouter.router.engines.endpoints import configured_source
+from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.engines.sglang import probing as sglang
+from kvrouter.router.engines.vllm import probing as vllm
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
 
 _FROM_A_GATEWAY = (502, 503, 504)
 

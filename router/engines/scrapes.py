@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.client import ProbeError, WorkerClient
 
 MAX_SCRAPE_BYTES = 16 * 2**20
 _FAILURES_TO_LAPSE = 3

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from router.workers.worker import Worker
-from state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, TIERS, UNDATED, Curve, Removals, Tally
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, TIERS, UNDATED, Curve, Removals, Tally
 
 _AGE_LABELS = [*map(str, AGE_BOUNDS_S), "+Inf"]
 _WHOSE = ["worker", "role"]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import add
 
-from events.types import EngineKind, Tier
-from router.config.worker_spec import Role
-from router.exporters.cache_verdict import Evidence, Verdict, judge
-from router.workers.worker import Worker
-from state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, TIERS, UNDATED, Tally
+from kvrouter.events.types import EngineKind, Tier
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.exporters.cache_verdict import Evidence, Verdict, judge
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, TIERS, UNDATED, Tally
 
 
 @dataclass

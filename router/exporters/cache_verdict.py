@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from events.types import EngineKind, Tier
-from state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS
+from kvrouter.events.types import EngineKind, Tier
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS
 
 _LEAST_REQUESTS = 20
 _LEAST_TURNOVER = 0.5

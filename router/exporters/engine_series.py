@@ -6,10 +6,17 @@ from math import isfinite
 from prometheus_client import Metric
 from prometheus_client.samples import Sample
 
-from events.time_slicer import TimeSlicer
-from router.exporters.renaming import LISTED_TYPES, Heading, Names
-from router.exporters.scrape_parser import LINES_PER_STEP, OUR_LABELS, Exposition, Labels, Row, escaped
-from router.workers.worker import Worker
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.router.exporters.renaming import LISTED_TYPES, Heading, Names
+from kvrouter.router.exporters.scrape_parser import (
+    LINES_PER_STEP,
+    OUR_LABELS,
+    Exposition,
+    Labels,
+    Row,
+    escaped,
+)
+from kvrouter.router.workers.worker import Worker
 
 _SPELT = {"nan": "NaN", "inf": "+Inf", "-inf": "-Inf"}
 _SCRAPED_BYTES_PER_PART = 2**20

@@ -10,12 +10,12 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from router.app.router import Router
-from router.exporters import metrics
-from router.exporters.cache_ages import CacheAgeFamilies
-from router.exporters.metrics import Series, Subject
-from router.pipeline.traffic_stats import TrafficStats
-from router.stats.latency import BOUNDS_S, MEASURES
+from kvrouter.router.app.router import Router
+from kvrouter.router.exporters import metrics
+from kvrouter.router.exporters.cache_ages import CacheAgeFamilies
+from kvrouter.router.exporters.metrics import Series, Subject
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.stats.latency import BOUNDS_S, MEASURES
 
 _PROCESS = ProcessCollector(registry=None)
 _BOUND_LABELS = [*map(floatToGoString, BOUNDS_S), "+Inf"]

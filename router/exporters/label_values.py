@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from router.handoff.leg import Fault
-from router.protocol.apis import APIS
+from kvrouter.router.handoff.leg import Fault
+from kvrouter.router.protocol.apis import APIS
 
 GAP_OUTCOMES = ("filled", "reloaded", "lost")
 RESET_REASONS = ("restart", "gap", "corrupt_batch", "link_lost", "resync", "internal_error")

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from events.stream import StreamStatus
-from events.types import Tier
-from router.app.router import Router
-from router.discovery.selection import SKIP_REASONS
-from router.discovery.status import DiscoveryStatus, SourceStatus
-from router.exporters import label_values
-from router.pipeline.traffic_stats import TrafficStats
-from router.protocol.request_types import REQUEST_TYPES
-from router.workers.worker import Rank, Worker
-from state.store import StoredRank, StoreStatus
+from kvrouter.events.stream import StreamStatus
+from kvrouter.events.types import Tier
+from kvrouter.router.app.router import Router
+from kvrouter.router.discovery.selection import SKIP_REASONS
+from kvrouter.router.discovery.status import DiscoveryStatus, SourceStatus
+from kvrouter.router.exporters import label_values
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.protocol.request_types import REQUEST_TYPES
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.store import StoredRank, StoreStatus
 
 Subject = TypeVar("Subject")
 Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]

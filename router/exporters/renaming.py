@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from prometheus_client.utils import floatToGoString
 
-from router.exporters.scrape_parser import SUFFIXES, Family, Labels, Row
-from router.exporters.vocabulary import VOCABULARY, Source
+from kvrouter.router.exporters.scrape_parser import SUFFIXES, Family, Labels, Row
+from kvrouter.router.exporters.vocabulary import VOCABULARY, Source
 
 LISTED_TYPES = {source.name: term.type for term in VOCABULARY for source in term.sources}
 

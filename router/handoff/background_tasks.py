@@ -5,8 +5,8 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
-from events.time_slicer import end_tasks
-from router.errors import ApiError, drop_tracebacks
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.errors import ApiError, drop_tracebacks
 
 log = logging.getLogger(__name__)
 

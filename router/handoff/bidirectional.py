@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from router.engines.facts import release_of
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Leg
-from router.handoff.routed_experts import VllmRows
-from router.handoff.vllm_legs import NULL, hand_over, run_plain_decode
-from router.http.errors import UNREADABLE, UpstreamError
-from router.http.headers import RANK
-from router.protocol.apis import COMPLETIONS, MESSAGES, RESPONSES
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Leg
+from kvrouter.router.handoff.routed_experts import VllmRows
+from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_plain_decode
+from kvrouter.router.http.errors import UNREADABLE, UpstreamError
+from kvrouter.router.http.headers import RANK
+from kvrouter.router.protocol.apis import COMPLETIONS, MESSAGES, RESPONSES
 
 _NAMES_BLOCKS = b'"remote_request_id"'
 _FIRST_TO_NAME_IN_STREAMS = (0, 33, 0)

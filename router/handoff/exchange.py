@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from router.errors import ApiError
-from router.handoff.background_tasks import BackgroundTasks
-from router.handoff.hits import Hits
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.notices import Notices
-from router.health.stall_detector import StallDetector
-from router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
-from router.http.headers import RANK, REQUEST_ID, Headers
-from router.http.pool import ConnectionPool
-from router.protocol.apis import Api
-from router.protocol.body import Body, Payload
-from router.scheduling.booking import Booking
-from router.stats.spans import Span
-from router.workers.progress import OpenReply
-from router.workers.worker import Rank
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.background_tasks import BackgroundTasks
+from kvrouter.router.handoff.hits import Hits
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.notices import Notices
+from kvrouter.router.health.stall_detector import StallDetector
+from kvrouter.router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
+from kvrouter.router.http.headers import RANK, REQUEST_ID, Headers
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.body import Body, Payload
+from kvrouter.router.scheduling.booking import Booking
+from kvrouter.router.stats.spans import Span
+from kvrouter.router.workers.progress import OpenReply
+from kvrouter.router.workers.worker import Rank
 
 _IDS = random.Random()  # Seeded by the system. Ids need only be unique, and this saves a system call.
 

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from router.health.predictions import Predictions
-from router.protocol.outputs import output_tokens_in
-from router.protocol.usage import Usage, read_usage, with_hit
-from router.scheduling.candidates import Candidate
+from kvrouter.router.health.predictions import Predictions
+from kvrouter.router.protocol.outputs import output_tokens_in
+from kvrouter.router.protocol.usage import Usage, read_usage, with_hit
+from kvrouter.router.scheduling.candidates import Candidate
 
 _HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
 _DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")

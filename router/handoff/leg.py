@@ -3,9 +3,9 @@
 import time
 from enum import StrEnum
 
-from router.errors import ApiError
-from router.http.connection import Response
-from router.http.errors import (
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.connection import Response
+from kvrouter.router.http.errors import (
     LeaseLapsingError,
     MaybeUnreachableError,
     MovedError,
@@ -14,11 +14,11 @@ from router.http.errors import (
     UnreachableError,
     UpstreamError,
 )
-from router.protocol.sse import EventFramer
-from router.protocol.stream_events import StreamError, count_events, error_despite_200, first_news
-from router.stats.spans import Span
-from router.workers.progress import OpenReply
-from router.workers.worker import Rank
+from kvrouter.router.protocol.sse import EventFramer
+from kvrouter.router.protocol.stream_events import StreamError, count_events, error_despite_200, first_news
+from kvrouter.router.stats.spans import Span
+from kvrouter.router.workers.progress import OpenReply
+from kvrouter.router.workers.worker import Rank
 
 _MAX_REPLY_BYTES = 512 * 2**20
 _MAX_OPENING_BYTES = 64 * 2**20

@@ -8,12 +8,12 @@ import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from events.time_slicer import wait_at_most
-from router.errors import drop_tracebacks
-from router.handoff.exchange import Exchange, new_id
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.routed_experts import VllmRows
-from router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.handoff.exchange import Exchange, new_id
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.routed_experts import VllmRows
+from kvrouter.router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
 
 _CLEAN_UP_TIMEOUT_S = 600.0
 _LATE_NOTICE_TIMEOUT_S = 60.0

@@ -11,11 +11,11 @@ from dataclasses import replace
 import msgspec
 from msgspec import Struct
 
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
-from router.http.address import Address
-from router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0

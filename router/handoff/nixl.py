@@ -5,12 +5,12 @@ from collections.abc import Callable
 import msgspec
 from msgspec import Raw, Struct
 
-from router.handoff import bidirectional
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
-from router.http.address import is_loopback
-from router.http.errors import UNREADABLE
+from kvrouter.router.handoff import bidirectional
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
+from kvrouter.router.http.address import is_loopback
+from kvrouter.router.http.errors import UNREADABLE
 
 _HOLD_FOR_DECODE = {
     "do_remote_decode": True,

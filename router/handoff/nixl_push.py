@@ -5,9 +5,9 @@ together, but a decode worker whose prefill then fails keeps its blocks for good
 lease only with the id in its reply.
 """
 
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Leg
-from router.handoff.nixl import Params, prefill_then_decode
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Leg
+from kvrouter.router.handoff.nixl import Params, prefill_then_decode
 
 
 async def run(exchange: Exchange) -> Leg:

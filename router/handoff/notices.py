@@ -12,13 +12,13 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from events.addresses import needs_ipv6
-from events.sockets import Inbox, new_context
-from events.time_slicer import end_tasks, wait_at_most
-from router.config.values import ConfigError
-from router.http.errors import UNREADABLE
-from router.workers.worker import Worker
-from state.store import Store
+from kvrouter.events.addresses import needs_ipv6
+from kvrouter.events.sockets import Inbox, new_context
+from kvrouter.events.time_slicer import end_tasks, wait_at_most
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The hand-off of each connector."""
 
-from router.handoff import lmcache, mooncake, nixl, nixl_push, sglang
-from router.handoff.exchange import Handoff
+from kvrouter.router.handoff import lmcache, mooncake, nixl, nixl_push, sglang
+from kvrouter.router.handoff.exchange import Handoff
 
 HANDOFFS: dict[str, Handoff] = {
     "nixl": nixl.run,

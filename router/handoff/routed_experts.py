@@ -12,13 +12,13 @@ from contextlib import suppress
 import msgspec
 from msgspec import Raw
 
-from router.engines.facts import release_of
-from router.handoff.hits import Hits
-from router.handoff.leg import Leg
-from router.http.errors import UNREADABLE
-from router.protocol.body import Body
-from router.protocol.usage import read_usage
-from router.workers.worker import Worker
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.handoff.hits import Hits
+from kvrouter.router.handoff.leg import Leg
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.usage import read_usage
+from kvrouter.router.workers.worker import Worker
 
 _NAME = b'"routed_experts"'
 _FIELD = re.compile(_NAME + rb': ?"')

@@ -5,14 +5,14 @@ import math
 import secrets
 from typing import Any
 
-from router.errors import drop_tracebacks
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Leg, LegError
-from router.handoff.routed_experts import SglangRows, rows_in
-from router.http.address import bracketed
-from router.protocol.body import Payload
-from router.protocol.stream_events import error_among
-from router.workers.worker import Rank
+from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Leg, LegError
+from kvrouter.router.handoff.routed_experts import SglangRows, rows_in
+from kvrouter.router.http.address import bracketed
+from kvrouter.router.protocol.body import Payload
+from kvrouter.router.protocol.stream_events import error_among
+from kvrouter.router.workers.worker import Rank
 
 _ROOMS = 2**63
 _PREFILL_TAIL_S = 60.0

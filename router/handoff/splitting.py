@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from events.types import EngineKind
-from router.engines.facts import release_of
-from router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
-from router.protocol.body import Body
-from router.workers.worker import Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.workers.worker import Worker
 
 _TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
 # Earlier releases drop the bootstrap fields on these routes.

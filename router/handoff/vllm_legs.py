@@ -7,14 +7,14 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Fault, Leg, LegError
-from router.handoff.routed_experts import VllmRows
-from router.http.errors import UNREADABLE
-from router.protocol.apis import MESSAGES, RESPONSES
-from router.protocol.body import Payload
-from router.protocol.usage import Figures
-from router.workers.worker import Worker
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.handoff.routed_experts import VllmRows
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
+from kvrouter.router.protocol.body import Payload
+from kvrouter.router.protocol.usage import Figures
+from kvrouter.router.workers.worker import Worker
 
 NULL = Raw(b"null")
 _RELEASE_TIMEOUT_S = 30.0

@@ -4,15 +4,15 @@ import asyncio
 
 import msgspec
 
-from events.types import EngineKind
-from router.config.worker_spec import Role
-from router.engines.facts import release_of
-from router.http.errors import OutOfSocketsError, UpstreamError
-from router.http.headers import RANK, Headers
-from router.http.pool import ConnectionPool
-from router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
-from router.workers.roles import takes_plain_requests
-from router.workers.worker import Rank, Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.http.errors import OutOfSocketsError, UpstreamError
+from kvrouter.router.http.headers import RANK, Headers
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
+from kvrouter.router.workers.roles import takes_plain_requests
+from kvrouter.router.workers.worker import Rank, Worker
 
 _BODIES: dict[Api, dict[str, object]] = {
     COMPLETIONS: {"prompt": [1], "max_tokens": 1},

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from events.types import EngineKind
-from router.config.worker_spec import Role
-from router.workers.worker import Rank, Worker
-from state.store import Store
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.store import Store
 
 _UNMATCHED_PROMPTS = 5
 _LINK_TIMEOUT_S = 2.0

@@ -3,18 +3,18 @@
 import asyncio
 import time
 
-from events.sockets import new_context
-from router.config.settings import Settings
-from router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
-from router.engines.client import ProbeError, WorkerClient
-from router.errors import ApiError
-from router.health.monitor import Monitor
-from router.http.address import Address
-from router.http.headers import bearer
-from router.http.pool import ConnectionPool
-from router.workers.catalog import Catalog, names_of
-from router.workers.worker import Rank, Worker
-from state.store import Store
+from kvrouter.events.sockets import new_context
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
+from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.errors import ApiError
+from kvrouter.router.health.monitor import Monitor
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.headers import bearer
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.workers.catalog import Catalog, names_of
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.store import Store
 
 # So long, a model whose last worker was removed is taken to be between two rollouts, and not unknown.
 _MODEL_AWAITED_S = 3600.0

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from events.time_slicer import end_tasks
-from router.engines.client import ProbeError
-from router.health.fleet import Fleet
-from router.health.monitor import Monitor
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.health.monitor import Monitor
 
 _LONGEST_WAIT_S = 2.0
 # A client that keeps naming a wrong model costs a worker at most 20 calls a second, and the fleet 500.

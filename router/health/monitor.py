@@ -7,19 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from events.sockets import Context, EventSource
-from events.subscriber import Subscriber
-from events.time_slicer import end_tasks, wait_at_most
-from events.types import EngineKind
-from router.config.settings import Settings
-from router.engines import probe
-from router.engines.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
-from router.engines.facts import EngineFacts, Reading
-from router.health.canary import uses_health_generate
-from router.health.diagnosis import diagnose
-from router.workers.worker import Rank, Worker
-from state.rank import RankState
-from state.store import Store
+from kvrouter.events.sockets import Context, EventSource
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.time_slicer import end_tasks, wait_at_most
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.engines import probe
+from kvrouter.router.engines.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
+from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.health.canary import uses_health_generate
+from kvrouter.router.health.diagnosis import diagnose
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.rank import RankState
+from kvrouter.state.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from router.workers.worker import Worker
+from kvrouter.router.workers.worker import Worker
 
 _REQUESTS_PER_VERDICT = 20
 _TOLERATED_SHARE = 0.2

@@ -15,15 +15,15 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from events.time_slicer import end_tasks
-from router.config.settings import Settings
-from router.health.canary import passes_canary, takes_canaries
-from router.health.fleet import Fleet
-from router.http.errors import LeaseLapsingError, MovedError, SenderLostError, SilenceError
-from router.http.headers import bearer
-from router.http.pool import ConnectionPool
-from router.workers.progress import OpenReply, ProgressTracker
-from router.workers.worker import Rank
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.health.canary import passes_canary, takes_canaries
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.http.errors import LeaseLapsingError, MovedError, SenderLostError, SilenceError
+from kvrouter.router.http.headers import bearer
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.workers.progress import OpenReply, ProgressTracker
+from kvrouter.router.workers.worker import Rank
 
 log = logging.getLogger(__name__)
 

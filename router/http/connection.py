@@ -6,9 +6,9 @@ from typing import cast
 
 import httptools
 
-from router.errors import drop_tracebacks
-from router.http.errors import NoReplyError, UpstreamError
-from router.http.headers import Headers
+from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.http.errors import NoReplyError, UpstreamError
+from kvrouter.router.http.headers import Headers
 
 _PAUSE_AT_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 256 * 1024

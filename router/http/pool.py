@@ -7,12 +7,17 @@ import ssl
 import time
 from collections import deque
 
-from router.http.address import Address
-from router.http.connection import Connection, Response
-from router.http.descriptors import Descriptors
-from router.http.errors import MaybeUnreachableError, NoReplyError, OutOfSocketsError, UnreachableError
-from router.http.headers import Headers
-from router.protocol.body import Payload
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.connection import Connection, Response
+from kvrouter.router.http.descriptors import Descriptors
+from kvrouter.router.http.errors import (
+    MaybeUnreachableError,
+    NoReplyError,
+    OutOfSocketsError,
+    UnreachableError,
+)
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.protocol.body import Payload
 
 IDLE_EXPIRY_S = 3.0
 """Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""

@@ -4,21 +4,21 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from router.app.router import Router
-from router.errors import ApiError, drop_tracebacks
-from router.handoff.exchange import Exchange, Request, serve_whole
-from router.handoff.leg import Fault, LegError
-from router.handoff.protocols import HANDOFFS
-from router.handoff.splitting import has_several_outputs
-from router.http.errors import MaybeUnreachableError
-from router.http.headers import REQUEST_ID, Headers
-from router.pipeline.failover import Failover
-from router.pipeline.reply import Reply
-from router.pipeline.stopwatch import Stopwatch
-from router.pipeline.traffic_stats import TrafficStats
-from router.protocol.body import Body
-from router.scheduling.booking import Booking, Job
-from router.workers.catalog import ModelPool
+from kvrouter.router.app.router import Router
+from kvrouter.router.errors import ApiError, drop_tracebacks
+from kvrouter.router.handoff.exchange import Exchange, Request, serve_whole
+from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.handoff.protocols import HANDOFFS
+from kvrouter.router.handoff.splitting import has_several_outputs
+from kvrouter.router.http.errors import MaybeUnreachableError
+from kvrouter.router.http.headers import REQUEST_ID, Headers
+from kvrouter.router.pipeline.failover import Failover
+from kvrouter.router.pipeline.reply import Reply
+from kvrouter.router.pipeline.stopwatch import Stopwatch
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.workers.catalog import ModelPool
 
 
 async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:

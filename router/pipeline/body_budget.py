@@ -1,6 +1,6 @@
 """Limits the bytes that all open requests' bodies take together. No I/O here."""
 
-from router.errors import ApiError
+from kvrouter.router.errors import ApiError
 
 _SMALL_BYTES = 64 * 1024
 _KEPT_FOR_SMALL = 64

@@ -9,9 +9,9 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 
-from router.errors import ApiError
-from router.http.headers import Headers
-from router.pipeline.body_budget import Share
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.pipeline.body_budget import Share
 
 _STATUS_LINES = {each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in HTTPStatus}
 

@@ -4,8 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from router.scheduling.booking import Booking
-from router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.booking import Booking
+from kvrouter.router.scheduling.candidates import Candidate
 
 _KEPT = 50
 

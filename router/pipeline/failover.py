@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from router.config.worker_spec import Role
-from router.handoff.leg import Fault, LegError
-from router.http.errors import LeaseLapsingError, MovedError, SilenceError
-from router.workers.catalog import Avoided, ModelPool
-from router.workers.worker import Worker
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.http.errors import LeaseLapsingError, MovedError, SilenceError
+from kvrouter.router.workers.catalog import Avoided, ModelPool
+from kvrouter.router.workers.worker import Worker
 
 # Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.
 _BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN, Fault.NOT_FOUND)

@@ -5,20 +5,20 @@ import re
 import time
 from typing import NamedTuple
 
-from router.api.access import check_client
-from router.app.router import Router
-from router.errors import ApiError, drop_tracebacks
-from router.handoff.exchange import Request, new_id
-from router.handoff.leg import Fault, LegError
-from router.http.headers import REQUEST_ID, Headers, bearer, for_engine
-from router.pipeline import attempts
-from router.pipeline.call import Call, ClientLeftError
-from router.pipeline.reply import Reply
-from router.pipeline.traffic_stats import CLIENT_LEFT, TrafficStats
-from router.protocol.apis import RESPONSES, Api
-from router.protocol.body import Body
-from router.protocol.request_types import types_of
-from router.stats.failure_log import FailureLog
+from kvrouter.router.api.access import check_client
+from kvrouter.router.app.router import Router
+from kvrouter.router.errors import ApiError, drop_tracebacks
+from kvrouter.router.handoff.exchange import Request, new_id
+from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.http.headers import REQUEST_ID, Headers, bearer, for_engine
+from kvrouter.router.pipeline import attempts
+from kvrouter.router.pipeline.call import Call, ClientLeftError
+from kvrouter.router.pipeline.reply import Reply
+from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, TrafficStats
+from kvrouter.router.protocol.apis import RESPONSES, Api
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.request_types import types_of
+from kvrouter.router.stats.failure_log import FailureLog
 
 log = logging.getLogger(__name__)
 

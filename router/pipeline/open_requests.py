@@ -5,13 +5,13 @@ import math
 import time
 from itertools import takewhile
 
-from events.time_slicer import TimeSlicer
-from router.config.settings import Settings
-from router.errors import ApiError
-from router.http.descriptors import Descriptors
-from router.pipeline.body_budget import BodyBudget, Share
-from router.pipeline.call import Call
-from router.protocol.body import Body
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.descriptors import Descriptors
+from kvrouter.router.pipeline.body_budget import BodyBudget, Share
+from kvrouter.router.pipeline.call import Call
+from kvrouter.router.protocol.body import Body
 
 _LINGER_S = 2.0
 _POLL_S = 0.005

@@ -3,15 +3,15 @@
 import asyncio
 import time
 
-from router.errors import ApiError
-from router.handoff.exchange import Exchange
-from router.handoff.leg import Fault, Leg, LegError
-from router.http.errors import UpstreamError
-from router.http.headers import Headers, for_client
-from router.pipeline.call import Call
-from router.pipeline.stopwatch import Stopwatch
-from router.protocol.apis import Api
-from router.protocol.stream_events import (
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.http.errors import UpstreamError
+from kvrouter.router.http.headers import Headers, for_client
+from kvrouter.router.pipeline.call import Call
+from kvrouter.router.pipeline.stopwatch import Stopwatch
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.stream_events import (
     StreamError,
     count_events,
     error_among,

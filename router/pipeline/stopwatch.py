@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 
-from router.protocol.apis import Api
-from router.protocol.outputs import read_output
-from router.protocol.stream_events import payloads
-from router.stats.latency import Latencies
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.outputs import read_output
+from kvrouter.router.protocol.stream_events import payloads
+from kvrouter.router.stats.latency import Latencies
 
 
 class Stopwatch:

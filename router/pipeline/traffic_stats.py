@@ -4,10 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Collection
 
-from router.health.predictions import Predictions
-from router.pipeline.decisions import Decisions
-from router.stats.latency import MEASURES, Histogram, Latencies
-from router.stats.spans import Tracer
+from kvrouter.router.health.predictions import Predictions
+from kvrouter.router.pipeline.decisions import Decisions
+from kvrouter.router.stats.latency import MEASURES, Histogram, Latencies
+from kvrouter.router.stats.spans import Tracer
 
 CLIENT_LEFT = 499
 """The status of a request that got none, as nginx has it."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from router.errors import ApiError
-from router.http.errors import UNREADABLE
-from router.protocol.stream_events import payloads
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.stream_events import payloads
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,15})')
 _ANTHROPIC_TYPES = {413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}

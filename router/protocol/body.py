@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from events.time_slicer import TimeSlicer
-from router.errors import ApiError
-from router.http.errors import UNREADABLE
-from router.protocol.nesting import SLICE_BYTES, measure
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 

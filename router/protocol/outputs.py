@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from router.http.errors import UNREADABLE
+from kvrouter.router.http.errors import UNREADABLE
 
 _REASONS = {
     "stop": ("stop", "end_turn", "stop_sequence", "completed"),

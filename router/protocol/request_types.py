@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from router.protocol.body import Body
-from router.protocol.nesting import SLICE_BYTES
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.nesting import SLICE_BYTES
 
 REQUEST_TYPES = {
     "image": "Requests with an image.",

@@ -1,6 +1,6 @@
 """Cuts a server-sent event stream at event boundaries, so that an error event can always follow."""
 
-from router.http.errors import UpstreamError
+from kvrouter.router.http.errors import UpstreamError
 
 _MAX_EVENT_BYTES = 64 * 2**20
 _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from router.http.errors import UNREADABLE
-from router.protocol.outputs import read_output
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.outputs import read_output
 
 _BLANK_LINE = re.compile(rb"\r\n\r\n|\n\r?\n|\r\r")
 _WEB_PAGE = re.compile(rb"\s*<(!doctype )?html", re.I)

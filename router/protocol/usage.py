@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from router.http.errors import UNREADABLE
+from kvrouter.router.http.errors import UNREADABLE
 
 _NULL = Raw(b"null")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details")

@@ -6,12 +6,12 @@ import math
 import time
 from collections.abc import Callable
 
-from router.errors import ApiError
-from router.scheduling.booking import Booking, Job
-from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.queue import Ticket
-from router.scheduling.scheduler import Scheduler
-from router.workers.catalog import ModelPool
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.dispatcher import Dispatcher
+from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.workers.catalog import ModelPool
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from events.types import EngineKind
-from router.scheduling.candidates import Candidate
-from router.scheduling.speed import Speed
-from state.ages.reuse import Reach
-from state.index.keys import Prompt
-from state.load.backlog import PrefillEnd
-from state.load.ledger import Entry
-from state.rank import PrefillWork, RankState
+from kvrouter.events.types import EngineKind
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.speed import Speed
+from kvrouter.state.ages.reuse import Reach
+from kvrouter.state.index.keys import Prompt
+from kvrouter.state.load.backlog import PrefillEnd
+from kvrouter.state.load.ledger import Entry
+from kvrouter.state.rank import PrefillWork, RankState
 
 _TOKENS_TO_LEARN_FROM = 8
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from router.scheduling.popularity import Popularity
-from router.scheduling.speed import Speed, reference_prefill_s
-from router.workers.worker import Rank
-from state.ages.runs import Evictors
-from state.index.keys import Prompt
+from kvrouter.router.scheduling.popularity import Popularity
+from kvrouter.router.scheduling.speed import Speed, reference_prefill_s
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.ages.runs import Evictors
+from kvrouter.state.index.keys import Prompt
 
 # The share of a block's prefill time that is saved by loading it from a lower tier.
 HOST_CREDIT = 0.8

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from router.errors import ApiError
-from router.scheduling.booking import Booking, Decision, Job
-from router.scheduling.candidates import Candidate, SchedulingContext, Traffic
-from router.scheduling.free_ranks import FreeRanks, can_take, claim
-from router.scheduling.load import utilisation
-from router.scheduling.queue import Line, Ticket
-from router.scheduling.scheduler import Scheduler
-from router.scheduling.shedding import Refusal, against_holding, against_sending
-from router.workers.catalog import ModelPool
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling.booking import Booking, Decision, Job
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext, Traffic
+from kvrouter.router.scheduling.free_ranks import FreeRanks, can_take, claim
+from kvrouter.router.scheduling.load import utilisation
+from kvrouter.router.scheduling.queue import Line, Ticket
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.shedding import Refusal, against_holding, against_sending
+from kvrouter.router.workers.catalog import ModelPool
 
 MAX_HELD = 4096
 LONGEST_HOLD_TARGETS = 8

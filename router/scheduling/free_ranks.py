@@ -2,10 +2,10 @@
 
 import math
 
-from router.scheduling.candidates import Candidate, SchedulingContext
-from router.scheduling.load import replies_to_await_s
-from router.workers.worker import Rank
-from state.load.backlog import BATCH_TOKENS
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.load import replies_to_await_s
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.load.backlog import BATCH_TOKENS
 
 # Longer than a booking takes to reach another replica.
 _TURN_S = 0.010

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from router.config.worker_spec import Role
-from router.scheduling.candidates import Candidate, SchedulingContext
-from router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
-from router.workers.worker import Rank
-from state.rank import RankState
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.rank import RankState
 
 REQUEST_TOKENS = 2300
 """One more request in a decode step takes as long as so many more tokens of context."""

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import deque
 
-from events.types import TOKEN_BYTES
-from state.index.keys import Prompt
+from kvrouter.events.types import TOKEN_BYTES
+from kvrouter.state.index.keys import Prompt
 
 STRIDE = 16
 _MAX_LINES = 256

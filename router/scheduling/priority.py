@@ -2,11 +2,11 @@
 
 import re
 
-from events.types import EngineKind
-from router.errors import ApiError
-from router.http.headers import Headers
-from router.protocol.body import Body
-from router.workers.catalog import ModelPool
+from kvrouter.events.types import EngineKind
+from kvrouter.router.errors import ApiError
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.workers.catalog import ModelPool
 
 HEADER = b"x-kvrouter-priority"
 _WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from operator import attrgetter
 
-from router.config.worker_spec import Role
-from router.errors import ApiError
-from router.scheduling.booking import Booking, Job
-from router.scheduling.candidates import Candidate, SchedulingContext
-from router.scheduling.scheduler import first_ranks
-from router.workers.catalog import ModelPool
-from router.workers.worker import Rank
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.scheduler import first_ranks
+from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.worker import Rank
 
 _WORK_DELAY = 3
 _LATE_DELAY_TARGETS = 2

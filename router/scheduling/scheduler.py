@@ -6,15 +6,15 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import cast
 
-from router.config.worker_spec import Role
-from router.errors import ApiError
-from router.scheduling import load, policies
-from router.scheduling.booking import Booking, Decision, Job
-from router.scheduling.candidates import Candidate, Policy, SchedulingContext, Traffic
-from router.scheduling.shortlist import SMALL_FLEET, shortlist
-from router.scheduling.speed import Speed
-from router.workers.catalog import ModelPool
-from router.workers.worker import Rank
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling import load, policies
+from kvrouter.router.scheduling.booking import Booking, Decision, Job
+from kvrouter.router.scheduling.candidates import Candidate, Policy, SchedulingContext, Traffic
+from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
+from kvrouter.router.scheduling.speed import Speed
+from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.worker import Rank
 
 # Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.
 _BYPASS_HELD_SHARE = 0.5

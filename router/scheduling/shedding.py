@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from router.errors import ApiError
-from router.scheduling.booking import Decision
-from router.scheduling.candidates import SchedulingContext
-from router.scheduling.load import decode_step_s, has_room
-from router.scheduling.queue import Ticket
-from router.scheduling.scheduler import first_ranks
-from router.scheduling.speed import STEP_S
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling.booking import Decision
+from kvrouter.router.scheduling.candidates import SchedulingContext
+from kvrouter.router.scheduling.load import decode_step_s, has_room
+from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.scheduler import first_ranks
+from kvrouter.router.scheduling.speed import STEP_S
 
 # The first token also needs the transfer and a decode step.
 _TARGET_MARGIN = 0.9

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from events.types import EngineKind
-from router.scheduling.candidates import Candidate
-from router.workers.worker import Rank
-from state.index.keys import Prompt, stride_of
+from kvrouter.events.types import EngineKind
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.keys import Prompt, stride_of
 
 SMALL_FLEET = 16
 _LIGHTEST = 4

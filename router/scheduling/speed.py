@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from router.scheduling.fading import DECAY, FadingRatio, Sample
-from router.scheduling.timing import PrefillTimer
-from router.workers.worker import Rank
-from state.load.backlog import Prefill, PrefillEnd
+from kvrouter.router.scheduling.fading import DECAY, FadingRatio, Sample
+from kvrouter.router.scheduling.timing import PrefillTimer
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.load.backlog import Prefill, PrefillEnd
 
 STEP_S = 0.010
 TOKEN_S = 60e-6

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from router.scheduling.fading import FadingRatio, Sample
-from state.load.backlog import Prefill, PrefillEnd
+from kvrouter.router.scheduling.fading import FadingRatio, Sample
+from kvrouter.state.load.backlog import Prefill, PrefillEnd
 
 # The replies of one step follow each other within this time, and within this share of the step.
 _SAME_STEP_S = 0.05

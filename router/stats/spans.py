@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from router.http.headers import Headers
+from kvrouter.router.http.headers import Headers
 
 Attributes = Mapping[str, str | int | float]
 

@@ -4,16 +4,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from events.types import TOKEN_BYTES, EngineKind
-from router.engines.facts import release_of
-from router.tokenize import embeddings_api, messages_api, responses_api
-from router.tokenize.chat import Json
-from router.tokenize.model import ModelTokenizer
-from router.tokenize.remote import Original, RemoteTokenizer
-from router.tokenize.sampling import Shape, SpotChecks
-from router.tokenize.template_features import TemplateFeatures
-from router.tokenize.threads import Threads
-from router.workers.worker import Worker
+from kvrouter.events.types import TOKEN_BYTES, EngineKind
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.tokenize import embeddings_api, messages_api, responses_api
+from kvrouter.router.tokenize.chat import Json
+from kvrouter.router.tokenize.model import ModelTokenizer
+from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
+from kvrouter.router.tokenize.sampling import Shape, SpotChecks
+from kvrouter.router.tokenize.template_features import TemplateFeatures
+from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.workers.worker import Worker
 
 _CONVERTERS = {"responses": responses_api, "messages": messages_api, "embeddings": embeddings_api}
 _OPTIONS = ("tools", "tool_choice", "thinking", "reasoning", "output_config", "text", "chat_template_kwargs")

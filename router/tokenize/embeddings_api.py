@@ -1,8 +1,8 @@
 """The chat request that vLLM makes of an embeddings request that holds a conversation."""
 
-from events.types import EngineKind
-from router.tokenize.chat import Json
-from router.tokenize.template_features import TemplateFeatures
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.chat import Json
+from kvrouter.router.tokenize.template_features import TemplateFeatures
 
 _OPTIONS = (
     "add_generation_prompt",

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from router.protocol.body import Body
-from router.tokenize.chat import NAME_FIRST, Json
-from router.tokenize.errors import NoTokensError
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.tokenize.chat import NAME_FIRST, Json
+from kvrouter.router.tokenize.errors import NoTokensError
 
 _SAMPLING = """
     allowed_token_ids bad_words best_of custom_logit_processor custom_params ebnf frequency_penalty ignore_eos

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.tokenize.chat import BILLING_HEADER, OPTIONS, Json
+from kvrouter.router.tokenize.chat import BILLING_HEADER, OPTIONS, Json
 
 _MAX_FORMATS = 32
 _MAX_OPTIONS_BYTES = 64 * 1024

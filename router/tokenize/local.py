@@ -9,12 +9,12 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
-from events.types import TOKEN_BYTES, EngineKind, pack_tokens
-from router.tokenize import kimi, sglang_chat, vllm_chat
-from router.tokenize.chat import Json
-from router.tokenize.template import ChatTemplate
-from router.tokenize.template_features import features_of
-from router.tokenize.turns import TurnCache, turn_marker
+from kvrouter.events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from kvrouter.router.tokenize import kimi, sglang_chat, vllm_chat
+from kvrouter.router.tokenize.chat import Json
+from kvrouter.router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize.template_features import features_of
+from kvrouter.router.tokenize.turns import TurnCache, turn_marker
 
 CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
 _VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)

@@ -4,8 +4,8 @@ import json
 from itertools import groupby
 from typing import Any
 
-from events.types import EngineKind
-from router.tokenize.chat import (
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.chat import (
     BILLING_HEADER,
     IMAGE,
     MAX_NAME_CHARACTERS,
@@ -16,8 +16,8 @@ from router.tokenize.chat import (
     schema_format,
     tool_call,
 )
-from router.tokenize.errors import NoTokensError
-from router.tokenize.template_features import TemplateFeatures
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.template_features import TemplateFeatures
 
 _SERVER_TOOLS = ("web_search_", "computer_", "bash_", "text_editor_")
 _CHOICES = {"any": "required", "none": "none"}

@@ -9,16 +9,16 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from events.types import EngineKind
-from router.tokenize.chat import Json, shape_of
-from router.tokenize.errors import NoTokensError
-from router.tokenize.formats import LearntFormats, is_plain
-from router.tokenize.local import CHAT_RULES, LocalTokenizer, load_tokenizers
-from router.tokenize.remote import Original, RemoteTokenizer
-from router.tokenize.sampling import SpotChecks
-from router.tokenize.template_features import TemplateFeatures
-from router.tokenize.threads import Threads
-from router.workers.worker import Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.chat import Json, shape_of
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.formats import LearntFormats, is_plain
+from kvrouter.router.tokenize.local import CHAT_RULES, LocalTokenizer, load_tokenizers
+from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
+from kvrouter.router.tokenize.sampling import SpotChecks
+from kvrouter.router.tokenize.template_features import TemplateFeatures
+from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -3,24 +3,24 @@
 from collections import Counter
 from typing import NamedTuple
 
-from events.time_slicer import TimeSlicer
-from events.types import TOKEN_BYTES, EngineKind, pack_tokens
-from router.config.settings import ANY_MODEL
-from router.engines.facts import EngineFacts, release_of
-from router.health.fleet import Fleet
-from router.protocol.body import Body
-from router.tokenize.chat import Json, characters_in, cut_at_media, guess_tokens
-from router.tokenize.conversion import Converter
-from router.tokenize.embeddings_api import is_conversation
-from router.tokenize.errors import MALFORMED, NoTokensError
-from router.tokenize.fields import prompt_fields
-from router.tokenize.model import ModelTokenizer
-from router.tokenize.recurring import RecurringPrompt
-from router.tokenize.remote import Original, RemoteTokenizer
-from router.tokenize.threads import Threads
-from router.workers.catalog import Catalog, ModelPool
-from router.workers.worker import Worker
-from state.index.keys import Prompt
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from kvrouter.router.config.settings import ANY_MODEL
+from kvrouter.router.engines.facts import EngineFacts, release_of
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.tokenize.chat import Json, characters_in, cut_at_media, guess_tokens
+from kvrouter.router.tokenize.conversion import Converter
+from kvrouter.router.tokenize.embeddings_api import is_conversation
+from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError
+from kvrouter.router.tokenize.fields import prompt_fields
+from kvrouter.router.tokenize.model import ModelTokenizer
+from kvrouter.router.tokenize.recurring import RecurringPrompt
+from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
+from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.workers.catalog import Catalog, ModelPool
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.index.keys import Prompt
 
 _UNPACED_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024

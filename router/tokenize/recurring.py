@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from events.types import TOKEN_BYTES
-from state.index.keys import Prompt, stride_of
+from kvrouter.events.types import TOKEN_BYTES
+from kvrouter.state.index.keys import Prompt, stride_of
 
 _RUN_TOKENS = 1024
 # A run holds at most 4 KiB of tokens and 64 keys, so all of them take under 8 MiB.

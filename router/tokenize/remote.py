@@ -7,15 +7,15 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec import Struct
 
-from events.time_slicer import TimeSlicer
-from events.types import EngineKind, pack_tokens
-from router.engines.client import ProbeError
-from router.health.fleet import Fleet
-from router.http.errors import UNREADABLE
-from router.tokenize.chat import NAME_FIRST, Json
-from router.tokenize.errors import NoTokensError
-from router.tokenize.local import CHAT_RULES
-from router.workers.worker import Worker
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.tokenize.chat import NAME_FIRST, Json
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.local import CHAT_RULES
+from kvrouter.router.workers.worker import Worker
 
 TIMEOUT_S = 2.0
 _MAX_CALLS = 256

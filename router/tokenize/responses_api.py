@@ -6,8 +6,8 @@ from base64 import urlsafe_b64decode
 from collections.abc import Iterator
 from typing import Any
 
-from events.types import EngineKind
-from router.tokenize.chat import (
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.chat import (
     MAX_NAME_CHARACTERS,
     NAME_FIRST,
     Json,
@@ -18,8 +18,8 @@ from router.tokenize.chat import (
     texts_of,
     tool_call,
 )
-from router.tokenize.errors import NoTokensError
-from router.tokenize.template_features import TemplateFeatures
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.template_features import TemplateFeatures
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")

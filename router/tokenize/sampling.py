@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from router.tokenize.errors import MALFORMED, NoTokensError
+from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError
 
 Shape = frozenset[str]
 """Which of the rules a request exercises. Agreement with the engine is judged per shape."""

@@ -4,7 +4,7 @@ import json
 
 from jinja2 import TemplateError
 
-from router.tokenize.chat import (
+from kvrouter.router.tokenize.chat import (
     Json,
     Rendered,
     as_parts,
@@ -13,7 +13,7 @@ from router.tokenize.chat import (
     texts_of,
     with_deferral,
 )
-from router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize.template import ChatTemplate
 
 _MESSAGE_NAMES = {"message", "msg", "m"}
 _FUNCTION_KEYS = ("description", "name", "parameters", "strict", "defer_loading")

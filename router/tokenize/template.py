@@ -9,7 +9,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
 
-from router.tokenize.sandbox import Sandbox
+from kvrouter.router.tokenize.sandbox import Sandbox
 
 
 class _GenerationTag(Extension):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from router.tokenize import vllm_chat
-from router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize import vllm_chat
+from kvrouter.router.tokenize.template import ChatTemplate
 
 _LATE_TEXT = "a late instruction"
 _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.errors import NoTokensError
 
 Result = TypeVar("Result")
 

@@ -11,8 +11,8 @@ from collections import OrderedDict
 
 from tokenizers import CompiledTokenizer
 
-from events.types import pack_tokens
-from router.tokenize.template import ChatTemplate
+from kvrouter.events.types import pack_tokens
+from kvrouter.router.tokenize.template import ChatTemplate
 
 MAX_BYTES = 32 * 1024 * 1024
 _ENTRY_BYTES = 160  # The table's own share, and the header of the tokens.

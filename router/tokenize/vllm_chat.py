@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from router.tokenize.chat import (
+from kvrouter.router.tokenize.chat import (
     BILLING_HEADER,
     NAME_FIRST,
     Json,
@@ -14,7 +14,7 @@ from router.tokenize.chat import (
     texts_of,
     with_deferral,
 )
-from router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize.template import ChatTemplate
 
 # Transformers marks a message to be continued with this text, and a template may print it twice.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "

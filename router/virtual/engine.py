@@ -9,14 +9,14 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from random import Random
 
-from router.virtual.clock import Clock
-from router.virtual.legs import Leg, so_many_tokens
-from simulator.config import EngineConfig
-from simulator.core import timing
-from simulator.core.changes import Change
-from simulator.core.pool import BlockPool
-from simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESIDE_DECODING
-from simulator.core.tiers import Tier
+from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.legs import Leg, so_many_tokens
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core import timing
+from kvrouter.simulator.core.changes import Change
+from kvrouter.simulator.core.pool import BlockPool
+from kvrouter.simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESIDE_DECODING
+from kvrouter.simulator.core.tiers import Tier
 
 
 class Engine:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from simulator.config import EngineConfig
-from simulator.workloads.fleet import CacheTier
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.workloads.fleet import CacheTier
 
 _HOP_S = 0.002
 

@@ -6,12 +6,12 @@ from typing import cast
 
 from xxhash import xxh3_64_digest
 
-from events.types import TOKEN_BYTES, BlockRemoved, BlockStored, Event, Tier
-from simulator.core import prompt as engine_prompt
-from simulator.core.changes import Change, Removed, Stored
-from simulator.core.sequence import Sequence
-from simulator.workloads.request import Request
-from state.index.keys import Prompt, chain
+from kvrouter.events.types import TOKEN_BYTES, BlockRemoved, BlockStored, Event, Tier
+from kvrouter.simulator.core import prompt as engine_prompt
+from kvrouter.simulator.core.changes import Change, Removed, Stored
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.workloads.request import Request
+from kvrouter.state.index.keys import Prompt, chain
 
 _GENERATED_TOKEN = b"\xff" * TOKEN_BYTES
 

@@ -3,19 +3,19 @@
 import math
 from functools import partial
 
-from events.types import EngineKind, Event
-from router.config.worker_spec import Role, WorkerSpec
-from router.engines.facts import EngineFacts
-from router.http.address import Address
-from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.scheduler import Scheduler
-from router.virtual.clock import Clock
-from router.virtual.fleet import VirtualFleet
-from router.workers.catalog import Catalog
-from router.workers.worker import Rank, Worker
-from state.load.ledger import Entry
-from state.rank import RankState
-from state.redis.bookings import Bookings
+from kvrouter.events.types import EngineKind, Event
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.http.address import Address
+from kvrouter.router.scheduling.dispatcher import Dispatcher
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.workers.catalog import Catalog
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.load.ledger import Entry
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.bookings import Bookings
 
 MODEL = "virtual"
 

@@ -4,23 +4,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
-from events.types import EngineKind
-from router.errors import ApiError
-from router.scheduling.booking import Booking, Job
-from router.scheduling.candidates import Policy
-from router.scheduling.scheduler import Scheduler
-from router.virtual.clock import Clock
-from router.virtual.engine import Engine
-from router.virtual.fleet import VirtualFleet
-from router.virtual.legs import Leg, Text, as_events, prompt_of
-from router.virtual.replica import Replica
-from router.workers.worker import Worker
-from simulator.core import timing
-from simulator.core.changes import Change
-from simulator.core.tiers import storage_for
-from simulator.loadgen.outcome import Outcome
-from simulator.workloads.feed import Arrival, Feed
-from simulator.workloads.stage import Stage
+from kvrouter.events.types import EngineKind
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.candidates import Policy
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.engine import Engine
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.legs import Leg, Text, as_events, prompt_of
+from kvrouter.router.virtual.replica import Replica
+from kvrouter.router.workers.worker import Worker
+from kvrouter.simulator.core import timing
+from kvrouter.simulator.core.changes import Change
+from kvrouter.simulator.core.tiers import storage_for
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.workloads.feed import Arrival, Feed
+from kvrouter.simulator.workloads.stage import Stage
 
 _TICK_S = 0.5
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from events.types import EngineKind
-from router.config.worker_spec import Role
-from router.errors import ApiError
-from router.workers.roles import prefill_serves_whole, serves_whole
-from router.workers.worker import Rank, Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.errors import ApiError
+from kvrouter.router.workers.roles import prefill_serves_whole, serves_whole
+from kvrouter.router.workers.worker import Rank, Worker
 
 Protocol = tuple[EngineKind, str]
 """An engine kind and a connector."""

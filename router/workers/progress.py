@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from router.http.connection import Response
+from kvrouter.router.http.connection import Response
 
 
 @dataclass(eq=False, slots=True)

@@ -4,9 +4,9 @@ Two mistakes end a vLLM engine. An LMCache sender before 0.5.7 raises on a reque
 and Mooncake asserts that each leg reaches an engine of its own role.
 """
 
-from events.types import EngineKind
-from router.config.worker_spec import Role, WorkerSpec
-from router.engines.facts import EngineFacts, KvTransfer
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.facts import EngineFacts, KvTransfer
 
 _SERVE_ALONE = {"nixl", "mooncake"}
 """Connectors that stand aside, in either role, when a request has no kv_transfer_params."""

@@ -5,17 +5,17 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from events.subscriber import Subscriber
-from events.types import EngineKind
-from router.config.worker_spec import Role, WorkerSpec
-from router.engines.facts import EngineFacts
-from router.engines.scrapes import Scrapes
-from router.workers import roles
-from router.workers.handoff_history import HandoffHistory
-from router.workers.outlier_detector import OutlierDetector
-from router.workers.progress import ProgressTracker
-from state.rank import RankState
-from state.store import RankId
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.workers import roles
+from kvrouter.router.workers.handoff_history import HandoffHistory
+from kvrouter.router.workers.outlier_detector import OutlierDetector
+from kvrouter.router.workers.progress import ProgressTracker
+from kvrouter.state.rank import RankState
+from kvrouter.state.store import RankId
 
 log = logging.getLogger(__name__)
 

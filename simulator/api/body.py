@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from simulator.api.errors import schema_error
+from kvrouter.simulator.api.errors import schema_error
 
 _Shape = TypeVar("_Shape")
 # Every route that generates takes these. Each kind ignores the other's.

@@ -8,10 +8,16 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from simulator.api.body import Body
-from simulator.api.errors import ApiError
-from simulator.core.prompt import Image, Prompt
-from simulator.tokenizer import CHAT_TEMPLATE, IMAGE_PLACEHOLDER, SPECIAL_TOKENS, TEMPLATE_TOKENS, encode
+from kvrouter.simulator.api.body import Body
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.core.prompt import Image, Prompt
+from kvrouter.simulator.tokenizer import (
+    CHAT_TEMPLATE,
+    IMAGE_PLACEHOLDER,
+    SPECIAL_TOKENS,
+    TEMPLATE_TOKENS,
+    encode,
+)
 
 TOKENS_PER_IMAGE = 64
 _IMAGE_TOKEN = SPECIAL_TOKENS.index(IMAGE_PLACEHOLDER)

@@ -5,10 +5,10 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from simulator.config import split_endpoint
-from simulator.process import Process
-from simulator.publisher import HIGH_WATER_MARK
-from simulator.rank import Rank
+from kvrouter.simulator.config import split_endpoint
+from kvrouter.simulator.process import Process
+from kvrouter.simulator.publisher import HIGH_WATER_MARK
+from kvrouter.simulator.rank import Rank
 
 Json = dict[str, Any]
 

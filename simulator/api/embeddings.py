@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from simulator.api.body import Body, convert
-from simulator.api.replies import Json, Reply
-from simulator.core.sequence import Sequence
-from simulator.handoff.connector import checksum
+from kvrouter.simulator.api.body import Body, convert
+from kvrouter.simulator.api.replies import Json, Reply
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.handoff.connector import checksum
 
 DEFAULT_DIMENSIONS = 16
 

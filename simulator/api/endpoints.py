@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from simulator.api.body import Body, parse_body
-from simulator.api.embeddings import EmbeddingsReply, parse_embeddings
-from simulator.api.messages import SglangMessagesReply, VllmMessagesReply, parse_messages
-from simulator.api.replies import Reply, SglangReply, VllmReply
-from simulator.api.responses import SglangResponsesReply, VllmResponsesReply, parse_responses
-from simulator.config import EngineConfig
+from kvrouter.simulator.api.body import Body, parse_body
+from kvrouter.simulator.api.embeddings import EmbeddingsReply, parse_embeddings
+from kvrouter.simulator.api.messages import SglangMessagesReply, VllmMessagesReply, parse_messages
+from kvrouter.simulator.api.replies import Reply, SglangReply, VllmReply
+from kvrouter.simulator.api.responses import SglangResponsesReply, VllmResponsesReply, parse_responses
+from kvrouter.simulator.config import EngineConfig
 
 
 @dataclass(frozen=True, slots=True)

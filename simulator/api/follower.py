@@ -1,6 +1,6 @@
 """The HTTP port of a multi-node SGLang server's further nodes, which passes every health check."""
 
-from simulator.api.server import Exchange
+from kvrouter.simulator.api.server import Exchange
 
 
 async def handle(exchange: Exchange) -> None:

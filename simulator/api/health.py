@@ -2,8 +2,8 @@
 
 import asyncio
 
-from simulator.api.server import Exchange
-from simulator.process import Process
+from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.process import Process
 
 # SGLang generates a token, looks for it once a second, and gives up after so many looks.
 _LOOK_SECONDS = 1.0

@@ -2,19 +2,19 @@
 
 from itertools import cycle
 
-from simulator.api.body import Body, parse_json
-from simulator.api.endpoints import ENDPOINTS, Endpoint
-from simulator.api.errors import ApiError
-from simulator.api.replies import Reply
-from simulator.api.server import Exchange
-from simulator.api.stream import EventStream, StepError
-from simulator.api.validation import pinned_rank, sequences_for
-from simulator.core.sequence import Sequence
-from simulator.generation import Generation
-from simulator.handoff.channel import TransferError
-from simulator.handoff.connector import Job, Leg
-from simulator.process import Process, ReceivedRequest
-from simulator.rank import Rank
+from kvrouter.simulator.api.body import Body, parse_json
+from kvrouter.simulator.api.endpoints import ENDPOINTS, Endpoint
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.api.replies import Reply
+from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.api.stream import EventStream, StepError
+from kvrouter.simulator.api.validation import pinned_rank, sequences_for
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.generation import Generation
+from kvrouter.simulator.handoff.channel import TransferError
+from kvrouter.simulator.handoff.connector import Job, Leg
+from kvrouter.simulator.process import Process, ReceivedRequest
+from kvrouter.simulator.rank import Rank
 
 # vLLM's balancer counts a waiting request as this many running ones.
 _WAITING_WEIGHT = 4

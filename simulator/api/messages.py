@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from simulator.api.body import Body, carry_over, convert
-from simulator.api.errors import ApiError
-from simulator.api.replies import Json, Reply, output_of, text_of
+from kvrouter.simulator.api.body import Body, carry_over, convert
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.api.replies import Json, Reply, output_of, text_of
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 # Neither kind has `ignore_eos` or a request id in this body.

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from simulator.core.timing import KV_BYTES_PER_TOKEN
-from simulator.process import Process
-from simulator.rank import Rank
+from kvrouter.simulator.core.timing import KV_BYTES_PER_TOKEN
+from kvrouter.simulator.process import Process
+from kvrouter.simulator.rank import Rank
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _USAGE_GAUGES = ("kv_cache_usage_perc", "token_usage", "num_used_tokens")

@@ -5,13 +5,13 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
-from simulator.api.body import Body
-from simulator.api.errors import ApiError
-from simulator.api.routed_experts import sglang_rows, vllm_rows
-from simulator.config import EngineConfig
-from simulator.core.sequence import Sequence
-from simulator.handoff.connector import Leg
-from simulator.tokenizer import END_TOKEN, decode
+from kvrouter.simulator.api.body import Body
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.api.routed_experts import sglang_rows, vllm_rows
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.handoff.connector import Leg
+from kvrouter.simulator.tokenizer import END_TOKEN, decode
 
 VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
 _FINGERPRINT = {"system_fingerprint": f"vllm-{VERSIONS['vllm']}-simulated"}

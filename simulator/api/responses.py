@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from simulator.api.body import Body, carry_over, convert
-from simulator.api.errors import ApiError
-from simulator.api.replies import Json, Reply, output_of, text_of
+from kvrouter.simulator.api.body import Body, carry_over, convert
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.api.replies import Json, Reply, output_of, text_of
 
 _CARRIED = ("model", "stream", "request_id", "cache_salt", "chat_template_kwargs")
 

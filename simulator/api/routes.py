@@ -3,18 +3,18 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from simulator.api import discovery, metrics
-from simulator.api.body import Body, convert, parse_body, parse_json
-from simulator.api.chat import chat_prompt
-from simulator.api.endpoints import ENDPOINTS
-from simulator.api.errors import ApiError
-from simulator.api.health import Health
-from simulator.api.inference import Inference
-from simulator.api.messages import parse_messages
-from simulator.api.server import Exchange
-from simulator.api.validation import adapter_for
-from simulator.process import Process
-from simulator.tokenizer import encode
+from kvrouter.simulator.api import discovery, metrics
+from kvrouter.simulator.api.body import Body, convert, parse_body, parse_json
+from kvrouter.simulator.api.chat import chat_prompt
+from kvrouter.simulator.api.endpoints import ENDPOINTS
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.api.health import Health
+from kvrouter.simulator.api.inference import Inference
+from kvrouter.simulator.api.messages import parse_messages
+from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.api.validation import adapter_for
+from kvrouter.simulator.process import Process
+from kvrouter.simulator.tokenizer import encode
 
 _VLLM_GUARDED = ("/v1", "/v2", "/inference", "/cohere")
 _RENDERED = ("/v1/chat/completions", "/v1/messages", "/v1/responses")

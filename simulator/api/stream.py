@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from simulator.api.server import Exchange
-from simulator.faults import Faults
+from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.faults import Faults
 
 
 class StepError(Exception):

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from simulator.api.body import Body
-from simulator.api.chat import chat_prompt
-from simulator.api.errors import ApiError, bad_parameter
-from simulator.config import EngineConfig
-from simulator.core.prompt import Prompt
-from simulator.core.sequence import Sequence
-from simulator.tokenizer import VOCABULARY_LIMIT, encode
+from kvrouter.simulator.api.body import Body
+from kvrouter.simulator.api.chat import chat_prompt
+from kvrouter.simulator.api.errors import ApiError, bad_parameter
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.prompt import Prompt
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.tokenizer import VOCABULARY_LIMIT, encode
 
 DEFAULT_COMPLETION_TOKENS = 16
 DEFAULT_CHAT_TOKENS = 32

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from simulator.core.prompt import Prompt
+from kvrouter.simulator.core.prompt import Prompt
 
 TierName = Literal["device", "host", "storage"]
 

@@ -4,10 +4,10 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from simulator.config import EngineConfig
-from simulator.core.changes import Change, Inactive, Removed, short_hash
-from simulator.core.sequence import Block, Sequence
-from simulator.core.tiers import LowerTiers, Tier
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.changes import Change, Inactive, Removed, short_hash
+from kvrouter.simulator.core.sequence import Block, Sequence
+from kvrouter.simulator.core.tiers import LowerTiers, Tier
 
 
 class BlockPool:

@@ -2,9 +2,9 @@
 
 from itertools import pairwise
 
-from simulator.core.changes import Removed
-from simulator.core.pool import BlockPool
-from simulator.core.sequence import Block, Sequence
+from kvrouter.simulator.core.changes import Removed
+from kvrouter.simulator.core.pool import BlockPool
+from kvrouter.simulator.core.sequence import Block, Sequence
 
 
 class RadixPool(BlockPool):

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-from simulator.config import EngineConfig
-from simulator.core.changes import Cleared
-from simulator.core.pool import BlockPool
-from simulator.core.radix import RadixPool
-from simulator.core.sequence import Sequence
-from simulator.core.tiers import Tier
-from simulator.core.timing import step_seconds
-from simulator.core.window import WindowPool
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.changes import Cleared
+from kvrouter.simulator.core.pool import BlockPool
+from kvrouter.simulator.core.radix import RadixPool
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.tiers import Tier
+from kvrouter.simulator.core.timing import step_seconds
+from kvrouter.simulator.core.window import WindowPool
 
 PREFILL_CHUNK = 8192
 PREFILL_CHUNK_BESIDE_DECODING = 2048

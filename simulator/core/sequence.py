@@ -4,8 +4,8 @@ import zlib
 from array import array
 from dataclasses import dataclass, field
 
-from simulator.core.changes import Stored, TierName
-from simulator.core.prompt import Prompt
+from kvrouter.simulator.core.changes import Stored, TierName
+from kvrouter.simulator.core.prompt import Prompt
 
 
 @dataclass(slots=True, eq=False)

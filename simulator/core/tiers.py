@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from simulator.config import EngineConfig
-from simulator.core.changes import Change, Removed, Stored, TierName, short_hash
-from simulator.core.sequence import Sequence
-from simulator.core.timing import load_seconds
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.changes import Change, Removed, Stored, TierName, short_hash
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.timing import load_seconds
 
 # SGLang computes a shorter run again, and does not fetch it from storage.
 _SGLANG_LEAST_PREFETCH_TOKENS = 256

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from random import Random
 
-from simulator.core.sequence import Sequence
+from kvrouter.simulator.core.sequence import Sequence
 
 STEP_SECONDS = 10e-3
 TOKEN_SECONDS = 60e-6

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from simulator.config import EngineConfig
-from simulator.core.pool import BlockPool
-from simulator.core.sequence import Block, Sequence
-from simulator.core.tiers import Tier
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.pool import BlockPool
+from kvrouter.simulator.core.sequence import Block, Sequence
+from kvrouter.simulator.core.tiers import Tier
 
 
 class WindowPool(BlockPool):

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from simulator.config import network_of
+from kvrouter.simulator.config import network_of
 
 _ANSWER_SECONDS = 10.0
 _LONGEST_LINE = 4 * 1024 * 1024

@@ -1,12 +1,12 @@
 """Which hand-off an engine speaks."""
 
-from simulator.config import EngineConfig
-from simulator.handoff.connector import Connector
-from simulator.handoff.lmcache import LMCache
-from simulator.handoff.mooncake import Mooncake
-from simulator.handoff.nixl_pull import NixlPull
-from simulator.handoff.nixl_push import NixlPush
-from simulator.handoff.sglang import SglangBootstrap
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.handoff.connector import Connector
+from kvrouter.simulator.handoff.lmcache import LMCache
+from kvrouter.simulator.handoff.mooncake import Mooncake
+from kvrouter.simulator.handoff.nixl_pull import NixlPull
+from kvrouter.simulator.handoff.nixl_push import NixlPush
+from kvrouter.simulator.handoff.sglang import SglangBootstrap
 
 _CONNECTORS: dict[str | None, type[Connector]] = {
     None: Connector,

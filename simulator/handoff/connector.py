@@ -10,13 +10,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from simulator.api.body import Body
-from simulator.config import EngineConfig
-from simulator.core.sequence import Sequence
-from simulator.core.timing import transfer_seconds
-from simulator.faults import Faults
-from simulator.handoff.channel import Channel, TransferError
-from simulator.rank import Rank
+from kvrouter.simulator.api.body import Body
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.timing import transfer_seconds
+from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.handoff.channel import Channel, TransferError
+from kvrouter.simulator.rank import Rank
 
 Json = dict[str, Any]
 

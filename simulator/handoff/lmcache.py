@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 import zmq
 
-from simulator.core.prompt import Prompt
-from simulator.core.timing import transfer_seconds
-from simulator.handoff.channel import Link, TransferError
-from simulator.handoff.connector import Connector, FatalLeg, Job, Json, Leg, reported_hit
+from kvrouter.simulator.core.prompt import Prompt
+from kvrouter.simulator.core.timing import transfer_seconds
+from kvrouter.simulator.handoff.channel import Link, TransferError
+from kvrouter.simulator.handoff.connector import Connector, FatalLeg, Job, Json, Leg, reported_hit
 
 CHUNK_TOKENS = 256
 _PORT_KEYS = ("receiver_init_port", "receiver_alloc_port")

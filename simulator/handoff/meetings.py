@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
-from simulator.handoff.channel import Link, TransferError
-from simulator.handoff.connector import Connector, Job, Leg, checksum, forever, reported_hit
+from kvrouter.simulator.handoff.channel import Link, TransferError
+from kvrouter.simulator.handoff.connector import Connector, Job, Leg, checksum, forever, reported_hit
 
 _MAX_MEETINGS = 65536
 

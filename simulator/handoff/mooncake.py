@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from simulator.api.server import Exchange, HttpServer
-from simulator.config import is_loopback, split_endpoint
-from simulator.handoff.channel import Link, TransferError
-from simulator.handoff.connector import FatalLeg, Job, Json, Leg, forever
-from simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
+from kvrouter.simulator.api.server import Exchange, HttpServer
+from kvrouter.simulator.config import is_loopback, split_endpoint
+from kvrouter.simulator.handoff.channel import Link, TransferError
+from kvrouter.simulator.handoff.connector import FatalLeg, Job, Json, Leg, forever
+from kvrouter.simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
 
 _REQUIRED = ("remote_engine_id", "remote_bootstrap_addr", "transfer_id")
 _QUERY_SECONDS = 10.0

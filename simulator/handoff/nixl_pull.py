@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from simulator.core.sequence import Sequence
-from simulator.handoff.channel import Link, TransferError
-from simulator.handoff.connector import Connector, Job, Json, Leg, checksum, reported_hit
-from simulator.rank import Rank
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.handoff.channel import Link, TransferError
+from kvrouter.simulator.handoff.connector import Connector, Job, Json, Leg, checksum, reported_hit
+from kvrouter.simulator.rank import Rank
 
 # A renewal reaches 20 s ahead where the lease is 30 s.
 _RENEWED_SHARE = 2 / 3

@@ -3,10 +3,10 @@
 The legs match by `transfer_id`, or before vLLM 0.36 by request id.
 """
 
-from simulator.handoff.channel import Link
-from simulator.handoff.connector import FatalLeg, Job, Json, Leg
-from simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
-from simulator.handoff.nixl_pull import describe_blocks
+from kvrouter.simulator.handoff.channel import Link
+from kvrouter.simulator.handoff.connector import FatalLeg, Job, Json, Leg
+from kvrouter.simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
+from kvrouter.simulator.handoff.nixl_pull import describe_blocks
 
 _REQUIRED = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "remote_request_id")
 

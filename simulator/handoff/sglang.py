@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NoReturn
 
-from simulator.api.body import Body
-from simulator.api.errors import ApiError
-from simulator.handoff.channel import Link, TransferError
-from simulator.handoff.connector import Job, Leg
-from simulator.handoff.meetings import Meeting, MeetingConnector, ReceivingLeg
+from kvrouter.simulator.api.body import Body
+from kvrouter.simulator.api.errors import ApiError
+from kvrouter.simulator.handoff.channel import Link, TransferError
+from kvrouter.simulator.handoff.connector import Job, Leg
+from kvrouter.simulator.handoff.meetings import Meeting, MeetingConnector, ReceivingLeg
 
 _REMEMBERED_ROOMS = 65536
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from simulator.words import COMMON_WORDS
-from simulator.workloads.request import FIRST_TOKEN, TOKEN_KINDS, Request, Segment
+from kvrouter.simulator.words import COMMON_WORDS
+from kvrouter.simulator.workloads.request import FIRST_TOKEN, TOKEN_KINDS, Request, Segment
 
 PATHS = {"tokens": "/v1/completions", "text": "/v1/completions", "chat": "/v1/chat/completions"}
 # With its leading space, a common word is one token in most vocabularies.

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from simulator.loadgen.bodies import PATHS, body
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.stream import ReplyError, StreamReader, error_message
-from simulator.workloads.request import Request
+from kvrouter.simulator.loadgen.bodies import PATHS, body
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.stream import ReplyError, StreamReader, error_message
+from kvrouter.simulator.workloads.request import Request
 
 _MAX_PLAIN_REPLY_BYTES = 16 * 2**20
 _MAX_CAUSES = 20

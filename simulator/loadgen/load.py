@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from simulator.loadgen.client import Client
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.summary import spread
-from simulator.workloads.feed import Arrival, Feed
-from simulator.workloads.stage import Stage
+from kvrouter.simulator.loadgen.client import Client
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.summary import spread
+from kvrouter.simulator.workloads.feed import Arrival, Feed
+from kvrouter.simulator.workloads.stage import Stage
 
 _LATE_S = 0.025
 _BUSY_CORE_SHARE = 0.8

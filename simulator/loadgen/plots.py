@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.results import Run
-from simulator.loadgen.summary import hit_rate, percentile, split_warm_up
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.summary import hit_rate, percentile, split_warm_up
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 500, 16, 236
 _CURVE_POINTS = 200

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 from jinja2 import Environment, StrictUndefined
 
-from simulator.loadgen import plots, table
-from simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen import plots, table
+from kvrouter.simulator.loadgen.results import Run
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 

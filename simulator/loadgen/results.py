@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, Summary, summarize
-from simulator.workloads.parameters import WorkloadError
-from simulator.workloads.plan import stage_as_json
-from simulator.workloads.stage import Stage
-from simulator.workloads.text_file import read_text
-from simulator.workloads.warm_up import WarmUp, warm_ups
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, Summary, summarize
+from kvrouter.simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.plan import stage_as_json
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.text_file import read_text
+from kvrouter.simulator.workloads.warm_up import WarmUp, warm_ups
 
 
 @dataclass(frozen=True)

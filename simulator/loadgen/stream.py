@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from simulator.loadgen.outcome import TIERS, Outcome
+from kvrouter.simulator.loadgen.outcome import TIERS, Outcome
 
 _MAX_LINE_BYTES = 16 * 2**20
 _MAX_MESSAGE = 300

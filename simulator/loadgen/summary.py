@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from simulator.loadgen.outcome import TIERS, Outcome
+from kvrouter.simulator.loadgen.outcome import TIERS, Outcome
 
 GAP_TARGET_S = 0.05
 WARM_UP_SHARE = 0.2

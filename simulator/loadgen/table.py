@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from simulator.loadgen.outcome import TIERS
-from simulator.loadgen.results import Run
-from simulator.loadgen.summary import Spread, Summary
+from kvrouter.simulator.loadgen.outcome import TIERS
+from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.summary import Spread, Summary
 
 UNKNOWN = "-"
 _NOTICEABLE_DELAY_S = 0.025

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from simulator.loadgen.results import Run
-from simulator.loadgen.table import notes, tables, warnings
+from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.table import notes, tables, warnings
 
 _LOG_INTERVAL_S = 10
 _LOG_WIDTH = 240

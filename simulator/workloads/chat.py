@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from random import Random
 
-from simulator.workloads.parameters import parameter
-from simulator.workloads.request import Request, Segment
-from simulator.workloads.workload import token_count
-from simulator.workloads.zipf import QuestionWorkload
+from kvrouter.simulator.workloads.parameters import parameter
+from kvrouter.simulator.workloads.request import Request, Segment
+from kvrouter.simulator.workloads.workload import token_count
+from kvrouter.simulator.workloads.zipf import QuestionWorkload
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from simulator.workloads.parameters import WorkloadError, unlimited_as_infinity
-from simulator.workloads.request import Request
-from simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.parameters import WorkloadError, unlimited_as_infinity
+from kvrouter.simulator.workloads.request import Request
+from kvrouter.simulator.workloads.stage import Stage
 
 
 class Arrival(NamedTuple):

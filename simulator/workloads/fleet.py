@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from simulator.core.timing import KV_BYTES_PER_TOKEN
-from simulator.workloads.parameters import Checked, WorkloadError, parameter
+from kvrouter.simulator.core.timing import KV_BYTES_PER_TOKEN
+from kvrouter.simulator.workloads.parameters import Checked, WorkloadError, parameter
 
 _GB = 10**9
 _DEFAULT_WORKERS_PER_ROLE = 8

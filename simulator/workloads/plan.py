@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from simulator.workloads.chat import ChatWorkload
-from simulator.workloads.fleet import DEFAULT_TIERS, CacheTier, FleetShape
-from simulator.workloads.parameters import Rule, WorkloadError, rules
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
-from simulator.workloads.text_file import read_text
-from simulator.workloads.trace import TraceWorkload
-from simulator.workloads.values import Pairs, inside, is_list, known_name, members, parameters
-from simulator.workloads.workload import Workload
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.simulator.workloads.chat import ChatWorkload
+from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS, CacheTier, FleetShape
+from kvrouter.simulator.workloads.parameters import Rule, WorkloadError, rules
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.text_file import read_text
+from kvrouter.simulator.workloads.trace import TraceWorkload
+from kvrouter.simulator.workloads.values import Pairs, inside, is_list, known_name, members, parameters
+from kvrouter.simulator.workloads.workload import Workload
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 WORKLOADS: dict[str, type[Workload]] = {
     "rag": RAGWorkload,

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
-from simulator.workloads.parameters import parameter
-from simulator.workloads.request import Request, Segment
-from simulator.workloads.workload import GeneratedWorkload, token_count
+from kvrouter.simulator.workloads.parameters import parameter
+from kvrouter.simulator.workloads.request import Request, Segment
+from kvrouter.simulator.workloads.workload import GeneratedWorkload, token_count
 
 
 @dataclass(frozen=True, kw_only=True)

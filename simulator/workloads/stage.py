@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from simulator.workloads.parameters import NO_LIMIT, Checked, parameter, unlimited_as_infinity
-from simulator.workloads.request import Request
-from simulator.workloads.workload import Workload
+from kvrouter.simulator.workloads.parameters import NO_LIMIT, Checked, parameter, unlimited_as_infinity
+from kvrouter.simulator.workloads.request import Request
+from kvrouter.simulator.workloads.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import gzip
 import zlib
 from pathlib import Path
 
-from simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.parameters import WorkloadError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from pathlib import Path
 
-from simulator.workloads.parameters import WorkloadError, parameter
-from simulator.workloads.request import Request, Segment
-from simulator.workloads.trace_file import TraceLine, read_trace
-from simulator.workloads.workload import Workload, token_count
+from kvrouter.simulator.workloads.parameters import WorkloadError, parameter
+from kvrouter.simulator.workloads.request import Request, Segment
+from kvrouter.simulator.workloads.trace_file import TraceLine, read_trace
+from kvrouter.simulator.workloads.workload import Workload, token_count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from simulator.workloads.parameters import WorkloadError
-from simulator.workloads.text_file import read_text
+from kvrouter.simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.text_file import read_text
 
 
 class TraceLine(msgspec.Struct, frozen=True, gc=False):

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any
 
-from simulator.workloads.parameters import NO_LIMIT, Rule, WorkloadError
+from kvrouter.simulator.workloads.parameters import NO_LIMIT, Rule, WorkloadError
 
 _COMMENT_MARKS = ("_", "//", "#", "$")
 # No separators, since 1,024 and 1.024 each mean two things.

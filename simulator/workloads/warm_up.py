@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from simulator.workloads.parameters import unlimited_as_infinity
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.parameters import unlimited_as_infinity
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
 
 PERCENTS = (50, 75, 95)
 _COUNTABLE = 10**15

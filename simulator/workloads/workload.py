@@ -7,8 +7,8 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from simulator.workloads.parameters import Checked, WorkloadError, parameter
-from simulator.workloads.request import Request
+from kvrouter.simulator.workloads.parameters import Checked, WorkloadError, parameter
+from kvrouter.simulator.workloads.request import Request
 
 LONGEST_SEGMENT = 10_000_000
 _RAMP_START = 0.1

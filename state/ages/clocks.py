@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from events.types import DEVICE, Tier
-from state.ages.evicted import Evicted
-from state.ages.runs import Run, Runs
-from state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, is_one_bucket, since_each
-from state.index.keys import stride_of
-from state.index.tree import PrefixTree
+from kvrouter.events.types import DEVICE, Tier
+from kvrouter.state.ages.evicted import Evicted
+from kvrouter.state.ages.runs import Run, Runs
+from kvrouter.state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, is_one_bucket, since_each
+from kvrouter.state.index.keys import stride_of
+from kvrouter.state.index.tree import PrefixTree
 
 _LEVELS = {tier: level for level, tier in enumerate(TIERS)}
 _NO_COHORTS = [None] * len(TIERS)

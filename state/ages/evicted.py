@@ -2,8 +2,8 @@
 
 from operator import attrgetter
 
-from state.ages.runs import Cohort, Runs
-from state.ages.tally import CAPACITY_FACTORS
+from kvrouter.state.ages.runs import Cohort, Runs
+from kvrouter.state.ages.tally import CAPACITY_FACTORS
 
 _COHORTS_PER_CAPACITY = 16
 _MAX_COHORTS = 256

@@ -9,10 +9,10 @@ from itertools import takewhile
 from operator import add
 from typing import NamedTuple
 
-from state.ages.clocks import Clocks
-from state.ages.runs import Run, Runs
-from state.ages.tally import UNDATED, Books, Piece, at_age, since_each
-from state.index.prefixes import known_depth
+from kvrouter.state.ages.clocks import Clocks
+from kvrouter.state.ages.runs import Run, Runs
+from kvrouter.state.ages.tally import UNDATED, Books, Piece, at_age, since_each
+from kvrouter.state.index.prefixes import known_depth
 
 Reach = tuple[int, int]
 """How many leading keys may count as hits: at once, and when earlier requests have stored them."""

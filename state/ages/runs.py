@@ -11,11 +11,11 @@ from itertools import compress, count, groupby, islice
 from operator import ne
 from typing import TYPE_CHECKING
 
-from state.ages.tally import TIERS, UNKNOWN
-from state.index.tree import PrefixTree
+from kvrouter.state.ages.tally import TIERS, UNKNOWN
+from kvrouter.state.index.tree import PrefixTree
 
 if TYPE_CHECKING:
-    from state.ages.clocks import Clocks
+    from kvrouter.state.ages.clocks import Clocks
 
 LONGEST_RUN = 1024
 """In blocks. A key inside a run is found by walking up to the run's first."""

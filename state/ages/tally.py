@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import add
 
-from events.types import Tier
+from kvrouter.events.types import Tier
 
 AGE_BOUNDS_S = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
 REUSE_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024)

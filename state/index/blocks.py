@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from events.types import DEVICE, Tier
-from state.ages.clocks import Clocks
-from state.index.changes import Anchored, Copied, Removed, Stored
-from state.index.tables import add_if_all_new, drain
-from state.index.tree import PrefixTree
+from kvrouter.events.types import DEVICE, Tier
+from kvrouter.state.ages.clocks import Clocks
+from kvrouter.state.index.changes import Anchored, Copied, Removed, Stored
+from kvrouter.state.index.tables import add_if_all_new, drain
+from kvrouter.state.index.tree import PrefixTree
 
 UNREMOVED_TIER_TTL_S = 1800.0
 _MAX_ANCHORS = 4096

@@ -6,7 +6,7 @@ are, so their tags and the order of their fields are part of the format.
 
 from msgspec import Struct
 
-from events.types import Tier
+from kvrouter.events.types import Tier
 
 
 class _Change(Struct, array_like=True, gc=False):

@@ -11,8 +11,8 @@ from functools import cache, lru_cache
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from events.types import TOKEN_BYTES
-from state.index.prefixes import Search
+from kvrouter.events.types import TOKEN_BYTES
+from kvrouter.state.index.prefixes import Search
 
 PAGE_STRIDE = 16
 """Tokens between the keys that are compared on a rank whose blocks are single tokens."""

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from events.types import Tier
-from state.index.changes import Change, Cleared, Removed
+from kvrouter.events.types import Tier
+from kvrouter.state.index.changes import Change, Cleared, Removed
 
 if TYPE_CHECKING:
-    from state.rank import RankState
+    from kvrouter.state.rank import RankState
 
 _CAPACITY_FACTOR = 2
 # The capacity of a hybrid model allows for all its cache groups, but one group's blocks can fill the pool.

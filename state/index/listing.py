@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from events.types import Tier
-from state.rank import RankState
+from kvrouter.events.types import Tier
+from kvrouter.state.rank import RankState
 
 _STEP_BLOCKS = 4096
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from events.types import TOKEN_BYTES, BlockStored, Tier
-from state.index.chains import Chains, Run
-from state.index.keys import Prompt, chain, stride_of
-from state.index.prefixes import known_depth
-from state.index.tree import PrefixTree
+from kvrouter.events.types import TOKEN_BYTES, BlockStored, Tier
+from kvrouter.state.index.chains import Chains, Run
+from kvrouter.state.index.keys import Prompt, chain, stride_of
+from kvrouter.state.index.prefixes import known_depth
+from kvrouter.state.index.tree import PrefixTree
 
 CONFIRM_WITHIN_S = 2.0
 """How long a guess outlives the end of its prefill."""

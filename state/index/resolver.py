@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from events.types import (
+from kvrouter.events.types import (
     DEVICE,
     TOKEN_BYTES,
     AllBlocksCleared,
@@ -15,13 +15,22 @@ from events.types import (
     Event,
     SparseStored,
 )
-from state.index.changes import Anchored, Change, Cleared, Copied, Deactivated, Geometry, Removed, Stored
-from state.index.keys import chain, root_key
-from state.index.limits import trim
-from state.index.windows import named_part
+from kvrouter.state.index.changes import (
+    Anchored,
+    Change,
+    Cleared,
+    Copied,
+    Deactivated,
+    Geometry,
+    Removed,
+    Stored,
+)
+from kvrouter.state.index.keys import chain, root_key
+from kvrouter.state.index.limits import trim
+from kvrouter.state.index.windows import named_part
 
 if TYPE_CHECKING:
-    from state.rank import RankState
+    from kvrouter.state.rank import RankState
 
 MAX_INDEXED_BLOCKS = 16_000_000
 STEP_BLOCKS = 1024

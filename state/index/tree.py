@@ -6,10 +6,10 @@ from operator import or_
 
 from msgspec import Struct
 
-from events.types import DEVICE, Tier
-from state.index.keys import Prompt
-from state.index.prefixes import known_depth
-from state.index.tables import add_if_all_new, drain
+from kvrouter.events.types import DEVICE, Tier
+from kvrouter.state.index.keys import Prompt
+from kvrouter.state.index.prefixes import known_depth
+from kvrouter.state.index.tables import add_if_all_new, drain
 
 # A node's copies in all tiers share one integer, 20 bits each.
 _HOST_COPY = 1 << 20

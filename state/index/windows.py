@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from events.types import TOKEN_BYTES, BlockStored
-from state.index.keys import chain, root_key
+from kvrouter.events.types import TOKEN_BYTES, BlockStored
+from kvrouter.state.index.keys import chain, root_key
 
 if TYPE_CHECKING:
-    from state.rank import RankState
+    from kvrouter.state.rank import RankState
 
 _LONGEST_CHAIN = 2**20
 

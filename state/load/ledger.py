@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from state.ages.reuse import Visit
-from state.index.chains import Chains, Run
-from state.index.keys import stride_of
-from state.index.prefixes import PrefixCounts
-from state.index.provisional import ProvisionalEntry
-from state.load.backlog import Prefill, PrefillEnd
+from kvrouter.state.ages.reuse import Visit
+from kvrouter.state.index.chains import Chains, Run
+from kvrouter.state.index.keys import stride_of
+from kvrouter.state.index.prefixes import PrefixCounts
+from kvrouter.state.index.provisional import ProvisionalEntry
+from kvrouter.state.load.backlog import Prefill, PrefillEnd
 
 
 @dataclass(eq=False, slots=True)

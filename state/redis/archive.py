@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from state.redis.link import Argument, Link, StoreError
-from state.redis.records import RecordError, damaged, seal, unseal
-from state.store import RankId
+from kvrouter.state.redis.link import Argument, Link, StoreError
+from kvrouter.state.redis.records import RecordError, damaged, seal, unseal
+from kvrouter.state.store import RankId
 
 LEASE_MS = 5000
 _BEAT_S = 0.5

@@ -6,12 +6,12 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from state.ages.reuse import Reach
-from state.load.backlog import PrefillEnd
-from state.load.ledger import Entry
-from state.rank import PrefillWork, RankState
-from state.redis.shared import Hint
-from state.store import RankId
+from kvrouter.state.ages.reuse import Reach
+from kvrouter.state.load.backlog import PrefillEnd
+from kvrouter.state.load.ledger import Entry
+from kvrouter.state.rank import PrefillWork, RankState
+from kvrouter.state.redis.shared import Hint
+from kvrouter.state.store import RankId
 
 PEER_EXPIRY_S = 5.0
 _MAX_PEERS = 256

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from events.time_slicer import wait_at_most
-from state.redis.bookings import Bookings, Message
-from state.redis.link import Link, StoreError
-from state.redis.records import RecordError, seal, unseal
-from state.redis.shared import Hint, Shared
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.redis.bookings import Bookings, Message
+from kvrouter.state.redis.link import Link, StoreError
+from kvrouter.state.redis.records import RecordError, seal, unseal
+from kvrouter.state.redis.shared import Hint, Shared
 
 _GATHER_S = 0.002
 _PROGRESS_EVERY_S = 0.1

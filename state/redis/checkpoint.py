@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from events.types import Tier
-from state.index.changes import Geometry
-from state.rank import RankState
+from kvrouter.events.types import Tier
+from kvrouter.state.index.changes import Geometry
+from kvrouter.state.rank import RankState
 
 # A full part is then just under 32 KiB, one of the sizes that Redis allocates without waste.
 _ROWS = 1750

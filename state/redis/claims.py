@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from state.redis.archive import View, history_start
+from kvrouter.state.redis.archive import View, history_start
 
 
 class Move(Enum):

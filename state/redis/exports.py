@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from state.ages.tally import Books, Tally
+from kvrouter.state.ages.tally import Books, Tally
 
 _MAX_PARCELS = 32
 

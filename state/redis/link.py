@@ -8,8 +8,8 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyError, RedisError, ResponseError
 
-from events.time_slicer import end_tasks
-from state.redis.address import RedisAddress
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.state.redis.address import RedisAddress
 
 TIMEOUT_S = 2.0
 _CONNECT_TIMEOUT_S = 3.0

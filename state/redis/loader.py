@@ -6,15 +6,15 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from events.sequence import SequenceTracker
-from events.stream import Stream, Witness
-from state.rank import RankState
-from state.redis.archive import Head, RankArchive
-from state.redis.link import StoreError
-from state.redis.records import RecordError
-from state.redis.restore import rebuild
-from state.redis.shared import Shared
-from state.store import RankId
+from kvrouter.events.sequence import SequenceTracker
+from kvrouter.events.stream import Stream, Witness
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.archive import Head, RankArchive
+from kvrouter.state.redis.link import StoreError
+from kvrouter.state.redis.records import RecordError
+from kvrouter.state.redis.restore import rebuild
+from kvrouter.state.redis.shared import Shared
+from kvrouter.state.store import RankId
 
 log = logging.getLogger(__name__)
 

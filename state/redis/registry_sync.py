@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from events.time_slicer import wait_at_most
-from state.redis.link import StoreError
-from state.redis.records import FORMAT
-from state.redis.shared import Shared
-from state.registry import Setting
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.redis.link import StoreError
+from kvrouter.state.redis.records import FORMAT
+from kvrouter.state.redis.shared import Shared
+from kvrouter.state.registry import Setting
 
 _SYNC_EVERY_S = 0.5
 _SAVE_TIMEOUT_S = 1.0

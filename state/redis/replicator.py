@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from events.stream import Stream, Witness
-from events.time_slicer import wait_at_most
-from state.rank import RankState
-from state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
-from state.redis.claims import Move, Standing, decide
-from state.redis.exports import Exports
-from state.redis.link import StoreError, StoreFullError
-from state.redis.loader import Loader
-from state.redis.pressure import RECENT_S
-from state.redis.shared import Shared
-from state.redis.writer import Writer
-from state.store import RankId, StoredRank
+from kvrouter.events.stream import Stream, Witness
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
+from kvrouter.state.redis.claims import Move, Standing, decide
+from kvrouter.state.redis.exports import Exports
+from kvrouter.state.redis.link import StoreError, StoreFullError
+from kvrouter.state.redis.loader import Loader
+from kvrouter.state.redis.pressure import RECENT_S
+from kvrouter.state.redis.shared import Shared
+from kvrouter.state.redis.writer import Writer
+from kvrouter.state.store import RankId, StoredRank
 
 log = logging.getLogger(__name__)
 

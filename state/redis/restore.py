@@ -6,13 +6,13 @@ from itertools import chain
 
 import msgspec
 
-from events.sequence import SequenceTracker
-from state.ages.tally import UNKNOWN
-from state.index.changes import Change
-from state.rank import RankState
-from state.redis.archive import Head, entry_place, part_place
-from state.redis.checkpoint import Part, Preamble, load
-from state.redis.records import damaged, unseal
+from kvrouter.events.sequence import SequenceTracker
+from kvrouter.state.ages.tally import UNKNOWN
+from kvrouter.state.index.changes import Change
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.archive import Head, entry_place, part_place
+from kvrouter.state.redis.checkpoint import Part, Preamble, load
+from kvrouter.state.redis.records import damaged, unseal
 
 _PART_DECODER: msgspec.msgpack.Decoder[Part] = msgspec.msgpack.Decoder(Part)
 _ENTRY_DECODER = msgspec.msgpack.Decoder(list[tuple[int, int, list[Change]]])

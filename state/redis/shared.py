@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from events.time_slicer import TimeSlicer
-from state.redis.link import Link, StoreError, StoreFullError
-from state.redis.pressure import MemoryPressure
-from state.registry import Registry
-from state.store import RankId
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.redis.link import Link, StoreError, StoreFullError
+from kvrouter.state.redis.pressure import MemoryPressure
+from kvrouter.state.registry import Registry
+from kvrouter.state.store import RankId
 
 log = logging.getLogger(__name__)
 

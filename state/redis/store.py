@@ -9,20 +9,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
 
-from events.subscriber import Subscriber
-from events.time_slicer import end_tasks
-from state.load.ledger import Entry
-from state.rank import RankState
-from state.redis.address import RedisAddress
-from state.redis.archive import RankArchive
-from state.redis.bookings import Bookings
-from state.redis.bus import Bus
-from state.redis.link import READ_ONLY, Link, StoreError
-from state.redis.records import FORMAT
-from state.redis.registry_sync import RegistrySync
-from state.redis.replicator import RankReplicator
-from state.redis.shared import Hint, Shared
-from state.store import MemoryStore, RankId, StoredRank, StoreStatus
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.time_slicer import end_tasks
+from kvrouter.state.load.ledger import Entry
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.address import RedisAddress
+from kvrouter.state.redis.archive import RankArchive
+from kvrouter.state.redis.bookings import Bookings
+from kvrouter.state.redis.bus import Bus
+from kvrouter.state.redis.link import READ_ONLY, Link, StoreError
+from kvrouter.state.redis.records import FORMAT
+from kvrouter.state.redis.registry_sync import RegistrySync
+from kvrouter.state.redis.replicator import RankReplicator
+from kvrouter.state.redis.shared import Hint, Shared
+from kvrouter.state.store import MemoryStore, RankId, StoredRank, StoreStatus
 
 log = logging.getLogger(__name__)
 

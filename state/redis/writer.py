@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from events.stream import Stream
-from events.time_slicer import TimeSlicer
-from state.rank import RankState
-from state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
-from state.redis.checkpoint import dump
-from state.redis.records import seal
+from kvrouter.events.stream import Stream
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
+from kvrouter.state.redis.checkpoint import dump
+from kvrouter.state.redis.records import seal
 
 _STORED_DIGESTS = 1024
 _ENTRY_BYTES = 30_000

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from router.config.load import load_settings
+from kvrouter.router.config.load import load_settings
 from tests.deploy.tools import RefusedError, render, run
 from tests.kubernetes.cluster import CHART
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from router.config.load import load_settings
-from router.config.values import seconds
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.config.values import seconds
 from tests.deploy.containers import Container
 from tests.deploy.tools import compose
 from tests.deploy.traffic import check_that_a_prompt_is_found_again

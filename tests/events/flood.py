@@ -4,9 +4,9 @@ import asyncio
 import sys
 import time
 
-from events.sockets import EventSource, Heartbeat, new_context
-from events.subscriber import Subscriber
-from events.time_slicer import TimeSlicer
+from kvrouter.events.sockets import EventSource, Heartbeat, new_context
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.time_slicer import TimeSlicer
 from tests.support.publisher import Publisher, removed, stored
 from tests.support.ranks import new_rank
 from tests.support.waiting import eventually

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from events.plain import decode_plain
-from events.types import EngineKind
-from events.wire import decode_any
+from kvrouter.events.plain import decode_plain
+from kvrouter.events.types import EngineKind
+from kvrouter.events.wire import decode_any
 from tests.events.test_shapes import FRAMES
 from tests.support.publisher import inactive, payload, removed, stored
 

@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from events import poll_ticker as beat
+from kvrouter.events import poll_ticker as beat
 from tests.support.waiting import eventually
 
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from events.types import EngineKind
-from events.wire import CorruptBatchError, decode_batch
+from kvrouter.events.types import EngineKind
+from kvrouter.events.wire import CorruptBatchError, decode_batch
 from tests.support.publisher import payload, removed, stored
 from tests.support.ranks import feed, feed_payload, held, new_rank
 from tests.support.recordings import read_recording

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from events.addresses import needs_ipv6, without_name
+from kvrouter.events.addresses import needs_ipv6, without_name
 from tests.events.test_subscriber import follow, root
 from tests.support.rig import free_port, tokens, warm
 

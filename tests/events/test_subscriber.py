@@ -7,10 +7,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from events.replay import replay
-from events.sockets import DEFAULT_FRAME_BYTES, EventSource, Heartbeat, Inbox, new_context
-from events.subscriber import Subscriber
-from events.time_slicer import TimeSlicer
+from kvrouter.events.replay import replay
+from kvrouter.events.sockets import DEFAULT_FRAME_BYTES, EventSource, Heartbeat, Inbox, new_context
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.time_slicer import TimeSlicer
 from tests.support.publisher import CLEARED, inactive, payload, removed, stored
 from tests.support.ranks import held, new_rank
 from tests.support.waiting import eventually
@@ -239,7 +239,7 @@ async def test_other_tasks_run_while_one_huge_batch_is_applied(rig):
 
 
 async def test_replay_is_asked_again_after_it_has_failed(rig, monkeypatch):
-    monkeypatch.setattr("events.subscriber._REPLAY_RETRY_S", 0.1)
+    monkeypatch.setattr("kvrouter.events.subscriber._REPLAY_RETRY_S", 0.1)
     publisher = rig.publisher()
     publisher.replay_is_silent = True
     following = await follow(rig, publisher)
@@ -359,7 +359,7 @@ async def test_fault_14_a_silent_link_is_reopened_and_an_idle_engine_keeps_its_b
 
 @pytest.mark.parametrize("replay", [True, False])
 async def test_a_batch_of_twice_the_limit_drops_the_link_which_is_made_again(rig, monkeypatch, replay):
-    monkeypatch.setattr("events.subscriber._RETRY_S", 0.2)
+    monkeypatch.setattr("kvrouter.events.subscriber._RETRY_S", 0.2)
     publisher = rig.publisher(replay=replay)
     following = await follow(rig, publisher, max_batch_bytes=1000, replay_timeout_s=0.2)
     publisher.send(root(1), root(2))

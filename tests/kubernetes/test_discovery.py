@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from router.discovery import credentials, pod_api
+from kvrouter.router.discovery import credentials, pod_api
 from tests.kubernetes.line import Line
 from tests.support.pods import pod_object, pod_status, replace_file, write_kubeconfig
 from tests.support.process import Command

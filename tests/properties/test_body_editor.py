@@ -3,9 +3,9 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.errors import ApiError
-from router.protocol.body import Body
-from router.protocol.nesting import measure
+from kvrouter.router.errors import ApiError
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.nesting import measure
 from tests.properties.strategies import DAMAGE, SCALARS, TEXT, damaged, nested
 
 REMOVED = ["kv_transfer_params", "bootstrap_host", "data_parallel_rank"]

@@ -6,8 +6,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from events.types import AllBlocksCleared, BlockInactive, BlockRemoved, BlockStored, EngineKind, Tier
-from events.wire import CorruptBatchError, decode_batch
+from kvrouter.events.types import AllBlocksCleared, BlockInactive, BlockRemoved, BlockStored, EngineKind, Tier
+from kvrouter.events.wire import CorruptBatchError, decode_batch
 from tests.properties.strategies import DAMAGE, SCALARS, damaged, nested
 from tests.support.ranks import new_rank
 

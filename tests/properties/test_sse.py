@@ -5,9 +5,9 @@ import re
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.protocol.sse import EventFramer
-from router.protocol.stream_events import error_among, first_news
-from router.protocol.usage import read_usage, with_hit
+from kvrouter.router.protocol.sse import EventFramer
+from kvrouter.router.protocol.stream_events import error_among, first_news
+from kvrouter.router.protocol.usage import read_usage, with_hit
 from tests.properties.strategies import CUTS, DAMAGE, SCALARS, damaged, nested, pieces
 
 NEWLINES = st.sampled_from([b"\n", b"\r\n", b"\r"])

@@ -8,9 +8,9 @@ import uvloop
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.http.address import Address
-from router.http.errors import NoReplyError, SilenceError, UpstreamError
-from router.http.pool import ConnectionPool
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.errors import NoReplyError, SilenceError, UpstreamError
+from kvrouter.router.http.pool import ConnectionPool
 from tests.properties.strategies import CUTS, DAMAGE, damaged, pieces
 from tests.support.stub import Stub, chunk, reply
 

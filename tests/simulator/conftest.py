@@ -4,9 +4,9 @@ import httpx
 import pytest
 import zmq.asyncio
 
-from simulator.config import EngineConfig
-from simulator.engine import Engine
-from simulator.sampler import sample_word
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.engine import Engine
+from kvrouter.simulator.sampler import sample_word
 from tests.simulator.clients import Client, Subscriber
 from tests.support.waiting import eventually
 

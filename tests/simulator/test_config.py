@@ -1,6 +1,6 @@
 import pytest
 
-from simulator.config import EngineConfig
+from kvrouter.simulator.config import EngineConfig
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from random import Random
 
 import pytest
 
-from simulator.config import EngineConfig
-from simulator.core.changes import Inactive, Removed, Stored, short_hash
-from simulator.core.prompt import Prompt
-from simulator.core.scheduler import Scheduler
-from simulator.core.sequence import Sequence
-from simulator.core.timing import transfer_seconds
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.changes import Inactive, Removed, Stored, short_hash
+from kvrouter.simulator.core.prompt import Prompt
+from kvrouter.simulator.core.scheduler import Scheduler
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.timing import transfer_seconds
 from tests.simulator.clients import ids
 
 

@@ -6,8 +6,8 @@ import json
 import httpx
 import pytest
 
-from simulator.config import EngineConfig
-from simulator.engine import Engine
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.engine import Engine
 from tests.simulator.clients import cached_tokens, ids, number_of
 from tests.support.waiting import eventually
 

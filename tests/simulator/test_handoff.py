@@ -11,8 +11,8 @@ from tests.support.waiting import eventually
 
 PREFILL_PROCESS = """
 import asyncio, sys
-from simulator.config import EngineConfig
-from simulator.engine import Engine
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.engine import Engine
 
 async def main():
     async with Engine(EngineConfig(role="prefill", time_scale=0)) as engine:

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 import zmq
 
-from simulator.engine import Engine
+from kvrouter.simulator.engine import Engine
 from tests.simulator.clients import HELLO, Client, cached_tokens, ids, sse_events
 from tests.support.waiting import eventually
 

@@ -6,10 +6,10 @@ from random import Random
 import msgspec
 import pytest
 
-from simulator.config import EngineConfig
-from simulator.core.scheduler import Scheduler
-from simulator.core.tiers import Tier
-from simulator.engine import Engine
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.scheduler import Scheduler
+from kvrouter.simulator.core.tiers import Tier
+from kvrouter.simulator.engine import Engine
 from tests.simulator.clients import cached_tokens, ids, samples_of, sse_events
 from tests.simulator.test_core import drain, submit
 from tests.support.recordings import read_recording

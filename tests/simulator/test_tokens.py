@@ -7,11 +7,11 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
-from simulator.api.body import parse_body
-from simulator.api.chat import chat_prompt
-from simulator.sampler import word_tokens
-from simulator.tokenizer import decode, encode, write_tokenizer
-from simulator.traffic import conversations
+from kvrouter.simulator.api.body import parse_body
+from kvrouter.simulator.api.chat import chat_prompt
+from kvrouter.simulator.sampler import word_tokens
+from kvrouter.simulator.tokenizer import decode, encode, write_tokenizer
+from kvrouter.simulator.traffic import conversations
 from tests.simulator.clients import HELLO, cached_tokens, ids, sse_events
 
 WEATHER = {"type": "function", "function": {"parameters": {"type": "object"}, "name": "weather"}}

@@ -5,10 +5,10 @@ import math
 import msgspec
 import pytest
 
-from events.event_clock import BatchDates
-from events.wire import decode_batch
-from state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNDATED, Tally
-from state.index.blocks import UNREMOVED_TIER_TTL_S
+from kvrouter.events.event_clock import BatchDates
+from kvrouter.events.wire import decode_batch
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNDATED, Tally
+from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
 from tests.support.publisher import CLEARED, payload, removed, stored
 from tests.support.ranks import feed, new_rank, prompt
 from tests.support.rig import tokens

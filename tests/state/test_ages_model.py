@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from state.ages import runs
-from state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
-from state.index.blocks import UNREMOVED_TIER_TTL_S
-from state.index.keys import stride_of
+from kvrouter.state.ages import runs
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
+from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
+from kvrouter.state.index.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
 from tests.support.ranks import StoredCopy, feed, new_rank, prompt
 

@@ -1,6 +1,6 @@
 import random
 
-from state.index.chains import Chains
+from kvrouter.state.index.chains import Chains
 
 
 def prefixes(random_source):

@@ -6,8 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from events.types import Tier
-from state.index.keys import stride_of
+from kvrouter.events.types import Tier
+from kvrouter.state.index.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
 from tests.support.ranks import StoredCopy, feed, held, new_rank
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from events.types import Tier
-from state.index.blocks import UNREMOVED_TIER_TTL_S
+from kvrouter.events.types import Tier
+from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
 from tests.support.publisher import removed, stored
 from tests.support.ranks import StoredCopy, feed, held, new_rank
 
@@ -21,7 +21,7 @@ def tokens_of(number, blocks=10):
 
 @pytest.fixture(autouse=True)
 def small_unsized_limit(monkeypatch):
-    monkeypatch.setattr("state.index.limits.UNSIZED_BLOCKS", 1000)
+    monkeypatch.setattr("kvrouter.state.index.limits.UNSIZED_BLOCKS", 1000)
 
 
 @pytest.mark.parametrize(("capacity_tokens", "limit"), [(400, 200), (None, 1000)])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from events.types import Tier
-from state.index.blocks import UNREMOVED_TIER_TTL_S
-from state.index.provisional import CONFIRM_WITHIN_S
+from kvrouter.events.types import Tier
+from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
+from kvrouter.state.index.provisional import CONFIRM_WITHIN_S
 from tests.support.publisher import CLEARED, inactive, removed, stored
 from tests.support.ranks import feed, held, new_rank, prompt
 
@@ -84,7 +84,7 @@ def test_a_store_of_many_steps_keeps_its_chain():
 
 
 def test_a_full_index_counts_what_it_drops(monkeypatch):
-    monkeypatch.setattr("state.index.resolver.MAX_INDEXED_BLOCKS", 2)
+    monkeypatch.setattr("kvrouter.state.index.resolver.MAX_INDEXED_BLOCKS", 2)
     rank = new_rank()
     feed(rank, stored([1, 2], range(8)), stored([3], range(8, 12), parent=2))
     assert (rank.cached_blocks(), rank.skipped) == (2, {"index_full": 1})

@@ -5,10 +5,10 @@ import random
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from events.types import Tier, pack_tokens
-from state.index.keys import chain
-from state.index.prefixes import known_depth
-from state.index.tree import PrefixTree
+from kvrouter.events.types import Tier, pack_tokens
+from kvrouter.state.index.keys import chain
+from kvrouter.state.index.prefixes import known_depth
+from kvrouter.state.index.tree import PrefixTree
 from tests.support.publisher import removed, stored
 from tests.support.ranks import StoredCopy, feed, held, new_rank, prompt
 

@@ -5,11 +5,11 @@ from itertools import count
 
 import pytest
 
-from simulator.config import EngineConfig
-from simulator.core.prompt import Prompt
-from simulator.core.sequence import Sequence
-from simulator.core.window import WindowPool
-from simulator.wire import encode_batch
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.prompt import Prompt
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.core.window import WindowPool
+from kvrouter.simulator.wire import encode_batch
 from tests.support.publisher import removed, stored
 from tests.support.ranks import StoredCopy, feed, feed_payload, held, new_rank, prompt
 from tests.support.rig import tokens

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from router.cli.doctor import examine
-from router.config.load import load_settings
-from router.doctor.examination import Options
+from kvrouter.router.cli.doctor import examine
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.doctor.examination import Options
 
 
 async def run_doctor(*engines, options=(), stop=None, **flags):

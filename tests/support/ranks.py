@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from events.sequence import SequenceTracker
-from events.types import EngineKind, pack_tokens
-from events.wire import decode_batch
-from state.index.keys import Prompt
-from state.rank import RankState
-from state.redis.archive import Head, entry_place, part_place
-from state.redis.checkpoint import dump
-from state.redis.records import seal
-from state.redis.restore import rebuild
+from kvrouter.events.sequence import SequenceTracker
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.events.wire import decode_batch
+from kvrouter.state.index.keys import Prompt
+from kvrouter.state.rank import RankState
+from kvrouter.state.redis.archive import Head, entry_place, part_place
+from kvrouter.state.redis.checkpoint import dump
+from kvrouter.state.redis.records import seal
+from kvrouter.state.redis.restore import rebuild
 from tests.support.publisher import payload
 
 

@@ -3,9 +3,9 @@
 import json
 import shutil
 
-from router.app.router import Router
-from router.config.load import load_settings
-from router.protocol.body import Body
+from kvrouter.router.app.router import Router
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.protocol.body import Body
 from tests.support.waiting import eventually
 
 

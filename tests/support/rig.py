@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.app.run import run_router
-from router.config.load import load_settings
-from simulator.config import EngineConfig
-from simulator.engine import Engine
-from simulator.words import COMMON_WORDS
+from kvrouter.router.app.run import run_router
+from kvrouter.router.config.load import load_settings
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.engine import Engine
+from kvrouter.simulator.words import COMMON_WORDS
 from tests.support.process import Command
 from tests.support.publisher import Publisher, Relay
 from tests.support.redis_server import RedisServer

@@ -4,12 +4,12 @@ import gzip
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from events.types import EngineKind
-from router.config.worker_spec import Role, parse_spec
-from router.engines.facts import EngineFacts
-from router.engines.scrapes import Scrape
-from router.exporters.engine_series import unified_text
-from router.workers.worker import Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role, parse_spec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.scrapes import Scrape
+from kvrouter.router.exporters.engine_series import unified_text
+from kvrouter.router.workers.worker import Worker
 from tests.support.recordings import DATA
 
 RECORDED = sorted(path.name.removesuffix(".txt.gz") for path in (DATA / "scrapes").glob("*.txt.gz"))

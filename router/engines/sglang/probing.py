@@ -6,13 +6,13 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from events.sockets import EventSource
-from router.config.worker_spec import WorkerSpec
-from router.engines.client import ProbeError, StatusError, WorkerClient
-from router.engines.endpoints import WILDCARDS, event_host, for_rank, on_node, reported_source
-from router.engines.facts import EngineFacts, RankFacts, Reading, release_of
-from router.http.address import bracketed, is_loopback
-from router.http.errors import UNREADABLE
+from kvrouter.events.sockets import EventSource
+from kvrouter.router.config.worker_spec import WorkerSpec
+from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
+from kvrouter.router.engines.endpoints import WILDCARDS, event_host, for_rank, on_node, reported_source
+from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
+from kvrouter.router.http.address import bracketed, is_loopback
+from kvrouter.router.http.errors import UNREADABLE
 
 Info = TypeVar("Info")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from router.engines.client import WorkerClient
-from router.engines.facts import KvTransfer
+from kvrouter.router.engines.client import WorkerClient
+from kvrouter.router.engines.facts import KvTransfer
 
 # Each connector's own series, and the first release that is known to have them from start-up.
 # LMCache's reach /metrics only if the engine was started with PROMETHEUS_MULTIPROC_DIR.

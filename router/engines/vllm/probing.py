@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from events.sockets import EventSource
-from router.config.worker_spec import WorkerSpec
-from router.engines.client import ProbeError, StatusError, WorkerClient
-from router.engines.endpoints import event_host, reported_source
-from router.engines.facts import EngineFacts, RankFacts, Reading, release_of
-from router.engines.scrapes import Scrapes
-from router.engines.vllm import kv_transfer as vllm_transfer
+from kvrouter.events.sockets import EventSource
+from kvrouter.router.config.worker_spec import WorkerSpec
+from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
+from kvrouter.router.engines.endpoints import event_host, reported_source
+from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
+from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from prometheus_client import Metric
 
-from router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,11 @@ async def _start(signal: str, stack: AsyncExitStack, stats: TrafficStats, collec
     if protocol not in ("", "http/protobuf", "grpc"):
         raise ValueError("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc")
     if signal == "traces":
-        from router.exporters.otel.traces import OtelTracer
+        from kvrouter.router.exporters.otel.traces import OtelTracer
 
         stats.tracer = tracer = OtelTracer(protocol == "grpc", stats.export_problems)
         stack.push_async_callback(asyncio.to_thread, tracer.close)
     else:
-        from router.exporters.otel.metrics import MetricsPusher
+        from kvrouter.router.exporters.otel.metrics import MetricsPusher
 
         stack.push_async_callback(MetricsPusher(protocol == "grpc", collect, stats.export_problems).close)

@@ -11,10 +11,10 @@ from opentelemetry.sdk.metrics import export as otlp
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from prometheus_client import Metric
 
-from events.time_slicer import wait_at_most
-from router.exporters.otel.export import Collect
-from router.exporters.otel.points import as_otlp
-from router.exporters.otel.resource import own_resource
+from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.router.exporters.otel.export import Collect
+from kvrouter.router.exporters.otel.points import as_otlp
+from kvrouter.router.exporters.otel.resource import own_resource
 
 log = logging.getLogger(__name__)
 

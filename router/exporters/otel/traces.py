@@ -9,9 +9,9 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.exporters.otel.resource import own_resource
-from router.http.headers import Headers
-from router.stats.spans import Attributes
+from kvrouter.router.exporters.otel.resource import own_resource
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.stats.spans import Attributes
 
 _W3C = TraceContextTextMapPropagator()
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")

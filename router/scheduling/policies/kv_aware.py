@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 
-from router.scheduling.candidates import Candidate, SchedulingContext
-from router.scheduling.load import REQUEST_TOKENS, decoding_s, has_room, replies_to_await_s
-from router.scheduling.popularity import STRIDE
-from router.scheduling.speed import STEP_S, reference_prefill_s
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.load import REQUEST_TOKENS, decoding_s, has_room, replies_to_await_s
+from kvrouter.router.scheduling.popularity import STRIDE
+from kvrouter.router.scheduling.speed import STEP_S, reference_prefill_s
 
 WEIGHS_CACHE_AND_WAIT = True
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 
 
 def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:

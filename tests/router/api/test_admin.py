@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from router.api.access import check_admin, check_client
-from router.app import run as server
-from router.config.settings import Settings
-from router.errors import ApiError
+from kvrouter.router.api.access import check_admin, check_client
+from kvrouter.router.app import run as server
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
 from tests.support.publisher import inactive, removed, stored
 from tests.support.raw_client import RawClient, head
 from tests.support.rig import tokens

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from router.config.settings import Settings
-from router.errors import ApiError
-from router.pipeline.body_budget import BodyBudget, Share
-from router.pipeline.call import Call
-from router.protocol.nesting import measure
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
+from kvrouter.router.pipeline.body_budget import BodyBudget, Share
+from kvrouter.router.pipeline.call import Call
+from kvrouter.router.protocol.nesting import measure
 from tests.support.bodies import body_for
 from tests.support.raw_client import RawClient, head, request
 from tests.support.stub import chunk, reply
@@ -119,8 +119,8 @@ async def test_large_bodies_are_checked_one_step_a_turn_between_them(rig, monkey
             turns[-1] += 1
             yield shape
 
-    monkeypatch.setattr("router.protocol.body.measure", counted)
-    monkeypatch.setattr("events.time_slicer._TIME_SLICE_S", 0)
+    monkeypatch.setattr("kvrouter.router.protocol.body.measure", counted)
+    monkeypatch.setattr("kvrouter.events.time_slicer._TIME_SLICE_S", 0)
     clients = await asyncio.gather(*(RawClient.open(rig, gateway, chat(MB)[:-1]) for _ in range(16)))
     for client in clients:
         await client.send(b"}")

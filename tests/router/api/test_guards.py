@@ -6,7 +6,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.protocol.apis import APIS
+from kvrouter.router.protocol.apis import APIS
 from tests.support.bodies import body_for
 from tests.support.fleets import CONNECTORS, split_engines
 from tests.support.process import Command

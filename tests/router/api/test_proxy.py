@@ -6,8 +6,8 @@ import json
 import openai
 import pytest
 
-from router.http.connection import Connection
-from router.protocol.body import Body
+from kvrouter.router.http.connection import Connection
+from kvrouter.router.protocol.body import Body
 from tests.support.rig import tokens, words
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually

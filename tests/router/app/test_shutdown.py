@@ -70,7 +70,7 @@ async def test_a_stream_that_outlasts_the_grace_ends_in_an_error_event(rig):
 
 
 async def test_a_finished_reply_is_read_to_its_end_however_slowly(rig, monkeypatch):
-    monkeypatch.setattr("router.app.listener._LAST_WORDS_S", 0)
+    monkeypatch.setattr("kvrouter.router.app.listener._LAST_WORDS_S", 0)
     stub = await rig.stub(routes={"/v1/completions": reply(b" " * 2**24)})
     gateway = await rig.router(stub.url)
     client = await RawClient.open(rig, gateway, request("/v1/completions", {"prompt": [1]}))
@@ -83,7 +83,7 @@ async def test_a_finished_reply_is_read_to_its_end_however_slowly(rig, monkeypat
 @pytest.mark.parametrize("is_the_last_request", [True, False])
 async def test_a_connection_that_was_left_open_gets_one_more_reply(rig, monkeypatch, is_the_last_request):
     """A balancer of connections, as in Kubernetes, cannot move it, and its client cannot know of the stop."""
-    monkeypatch.setattr("router.pipeline.open_requests._LINGER_S", 600)
+    monkeypatch.setattr("kvrouter.router.pipeline.open_requests._LINGER_S", 600)
     engine = await rig.engine()
     gateway = await rig.router(engine)
     short = request("/v1/completions", {"prompt": [1], "max_tokens": 1})
@@ -105,5 +105,5 @@ async def test_a_connection_that_was_left_open_gets_one_more_reply(rig, monkeypa
         await busy.send(short)
     last = await client.reply()
     assert (last.status_code, last.headers["connection"], await client.rest()) == (200, "close", b"")
-    monkeypatch.setattr("router.pipeline.open_requests._LINGER_S", 0)
+    monkeypatch.setattr("kvrouter.router.pipeline.open_requests._LINGER_S", 0)
     await stopping

@@ -9,7 +9,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from router.cli.status import status as status_command
+from kvrouter.router.cli.status import status as status_command
 from tests.support.process import Command
 from tests.support.rig import free_port
 from tests.support.waiting import eventually

@@ -2,9 +2,9 @@
 
 import pytest
 
-from router.cli.serve import describe
-from router.config.load import load_settings, reload_settings, stray_variables
-from router.config.values import ConfigError
+from kvrouter.router.cli.serve import describe
+from kvrouter.router.config.load import load_settings, reload_settings, stray_variables
+from kvrouter.router.config.values import ConfigError
 
 FILE = """\
 port: 9000

@@ -1,6 +1,6 @@
 import pytest
 
-from router.discovery import credentials, follower, reloader
+from kvrouter.router.discovery import credentials, follower, reloader
 from tests.support.kube_stub import KubeStub
 
 

@@ -5,7 +5,7 @@ import base64
 import pytest
 import trustme
 
-from router.config.values import ConfigError
+from kvrouter.router.config.values import ConfigError
 from tests.support.kube_stub import AUTHORITY
 from tests.support.pods import NAMESPACE, pod_object, write_kubeconfig
 

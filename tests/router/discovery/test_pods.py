@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from router.discovery import sources
+from kvrouter.router.discovery import sources
 from tests.support.fleets import split_engines
 from tests.support.kube_stub import PODS
 from tests.support.pods import pod_object, pod_status
@@ -87,7 +87,7 @@ async def test_a_stream_outlives_its_pods_readiness_termination_and_deletion(rig
 
 
 async def test_fault_30_a_list_removes_what_the_watch_missed_with_all_that_it_held(rig, kube, monkeypatch):
-    monkeypatch.setattr("router.http.pool.IDLE_EXPIRY_S", 0.3)
+    monkeypatch.setattr("kvrouter.router.http.pool.IDLE_EXPIRY_S", 0.3)
     redis, names = await rig.redis(), ["deleted", "no-ip", "relabelled", "evicted", "stays"]
     engines, publishers = {}, {}
     for name in names:
@@ -227,7 +227,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
 
     async def shorten_patience():
         """And wait for the end of any call that began with the long one."""
-        monkeypatch.setattr("router.discovery.pod_api._TIMEOUT_S", 0.2)
+        monkeypatch.setattr("kvrouter.router.discovery.pod_api._TIMEOUT_S", 0.2)
         before = await gateway.metric("discovery_errors_total")
 
         async def has_failed_again():
@@ -255,7 +255,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
     assert await gateway.metric("discovery_errors_total", reason="throttled") >= 1
     assert (await gateway.http.get("/ready")).status_code == 200
 
-    monkeypatch.setattr("router.discovery.pod_api._TIMEOUT_S", 10)
+    monkeypatch.setattr("kvrouter.router.discovery.pod_api._TIMEOUT_S", 10)
     kube.answers = {}
     await gateway.until_source("ok")
     assert (await gateway.rank())["routed_requests"] == 8

@@ -6,9 +6,9 @@ from itertools import count, cycle
 
 import pytest
 
-from router.config.load import load_settings, reload_settings
-from router.config.values import ConfigError
-from router.discovery import reloader
+from kvrouter.router.config.load import load_settings, reload_settings
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.discovery import reloader
 from tests.support.pods import replace_file
 from tests.support.process import Command
 from tests.support.rig import prefill_of, tokens
@@ -64,7 +64,7 @@ async def test_a_config_map_changes_only_the_workers_that_differ(rig, path):
 
 
 async def test_the_old_workers_serve_until_the_new_ones_can(rig, path, monkeypatch):
-    monkeypatch.setattr("router.discovery.reconciler._FIRST_PROBE_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvrouter.router.discovery.reconciler._FIRST_PROBE_TIMEOUT_S", 600)
     may_answer = asyncio.Event()
 
     async def slow_health(call):

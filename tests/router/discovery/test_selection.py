@@ -5,10 +5,10 @@ import random
 import msgspec
 import pytest
 
-from router.config.worker_spec import Role, parse_spec
-from router.discovery import selection
-from router.discovery.pods import PodObject, read_pod
-from router.engines.endpoints import configured_source, event_host
+from kvrouter.router.config.worker_spec import Role, parse_spec
+from kvrouter.router.discovery import selection
+from kvrouter.router.discovery.pods import PodObject, read_pod
+from kvrouter.router.engines.endpoints import configured_source, event_host
 from tests.support.pods import pod_status
 
 

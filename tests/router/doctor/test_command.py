@@ -8,10 +8,10 @@ import tarfile
 import pytest
 from click.testing import CliRunner
 
-from router.cli.main import main
-from router.config.load import load_settings
-from router.doctor.redaction import Redactor
-from simulator.api import discovery
+from kvrouter.router.cli.main import main
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.doctor.redaction import Redactor
+from kvrouter.simulator.api import discovery
 from tests.support.process import Command
 from tests.support.rig import free_port, warm
 from tests.support.stub import reply

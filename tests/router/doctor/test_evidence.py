@@ -8,19 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from events.types import EngineKind
-from router.config.worker_spec import Role, parse_spec
-from router.doctor import kv_checks
-from router.doctor.attempt import Attempt, SentLeg
-from router.doctor.counters import BY_SOURCE, Counters
-from router.doctor.logs import EngineLog, explained
-from router.doctor.prompts import filler
-from router.doctor.routes import Route
-from router.doctor.visits import Visit
-from router.workers.worker import Rank, Worker
-from simulator.tokenizer import encode
-from state.index.keys import Prompt
-from state.rank import RankState
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role, parse_spec
+from kvrouter.router.doctor import kv_checks
+from kvrouter.router.doctor.attempt import Attempt, SentLeg
+from kvrouter.router.doctor.counters import BY_SOURCE, Counters
+from kvrouter.router.doctor.logs import EngineLog, explained
+from kvrouter.router.doctor.prompts import filler
+from kvrouter.router.doctor.routes import Route
+from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.simulator.tokenizer import encode
+from kvrouter.state.index.keys import Prompt
+from kvrouter.state.rank import RankState
 
 PROMPT = 546
 DECODER_LINE = "Reqid: cmpl-doctor-1-0, Total tokens 546, LMCache hit tokens: {}, need to load: 512\n"

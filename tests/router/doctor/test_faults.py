@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from router.doctor.logs import EngineLog
-from simulator.faults import Faults
-from simulator.tokenizer import write_tokenizer
+from kvrouter.router.doctor.logs import EngineLog
+from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.tokenizer import write_tokenizer
 from tests.support.doctor import faults_of, run_doctor
 from tests.support.rig import free_port
 

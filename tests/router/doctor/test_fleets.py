@@ -2,9 +2,9 @@
 
 import asyncio
 
-from router.config.settings import Settings
-from router.doctor.examination import Options
-from router.doctor.logs import EngineLog
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.doctor.examination import Options
+from kvrouter.router.doctor.logs import EngineLog
 from tests.support.doctor import faults_of, name_of, run_doctor
 from tests.support.fleets import CONNECTORS, split_engines
 from tests.support.rig import free_port, tokens

@@ -4,9 +4,9 @@ import json
 
 import msgspec
 
-from router.config.worker_spec import parse_spec
-from router.engines.sglang import probing as sglang
-from simulator.api import discovery
+from kvrouter.router.config.worker_spec import parse_spec
+from kvrouter.router.engines.sglang import probing as sglang
+from kvrouter.simulator.api import discovery
 from tests.support.rig import tokens, warm
 from tests.support.stub import reply
 from tests.support.waiting import eventually

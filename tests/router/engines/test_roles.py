@@ -4,11 +4,11 @@ import gzip
 
 import pytest
 
-from events.types import EngineKind
-from router.config.worker_spec import parse_spec
-from router.engines.facts import EngineFacts
-from router.engines.vllm import kv_transfer as vllm_transfer
-from router.workers import roles
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import parse_spec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
+from kvrouter.router.workers import roles
 from tests.support.doctor import faults_of, run_doctor
 from tests.support.fleets import split_engines
 from tests.support.recordings import DATA

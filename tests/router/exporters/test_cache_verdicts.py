@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cache_gain import Case
-from events.types import EngineKind, Tier
-from router.exporters.cache_verdict import Evidence, judge
-from router.virtual.fleet import VirtualFleet
-from simulator.workloads.fleet import DEFAULT_TIERS
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.events.types import EngineKind, Tier
+from kvrouter.router.exporters.cache_verdict import Evidence, judge
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 RAG = RAGWorkload(num_documents=8, docs_per_request=3, document_size=2048, output_tokens=8, request_rate=1)
 HOST = replace(DEFAULT_TIERS["CPUMemory"], capacity_gb=4)

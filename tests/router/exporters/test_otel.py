@@ -7,7 +7,7 @@ import sys
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.exporters.otel.points import as_otlp
+from kvrouter.router.exporters.otel.points import as_otlp
 from tests.support.collector import Collector, attributes
 from tests.support.rig import tokens
 from tests.support.stub import reply
@@ -117,7 +117,7 @@ async def test_without_export_requests_are_served_and_keep_their_context(
     otel(exporter_otlp_endpoint=stub.url, **variables)
     if reason == "not_installed":
         for signal in ("traces", "metrics"):
-            monkeypatch.setitem(sys.modules, f"router.exporters.otel.{signal}", None)
+            monkeypatch.setitem(sys.modules, f"kvrouter.router.exporters.otel.{signal}", None)
     gateway = await rig.router(stub.url)
     assert (await gateway.post(headers=TRACEPARENT, prompt=[1, 2])).status_code == 200
     assert TRACEPARENT.items() <= stub.calls_to(ROUTE)[0].headers.items()
@@ -179,7 +179,7 @@ def test_buckets_stop_being_cumulative_and_a_broken_histogram_is_left_out():
 
 
 async def test_a_silent_collector_does_not_hold_up_the_rest_of_a_stop(rig, otel, monkeypatch, caplog):
-    monkeypatch.setattr("router.exporters.otel.export._LAST_EXPORT_S", 0.01)
+    monkeypatch.setattr("kvrouter.router.exporters.otel.export._LAST_EXPORT_S", 0.01)
     stopped, answered = asyncio.Event(), asyncio.Event()
 
     async def answer_late(call):

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from router.pipeline import stopwatch
-from router.pipeline.traffic_stats import TrafficStats
-from router.protocol.apis import APIS
-from router.protocol.body import Body
-from router.protocol.outputs import read_output
-from router.protocol.request_types import types_of
-from router.stats.latency import MEASURES
+from kvrouter.router.pipeline import stopwatch
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.outputs import read_output
+from kvrouter.router.protocol.request_types import types_of
+from kvrouter.router.stats.latency import MEASURES
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.rig import tokens

@@ -11,7 +11,7 @@ import uvloop
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.exporters import metrics
+from kvrouter.router.exporters import metrics
 from tests.support.fleets import split_engines
 from tests.support.promtool import complaints, promtool
 from tests.support.publisher import stored

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from router.exporters.engine_series import unified_families, unified_parts, unified_text
-from router.exporters.scrape_parser import MAX_LINE_BYTES, MAX_NAMES
+from kvrouter.router.exporters.engine_series import unified_families, unified_parts, unified_text
+from kvrouter.router.exporters.scrape_parser import MAX_LINE_BYTES, MAX_NAMES
 from tests.support.promtool import complaints, promtool
 from tests.support.scrapes import samples_of, scraped, served, values_of
 
@@ -147,7 +147,7 @@ async def test_a_name_that_is_taken_gets_the_engines_kind(order):
 
 
 async def test_parts_hold_whole_workers_and_settle_clashes_as_the_text_does(monkeypatch):
-    monkeypatch.setattr("router.exporters.engine_series._SCRAPED_BYTES_PER_PART", 20)
+    monkeypatch.setattr("kvrouter.router.exporters.engine_series._SCRAPED_BYTES_PER_PART", 20)
     bodies = {"d": "x 4\n", "c": "x 3\n" + "\n" * 20, "b": "x 2\n", "a": histogram("x", {"+Inf": 1}, 1)}
     parts = [
         [(each.name, each.labels["worker"]) for family in part for each in family.samples]
@@ -224,7 +224,7 @@ async def test_the_event_loop_has_turns_within_one_large_scrape(read, monkeypatc
     """The clock moves on at each look, so a turn is due after a count of steps and not after a time."""
     looks = []
     monkeypatch.setattr(
-        "events.time_slicer.time",
+        "kvrouter.events.time_slicer.time",
         type("Clock", (), {"monotonic": lambda: looks.append(1) or len(looks) / 1000}),
     )
     body = "".join(f'vllm:x{{n="{number}"}} 1\n' for number in range(10_000))

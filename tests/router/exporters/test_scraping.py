@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from router.api import engine_metrics
-from router.engines import scrapes
-from router.exporters import scrape_parser
+from kvrouter.router.api import engine_metrics
+from kvrouter.router.engines import scrapes
+from kvrouter.router.exporters import scrape_parser
 from tests.support.fleets import split_engines
 from tests.support.promtool import complaints
 from tests.support.rig import tokens

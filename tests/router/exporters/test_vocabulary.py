@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.exporters.engine_series import unified_families
-from router.exporters.vocabulary import VOCABULARY
+from kvrouter.router.exporters.engine_series import unified_families
+from kvrouter.router.exporters.vocabulary import VOCABULARY
 from tests.support.promtool import complaints
 from tests.support.scrapes import RECORDED, kind_of, recorded_scrape, recorded_worker, samples_of, served
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from router.http.pool import ConnectionPool
+from kvrouter.router.http.pool import ConnectionPool
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.fleets import CONNECTORS, split_engines, split_fleet, text_of, unsplit_text

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 import zmq
 
-from router.config.values import ConfigError
-from router.handoff import lmcache
+from kvrouter.router.config.values import ConfigError
+from kvrouter.router.handoff import lmcache
 from tests.support.fleets import split_engines, split_fleet, text_of, unsplit_text
 from tests.support.rig import free_port, tokens, until_acquainted, warm
 from tests.support.stub import reply

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from router.health import stall_detector
+from kvrouter.router.health import stall_detector
 from tests.support.fleets import CONNECTORS, split_fleet, text_of, unsplit_text
 from tests.support.rig import tokens
 from tests.support.stub import STREAM_HEAD, chunk, reply
@@ -243,7 +243,7 @@ async def test_a_connection_that_times_out_does_not_take_the_last_worker_out(rig
     stub = await rig.stub(routes={"/v1/completions": reply({})})
     gateway = await rig.router(stub.url, probe_interval="600")
     with monkeypatch.context() as patches:
-        patches.setattr("router.http.pool._CONNECT_TIMEOUT_S", 0)
+        patches.setattr("kvrouter.router.http.pool._CONNECT_TIMEOUT_S", 0)
         assert "no connection within" in (await gateway.post(prompt=[1])).text
     await gateway.complete([1])
 
@@ -330,7 +330,7 @@ async def test_decode_does_not_wait_for_a_prefill_worker_that_was_removed_and_di
 
 
 async def test_paused_mooncake_bootstrap_servers_use_up_no_attempts(rig, monkeypatch):
-    monkeypatch.setattr("router.handoff.mooncake._QUERY_TIMEOUT_S", 0.02)
+    monkeypatch.setattr("kvrouter.router.handoff.mooncake._QUERY_TIMEOUT_S", 0.02)
     prefill = await rig.engines(4, role="prefill", connector="mooncake")
     silent = await rig.stub(routes={"/query": lambda call: asyncio.Event().wait()})
     specs = [f"{each.url},connector=mooncake,bootstrap_port={silent.port}" for each in prefill]

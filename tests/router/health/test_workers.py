@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from events.sockets import Attach, EventSource
-from events.types import EngineKind
-from router.config.load import load_settings
-from router.engines import probe
-from router.engines.client import ProbeError, WorkerClient
-from router.engines.endpoints import configured_source, reported_source
-from router.engines.sglang import probing as sglang
-from router.http.address import Address
-from router.http.pool import ConnectionPool
+from kvrouter.events.sockets import Attach, EventSource
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.engines import probe
+from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.endpoints import configured_source, reported_source
+from kvrouter.router.engines.sglang import probing as sglang
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.pool import ConnectionPool
 from tests.support.publisher import stored
 from tests.support.rig import free_port, tokens, warm
 from tests.support.stub import reply

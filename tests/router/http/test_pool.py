@@ -8,10 +8,10 @@ import time
 import pytest
 import trustme
 
-from router.http.address import Address
-from router.http.errors import UnreachableError, UpstreamError
-from router.http.pool import ConnectionPool
-from router.protocol.sse import EventFramer
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.errors import UnreachableError, UpstreamError
+from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.protocol.sse import EventFramer
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
 

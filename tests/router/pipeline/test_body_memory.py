@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import router
-from router.protocol.body import Body
+from kvrouter import router
+from kvrouter.router.protocol.body import Body
 from tests.support.bodies import body_for
 from tests.support.fleets import split_engines
 from tests.support.raw_client import RawClient, request

@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from router.cli.logs import JsonFormatter
-from router.stats.failure_log import FailureLog
+from kvrouter.router.cli.logs import JsonFormatter
+from kvrouter.router.stats.failure_log import FailureLog
 from tests.support.bodies import body_for
 from tests.support.collector import Collector, attributes
 from tests.support.raw_client import RawClient, request

@@ -8,9 +8,9 @@ import anthropic
 import openai
 import pytest
 
-from router.http import pool
-from router.pipeline.failover import RetryBudget
-from router.workers.outlier_detector import OutlierDetector
+from kvrouter.router.http import pool
+from kvrouter.router.pipeline.failover import RetryBudget
+from kvrouter.router.workers.outlier_detector import OutlierDetector
 from tests.support.apis import PATHS, Clients
 from tests.support.bodies import body_for
 from tests.support.fleets import split_fleet

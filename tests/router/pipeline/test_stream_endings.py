@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.protocol.stream_events import count_events
+from kvrouter.router.protocol.stream_events import count_events
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.rig import tokens

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from router.errors import ApiError
-from router.protocol.body import Body
-from router.protocol.nesting import SLICE_BYTES
+from kvrouter.router.errors import ApiError
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.nesting import SLICE_BYTES
 from tests.support.stub import reply
 
 CHAT = "/v1/chat/completions"

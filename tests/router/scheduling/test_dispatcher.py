@@ -5,23 +5,23 @@ from collections import defaultdict
 
 import pytest
 
-from events.types import BlockStored, EngineKind
-from router.errors import ApiError
-from router.scheduling import dispatcher as dispatching
-from router.scheduling.booking import Booking, Job
-from router.scheduling.candidates import Candidate
-from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.policies import kv_aware
-from router.scheduling.popularity import Popularity
-from router.scheduling.queue import Ticket
-from router.scheduling.scheduler import Scheduler
-from router.scheduling.speed import Speed, reference_prefill_s
-from router.virtual.fleet import VirtualFleet
-from router.virtual.virtual import run
-from simulator.loadgen.summary import summarize
-from simulator.workloads.stage import Stage
-from simulator.workloads.zipf import ZipfWorkload
-from state.index.keys import Prompt
+from kvrouter.events.types import BlockStored, EngineKind
+from kvrouter.router.errors import ApiError
+from kvrouter.router.scheduling import dispatcher as dispatching
+from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.dispatcher import Dispatcher
+from kvrouter.router.scheduling.policies import kv_aware
+from kvrouter.router.scheduling.popularity import Popularity
+from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.speed import Speed, reference_prefill_s
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.loadgen.summary import summarize
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
+from kvrouter.state.index.keys import Prompt
 from tests.router.scheduling.test_prefill_cost import pool_of
 
 TARGET_S = 5

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from router.config.load import load_settings
-from router.config.values import ConfigError
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.config.values import ConfigError
 from tests.support.rig import prefill_of, tokens
 from tests.support.waiting import eventually
 

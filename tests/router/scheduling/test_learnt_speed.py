@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from router.scheduling.scheduler import Scheduler
-from router.scheduling.speed import STEP_S, reference_prefill_s
-from router.virtual.fleet import VirtualFleet
-from router.virtual.virtual import run
-from simulator.workloads.stage import Stage
-from simulator.workloads.zipf import ZipfWorkload
-from state.load.backlog import PrefillEnd
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.speed import STEP_S, reference_prefill_s
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
+from kvrouter.state.load.backlog import PrefillEnd
 from tests.router.scheduling.test_dispatcher import job
 from tests.router.scheduling.test_prefill_cost import pool_of
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from events.types import EngineKind
-from router.config.worker_spec import Role, WorkerSpec
-from router.engines.facts import EngineFacts
-from router.http.address import Address
-from router.scheduling.booking import Job
-from router.scheduling.scheduler import Scheduler
-from router.workers.catalog import Catalog
-from router.workers.worker import Rank, Worker
+from kvrouter.events.types import EngineKind
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.http.address import Address
+from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.workers.catalog import Catalog
+from kvrouter.router.workers.worker import Rank, Worker
 from tests.support.ranks import new_rank, prompt
 from tests.support.rig import tokens
 

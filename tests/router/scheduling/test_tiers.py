@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from router.cli.simulate import simulated_fleet
+from kvrouter.router.cli.simulate import simulated_fleet
 from tests.support.rig import tokens, warm
 from tests.support.waiting import eventually
 

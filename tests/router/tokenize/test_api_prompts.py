@@ -8,12 +8,12 @@ from functools import cache
 
 import pytest
 
-from events.types import EngineKind, pack_tokens
-from router.tokenize.conversion import as_chat, features_for
-from router.tokenize.local import CHAT_RULES
-from router.tokenize.template import ChatTemplate
-from router.tokenize.template_features import features_of
-from simulator.tokenizer import encode
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.router.tokenize.conversion import as_chat, features_for
+from kvrouter.router.tokenize.local import CHAT_RULES
+from kvrouter.router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize.template_features import features_of
+from kvrouter.simulator.tokenizer import encode
 from tests.support.reading import Reading
 from tests.support.recordings import read_recording
 from tests.support.rig import words

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from events.types import EngineKind, pack_tokens
-from router.tokenize.local import CHAT_RULES, load_tokenizers
-from router.tokenize.template import ChatTemplate
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.router.tokenize.local import CHAT_RULES, load_tokenizers
+from kvrouter.router.tokenize.template import ChatTemplate
 from tests.support.recordings import DATA, read_recording
 
 CASES = {f"{case['engine']}/{case['name']}": case for case in read_recording("chat-rules")}

@@ -3,8 +3,8 @@
 import json
 from base64 import b64encode
 
-from events.types import EngineKind, pack_tokens
-from router.tokenize.local import load_tokenizers
+from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.router.tokenize.local import load_tokenizers
 
 PIECES = "世|界|世界|ab|bc|abc|12|123|34|'s|Ab| a|aA|  |\n\n|a世"
 TOKENS = [bytes([byte]) for byte in range(256)] + [

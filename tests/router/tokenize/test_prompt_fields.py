@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from events.types import pack_tokens
-from simulator.tokenizer import CHAT_TEMPLATE, encode
+from kvrouter.events.types import pack_tokens
+from kvrouter.simulator.tokenizer import CHAT_TEMPLATE, encode
 from tests.support.reading import Reading, with_template
 from tests.support.rig import eventually, http_client, words
 from tests.support.stub import reply

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from router.tokenize.threads import Threads
+from kvrouter.router.tokenize.threads import Threads
 from tests.support.reading import Reading, with_template
 from tests.support.rig import eventually, words
 from tests.support.stub import reply

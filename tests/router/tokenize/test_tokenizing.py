@@ -7,8 +7,8 @@ import struct
 
 import pytest
 
-from events.types import EngineKind
-from router.tokenize.local import load_tokenizers
+from kvrouter.events.types import EngineKind
+from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.recordings import DATA
 from tests.support.rig import words
 from tests.support.stub import reply

@@ -8,12 +8,12 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
-from events.types import pack_tokens
-from router.tokenize.recurring import RecurringPrompt
-from router.tokenize.sandbox import Sandbox
-from router.tokenize.template import ChatTemplate
-from router.tokenize.turns import TurnCache, can_cut_before, turn_marker
-from state.index.keys import Prompt
+from kvrouter.events.types import pack_tokens
+from kvrouter.router.tokenize.recurring import RecurringPrompt
+from kvrouter.router.tokenize.sandbox import Sandbox
+from kvrouter.router.tokenize.template import ChatTemplate
+from kvrouter.router.tokenize.turns import TurnCache, can_cut_before, turn_marker
+from kvrouter.state.index.keys import Prompt
 
 MARKER = "<|turn|>"
 FRAGMENTS = [MARKER] * 4 + [

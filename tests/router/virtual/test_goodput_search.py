@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import goodput
 from benchmarks.rivals import RIVALS
-from router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.fleet import VirtualFleet
 
 
 @pytest.mark.parametrize("start", [0.5, 7, 300])

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from router.virtual.fleet import VirtualFleet
-from router.virtual.virtual import run
-from simulator.config import EngineConfig
-from simulator.loadgen.summary import summarize
-from simulator.workloads.fleet import DEFAULT_TIERS
-from simulator.workloads.stage import Stage
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.loadgen.summary import summarize
+from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 from tests.router.virtual.test_virtual_time import lean_times, small_rag, stepped_times
 
 

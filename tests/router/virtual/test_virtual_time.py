@@ -4,19 +4,19 @@ from random import Random
 
 import pytest
 
-from router.virtual.clock import Clock
-from router.virtual.engine import Engine
-from router.virtual.fleet import VirtualFleet
-from router.virtual.legs import Leg, Text, prompt_of
-from router.virtual.virtual import run
-from simulator.config import EngineConfig
-from simulator.core.prompt import Prompt
-from simulator.core.scheduler import Scheduler
-from simulator.core.sequence import Sequence
-from simulator.loadgen.summary import summarize
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.engine import Engine
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.legs import Leg, Text, prompt_of
+from kvrouter.router.virtual.virtual import run
+from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.core.prompt import Prompt
+from kvrouter.simulator.core.scheduler import Scheduler
+from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.loadgen.summary import summarize
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 
 def lean_times(config, requests):

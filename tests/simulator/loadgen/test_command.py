@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from router.cli.bench import bench
-from router.cli.bench_flags import PARAMETERS
-from router.virtual import virtual
+from kvrouter.router.cli.bench import bench
+from kvrouter.router.cli.bench_flags import PARAMETERS
+from kvrouter.router.virtual import virtual
 from tests.support.process import Command
 from tests.support.rig import free_port
 from tests.support.waiting import eventually

@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from simulator.workloads.parameters import WorkloadError
-from simulator.workloads.plan import SHIPPED, plan_from_flags, read_plan, stage_as_json
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.plan import SHIPPED, plan_from_flags, read_plan, stage_as_json
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
 
 LINES = [
     {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},

@@ -5,15 +5,15 @@ from contextlib import closing
 
 import pytest
 
-from router.cli.bench_runs import client_for
-from router.http.address import Address
-from router.http.pool import Pool
-from simulator.loadgen.client import ClientOptions
-from simulator.loadgen.load import Load
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.stream import ReplyError, StreamReader
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.stage import Stage
+from kvrouter.router.cli.bench_runs import client_for
+from kvrouter.router.http.address import Address
+from kvrouter.router.http.pool import Pool
+from kvrouter.simulator.loadgen.client import ClientOptions
+from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.stream import ReplyError, StreamReader
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
 

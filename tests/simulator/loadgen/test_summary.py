@@ -1,7 +1,7 @@
 import pytest
 
-from simulator.loadgen.outcome import Outcome
-from simulator.loadgen.summary import Spread, spread, summarize
+from kvrouter.simulator.loadgen.outcome import Outcome
+from kvrouter.simulator.loadgen.summary import Spread, spread, summarize
 
 
 def outcome(at, ttft=1.0, gap=0.01, **more):

@@ -5,13 +5,13 @@ from random import Random
 
 import pytest
 
-from simulator.workloads.chat import ChatWorkload
-from simulator.workloads.feed import Feed
-from simulator.workloads.rag import RAGWorkload
-from simulator.workloads.request import Segment
-from simulator.workloads.stage import Stage
-from simulator.workloads.warm_up import planned_requests, requests_to_see, warm_ups
-from simulator.workloads.zipf import ZipfWorkload
+from kvrouter.simulator.workloads.chat import ChatWorkload
+from kvrouter.simulator.workloads.feed import Feed
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.request import Segment
+from kvrouter.simulator.workloads.stage import Stage
+from kvrouter.simulator.workloads.warm_up import planned_requests, requests_to_see, warm_ups
+from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 
 def first(count, workload, seed=0, stage=0):

@@ -4,9 +4,9 @@ import asyncio
 
 import msgspec
 
-from state.ages.tally import Books, Tally
-from state.redis.bookings import Message, Opening
-from state.redis.exports import Exports
+from kvrouter.state.ages.tally import Books, Tally
+from kvrouter.state.redis.bookings import Message, Opening
+from kvrouter.state.redis.exports import Exports
 from tests.state.redis.test_bookings import RANK, Replica, talk
 from tests.support.publisher import removed, stored
 from tests.support.ranks import feed, new_rank, prompt

@@ -5,9 +5,9 @@ import random
 import msgspec
 import pytest
 
-from state.load.backlog import PrefillEnd
-from state.redis.bookings import PEER_EXPIRY_S, Bookings, Message
-from state.store import RankId
+from kvrouter.state.load.backlog import PrefillEnd
+from kvrouter.state.redis.bookings import PEER_EXPIRY_S, Bookings, Message
+from kvrouter.state.store import RankId
 from tests.support.ranks import new_rank, prompt
 from tests.support.rig import tokens
 

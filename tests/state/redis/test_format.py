@@ -11,18 +11,18 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from events.sockets import EventSource, new_context
-from events.subscriber import Subscriber
-from events.types import EngineKind, Tier
-from router.config.worker_spec import parse_spec
-from router.engines.facts import EngineFacts
-from router.workers.worker import Worker
-from state.redis.address import RedisAddress
-from state.redis.archive import part_place
-from state.redis.checkpoint import Blocks
-from state.redis.records import seal
-from state.redis.store import RedisStore
-from state.store import RankId
+from kvrouter.events.sockets import EventSource, new_context
+from kvrouter.events.subscriber import Subscriber
+from kvrouter.events.types import EngineKind, Tier
+from kvrouter.router.config.worker_spec import parse_spec
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.workers.worker import Worker
+from kvrouter.state.redis.address import RedisAddress
+from kvrouter.state.redis.archive import part_place
+from kvrouter.state.redis.checkpoint import Blocks
+from kvrouter.state.redis.records import seal
+from kvrouter.state.redis.store import RedisStore
+from kvrouter.state.store import RankId
 from tests.support.publisher import removed, stored
 from tests.support.ranks import held, new_rank, prompt
 from tests.support.recordings import DATA

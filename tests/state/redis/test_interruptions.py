@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from events.time_slicer import TimeSlicer
-from state.redis import replicator, writer
-from state.redis.archive import RankArchive
-from state.redis.link import StoreError
+from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.redis import replicator, writer
+from kvrouter.state.redis.archive import RankArchive
+from kvrouter.state.redis.link import StoreError
 from tests.support.publisher import payload, removed, stored
 from tests.support.rig import until_acquainted
 from tests.support.stub import reply

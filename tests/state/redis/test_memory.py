@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from state.redis.pressure import RECENT_S, MemoryPressure
+from kvrouter.state.redis.pressure import RECENT_S, MemoryPressure
 from tests.support.publisher import stored
 from tests.support.rig import tokens, until_acquainted
 from tests.support.waiting import eventually
@@ -62,7 +62,7 @@ async def test_ranks_that_do_not_fit_wait_with_a_warning_and_return_with_the_roo
 
 @pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])
 async def test_no_rank_is_written_again_and_again(rig, redis, monkeypatch, policy):
-    monkeypatch.setattr("state.redis.pressure._FIRST_PAUSE_S", 600)
+    monkeypatch.setattr("kvrouter.state.redis.pressure._FIRST_PAUSE_S", 600)
     gateway = await crowded(rig, redis, policy)
     await gateway.until_store("state", "full")
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trustme
 
-from router.config.load import load_settings
-from router.config.values import ConfigError
+from kvrouter.router.config.load import load_settings
+from kvrouter.router.config.values import ConfigError
 from tests.support.rig import free_port, prefill_of, tokens, warm
 from tests.support.waiting import eventually
 
@@ -91,7 +91,9 @@ async def test_fault_33_requests_and_affinity_go_on_and_the_replicas_refill_redi
 
 
 async def test_fault_33_no_request_waits_for_a_redis_that_never_answers(rig, redis, monkeypatch):
-    monkeypatch.setattr("state.redis.link.TIMEOUT_S", 600)  # So a call that is awaited would hang the test.
+    monkeypatch.setattr(
+        "kvrouter.state.redis.link.TIMEOUT_S", 600
+    )  # So a call that is awaited would hang the test.
     engines = await rig.engines(3, replay=False)
     conversations = Conversations([await rig.router(*engines) for _ in range(2)], engines)
     await conversations.go_on()

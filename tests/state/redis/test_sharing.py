@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from state.redis.address import RedisAddress
-from state.redis.archive import Head, LeaseLostError, RankArchive
-from state.redis.link import Link
-from state.store import RankId
+from kvrouter.state.redis.address import RedisAddress
+from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive
+from kvrouter.state.redis.link import Link
+from kvrouter.state.store import RankId
 from tests.support.process import Command
 from tests.support.rig import free_port, prefill_of, tokens, until_acquainted, warm
 from tests.support.waiting import eventually
@@ -250,7 +250,7 @@ async def test_a_replica_that_reaches_redis_late_does_not_undo_a_resync(rig, red
 
 
 async def test_two_workers_of_one_name_are_warned_of_and_do_not_fight_for_the_lease(rig, redis, monkeypatch):
-    monkeypatch.setattr("state.redis.replicator._STALLED_AFTER_S", 0)
+    monkeypatch.setattr("kvrouter.state.redis.replicator._STALLED_AFTER_S", 0)
     ours, theirs = await rig.engines(2)
     await warm(theirs, prompt=tokens(100, 0))
     holder = await rig.router(f"{ours.url},name=w")
