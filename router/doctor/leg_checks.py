@@ -9,6 +9,7 @@ from kvrouter.router.doctor.attempt import Attempt
 from kvrouter.router.doctor.checks import Check, Stage
 from kvrouter.router.doctor.visits import NO_COMPLETIONS, Visit
 from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 
 _OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
@@ -101,9 +102,9 @@ def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
         yield stage.failed(error.cause, as_producer)
     elif "no_handoff_data" in attempt.fallbacks:
         yield stage.failed("it returned no hand-off data, so decode computed the prompt again", as_producer)
-    elif attempt.leg_to(decode) and "transfer_mode" in worker.warnings:
+    elif attempt.leg_to(decode) and WorkerWarning.TRANSFER_MODE in worker.warnings:
         yield stage.warned(
-            "it runs the other mode of NIXL", f"In the SPECs, {worker.warnings['transfer_mode']}."
+            "it runs the other mode of NIXL", f"In the SPECs, {worker.warnings[WorkerWarning.TRANSFER_MODE]}."
         )
     elif attempt.leg_to(decode):
         yield stage.passed("it gave decode what it needs to get the KV")

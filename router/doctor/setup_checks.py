@@ -10,6 +10,7 @@ from redis.exceptions import RedisError
 from kvrouter.router.app.router import Router
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor.checks import Check, Stage, advice_in, finding_in
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.model import PROBES, ModelTokenizer
@@ -45,12 +46,12 @@ def reachable(worker: Worker) -> Check:
     stage, url = Stage("reachable", worker), worker.spec.address.url
     if worker.healthy:
         return stage.passed(f"{url} is healthy")
-    if "no_routes" in worker.warnings and worker.spec.pod_uid:
+    if WorkerWarning.NO_ROUTES in worker.warnings and worker.spec.pod_uid:
         fix = "That is to be expected of a pod that follows a multi-node server's first."
-        return stage.warned(f"{url}: {finding_in(worker.warnings['no_routes'])}", fix)
-    for reason, fix in DOWN_FIXES.items():
-        if reason in worker.warnings:
-            return stage.failed(f"{url}: {finding_in(worker.warnings[reason])}", fix)
+        return stage.warned(f"{url}: {finding_in(worker.warnings[WorkerWarning.NO_ROUTES])}", fix)
+    for reason, finding in worker.warnings.items():
+        if fix := DOWN_FIXES.get(reason, ""):
+            return stage.failed(f"{url}: {finding_in(finding)}", fix)
     return stage.failed(f"{url} did not finish answering its probe", DOWN_FIXES["unreachable"])
 
 

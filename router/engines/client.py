@@ -15,15 +15,15 @@ from kvrouter.router.http.errors import (
 )
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.stats.warnings import WorkerWarning
 
 Reply = TypeVar("Reply")
 
-OUT_OF_SOCKETS = "out_of_sockets"
 _NOT_OFFERED = (404, 405, 501)
 
 
 class ProbeError(Exception):
-    def __init__(self, reason: str, message: str, certain: bool = False) -> None:
+    def __init__(self, reason: WorkerWarning, message: str, certain: bool = False) -> None:
         """A `certain` failure is one that the engine or its host states. Slowness is never that."""
         super().__init__(message)
         self.reason = reason
@@ -32,7 +32,7 @@ class ProbeError(Exception):
 
 class StatusError(ProbeError):
     def __init__(self, route: str, status: int) -> None:
-        super().__init__("unhealthy", f"{route} answered {status}")
+        super().__init__(WorkerWarning.UNHEALTHY, f"{route} answered {status}")
         self.status = status
 
 
@@ -51,19 +51,23 @@ class WorkerClient:
             async with asyncio.timeout(timeout_s):
                 status, reply = await self._connections.fetch(self.address, path, self._credentials, body)
         except TimeoutError:
-            raise ProbeError("unreachable", f"{route} gave no answer within {timeout_s:g} s") from None
+            raise ProbeError(
+                WorkerWarning.UNREACHABLE, f"{route} gave no answer within {timeout_s:g} s"
+            ) from None
         except OutOfSocketsError as error:
-            raise ProbeError(OUT_OF_SOCKETS, f"the router cannot open a connection: {error}") from None
+            raise ProbeError(
+                WorkerWarning.OUT_OF_SOCKETS, f"the router cannot open a connection: {error}"
+            ) from None
         except UpstreamError as error:
             certain = isinstance(error, UnreachableError) and not isinstance(error, MaybeUnreachableError)
             if certain:
                 self._remembered.clear()
-            raise ProbeError("unreachable", f"{route}: {error}", certain) from None
+            raise ProbeError(WorkerWarning.UNREACHABLE, f"{route}: {error}", certain) from None
         if status in _NOT_OFFERED:
             return None
         if status in (401, 403):
             advice = "it refuses --worker-key" if self._credentials else "give its API key as --worker-key"
-            raise ProbeError("unauthorized", f"{route} answered {status}; {advice}", certain=True)
+            raise ProbeError(WorkerWarning.UNAUTHORIZED, f"{route} answered {status}; {advice}", certain=True)
         if status != 200:
             raise StatusError(route, status)
         return reply
@@ -75,7 +79,7 @@ class WorkerClient:
         try:
             return None if reply is None else msgspec.json.decode(reply, type=shape)
         except UNREADABLE as error:
-            raise ProbeError("unexpected_reply", f"{path.partition('?')[0]}: {error}") from None
+            raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, f"{path.partition('?')[0]}: {error}") from None
 
     async def read_once(self, path: str, shape: type[Reply], timeout_s: float) -> Reply | None:
         """For a costly route whose answer, even a failure, holds until the engine has been away."""
@@ -83,7 +87,7 @@ class WorkerClient:
             try:
                 self._remembered[path] = await self.read(path, shape, None, timeout_s)
             except ProbeError as error:
-                if error.reason in ("unreachable", OUT_OF_SOCKETS):
+                if error.reason in (WorkerWarning.UNREACHABLE, WorkerWarning.OUT_OF_SOCKETS):
                     raise
                 self._remembered[path] = None
         reply: Reply | None = self._remembered[path]

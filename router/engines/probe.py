@@ -15,6 +15,7 @@ from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.engines.sglang import probing as sglang
 from kvrouter.router.engines.vllm import probing as vllm
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
+from kvrouter.router.stats.warnings import WorkerWarning
 
 _FROM_A_GATEWAY = (502, 503, 504)
 
@@ -56,7 +57,7 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
     try:
         cards = msgspec.convert(listing.data, list[_Card])
     except msgspec.ValidationError as error:
-        raise ProbeError("unexpected_reply", f"/v1/models: {error}") from None
+        raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, f"/v1/models: {error}") from None
     if not cards:
         await _require_inference_route(client)
     base = [card for card in cards if card.parent is None]
@@ -76,7 +77,7 @@ async def _require_inference_route(client: WorkerClient) -> None:
     """Raises ProbeError unless a worker that lists no models shows that it can serve."""
     if await client.call("/health") is None:
         message = "it has neither /v1/models nor /health; is this an engine's URL?"
-        raise ProbeError("unexpected_reply", message, certain=True)
+        raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, message, certain=True)
     for api in (COMPLETIONS, CHAT, EMBEDDINGS):
         try:
             # A body that is not an object is refused before it reaches a scheduler.
@@ -90,4 +91,4 @@ async def _require_inference_route(client: WorkerClient) -> None:
         "it answers /health but has no /v1/models and no inference route, like a follower node of a "
         "multi-node server; only a server's first node takes requests"
     )
-    raise ProbeError("no_routes", message, certain=True)
+    raise ProbeError(WorkerWarning.NO_ROUTES, message, certain=True)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.stats.warnings import WorkerWarning
 
 MAX_SCRAPE_BYTES = 16 * 2**20
 _FAILURES_TO_LAPSE = 3
@@ -41,7 +42,7 @@ class Scrapes:
 
     def failed(self, error: ProbeError) -> None:
         """One slow reply should not leave a gap in every graph, but old gauges must not pass for new."""
-        self.problems["error_status" if error.reason == "unhealthy" else error.reason] += 1
+        self.problems["error_status" if error.reason == WorkerWarning.UNHEALTHY else error.reason] += 1
         self._failures += 1
         if self._failures >= _FAILURES_TO_LAPSE:
             self.last = None

@@ -105,7 +105,10 @@ WORKER_SERIES: list[Series[Worker]] = [
         ("state",),
     ),
     Series(
-        "worker_warning", "1 while a warning stands.", lambda w: dict.fromkeys(w.warnings, 1), ("reason",)
+        "worker_warning",
+        "1 while a warning stands.",
+        lambda w: {each.value: 1 for each in w.warnings},
+        ("reason",),
     ),
     Series(
         "worker_faults_total",

@@ -16,6 +16,7 @@ from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
+from kvrouter.router.stats.warnings import WorkerWarning
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0
@@ -58,10 +59,10 @@ async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
     except (TimeoutError, UpstreamError, KeyError, *UNREADABLE) as error:
         cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"
         finding = f"no Mooncake bootstrap server answers on port {bootstrap.port} ({cause})"
-        rank.worker.warn("bootstrap", f"{finding}; check bootstrap_port")
+        rank.worker.warn(WorkerWarning.BOOTSTRAP, f"{finding}; check bootstrap_port")
         if isinstance(error, TimeoutError):  # It may only be paused, and it has been sent no work.
             raise LegError.of(rank, MaybeUnreachableError(finding)) from None
         raise LegError(rank, Fault.BROKEN, finding) from None
-    rank.worker.warn("bootstrap", None)
+    rank.worker.warn(WorkerWarning.BOOTSTRAP, None)
     rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_LIFE_S
     return engine_id

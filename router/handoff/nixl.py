@@ -11,6 +11,7 @@ from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
 from kvrouter.router.http.address import is_loopback
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.warnings import WorkerWarning
 
 _HOLD_FOR_DECODE = {
     "do_remote_decode": True,
@@ -66,10 +67,13 @@ async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Cal
 def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:
     worker, peer = exchange.prefill.worker, exchange.decode.worker
     actual = "nixl_push" if params.transfer_mode == "push" else "nixl"
-    worker.warn("transfer_mode", None if actual == connector else f"give it connector={actual}")
+    worker.warn(WorkerWarning.TRANSFER_MODE, None if actual == connector else f"give it connector={actual}")
     hosts = worker.spec.address.host, peer.spec.address.host
     if not is_loopback(params.remote_host or ""):
-        worker.warn("side_channel", None)
+        worker.warn(WorkerWarning.SIDE_CHANNEL, None)
     elif hosts[0] != hosts[1] and not all(map(is_loopback, hosts)):
         advice = "set VLLM_NIXL_SIDE_CHANNEL_HOST to an address that they can reach"
-        worker.warn("side_channel", f"it tells decode workers to fetch from {params.remote_host}; {advice}")
+        worker.warn(
+            WorkerWarning.SIDE_CHANNEL,
+            f"it tells decode workers to fetch from {params.remote_host}; {advice}",
+        )

@@ -17,6 +17,7 @@ from kvrouter.events.sockets import Inbox, new_context
 from kvrouter.events.time_slicer import end_tasks, wait_at_most
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.store import Store
 
@@ -95,9 +96,11 @@ class Notices:
             advice = "give --lmcache-notify"
         await wait_at_most(transfer.arrived, timeout_s)
         if transfer.arrived.is_set():
-            sender.warn("notices", None)
+            sender.warn(WorkerWarning.NOTICES, None)
             return None
-        sender.warn("notices", f"its transfer notices did not arrive, so decode may recompute; {advice}")
+        sender.warn(
+            WorkerWarning.NOTICES, f"its transfer notices did not arrive, so decode may recompute; {advice}"
+        )
         return lapse
 
     def _bind(self, endpoint: str) -> None:

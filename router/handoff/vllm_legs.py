@@ -14,6 +14,7 @@ from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
 from kvrouter.router.protocol.body import Payload
 from kvrouter.router.protocol.usage import Figures
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
 NULL = Raw(b"null")
@@ -87,7 +88,7 @@ def _note_handoff_data(worker: Worker, has_data: bool) -> None:
             f"{misses} of its last {len(recent)} prefills left no KV to hand off, so decode computed those "
             f"prompts again; check that its --kv-transfer-config is that of a {worker.connector} kv_producer"
         )
-    worker.warn("no_handoff_data", finding)
+    worker.warn(WorkerWarning.NO_HANDOFF_DATA, finding)
 
 
 async def hand_over(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
 
@@ -13,9 +14,9 @@ _COLD_CAUSES = {"unproven": "no proof that the engine has not restarted since", 
 
 
 def diagnose(worker: Worker, store: Store, now: float) -> None:
-    worker.warn("started_cold", _started_cold(worker, store))
-    worker.warn("name_clash", _name_clash(worker, store))
-    worker.warn("one_listener", _one_listener(worker, store))
+    worker.warn(WorkerWarning.STARTED_COLD, _started_cold(worker, store))
+    worker.warn(WorkerWarning.NAME_CLASH, _name_clash(worker, store))
+    worker.warn(WorkerWarning.ONE_LISTENER, _one_listener(worker, store))
     for reason, worker_check in _WORKER_CHECKS.items():
         worker.warn(reason, worker_check(worker))
     for reason, rank_check in _RANK_CHECKS.items():
@@ -128,15 +129,15 @@ def _no_match(rank: Rank, now: float) -> str | None:
     )
 
 
-_WORKER_CHECKS: dict[str, Callable[[Worker], str | None]] = {
-    "role": lambda worker: worker.role_problem,
-    "connector": lambda worker: worker.connector_problem,
+_WORKER_CHECKS: dict[WorkerWarning, Callable[[Worker], str | None]] = {
+    WorkerWarning.ROLE: lambda worker: worker.role_problem,
+    WorkerWarning.CONNECTOR: lambda worker: worker.connector_problem,
 }
-_RANK_CHECKS: dict[str, Callable[[Rank, float], str | None]] = {
-    "no_events": _no_events,
-    "events_unreachable": events_unreachable,
-    "replay_failing": _replay_failing,
-    "block_size": _block_size,
-    "over_capacity": _over_capacity,
-    "no_match": _no_match,
+_RANK_CHECKS: dict[WorkerWarning, Callable[[Rank, float], str | None]] = {
+    WorkerWarning.NO_EVENTS: _no_events,
+    WorkerWarning.EVENTS_UNREACHABLE: events_unreachable,
+    WorkerWarning.REPLAY_FAILING: _replay_failing,
+    WorkerWarning.BLOCK_SIZE: _block_size,
+    WorkerWarning.OVER_CAPACITY: _over_capacity,
+    WorkerWarning.NO_MATCH: _no_match,
 }

@@ -12,6 +12,7 @@ from kvrouter.router.health.monitor import Monitor
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.headers import bearer
 from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.catalog import Catalog, names_of
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
@@ -92,7 +93,10 @@ class Fleet:
     def set_pod_state(self, worker: Worker, is_ready: bool, is_terminating: bool) -> None:
         is_unready = not is_ready
         is_unexpected = is_unready and not is_terminating
-        worker.warn("pod_not_ready", "Kubernetes does not count its pod as ready" if is_unexpected else None)
+        worker.warn(
+            WorkerWarning.POD_NOT_READY,
+            "Kubernetes does not count its pod as ready" if is_unexpected else None,
+        )
         if worker.is_unready_pod != is_unready:
             worker.is_unready_pod = is_unready
             self._changed()
@@ -101,7 +105,9 @@ class Fleet:
         """A request could not connect. The worker is down, or else suspect, until its next good probe."""
         monitor = self.monitors.get(worker.id)
         if monitor is not None and monitor.worker is worker:
-            (monitor.went_down if is_certain else monitor.suspect)(ProbeError("unreachable", cause))
+            (monitor.went_down if is_certain else monitor.suspect)(
+                ProbeError(WorkerWarning.UNREACHABLE, cause)
+            )
 
     def set_suspicion(self, rank: Rank, is_suspect: bool, is_hung: bool) -> None:
         if is_suspect != rank.is_suspect:
@@ -113,12 +119,14 @@ class Fleet:
             advice = "restart the engine, or raise --hang-timeout if its steps or KV transfers are that slow"
             timeout_s = self._settings.hang_timeout
             finding = f"rank {hung.number} made no progress for {timeout_s:g} s; {advice}" if hung else None
-            rank.worker.warn("hung", finding)
+            rank.worker.warn(WorkerWarning.HUNG, finding)
 
     def count_failure(self, worker: Worker, now: float) -> None:
         """It broke off a stream, or failed a request that another worker then served."""
         if worker.outliers.count_failure(now):
-            worker.warn("failing", "it breaks streams, or fails what others serve, so it is avoided")
+            worker.warn(
+                WorkerWarning.FAILING, "it breaks streams, or fails what others serve, so it is avoided"
+            )
             self._changed()
 
     def limit_if_on_probation(self, worker: Worker, now: float) -> None:
@@ -139,7 +147,7 @@ class Fleet:
             outliers = monitor.worker.outliers
             if (outliers.ejected_until or outliers.passed_over_until) and outliers.expire(now):
                 if outliers.ejected_until is None:
-                    monitor.worker.warn("failing", None)
+                    monitor.worker.warn(WorkerWarning.FAILING, None)
                 self._changed()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)

@@ -13,10 +13,11 @@ from kvrouter.events.time_slicer import end_tasks, wait_at_most
 from kvrouter.events.types import EngineKind
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.engines import probe
-from kvrouter.router.engines.client import OUT_OF_SOCKETS, ProbeError, WorkerClient
+from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.facts import EngineFacts, Reading
 from kvrouter.router.health.canary import uses_health_generate
 from kvrouter.router.health.diagnosis import diagnose
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.rank import RankState
 from kvrouter.state.store import Store
@@ -55,7 +56,7 @@ class Monitor:
         self._failing_since = 0.0
         self._is_rediscovery_wanted = False
         self._discovered = asyncio.Event()
-        self._probe_warning: str | None = None
+        self._probe_warning: WorkerWarning | None = None
         self._checks_until_discovery = 0
         self._discovery_gap = 1
         self._probe_wanted = asyncio.Event()
@@ -102,8 +103,8 @@ class Monitor:
         self._warn_down(error.reason, str(error))
         self._set_suspect(True)
 
-    def _warn_down(self, reason: str | None, message: str | None) -> None:
-        if self._probe_warning not in (None, reason):
+    def _warn_down(self, reason: WorkerWarning | None, message: str | None) -> None:
+        if self._probe_warning and self._probe_warning != reason:
             self.worker.warn(self._probe_warning, None)
         self._probe_warning = reason
         if reason:
@@ -117,13 +118,17 @@ class Monitor:
                 self._probe_failed(error)
             except Exception:
                 log.exception("probing failed", extra={"worker": self.worker.id})
-                self.went_down(ProbeError("unexpected_reply", "probing failed; see the router's log"))
+                self.went_down(
+                    ProbeError(WorkerWarning.UNEXPECTED_REPLY, "probing failed; see the router's log")
+                )
             self.first_probe_done.set()
             await wait_at_most(self._probe_wanted, self._interval_s)
             self._probe_wanted.clear()
 
     def _probe_failed(self, error: ProbeError) -> None:
-        if error.reason == OUT_OF_SOCKETS:  # That is our trouble, so the worker stays as it was.
+        if (
+            error.reason == WorkerWarning.OUT_OF_SOCKETS
+        ):  # That is our trouble, so the worker stays as it was.
             self._warn_down(error.reason, str(error))
             self.worker.scrapes.failed(error)
             return
@@ -134,7 +139,7 @@ class Monitor:
             self._failing_since = now
         worker.failed_probes += 1
         # Whatever its running requests do, it cannot take new ones if it refuses us or sleeps.
-        is_final = error.certain and error.reason != "unhealthy"
+        is_final = error.certain and error.reason != WorkerWarning.UNHEALTHY
         if worker.healthy and not is_final and worker.failed_probes < _FAILURES_TO_GO_DOWN:
             return
         worked_at = max([rank.progress.progress_at for rank in worker.ranks], default=0.0)
@@ -172,7 +177,9 @@ class Monitor:
         asked_at = time.monotonic()
         known = [rank.state.known_active_blocks for rank in worker.ranks]
         reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
-        if reading.error and self._probe_warning == "asleep":  # Only its metrics can say that it has woken.
+        if (
+            reading.error and self._probe_warning == WorkerWarning.ASLEEP
+        ):  # Only its metrics can say that it has woken.
             return
         self._take(reading, asked_at, known)
         if worker.failed_probes and worker.healthy:
@@ -182,12 +189,13 @@ class Monitor:
         is_asking_again = self._discovery_gap < _CHECKS_PER_DISCOVERY
         if is_asking_again and worker.guesses_bootstrap_port and not worker.healthy:
             # A hand-off to the wrong port fails. Only once we have asked several times is the default tried.
-            self._warn_down("unhealthy", "/server_info has not yet told its bootstrap port")
+            self._warn_down(WorkerWarning.UNHEALTHY, "/server_info has not yet told its bootstrap port")
             return
         if is_asking_again and worker.facts.is_role_unread and not worker.healthy:
             # A request can kill an engine that was given the wrong role.
             self._warn_down(
-                "unhealthy", "it has not yet shown its role, since a route that describes it fails"
+                WorkerWarning.UNHEALTHY,
+                "it has not yet shown its role, since a route that describes it fails",
             )
             return
         self._warn_down(None, None)
@@ -201,7 +209,7 @@ class Monitor:
 
     def _take(self, reading: Reading, asked_at: float, known: list[int]) -> None:
         self.worker.warn(
-            "usage_unknown", reading.error and f"load that bypasses us is unseen: {reading.error}"
+            WorkerWarning.USAGE_UNKNOWN, reading.error and f"load that bypasses us is unseen: {reading.error}"
         )
         if not self.worker.facts.has_one_front_end:
             reading = replace(reading, start_time=None)
@@ -231,7 +239,7 @@ class Monitor:
     async def _discover(self) -> None:
         worker = self.worker
         facts, problems = await probe.discover(self.client, worker.spec)
-        worker.warn("discovery", f"some facts are missing: {problems[0]}" if problems else None)
+        worker.warn(WorkerWarning.DISCOVERY, f"some facts are missing: {problems[0]}" if problems else None)
         # Until it has answered in full we act on guesses, such as its ranks, so we soon ask again.
         self._checks_until_discovery = self._discovery_gap if problems else _CHECKS_PER_DISCOVERY
         self._discovery_gap = min(2 * self._checks_until_discovery, _CHECKS_PER_DISCOVERY)

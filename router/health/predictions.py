@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
 _REQUESTS_PER_VERDICT = 20
@@ -45,5 +46,5 @@ class Predictions:
         window.predicted += predicted
         window.delivered += delivered
         if window.requests == _REQUESTS_PER_VERDICT:
-            worker.warn("hits_mispredicted", window.finding())
+            worker.warn(WorkerWarning.HITS_MISPREDICTED, window.finding())
             del self._windows[worker]

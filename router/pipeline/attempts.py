@@ -18,6 +18,7 @@ from kvrouter.router.pipeline.stopwatch import Stopwatch
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.catalog import ModelPool
 
 
@@ -165,7 +166,7 @@ def _count_failures(router: Router, exchange: Exchange, failover: Failover) -> N
         worker.outliers.failures_in_a_row = 0
     if not exchange.booking.is_whole:
         exchange.prefill.worker.outliers.served()
-        exchange.decode.worker.warn("transfers_failing", None)
+        exchange.decode.worker.warn(WorkerWarning.TRANSFERS_FAILING, None)
     if not failover.errors:
         return
     for worker in failover.succeeded(served):
@@ -173,7 +174,7 @@ def _count_failures(router: Router, exchange: Exchange, failover: Failover) -> N
     decode = exchange.decode.worker
     if exchange.booking.is_whole and any(decode is receiver for _, receiver in failover.transfers):
         cause = failover.errors[-1].cause
-        decode.warn("transfers_failing", f"it serves alone, but not after a hand-off: {cause}")
+        decode.warn(WorkerWarning.TRANSFERS_FAILING, f"it serves alone, but not after a hand-off: {cause}")
 
 
 def _routing_headers(booking: Booking) -> Headers:

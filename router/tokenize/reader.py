@@ -9,6 +9,7 @@ from kvrouter.router.config.settings import ANY_MODEL
 from kvrouter.router.engines.facts import EngineFacts, release_of
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.chat import Json, characters_in, cut_at_media, guess_tokens
 from kvrouter.router.tokenize.conversion import Converter
 from kvrouter.router.tokenize.embeddings_api import is_conversation
@@ -69,8 +70,8 @@ class PromptReader:
             if worker.ranks:
                 converter = self._converter_for(worker.facts)
                 converter.tokenizer.workers.append(worker)
-                worker.warn("tokenizer", converter.tokenizer.warning)
-                worker.warn("conversion", converter.warning)
+                worker.warn(WorkerWarning.TOKENIZER, converter.tokenizer.warning)
+                worker.warn(WorkerWarning.CONVERSION, converter.warning)
         for key in [key for key, each in self._converters.items() if not each.tokenizer.workers]:
             self._converters.pop(key).close()
 

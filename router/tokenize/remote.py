@@ -12,6 +12,7 @@ from kvrouter.events.types import EngineKind, pack_tokens
 from kvrouter.router.engines.client import ProbeError
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.chat import NAME_FIRST, Json
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.local import CHAT_RULES
@@ -133,6 +134,6 @@ class RemoteTokenizer:
 
 
 def _reason_for(error: ProbeError, path: str) -> str:
-    if error.reason == "unauthorized" and path != _TOKENIZE:
+    if error.reason == WorkerWarning.UNAUTHORIZED and path != _TOKENIZE:
         return "not_offered"  # Without --enable-scale-out, vLLM answers 403 on its render routes.
-    return "worker_unreachable" if error.reason == "unreachable" else "worker_refused"
+    return "worker_unreachable" if error.reason == WorkerWarning.UNREACHABLE else "worker_refused"

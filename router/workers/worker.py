@@ -10,6 +10,7 @@ from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers import roles
 from kvrouter.router.workers.handoff_history import HandoffHistory
 from kvrouter.router.workers.outlier_detector import OutlierDetector
@@ -81,7 +82,7 @@ class Worker:
     handoffs: HandoffHistory = field(default_factory=HandoffHistory)
     reports_hits: bool = False
     """One of its replies has had a cache hit in its usage, so a reply without one means 0."""
-    warnings: dict[str, str] = field(default_factory=dict)
+    warnings: dict[WorkerWarning, str] = field(default_factory=dict)
     """What is wrong now, by reason."""
     added_at: int = 0
     """When the admin API added it, in Unix milliseconds. 0 if it did not."""
@@ -106,7 +107,11 @@ class Worker:
     @property
     def is_starting(self) -> bool:
         """It has never said what it serves, and nothing shows that it never will."""
-        return not self.ranks and self.warnings.keys() <= {"unreachable", "unhealthy", "pod_not_ready"}
+        return not self.ranks and self.warnings.keys() <= {
+            WorkerWarning.UNREACHABLE,
+            WorkerWarning.UNHEALTHY,
+            WorkerWarning.POD_NOT_READY,
+        }
 
     @property
     def connector(self) -> str:
@@ -143,7 +148,7 @@ class Worker:
         facts, origin = self.facts, self.spec.pod_uid or self.added_at
         return f"{self.spec.address.url} {facts.kind} {facts.base_model} {origin} {self.resynced_at}"
 
-    def warn(self, reason: str, message: str | None) -> None:
+    def warn(self, reason: WorkerWarning, message: str | None) -> None:
         """Set the warning of this reason, or lift it if there is no message."""
         if message is None:
             self.warnings.pop(reason, None)

@@ -13,6 +13,7 @@ from kvrouter.router.engines.endpoints import WILDCARDS, event_host, for_rank, o
 from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
 from kvrouter.router.http.address import bracketed, is_loopback
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.warnings import WorkerWarning
 
 Info = TypeVar("Info")
 
@@ -157,10 +158,10 @@ async def _recover(client: WorkerClient) -> None:
         error.certain = error.status == 503
         raise
     except ProbeError as error:
-        if error.certain or error.reason != "unreachable":
+        if error.certain or error.reason != WorkerWarning.UNREACHABLE:
             raise
         message = "/ready answered 503 and it generates nothing, so it is paused or its scheduler is stalled"
-        raise ProbeError("unhealthy", message) from None
+        raise ProbeError(WorkerWarning.UNHEALTHY, message) from None
 
 
 def _other_nodes(server: _ServerInfo, spec: WorkerSpec) -> dict[int, str]:

@@ -14,6 +14,7 @@ from kvrouter.router.engines.endpoints import event_host, reported_source
 from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
 from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
+from kvrouter.router.stats.warnings import WorkerWarning
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
@@ -72,7 +73,9 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
         return Reading(error=str(error))
     for labels, value in _samples(metrics, b"vllm:engine_sleep_state"):
         if labels.get(b"sleep_state") == b"awake" and not value:
-            raise ProbeError("asleep", "the engine is asleep; POST /wake_up brings it back", certain=True)
+            raise ProbeError(
+                WorkerWarning.ASLEEP, "the engine is asleep; POST /wake_up brings it back", certain=True
+            )
     usage = {
         _rank_of(labels): share
         for name in (b"vllm:gpu_cache_usage_perc", b"vllm:kv_cache_usage_perc")

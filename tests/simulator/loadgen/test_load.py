@@ -7,7 +7,7 @@ import pytest
 
 from kvrouter.router.cli.bench_runs import client_for
 from kvrouter.router.http.address import Address
-from kvrouter.router.http.pool import Pool
+from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.simulator.loadgen.client import ClientOptions
 from kvrouter.simulator.loadgen.load import Load
 from kvrouter.simulator.loadgen.outcome import Outcome
@@ -37,7 +37,7 @@ def stream(*events, head=STREAM_HEAD):
 def load_on(rig):
     async def load_on(url, requests=1, cap=1, **options):
         client = client_for(
-            rig.stack.enter_context(closing(Pool())), Address.parse(url), ClientOptions(**options)
+            rig.stack.enter_context(closing(ConnectionPool())), Address.parse(url), ClientOptions(**options)
         )
         await client.discover_model()
         return Load(client, [Stage(ONE_PROMPT, requests, max_concurrent_requests=cap)], seed=0)

@@ -1,0 +1,38 @@
+"""What can be wrong with a worker. The values are public, and the manual explains each."""
+
+from enum import StrEnum, auto
+
+
+class WorkerWarning(StrEnum):
+    UNREACHABLE = auto()
+    UNHEALTHY = auto()
+    UNEXPECTED_REPLY = auto()
+    UNAUTHORIZED = auto()
+    HUNG = auto()
+    NO_ROUTES = auto()
+    ASLEEP = auto()
+    POD_NOT_READY = auto()
+    OUT_OF_SOCKETS = auto()
+    FAILING = auto()
+    TRANSFERS_FAILING = auto()
+    DISCOVERY = auto()
+    USAGE_UNKNOWN = auto()
+    NO_EVENTS = auto()
+    EVENTS_UNREACHABLE = auto()
+    REPLAY_FAILING = auto()
+    BLOCK_SIZE = auto()
+    NO_MATCH = auto()
+    HITS_MISPREDICTED = auto()
+    TOKENIZER = auto()
+    CONVERSION = auto()
+    ROLE = auto()
+    CONNECTOR = auto()
+    NO_HANDOFF_DATA = auto()
+    OVER_CAPACITY = auto()
+    STARTED_COLD = auto()
+    NAME_CLASH = auto()
+    ONE_LISTENER = auto()
+    TRANSFER_MODE = auto()
+    BOOTSTRAP = auto()
+    NOTICES = auto()
+    SIDE_CHANNEL = auto()
