@@ -2,6 +2,7 @@
 
 import time
 from enum import StrEnum
+from typing import Self
 
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.connection import Response
@@ -81,7 +82,7 @@ def _fault_of_status(status: int) -> Fault:
 
 
 class Leg:
-    """Owns its response until `close`, which is safe to repeat."""
+    """Owns its response until `close`, or until the end of `with leg:`. Closing twice is safe."""
 
     __slots__ = ("_reply", "_span", "first", "framer", "is_stream", "rank", "response")
 
@@ -95,8 +96,21 @@ class Leg:
         self._reply = reply
         self._span = span
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error.fault if isinstance(error, LegError) else None)
+
     async def begin(self, uses_our_key: bool) -> None:
-        """Wait for the first output. Raises LegError if anything else comes."""
+        """Wait for the first output. If anything else comes, close the leg and raise LegError."""
+        try:
+            await self._read_first_output(uses_our_key)
+        except BaseException:
+            with self:
+                raise
+
+    async def _read_first_output(self, uses_our_key: bool) -> None:
         response = self.response
         try:
             await response.wait_for_head()

@@ -13,6 +13,9 @@ from kvrouter.router.http.headers import Headers
 _PAUSE_AT_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 256 * 1024
 
+Payload = bytes | list[bytes | memoryview]
+"""A body to send. A large one that was edited comes in pieces, so that its bulk is not copied."""
+
 
 class Response:
     """Owns its connection until `close`, which is safe to repeat and never raises."""

@@ -8,7 +8,7 @@ import time
 from collections import deque
 
 from kvrouter.router.http.address import Address
-from kvrouter.router.http.connection import Connection, Response
+from kvrouter.router.http.connection import Connection, Payload, Response
 from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.http.errors import (
     MaybeUnreachableError,
@@ -17,7 +17,6 @@ from kvrouter.router.http.errors import (
     UnreachableError,
 )
 from kvrouter.router.http.headers import Headers
-from kvrouter.router.protocol.body import Payload
 
 IDLE_EXPIRY_S = 3.0
 """Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""

@@ -66,12 +66,23 @@ def _messages_event(error: ApiError, first_events: bytes, last_events: bytes) ->
     return b"event: error\ndata: %b\n\n" % _anthropic_body(error)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Api:
+    """One inference route. The defaults are those of OpenAI's chat API."""
+
     name: str
     path: str
+    summary: str
+    """One line for /docs."""
+    example: dict[str, Any]
+    """A small request body for /docs. It names no model, since that depends on the fleet."""
+    prompt_field: str
     limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
     """The fields that limit the output. The first always works, and a later one overrules it."""
+    can_split: bool = True
+    """Whether prefill and decode may run on different workers."""
+    stateful_fields: tuple[str, ...] = ()
+    """Fields that we refuse, because they use or create state that only one worker would have."""
     output_mark: bytes = b'"delta":'
     """It is in each event that carries output, and in no other that `ending` does not match."""
     ending: re.Pattern[bytes] = re.compile(rb'_reason": ?"')
@@ -83,24 +94,54 @@ class Api:
     """What must still follow an error event of the engine's own."""
 
 
-COMPLETIONS = Api("completions", "/v1/completions", output_mark=b'"text":')
-CHAT = Api("chat", "/v1/chat/completions")
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+CHAT = Api(
+    name="chat",
+    path="/v1/chat/completions",
+    summary="Continue a conversation (OpenAI Chat Completions)",
+    example={"messages": _HELLO, "max_tokens": 16},
+    prompt_field="messages",
+)
+COMPLETIONS = Api(
+    name="completions",
+    path="/v1/completions",
+    summary="Continue a text (OpenAI Completions)",
+    example={"prompt": "Once upon a time", "max_tokens": 16},
+    prompt_field="prompt",
+    output_mark=b'"text":',
+)
 RESPONSES = Api(
-    "responses",
-    "/v1/responses",
+    name="responses",
+    path="/v1/responses",
+    summary="Create a response, which is not stored (OpenAI Responses)",
+    example={"input": "Hello", "max_output_tokens": 16},
+    prompt_field="input",
     limits=("max_output_tokens",),
+    stateful_fields=("previous_response_id", "conversation", "background"),
     ending=re.compile(rb'"response\.(completed|incomplete|failed)"'),
     error_event=_responses_event,
     after_error=_responses_closing,
 )
 MESSAGES = Api(
-    "messages",
-    "/v1/messages",
+    name="messages",
+    path="/v1/messages",
+    summary="Continue a conversation (Anthropic Messages)",
+    example={"messages": _HELLO, "max_tokens": 16},
+    prompt_field="messages",
     limits=("max_tokens",),
     error_body=_anthropic_body,
     error_event=_messages_event,
 )
-EMBEDDINGS = Api("embeddings", "/v1/embeddings", limits=())
+EMBEDDINGS = Api(
+    name="embeddings",
+    path="/v1/embeddings",
+    summary="Embed a text (OpenAI Embeddings)",
+    example={"input": "Hello"},
+    prompt_field="input",
+    limits=(),
+    can_split=False,
+)
 
 APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)}
 

@@ -13,6 +13,7 @@ from msgspec import Raw
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.errors import ApiError
+from kvrouter.router.http.connection import Payload as Payload
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
 
@@ -53,9 +54,6 @@ _ROUTER_FIELDS = frozenset(
 # vLLM reads hand-off data from these too. The report mode announces hits as copies that are never removed.
 _ROUTER_EXTRAS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 DEFAULT_DEPTH = 128
-
-Payload = bytes | list[bytes | memoryview]
-"""A body to send. A large one that was edited comes in pieces, so that its bulk is not copied."""
 
 
 def checks(raw: bytes, max_depth: int) -> Iterator[None]:
