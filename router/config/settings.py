@@ -7,10 +7,10 @@ from typing import Any
 
 from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
 from kvrouter.router.config import values
+from kvrouter.router.config.plugins import POLICY_PACKAGE, module_names, module_of
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.config.yaml_file import Given
 from kvrouter.router.protocol.body import DEFAULT_DEPTH
-from kvrouter.router.scheduling.policies import POLICIES
 from kvrouter.state.redis.address import RedisAddress
 
 ANY_MODEL = "*"
@@ -62,7 +62,10 @@ class Settings:
     kubeconfig: str | None = _setting(None, str, "FILE", "Use this instead of the pod's service account.")
     relist_interval: float = _setting(60.0, values.seconds, "SECONDS", "Time between full lists of the pods.")
     policy: str = _setting(
-        "kv_aware", values.one_of(*POLICIES), "NAME", f"How to place requests: {', '.join(POLICIES)}."
+        "kv_aware",
+        module_of(POLICY_PACKAGE),
+        "NAME",
+        f"How to place requests: {', '.join(module_names(POLICY_PACKAGE))}.",
     )
     ttft_target: float = _setting(5.0, values.seconds, "SECONDS", "Time to first token to aim for.")
     shed: bool = _setting(False, values.switch, "[true|false]", "Answer 429 when that target cannot be met.")
