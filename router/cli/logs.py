@@ -31,5 +31,4 @@ def configure_logs(level: str) -> None:
     # Libraries stay at warning: at debug level some of them print headers.
     logging.basicConfig(level=max(logging.WARNING, logging.getLevelName(level.upper())), handlers=[handler])
     logging.getLogger("huggingface_hub").handlers.clear()  # Its own handler prints plain text.
-    for package in ("router", "state", "events"):
-        logging.getLogger(package).setLevel(level.upper())
+    logging.getLogger("kvrouter").setLevel(level.upper())
