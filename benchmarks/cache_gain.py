@@ -6,7 +6,7 @@ from statistics import mean
 
 from kvrouter.router.exporters.cache_report import CacheReport, fill_report
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage

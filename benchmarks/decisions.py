@@ -6,12 +6,12 @@ from collections import deque
 
 from benchmarks.figures import show
 from kvrouter.events.types import BlockStored, EngineKind
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.dispatcher import MAX_HELD
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.replica import Replica
+from kvrouter.router.virtual.replica import VirtualReplica
 from kvrouter.state.index.keys import Prompt
 
 BLOCK_SIZE = 16
@@ -21,7 +21,7 @@ REQUESTS = 100
 def replica_of(ranks, system=b""):
     """Half of its ranks prefill and half decode. Each holds the system prompt."""
     fleet = VirtualFleet(prefill=ranks // 2, decode=ranks // 2, block_size=BLOCK_SIZE, blocks=10**6)
-    replica = Replica("a", Scheduler("kv_aware", 60), False, fleet, Clock())
+    replica = VirtualReplica("a", Scheduler("kv_aware", 60), False, fleet, VirtualClock())
     hashes = list(range(len(system) // 4 // BLOCK_SIZE))
     for name in replica.ranks if system else ():
         replica.apply(name, [BlockStored(hashes, None, system, BLOCK_SIZE)])
@@ -31,7 +31,7 @@ def replica_of(ranks, system=b""):
 def job_of(tokens):
     prompt = Prompt(tokens)
     prompt.keys(BLOCK_SIZE)
-    return Job({EngineKind.VLLM: prompt})
+    return RequestShape({EngineKind.VLLM: prompt})
 
 
 def booking_us(ranks, system_tokens):
@@ -52,7 +52,7 @@ def full_queue_us(ranks):
     """With every rank busy and the queue full: one prefill ends, and the next request is sent."""
     chance, replica, running = random.Random(0), replica_of(ranks), deque()
     while replica.dispatcher.held < MAX_HELD:
-        job = Job({EngineKind.VLLM: Prompt(chance.randbytes(4 * 64), length=4096)})
+        job = RequestShape({EngineKind.VLLM: Prompt(chance.randbytes(4 * 64), length=4096)})
         result = replica.dispatcher.submit(job, lambda: replica.pool, 0)
         if isinstance(result, Booking):
             running.append(result)

@@ -12,7 +12,7 @@ from itertools import islice
 from benchmarks.figures import spread
 from benchmarks.rivals import RIVALS
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
 from kvrouter.simulator.workloads.parameters import NO_LIMIT, WorkloadError
 from kvrouter.simulator.workloads.rag import RAGWorkload

@@ -26,7 +26,7 @@ from kvrouter.events.types import EngineKind, pack_tokens
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
-from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
@@ -125,7 +125,7 @@ def time_decisions(ranks):
     deciding, booking, in_flight, found = [], [], deque(), 0
     for number, tokens in enumerate(cache_conversations(ranks)):
         now, began_at = number * _REQUEST_GAP_S, time.process_time()
-        job = Job({EngineKind.VLLM: Prompt(tokens)})
+        job = RequestShape({EngineKind.VLLM: Prompt(tokens)})
         context = scheduler.context(job, pool, now)
         prefill = scheduler.choose(scheduler.candidates(job, pool, context), context)
         decision = scheduler.pair(job, pool, prefill, context)

@@ -97,7 +97,7 @@ class MinTtft(Rival):
     """Mooncake's Conductor, without its copying of hot blocks: the lowest predicted wait plus prefill."""
 
     def choose_prefill(self, candidates, context):
-        scale = context.traffic.speed.prefill_scale.value
+        scale = context.stats.speed.prefill_scale.value
         return _lowest(
             candidates, lambda each: each.rank.state.backlog.wait(context.now) + scale * each.reference_s
         )

@@ -23,7 +23,7 @@ from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.admission import AdmissionQueue
-from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.priority import priority_of
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.tokenize.reader import PromptReader
@@ -88,7 +88,7 @@ class Router:
     def store_status(self) -> StoreStatus:
         return replace(self.store.status(), skipped_workers=self.reconciler.skipped)
 
-    async def job_for(self, api: Api, body: Body, headers: Headers) -> Job:
+    async def job_for(self, api: Api, body: Body, headers: Headers) -> RequestShape:
         """Raises ApiError if the fleet cannot serve the request."""
         model = body.text("model")
         if model and not self.fleet.catalog.serves(model):
@@ -98,7 +98,7 @@ class Router:
         if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)
-        return Job(
+        return RequestShape(
             prompts=await self.prompts.read(body, api.name, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
@@ -107,7 +107,7 @@ class Router:
             priority=priority_of(headers, body, pool),
         )
 
-    def pool_for(self, job: Job, body: Body) -> ModelPool:
+    def pool_for(self, job: RequestShape, body: Body) -> ModelPool:
         """The ranks that should get the request now. Raises ApiError if there are none."""
         pool = self.fleet.catalog.pool(body.text("model"))
         if len(pool.context_lengths) < 2:

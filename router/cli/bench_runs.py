@@ -12,7 +12,7 @@ from kvrouter.router.cli.running import run_until_signalled
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import UpstreamError
 from kvrouter.router.http.pool import ConnectionPool
-from kvrouter.router.virtual import virtual
+from kvrouter.router.virtual import runner
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.simulator.loadgen import terminal
 from kvrouter.simulator.loadgen.client import Client, ClientOptions, Http
@@ -93,7 +93,7 @@ def in_virtual_time(
         interrupted = False
         try:
             with _progress(label, plan, method, outcomes) as on_progress:
-                virtual.run(
+                runner.run(
                     policy,
                     fleet,
                     plan.stages,

@@ -20,7 +20,7 @@ from kvrouter.router.protocol.body import Payload
 from kvrouter.router.protocol.usage import Usage, read_usage
 from kvrouter.router.scheduling.booking import Booking, Decision
 from kvrouter.router.scheduling.candidates import Candidate
-from kvrouter.router.scheduling.speed import Speed
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt
 
@@ -93,7 +93,7 @@ async def run(
     """Fills `attempt` as it goes, so that one cut short still shows how far it came."""
     first = Candidate(prefill, question.prompt, is_whole=prefill is decode)
     decision = Decision(first, first if first.is_whole else Candidate(decode, question.prompt))
-    speed = Speed(router.settings.ttft_target)
+    speed = SpeedModel(router.settings.ttft_target)
     booking = Booking(question.job, decision, speed, time.monotonic(), on_release=lambda _: None)
     headers = for_engine([], bearer(router.settings.worker_key))
     request = Request(COMPLETIONS, headers, question.body, b"doctor-" + new_id(8))

@@ -11,7 +11,7 @@ from kvrouter.events.types import TOKEN_BYTES
 from kvrouter.router.app.router import Router
 from kvrouter.router.protocol.apis import COMPLETIONS
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt, stride_of
 
@@ -30,7 +30,7 @@ _TRIES_FOR_TOKENS = 2
 
 class Question(NamedTuple):
     body: Body
-    job: Job
+    job: RequestShape
     prompt: Prompt
 
 

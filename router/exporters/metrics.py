@@ -232,13 +232,13 @@ ROUTER_SERIES: list[Series[Router]] = [
     Series(
         "dispatch_lead_seconds",
         "How long before a rank is free its next request is sent.",
-        lambda r: {model: each.speed.lead_s for model, each in r.scheduler.traffic.items()},
+        lambda r: {model: each.speed.lead_s for model, each in r.scheduler.stats.items()},
         ("model",),
     ),
     Series(
         "prefill_time_scale",
         "Observed prefill time over the reference model's.",
-        lambda r: {model: each.speed.prefill_scale.value for model, each in r.scheduler.traffic.items()},
+        lambda r: {model: each.speed.prefill_scale.value for model, each in r.scheduler.stats.items()},
         ("model",),
     ),
 ]

@@ -17,7 +17,7 @@ from kvrouter.router.pipeline.reply import Reply
 from kvrouter.router.pipeline.stopwatch import Stopwatch
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.catalog import ModelPool
 
@@ -75,7 +75,7 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
             await router.model_lookup.refresh()
 
 
-async def _job_for(router: Router, request: Request) -> Job:
+async def _job_for(router: Router, request: Request) -> RequestShape:
     span = request.span and request.span.child("tokenize")
     try:
         return await router.job_for(request.api, request.body, request.headers)
@@ -85,7 +85,7 @@ async def _job_for(router: Router, request: Request) -> Job:
 
 
 async def _book(
-    router: Router, request: Request, job: Job, find_pool: Callable[[], ModelPool], is_retry: bool
+    router: Router, request: Request, job: RequestShape, find_pool: Callable[[], ModelPool], is_retry: bool
 ) -> Booking:
     span = request.span and request.span.child("schedule")
     try:
@@ -112,7 +112,7 @@ def _note_booking(
     return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
 
 
-def _pool_of(router: Router, body: Body, job: Job, failover: Failover) -> ModelPool:
+def _pool_of(router: Router, body: Body, job: RequestShape, failover: Failover) -> ModelPool:
     """Read afresh, since the fleet may have changed while we waited for tokens or for an attempt."""
     try:
         pool = failover.narrow(router.pool_for(job, body), job.can_split)
@@ -128,7 +128,7 @@ def _pool_of(router: Router, body: Body, job: Job, failover: Failover) -> ModelP
     raise failover.errors[-1]
 
 
-def _can_move(router: Router, body: Body, job: Job, failover: Failover) -> bool:
+def _can_move(router: Router, body: Body, job: RequestShape, failover: Failover) -> bool:
     try:
         return failover.can_move(router.pool_for(job, body), job.can_split)
     except ApiError:

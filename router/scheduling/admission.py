@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from kvrouter.router.errors import ApiError
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.dispatcher import Dispatcher
-from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.workers.catalog import ModelPool
 
@@ -28,23 +28,23 @@ class AdmissionQueue:
         self._due_at = math.inf
         self._rested_at = 0.0
 
-    async def book(self, job: Job, find_pool: Callable[[], ModelPool]) -> Booking:
+    async def book(self, shape: RequestShape, find_pool: Callable[[], ModelPool]) -> Booking:
         """Raises ApiError if the request is shed, or its model can no longer be served."""
-        result = self.dispatcher.submit(job, find_pool, time.monotonic())
-        return await self._wait(result) if isinstance(result, Ticket) else result
+        result = self.dispatcher.submit(shape, find_pool, time.monotonic())
+        return await self._wait(result) if isinstance(result, HeldRequest) else result
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
 
-    async def _wait(self, ticket: Ticket) -> Booking:
+    async def _wait(self, request: HeldRequest) -> Booking:
         results: asyncio.Queue[Booking | ApiError] = asyncio.Queue(1)
-        ticket.on_result = results.put_nowait
+        request.on_result = results.put_nowait
         try:
             result = await results.get()
         except asyncio.CancelledError:
             now = time.monotonic()
-            self.dispatcher.withdraw(ticket, now)
+            self.dispatcher.withdraw(request, now)
             if not results.empty() and isinstance(unused := results.get_nowait(), Booking):
                 unused.refused(now)
                 unused.release(now)

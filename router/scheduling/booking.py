@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrouter.events.types import EngineKind
 from kvrouter.router.scheduling.candidates import Candidate
-from kvrouter.router.scheduling.speed import Speed
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.state.ages.reuse import Reach
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.load.backlog import PrefillEnd
@@ -16,7 +16,7 @@ _TOKENS_TO_LEARN_FROM = 8
 
 
 @dataclass(slots=True)
-class Job:
+class RequestShape:
     """What the scheduler needs to know of a request."""
 
     prompts: dict[EngineKind, Prompt]
@@ -40,12 +40,17 @@ class Decision:
 
 class Booking:
     def __init__(
-        self, job: Job, decision: Decision, speed: Speed, now: float, on_release: Callable[["Booking"], None]
+        self,
+        shape: RequestShape,
+        decision: Decision,
+        speed: SpeedModel,
+        now: float,
+        on_release: Callable[["Booking"], None],
     ) -> None:
         self.prefill = prefill = decision.prefill
         self.decode = decode = decision.decode
         self.is_whole = prefill is decode
-        self._job = job
+        self._job = shape
         self._speed = speed
         self._on_release = on_release
         self._generated = 0
@@ -58,7 +63,7 @@ class Booking:
         self._first = self._book(prefill, work, now)
         if pending := self._first.prefill:
             pending.reference_s = prefill.reference_s
-            pending.may_end_unseen = self.is_whole and not job.is_streamed
+            pending.may_end_unseen = self.is_whole and not shape.is_streamed
         self._last = self._first if self.is_whole else self._book(decode, None, now)
 
     def prefill_ended(self, now: float) -> None:

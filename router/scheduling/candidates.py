@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrouter.router.scheduling.popularity import Popularity
-from kvrouter.router.scheduling.speed import Speed, reference_prefill_s
+from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.runs import Evictors
 from kvrouter.state.index.keys import Prompt
@@ -55,10 +55,10 @@ class Candidate:
 
 
 @dataclass(eq=False)
-class Traffic:
+class ModelStats:
     """What we have learnt from one model's requests."""
 
-    speed: Speed
+    speed: SpeedModel
     popularity: Popularity = field(default_factory=Popularity)
     evictors: Evictors = field(default_factory=dict)
 
@@ -67,7 +67,7 @@ class Traffic:
 class SchedulingContext:
     now: float
     ttft_target_s: float
-    traffic: Traffic
+    stats: ModelStats
     utilisation: float
     replicas: int = 1
     explains: bool = False

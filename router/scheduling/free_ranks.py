@@ -22,7 +22,7 @@ def opens_at(rank: Rank, context: SchedulingContext) -> float:
         return math.inf
     # The replica that has gone longest without sending here goes first.
     turn_s = _TURN_S * min(backlog.sent_by_others, context.replicas - 1)
-    return backlog.free_at - context.traffic.speed.lead_s - turn_s
+    return backlog.free_at - context.stats.speed.lead_s - turn_s
 
 
 def can_take(candidate: Candidate, context: SchedulingContext) -> bool:
@@ -31,7 +31,7 @@ def can_take(candidate: Candidate, context: SchedulingContext) -> bool:
     if rank in context.held_ahead_s:
         return False
     if candidate.is_whole and replies_to_await_s(candidate, context):
-        ttft_s = context.age_s + context.traffic.speed.scale_of(rank) * candidate.reference_s
+        ttft_s = context.age_s + context.stats.speed.scale_of(rank) * candidate.reference_s
         if ttft_s < _PATIENT_TARGETS * context.ttft_target_s:
             return False
     missing = candidate.prompt.length - candidate.cached_tokens
@@ -42,7 +42,7 @@ def can_take(candidate: Candidate, context: SchedulingContext) -> bool:
 def claim(candidate: Candidate, context: SchedulingContext) -> None:
     """A request will wait for this rank, so those behind it would wait that much longer."""
     ahead_s, rank = context.held_ahead_s, candidate.rank
-    ahead_s[rank] = ahead_s.get(rank, 0.0) + context.traffic.speed.scale_of(rank) * candidate.reference_s
+    ahead_s[rank] = ahead_s.get(rank, 0.0) + context.stats.speed.scale_of(rank) * candidate.reference_s
 
 
 class FreeRanks:

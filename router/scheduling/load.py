@@ -41,7 +41,7 @@ def decoding_s(state: RankState) -> float:
 
 def replies_to_await_s(candidate: Candidate, context: SchedulingContext) -> float:
     """How long an unsplit rank needs to finish its replies, if this prefill would stall them unbearably."""
-    state, speed = candidate.rank.state, context.traffic.speed
+    state, speed = candidate.rank.state, context.stats.speed
     tokens = speed.reply_tokens.value
     if not state.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
         return 0.0

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 from kvrouter.router.scheduling.scheduler import first_ranks
 from kvrouter.router.workers.catalog import ModelPool
@@ -25,10 +25,10 @@ _numbers = count()
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class HeldRequest:
     """A request that waits for its ranks."""
 
-    job: Job
+    shape: RequestShape
     find_pool: Callable[[], ModelPool]
     """Gives the offer as it stands, or raises ApiError."""
     pool: ModelPool
@@ -40,7 +40,7 @@ class Ticket:
     order: tuple[int, float, int] = (0, 0.0, 0)
     ordered_at: float = 0.0
     number: int = field(default_factory=_numbers.__next__)
-    line: "Line | None" = None
+    line: "ModelQueue | None" = None
 
     def refresh(self) -> None:
         """Look again at the ranks that have begun or ended a prefill, since their caches have changed."""
@@ -50,47 +50,47 @@ class Ticket:
 
     def take_order(self, context: SchedulingContext) -> None:
         """Short work goes first and late work last, but either way by a bounded delay."""
-        scale_of, target_s = context.traffic.speed.scale_of, context.ttft_target_s
+        scale_of, target_s = context.stats.speed.scale_of, context.ttft_target_s
         self.work_s = work_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
         is_late = context.now - self.arrived_at + work_s > target_s
         delay_s = _WORK_DELAY * work_s + _LATE_DELAY_TARGETS * target_s * is_late
         turn_at = self.arrived_at + min(delay_s, _LONGEST_DELAY_TARGETS * target_s)
-        self.order, self.ordered_at = (-self.job.priority, turn_at, self.number), context.now
+        self.order, self.ordered_at = (-self.shape.priority, turn_at, self.number), context.now
 
 
-class Line:
+class ModelQueue:
     def __init__(self, on_relief: Callable[[], None]) -> None:
-        self.tickets: list[Ticket] = []
+        self.requests: list[HeldRequest] = []
         self.ranks: dict[Rank, None] = {}
-        """All that some ticket could use."""
+        """All that some request could use."""
         self._on_relief = on_relief
         self._by_pool: dict[tuple[int, bool], tuple[ModelPool, set[Rank]]] = {}
 
-    def add(self, ticket: Ticket) -> None:
-        insort(self.tickets, ticket, key=_order)
-        ticket.line = self
+    def add(self, request: HeldRequest) -> None:
+        insort(self.requests, request, key=_order)
+        request.line = self
 
-    def remove(self, ticket: Ticket) -> None:
-        del self.tickets[bisect_left(self.tickets, ticket.order, key=_order)]
-        ticket.line = None
+    def remove(self, request: HeldRequest) -> None:
+        del self.requests[bisect_left(self.requests, request.order, key=_order)]
+        request.line = None
 
-    def ahead_of(self, ticket: Ticket) -> list[Ticket]:
-        return self.tickets[: bisect_left(self.tickets, ticket.order, key=_order)]
+    def ahead_of(self, request: HeldRequest) -> list[HeldRequest]:
+        return self.requests[: bisect_left(self.requests, request.order, key=_order)]
 
     def reorder_front(self, depth: int, context: SchedulingContext) -> None:
         since = context.now - _REORDER_AFTER_TARGETS * context.ttft_target_s
-        for ticket in self.tickets[:depth]:
-            if ticket.ordered_at <= since:
-                self.remove(ticket)
-                ticket.refresh()
-                ticket.take_order(context)
-                self.add(ticket)
+        for request in self.requests[:depth]:
+            if request.ordered_at <= since:
+                self.remove(request)
+                request.refresh()
+                request.take_order(context)
+                self.add(request)
 
-    def watch(self, job: Job, pool: ModelPool) -> set[Rank]:
-        """Returns the ranks that the job could use."""
-        key = id(pool), job.can_split
+    def watch(self, shape: RequestShape, pool: ModelPool) -> set[Rank]:
+        """Returns the ranks that the shape could use."""
+        key = id(pool), shape.can_split
         if key not in self._by_pool:
-            ranks = first_ranks(job, pool)
+            ranks = first_ranks(shape, pool)
             self._by_pool[key] = pool, set(ranks)
             for rank in ranks:
                 self.ranks[rank] = None
@@ -101,14 +101,14 @@ class Line:
         self.ranks.clear()
         self._by_pool.clear()
 
-    def candidates_of(self, ticket: Ticket, free: Iterable[Rank]) -> list[Candidate]:
-        ticket.refresh()
-        usable = self.watch(ticket.job, ticket.pool)
-        if len(usable) == len(ticket.candidates):
-            return ticket.candidates
+    def candidates_of(self, request: HeldRequest, free: Iterable[Rank]) -> list[Candidate]:
+        request.refresh()
+        usable = self.watch(request.shape, request.pool)
+        if len(usable) == len(request.candidates):
+            return request.candidates
         # Its shortlist dates from its arrival, when other ranks were the lightest.
-        known, prompts = {each.rank for each in ticket.candidates}, ticket.job.prompts
-        return ticket.candidates + [
+        known, prompts = {each.rank for each in request.candidates}, request.shape.prompts
+        return request.candidates + [
             Candidate(rank, prompt, rank.worker.spec.role is not Role.PREFILL)
             for rank in islice(filter(usable.__contains__, free), _FREE_RANKS_TRIED)
             if rank not in known and (prompt := prompts.get(rank.state.engine))

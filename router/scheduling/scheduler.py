@@ -9,10 +9,10 @@ from typing import cast
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling import load, policies
-from kvrouter.router.scheduling.booking import Booking, Decision, Job
-from kvrouter.router.scheduling.candidates import Candidate, Policy, SchedulingContext, Traffic
+from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
+from kvrouter.router.scheduling.candidates import Candidate, ModelStats, Policy, SchedulingContext
 from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
-from kvrouter.router.scheduling.speed import Speed
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.catalog import ModelPool
 from kvrouter.router.workers.worker import Rank
 
@@ -26,7 +26,7 @@ _TIE_WEIGHT = 1e-6
 
 class Scheduler:
     def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
-        self.traffic: dict[str, Traffic] = {}
+        self.stats: dict[str, ModelStats] = {}
         self.bypasses: Counter[str] = Counter()
         """Requests that one half of a split fleet served alone, by reason."""
         if isinstance(policy, str):
@@ -39,55 +39,57 @@ class Scheduler:
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
-    def explain(self, job: Job, pool: ModelPool, context: SchedulingContext) -> Decision:
+    def explain(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> Decision:
         """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
-        decision = self.pair(job, pool, self.choose(self.candidates(job, pool, context), context), context)
+        decision = self.pair(
+            shape, pool, self.choose(self.candidates(shape, pool, context), context), context
+        )
         context.explains = True
-        first = self.candidates(job, pool, context)
+        first = self.candidates(shape, pool, context)
         self.policy.choose_prefill(first, context)
         second = []
-        if decision.decode.rank not in first_ranks(job, pool):
-            second = _candidates(job, pool.decode[pool.pairing(decision.decode.rank.worker)])
+        if decision.decode.rank not in first_ranks(shape, pool):
+            second = _candidates(shape, pool.decode[pool.pairing(decision.decode.rank.worker)])
             self.policy.choose_decode(second, context)
         priced = {each.rank: each for each in first + second}
         return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
 
-    def book(self, job: Job, pool: ModelPool, now: float) -> Booking:
+    def book(self, shape: RequestShape, pool: ModelPool, now: float) -> Booking:
         """At once, however busy the ranks are."""
-        context = self.context(job, pool, now)
-        prefill = self.choose(self.candidates(job, pool, context), context)
-        return self.commit(job, pool, self.pair(job, pool, prefill, context), context)
+        context = self.context(shape, pool, now)
+        prefill = self.choose(self.candidates(shape, pool, context), context)
+        return self.commit(shape, pool, self.pair(shape, pool, prefill, context), context)
 
-    def context(self, job: Job, pool: ModelPool, now: float) -> SchedulingContext:
-        if not (ranks := first_ranks(job, pool)):
+    def context(self, shape: RequestShape, pool: ModelPool, now: float) -> SchedulingContext:
+        if not (ranks := first_ranks(shape, pool)):
             raise _no_worker()
         model = ranks[0].worker.facts.base_model
-        if (traffic := self.traffic.get(model)) is None:
-            traffic = self.traffic[model] = Traffic(Speed(self.ttft_target_s))
-        return SchedulingContext(
-            now, self.ttft_target_s, traffic, load.utilisation(ranks, now), self.replicas
-        )
+        if (stats := self.stats.get(model)) is None:
+            stats = self.stats[model] = ModelStats(SpeedModel(self.ttft_target_s))
+        return SchedulingContext(now, self.ttft_target_s, stats, load.utilisation(ranks, now), self.replicas)
 
-    def candidates(self, job: Job, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
+    def candidates(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
         """For the first leg."""
-        found = self._first(job, pool.unsplit, context, is_whole=True) if pool.unsplit else []
-        if job.can_split and pool.prefill:
-            found += self._first(job, pool.prefill, context, is_whole=False)
-        if not (found := found or self._first(job, pool.standalone, context, is_whole=True)):
+        found = self._first(shape, pool.unsplit, context, is_whole=True) if pool.unsplit else []
+        if shape.can_split and pool.prefill:
+            found += self._first(shape, pool.prefill, context, is_whole=False)
+        if not (found := found or self._first(shape, pool.standalone, context, is_whole=True)):
             raise _no_worker()
         return found
 
     def choose(self, candidates: list[Candidate], context: SchedulingContext) -> Candidate:
         return candidates[0] if len(candidates) == 1 else self.policy.choose_prefill(candidates, context)
 
-    def pair(self, job: Job, pool: ModelPool, prefill: Candidate, context: SchedulingContext) -> Decision:
+    def pair(
+        self, shape: RequestShape, pool: ModelPool, prefill: Candidate, context: SchedulingContext
+    ) -> Decision:
         if prefill.is_whole:
             return Decision(prefill, prefill)
         ranks = pool.decode[pool.pairing(prefill.rank.worker)]
         if self._shortlists(ranks, context):
-            second = shortlist(ranks, job.prompts, False, load.decode_tokens, _capacity)
+            second = shortlist(ranks, shape.prompts, False, load.decode_tokens, _capacity)
         else:
-            second = _candidates(job, ranks)
+            second = _candidates(shape, ranks)
         if not second:
             raise _no_worker()
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, context)
@@ -96,44 +98,46 @@ class Scheduler:
             return Decision(decode, decode)
         return Decision(prefill, decode)
 
-    def commit(self, job: Job, pool: ModelPool, decision: Decision, context: SchedulingContext) -> Booking:
-        prefill, traffic = decision.prefill, context.traffic
+    def commit(
+        self, shape: RequestShape, pool: ModelPool, decision: Decision, context: SchedulingContext
+    ) -> Booking:
+        prefill, stats = decision.prefill, context.stats
         self._turn += 1
         for rank in {prefill.rank, decision.decode.rank}:
             rank.routed_requests += 1
             rank.last_turn = self._turn
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
             reason = "cached_on_decode" if pool.prefill else "no_prefill_worker"
-            self.bypasses[reason if job.can_split else "cannot_split"] += 1
+            self.bypasses[reason if shape.can_split else "cannot_split"] += 1
         else:
-            prefill.rank.state.share_evictions(traffic.evictors)
+            prefill.rank.state.share_evictions(stats.evictors)
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.PREFILL:
             self.bypasses["no_decode_worker"] += 1
         prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
-        traffic.popularity.add(prefill.prompt)
-        booking = Booking(job, decision, traffic.speed, context.now, self._unstreamed.discard)
-        if not job.is_streamed:
+        stats.popularity.add(prefill.prompt)
+        booking = Booking(shape, decision, stats.speed, context.now, self._unstreamed.discard)
+        if not shape.is_streamed:
             self._unstreamed.add(booking)
         return booking
 
     def tick(self, now: float, models: Collection[str]) -> None:
         for booking in self._unstreamed:
             booking.estimate_progress(now)
-        for model in self.traffic.keys() - models:
-            del self.traffic[model]
-        for traffic in self.traffic.values():
-            traffic.speed.forget_unused(now)
+        for model in self.stats.keys() - models:
+            del self.stats[model]
+        for stats in self.stats.values():
+            stats.speed.forget_unused(now)
 
     def _shortlists(self, ranks: list[Rank], context: SchedulingContext) -> bool:
         return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not context.explains
 
     def _first(
-        self, job: Job, ranks: list[Rank], context: SchedulingContext, is_whole: bool
+        self, shape: RequestShape, ranks: list[Rank], context: SchedulingContext, is_whole: bool
     ) -> list[Candidate]:
         if not self._shortlists(ranks, context):
-            return _candidates(job, ranks, is_whole)
-        now, own_scales = context.now, context.traffic.speed.own_scales
-        scale = context.traffic.speed.prefill_scale.value
+            return _candidates(shape, ranks, is_whole)
+        now, own_scales = context.now, context.stats.speed.own_scales
+        scale = context.stats.speed.prefill_scale.value
 
         def busy_s(rank: Rank) -> float:
             backlog = rank.state.backlog
@@ -143,12 +147,12 @@ class Scheduler:
         def pace(rank: Rank) -> int | None:
             return round(math.log2(own_scales[rank])) if rank in own_scales else None
 
-        return shortlist(ranks, job.prompts, is_whole, busy_s, pace)
+        return shortlist(ranks, shape.prompts, is_whole, busy_s, pace)
 
 
-def first_ranks(job: Job, pool: ModelPool) -> list[Rank]:
+def first_ranks(shape: RequestShape, pool: ModelPool) -> list[Rank]:
     """Those that could take the request's first leg."""
-    prefill = pool.prefill if job.can_split else []
+    prefill = pool.prefill if shape.can_split else []
     return pool.unsplit + prefill if pool.unsplit and prefill else pool.unsplit or prefill or pool.standalone
 
 
@@ -165,8 +169,10 @@ def _holds_most(decode: Candidate) -> bool:
     return held > _BYPASS_HELD_SHARE * length and length - held <= _BYPASS_MISSING_TOKENS
 
 
-def _candidates(job: Job, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:
+def _candidates(shape: RequestShape, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:
     # A kind of engine that came up while the request was being tokenized has no prompt.
     return [
-        Candidate(rank, prompt, is_whole) for rank in ranks if (prompt := job.prompts.get(rank.state.engine))
+        Candidate(rank, prompt, is_whole)
+        for rank in ranks
+        if (prompt := shape.prompts.get(rank.state.engine))
     ]

@@ -7,7 +7,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Decision
 from kvrouter.router.scheduling.candidates import SchedulingContext
 from kvrouter.router.scheduling.load import decode_step_s, has_room
-from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import first_ranks
 from kvrouter.router.scheduling.speed import STEP_S
 
@@ -34,20 +34,20 @@ class Refusal(NamedTuple):
 
 
 def against_holding(
-    ticket: Ticket, ahead: list[Ticket], is_full: bool, context: SchedulingContext
+    request: HeldRequest, ahead: list[HeldRequest], is_full: bool, context: SchedulingContext
 ) -> Refusal | None:
-    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(ticket.job, ticket.pool))
-    wait_s += min([each.rank.state.backlog.wait(context.now) for each in ticket.candidates])
+    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(request.shape, request.pool))
+    wait_s += min([each.rank.state.backlog.wait(context.now) for each in request.candidates])
     if is_full:
         return Refusal("queue_full", wait_s)
-    if context.traffic.speed.is_learnt and wait_s + ticket.work_s > _TARGET_MARGIN * context.ttft_target_s:
+    if context.stats.speed.is_learnt and wait_s + request.work_s > _TARGET_MARGIN * context.ttft_target_s:
         return Refusal("ttft_target", wait_s)
     return None
 
 
 def against_sending(decision: Decision, is_alone: bool, context: SchedulingContext) -> Refusal | None:
     """`is_alone`: no request for its model is held."""
-    prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.traffic.speed
+    prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.stats.speed
     wait_s = prefill.rank.state.backlog.wait(context.now)
     is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
     if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):

@@ -45,7 +45,7 @@ class _RankSpeed:
     scale: FadingRatio = field(default_factory=lambda: FadingRatio(1.0))
 
 
-class Speed:
+class SpeedModel:
     def __init__(self, ttft_target_s: float) -> None:
         self.prefill_scale = FadingRatio(1.0)
         self.token_gap_s = FadingRatio(_FIRST_TOKEN_GAP_S)

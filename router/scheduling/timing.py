@@ -22,7 +22,7 @@ _MAX_UNSEEN = 256
 
 
 @dataclass(eq=False, slots=True)
-class Span:
+class BusyPeriod:
     """A stretch of time in which a rank was busy, and the work that it finished in it."""
 
     began_at: float
@@ -44,12 +44,12 @@ class PrefillTimer:
         self._work_s = work_s
         self._step_s = step_s
         self._unseen: deque[Prefill] = deque(maxlen=_MAX_UNSEEN)
-        self._span: Span | None = None
+        self._span: BusyPeriod | None = None
         self._free_at = -math.inf
 
     def note_end(
         self, prefill: Prefill, how: PrefillEnd, now: float, pending: Iterable[Prefill]
-    ) -> Span | None:
+    ) -> BusyPeriod | None:
         """Returns the span that this end began or extended, if there is something to learn from it."""
         earlier = list(takewhile(lambda each: each.number < prefill.number, pending))
         if how is not PrefillEnd.SEEN:
@@ -83,7 +83,7 @@ class PrefillTimer:
             each.is_timed = True
         return sorted(finished, key=lambda each: -each.number)
 
-    def _new_span(self, finished: list[Prefill], now: float) -> Span:
+    def _new_span(self, finished: list[Prefill], now: float) -> BusyPeriod:
         """`finished` has the latest first. The rank has been busy since one of them was sent.
 
         Starting from an earlier one would count idle time, and starting from a later one would leave out
@@ -95,12 +95,12 @@ class PrefillTimer:
             reference_s += self._work_s(prefill)
             longest = max(longest, prefill.tokens)
             began_at, waiting_since = max(prefill.sent_at, self._free_at), max(prefill.sent_at, not_before)
-            span = Span(began_at, now, now, reference_s, waiting_since, began_at > self._free_at, False)
+            span = BusyPeriod(began_at, now, now, reference_s, waiting_since, began_at > self._free_at, False)
             span.is_certain = longest <= _OVERTAKING_RATIO * finished[0].tokens
             spans.append(span)
         return min(spans, key=lambda each: (now - each.began_at) / each.reference_s)
 
 
-def _shared_last_step(prefill: Prefill, span: Span, now: float) -> bool:
+def _shared_last_step(prefill: Prefill, span: BusyPeriod, now: float) -> bool:
     within_s = min(_SAME_STEP_S, _SAME_STEP_SHARE * (span.first_end_at - span.began_at))
     return prefill.sent_at < span.first_end_at and now - span.ended_at <= within_s

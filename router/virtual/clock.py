@@ -8,7 +8,7 @@ from typing import TypeVarTuple
 Arguments = TypeVarTuple("Arguments")
 
 
-class Clock:
+class VirtualClock:
     def __init__(self) -> None:
         self.now = 0.0
         self._calls: list[tuple[float, int, Callable[..., object], tuple[object, ...]]] = []

@@ -9,8 +9,8 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from random import Random
 
-from kvrouter.router.virtual.clock import Clock
-from kvrouter.router.virtual.legs import Leg, so_many_tokens
+from kvrouter.router.virtual.clock import VirtualClock
+from kvrouter.router.virtual.legs import VirtualLeg, so_many_tokens
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core import timing
 from kvrouter.simulator.core.changes import Change
@@ -19,11 +19,11 @@ from kvrouter.simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESID
 from kvrouter.simulator.core.tiers import Tier
 
 
-class Engine:
+class VirtualEngine:
     def __init__(
         self,
         config: EngineConfig,
-        clock: Clock,
+        clock: VirtualClock,
         random: Random,
         publish: Callable[[list[Change]], None],
         storage: Tier | None = None,
@@ -33,14 +33,14 @@ class Engine:
         self._clock = clock
         self._random = random
         self._publish = publish
-        self._queue: deque[Leg] = deque()
+        self._queue: deque[VirtualLeg] = deque()
         self._fetching = 0
-        self._landed: list[Leg] = []
-        self._running: dict[Leg, None] = {}
-        self._prefilling: list[Leg] = []
-        self._decoding: list[tuple[int, int, Leg]] = []
+        self._landed: list[VirtualLeg] = []
+        self._running: dict[VirtualLeg, None] = {}
+        self._prefilling: list[VirtualLeg] = []
+        self._decoding: list[tuple[int, int, VirtualLeg]] = []
         """A heap, by the step after which each needs attention."""
-        self._growing: list[Leg] = []
+        self._growing: list[VirtualLeg] = []
         self._context = 0
         self._step = 0
         self._order = count()
@@ -49,16 +49,16 @@ class Engine:
         self._bulk: tuple[float, int] | None = None
         """When the decode-only steps under way began, and how many they are."""
 
-    def add(self, leg: Leg) -> None:
+    def add(self, leg: VirtualLeg) -> None:
         self._queue.append(leg)
         self._wake()
 
-    def receive(self, leg: Leg) -> None:
+    def receive(self, leg: VirtualLeg) -> None:
         """Its remote KV has landed."""
         self._landed.append(leg)
         self._wake()
 
-    def free(self, leg: Leg) -> None:
+    def free(self, leg: VirtualLeg) -> None:
         """Let go of the blocks that a finished leg kept."""
         self.pool.release(leg)
         if self._queue:
@@ -87,7 +87,7 @@ class Engine:
         self._start_fetched()
         self._make_room_to_decode()
         budget = PREFILL_CHUNK_BESIDE_DECODING if self._decoding else PREFILL_CHUNK
-        work: list[tuple[Leg, int]] = []
+        work: list[tuple[VirtualLeg, int]] = []
         for leg in self._prefilling:
             budget -= self._schedule(work, leg, budget)
         continued = len(work)
@@ -110,11 +110,11 @@ class Engine:
         else:
             self._flush()
 
-    def _end_at(self, when: float, steps: int, work: list[tuple[Leg, int]]) -> None:
+    def _end_at(self, when: float, steps: int, work: list[tuple[VirtualLeg, int]]) -> None:
         self._plan_number += 1
         self._clock.at(when, self._complete, self._plan_number, steps, work)
 
-    def _complete(self, plan_number: int, steps: int, work: list[tuple[Leg, int]]) -> None:
+    def _complete(self, plan_number: int, steps: int, work: list[tuple[VirtualLeg, int]]) -> None:
         if plan_number != self._plan_number:
             return
         self._bulk = None
@@ -132,12 +132,12 @@ class Engine:
         self._flush()
         self._plan()
 
-    def _stop_decoding(self, leg: Leg) -> None:
+    def _stop_decoding(self, leg: VirtualLeg) -> None:
         leg.computed += self._step - leg.synced_step
         leg.tokens = so_many_tokens(leg.computed + 1)
         self._context -= leg.computed
 
-    def _after_tokens(self, leg: Leg, tokens: int) -> None:
+    def _after_tokens(self, leg: VirtualLeg, tokens: int) -> None:
         self.pool.store(leg, leg.computed)
         if not leg.finished:
             self._growing.append(leg)
@@ -168,7 +168,7 @@ class Engine:
                 heappush(self._decoding, (self._step + steps, next(self._order), leg))
         self._growing.clear()
 
-    def _preempt(self, leg: Leg) -> None:
+    def _preempt(self, leg: VirtualLeg) -> None:
         others = [each for each in self._decoding if each[2] is not leg]
         if len(others) < len(self._decoding):
             heapify(others)
@@ -181,7 +181,7 @@ class Engine:
         self.pool.release(leg)
         self._queue.appendleft(leg)
 
-    def _admit(self, work: list[tuple[Leg, int]], budget: int) -> None:
+    def _admit(self, work: list[tuple[VirtualLeg, int]], budget: int) -> None:
         queue = self._queue
         while queue and budget and len(self._running) + self._fetching < self.config.max_running:
             if not self.pool.admit(queue[0]):
@@ -197,7 +197,7 @@ class Engine:
                 self._prefilling.append(leg)
                 budget -= self._schedule(work, leg, budget)
 
-    def _schedule(self, work: list[tuple[Leg, int]], leg: Leg, budget: int) -> int:
+    def _schedule(self, work: list[tuple[VirtualLeg, int]], leg: VirtualLeg, budget: int) -> int:
         if tokens := min(leg.uncomputed, budget):
             work.append((leg, tokens))
             self.pool.store(leg, leg.computed + tokens)

@@ -34,14 +34,14 @@ def so_many_tokens(count: int) -> list[int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Text(engine_prompt.Prompt):
+class PackedPrompt(engine_prompt.Prompt):
     """A prompt and its reply, packed, with the digest of each block."""
 
     packed: bytes = b""
     digests: tuple[bytes, ...] = ()
 
     @classmethod
-    def of(cls, prompt: Prompt, output_tokens: int, block_size: int) -> "Text":
+    def of(cls, prompt: Prompt, output_tokens: int, block_size: int) -> "PackedPrompt":
         packed, keys = prompt.tokens + _GENERATED_TOKEN * output_tokens, prompt.keys(block_size)
         rest = packed[len(keys) * block_size * TOKEN_BYTES :]
         keys = keys + chain(keys[-1] if keys else prompt.root, rest, block_size)
@@ -49,17 +49,19 @@ class Text(engine_prompt.Prompt):
         return cls(so_many_tokens(prompt.length), packed=packed, digests=digests)
 
 
-class Leg(Sequence):
+class VirtualLeg(Sequence):
     """One request on one engine."""
 
     __slots__ = ("on_room", "on_tokens", "synced_step")
 
-    def __init__(self, text: Text, max_tokens: int, on_tokens: Callable[["Leg", int], None]) -> None:
+    def __init__(
+        self, text: PackedPrompt, max_tokens: int, on_tokens: Callable[["VirtualLeg", int], None]
+    ) -> None:
         super().__init__(text, max_tokens)
         self.digests = list(text.digests)
         self.on_tokens = on_tokens
         """Told of the first token at once, and of the others by the block."""
-        self.on_room: Callable[[Leg], None] | None = None
+        self.on_room: Callable[[VirtualLeg], None] | None = None
         """For a leg whose KV comes from another engine: told when there is room for it."""
         self.synced_step = 0
         """While it decodes, the step up to which `tokens` and `computed` are right."""
@@ -83,7 +85,9 @@ def as_events(changes: list[Change], block_size: int) -> list[Event]:
         elif isinstance(change, Stored):
             removed = []
             start = change.start * TOKEN_BYTES
-            tokens = cast(Text, change.prompt).packed[start : start + len(change.tokens) * TOKEN_BYTES]
+            tokens = cast(PackedPrompt, change.prompt).packed[
+                start : start + len(change.tokens) * TOKEN_BYTES
+            ]
             parent = int.from_bytes(change.parent) if change.parent else None
             events.append(BlockStored(list(map(int.from_bytes, change.digests)), parent, tokens, block_size))
     return events

@@ -9,7 +9,7 @@ from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
 from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.virtual.clock import Clock
+from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
@@ -20,9 +20,9 @@ from kvrouter.state.redis.bookings import Bookings
 MODEL = "virtual"
 
 
-class Replica:
+class VirtualReplica:
     def __init__(
-        self, name: str, scheduler: Scheduler, shed: bool, fleet: VirtualFleet, clock: Clock
+        self, name: str, scheduler: Scheduler, shed: bool, fleet: VirtualFleet, clock: VirtualClock
     ) -> None:
         self.scheduler = scheduler
         self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now))
@@ -31,7 +31,7 @@ class Replica:
         self.ranks: dict[str, Rank] = {}
         self._clock = clock
         self._lag_s = fleet.replica_lag_s
-        self._peers: list[Replica] = []
+        self._peers: list[VirtualReplica] = []
         for port, (worker_name, config) in enumerate(fleet.engines().items(), 1):
             spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(config.role), worker_name)
             worker = Worker(spec, EngineFacts(EngineKind.VLLM, (MODEL,)), healthy=True)
@@ -42,7 +42,7 @@ class Replica:
         self.pool = Catalog(rank.worker for rank in self.ranks.values()).pool(MODEL)
         self._bookings = Bookings(name, {rank.id: rank.state for rank in self.ranks.values()})
 
-    def join(self, peers: list["Replica"]) -> None:
+    def join(self, peers: list["VirtualReplica"]) -> None:
         self._peers = peers
         if peers:
             for rank in self.ranks.values():

@@ -62,7 +62,7 @@ def _price_prefill(
     candidate: Candidate, context: SchedulingContext, price: float, sharing: "_Sharing | None"
 ) -> None:
     rank, target_s = candidate.rank, context.ttft_target_s
-    scale = context.traffic.speed.scale_of(rank)
+    scale = context.stats.speed.scale_of(rank)
     estimate = scale * candidate.reference_s
     wait = rank.state.backlog.wait(context.now)
     held_ahead = context.held_ahead_s.get(rank, 0.0)
@@ -113,7 +113,7 @@ class _Sharing:
         fading = (_HEAVY_UTILISATION - context.utilisation) / (_HEAVY_UTILISATION - _LIGHT_UTILISATION)
         self.lightness = min(1.0, fading)
         self._holder = holder
-        self._traffic = context.traffic
+        self._traffic = context.stats
         self._own_shares: dict[int, float] = {}
 
     @classmethod

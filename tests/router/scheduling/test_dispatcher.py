@@ -8,16 +8,16 @@ import pytest
 from kvrouter.events.types import BlockStored, EngineKind
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling import dispatcher as dispatching
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.scheduling.popularity import Popularity
-from kvrouter.router.scheduling.queue import Ticket
+from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.scheduling.speed import Speed, reference_prefill_s
+from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.loadgen.summary import summarize
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
@@ -32,7 +32,7 @@ def text(length, seed):
 
 
 def job(length, seed, **options):
-    return Job({EngineKind.VLLM: Prompt(text(length, seed))}, **options)
+    return RequestShape({EngineKind.VLLM: Prompt(text(length, seed))}, **options)
 
 
 class Desk:
@@ -46,7 +46,7 @@ class Desk:
 
     def submit(self, name, length, now, **options):
         result = self.dispatcher.submit(job(length, name, **options), lambda: self.pool, now)
-        if isinstance(result, Ticket):
+        if isinstance(result, HeldRequest):
             result.on_result = lambda result: self.results.update({name: result})
         else:
             self.results[name] = result
@@ -86,7 +86,7 @@ def test_a_stream_of_better_requests_delays_another_only_so_long(length, priorit
 def test_short_prompts_go_at_once_until_they_fill_a_batch():
     desk = Desk()
     results = [desk.submit(name, 1000, 0) for name in range(10)]
-    assert [type(each) for each in results] == [Booking] * 8 + [Ticket] * 2
+    assert [type(each) for each in results] == [Booking] * 8 + [HeldRequest] * 2
 
 
 def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
@@ -111,9 +111,9 @@ def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles
 
     def submit(users):
         for user in users:
-            request = Job({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
+            request = RequestShape({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
             result = desk.dispatcher.submit(request, lambda: desk.pool, now)
-            if isinstance(result, Ticket):
+            if isinstance(result, HeldRequest):
                 result.on_result = lambda booking, user=user: desk.results.update({user: booking})
             else:
                 desk.results[user] = result
@@ -172,7 +172,7 @@ def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
         list(rank.state.apply([BlockStored(list(range(blocks)), None, document[: 64 * blocks], 16)], 0))
         rank.state.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
     for length in range(200, 4096, 300):
-        asked = Job({EngineKind.VLLM: Prompt(document[: 4 * length])})
+        asked = RequestShape({EngineKind.VLLM: Prompt(document[: 4 * length])})
         context = scheduler.context(asked, pool, 0)
         listed = scheduler.candidates(asked, pool, context)
         every = [Candidate(rank, asked.prompts[EngineKind.VLLM]) for rank in pool.prefill]
@@ -187,7 +187,9 @@ def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
     system, document = text(64, 0), text(8000, 1)
     for rank in pool.prefill:
         list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
-    jobs = [Job({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)]
+    jobs = [
+        RequestShape({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)
+    ]
     assert len({scheduler.book(each, pool, 0).prefill.rank for each in jobs}) == 1
 
 
@@ -208,7 +210,7 @@ def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_o
     desk.pool = pool_of("worker")
     reply = desk.submit("reply", 100, 0)
     reply.streamed(1, prefill_s)
-    desk.scheduler.traffic["m"].speed.reply_tokens.observe(20, 1)
+    desk.scheduler.stats["m"].speed.reply_tokens.observe(20, 1)
     desk.submit("long", 20_000, 0.1)
     desk.dispatcher.advance(0.15)
     assert "long" not in desk.results
@@ -219,7 +221,7 @@ def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_o
 
 
 def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
-    speed, rank = Speed(TARGET_S), pool_of("worker").unsplit[0]
+    speed, rank = SpeedModel(TARGET_S), pool_of("worker").unsplit[0]
     for turn in range(300):
         was_idle = turn < 5
         speed.observe_prefill(rank, 1 + max(0, 0.2 - (0 if was_idle else speed.lead_s)), 1, was_idle, turn)
@@ -228,7 +230,7 @@ def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
 
 
 def test_one_frozen_prefill_hardly_moves_the_learnt_speed():
-    speed, rank = Speed(TARGET_S), pool_of("worker").unsplit[0]
+    speed, rank = SpeedModel(TARGET_S), pool_of("worker").unsplit[0]
     for spent_s in [0.1] * 50 + [60]:
         speed.observe_prefill(rank, spent_s, 0.1, True, 0)
     assert 1 < speed.scale_of(rank) < 1.6
@@ -290,14 +292,14 @@ def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
         rank.state.hears_events = True
         list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
     pool.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
-    scheduler, asked = Scheduler("kv_aware", TARGET_S), Job({EngineKind.VLLM: Prompt(document)})
+    scheduler, asked = Scheduler("kv_aware", TARGET_S), RequestShape({EngineKind.VLLM: Prompt(document)})
     listed = scheduler.candidates(asked, pool, scheduler.context(asked, pool, 0))
     assert pool.prefill[7] in [each.rank for each in listed]
 
 
 def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
     [rank], short, long = pool_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
-    with_overhead, cold, slow = Speed(TARGET_S), Speed(TARGET_S), Speed(TARGET_S)
+    with_overhead, cold, slow = SpeedModel(TARGET_S), SpeedModel(TARGET_S), SpeedModel(TARGET_S)
     with_overhead.observe_prefill(rank, short + 0.04, short, True, 0)
     cold.observe_prefill(rank, 8, short, True, 0)
     cold.observe_prefill(rank, long, long, True, 9)
@@ -313,7 +315,7 @@ def test_only_streams_are_held_for_an_unsplit_rank():
     desk.finish("first", 0.2)
     desk.submit("running", 20_000, 1)
     assert isinstance(desk.submit("unstreamed", 20_000, 1, is_streamed=False), Booking)
-    assert isinstance(desk.submit("streamed", 20_000, 1), Ticket)
+    assert isinstance(desk.submit("streamed", 20_000, 1), HeldRequest)
 
 
 def test_a_request_that_bypasses_prefill_does_not_wait_for_it():

@@ -7,7 +7,7 @@ import pytest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.speed import STEP_S, reference_prefill_s
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
 from kvrouter.state.load.backlog import PrefillEnd
@@ -46,7 +46,7 @@ class OneRank:
 
     @property
     def scale(self):
-        [traffic] = self.scheduler.traffic.values()
+        [traffic] = self.scheduler.stats.values()
         return traffic.speed.prefill_scale.value
 
     def send(self, tokens, now, is_streamed=True):
@@ -109,7 +109,7 @@ def test_replies_that_are_not_streamed_count_as_work_done(slowness, utilisation)
     bookings = {}
     for now, number, what in sorted(moments):
         is_streamed = number % 5 == 4
-        rank.scheduler.tick(now, list(rank.scheduler.traffic))
+        rank.scheduler.tick(now, list(rank.scheduler.stats))
         if what == "sent":
             bookings[number] = rank.send(3000, now, is_streamed)
         elif is_streamed:

@@ -6,7 +6,7 @@ from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
-from kvrouter.router.scheduling.booking import Job
+from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
@@ -26,7 +26,7 @@ def pool_of(*roles):
 
 
 def job(length, seed, **options):
-    return Job({EngineKind.VLLM: prompt(tokens(length, seed))}, **options)
+    return RequestShape({EngineKind.VLLM: prompt(tokens(length, seed))}, **options)
 
 
 @pytest.fixture
@@ -90,5 +90,7 @@ def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
 def test_fault_18_a_group_that_grows_too_large_spills_over(scheduler):
     pool = pool_of(*["worker"] * 4)
     for user in range(40):
-        scheduler.book(Job({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0)
+        scheduler.book(
+            RequestShape({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0
+        )
     assert min(rank.routed_requests for rank in pool.unsplit) >= 8

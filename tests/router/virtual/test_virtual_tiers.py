@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.loadgen.summary import summarize
 from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS

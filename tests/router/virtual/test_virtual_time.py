@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from kvrouter.router.virtual.clock import Clock
-from kvrouter.router.virtual.engine import Engine
+from kvrouter.router.virtual.clock import VirtualClock
+from kvrouter.router.virtual.engine import VirtualEngine
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.legs import Leg, Text, prompt_of
-from kvrouter.router.virtual.virtual import run
+from kvrouter.router.virtual.legs import PackedPrompt, VirtualLeg, prompt_of
+from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.core.scheduler import Scheduler
@@ -20,16 +20,16 @@ from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 
 def lean_times(config, requests):
-    clock, times = Clock(), {}
-    engine = Engine(config, clock, Random(0), lambda changes: None)
+    clock, times = VirtualClock(), {}
+    engine = VirtualEngine(config, clock, Random(0), lambda changes: None)
 
     def note(leg, tokens):
         times.setdefault(leg, [leg.cached_tokens, clock.now, None])[2] = clock.now
 
     legs = []
     for request in requests:
-        text = Text.of(prompt_of(request), request.output_tokens, config.block_size)
-        legs.append(Leg(text, request.output_tokens, note))
+        text = PackedPrompt.of(prompt_of(request), request.output_tokens, config.block_size)
+        legs.append(VirtualLeg(text, request.output_tokens, note))
         clock.at(request.arrival_s, engine.add, legs[-1])
     clock.run()
     return [each for leg in legs for each in times[leg]]

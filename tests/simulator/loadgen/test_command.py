@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from kvrouter.router.cli.bench import bench
 from kvrouter.router.cli.bench_flags import PARAMETERS
-from kvrouter.router.virtual import virtual
+from kvrouter.router.virtual import runner
 from tests.support.process import Command
 from tests.support.rig import free_port
 from tests.support.waiting import eventually
@@ -69,14 +69,14 @@ def test_a_run_that_completes_nothing_reports_why_and_fails(run):
 
 
 def test_an_interrupted_comparison_still_reports(run, monkeypatch):
-    def interrupted_run(*arguments, on_progress, real_run=virtual.run, **options):
+    def interrupted_run(*arguments, on_progress, real_run=runner.run, **options):
         def interrupt(outcome):
             on_progress(outcome)
             raise KeyboardInterrupt
 
         real_run(*arguments, on_progress=interrupt, **options)
 
-    monkeypatch.setattr(virtual, "run", interrupted_run)
+    monkeypatch.setattr(runner, "run", interrupted_run)
     result = run(f"{SMALL} --json - --html report.html")
     [partial] = json.loads(result.stdout)["runs"]
     assert (result.exit_code, len(partial["outcomes"])) == (130, 1)

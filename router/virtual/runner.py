@@ -6,14 +6,14 @@ from random import Random
 
 from kvrouter.events.types import EngineKind
 from kvrouter.router.errors import ApiError
-from kvrouter.router.scheduling.booking import Booking, Job
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Policy
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.virtual.clock import Clock
-from kvrouter.router.virtual.engine import Engine
+from kvrouter.router.virtual.clock import VirtualClock
+from kvrouter.router.virtual.engine import VirtualEngine
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.legs import Leg, Text, as_events, prompt_of
-from kvrouter.router.virtual.replica import Replica
+from kvrouter.router.virtual.legs import PackedPrompt, VirtualLeg, as_events, prompt_of
+from kvrouter.router.virtual.replica import VirtualReplica
 from kvrouter.router.workers.worker import Worker
 from kvrouter.simulator.core import timing
 from kvrouter.simulator.core.changes import Change
@@ -59,11 +59,11 @@ class _World:
         on_progress: Callable[[Outcome], None] | None,
     ) -> None:
         self.fleet = fleet
-        self.clock = clock = Clock()
+        self.clock = clock = VirtualClock()
         self.outcomes: list[Outcome] = []
         storage = storage_for(max(fleet.engines().values(), key=lambda config: config.storage_blocks))
         self.engines = {
-            name: Engine(
+            name: VirtualEngine(
                 config,
                 clock,
                 Random(f"{seed}/{name}"),
@@ -74,7 +74,7 @@ class _World:
         }
         self.longest_sequence = next(iter(self.engines.values())).config.longest_sequence
         self._replicas = [
-            Replica(str(number), each, shed, fleet, clock) for number, each in enumerate(schedulers)
+            VirtualReplica(str(number), each, shed, fleet, clock) for number, each in enumerate(schedulers)
         ]
         for replica in self._replicas:
             replica.join([peer for peer in self._replicas if peer is not replica])
@@ -118,7 +118,7 @@ class _World:
 class _Journey:
     """One request, from its arrival to its last token."""
 
-    def __init__(self, world: _World, replica: Replica, arrival: Arrival) -> None:
+    def __init__(self, world: _World, replica: VirtualReplica, arrival: Arrival) -> None:
         self._world, self._clock, self._hop_s = world, world.clock, world.fleet.hop_s
         self._prompt = prompt = prompt_of(arrival.request)
         self._output_tokens = arrival.request.output_tokens
@@ -133,7 +133,7 @@ class _Journey:
             outcome.status, outcome.error = 400, "longer than a worker's KV cache"
             world.end(outcome)
             return
-        job = Job({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
+        job = RequestShape({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
         try:
             result = replica.dispatcher.submit(job, lambda: replica.pool, self._clock.now)
         except ApiError as error:
@@ -157,33 +157,33 @@ class _Journey:
             world.engines[outcome.prefill_worker],
             world.engines[outcome.decode_worker],
         )
-        self._text = Text.of(self._prompt, self._output_tokens, world.fleet.block_size)
+        self._text = PackedPrompt.of(self._prompt, self._output_tokens, world.fleet.block_size)
         if booking.is_whole:
-            leg = Leg(self._text, self._output_tokens, self._generated)
+            leg = VirtualLeg(self._text, self._output_tokens, self._generated)
         else:
-            leg = Leg(self._text, 1, self._prefilled)
+            leg = VirtualLeg(self._text, 1, self._prefilled)
             leg.keeps_blocks = True
         self._send(self._prefiller, leg)
 
-    def _send(self, engine: Engine, leg: Leg) -> None:
+    def _send(self, engine: VirtualEngine, leg: VirtualLeg) -> None:
         self._clock.at(self._clock.now + self._hop_s + self._world.fleet.tokenize_s, engine.add, leg)
 
-    def _prefilled(self, leg: Leg, tokens: int) -> None:
+    def _prefilled(self, leg: VirtualLeg, tokens: int) -> None:
         self._note_prefill(leg)
         self._clock.at(self._clock.now + self._hop_s, self._hand_off, leg)
 
-    def _hand_off(self, prefill_leg: Leg) -> None:
+    def _hand_off(self, prefill_leg: VirtualLeg) -> None:
         self._booking.prefill_ended(self._clock.now)
-        leg = Leg(self._text, self._output_tokens, self._generated)
+        leg = VirtualLeg(self._text, self._output_tokens, self._generated)
         leg.on_room = partial(self._fetch, prefill_leg)
         self._send(self._decoder, leg)
 
-    def _fetch(self, prefill_leg: Leg, leg: Leg) -> None:
+    def _fetch(self, prefill_leg: VirtualLeg, leg: VirtualLeg) -> None:
         landed_at = self._clock.now + timing.transfer_seconds(leg.uncomputed) * self._world.fleet.time_scale
         self._clock.at(landed_at, self._decoder.receive, leg)
         self._clock.at(landed_at, self._prefiller.free, prefill_leg)
 
-    def _generated(self, leg: Leg, tokens: int) -> None:
+    def _generated(self, leg: VirtualLeg, tokens: int) -> None:
         if self._outcome.cached_tokens is None:
             self._note_prefill(leg)
         self._clock.at(self._clock.now + self._hop_s, self._relay, tokens, leg.finished)
@@ -199,7 +199,7 @@ class _Journey:
             self._booking.release(now)
             self._world.end(outcome)
 
-    def _note_prefill(self, leg: Leg) -> None:
+    def _note_prefill(self, leg: VirtualLeg) -> None:
         outcome, cached = self._outcome, leg.cached_tokens or 0
         tiers = ["device", *(tier.name for tier in self._world.fleet.tiers)]
         outcome.cached_tokens, outcome.cached_by_tier = (
