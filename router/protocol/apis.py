@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import msgspec
@@ -66,6 +67,17 @@ def _messages_event(error: ApiError, first_events: bytes, last_events: bytes) ->
     return b"event: error\ndata: %b\n\n" % _anthropic_body(error)
 
 
+class PromptForm(Enum):
+    """What an API's prompt looks like, which decides how the router tokenizes it."""
+
+    TEXT = auto()
+    """Text or token ids, or a batch of either."""
+    CHAT = auto()
+    TEXT_OR_CHAT = auto()
+    CONVERTED = auto()
+    """A conversation in the API's own format, which the engine first converts to a chat."""
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Api:
     """One inference route. The defaults are those of OpenAI's chat API."""
@@ -77,6 +89,9 @@ class Api:
     example: dict[str, Any]
     """A small request body for /docs. It names no model, since that depends on the fleet."""
     prompt_field: str
+    prompt_form: PromptForm = PromptForm.CHAT
+    count_path: str | None = None
+    """The API's route that counts a request's prompt tokens without running it."""
     limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
     """The fields that limit the output. The first always works, and a later one overrules it."""
     can_split: bool = True
@@ -109,6 +124,7 @@ COMPLETIONS = Api(
     summary="Continue a text (OpenAI Completions)",
     example={"prompt": "Once upon a time", "max_tokens": 16},
     prompt_field="prompt",
+    prompt_form=PromptForm.TEXT,
     output_mark=b'"text":',
 )
 RESPONSES = Api(
@@ -117,6 +133,7 @@ RESPONSES = Api(
     summary="Create a response, which is not stored (OpenAI Responses)",
     example={"input": "Hello", "max_output_tokens": 16},
     prompt_field="input",
+    prompt_form=PromptForm.CONVERTED,
     limits=("max_output_tokens",),
     stateful_fields=("previous_response_id", "conversation", "background"),
     ending=re.compile(rb'"response\.(completed|incomplete|failed)"'),
@@ -129,6 +146,8 @@ MESSAGES = Api(
     summary="Continue a conversation (Anthropic Messages)",
     example={"messages": _HELLO, "max_tokens": 16},
     prompt_field="messages",
+    prompt_form=PromptForm.CONVERTED,
+    count_path="/v1/messages/count_tokens",
     limits=("max_tokens",),
     error_body=_anthropic_body,
     error_event=_messages_event,
@@ -139,6 +158,7 @@ EMBEDDINGS = Api(
     summary="Embed a text (OpenAI Embeddings)",
     example={"input": "Hello"},
     prompt_field="input",
+    prompt_form=PromptForm.TEXT_OR_CHAT,
     limits=(),
     can_split=False,
 )
