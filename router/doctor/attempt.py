@@ -21,6 +21,7 @@ from kvrouter.router.protocol.usage import Usage, read_usage
 from kvrouter.router.scheduling.booking import Booking, Decision
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt
 
@@ -51,7 +52,7 @@ class Attempt:
     prompt: Prompt
     id: str = ""
     legs: list[SentLeg] = field(default_factory=list)
-    fallbacks: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[HandoffFallback] = field(default_factory=Counter)
     has_ended: bool = False
     is_served: bool = False
     error: ApiError | None = None

@@ -27,6 +27,7 @@ from kvrouter.router.doctor.routes import alone, covering, groups_of, second_cha
 from kvrouter.router.doctor.visits import Visit, Visitor, catch_up
 from kvrouter.router.engines.client import ProbeError
 from kvrouter.router.handoff.notices import Notices
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.worker import Rank, Worker
 
 _POLL_S = 0.05
@@ -173,7 +174,11 @@ class Examination:
         sound: set[Rank] = set()
         faulty: set[Rank] = set()
         for visit in self.visits:
-            if visit.cold and not visit.failure and "no_handoff_data" not in visit.cold.fallbacks:
+            if (
+                visit.cold
+                and not visit.failure
+                and HandoffFallback.NO_HANDOFF_DATA not in visit.cold.fallbacks
+            ):
                 sound.update(visit.route.ranks)
             blamed = {each.worker for each in legs(visit) if each.status is Status.FAIL and not each.peer}
             faulty.update(rank for rank in visit.route.ranks if rank.worker.id in blamed)

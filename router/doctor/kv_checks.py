@@ -13,6 +13,7 @@ from kvrouter.router.doctor.logs import EngineLog, lmcache_hit
 from kvrouter.router.doctor.prompts import enough, shared_tokens
 from kvrouter.router.doctor.visits import Visit
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 
 class Unheard(NamedTuple):
@@ -45,7 +46,7 @@ def transfer(visit: Visit, logs: list[EngineLog], unheard: Unheard | None) -> It
     moved = _moved(visit, cold, logs) if cold.is_served else None
     if connector == "lmcache":
         yield _notice(visit, cold, moved, unheard)
-    if not cold.is_served or "no_handoff_data" in cold.fallbacks:
+    if not cold.is_served or HandoffFallback.NO_HANDOFF_DATA in cold.fallbacks:
         return
     if connector == "sglang":
         yield stage.passed(
@@ -58,7 +59,7 @@ def transfer(visit: Visit, logs: list[EngineLog], unheard: Unheard | None) -> It
         )
     elif moved.is_enough:
         yield _arrival(stage, visit, cold, moved)
-    elif "notice_timeout" in cold.fallbacks and not unheard:
+    elif HandoffFallback.NOTICE_TIMEOUT in cold.fallbacks and not unheard:
         yield stage.skipped(f"{prefill.worker.id} sent no notice that it had sent the KV")
     else:
         detail = f"it answered, but silently recomputed the prompt: {_count(moved, cold, visit)}"
@@ -118,7 +119,7 @@ def _notice(visit: Visit, cold: Attempt, moved: _Moved | None, unheard: Unheard 
     stage, receiver = Stage("notice", visit.route.prefill, visit.route.decode), visit.route.decode.worker
     if unheard:
         return stage.skipped(*unheard)
-    if "notice_timeout" not in cold.fallbacks:
+    if HandoffFallback.NOTICE_TIMEOUT not in cold.fallbacks:
         return stage.passed(f"its notice of the transfer to {receiver.id} arrived")
     readdress = (
         "Point its pd_proxy_host and pd_proxy_port at --lmcache-notify on this host, and leave "
@@ -159,4 +160,4 @@ def _own_hit(visit: Visit, warm: Attempt) -> int | None:
     leg = warm.leg_to(visit.route.prefill)
     if leg and leg.usage and leg.usage.cached_tokens is not None:
         return leg.usage.cached_tokens
-    return None if "no_handoff_data" in warm.fallbacks else warm.hit
+    return None if HandoffFallback.NO_HANDOFF_DATA in warm.fallbacks else warm.hit

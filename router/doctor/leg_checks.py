@@ -9,6 +9,7 @@ from kvrouter.router.doctor.attempt import Attempt
 from kvrouter.router.doctor.checks import Check, Stage
 from kvrouter.router.doctor.visits import NO_COMPLETIONS, Visit
 from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 
@@ -100,7 +101,7 @@ def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
         yield stage.failed(error.cause, fix)
     elif isinstance(error, LegError) and _is_of_params(error):
         yield stage.failed(error.cause, as_producer)
-    elif "no_handoff_data" in attempt.fallbacks:
+    elif HandoffFallback.NO_HANDOFF_DATA in attempt.fallbacks:
         yield stage.failed("it returned no hand-off data, so decode computed the prompt again", as_producer)
     elif attempt.leg_to(decode) and WorkerWarning.TRANSFER_MODE in worker.warnings:
         yield stage.warned(

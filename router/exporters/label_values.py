@@ -4,6 +4,7 @@ from itertools import product
 
 from kvrouter.router.handoff.leg import Fault
 from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 GAP_OUTCOMES = ("filled", "reloaded", "lost")
 RESET_REASONS = ("restart", "gap", "corrupt_batch", "link_lost", "resync", "internal_error")
@@ -11,11 +12,7 @@ FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.REFUSED)
 TOKEN_SOURCES = ("client", "local", "worker", "none")
 SHED_REASONS = ("ttft_target", "decode_full", "queue_full")
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "abort", "error", "other")
-HANDOFF_FALLBACKS = (
-    *("cached_on_decode", "no_prefill_worker", "no_decode_worker", "cannot_split"),
-    *("stranded_blocks", "pinned_blocks", "separate_fetch", "usage_unmeasured", "routed_experts_lost"),
-    *("notice_timeout", "notice_store_down", "notice_unheard"),
-)
+HANDOFF_FALLBACKS = tuple(HandoffFallback)
 REQUEST_OUTCOMES = (
     *("ok", "engine_error", "client_left", "worker_failed", "no_worker", "timeout", "internal_error"),
     *("overloaded", "too_many_requests", "out_of_sockets", "shutting_down", "invalid_api_key"),

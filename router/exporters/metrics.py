@@ -208,7 +208,7 @@ ROUTER_SERIES: list[Series[Router]] = [
     Series(
         "handoff_fallbacks_total",
         "Requests to a split fleet that were not split, or left blocks behind.",
-        lambda r: r.services.fallbacks + r.scheduler.bypasses,
+        lambda r: dict((r.services.fallbacks + r.scheduler.bypasses).items()),
         ("reason",),
         label_values.HANDOFF_FALLBACKS,
     ),

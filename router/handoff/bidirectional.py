@@ -19,6 +19,7 @@ from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_plain_decode
 from kvrouter.router.http.errors import UNREADABLE, UpstreamError
 from kvrouter.router.http.headers import RANK
 from kvrouter.router.protocol.apis import COMPLETIONS, MESSAGES, RESPONSES
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _NAMES_BLOCKS = b'"remote_request_id"'
 _FIRST_TO_NAME_IN_STREAMS = (0, 33, 0)
@@ -72,7 +73,7 @@ async def _fetch_then_decode(exchange: Exchange, rows: VllmRows, params: Raw, pi
     """One unstreamed token brings the KV into decode's cache. The stream then has no hand-off to pin."""
     history = exchange.decode.worker.handoffs
     history.pins_checked_at = time.monotonic()
-    exchange.services.fallbacks["separate_fetch"] += 1
+    exchange.services.fallbacks[HandoffFallback.SEPARATE_FETCH] += 1
     fetch = await hand_over(
         exchange, rows, params, is_pushed=False, only_fetches=True, on_consumed=pins.release
     )
@@ -125,4 +126,6 @@ class _Pins:
                     rank.worker.spec.address, COMPLETIONS.path, headers, body
                 )
         finally:
-            self._services.fallbacks["pinned_blocks" if status in _REFUSALS else "stranded_blocks"] += 1
+            self._services.fallbacks[
+                HandoffFallback.PINNED_BLOCKS if status in _REFUSALS else HandoffFallback.STRANDED_BLOCKS
+            ] += 1

@@ -19,6 +19,7 @@ from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body, Payload
 from kvrouter.router.scheduling.booking import Booking
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.spans import Span
 from kvrouter.router.workers.progress import OpenReply
 from kvrouter.router.workers.worker import Rank
@@ -39,7 +40,7 @@ class Services:
     notices: Notices
     uses_our_key: bool
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
-    fallbacks: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[HandoffFallback] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
@@ -143,7 +144,7 @@ class Exchange:
         self.prefilled_at = time.monotonic()
         self.booking.prefill_ended(self.prefilled_at)
 
-    async def decode_alone(self, reason: str) -> Leg:
+    async def decode_alone(self, reason: HandoffFallback) -> Leg:
         """Prefill has left nothing to fetch, so decode computes the prompt itself."""
         self.services.fallbacks[reason] += 1
         self.hits = Hits(self.booking.decode, self.services.fallbacks)

@@ -11,6 +11,7 @@ from kvrouter.router.health.predictions import Predictions
 from kvrouter.router.protocol.outputs import output_tokens_in
 from kvrouter.router.protocol.usage import Usage, read_usage, with_hit
 from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
 _DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")
@@ -28,7 +29,7 @@ class Hits:
         "usage",
     )
 
-    def __init__(self, prefill: Candidate, fallbacks: Counter[str]) -> None:
+    def __init__(self, prefill: Candidate, fallbacks: Counter[HandoffFallback]) -> None:
         self.usage: Usage | None = None
         """The latest that an engine reported."""
         self.prefill_hit: int | None = None
@@ -73,7 +74,7 @@ class Hits:
         is_omitting = hit is None or (written is None and usage.written_tokens is not None)
         if is_omitting and not self._is_omitting:
             self._is_omitting = True
-            self._fallbacks["usage_unmeasured"] += 1
+            self._fallbacks[HandoffFallback.USAGE_UNMEASURED] += 1
         return with_hit(payload, hit, written)
 
     def count(self, predictions: Predictions) -> None:

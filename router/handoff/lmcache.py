@@ -14,6 +14,7 @@ from kvrouter.router.handoff.exchange import Exchange, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRows
 from kvrouter.router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _CLEAN_UP_TIMEOUT_S = 600.0
 _LATE_NOTICE_TIMEOUT_S = 60.0
@@ -58,7 +59,7 @@ async def _transfer(exchange: Exchange) -> _Sent:
             return _Sent(rows)
         exchange.services.fallbacks[lapse] += 1
         # If its notices have no way to reach us, their absence says nothing about the transfer.
-        if lapse != "notice_timeout" or not sender.handoffs.sends_notices:
+        if lapse != HandoffFallback.NOTICE_TIMEOUT or not sender.handoffs.sends_notices:
             return _Sent(rows)
         emptying = _empty_buffer_later(exchange, rows, transfer.arrived, listening.pop_all())
         exchange.services.background.adopt(emptying, _CLEAN_UP_TIMEOUT_S)

@@ -17,6 +17,7 @@ from kvrouter.events.sockets import Inbox, new_context
 from kvrouter.events.time_slicer import end_tasks, wait_at_most
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.store import Store
@@ -84,15 +85,15 @@ class Notices:
         finally:
             del self._awaited[transfer.id]
 
-    async def wait(self, transfer: Transfer, sender: Worker) -> str | None:
+    async def wait(self, transfer: Transfer, sender: Worker) -> HandoffFallback | None:
         """Returns why not all of them came, if they did not."""
-        timeout_s, lapse = self._timeout_s, "notice_timeout"
+        timeout_s, lapse = self._timeout_s, HandoffFallback.NOTICE_TIMEOUT
         advice = "check that its pd_proxy_host and pd_proxy_port lead to --lmcache-notify"
         if self._store.is_down:
-            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), "notice_store_down"
+            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_STORE_DOWN
             advice = "they cannot pass between replicas while Redis is down"
         elif self._endpoint is None and not self._store.has_peers:
-            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), "notice_unheard"
+            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_UNHEARD
             advice = "give --lmcache-notify"
         await wait_at_most(transfer.arrived, timeout_s)
         if transfer.arrived.is_set():

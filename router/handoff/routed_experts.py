@@ -18,6 +18,7 @@ from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.usage import read_usage
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.worker import Worker
 
 _NAME = b'"routed_experts"'
@@ -41,7 +42,7 @@ def rows_in(payload: bytes) -> bytes | None:
 class VllmRows:
     """What a prefill reply has of them, which is mostly nothing."""
 
-    def __init__(self, prefill_reply: bytes, body: Body, fallbacks: Counter[str]) -> None:
+    def __init__(self, prefill_reply: bytes, body: Body, fallbacks: Counter[HandoffFallback]) -> None:
         self._fallbacks = fallbacks
         self._reply = prefill_reply
         self._rows = rows_in(prefill_reply) or b""
@@ -81,7 +82,9 @@ class VllmRows:
 class SglangRows:
     """SGLang's are bare numbers, with no header."""
 
-    def __init__(self, prompt_rows: bytes | None, decode: Worker, fallbacks: Counter[str]) -> None:
+    def __init__(
+        self, prompt_rows: bytes | None, decode: Worker, fallbacks: Counter[HandoffFallback]
+    ) -> None:
         self._rows = prompt_rows
         self._fallbacks = fallbacks
         release = release_of(decode.facts.version) or _FIRST_SGLANG_TO_SKIP_PROMPT
@@ -117,7 +120,7 @@ def _appended(rows: bytes, data: bytes) -> bytes:
     return rows[:-4] + b64encode(b64decode(rows[-4:]) + data)
 
 
-def _replaced(payload: bytes, join: Callable[[bytes], bytes], fallbacks: Counter[str]) -> bytes:
+def _replaced(payload: bytes, join: Callable[[bytes], bytes], fallbacks: Counter[HandoffFallback]) -> bytes:
     """If the rows cannot be joined, the field is null: rows at the wrong positions would go unnoticed."""
     if (field := _FIELD.search(payload)) is None:
         return payload
@@ -125,7 +128,7 @@ def _replaced(payload: bytes, join: Callable[[bytes], bytes], fallbacks: Counter
     try:
         return b"".join((payload[:start], join(payload[start:end]), payload[end:]))
     except ValueError:
-        fallbacks["routed_experts_lost"] += 1
+        fallbacks[HandoffFallback.ROUTED_EXPERTS_LOST] += 1
         return payload[: start - 1] + b"null" + payload[end + 1 :]
 
 

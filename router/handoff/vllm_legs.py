@@ -14,6 +14,7 @@ from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
 from kvrouter.router.protocol.body import Payload
 from kvrouter.router.protocol.usage import Figures
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
@@ -75,7 +76,7 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
 
 async def serve_without_handoff(exchange: Exchange) -> Leg:
     _note_handoff_data(exchange.prefill.worker, has_data=False)
-    return await exchange.decode_alone("no_handoff_data")
+    return await exchange.decode_alone(HandoffFallback.NO_HANDOFF_DATA)
 
 
 def _note_handoff_data(worker: Worker, has_data: bool) -> None:
@@ -111,7 +112,7 @@ async def hand_over(
         leg = await exchange.send(exchange.decode, body, is_pushed, is_leased)
     except LegError:
         # No call releases the blocks, and the params must never be sent twice.
-        exchange.services.fallbacks["stranded_blocks"] += 1
+        exchange.services.fallbacks[HandoffFallback.STRANDED_BLOCKS] += 1
         raise
     except asyncio.CancelledError:
         # Decode releases them if it has the request. If it has not, the params are still unused.
@@ -137,7 +138,7 @@ async def consume(exchange: Exchange, changes: Mapping[str, object], on_reply: O
     try:
         leg = await exchange.send(exchange.decode, body)
     except BaseException:
-        exchange.services.fallbacks["stranded_blocks"] += 1
+        exchange.services.fallbacks[HandoffFallback.STRANDED_BLOCKS] += 1
         raise
     leg.close()
     if on_reply:

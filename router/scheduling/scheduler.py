@@ -13,6 +13,7 @@ from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, Policy, SchedulingContext
 from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.catalog import ModelPool
 from kvrouter.router.workers.worker import Rank
 
@@ -27,7 +28,7 @@ _TIE_WEIGHT = 1e-6
 class Scheduler:
     def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
         self.stats: dict[str, ModelStats] = {}
-        self.bypasses: Counter[str] = Counter()
+        self.bypasses: Counter[HandoffFallback] = Counter()
         """Requests that one half of a split fleet served alone, by reason."""
         if isinstance(policy, str):
             policy = cast(Policy, import_module(f"{policies.__name__}.{policy}"))
@@ -107,12 +108,12 @@ class Scheduler:
             rank.routed_requests += 1
             rank.last_turn = self._turn
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
-            reason = "cached_on_decode" if pool.prefill else "no_prefill_worker"
-            self.bypasses[reason if shape.can_split else "cannot_split"] += 1
+            reason = HandoffFallback.CACHED_ON_DECODE if pool.prefill else HandoffFallback.NO_PREFILL_WORKER
+            self.bypasses[reason if shape.can_split else HandoffFallback.CANNOT_SPLIT] += 1
         else:
             prefill.rank.state.share_evictions(stats.evictors)
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.PREFILL:
-            self.bypasses["no_decode_worker"] += 1
+            self.bypasses[HandoffFallback.NO_DECODE_WORKER] += 1
         prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         stats.popularity.add(prefill.prompt)
         booking = Booking(shape, decision, stats.speed, context.now, self._unstreamed.discard)
