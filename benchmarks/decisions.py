@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from benchmarks.figures import show
-from kvrouter.events.types import BlockStored, EngineKind
+from kvrouter.events.types import BlockStored
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.dispatcher import MAX_HELD
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -31,7 +31,7 @@ def replica_of(ranks, system=b""):
 def job_of(tokens):
     prompt = Prompt(tokens)
     prompt.keys(BLOCK_SIZE)
-    return RequestShape({EngineKind.VLLM: prompt})
+    return RequestShape({"vllm": prompt})
 
 
 def booking_us(ranks, system_tokens):
@@ -52,7 +52,7 @@ def full_queue_us(ranks):
     """With every rank busy and the queue full: one prefill ends, and the next request is sent."""
     chance, replica, running = random.Random(0), replica_of(ranks), deque()
     while replica.dispatcher.held < MAX_HELD:
-        job = RequestShape({EngineKind.VLLM: Prompt(chance.randbytes(4 * 64), length=4096)})
+        job = RequestShape({"vllm": Prompt(chance.randbytes(4 * 64), length=4096)})
         result = replica.dispatcher.submit(job, lambda: replica.pool, 0)
         if isinstance(result, Booking):
             running.append(result)

@@ -22,7 +22,7 @@ from benchmarks.processes import resident_bytes
 from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
 from kvrouter.events.stream import Stream
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.events.types import pack_tokens
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
@@ -60,7 +60,7 @@ def new_fleet(size):
     for number in range(size):
         role = Role.DECODE if number % 2 else Role.PREFILL
         spec = WorkerSpec(Address("http", "127.0.0.1", number + 1), role, f"worker-{number}")
-        worker = Worker(spec, EngineFacts(EngineKind.VLLM, (_MODEL,)), healthy=True)
+        worker = Worker(spec, EngineFacts("vllm", (_MODEL,)), healthy=True)
         worker.ranks.append(Rank(worker, 0, new_rank()))
         yield worker.ranks[0]
 
@@ -125,7 +125,7 @@ def time_decisions(ranks):
     deciding, booking, in_flight, found = [], [], deque(), 0
     for number, tokens in enumerate(cache_conversations(ranks)):
         now, began_at = number * _REQUEST_GAP_S, time.process_time()
-        job = RequestShape({EngineKind.VLLM: Prompt(tokens)})
+        job = RequestShape({"vllm": Prompt(tokens)})
         context = scheduler.context(job, pool, now)
         prefill = scheduler.choose(scheduler.candidates(job, pool, context), context)
         decision = scheduler.pair(job, pool, prefill, context)

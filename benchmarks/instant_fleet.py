@@ -11,7 +11,6 @@ from array import array
 import msgspec
 import uvloop
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.publisher import Publisher, stored
 from tests.support.rig import words
@@ -44,7 +43,7 @@ class _Asked(msgspec.Struct):
 
 async def start_worker(source, tokenizer, is_prefill):
     def tokens_of(body):
-        return array("I", tokenizer.encode(body, EngineKind.VLLM)).tolist()
+        return array("I", tokenizer.encode(body, "vllm")).tolist()
 
     async def tokenize(call):
         key = "tokens" if call.path == "/tokenize" else "token_ids"

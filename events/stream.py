@@ -12,11 +12,12 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvrouter.events.dialect import EventDialect
 from kvrouter.events.replay import ReplayError
 from kvrouter.events.restart_detector import RestartDetector
 from kvrouter.events.sequence import Arrival, SequenceTracker, digest_of
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.events.types import EngineKind, Event
+from kvrouter.events.types import Event
 from kvrouter.events.wire import CorruptBatchError, decode_batch
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ Witness = tuple[int, int]
 class EventSink(Protocol):
     """Both methods work in short steps, and are done when their result has been iterated."""
 
-    engine: EngineKind
+    dialect: EventDialect
     hears_events: bool
 
     def apply(self, events: list[Event], now: float, late_s: float) -> Iterator[None]:
@@ -206,7 +207,7 @@ class Stream:
         if len(payload) > self._max_batch_bytes:
             return False
         try:
-            events = decode_batch(payload, self._sink.engine, self.status.skipped)
+            events = decode_batch(payload, self._sink.dialect, self.status.skipped)
         except CorruptBatchError:
             return False
         now, digest = time.monotonic(), digest_of(payload)

@@ -18,11 +18,6 @@ def pack_tokens(token_ids: Sequence[int]) -> bytes:
     return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
 
 
-class EngineKind(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
-
-
 class Tier(StrEnum):
     """Where a block is kept, fastest first."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from kvrouter.events.dialect import EventDialect
 from kvrouter.events.plain import decode_plain
 from kvrouter.events.types import (
     HASH_MASK,
@@ -13,7 +14,6 @@ from kvrouter.events.types import (
     BlockInactive,
     BlockRemoved,
     BlockStored,
-    EngineKind,
     Event,
     SparseStored,
     Tier,
@@ -65,15 +65,15 @@ class _SkippedError(Exception):
     """One event is left out. The argument is the reason to count."""
 
 
-def decode_batch(payload: bytes, engine: EngineKind, skipped: Counter[str]) -> list[Event]:
+def decode_batch(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -> list[Event]:
     """Decode one batch, in order. Each event that is left out adds its reason to `skipped`."""
     try:
         return decode_plain(payload)
     except (msgspec.DecodeError, ValueError, RecursionError, struct.error):
-        return decode_any(payload, engine, skipped)
+        return decode_any(payload, dialect, skipped)
 
 
-def decode_any(payload: bytes, engine: EngineKind, skipped: Counter[str]) -> list[Event]:
+def decode_any(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -> list[Event]:
     try:
         batch = msgspec.msgpack.decode(payload)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
@@ -84,7 +84,7 @@ def decode_any(payload: bytes, engine: EngineKind, skipped: Counter[str]) -> lis
     events: list[Event] = []
     for raw in batch[1]:
         try:
-            _append(events, _decode_event(raw, engine))
+            _append(events, _decode_event(raw, dialect))
         except _SkippedError as skip:
             skipped[skip.args[0]] += 1
         except _MALFORMED:
@@ -102,14 +102,14 @@ def _append(events: list[Event], event: Event) -> None:
     events.append(event)
 
 
-def _decode_event(raw: Any, engine: EngineKind) -> Event:
+def _decode_event(raw: Any, dialect: EventDialect) -> Event:
     name = raw[0] if isinstance(raw, list) else raw["type"]
     if name not in _ARRAY_FIELDS:
         raise _SkippedError("unknown_event")
     if name == "AllBlocksCleared":
         return AllBlocksCleared()
     fields: Fields = dict(zip(_ARRAY_FIELDS[name], raw[1:], strict=False)) if isinstance(raw, list) else raw
-    if engine is EngineKind.SGLANG and fields.get("ownership") is not None:
+    if dialect.ownership_marks_foreign_blocks and fields.get("ownership") is not None:
         raise _SkippedError("unknown_owner")
     if name == "BlockStored":
         return _stored(fields)

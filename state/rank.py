@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from kvrouter.events.types import DEVICE, EngineKind, Event, Tier
+from kvrouter.events.dialect import EventDialect
+from kvrouter.events.types import DEVICE, Event, Tier
 from kvrouter.state.ages.clocks import Clocks
 from kvrouter.state.ages.reuse import Reach, Visit
 from kvrouter.state.ages.runs import Evictors
@@ -37,16 +38,16 @@ PrefillWork = tuple[int, float]
 
 class RankState:
     def __init__(
-        self, engine: EngineKind, block_size: int | None = None, capacity_tokens: int | None = None
+        self, dialect: EventDialect, block_size: int | None = None, capacity_tokens: int | None = None
     ) -> None:
-        self.engine = engine
+        self.dialect = dialect
         self.reported_block_size = block_size
         self.capacity_tokens = capacity_tokens
         self.keeps_cache = True
         self.hears_events = False
         """While this is false, a record of the prompts that we sent stands in for the events."""
         self.geometry = Geometry(block_size)
-        self.index = BlockIndex(counts_copies=engine is EngineKind.VLLM)
+        self.index = BlockIndex(counts_copies=dialect.announces_copies)
         self.recent_roots: dict[int, None] = {}
         self.unnamed_chain: list[int] = []
         """The keys so far of a prompt whose stores have named no block yet."""
@@ -279,7 +280,7 @@ class RankState:
             self.ledger.follow_events({})
         if isinstance(change, Cleared) and change.device_only:
             return self._clear_device()
-        old, self.index = self.index, BlockIndex(counts_copies=self.engine is EngineKind.VLLM)
+        old, self.index = self.index, BlockIndex(counts_copies=self.dialect.announces_copies)
         return chain(self._restart_clocks(), old.dismantle(STEP_BLOCKS * 4))
 
     def _clear_device(self) -> Iterator[None]:

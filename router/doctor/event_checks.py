@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from kvrouter.events.sockets import Attach
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import EVENTS_OFF, Role
 from kvrouter.router.doctor import fixes
 from kvrouter.router.doctor.checks import Check, Stage, finding_in
@@ -22,7 +21,7 @@ _OWN_PORT = "Check that events= in its SPEC is this engine's own port, and that 
 
 def publishes(worker: Worker) -> bool:
     """An SGLang decode worker usually keeps no prefix cache, so nothing is expected of it."""
-    is_sglang_decode = worker.facts.kind is EngineKind.SGLANG and worker.spec.role is Role.DECODE
+    is_sglang_decode = not worker.engine.has_prefix_cache(worker.spec.role)
     return not is_sglang_decode or any(rank.subscriber for rank in worker.ranks)
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvrouter.events.time_slicer import end_tasks
-from kvrouter.events.types import EngineKind
 from kvrouter.router.app.router import Router
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.values import ConfigError
@@ -37,8 +36,8 @@ _REQUEST_SHARE = 1 / 4
 _WIND_UP_S = 10.0
 _AT_ONCE = 32
 _DOCUMENTS = {
-    EngineKind.VLLM: ("/v1/models", "/kv_event_sources", "/server_info"),
-    EngineKind.SGLANG: ("/v1/models", "/model_info", "/server_info"),
+    "vllm": ("/v1/models", "/kv_event_sources", "/server_info"),
+    "sglang": ("/v1/models", "/model_info", "/server_info"),
 }
 
 

@@ -1,6 +1,5 @@
 """Advice that depends on the engine or the connector, or that several checks give."""
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.workers.worker import Worker
 
 SEE_LOG = "Its log has the cause; give it as --log, and doctor names the causes that it knows."
@@ -52,7 +51,7 @@ TRANSFER_PATHS = {
 
 
 def _by_kind(worker: Worker, vllm: str, sglang: str) -> str:
-    return vllm if worker.facts.kind is EngineKind.VLLM else sglang
+    return vllm if worker.facts.kind == "vllm" else sglang
 
 
 def publish_events(worker: Worker) -> str:

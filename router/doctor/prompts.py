@@ -54,7 +54,7 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
         body = Body(msgspec.json.encode(fields))
         for _ in range(_TRIES_FOR_TOKENS):  # A busy worker may miss the router's short deadline.
             job = await router.job_for(COMPLETIONS, body, [])
-            if (prompt := job.prompts.get(ranks[0].state.engine) or Prompt(b"")).tokens:
+            if (prompt := job.prompts.get(ranks[0].worker.facts.kind) or Prompt(b"")).tokens:
                 break
         return Question(body, job, prompt)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrouter.events.sockets import EventSource
-from kvrouter.events.types import EngineKind
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class KvTransfer:
 
 @dataclass(frozen=True)
 class EngineFacts:
-    kind: EngineKind
+    kind: str
+    """Names its profile."""
     models: tuple[str, ...]
     """The names of its one base model. Empty if it does not list them; it is then offered any model."""
     adapters: tuple[str, ...] = ()

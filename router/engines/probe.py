@@ -6,14 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
 from kvrouter.router.engines.endpoints import configured_source
-from kvrouter.router.engines.facts import EngineFacts, Reading
-from kvrouter.router.engines.scrapes import Scrapes
-from kvrouter.router.engines.sglang import probing as sglang
-from kvrouter.router.engines.vllm import probing as vllm
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of, profiles
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
 from kvrouter.router.stats.warnings import WorkerWarning
 
@@ -36,20 +33,12 @@ async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts,
     """The worker's facts, and the failures that left some of them unknown."""
     listed = await _list_models(client, spec)
     problems: list[ProbeError] = []
-    describe = sglang.describe if listed.kind is EngineKind.SGLANG else vllm.describe
-    facts = await describe(client, spec, listed, problems)
+    facts = await profile_of(listed.kind).describe(client, spec, listed, problems)
     ranks = {
         number: replace(rank, source=configured_source(spec, position, rank.source, rank.host))
         for position, (number, rank) in enumerate(facts.ranks.items())
     }
     return replace(facts, ranks=ranks), problems
-
-
-async def check(client: WorkerClient, kind: EngineKind, scrapes: Scrapes | None = None) -> Reading:
-    """Raises ProbeError if the worker is not healthy. `scrapes` keeps the metrics that vLLM's check reads."""
-    if kind is EngineKind.SGLANG:
-        return await sglang.check(client)
-    return await vllm.check(client, scrapes or Scrapes())
 
 
 async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
@@ -62,9 +51,10 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
         await _require_inference_route(client)
     base = [card for card in cards if card.parent is None]
     owner = cards[0].owned_by if cards else None
-    is_sglang = owner == "sglang" or (owner != "vllm" and spec.connector == "sglang")
+    # A proxy may hide the owner. A connector that is named after its engine then tells the kind.
+    kind = next((name for name in (owner, spec.connector) if name and name in profiles()), DEFAULT_KIND)
     return EngineFacts(
-        kind=EngineKind.SGLANG if is_sglang else EngineKind.VLLM,
+        kind=kind,
         models=tuple(card.id for card in base),
         adapters=tuple(card.id for card in cards if card.parent is not None),
         tokenizer=base[0].root if base else None,

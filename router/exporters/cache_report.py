@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import add
 
-from kvrouter.events.types import EngineKind, Tier
+from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.exporters.cache_verdict import Evidence, Verdict, judge
 from kvrouter.router.workers.worker import Worker
@@ -60,12 +60,12 @@ class CacheReport:
 class _Group:
     tally: Tally = field(default_factory=Tally)
     held_tokens: Counter[Tier] = field(default_factory=Counter)
-    engines: set[EngineKind] = field(default_factory=set)
+    engines: set[str] = field(default_factory=set)
 
     def add(self, worker: Worker) -> None:
         for state in (rank.state for rank in worker.ranks):
             state.ages.add_seen_to(self.tally)
-            self.engines.add(state.engine)
+            self.engines.add(worker.facts.kind)
             for tier in TIERS:
                 self.held_tokens[tier] += state.index.blocks_in(tier) * state.block_size
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from kvrouter.events.types import EngineKind, Tier
+from kvrouter.events.types import Tier
 from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS
 
 _LEAST_REQUESTS = 20
@@ -17,10 +17,10 @@ _LOSS_WHERE_CURVES_MEET = 0.01
 _MOST = 0.5
 _LATE_HITS = 0.9
 
-Settings = dict[EngineKind, dict[Tier, tuple[str, ...]]]
+Settings = dict[str, dict[Tier, tuple[str, ...]]]
 
 SETTINGS: Settings = {
-    EngineKind.VLLM: {
+    "vllm": {
         Tier.DEVICE: (
             "raise --gpu-memory-utilization",
             "lower --max-num-seqs",
@@ -30,7 +30,7 @@ SETTINGS: Settings = {
         Tier.HOST: ("raise --kv-offloading-size, or LMCache's max_local_cpu_size",),
         Tier.STORAGE: ("enlarge the storage tier in --kv-transfer-config, or LMCache's max_local_disk_size",),
     },
-    EngineKind.SGLANG: {
+    "sglang": {
         Tier.DEVICE: (
             "lower --max-running-requests",
             "raise --mem-fraction-static",
@@ -42,19 +42,19 @@ SETTINGS: Settings = {
 }
 """What gives a tier more room for content that will be used again."""
 SPARING_SETTINGS: Settings = {
-    EngineKind.VLLM: {
+    "vllm": {
         Tier.DEVICE: ("raise --max-num-seqs",),
         Tier.HOST: ("lower --kv-offloading-size, or LMCache's max_local_cpu_size",),
         Tier.STORAGE: ("shrink the storage tier in --kv-transfer-config",),
     },
-    EngineKind.SGLANG: {
+    "sglang": {
         Tier.DEVICE: ("raise --max-running-requests",),
         Tier.HOST: ("lower --hicache-size", "set --hicache-write-policy write_through_selective"),
         Tier.STORAGE: ("shrink the store behind --hicache-storage-backend",),
     },
 }
 """What puts its spare room to other use."""
-_ENGINE_NAMES = {EngineKind.VLLM: "vLLM", EngineKind.SGLANG: "SGLang"}
+_ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 Code = Literal["evicts_finished", "evicts_before_reuse", "rarely_reused", "too_little_data"]
 
@@ -63,7 +63,7 @@ Code = Literal["evicts_finished", "evicts_before_reuse", "rarely_reused", "too_l
 class Verdict:
     code: Code
     text: str
-    settings: dict[EngineKind, list[str]]
+    settings: dict[str, list[str]]
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Evidence:
     loaded_rate: float
 
 
-def judge(evidence: Evidence, engines: Collection[EngineKind]) -> Verdict:
+def judge(evidence: Evidence, engines: Collection[str]) -> Verdict:
     code, finding = _finding(evidence)
     if code == "too_little_data":
         return Verdict(code, finding, {})

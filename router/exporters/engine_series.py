@@ -83,7 +83,7 @@ async def _batches(
         scrape = worker.scrapes.read()
         if scrape is None or not worker.healthy:
             continue
-        kind = worker.facts.kind.value
+        kind = worker.facts.kind
         ours = Labels.of(dict(zip(OUR_LABELS, (worker.id, worker.spec.role.value, kind), strict=True)))
         exposition = Exposition(LISTED_TYPES)
         await slicer.run(exposition.read(scrape.body))

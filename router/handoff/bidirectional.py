@@ -17,7 +17,6 @@ from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import VllmRows
 from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_plain_decode
 from kvrouter.router.http.errors import UNREADABLE, UpstreamError
-from kvrouter.router.http.headers import RANK
 from kvrouter.router.protocol.apis import COMPLETIONS, MESSAGES, RESPONSES
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
@@ -119,7 +118,7 @@ class _Pins:
         body = msgspec.json.encode(_REFUSED_REQUEST | {"kv_transfer_params": as_reader})
         headers = [header for header in self._headers if header[0] != b"content-type"]
         if rank.pin is not None:
-            headers.append((RANK, b"%d" % rank.pin))
+            headers.append((rank.worker.engine.rank_header, b"%d" % rank.pin))
         try:
             with suppress(UpstreamError):
                 status, _ = await self._services.connections.fetch(

@@ -14,7 +14,7 @@ from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.notices import Notices
 from kvrouter.router.health.stall_detector import StallDetector
 from kvrouter.router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
-from kvrouter.router.http.headers import RANK, REQUEST_ID, Headers
+from kvrouter.router.http.headers import REQUEST_ID, Headers
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body, Payload
@@ -110,7 +110,7 @@ class Exchange:
         services, api = self.services, self.request.api
         headers = [*self.request.headers, (REQUEST_ID, self.id)]
         if rank.pin is not None:
-            headers.append((RANK, b"%d" % rank.pin))
+            headers.append((rank.worker.engine.rank_header, b"%d" % rank.pin))
         if span := self.request.span and self._span_for(self.request.span, rank):
             headers = span.carried_by(headers)
         try:

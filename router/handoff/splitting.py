@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.engines.facts import release_of
 from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
@@ -57,7 +56,7 @@ def _in_body(body: Body) -> Obstacle | None:
 def _carries(api: Api, worker: Worker) -> bool:
     if not worker.can_pair:
         return True
-    if worker.facts.kind is EngineKind.SGLANG:
+    if worker.facts.kind == "sglang":
         return (release_of(worker.facts.version) or _FIRST_SGLANG[api]) >= _FIRST_SGLANG[api]
     if api is RESPONSES and worker.connector == "mooncake" and len(worker.ranks) > 1:
         # Decode must be told prefill's rank beforehand, and would wait for minutes on the wrong one.

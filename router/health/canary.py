@@ -4,11 +4,10 @@ import asyncio
 
 import msgspec
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.engines.facts import release_of
 from kvrouter.router.http.errors import OutOfSocketsError, UpstreamError
-from kvrouter.router.http.headers import RANK, Headers
+from kvrouter.router.http.headers import Headers
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
 from kvrouter.router.workers.roles import takes_plain_requests
@@ -56,7 +55,7 @@ async def passes_canary(
 async def _generates(connections: ConnectionPool, rank: Rank, credentials: Headers, timeout_s: float) -> bool:
     worker = rank.worker
     model = {"model": worker.facts.base_model} if worker.facts.models else {}
-    headers = credentials + ([] if rank.pin is None else [(RANK, b"%d" % rank.pin)])
+    headers = credentials + ([] if rank.pin is None else [(worker.engine.rank_header, b"%d" % rank.pin)])
     for api, fields in _BODIES.items():
         async with asyncio.timeout(timeout_s):
             status, _ = await connections.fetch(
@@ -72,4 +71,4 @@ async def _generates(connections: ConnectionPool, rank: Rank, credentials: Heade
 
 
 def _needs_room(worker: Worker) -> bool:
-    return worker.facts.kind is EngineKind.SGLANG and worker.spec.role is not Role.WORKER
+    return worker.facts.kind == "sglang" and worker.spec.role is not Role.WORKER

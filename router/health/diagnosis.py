@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from kvrouter.events.types import EngineKind
-from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
@@ -51,8 +49,7 @@ def _one_listener(worker: Worker, store: Store) -> str | None:
 
 def _no_events(rank: Rank, now: float) -> str | None:
     worker = rank.worker
-    # An SGLang decode worker keeps no prefix cache, so it has nothing to publish.
-    if rank.subscriber or (worker.facts.kind is EngineKind.SGLANG and worker.spec.role is Role.DECODE):
+    if rank.subscriber or not worker.engine.has_prefix_cache(worker.spec.role):
         return None
     if (found := worker.facts.ranks[rank.number]).is_on_unknown_node:
         return (

@@ -10,11 +10,11 @@ from dataclasses import replace
 from kvrouter.events.sockets import Context, EventSource
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import end_tasks, wait_at_most
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.engines import probe
 from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.canary import uses_health_generate
 from kvrouter.router.health.diagnosis import diagnose
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -147,8 +147,7 @@ class Monitor:
         # SGLang calls itself unhealthy once a canary of ours has timed out, which is only our suspicion.
         is_our_doing = uses_health_generate(worker) and any(rank.is_suspect for rank in worker.ranks)
         if is_final or not worker.healthy or (error.certain and not (is_working or is_our_doing)):
-            # SGLang answers the same while it is only paused.
-            worker.is_dead = error.certain and not is_final and worker.facts.kind is EngineKind.VLLM
+            worker.is_dead = error.certain and not is_final and worker.engine.unhealthy_means_dead
             self.went_down(error)
         elif is_working:
             self._warn_down(error.reason, str(error))
@@ -172,11 +171,11 @@ class Monitor:
             finally:
                 discovered.set()
         is_scraping = self._scraping is not None and not self._scraping.done()
-        if worker.facts.kind is EngineKind.SGLANG and not is_scraping and worker.scrapes.is_due():
+        if not worker.engine.check_reads_metrics and not is_scraping and worker.scrapes.is_due():
             self._scraping = asyncio.create_task(self._scrape())
         asked_at = time.monotonic()
         known = [rank.state.known_active_blocks for rank in worker.ranks]
-        reading = await probe.check(self.client, worker.facts.kind, worker.scrapes)
+        reading = await worker.engine.check(self.client, worker.scrapes)
         if (
             reading.error and self._probe_warning == WorkerWarning.ASLEEP
         ):  # Only its metrics can say that it has woken.
@@ -271,7 +270,7 @@ class Monitor:
     def _open_ranks(self, facts: EngineFacts) -> None:
         worker = self.worker
         for position, (number, found) in enumerate(facts.ranks.items()):
-            state = RankState(facts.kind, found.block_size, found.capacity_tokens)
+            state = RankState(profile_of(facts.kind).event_dialect, found.block_size, found.capacity_tokens)
             # The header counts a server's own ranks from 0, whatever their numbers in a larger group.
             rank = Rank(worker, number, state, position if len(facts.ranks) > 1 else None)
             worker.ranks.append(rank)

@@ -3,7 +3,6 @@
 Headers = list[tuple[bytes, bytes]]
 
 REQUEST_ID = b"x-request-id"
-RANK = b"x-data-parallel-rank"
 _AUTHORIZATION = b"authorization"
 ANTHROPIC_KEY = b"x-api-key"
 

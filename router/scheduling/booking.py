@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.state.ages.reuse import Reach
@@ -19,7 +18,7 @@ _TOKENS_TO_LEARN_FROM = 8
 class RequestShape:
     """What the scheduler needs to know of a request."""
 
-    prompts: dict[EngineKind, Prompt]
+    prompts: dict[str, Prompt]
     is_streamed: bool = True
     can_split: bool = True
     choices: int = 1

@@ -2,7 +2,7 @@
 
 import re
 
-from kvrouter.events.types import EngineKind
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.protocol.body import Body
@@ -24,4 +24,4 @@ def priority_of(headers: Headers, body: Body, pool: ModelPool) -> int:
     stated = body.get("priority")
     if not isinstance(stated, int):  # The engine says what is wrong with it.
         return 0
-    return -stated if EngineKind.VLLM in pool.workers else stated
+    return -stated if any(profile_of(kind).lower_priority_goes_first for kind in pool.workers) else stated

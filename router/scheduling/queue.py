@@ -111,5 +111,5 @@ class ModelQueue:
         return request.candidates + [
             Candidate(rank, prompt, rank.worker.spec.role is not Role.PREFILL)
             for rank in islice(filter(usable.__contains__, free), _FREE_RANKS_TRIED)
-            if rank not in known and (prompt := prompts.get(rank.state.engine))
+            if rank not in known and (prompt := prompts.get(rank.worker.facts.kind))
         ]

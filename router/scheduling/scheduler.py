@@ -175,5 +175,5 @@ def _candidates(shape: RequestShape, ranks: list[Rank], is_whole: bool = False) 
     return [
         Candidate(rank, prompt, is_whole)
         for rank in ranks
-        if (prompt := shape.prompts.get(rank.state.engine))
+        if (prompt := shape.prompts.get(rank.worker.facts.kind))
     ]

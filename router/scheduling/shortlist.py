@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt, stride_of
@@ -13,7 +12,7 @@ _LIGHTEST = 4
 
 def shortlist(
     ranks: Sequence[Rank],
-    prompts: Mapping[EngineKind, Prompt],
+    prompts: Mapping[str, Prompt],
     is_whole: bool,
     load: Callable[[Rank], float],
     kind: Callable[[Rank], Hashable],
@@ -23,8 +22,8 @@ def shortlist(
     # The most credit so far, and the keys that a rank must have to beat it, if it can be beaten.
     best: dict[Hashable, tuple[float, list[int]]] = {}
     for rank in sorted(ranks, key=load):
-        state = rank.state
-        group = state.engine, state.geometry.block_size, kind(rank)
+        state, engine = rank.state, rank.worker.facts.kind
+        group = engine, state.geometry.block_size, kind(rank)
         credit, needed = best.get(group) or (-1.0, [])
         is_wanted = credit < 0 or len(found) < _LIGHTEST
         could_beat = needed and (
@@ -32,7 +31,7 @@ def shortlist(
             or state.provisional.depth(needed, len(needed)) == len(needed)
             or not state.hears_events
         )
-        if (is_wanted or could_beat) and (prompt := prompts.get(state.engine)):
+        if (is_wanted or could_beat) and (prompt := prompts.get(engine)):
             candidate, size = Candidate(rank, prompt, is_whole), state.block_size
             if candidate.credit > credit:
                 depth = int(candidate.credit) // stride_of(size)

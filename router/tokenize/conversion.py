@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from kvrouter.events.types import TOKEN_BYTES, EngineKind
+from kvrouter.events.types import TOKEN_BYTES
 from kvrouter.router.engines.facts import release_of
 from kvrouter.router.tokenize import embeddings_api, messages_api, responses_api
 from kvrouter.router.tokenize.chat import Json
@@ -25,7 +25,7 @@ _KINDS = (
 _BLOCK_DEPTH = 3
 
 
-def as_chat(request: Json, api: str, kind: EngineKind, features: TemplateFeatures) -> Json:
+def as_chat(request: Json, api: str, kind: str, features: TemplateFeatures) -> Json:
     converted = _CONVERTERS[api].to_chat(request, kind, features)
     return {key: value for key, value in converted.items() if value is not None}
 
@@ -74,7 +74,7 @@ class Converter:
         return features_for(self.tokenizer.features, workers[0].facts.version)._replace(**self._corrections)
 
     def _convert(
-        self, request: Json, api: str, kind: EngineKind, features: TemplateFeatures, is_large: bool
+        self, request: Json, api: str, kind: str, features: TemplateFeatures, is_large: bool
     ) -> Awaitable[Json]:
         return self._threads.run(partial(as_chat, request, api, kind, features), is_large)
 

@@ -1,6 +1,5 @@
 """The chat request that vLLM makes of an embeddings request that holds a conversation."""
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.template_features import TemplateFeatures
 
@@ -21,7 +20,7 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, dict) and "role" in value
 
 
-def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
+def to_chat(request: Json, kind: str, features: TemplateFeatures) -> Json:
     messages = request.get("messages") or request["input"]
     return {
         "add_generation_prompt": False,

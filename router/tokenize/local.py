@@ -9,14 +9,14 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
-from kvrouter.events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from kvrouter.events.types import TOKEN_BYTES, pack_tokens
 from kvrouter.router.tokenize import kimi, sglang_chat, vllm_chat
 from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.template import ChatTemplate
 from kvrouter.router.tokenize.template_features import features_of
 from kvrouter.router.tokenize.turns import TurnCache, turn_marker
 
-CHAT_RULES = {EngineKind.VLLM: vllm_chat, EngineKind.SGLANG: sglang_chat}
+CHAT_RULES = {"vllm": vllm_chat, "sglang": sglang_chat}
 _VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)
 
 
@@ -73,10 +73,10 @@ class LocalTokenizer:
         ids = struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
-    def encode(self, request: Json, kind: EngineKind) -> bytes:
+    def encode(self, request: Json, kind: str) -> bytes:
         """The packed ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
         is_chat = "messages" in request
-        special = request.get("add_special_tokens") if kind is EngineKind.VLLM else None
+        special = request.get("add_special_tokens") if kind == "vllm" else None
         special = not is_chat if special is None else bool(special)
         if not is_chat:
             return pack_tokens(self._tokenizer.encode(request["prompt"], add_special_tokens=special).ids)

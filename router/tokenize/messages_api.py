@@ -4,7 +4,6 @@ import json
 from itertools import groupby
 from typing import Any
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.chat import (
     BILLING_HEADER,
     IMAGE,
@@ -23,8 +22,8 @@ _SERVER_TOOLS = ("web_search_", "computer_", "bash_", "text_editor_")
 _CHOICES = {"any": "required", "none": "none"}
 
 
-def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
-    return _for_vllm(request, features) if kind is EngineKind.VLLM else _for_sglang(request, features)
+def to_chat(request: Json, kind: str, features: TemplateFeatures) -> Json:
+    return _for_vllm(request, features) if kind == "vllm" else _for_sglang(request, features)
 
 
 def is_thinking_off(request: Json) -> bool:

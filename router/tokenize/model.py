@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.chat import Json, shape_of
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.formats import LearntFormats, is_plain
@@ -33,7 +32,7 @@ PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "c
 class ModelTokenizer:
     def __init__(
         self,
-        kind: EngineKind,
+        kind: str,
         source: str | None,
         may_download: bool,
         remote: RemoteTokenizer,

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.events.types import TOKEN_BYTES, EngineKind, pack_tokens
+from kvrouter.events.types import TOKEN_BYTES, pack_tokens
 from kvrouter.router.config.settings import ANY_MODEL
 from kvrouter.router.engines.facts import EngineFacts, release_of
 from kvrouter.router.health.fleet import Fleet
@@ -31,7 +31,7 @@ _MAX_TOKENS = 2**20
 _CLOSING_TOKENS = 16
 _MOST_CHARACTERS_PER_TOKEN = 16
 
-_ModelKey = tuple[EngineKind, str, str | None]
+_ModelKey = tuple[str, str, str | None]
 
 
 class _Tokens(NamedTuple):
@@ -80,9 +80,9 @@ class PromptReader:
             converter.close()
         self._threads.close()
 
-    async def read(self, body: Body, api: str, pool: ModelPool) -> dict[EngineKind, Prompt]:
+    async def read(self, body: Body, api: str, pool: ModelPool) -> dict[str, Prompt]:
         """One prompt for each kind of engine on offer, since their chat rules differ. Never raises."""
-        prompts: dict[EngineKind, Prompt] = {}
+        prompts: dict[str, Prompt] = {}
         for kind, workers in pool.workers.items():
             if len(body.raw) > _UNPACED_BYTES:
                 await (
@@ -98,7 +98,7 @@ class PromptReader:
                 )
                 tokens = _Tokens(b"", min(guess_tokens(len(body.raw)), limit), is_exact=False)
             adapter, salt = pool.adapter[kind], body.text("cache_salt")
-            if kind is EngineKind.SGLANG:  # It does not take each field on each route.
+            if kind == "sglang":  # It does not take each field on each route.
                 adapter = adapter or (None if api in ("responses", "messages") else body.text("lora_path"))
                 salt = None if api == "embeddings" else salt
             prompts[kind] = RecurringPrompt(
@@ -116,7 +116,7 @@ class PromptReader:
             request.pop("messages", None)
             request["prompt"] = request.pop("input")
             return await self._read_text(request, workers, is_large)
-        if api == "chat" and facts.kind is EngineKind.SGLANG and request.get("input_ids"):
+        if api == "chat" and facts.kind == "sglang" and request.get("input_ids"):
             return await self._read_text({"prompt": request["input_ids"]}, workers, is_large)
         if api == "chat":
             return await self._read_chat(request, None, workers, is_large)
@@ -172,7 +172,7 @@ class PromptReader:
         if not cut_tokens:
             return _Tokens(packed, length, is_exact=is_trusted)
         # From 1.0, SGLang salts a whole request with its images.
-        salted = facts.kind is EngineKind.SGLANG and (release_of(facts.version) or (1,)) >= (1,)
+        salted = facts.kind == "sglang" and (release_of(facts.version) or (1,)) >= (1,)
         return _Tokens(b"" if salted else packed[: -_CLOSING_TOKENS * TOKEN_BYTES], length, is_exact=False)
 
     def _count(self, source: str, reason: str) -> None:

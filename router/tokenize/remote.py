@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.events.types import pack_tokens
 from kvrouter.router.engines.client import ProbeError
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.http.errors import UNREADABLE
@@ -58,7 +58,7 @@ class RemoteTokenizer:
     async def encode(self, request: Json, workers: list[Worker], has_template: bool) -> bytes:
         """vLLM's render routes read a request as inference does. Its /tokenize leaves some fields out."""
         worker = self._next(workers, request)
-        is_vllm = worker.facts.kind is EngineKind.VLLM
+        is_vllm = worker.facts.kind == "vllm"
         if is_vllm and "messages" in request:
             chat = {key: value for key, value in request.items() if key != NAME_FIRST}
             rendered = await self._try(worker, "/v1/chat/completions/render", chat, _Rendered)
@@ -74,7 +74,7 @@ class RemoteTokenizer:
 
     async def render(self, original: Original, workers: list[Worker]) -> bytes | None:
         """The engine's own ids, if it can give them."""
-        if workers[0].facts.kind is not EngineKind.VLLM:
+        if workers[0].facts.kind != "vllm":
             return None
         worker = self._next(workers, original.fields)
         rendered = await self._try(worker, f"/v1/{original.api}/render", original.fields, _Rendered)

@@ -6,7 +6,6 @@ from base64 import urlsafe_b64decode
 from collections.abc import Iterator
 from typing import Any
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.chat import (
     MAX_NAME_CHARACTERS,
     NAME_FIRST,
@@ -27,17 +26,13 @@ _PACKED_THOUGHT = "sglang-reasoning-v1."
 _MAX_UNPACKED_BYTES = 1024 * 1024
 
 
-def to_chat(request: Json, kind: EngineKind, features: TemplateFeatures) -> Json:
+def to_chat(request: Json, kind: str, features: TemplateFeatures) -> Json:
     items = request["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if request.get("instructions"):
         items = [{"role": "system", "content": request["instructions"]}, *items]
-    chat = (
-        _for_vllm(request, items, features)
-        if kind is EngineKind.VLLM
-        else _for_sglang(request, items, features)
-    )
+    chat = _for_vllm(request, items, features) if kind == "vllm" else _for_sglang(request, items, features)
     return {**chat, "chat_template_kwargs": request.get("chat_template_kwargs")}
 
 

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from kvrouter.events.types import EngineKind, Event
+from kvrouter.events.types import Event
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
@@ -34,8 +34,10 @@ class VirtualReplica:
         self._peers: list[VirtualReplica] = []
         for port, (worker_name, config) in enumerate(fleet.engines().items(), 1):
             spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(config.role), worker_name)
-            worker = Worker(spec, EngineFacts(EngineKind.VLLM, (MODEL,)), healthy=True)
-            state = RankState(EngineKind.VLLM, config.block_size, config.usable_blocks * config.block_size)
+            worker = Worker(spec, EngineFacts("vllm", (MODEL,)), healthy=True)
+            state = RankState(
+                worker.engine.event_dialect, config.block_size, config.usable_blocks * config.block_size
+            )
             state.hears_events = True
             worker.ranks.append(Rank(worker, 0, state))
             self.ranks[worker_name] = worker.ranks[0]

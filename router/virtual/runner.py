@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Policy
@@ -133,7 +132,7 @@ class _Journey:
             outcome.status, outcome.error = 400, "longer than a worker's KV cache"
             world.end(outcome)
             return
-        job = RequestShape({EngineKind.VLLM: prompt}, max_tokens=self._output_tokens)
+        job = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens)
         try:
             result = replica.dispatcher.submit(job, lambda: replica.pool, self._clock.now)
         except ApiError as error:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.workers.roles import prefill_serves_whole, serves_whole
 from kvrouter.router.workers.worker import Rank, Worker
 
-Protocol = tuple[EngineKind, str]
+Protocol = tuple[str, str]
 """An engine kind and a connector."""
 Avoided = Collection[Worker | Rank]
 _MAX_VARIANTS = 64
@@ -26,7 +25,7 @@ class ModelPool:
     model: str
     members: list[Worker]
     """All that have the model, whatever their state."""
-    adapter: dict[EngineKind, str | None] = field(default_factory=dict)
+    adapter: dict[str, str | None] = field(default_factory=dict)
     """The adapter that this name selects, which depends on the kind of engine."""
     unsplit: list[Rank] = field(default_factory=list)
     prefill: list[Rank] = field(default_factory=list)
@@ -34,7 +33,7 @@ class ModelPool:
     decode: dict[tuple[Protocol, str], list[Rank]] = field(default_factory=dict)
     standalone: list[Rank] = field(default_factory=list)
     """Decode ranks that can also serve a request whole. While no decode rank works, such prefill ranks."""
-    workers: dict[EngineKind, list[Worker]] = field(default_factory=dict)
+    workers: dict[str, list[Worker]] = field(default_factory=dict)
     """Those to ask for a prompt's tokens."""
     _variants: dict[object, "ModelPool"] = field(default_factory=dict, repr=False)
 
@@ -153,10 +152,7 @@ def names_of(worker: Worker) -> dict[str, str | None]:
     facts = worker.facts
     names: dict[str, str | None] = dict.fromkeys(facts.models)
     for adapter in facts.adapters:
-        if facts.kind is EngineKind.SGLANG:
-            names |= {f"{model}:{adapter}": adapter for model in facts.models}
-        # SGLang lists an adapter by its bare name, but serves that name with the base model.
-        names[adapter] = adapter if facts.kind is EngineKind.VLLM else None
+        names |= worker.engine.adapter_names(adapter, facts.models)
     return names
 
 
@@ -191,7 +187,7 @@ def _pool_of(model: str, members: list[Worker], avoided: Avoided) -> ModelPool:
     pool = ModelPool(model, members)
     up = [worker for worker in members if worker.is_up and not worker.role_problem]
     for kind in dict.fromkeys(worker.facts.kind for worker in up):
-        of_kind = [worker for worker in up if worker.facts.kind is kind]
+        of_kind = [worker for worker in up if worker.facts.kind == kind]
         pool.workers[kind] = [worker for worker in of_kind if worker.is_trusted] or of_kind
         pool.adapter[kind] = names_of(of_kind[-1]).get(model)
     usable = {

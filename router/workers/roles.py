@@ -4,7 +4,6 @@ Two mistakes end a vLLM engine. An LMCache sender before 0.5.7 raises on a reque
 and Mooncake asserts that each leg reaches an engine of its own role.
 """
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts, KvTransfer
 
@@ -13,13 +12,13 @@ _SERVE_ALONE = {"nixl", "mooncake"}
 
 
 def connector_of(spec: WorkerSpec, facts: EngineFacts) -> str:
-    default = "sglang" if facts.kind is EngineKind.SGLANG else "nixl"
+    default = "sglang" if facts.kind == "sglang" else "nixl"
     return spec.connector or next(iter(_transfer(facts).connectors), default)
 
 
 def role_problem(spec: WorkerSpec, facts: EngineFacts) -> str | None:
     """Why the worker must be sent no request of any kind."""
-    if facts.kind is EngineKind.VLLM:
+    if facts.kind == "vllm":
         finding = _vllm_contradiction(spec, facts)
     elif facts.reported_role in (None, spec.role):
         finding = None
@@ -62,7 +61,7 @@ def connector_problem(spec: WorkerSpec, facts: EngineFacts) -> str | None:
     if spec.role is Role.WORKER:
         return None
     connector, transfer = connector_of(spec, facts), _transfer(facts)
-    if (connector == "sglang") != (facts.kind is EngineKind.SGLANG):
+    if (connector == "sglang") != (facts.kind == "sglang"):
         return f"{facts.kind} has no connector {connector}"
     if _family(connector) not in transfer.connectors:
         # LMCache's series may be those of a cache tier, beside a connector that has none.
@@ -85,14 +84,14 @@ def serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
     if role_problem(spec, facts):
         return False
     # SGLang's halves refuse a request that has no room.
-    return spec.role is Role.WORKER or (spec.role is Role.DECODE and facts.kind is EngineKind.VLLM)
+    return spec.role is Role.WORKER or (spec.role is Role.DECODE and facts.kind == "vllm")
 
 
 def prefill_serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
     """The same of a prefill worker, for when no decode worker is up."""
     if spec.role is not Role.PREFILL or role_problem(spec, facts):
         return False
-    return facts.kind is EngineKind.VLLM and _is_known_to_serve_alone(spec, facts)
+    return facts.kind == "vllm" and _is_known_to_serve_alone(spec, facts)
 
 
 def takes_plain_requests(spec: WorkerSpec, facts: EngineFacts) -> bool:

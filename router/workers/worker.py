@@ -6,9 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvrouter.events.subscriber import Subscriber
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.profile import EngineProfile
+from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of
 from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers import roles
@@ -59,7 +60,7 @@ class Rank:
 @dataclass(eq=False)
 class Worker:
     spec: WorkerSpec
-    facts: EngineFacts = field(default_factory=lambda: EngineFacts(EngineKind.VLLM, (), ranks={}))
+    facts: EngineFacts = field(default_factory=lambda: EngineFacts(DEFAULT_KIND, (), ranks={}))
     ranks: list[Rank] = field(default_factory=list)
     """Empty until a probe has succeeded. `facts` means nothing before then."""
     healthy: bool = False
@@ -90,6 +91,10 @@ class Worker:
 
     def __post_init__(self) -> None:
         self.id = self.spec.id
+
+    @property
+    def engine(self) -> EngineProfile:
+        return profile_of(self.facts.kind)
 
     @property
     def state(self) -> str:
@@ -128,7 +133,7 @@ class Worker:
     @property
     def guesses_bootstrap_port(self) -> bool:
         """Of the kind of worker that can tell us its own."""
-        can_tell = self.facts.kind is EngineKind.SGLANG and self.spec.role is Role.PREFILL
+        can_tell = self.engine.reports_bootstrap_port and self.spec.role is Role.PREFILL
         return can_tell and not (self.spec.bootstrap_port or self.facts.bootstrap_port)
 
     @property

@@ -11,7 +11,6 @@ from kvrouter.events.types import (
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
-    EngineKind,
     Event,
     SparseStored,
 )
@@ -58,8 +57,7 @@ def resolve(events: list[Event], rank: "RankState") -> Iterator[Change]:
                     DEVICE, parent, event.hashes, chain(parent, event.tokens, event.block_size, event.media)
                 )
         elif isinstance(event, AllBlocksCleared):
-            # vLLM's reset concerns the GPU pool alone. SGLang's flush empties its host pool too.
-            yield Cleared(rank.engine is EngineKind.VLLM and len(rank.index) > rank.cached_blocks())
+            yield Cleared(rank.dialect.clear_keeps_lower_tiers and len(rank.index) > rank.cached_blocks())
         elif isinstance(event, SparseStored):
             _skip_sparse(rank)
         elif event.group not in (None, rank.geometry.group):

@@ -133,7 +133,7 @@ class Loader:
         if replay_agrees is False or not witnesses:
             self._demand_proof(head, [replay_agrees, self.same_incarnation(head)])
 
-        restored, sequence = RankState(self._state.engine), SequenceTracker()
+        restored, sequence = RankState(self._state.dialect), SequenceTracker()
         try:
             await slicer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
             stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrouter.events.dialect import EventDialect
 from kvrouter.events.plain import decode_plain
-from kvrouter.events.types import EngineKind
 from kvrouter.events.wire import decode_any
+from kvrouter.router.engines.registry import profiles
 from tests.events.test_shapes import FRAMES
 from tests.support.publisher import inactive, payload, removed, stored
 
@@ -31,14 +32,14 @@ def declines_or_agrees(data):
         events = decode_plain(data)
     except (msgspec.DecodeError, ValueError, struct.error):
         return
-    for engine in EngineKind:
+    for engine in profiles().values():
         skipped = Counter()
-        assert (events, {}) == (decode_any(data, engine, skipped), skipped)
+        assert (events, {}) == (decode_any(data, engine.event_dialect, skipped), skipped)
 
 
 def test_it_takes_the_usual_events():
     data = payload(*_USUAL)
-    assert decode_plain(data) == decode_any(data, EngineKind.VLLM, Counter())
+    assert decode_plain(data) == decode_any(data, EventDialect(), Counter())
 
 
 @pytest.mark.parametrize("scenario", ["store-chain", "remove"])
@@ -63,4 +64,4 @@ def test_any_one_field_changed():
 @given(st.lists(st.sampled_from(_USUAL), max_size=6))
 def test_any_order_of_events(events):
     data = payload(*events)
-    assert decode_plain(data) == decode_any(data, EngineKind.VLLM, Counter())
+    assert decode_plain(data) == decode_any(data, EventDialect(), Counter())

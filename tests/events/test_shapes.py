@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrouter.events.types import EngineKind
+from kvrouter.events.dialect import EventDialect
 from kvrouter.events.wire import CorruptBatchError, decode_batch
 from tests.support.publisher import payload, removed, stored
 from tests.support.ranks import feed, feed_payload, held, new_rank
@@ -124,7 +124,7 @@ def test_a_bad_event_is_counted_and_its_batch_goes_on(event, reason):
 )
 def test_a_batch_that_may_hide_a_removal_is_corrupt(data):
     with pytest.raises(CorruptBatchError):
-        decode_batch(data, EngineKind.VLLM, Counter())
+        decode_batch(data, EventDialect(), Counter())
 
 
 _ANYTHING = st.recursive(

@@ -6,8 +6,9 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrouter.events.types import AllBlocksCleared, BlockInactive, BlockRemoved, BlockStored, EngineKind, Tier
+from kvrouter.events.types import AllBlocksCleared, BlockInactive, BlockRemoved, BlockStored, Tier
 from kvrouter.events.wire import CorruptBatchError, decode_batch
+from kvrouter.router.engines.registry import profile_of, profiles
 from tests.properties.strategies import DAMAGE, SCALARS, damaged, nested
 from tests.support.ranks import new_rank
 
@@ -24,7 +25,7 @@ HASH_FORMS = [
     lambda value: value - 2**64 * (value >= 2**63),
     lambda value: b"\xab" * 24 + value.to_bytes(8),
 ]
-KINDS = st.sampled_from(EngineKind)
+KINDS = st.sampled_from(sorted(profiles()))
 ANYTHING = nested(SCALARS | st.binary(max_size=3) | st.floats())
 FIELDS = ["type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"]
 FIELDS += ["lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "cache_salt", "ownership"]
@@ -71,7 +72,7 @@ def one_removal_each(decoded):
 def decode_and_apply(payload, kind):
     rank, skipped = new_rank(), Counter()
     with suppress(CorruptBatchError):
-        list(rank.apply(decode_batch(payload, kind, skipped), 0.0))
+        list(rank.apply(decode_batch(payload, profile_of(kind).event_dialect, skipped), 0.0))
     return skipped
 
 
@@ -79,7 +80,7 @@ def decode_and_apply(payload, kind):
 def test_every_encoding_means_the_same_and_an_unknown_event_spoils_no_other(batch, as_arrays, kind, at):
     sent, skipped = [each for each, _ in batch], Counter()
     sent.insert(at, {"type": "FromALaterRelease"})
-    decoded = decode_batch(encoded(sent, as_arrays), kind, skipped)
+    decoded = decode_batch(encoded(sent, as_arrays), profile_of(kind).event_dialect, skipped)
     assert one_removal_each(decoded) == one_removal_each(meaning for _, meaning in batch)
     assert skipped == {"unknown_event": 1}
 
@@ -88,7 +89,7 @@ def test_every_encoding_means_the_same_and_an_unknown_event_spoils_no_other(batc
 def test_an_event_with_any_values_is_decoded_or_counted_or_loses_its_batch(event, changes, as_arrays, kind):
     sent, skipped = event[0] | changes, Counter()
     try:
-        decoded = decode_batch(encoded([sent], as_arrays), kind, skipped)
+        decoded = decode_batch(encoded([sent], as_arrays), profile_of(kind).event_dialect, skipped)
     except CorruptBatchError:
         assert sent["type"] == "BlockRemoved"
         return

@@ -168,7 +168,7 @@ def test_a_flush_is_no_eviction_and_leaves_the_host_undated():
 def test_replayed_history_has_no_age_and_its_evictions_are_not_counted():
     rank = new_rank()
     history = payload(stored([1, 2, 3, 4], TEXT), removed(4))
-    list(rank.apply(decode_batch(history, rank.engine, rank.skipped), 1000, math.inf))
+    list(rank.apply(decode_batch(history, rank.dialect, rank.skipped), 1000, math.inf))
     serve(rank, TEXT[:8], now=1000)
     feed(rank, removed(3, 2, 1), now=1003)
     tally = tally_of(rank)

@@ -3,8 +3,9 @@
 from collections import Counter
 
 from kvrouter.events.sequence import SequenceTracker
-from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.events.types import pack_tokens
 from kvrouter.events.wire import decode_batch
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, entry_place, part_place
@@ -15,7 +16,7 @@ from tests.support.publisher import payload
 
 
 def new_rank(engine="vllm", **facts):
-    state = RankState(EngineKind(engine), **facts)
+    state = RankState(profile_of(engine).event_dialect, **facts)
     state.hears_events = True
     return state
 
@@ -31,7 +32,7 @@ def feed(state, *events, now=0.0):
 def feed_payload(state, data, now=0.0):
     """Returns what the decoder skipped."""
     skipped = Counter()
-    list(state.apply(decode_batch(data, state.engine, skipped), now))
+    list(state.apply(decode_batch(data, state.dialect, skipped), now))
     return skipped
 
 
@@ -52,6 +53,7 @@ class StoredCopy:
     def restore(self):
         entry = seal([(0, 0, self._state.journal)], entry_place("g", 1))
         head = Head("g", "", None, 0, 0, 0, len(self._parts), 0, 1, 0)
-        restored = new_rank(self._state.engine)
+        restored = RankState(self._state.dialect)
+        restored.hears_events = True
         list(rebuild(head, self._parts, [entry], restored, SequenceTracker()))
         return restored

@@ -4,7 +4,6 @@ import gzip
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, parse_spec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.scrapes import Scrape
@@ -25,7 +24,7 @@ def kind_of(recording):
 
 def scraped(body, name="w", kind="vllm", role="worker"):
     spec = parse_spec({"url": "127.0.0.1:1", "name": name}, Role(role), None)
-    worker = Worker(spec, EngineFacts(EngineKind(kind), ()))
+    worker = Worker(spec, EngineFacts(kind, ()))
     worker.healthy = True
     worker.scrapes.last = Scrape(body if isinstance(body, bytes) else body.encode())
     return worker

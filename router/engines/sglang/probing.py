@@ -11,6 +11,7 @@ from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
 from kvrouter.router.engines.endpoints import WILDCARDS, event_host, for_rank, on_node, reported_source
 from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
+from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.http.address import bracketed, is_loopback
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -116,7 +117,7 @@ async def describe(
     )
 
 
-async def check(client: WorkerClient) -> Reading:
+async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
     try:
         has_ready = await client.call("/ready") is not None
     except StatusError as error:

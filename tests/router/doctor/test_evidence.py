@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrouter.events.types import EngineKind
+from kvrouter.events.dialect import EventDialect
 from kvrouter.router.config.worker_spec import Role, parse_spec
 from kvrouter.router.doctor import kv_checks
 from kvrouter.router.doctor.attempt import Attempt, SentLeg
@@ -28,7 +28,7 @@ DECODER_LINE = "Reqid: cmpl-doctor-1-0, Total tokens 546, LMCache hit tokens: {}
 
 def rank(role, connector):
     spec = parse_spec({"url": f"{role}:1", "name": role, "connector": connector}, Role(role), None)
-    return Rank(Worker(spec), 0, RankState(EngineKind.VLLM, 16))
+    return Rank(Worker(spec), 0, RankState(EventDialect(), 16))
 
 
 def counters(fetched, computed):

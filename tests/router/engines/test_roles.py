@@ -4,7 +4,6 @@ import gzip
 
 import pytest
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import parse_spec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
@@ -129,9 +128,7 @@ async def test_development_mode_shows_the_config_and_is_asked_once(rig):
 )
 def test_what_real_metrics_allow(recording, keys, is_refused, can_pair, takes_plain):
     metrics = gzip.decompress((DATA / f"{recording}.txt.gz").read_bytes()) if recording else b""
-    facts = EngineFacts(
-        EngineKind.VLLM, ("smol",), transfer=vllm_transfer.from_metrics(metrics, (0, 32, 0), False)
-    )
+    facts = EngineFacts("vllm", ("smol",), transfer=vllm_transfer.from_metrics(metrics, (0, 32, 0), False))
     spec = parse_spec({"url": "127.0.0.1:1", **keys}, None, None)
     assert bool(roles.role_problem(spec, facts)) == is_refused
     assert (roles.connector_problem(spec, facts) is None) == can_pair
@@ -142,7 +139,7 @@ def test_what_real_metrics_allow(recording, keys, is_refused, can_pair, takes_pl
 @pytest.mark.parametrize("role", ["worker", "prefill", "decode"])
 def test_only_an_unsplit_sglang_takes_plain_requests(role):
     spec = parse_spec({"url": "127.0.0.1:1", "role": role}, None, None)
-    facts = EngineFacts(EngineKind.SGLANG, ("smol",), reported_role=role)
+    facts = EngineFacts("sglang", ("smol",), reported_role=role)
     assert roles.takes_plain_requests(spec, facts) == (role == "worker")
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cache_gain import Case
-from kvrouter.events.types import EngineKind, Tier
+from kvrouter.events.types import Tier
 from kvrouter.router.exporters.cache_verdict import Evidence, judge
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS
@@ -89,6 +89,6 @@ def test_a_tier_that_has_evicted_nothing_is_large_enough_only_if_it_is_being_hit
 )
 @pytest.mark.parametrize("loss", [0, 0.2])
 def test_a_verdict_names_the_tier_and_the_settings_of_its_own_engine(engine, tier, flags, loss):
-    verdict = judge(evidence(Tier(tier), loss), [EngineKind(engine)])
+    verdict = judge(evidence(Tier(tier), loss), [engine])
     assert [word for word in [tier, *flags] if word not in verdict.text] == []
     assert list(verdict.settings) == [engine]

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from kvrouter.events.sockets import Attach, EventSource
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.load import load_settings
-from kvrouter.router.engines import probe
 from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.endpoints import configured_source, reported_source
+from kvrouter.router.engines.registry import profile_of
+from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.engines.sglang import probing as sglang
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.pool import ConnectionPool
@@ -161,7 +161,7 @@ async def test_a_failure_is_certain_only_if_the_engine_states_it(rig, monkeypatc
     pool = ConnectionPool()
     rig.stack.callback(pool.close)
     with pytest.raises(ProbeError) as failure:
-        await probe.check(WorkerClient(pool, Address.parse(stub.url), []), EngineKind(kind))
+        await profile_of(kind).check(WorkerClient(pool, Address.parse(stub.url), []), Scrapes())
     assert (failure.value.reason, failure.value.certain) == ("unhealthy", certain)
 
 

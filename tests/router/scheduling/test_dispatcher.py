@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from kvrouter.events.types import BlockStored, EngineKind
+from kvrouter.events.types import BlockStored
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling import dispatcher as dispatching
 from kvrouter.router.scheduling.booking import Booking, RequestShape
@@ -32,7 +32,7 @@ def text(length, seed):
 
 
 def job(length, seed, **options):
-    return RequestShape({EngineKind.VLLM: Prompt(text(length, seed))}, **options)
+    return RequestShape({"vllm": Prompt(text(length, seed))}, **options)
 
 
 class Desk:
@@ -111,7 +111,7 @@ def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles
 
     def submit(users):
         for user in users:
-            request = RequestShape({EngineKind.VLLM: Prompt(text(1000, "system") + text(2000, user))})
+            request = RequestShape({"vllm": Prompt(text(1000, "system") + text(2000, user))})
             result = desk.dispatcher.submit(request, lambda: desk.pool, now)
             if isinstance(result, HeldRequest):
                 result.on_result = lambda booking, user=user: desk.results.update({user: booking})
@@ -172,10 +172,10 @@ def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
         list(rank.state.apply([BlockStored(list(range(blocks)), None, document[: 64 * blocks], 16)], 0))
         rank.state.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
     for length in range(200, 4096, 300):
-        asked = RequestShape({EngineKind.VLLM: Prompt(document[: 4 * length])})
+        asked = RequestShape({"vllm": Prompt(document[: 4 * length])})
         context = scheduler.context(asked, pool, 0)
         listed = scheduler.candidates(asked, pool, context)
-        every = [Candidate(rank, asked.prompts[EngineKind.VLLM]) for rank in pool.prefill]
+        every = [Candidate(rank, asked.prompts["vllm"]) for rank in pool.prefill]
         for candidates in (listed, every):
             kv_aware.choose_prefill(candidates, context)
         assert len(listed) < 15
@@ -187,9 +187,7 @@ def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
     system, document = text(64, 0), text(8000, 1)
     for rank in pool.prefill:
         list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
-    jobs = [
-        RequestShape({EngineKind.VLLM: Prompt(system + document + text(20, user))}) for user in range(2, 6)
-    ]
+    jobs = [RequestShape({"vllm": Prompt(system + document + text(20, user))}) for user in range(2, 6)]
     assert len({scheduler.book(each, pool, 0).prefill.rank for each in jobs}) == 1
 
 
@@ -292,7 +290,7 @@ def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
         rank.state.hears_events = True
         list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
     pool.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
-    scheduler, asked = Scheduler("kv_aware", TARGET_S), RequestShape({EngineKind.VLLM: Prompt(document)})
+    scheduler, asked = Scheduler("kv_aware", TARGET_S), RequestShape({"vllm": Prompt(document)})
     listed = scheduler.candidates(asked, pool, scheduler.context(asked, pool, 0))
     assert pool.prefill[7] in [each.rank for each in listed]
 

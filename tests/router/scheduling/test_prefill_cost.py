@@ -2,7 +2,6 @@
 
 import pytest
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.http.address import Address
@@ -20,13 +19,13 @@ def pool_of(*roles):
     workers = []
     for port, role in enumerate(roles, 1):
         spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(role))
-        workers.append(Worker(spec, EngineFacts(EngineKind.VLLM, ("m",)), healthy=True))
+        workers.append(Worker(spec, EngineFacts("vllm", ("m",)), healthy=True))
         workers[-1].ranks.append(Rank(workers[-1], 0, new_rank()))
     return Catalog(workers).pool("m")
 
 
 def job(length, seed, **options):
-    return RequestShape({EngineKind.VLLM: prompt(tokens(length, seed))}, **options)
+    return RequestShape({"vllm": prompt(tokens(length, seed))}, **options)
 
 
 @pytest.fixture
@@ -90,7 +89,5 @@ def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
 def test_fault_18_a_group_that_grows_too_large_spills_over(scheduler):
     pool = pool_of(*["worker"] * 4)
     for user in range(40):
-        scheduler.book(
-            RequestShape({EngineKind.VLLM: prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0
-        )
+        scheduler.book(RequestShape({"vllm": prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0)
     assert min(rank.routed_requests for rank in pool.unsplit) >= 8

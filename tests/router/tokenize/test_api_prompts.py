@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 
-from kvrouter.events.types import EngineKind, pack_tokens
+from kvrouter.events.types import pack_tokens
 from kvrouter.router.tokenize.conversion import as_chat, features_for
 from kvrouter.router.tokenize.local import CHAT_RULES
 from kvrouter.router.tokenize.template import ChatTemplate
@@ -32,7 +32,7 @@ def template_and_features(source):
 
 @pytest.mark.parametrize(("engine", "api"), sorted({(case["engine"], case["api"]) for case in CASES}))
 def test_each_prompt_equals_the_engines(engine, api):
-    kind = EngineKind(engine)
+    kind = engine
     for case in (case for case in CASES if (case["engine"], case["api"]) == (engine, api)):
         template, features = template_and_features(case["template"])
         features = features_for(features, case.get("version", "0.32.0"))
@@ -46,14 +46,14 @@ def test_what_tokenize_cannot_express_is_left_out_of_a_comparison():
     request = {"input": [USER, call], "tools": [{"type": "function", "name": "f", "parameters": {}}]}
     template, features = template_and_features("{{ messages | tojson }} {{ tools | tojson }}")
     for kind, served, compared in (
-        (EngineKind.VLLM, '{"name": "f", "arguments": {}}', '{"arguments": {}, "name": "f"}'),
-        (EngineKind.SGLANG, '"description": null, "parameters"', '"strict": false, "description": null'),
+        ("vllm", '{"name": "f", "arguments": {}}', '{"arguments": {}, "name": "f"}'),
+        ("sglang", '"description": null, "parameters"', '"strict": false, "description": null'),
     ):
         rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, features)
         assert served in rules.render(chat, template).text
         assert compared in rules.render(rules.as_tokenize_reads(chat), template).text
-    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", EngineKind.VLLM, features)
-    assert (no_tools["tools"], CHAT_RULES[EngineKind.VLLM].as_tokenize_reads(no_tools)) == (
+    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", "vllm", features)
+    assert (no_tools["tools"], CHAT_RULES["vllm"].as_tokenize_reads(no_tools)) == (
         [],
         {"messages": [USER]},
     )

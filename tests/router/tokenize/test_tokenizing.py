@@ -7,7 +7,6 @@ import struct
 
 import pytest
 
-from kvrouter.events.types import EngineKind
 from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.recordings import DATA
 from tests.support.rig import words
@@ -114,7 +113,7 @@ async def test_the_reading_of_the_tokenizer_that_the_engine_uses_is_adopted(rig)
     rebuilt = load_tokenizers(source, may_download=False)[1]
 
     async def tokenize(call):
-        packed = rebuilt.encode(json.loads(call.body), EngineKind.VLLM)
+        packed = rebuilt.encode(json.loads(call.body), "vllm")
         return reply({"tokens": [token for (token,) in struct.iter_unpack("<I", packed)]})
 
     gateway = await rig.router((await rig.stub(routes={"/tokenize": tokenize})).url, tokenizer=source)

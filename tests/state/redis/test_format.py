@@ -13,7 +13,7 @@ import pytest
 
 from kvrouter.events.sockets import EventSource, new_context
 from kvrouter.events.subscriber import Subscriber
-from kvrouter.events.types import EngineKind, Tier
+from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import parse_spec
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.workers.worker import Worker
@@ -38,7 +38,7 @@ class Opened:
 
     @classmethod
     async def start(cls, rig, redis, name):
-        self, kind = cls(), EngineKind.SGLANG if name == "pages" else EngineKind.VLLM
+        self, kind = cls(), "sglang" if name == "pages" else "vllm"
         stack = await rig.stack.enter_async_context(AsyncExitStack())
         self.stop, self._id, self.rank = stack.aclose, RankId(name, 0), new_rank(kind)
         self.publisher, context = rig.publisher(), new_context()

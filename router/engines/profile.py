@@ -1,0 +1,65 @@
+"""What the router must know about one kind of engine."""
+
+from abc import ABC, abstractmethod
+
+from kvrouter.events.dialect import EventDialect
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.engines.scrapes import Scrapes
+
+
+class EngineProfile(ABC):
+    """The defaults describe a plain OpenAI-compatible server. A subclass overrides what differs."""
+
+    kind: str
+    """The `owned_by` of its /v1/models. It is also a metric label, and is stored in Redis."""
+    display_name: str
+
+    # Discovery and health
+
+    check_reads_metrics = False
+    """`check` fetches /metrics. Otherwise the monitor scrapes it separately, and less often."""
+    unhealthy_means_dead = False
+    """A failed health check proves that the engine has died, and is not just paused."""
+    reports_bootstrap_port = False
+    """A prefill worker tells us the port on which decode workers contact it."""
+
+    @abstractmethod
+    async def describe(
+        self, client: WorkerClient, spec: WorkerSpec, listed: EngineFacts, problems: list[ProbeError]
+    ) -> EngineFacts:
+        """Complete the facts `listed` by /v1/models. A route that fails is added to `problems`."""
+
+    @abstractmethod
+    async def check(self, client: WorkerClient, scrapes: Scrapes) -> Reading:
+        """One health check. Raises ProbeError if the worker is not healthy."""
+
+    # Canaries
+
+    def scheduler_refuses_plain_requests(self, role: Role) -> bool:
+        """Whether its scheduler answers 400 to a request without hand-off data, which shows that it runs."""
+        return False
+
+    def canary_route(self, facts: EngineFacts, role: Role) -> str | None:
+        """A route to GET as the canary, where a one-token request is not safe."""
+        return None
+
+    # Requests
+
+    rank_header = b"x-data-parallel-rank"
+    """Sends a request to one data-parallel rank."""
+    lower_priority_goes_first = False
+    """How it reads the `priority` field of a request."""
+
+    def adapter_names(self, adapter: str, models: tuple[str, ...]) -> dict[str, str | None]:
+        """The model names that a loaded LoRA adapter adds, each with the adapter that the name selects."""
+        return {adapter: adapter}
+
+    # KV events
+
+    event_dialect = EventDialect()
+
+    def has_prefix_cache(self, role: Role) -> bool:
+        """Whether a worker in this role keeps a prefix cache, and so has events to publish."""
+        return True
