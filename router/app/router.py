@@ -27,7 +27,7 @@ from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.priority import priority_of
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.tokenize.reader import PromptReader
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.state.redis.store import RedisStore
 from kvrouter.state.store import MemoryStore, Store, StoreStatus
 

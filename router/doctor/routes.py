@@ -6,7 +6,8 @@ from itertools import cycle
 from typing import NamedTuple
 
 from kvrouter.router.errors import ApiError
-from kvrouter.router.workers.catalog import Catalog, can_serve_whole
+from kvrouter.router.workers.catalog import Catalog
+from kvrouter.router.workers.model_pool import can_serve_whole
 from kvrouter.router.workers.worker import Rank, Worker
 
 

@@ -14,7 +14,7 @@ from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.model import PROBES, ModelTokenizer
-from kvrouter.router.workers.catalog import can_serve_whole, protocol_of
+from kvrouter.router.workers.model_pool import can_serve_whole, protocol_of
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.redis.address import RedisAddress
 

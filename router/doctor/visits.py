@@ -18,7 +18,7 @@ from kvrouter.router.engines.client import ProbeError
 from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.protocol.apis import EMBEDDINGS
-from kvrouter.router.workers.catalog import can_serve_whole
+from kvrouter.router.workers.model_pool import can_serve_whole
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.changes import Change
 

@@ -13,7 +13,7 @@ from kvrouter.router.http.address import Address
 from kvrouter.router.http.headers import bearer
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.stats.warnings import WorkerWarning
-from kvrouter.router.workers.catalog import Catalog, names_of
+from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
 
@@ -75,7 +75,7 @@ class Fleet:
     async def remove(self, worker_id: str, forget: bool = True) -> None:
         """Requests that the worker is serving run to their end."""
         monitor = self.monitors.pop(worker_id)
-        for name in names_of(monitor.worker):
+        for name in monitor.worker.model_names():
             self._awaited_models.pop(name, None)
             self._awaited_models[name] = time.monotonic() + _MODEL_AWAITED_S
         self._changed()
@@ -132,8 +132,8 @@ class Fleet:
     def limit_if_on_probation(self, worker: Worker, now: float) -> None:
         """Called as it gets or fails a request. On probation, it then gets no other for a moment."""
         if worker.outliers.is_on_probation:
-            was_offered = worker.outliers.passed_over_until is None
-            worker.outliers.pass_over(now)
+            was_offered = worker.outliers.paused_until is None
+            worker.outliers.pause(now)
             if was_offered:
                 self._changed()
 
@@ -145,7 +145,7 @@ class Fleet:
             del awaited[next(iter(awaited))]
         for monitor in self.monitors.values():
             outliers = monitor.worker.outliers
-            if (outliers.ejected_until or outliers.passed_over_until) and outliers.expire(now):
+            if (outliers.ejected_until or outliers.paused_until) and outliers.expire(now):
                 if outliers.ejected_until is None:
                     monitor.worker.warn(WorkerWarning.FAILING, None)
                 self._changed()

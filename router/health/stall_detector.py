@@ -81,7 +81,7 @@ class StallDetector:
             try:
                 # All are judged first, so that no request moves to a rank that this look finds silent.
                 for rank, watch in list(self._watches.items()):
-                    rank.progress.discount(now - due_at, now)
+                    rank.progress.discount_router_stall(now - due_at, now)
                     self._judge(rank, watch, now)
                 for rank in self._watches:
                     self._settle_replies(rank, now)
@@ -143,10 +143,10 @@ class StallDetector:
     def _settle_replies(self, rank: Rank, now: float) -> None:
         progress, silence_s = rank.progress, rank.progress.silence_s(now)
         if rank.is_hung and rank.worker.is_dead:
-            for reply in (*progress.waiting, *progress.flowing):
+            for reply in (*progress.waiting, *progress.streaming):
                 reply.response.fail(SilenceError("its engine has died"))
             return
-        for reply in progress.flowing:
+        for reply in progress.streaming:
             if reply.response.is_awaited and now - reply.heard_at > self._stall_timeout_s:
                 self.findings["stalled_stream"] += 1
                 reply.response.fail(SilenceError(f"its stream was silent for {self._stall_timeout_s:g} s"))

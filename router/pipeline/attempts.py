@@ -19,7 +19,7 @@ from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.stats.warnings import WorkerWarning
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 
 
 async def serve(router: Router, stats: TrafficStats, request: Request, reply: Reply) -> None:

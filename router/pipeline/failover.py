@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.handoff.leg import Fault, LegError
 from kvrouter.router.http.errors import LeaseLapsingError, MovedError, SilenceError
-from kvrouter.router.workers.catalog import Avoided, ModelPool
+from kvrouter.router.workers.model_pool import Avoided, ModelPool
 from kvrouter.router.workers.worker import Worker
 
 # Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.

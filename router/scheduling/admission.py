@@ -11,7 +11,7 @@ from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from kvrouter.router.scheduling.load import utilisation
 from kvrouter.router.scheduling.queue import HeldRequest, ModelQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Refusal, against_holding, against_sending
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 
 MAX_HELD = 4096
 LONGEST_HOLD_TARGETS = 8

@@ -6,7 +6,7 @@ from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 
 HEADER = b"x-kvrouter-priority"
 _WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")

@@ -11,7 +11,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 from kvrouter.router.scheduling.scheduler import first_ranks
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 
 _WORK_DELAY = 3

@@ -14,7 +14,7 @@ from kvrouter.router.scheduling.candidates import Candidate, ModelStats, Policy,
 from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
-from kvrouter.router.workers.catalog import ModelPool
+from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 
 # Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.

@@ -19,7 +19,8 @@ from kvrouter.router.tokenize.model import ModelTokenizer
 from kvrouter.router.tokenize.recurring import RecurringPrompt
 from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
 from kvrouter.router.tokenize.threads import Threads
-from kvrouter.router.workers.catalog import Catalog, ModelPool
+from kvrouter.router.workers.catalog import Catalog
+from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.index.keys import Prompt
 

@@ -10,9 +10,9 @@ _REMEMBERED_HANDOFFS = 10
 @dataclass(slots=True)
 class HandoffHistory:
     had_data: deque[bool] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_HANDOFFS))
-    """For each of its last prefill legs, whether it left decode something to fetch."""
+    """For each of the worker's last prefill legs, whether the reply named KV for decode to fetch."""
     pins_blocks: bool = False
-    """As a decode worker, it keeps a finished request's blocks for a prefill engine to read back."""
+    """This decode worker keeps a finished request's blocks for a prefill engine to read back."""
     pins_checked_at: float = -math.inf
     sends_notices: bool = False
-    """As an LMCache prefill worker, it has sent a notice that reached us."""
+    """A completion notice from this LMCache prefill worker has reached the router."""

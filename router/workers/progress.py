@@ -1,4 +1,4 @@
-"""Tracks the replies that a rank has open, and when it last showed any work. No I/O here."""
+"""Tracks the requests in flight on a rank, and when the rank last made progress."""
 
 import math
 from collections.abc import Callable
@@ -13,32 +13,34 @@ class OpenReply:
     heard_at: float
     """When the request was sent, and later when output last came. SSE comments do not count."""
     prefill_s: float
-    """How long its prefill should take."""
+    """How long the request's prefill should take."""
     can_move: Callable[[], bool]
-    """Whether a rank that is not under suspicion would take the request if it failed here."""
+    """Whether the request could be retried on a rank that is not suspect."""
     is_leased: bool = False
-    """Its KV waits on a prefill worker, which frees it unless this rank keeps renewing the lease."""
+    """The request's KV is held by a prefill worker, which frees it unless this rank renews the lease."""
 
 
 class ProgressTracker:
     def __init__(self) -> None:
         self.waiting: set[OpenReply] = set()
         """Replies with no output yet."""
-        self.flowing: set[OpenReply] = set()
+        self.streaming: set[OpenReply] = set()
+        """Replies whose output has begun."""
         self.progress_at = -math.inf
         self._expected_since: float | None = None
         self._counters: object = None
 
     @property
     def is_idle(self) -> bool:
-        return not (self.waiting or self.flowing)
+        return not (self.waiting or self.streaming)
 
     @property
     def is_expected(self) -> bool:
-        """Whether we wait for it to show work. A client that gives up does not end that wait."""
+        """Whether the rank is expected to make progress. A client that gives up does not change that."""
         return self._expected_since is not None
 
     def silence_s(self, now: float) -> float:
+        """How long progress has been expected and not seen."""
         return 0.0 if self._expected_since is None else now - max(self._expected_since, self.progress_at)
 
     def expect(self, since: float) -> None:
@@ -54,12 +56,12 @@ class ProgressTracker:
 
     def output_began(self, reply: OpenReply, now: float) -> None:
         self.waiting.remove(reply)
-        self.flowing.add(reply)
+        self.streaming.add(reply)
         self.progress_at = reply.heard_at = now
 
     def closed(self, reply: OpenReply) -> None:
-        if reply in self.flowing:
-            self.flowing.remove(reply)
+        if reply in self.streaming:
+            self.streaming.remove(reply)
             was_answered = reply.response.has_ended
         else:
             was_answered = reply in self.waiting and reply.response.status >= 400
@@ -78,9 +80,9 @@ class ProgressTracker:
             self.progressed(now)
         self._counters = counters
 
-    def discount(self, seconds: float, now: float) -> None:
-        """The router itself was stalled for so long, which is not the rank's silence."""
+    def discount_router_stall(self, seconds: float, now: float) -> None:
+        """Time for which the router's own event loop was stalled does not count as the rank's silence."""
         if self._expected_since is not None and seconds > 0:
             self._expected_since = min(now, now - self.silence_s(now) + seconds)
-            for reply in self.flowing:
+            for reply in self.streaming:
                 reply.heard_at = min(now, reply.heard_at + seconds)

@@ -26,24 +26,27 @@ _BOOTSTRAP_PORT = 8998
 
 @dataclass(eq=False)
 class Rank:
+    """One data-parallel rank of a worker. It has a KV cache of its own."""
+
     worker: "Worker"
     number: int
     state: RankState
     pin: int | None = None
-    """The value of the header that sends a request to this rank. None if the worker has no other."""
+    """The value of the engine's rank header that selects this rank. None if the worker has one rank."""
     subscriber: Subscriber | None = None
     routed_requests: int = 0
     last_turn: int = 0
-    """The number of the last booking that used it."""
+    """The sequence number of the last booking on this rank. It breaks ties, round robin."""
     work_done: object = None
-    """Figures of the last probe that change only when the engine works."""
+    """Counters from the last health check, which change only when the engine does work."""
     progress: ProgressTracker = field(default_factory=ProgressTracker)
     is_suspect: bool = False
-    """It has been silent, so it gets only requests that no other rank can take."""
+    """The rank has stopped making progress, so it gets only requests that no other rank can take."""
     is_hung: bool = False
+    """The rank has made no progress for --hang-timeout."""
     engine_id: tuple[str, float] | None = None
-    """Mooncake's name for it, and until when we trust that."""
-    # Sums over the requests that it prefilled and whose hit an engine reported.
+    """Mooncake's engine id for this rank, and when that cached id expires."""
+    # Totals over the requests that this rank prefilled and whose cache hit the engine reported.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     predicted_tokens: int = 0
@@ -53,41 +56,45 @@ class Rank:
         return RankId(self.worker.id, self.number)
 
     def observe_counters(self, now: float) -> None:
-        """KV events and the engine's own figures show progress, also on other replicas' requests."""
+        """KV events and engine counters count as progress, even if other replicas' requests cause them."""
         self.progress.observe((self.work_done, self.subscriber.status.batches if self.subscriber else 0), now)
 
 
 @dataclass(eq=False)
 class Worker:
+    """One engine server, reached at one URL."""
+
     spec: WorkerSpec
     facts: EngineFacts = field(default_factory=lambda: EngineFacts(DEFAULT_KIND, (), ranks={}))
     ranks: list[Rank] = field(default_factory=list)
     """Empty until a probe has succeeded. `facts` means nothing before then."""
     healthy: bool = False
-    """It has passed a probe, and has not since been shown to be unable to serve."""
+    """The worker has passed a probe, and nothing has since proved that it cannot serve."""
     is_dead: bool = False
-    """Its engine says that it has died."""
+    """The engine reports that it has died."""
     failed_probes: int = 0
-    """In a row."""
+    """Consecutive failures."""
     recovered_at: float = -math.inf
-    """When it last passed a probe after failing one."""
+    """When the worker last passed a probe after failing one."""
     is_suspect: bool = False
-    """Its probes fail and it shows no work, so it gets only requests that no other worker can take."""
+    """Probes fail and no rank makes progress, so it gets only requests that no other worker can take."""
     is_shown_down: bool = False
-    """It is suspect, and a sound worker of its role stands in."""
+    """Reported as down, because it is suspect or hung while another worker of its role is sound."""
     draining: bool = False
     is_unready_pod: bool = False
     outliers: OutlierDetector = field(default_factory=OutlierDetector)
     faults: Counter[str] = field(default_factory=Counter)
+    """Failed attempts, by kind of fault."""
     scrapes: Scrapes = field(default_factory=Scrapes)
     handoffs: HandoffHistory = field(default_factory=HandoffHistory)
     reports_hits: bool = False
-    """One of its replies has had a cache hit in its usage, so a reply without one means 0."""
+    """The worker has reported cached tokens before, so a reply that omits them means 0."""
     warnings: dict[WorkerWarning, str] = field(default_factory=dict)
     """What is wrong now, by reason."""
     added_at: int = 0
     """When the admin API added it, in Unix milliseconds. 0 if it did not."""
     resynced_at: int = 0
+    """When an operator last asked for a resync, likewise."""
 
     def __post_init__(self) -> None:
         self.id = self.spec.id
@@ -102,16 +109,17 @@ class Worker:
 
     @property
     def is_up(self) -> bool:
-        """It may be sent requests, if only as the last resort."""
+        """The worker may be sent requests, if only as the last resort."""
         return self.healthy and not (self.draining or self.is_unready_pod)
 
     @property
     def is_trusted(self) -> bool:
+        """The worker is up and not suspect."""
         return self.is_up and not self.is_suspect and not all(rank.is_suspect for rank in self.ranks)
 
     @property
     def is_starting(self) -> bool:
-        """It has never said what it serves, and nothing shows that it never will."""
+        """The worker has not been discovered yet, and its warnings are those of an engine that is loading."""
         return not self.ranks and self.warnings.keys() <= {
             WorkerWarning.UNREACHABLE,
             WorkerWarning.UNHEALTHY,
@@ -132,7 +140,7 @@ class Worker:
 
     @property
     def guesses_bootstrap_port(self) -> bool:
-        """Of the kind of worker that can tell us its own."""
+        """The engine should have reported its bootstrap port and has not, so the default is in use."""
         can_tell = self.engine.reports_bootstrap_port and self.spec.role is Role.PREFILL
         return can_tell and not (self.spec.bootstrap_port or self.facts.bootstrap_port)
 
@@ -148,13 +156,20 @@ class Worker:
     def connector_problem(self) -> str | None:
         return roles.connector_problem(self.spec, self.facts)
 
+    def model_names(self) -> dict[str, str | None]:
+        """Each model name that the worker serves, with the LoRA adapter that the name selects."""
+        names: dict[str, str | None] = dict.fromkeys(self.facts.models)
+        for adapter in self.facts.adapters:
+            names |= self.engine.adapter_names(adapter, self.facts.models)
+        return names
+
     def cache_identity(self) -> str:
-        """Blocks stored under another value are not this worker's. It is part of the Redis format."""
+        """Tags the worker's blocks in Redis, so its format is fixed. Blocks with another tag are ignored."""
         facts, origin = self.facts, self.spec.pod_uid or self.added_at
         return f"{self.spec.address.url} {facts.kind} {facts.base_model} {origin} {self.resynced_at}"
 
     def warn(self, reason: WorkerWarning, message: str | None) -> None:
-        """Set the warning of this reason, or lift it if there is no message."""
+        """Set the warning of this reason, or clear it if there is no message."""
         if message is None:
             self.warnings.pop(reason, None)
             return
