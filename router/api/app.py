@@ -122,5 +122,5 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
     if error.retry_after_s is not None:
         headers = {"retry-after": str(error.retry_after_s)}
     return Response(
-        api_near(request.scope["path"]).error_body(error), error.status, headers, "application/json"
+        api_near(request.scope["path"]).errors.body(error), error.status, headers, "application/json"
     )

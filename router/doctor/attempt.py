@@ -17,7 +17,8 @@ from kvrouter.router.handoff.protocols import HANDOFFS
 from kvrouter.router.http.headers import bearer, for_engine
 from kvrouter.router.protocol.apis import COMPLETIONS
 from kvrouter.router.protocol.body import Payload
-from kvrouter.router.protocol.usage import Usage, read_usage
+from kvrouter.router.protocol.outputs import read_output
+from kvrouter.router.protocol.usage import Usage
 from kvrouter.router.scheduling.booking import Booking, Decision
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.speed import SpeedModel
@@ -44,7 +45,7 @@ class SentLeg:
 
     @property
     def usage(self) -> Usage | None:
-        return read_usage(self.reply)
+        return read_output(self.reply).usage
 
 
 @dataclass
@@ -140,7 +141,7 @@ async def _deadline(attempt: Attempt, ranks: tuple[Rank, Rank]) -> AsyncIterator
 
 
 def _note_reply(attempt: Attempt, exchange: Exchange, reply: bytes) -> None:
-    usage = read_usage(exchange.hits.corrected(reply))
+    usage = read_output(exchange.hits.corrected(reply)).usage
     if usage is None:
         attempt.error = LegError(exchange.decode, Fault.BROKEN, "its reply is not a completion")
         return

@@ -1,42 +1,32 @@
-"""Makes decode's reply say what one engine would have said, and counts the request's true cache hit.
+"""Finds a request's true cache hit, puts it into the reply's usage, and adds it to the hit rate.
 
-A vLLM decode worker may count every transferred token as cached, and none as written to the cache.
+A vLLM decode worker may report every transferred token as cached, and none as written to the cache.
+The figures that a single engine would have reported are those of the prefill worker.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable
 
 from kvrouter.router.health.predictions import Predictions
-from kvrouter.router.protocol.outputs import output_tokens_in
-from kvrouter.router.protocol.usage import Usage, read_usage, with_hit
+from kvrouter.router.protocol.outputs import read_output
+from kvrouter.router.protocol.sse import edit_payloads
+from kvrouter.router.protocol.stream import Chunk
+from kvrouter.router.protocol.usage import Usage, with_hit
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
-_HAS_USAGE = b't_tokens":'  # The end of prompt_tokens, and of input_tokens.
-_DATA_LINE = re.compile(rb"(?<=data: )(\{[^\r\n]*)")
-
 
 class Hits:
-    __slots__ = (
-        "_edits",
-        "_fallbacks",
-        "_is_omitting",
-        "_is_transferred",
-        "_prefill",
-        "_prefill_usage",
-        "prefill_hit",
-        "usage",
-    )
+    """One for each attempt. It changes no usage until `prefill_reported` has been called."""
 
     def __init__(self, prefill: Candidate, fallbacks: Counter[HandoffFallback]) -> None:
         self.usage: Usage | None = None
-        """The latest that an engine reported."""
+        """The latest usage that either leg reported."""
         self.prefill_hit: int | None = None
-        """As the prefill worker of a pair measured it."""
+        """The cached tokens that the prefill worker of a split request reported."""
         self._prefill = prefill
         self._fallbacks = fallbacks
-        self._is_transferred = self._is_omitting = False
+        self._is_transferred = self._has_omitted_figures = False
         self._prefill_usage: Usage | None = None
         self._edits: list[tuple[bytes, Callable[[bytes], bytes]]] = []
 
@@ -45,35 +35,32 @@ class Hits:
         self.usage = self._prefill_usage = usage
         self.prefill_hit = usage.cached_tokens if usage else None
 
-    def edit_events(self, mark: bytes, edit: Callable[[bytes], bytes]) -> None:
-        """Have the data of each streamed event that contains `mark` pass through `edit`."""
-        self._edits.append((mark, edit))
+    def edit_events(self, marker: bytes, edit: Callable[[bytes], bytes]) -> None:
+        """Lets a connector rewrite the payload of each streamed event that contains `marker`."""
+        self._edits.append((marker, edit))
 
-    def corrected_events(self, events: bytes) -> bytes:
-        if _HAS_USAGE in events:
-            events = _edited(events, _HAS_USAGE, self.corrected)
-        for mark, edit in self._edits:
-            if mark in events:
-                events = _edited(events, mark, edit)
+    def corrected_events(self, chunk: Chunk) -> bytes:
+        events = chunk.data
+        if chunk.has_usage and self._is_transferred:
+            events = edit_payloads(events, b'"usage"', self.corrected)
+        for marker, edit in self._edits:
+            events = edit_payloads(events, marker, edit)
         return events
 
-    def corrected(self, payload: bytes) -> bytes:
-        """Takes a whole reply, or the data of one event."""
-        usage = read_usage(payload)
-        if usage is None:
-            if self.usage and b"message_delta" in payload and (tokens := output_tokens_in(payload)):
-                self.usage.output_tokens = tokens
+    def corrected(self, payload: bytes, usage: Usage | None = None) -> bytes:
+        """Takes a whole reply or one event's payload, and its usage if the caller has already decoded it."""
+        if (usage := usage or read_output(payload).usage) is None:
             return payload
         self.usage = usage
         if not self._is_transferred or (usage.cached_tokens is None and usage.written_tokens is None):
             return payload
-        # People bill from these, so a figure that prefill has not measured is left out.
+        # People bill from these figures, so one that prefill has not measured is left out.
         hit = _at_most(self.prefill_hit, usage.prompt_tokens)
         written = self._prefill_usage.written_tokens if self._prefill_usage else None
         written = _at_most(written, usage.prompt_tokens - (hit or 0))
-        is_omitting = hit is None or (written is None and usage.written_tokens is not None)
-        if is_omitting and not self._is_omitting:
-            self._is_omitting = True
+        omits_figures = hit is None or (written is None and usage.written_tokens is not None)
+        if omits_figures and not self._has_omitted_figures:
+            self._has_omitted_figures = True
             self._fallbacks[HandoffFallback.USAGE_UNMEASURED] += 1
         return with_hit(payload, hit, written)
 
@@ -90,6 +77,7 @@ class Hits:
             predictions.check(rank.worker, prompt_tokens, predicted, hit)
 
     def _hit_in(self, usage: Usage | None) -> int | None:
+        """A missing figure means 0 only from a worker that has been seen to report hits."""
         worker = self._prefill.rank.worker
         if usage is None:
             return None
@@ -100,11 +88,3 @@ class Hits:
 
 def _at_most(tokens: int | None, limit: int) -> int | None:
     return None if tokens is None else max(0, min(tokens, limit))
-
-
-def _edited(events: bytes, mark: bytes, edit: Callable[[bytes], bytes]) -> bytes:
-    parts = _DATA_LINE.split(events)
-    for at in range(1, len(parts), 2):
-        if mark in parts[at]:
-            parts[at] = edit(parts[at])
-    return b"".join(parts)

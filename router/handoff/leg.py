@@ -1,4 +1,4 @@
-"""One request to one rank, and the ways in which it can fail."""
+"""A leg is one HTTP request to one rank. A split request has a prefill leg and a decode leg."""
 
 import time
 from enum import StrEnum
@@ -15,17 +15,19 @@ from kvrouter.router.http.errors import (
     UnreachableError,
     UpstreamError,
 )
-from kvrouter.router.protocol.sse import EventFramer
-from kvrouter.router.protocol.stream_events import StreamError, count_events, error_despite_200, first_news
+from kvrouter.router.protocol.outputs import EngineError, error_despite_200
+from kvrouter.router.protocol.stream import Chunk, StreamReader
 from kvrouter.router.stats.spans import Span
 from kvrouter.router.workers.progress import OpenReply
 from kvrouter.router.workers.worker import Rank
 
 _MAX_REPLY_BYTES = 512 * 2**20
-_MAX_OPENING_BYTES = 64 * 2**20
+_MAX_PREAMBLE_BYTES = 64 * 2**20
 
 
 class Fault(StrEnum):
+    """Why a leg failed. The values are metric labels."""
+
     UNREACHABLE = "unreachable"
     NO_REPLY = "no_reply"
     BROKEN = "broken_reply"
@@ -33,12 +35,12 @@ class Fault(StrEnum):
     SERVER_ERROR = "server_error"
     BUSY = "busy"
     NOT_FOUND = "not_found"
-    """It lacks a model or a route that we took it to have."""
+    """The worker lacks a model or a route that we thought it had."""
     REFUSED = "refused"
     """The request is at fault, not the worker."""
 
 
-_FAULT_OF_CAUSE = {
+_FAULT_OF_ERROR = {
     UnreachableError: Fault.UNREACHABLE,
     MaybeUnreachableError: Fault.UNREACHABLE,
     NoReplyError: Fault.NO_REPLY,
@@ -49,7 +51,7 @@ _FAULT_OF_CAUSE = {
 
 
 class LegError(ApiError):
-    """What the client is told if no other attempt does better."""
+    """A leg's failure. The client gets it unless a retry succeeds."""
 
     def __init__(self, rank: Rank, fault: Fault, cause: str, status: int = 502) -> None:
         super().__init__(status, "worker_failed", f"Worker '{rank.worker.id}' failed: {cause.rstrip('.')}.")
@@ -59,17 +61,17 @@ class LegError(ApiError):
         self.kind: type[UpstreamError] | None = None
         """How the connection failed, if it did."""
         self.answer: tuple[Response, bytes] | None = None
-        """The engine's own error reply and its body, which the client gets as they came."""
+        """The engine's own error reply and its body, which the client gets unchanged."""
 
     @classmethod
     def of(cls, rank: Rank, error: UpstreamError) -> "LegError":
-        fault = _FAULT_OF_CAUSE.get(type(error), Fault.BROKEN)
+        fault = _FAULT_OF_ERROR.get(type(error), Fault.BROKEN)
         failure = cls(rank, fault, str(error), 504 if fault is Fault.HUNG else 502)
         failure.kind = type(error)
         return failure
 
     @classmethod
-    def in_stream(cls, rank: Rank, error: StreamError) -> "LegError":
+    def reported(cls, rank: Rank, error: EngineError) -> "LegError":
         return cls(rank, _fault_of_status(error.status), error.message, error.status)
 
 
@@ -84,7 +86,7 @@ def _fault_of_status(status: int) -> Fault:
 class Leg:
     """Owns its response until `close`, or until the end of `with leg:`. Closing twice is safe."""
 
-    __slots__ = ("_reply", "_span", "first", "framer", "is_stream", "rank", "response")
+    __slots__ = ("_reply", "_span", "first", "first_chunk", "is_stream", "rank", "reader", "response")
 
     def __init__(self, rank: Rank, reply: OpenReply, span: Span | None) -> None:
         self.rank = rank
@@ -92,7 +94,9 @@ class Leg:
         self.is_stream = False
         self.first = b""
         """The whole reply, or a stream's events up to and including its first output."""
-        self.framer = EventFramer()
+        self.first_chunk: Chunk
+        """The same events as `reader` saw them. Only a stream has these two."""
+        self.reader: StreamReader
         self._reply = reply
         self._span = span
 
@@ -116,7 +120,9 @@ class Leg:
             await response.wait_for_head()
             content_type = response.header(b"content-type")
             self.is_stream = response.status == 200 and content_type.startswith(b"text/event-stream")
-            self.first = await (self._opening() if self.is_stream else response.read_all(_MAX_REPLY_BYTES))
+            self.first = await (
+                self._first_events() if self.is_stream else response.read_all(_MAX_REPLY_BYTES)
+            )
         except UpstreamError as error:
             raise LegError.of(self.rank, error) from error
         if response.status in (401, 403) and uses_our_key:
@@ -130,37 +136,42 @@ class Leg:
         if not self.first:
             raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
         if not self.is_stream and (failure := error_despite_200(self.first)):
-            raise LegError.in_stream(self.rank, failure)
+            raise LegError.reported(self.rank, failure)
         self.rank.progress.output_began(self._reply, time.monotonic())
 
-    async def _opening(self) -> bytes:
-        held = b""
-        while len(held) < _MAX_OPENING_BYTES and (data := await self.response.read()):
-            events = self.framer.feed(data)
-            held += events
-            if news := first_news(events):
-                if isinstance(news, StreamError):
-                    raise LegError.in_stream(self.rank, news)
-                return held
+    async def _first_events(self) -> bytes:
+        reader = self.reader = StreamReader()
+        chunk = self.first_chunk = Chunk()
+        while len(chunk.data) < _MAX_PREAMBLE_BYTES and (data := await self.response.read()):
+            chunk.extend(reader.feed(data))
+            if reader.has_output:
+                return chunk.data
+            if reader.error:
+                raise LegError.reported(self.rank, reader.error)
         raise UpstreamError("its stream ended before any output")
 
     async def more(self) -> bytes:
-        """A stream's next whole events. Empty at its end."""
+        """The next whole events of a stream that no client gets, or b"" at the end of any reply.
+
+        Raises LegError if the stream breaks or has an error event.
+        """
         try:
-            while data := await self.response.read():
-                if events := self.framer.feed(data):
-                    if count_events(events):
-                        self.note_output(time.monotonic())
-                    return events
+            while self.is_stream and not self.reader.error and (data := await self.response.read()):
+                chunk = self.reader.feed(data)
+                if chunk.events:
+                    self.note_output(time.monotonic())
+                    return chunk.data
         except UpstreamError as error:
             raise LegError.of(self.rank, error) from None
+        if self.is_stream and self.reader.error:
+            raise LegError.reported(self.rank, self.reader.error)
         return b""
 
     def note_output(self, now: float) -> None:
         self._reply.heard_at = self.rank.progress.progress_at = now
 
     def note_resumed(self, now: float) -> None:
-        """We had stopped reading, so the silence until now was ours."""
+        """A slow client made us stop reading, so the pause must not count as the engine's stall."""
         self._reply.heard_at = now
 
     def close(self, fault: Fault | None = None) -> None:

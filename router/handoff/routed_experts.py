@@ -17,7 +17,7 @@ from kvrouter.router.handoff.hits import Hits
 from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.protocol.usage import read_usage
+from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.worker import Worker
 
@@ -69,7 +69,7 @@ class VllmRows:
         if not own_header or own_header.group(1, 3) != header.group(1, 3):
             raise ValueError("the legs differ in the shape of a row")
         prompt_rows, own_rows = int(header[2]), int(own_header[2])
-        data, usage = b64decode(own)[own_header.end() :], read_usage(reply)
+        data, usage = b64decode(own)[own_header.end() :], read_output(reply).usage
         if own_rows and (not usage or own_rows >= usage.prompt_tokens + (usage.output_tokens or 0) - 1):
             # It has skipped nothing, and has zeros for the tokens that it received.
             data, own_rows = data[len(data) // own_rows * prompt_rows :], max(0, own_rows - prompt_rows)

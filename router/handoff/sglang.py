@@ -7,11 +7,10 @@ from typing import Any
 
 from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.exchange import Exchange
-from kvrouter.router.handoff.leg import Leg, LegError
+from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import SglangRows, rows_in
 from kvrouter.router.http.address import bracketed
 from kvrouter.router.protocol.body import Payload
-from kvrouter.router.protocol.stream_events import error_among
 from kvrouter.router.workers.worker import Rank
 
 _ROOMS = 2**63
@@ -72,20 +71,10 @@ async def _prefill(exchange: Exchange, body: Payload, sent: asyncio.Event) -> by
 
     Returns the prompt's routed experts, if it has them.
     """
-    leg = await exchange.send(exchange.prefill, body, on_sent=sent.set)
-    rows = rows_in(leg.first)
-    try:
-        events = leg.first if leg.is_stream else b""
-        while events:
-            if error := error_among(events):
-                raise LegError.in_stream(leg.rank, error)
-            events = await leg.more()
+    with await exchange.send(exchange.prefill, body, on_sent=sent.set) as leg:
+        rows = rows_in(leg.first)
+        while events := await leg.more():
             rows = rows or rows_in(events)
-    except LegError as failure:
-        leg.close(failure.fault)
-        raise
-    finally:
-        leg.close()
     exchange.prefill_ended()
     return rows
 

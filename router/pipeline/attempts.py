@@ -109,7 +109,7 @@ def _note_booking(
     if attempt == 1:
         latencies["request_queue_time"].observe(now - asked_at)
     stats.decisions.add(request.id, request.api.path, attempt, now - asked_at, booking)
-    return Stopwatch(request.api, latencies, stats.finish_reasons, request.arrived_at, now)
+    return Stopwatch(latencies, stats.finish_reasons, request.arrived_at, now)
 
 
 def _pool_of(router: Router, body: Body, job: RequestShape, failover: Failover) -> ModelPool:

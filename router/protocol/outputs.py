@@ -1,13 +1,17 @@
-"""Reads how much output a reply or an event carries, and why it ended, in any of our APIs."""
+"""Decodes what an engine sends: a whole reply, or the payload of one stream event, in any API."""
 
-from typing import Any
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct, field
 
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.usage import Figures, Usage
 
-_REASONS = {
+# Each finish reason that we report, and the words that the APIs have for it.
+_FINISH_REASONS = {
     "stop": ("stop", "end_turn", "stop_sequence", "completed"),
     "length": ("length", "max_tokens", "max_output_tokens", "incomplete"),
     "tool_calls": ("tool_calls", "tool_use", "function_call"),
@@ -15,48 +19,89 @@ _REASONS = {
     "abort": ("abort", "cancelled"),
     "error": ("error", "failed"),
 }
-_REASON_OF_WORD = {word: reason for reason, words in _REASONS.items() for word in words}
-_CALLS = ("function_call", "custom_tool_call")
+_REASON_OF_WORD = {word: reason for reason, words in _FINISH_REASONS.items() for word in words}
+_TOOL_CALL_ITEMS = ("function_call", "custom_tool_call")
+# Engines send these before they have run the request, or just before they report that it failed.
+_PREAMBLE_TYPES = frozenset({"response.created", "response.queued", "response.in_progress", "message_start"})
+_STATUS_OF_ERROR_TYPE = {
+    "invalid_request_error": 400,
+    "BadRequestError": 400,
+    "rate_limit_error": 429,
+    "overloaded_error": 503,
+}
+_WEB_PAGE = re.compile(rb"\s*<(!doctype )?html", re.I)
+_ERROR_BODY = re.compile(rb'\s*\{\s*("error"|"(object|type)":\s*"error")')
 
 
-class _Choice(Struct):
+class EngineError(NamedTuple):
+    """An error that an engine reported in a body or an event."""
+
+    status: int
+    message: str
+
+
+class _Choice(Struct, gc=False):
     text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
 
+    @property
+    def filled_fields(self) -> list[str]:
+        return [name for name, value in self.delta.items() if value] if self.delta else []
 
-class _Item(Struct):
+
+class _OutputItem(Struct, gc=False):
     type: str | None = None
 
 
-class _Incomplete(Struct):
+class _IncompleteDetails(Struct, gc=False):
     reason: str | None = None
 
 
-class _Usage(Struct):
-    output_tokens: int | None = None
+class Output(Struct, gc=False):
+    """The fields that the router reads. The decoder skips all others."""
 
-
-class _Counted(Struct):
-    usage: _Usage
-
-
-class Output(Struct):
+    own_usage: Figures | None = field(default=None, name="usage")
+    own_error: Any = field(default=None, name="error")
     type: str | None = None
+    object: str | None = None
+    code: Any = None
+    # Chat and completions
     choices: list[_Choice] | None = None
-    delta: str | dict[str, Any] | None = None
-    stop_reason: str | None = None
-    status: str | None = None
-    incomplete_details: _Incomplete | None = None
-    output: list[_Item] | None = None
+    # Responses
     response: "Output | None" = None
+    status: str | None = None
+    incomplete_details: _IncompleteDetails | None = None
+    output: list[_OutputItem] | None = None
+    sequence_number: int | None = None
+    # Messages. A Responses event has a string in `delta`, and an error has one in `message`.
+    delta: str | dict[str, Any] | None = None
+    message: "Output | str | None" = None
+    stop_reason: str | None = None
 
     @property
-    def pieces(self) -> int:
-        """Of an event. An engine sends one for each token, unless it falls behind or speculates."""
+    def figures(self) -> Figures | None:
+        inner = self.response or self.message
+        return inner.own_usage if isinstance(inner, Output) else self.own_usage
+
+    @property
+    def usage(self) -> Usage | None:
+        figures = self.figures
+        return figures.usage() if figures else None
+
+    @property
+    def deltas(self) -> int:
+        """The pieces of output in an event. Each is one token, unless the engine lags or speculates."""
         if self.choices:
-            return sum(1 for choice in self.choices if choice.text or _says_something(choice.delta))
-        return int(bool(self.delta) and self.type != "message_delta")
+            return sum(bool(each.text) or each.filled_fields not in ([], ["role"]) for each in self.choices)
+        return int(self.delta is not None and self.type != "message_delta")
+
+    @property
+    def is_preamble(self) -> bool:
+        """Whether the event only opens a stream, and so does not show that the request is running."""
+        if self.choices:
+            return self.choices[0].filled_fields == ["role"] and self.choices[0].finish_reason is None
+        return self.type in _PREAMBLE_TYPES
 
     @property
     def finish_reasons(self) -> list[str]:
@@ -66,35 +111,55 @@ class Output(Struct):
         elif isinstance(self.delta, dict):
             words = [self.delta.get("stop_reason")]
         else:
-            words = [self.stop_reason or (self.response or self)._ending()]
+            words = [self.stop_reason or (self.response or self)._final_status()]
         return [_REASON_OF_WORD.get(str(word), "other") for word in words if word]
 
-    def _ending(self) -> str | None:
-        if self.status in ("queued", "in_progress"):
+    def _final_status(self) -> str | None:
+        if self.status in (None, "queued", "in_progress"):
             return None
-        if self.status == "completed" and any(item.type in _CALLS for item in self.output or ()):
+        if self.status == "completed" and any(item.type in _TOOL_CALL_ITEMS for item in self.output or ()):
             return "tool_calls"
         return (self.incomplete_details and self.incomplete_details.reason) or self.status
 
+    @property
+    def error(self) -> EngineError | None:
+        error = self.own_error
+        if self.type == "response.failed":
+            error = (self.response and self.response.own_error) or "the response failed"
+        elif not error and "error" in (self.type, self.object):  # The error's fields are at the top level.
+            message = self.message if isinstance(self.message, str) else None
+            error = {"type": self.type, "code": self.code, "message": message}
+        if not error:
+            return None
+        if not isinstance(error, dict):
+            return EngineError(500, str(error))
+        status = error.get("code")
+        if not (isinstance(status, int) and 400 <= status <= 599):
+            status = _STATUS_OF_ERROR_TYPE.get(str(error.get("type")), 500)
+        return EngineError(status, str(error.get("message") or "it reported an error"))
+
 
 _decode = msgspec.json.Decoder(Output).decode
-_decode_counted = msgspec.json.Decoder(_Counted).decode
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_FIELDS = {each.encode_name: each for each in msgspec.structs.fields(Output)}
 
 
 def read_output(payload: bytes) -> Output:
+    """Never raises. A field of an unexpected type is left out, so that it cannot hide an error or usage."""
     try:
         return _decode(payload)
     except UNREADABLE:
-        return Output()
+        output = Output()
+    with suppress(*UNREADABLE):
+        for name, value in _decode_fields(payload).items():
+            if known := _FIELDS.get(name):
+                with suppress(*UNREADABLE):
+                    setattr(output, known.name, msgspec.json.decode(value, type=known.type))
+    return output
 
 
-def output_tokens_in(payload: bytes) -> int | None:
-    """SGLang ends a stream of /v1/messages with a usage that has no other figure."""
-    try:
-        return _decode_counted(payload).usage.output_tokens
-    except UNREADABLE:
-        return None
-
-
-def _says_something(delta: dict[str, Any] | None) -> bool:
-    return delta is not None and any(value for key, value in delta.items() if key != "role")
+def error_despite_200(body: bytes) -> EngineError | None:
+    """Checks an unstreamed reply by its first bytes, since the reply may be large."""
+    if _WEB_PAGE.match(body):
+        return EngineError(502, "its reply is a web page")
+    return read_output(body).error if _ERROR_BODY.match(body) else None

@@ -1,4 +1,4 @@
-"""Reads a reply's `usage` in any of our APIs, and corrects its cache figures."""
+"""The `usage` object of every API: what its figures mean, and how to rewrite those of the cache."""
 
 from typing import Any
 
@@ -16,10 +16,10 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 class Usage(Struct):
     prompt_tokens: int
     cached_tokens: int | None
-    """None if the engine does not say. Some leave out a 0."""
+    """None if the engine does not report it. Some engines leave it out when it is 0."""
     output_tokens: int | None = None
     written_tokens: int | None = None
-    """Prompt tokens that the request added to the cache, if the engine says."""
+    """Prompt tokens that the request added to the cache, if the engine reports it."""
 
 
 class _Details(Struct):
@@ -33,7 +33,7 @@ class _Details(Struct):
 
 
 class Figures(Struct):
-    """The `usage` object, with the names of all the APIs."""
+    """The `usage` object as it is sent, with the field names of all the APIs."""
 
     prompt_tokens: int | None = None
     input_tokens: int | None = None
@@ -44,7 +44,12 @@ class Figures(Struct):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
 
+    @property
+    def generated_tokens(self) -> int | None:
+        return self.completion_tokens or self.output_tokens
+
     def usage(self) -> Usage | None:
+        """None without the prompt's length."""
         prompt = self.input_tokens if self.prompt_tokens is None else self.prompt_tokens
         if prompt is None:
             return None
@@ -53,33 +58,11 @@ class Figures(Struct):
         prompt += (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
         cached = details.cached_tokens if details else self.cache_read_input_tokens
         written = details.written_tokens if details else self.cache_creation_input_tokens
-        return Usage(prompt, cached, self.completion_tokens or self.output_tokens, written)
-
-
-class _Inner(Struct):
-    usage: Figures | None = None
-
-
-class _Payload(_Inner):
-    response: _Inner | None = None
-    message: _Inner | None = None
-
-
-_decode_payload = msgspec.json.Decoder(_Payload).decode
-
-
-def read_usage(payload: bytes) -> Usage | None:
-    """`payload` is a whole reply, or the data of one event."""
-    try:
-        outer = _decode_payload(payload)
-    except UNREADABLE:
-        return None
-    figures = (outer.response or outer.message or outer).usage
-    return figures.usage() if figures else None
+        return Usage(prompt, cached, self.generated_tokens, written)
 
 
 def with_hit(payload: bytes, cached_tokens: int | None, written_tokens: int | None = None) -> bytes:
-    """Replaces the cache figures that a payload's usage has, and takes out those given as None.
+    """Replaces the cache figures that a payload's usage has, and removes those given as None.
 
     Values outside `usage` stay byte for byte.
     """

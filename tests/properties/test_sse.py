@@ -5,9 +5,10 @@ import re
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.protocol.sse import EventFramer
-from kvrouter.router.protocol.stream_events import error_among, first_news
-from kvrouter.router.protocol.usage import read_usage, with_hit
+from kvrouter.router.protocol.stream import StreamReader
+from kvrouter.router.protocol.usage import with_hit
 from tests.properties.strategies import CUTS, DAMAGE, SCALARS, damaged, nested, pieces
 
 NEWLINES = st.sampled_from([b"\n", b"\r\n", b"\r"])
@@ -87,8 +88,9 @@ def test_any_bytes_pass_unchanged_and_are_cut_only_after_a_blank_line(stream, cu
 def test_any_event_is_read_without_raising(event, damage, noise):
     sound = b"data: %b\n\n" % written(event)
     for events in (sound, damaged(sound, damage), noise):
-        for news in (first_news(events), error_among(events)):
-            assert news in (True, False, None) or (400 <= news.status <= 599 and news.message)
+        reader = StreamReader()
+        assert reader.feed(events).data + reader.finish().data == events
+        assert reader.error is None or (400 <= reader.error.status <= 599 and reader.error.message)
 
 
 @given(WITH_USAGE, DAMAGE, st.integers(0, 50))
@@ -96,8 +98,8 @@ def test_any_event_is_read_without_raising(event, damage, noise):
 @example({"usage": {"input_tokens": 9, "cache_read_input_tokens": 1, "other": "huge"}}, [], 0)
 def test_any_usage_is_read_without_raising_and_any_hit_that_is_read_can_be_corrected(reply, damage, hit):
     for payload in (written(reply), damaged(written(reply), damage)):
-        usage = read_usage(payload)
+        usage = read_output(payload).usage
         if usage is not None and usage.cached_tokens is not None:
             hit = max(0, min(hit, usage.prompt_tokens))
             corrected = with_hit(payload, hit)
-            assert corrected == payload or read_usage(corrected).cached_tokens == hit
+            assert corrected == payload or read_output(corrected).usage.cached_tokens == hit

@@ -5,13 +5,9 @@ import json
 
 import pytest
 
-from kvrouter.router.pipeline import stopwatch
-from kvrouter.router.pipeline.traffic_stats import TrafficStats
-from kvrouter.router.protocol.apis import APIS
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.protocol.request_types import types_of
-from kvrouter.router.stats.latency import MEASURES
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.rig import tokens
@@ -47,51 +43,6 @@ async def test_each_api_is_measured_alike_on_both_engines(rig, kind):
     assert await gateway.metric("finish_reasons_total") == 8
     assert await gateway.metric("finish_reasons_total", reason="length") == 8
     assert await gateway.metric("inter_token_latency_seconds_bucket", model="sim", le="7680.0") == 20
-
-
-def event(text="", finish=None):
-    choice = {"delta": {"content": text}, "finish_reason": finish}
-    return b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode()
-
-
-# The fifth token ends the sequence, and shows no text.
-@pytest.mark.parametrize(
-    ("usage_tokens", "decode_s", "per_token_s"), [(None, 0.7, 0.7 / 3), (4, 0.7, 0.7 / 3), (5, 1.0, 0.25)]
-)
-def test_the_phases_of_a_scripted_stream(monkeypatch, usage_tokens, decode_s, per_token_s):
-    moments = iter([12.0, 12.1, 12.7, 13.0])
-    monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"monotonic": lambda: next(moments)}))
-    stats = TrafficStats()
-    latencies = stats.latencies_of("m")
-    watch = stopwatch.Stopwatch(APIS[PATHS["chat"]], latencies, stats.finish_reasons, 10.0, 10.5)
-    watch.stream_began(event() + event("a"), prefilled_at=11.75, is_one_sequence=True)
-    watch.streamed(event("b"))
-    watch.streamed(event('"delta":') + event("d"))
-    watch.streamed(event(finish="stop") + b'data: {"choices": [], "usage": {}}\n\ndata: [DONE]\n\n')
-    watch.stream_ended(usage_tokens)
-    assert {name: latencies[name].sum for name in MEASURES} == pytest.approx(
-        {
-            "time_to_first_token": 2.0,
-            "request_queue_time": 0.0,
-            "request_prefill_time": 1.25,
-            "request_handoff_time": 0.25,
-            "inter_token_latency": 0.7,
-            "request_decode_time": decode_s,
-            "time_per_output_token": per_token_s,
-            "e2e_request_latency": 3.0,
-        }
-    )
-    assert [count for count in latencies["inter_token_latency"].counts if count] == [1, 2]
-    assert stats.finish_reasons == {"stop": 1}
-
-
-def test_no_gap_is_lost_when_a_stream_opens_its_block_ahead_of_the_text():
-    stats, text = TrafficStats(), b'data: {"type":"content_block_delta","delta":{"text":"a"}}\n\n'
-    latencies = stats.latencies_of("m")
-    watch = stopwatch.Stopwatch(APIS[PATHS["messages"]], latencies, stats.finish_reasons, 0, 0)
-    watch.stream_began(b'data: {"type":"content_block_start"}\n\n', None, is_one_sequence=True)
-    watch.streamed(3 * text)
-    assert sum(latencies["inter_token_latency"].counts) == 2
 
 
 async def test_sglang_gives_a_messages_output_tokens_apart_from_its_input_tokens(rig):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvrouter.router.protocol.stream_events import count_events
+from kvrouter.router.protocol.stream import StreamReader
 from tests.support.apis import PATHS
 from tests.support.bodies import body_for
 from tests.support.rig import tokens
@@ -143,7 +143,7 @@ async def test_an_engines_own_error_event_is_followed_by_response_failed(rig):
     ],
 )
 def test_events_are_counted_by_their_boundaries(events, count):
-    assert count_events(events) == count
+    assert StreamReader().feed(events).events == count
 
 
 async def test_text_that_quotes_events_is_booked_as_one_token(rig):

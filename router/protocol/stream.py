@@ -1,0 +1,105 @@
+"""The one reader of an engine's stream: bytes in, whole events and their meaning out. It does no I/O."""
+
+from msgspec import Struct
+
+from kvrouter.router.protocol.outputs import EngineError, Output, read_output
+from kvrouter.router.protocol.sse import EventFramer, payloads
+from kvrouter.router.protocol.usage import Usage
+
+_FINAL_TYPES = frozenset({"response.completed", "response.incomplete", "message_stop"})
+
+
+class Chunk(Struct, gc=False):
+    """The whole events that one read from the socket completed."""
+
+    data: bytes = b""
+    events: int = 0
+    """Comments and pings do not count."""
+    deltas: int = 0
+    """Pieces of output, usually of one token each."""
+    has_usage: bool = False
+    finish_reasons: tuple[str, ...] = ()
+
+    def extend(self, later: "Chunk") -> None:
+        self.data += later.data
+        self.events += later.events
+        self.deltas += later.deltas
+        self.has_usage |= later.has_usage
+        self.finish_reasons += later.finish_reasons
+
+
+class StreamReader:
+    """Decodes each event once. Its attributes describe the stream so far."""
+
+    def __init__(self) -> None:
+        self.has_output = False
+        """An event other than the preamble has come, and no error came before it."""
+        self.has_final_event = False
+        """A client would now know that nothing follows. An error event is final too."""
+        self.error: EngineError | None = None
+        self.usage: Usage | None = None
+        self.output_tokens: int | None = None
+        """As the engine last reported it. SGLang's /v1/messages sends it apart from the rest of usage."""
+        self.finish_reasons: set[str] = set()
+        # These three let the router end a stream of the Responses API in the engine's place.
+        self.first_payload = b""
+        self.next_sequence_number = 0
+        self.has_response_failed = False
+        self._has_delta = False
+        self._framer = EventFramer()
+
+    def feed(self, data: bytes) -> Chunk:
+        """Raises UpstreamError if an event is too large. The chunk is empty until an event is whole."""
+        return self._read(self._framer.feed(data))
+
+    def finish(self) -> Chunk:
+        """Call it at the end of the body, to read a last event that no blank line follows."""
+        return self._read(self._framer.rest())
+
+    def _read(self, data: bytes) -> Chunk:
+        chunk = Chunk(data)
+        for payload in payloads(data):
+            if len(payload) < 10 and payload.strip() == b"[DONE]":
+                self._note_done(chunk)
+                continue
+            event = read_output(payload)
+            choices = event.choices
+            if (
+                self._has_delta
+                and choices
+                and len(choices) == 1
+                and not (choices[0].finish_reason or event.own_usage or event.own_error)
+            ):  # The hot path: one more token, even if it has no text of its own.
+                chunk.events += 1
+                chunk.deltas += 1
+            elif event.type != "ping":
+                self.first_payload = self.first_payload or payload
+                self._note(event, chunk)
+        return chunk
+
+    def _note_done(self, chunk: Chunk) -> None:
+        chunk.events += 1
+        self.has_final_event = True
+        if not (self.has_output or self.error):
+            self.error = EngineError(502, "its stream ended before any output")
+
+    def _note(self, event: Output, chunk: Chunk) -> None:
+        chunk.events += 1
+        self.error = self.error or event.error
+        if self.error or event.type in _FINAL_TYPES:
+            self.has_final_event = True
+            self.has_response_failed |= event.type == "response.failed"
+        if not (self.has_output or self.error):
+            self.has_output = not event.is_preamble
+        if deltas := event.deltas:
+            chunk.deltas += deltas
+            self._has_delta = True
+        if reasons := event.finish_reasons:
+            chunk.finish_reasons += tuple(reasons)
+            self.finish_reasons.update(reasons)
+        if figures := event.figures:
+            chunk.has_usage = True
+            self.usage = figures.usage() or self.usage
+            self.output_tokens = figures.generated_tokens
+        if event.sequence_number is not None:
+            self.next_sequence_number = event.sequence_number + 1
