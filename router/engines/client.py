@@ -1,4 +1,4 @@
-"""Control calls to one worker."""
+"""The HTTP client for the control routes of one worker, such as /health and /v1/models."""
 
 import asyncio
 from typing import Any, TypeVar
@@ -17,14 +17,14 @@ from kvrouter.router.http.headers import Headers
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.stats.warnings import WorkerWarning
 
-Reply = TypeVar("Reply")
+Shape = TypeVar("Shape")
 
 _NOT_OFFERED = (404, 405, 501)
 
 
 class ProbeError(Exception):
     def __init__(self, reason: WorkerWarning, message: str, certain: bool = False) -> None:
-        """A `certain` failure is one that the engine or its host states. Slowness is never that."""
+        """`certain` means that the engine or its host stated the failure. A timeout is never certain."""
         super().__init__(message)
         self.reason = reason
         self.certain = certain
@@ -41,7 +41,7 @@ class WorkerClient:
         self.address = address
         self._connections = connections
         self._credentials = credentials
-        self._remembered: dict[str, Any] = {}
+        self._cached: dict[str, Any] = {}
 
     async def call(self, path: str, json: Any = None, timeout_s: float = 5.0) -> bytes | None:
         """The body of a successful reply, or None if the worker does not offer this route."""
@@ -61,7 +61,7 @@ class WorkerClient:
         except UpstreamError as error:
             certain = isinstance(error, UnreachableError) and not isinstance(error, MaybeUnreachableError)
             if certain:
-                self._remembered.clear()
+                self._cached.clear()
             raise ProbeError(WorkerWarning.UNREACHABLE, f"{route}: {error}", certain) from None
         if status in _NOT_OFFERED:
             return None
@@ -73,22 +73,23 @@ class WorkerClient:
         return reply
 
     async def read(
-        self, path: str, shape: type[Reply], json: Any = None, timeout_s: float = 5.0
-    ) -> Reply | None:
+        self, path: str, shape: type[Shape], json: Any = None, timeout_s: float = 5.0
+    ) -> Shape | None:
+        """Like `call`, but decodes the JSON reply as `shape`."""
         reply = await self.call(path, json, timeout_s)
         try:
             return None if reply is None else msgspec.json.decode(reply, type=shape)
         except UNREADABLE as error:
             raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, f"{path.partition('?')[0]}: {error}") from None
 
-    async def read_once(self, path: str, shape: type[Reply], timeout_s: float) -> Reply | None:
-        """For a costly route whose answer, even a failure, holds until the engine has been away."""
-        if path not in self._remembered:
+    async def read_once(self, path: str, shape: type[Shape], timeout_s: float) -> Shape | None:
+        """Like `read`, for a costly route. The outcome is cached until the engine is unreachable."""
+        if path not in self._cached:
             try:
-                self._remembered[path] = await self.read(path, shape, None, timeout_s)
+                self._cached[path] = await self.read(path, shape, None, timeout_s)
             except ProbeError as error:
                 if error.reason in (WorkerWarning.UNREACHABLE, WorkerWarning.OUT_OF_SOCKETS):
                     raise
-                self._remembered[path] = None
-        reply: Reply | None = self._remembered[path]
+                self._cached[path] = None
+        reply: Shape | None = self._cached[path]
         return reply

@@ -1,4 +1,4 @@
-"""From the event addresses that an engine or the operator gives, to those that we can use."""
+"""Turns the KV event endpoints that an engine reports, or the operator gives, into ones to connect to."""
 
 from dataclasses import replace
 
@@ -12,25 +12,25 @@ WILDCARDS = ("*", "::", "0.0.0.0")
 def reported_source(
     endpoint: str, replay: str | None, worker_host: str, binds: bool | None = None
 ) -> EventSource | None:
-    """`binds` is the engine's own word on whether it binds. Without it, its address is the only hint."""
+    """`binds` says whether the publisher binds or connects. If it is None, the endpoint is the only hint."""
     if not endpoint.startswith(("tcp://", "ipc://")):
         return None
     surely_binds = binds or endpoint.startswith("ipc://") or "*" in endpoint or "::" in endpoint
     usable_replay = replay if replay and replay.startswith(("tcp://", "ipc://")) else None
     return EventSource(
-        _as_seen_from_here(endpoint, worker_host),
-        usable_replay and _as_seen_from_here(usable_replay, worker_host),
+        _as_seen_from_router(endpoint, worker_host),
+        usable_replay and _as_seen_from_router(usable_replay, worker_host),
         Attach.CONNECT if surely_binds else Attach.EITHER,
     )
 
 
 def event_host(spec: WorkerSpec) -> str:
-    """Where to reach an engine's tcp://*:PORT, which both engines bind on IPv4 alone."""
+    """The host at which to reach an engine's tcp://*:PORT, which listens on IPv4 only."""
     return spec.ipv4_host or ("127.0.0.1" if spec.address.host == "::1" else spec.address.host)
 
 
 def on_node(source: EventSource, host: str | None) -> EventSource | None:
-    """The source of a rank that runs on another node than the one whose addresses were reported."""
+    """Moves a source, as a server's first node reports it, to the `host` of the node that runs the rank."""
 
     def moved(endpoint: str | None) -> str | None:
         return _at_host(endpoint, host) if host and endpoint and _host_of(endpoint) else None
@@ -43,7 +43,7 @@ def on_node(source: EventSource, host: str | None) -> EventSource | None:
 def configured_source(
     spec: WorkerSpec, position: int, reported: EventSource | None, node_host: str | None = None
 ) -> EventSource | None:
-    """The source for a worker's rank at `position`. What the operator wrote beats what was reported."""
+    """The source for a worker's rank at `position`. The SPEC overrides what the engine reported."""
     host = node_host or spec.ipv4_host or spec.address.host
     if spec.events == EVENTS_OFF:
         return None
@@ -62,6 +62,7 @@ def configured_source(
 
 
 def for_rank(endpoint: str, rank: int) -> str:
+    """The endpoint of a data-parallel rank, given that of rank 0."""
     if rank == 0:
         return endpoint
     base, _, port = endpoint.rpartition(":")
@@ -85,8 +86,8 @@ def _without_wildcard(endpoint: str, worker_host: str) -> str:
     return _at_host(endpoint, worker_host if host in WILDCARDS else host)
 
 
-def _as_seen_from_here(endpoint: str, worker_host: str) -> str:
-    # A remote engine's loopback is not ours, where some other engine may be publishing.
+def _as_seen_from_router(endpoint: str, worker_host: str) -> str:
+    # A remote engine's loopback address would lead to this machine, where another engine may publish.
     if is_loopback(_host_of(endpoint) or "") and not is_loopback(worker_host):
         return _at_host(endpoint, worker_host)
     return _without_wildcard(endpoint, worker_host)

@@ -1,4 +1,4 @@
-"""What probing tells us about a worker."""
+"""What discovery and health checks learn about a worker."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ class RankFacts:
     block_size: int | None = None
     capacity_tokens: int | None = None
     node: int = 0
-    """Its node in a multi-node server. Node 0 has the worker's URL."""
+    """The rank's node in a multi-node server. Node 0 is the one at the worker's URL."""
     host: str | None = None
-    """Where another node is, if we know."""
+    """The host of that node, if it is not node 0 and the host is known."""
 
     @property
     def is_on_unknown_node(self) -> bool:
@@ -40,9 +40,9 @@ class KvTransfer:
 @dataclass(frozen=True)
 class EngineFacts:
     kind: str
-    """Names its profile."""
+    """The `kind` of its EngineProfile."""
     models: tuple[str, ...]
-    """The names of its one base model. Empty if it does not list them; it is then offered any model."""
+    """The served names of its one base model. If it lists none, it gets requests for any model."""
     adapters: tuple[str, ...] = ()
     ranks: dict[int, RankFacts] = field(default_factory=lambda: {0: RankFacts()})
     version: str | None = None
@@ -50,13 +50,14 @@ class EngineFacts:
     max_model_len: int | None = None
     reported_role: str | None = None
     transfer: KvTransfer | None = None
-    """None on SGLang, and while the routes that show it fail."""
+    """None if this kind of engine does not show it, or the routes that show it have failed."""
     bootstrap_port: int | None = None
     keeps_cache: bool = True
+    """False if its prefix cache is turned off."""
     has_one_front_end: bool = True
-    """Each of several HTTP processes reports its own start time, which then says nothing of a restart."""
+    """With several HTTP processes, each reports its own start time, so a change proves no restart."""
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)
-    """Its own entries for /v1/models."""
+    """The entries of its /v1/models, which the router's own /v1/models repeats."""
 
     @property
     def base_model(self) -> str:
@@ -69,19 +70,21 @@ class EngineFacts:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One look at a healthy worker."""
+class HealthReading:
+    """The result of a health check that passed."""
 
     start_time: float | None = None
+    """When the engine process started. A change means that it has restarted."""
     usage: dict[int, float] = field(default_factory=dict)
     """Per rank, the share of its KV memory that running requests hold."""
     work_done: dict[int, object] = field(default_factory=dict)
-    """Per rank, figures that change only when the engine works."""
+    """Per rank, counters that change only when the engine does work."""
     error: str | None = None
+    """Why the fields above could not be read."""
 
 
 def release_of(version: str | None) -> tuple[int, ...] | None:
-    """None for an unknown version, and for the 0.0.0 of a source build."""
+    """The version as numbers. None for an unknown version, and for the 0.0.0 of a source build."""
     found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
     release = tuple(map(int, found.groups())) if found else ()
     return release if any(release) else None

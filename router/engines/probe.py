@@ -1,4 +1,4 @@
-"""Learns what a worker is from its URL alone."""
+"""Discovery: learns from a worker's URL which engine it is, and then asks that engine's profile."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,14 +14,14 @@ from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of, profiles
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
 from kvrouter.router.stats.warnings import WorkerWarning
 
-_FROM_A_GATEWAY = (502, 503, 504)
+_GATEWAY_ERRORS = (502, 503, 504)
 
 
 class _ModelList(Struct):
     data: list[dict[str, Any]]
 
 
-class _Card(Struct):
+class _ModelCard(Struct):
     id: str
     owned_by: str | None = None
     root: str | None = None
@@ -44,7 +44,7 @@ async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts,
 async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
     listing = await client.read("/v1/models", _ModelList) or _ModelList([])
     try:
-        cards = msgspec.convert(listing.data, list[_Card])
+        cards = msgspec.convert(listing.data, list[_ModelCard])
     except msgspec.ValidationError as error:
         raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, f"/v1/models: {error}") from None
     if not cards:
@@ -74,7 +74,7 @@ async def _require_inference_route(client: WorkerClient) -> None:
             if await client.call(api.path, json=[]) is not None:
                 return
         except StatusError as error:
-            if error.status in _FROM_A_GATEWAY:
+            if error.status in _GATEWAY_ERRORS:
                 raise
             return
     message = (

@@ -1,11 +1,14 @@
 """What the router must know about one kind of engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 from kvrouter.events.dialect import EventDialect
+from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.client import ProbeError, WorkerClient
-from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.engines.facts import EngineFacts, HealthReading
+from kvrouter.router.engines.metric_source import MetricSource
 from kvrouter.router.engines.scrapes import Scrapes
 
 
@@ -32,7 +35,7 @@ class EngineProfile(ABC):
         """Complete the facts `listed` by /v1/models. A route that fails is added to `problems`."""
 
     @abstractmethod
-    async def check(self, client: WorkerClient, scrapes: Scrapes) -> Reading:
+    async def check(self, client: WorkerClient, scrapes: Scrapes) -> HealthReading:
         """One health check. Raises ProbeError if the worker is not healthy."""
 
     # Canaries
@@ -63,3 +66,18 @@ class EngineProfile(ABC):
     def has_prefix_cache(self, role: Role) -> bool:
         """Whether a worker in this role keeps a prefix cache, and so has events to publish."""
         return True
+
+    # Metrics
+
+    metric_sources: Sequence[MetricSource] = ()
+    """Its series that feed a unified series. Any other is served without its `KIND:` prefix."""
+
+    # Advice to the operator
+
+    advice_to_enable_events = "turn on the engine's KV events"
+    advice_for_ipv6_events: str | None = None
+    """How to make it publish its events on IPv6, if it can."""
+    advice_for_small_cache: Mapping[Tier, Sequence[str]] = {}
+    """Changes that give a tier more room for content that will be reused."""
+    advice_for_spare_cache: Mapping[Tier, Sequence[str]] = {}
+    """Changes that put a tier's spare room to other use."""

@@ -1,21 +1,40 @@
-"""A worker's last `/metrics`, kept as it came. Nothing is parsed until somebody asks."""
+"""A worker's last /metrics reply. It is kept as bytes, and parsed only when an exporter asks."""
 
 from collections import Counter
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
-from kvrouter.router.engines.client import ProbeError, WorkerClient
-from kvrouter.router.stats.warnings import WorkerWarning
+from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
 
 MAX_SCRAPE_BYTES = 16 * 2**20
-_FAILURES_TO_LAPSE = 3
+_FAILURES_TO_EXPIRE = 3
 _CHECKS_PER_SCRAPE = 5
+
+
+class ScrapeProblem(StrEnum):
+    """The reasons of `engine_scrape_problems_total`."""
+
+    # The scrape failed or was of no use.
+    UNREACHABLE = auto()
+    UNAUTHORIZED = auto()
+    OUT_OF_SOCKETS = auto()
+    ERROR_STATUS = auto()
+    NOT_OFFERED = auto()
+    OVERSIZED = auto()
+    # A line was left out or renamed.
+    MALFORMED_LINE = auto()
+    LONG_LINE = auto()
+    DUPLICATE = auto()
+    TOO_MANY_NAMES = auto()
+    DROPPED_FOR_CLASH = auto()
+    RENAMED_FOR_CLASH = auto()
 
 
 @dataclass
 class Scrape:
     body: bytes
-    is_counted: bool = False
-    """What is wrong in it has been added to its worker's problems, however often it is read."""
+    problems_counted: bool = False
+    """Its bad lines have been counted, so reading it again must not count them twice."""
 
 
 class Scrapes:
@@ -37,14 +56,16 @@ class Scrapes:
             self.last = Scrape(body)
         else:
             self.last = None
-            self.problems["not_offered" if body is None else "oversized"] += 1
+            self.problems[ScrapeProblem.NOT_OFFERED if body is None else ScrapeProblem.OVERSIZED] += 1
         return body or b""
 
     def failed(self, error: ProbeError) -> None:
-        """One slow reply should not leave a gap in every graph, but old gauges must not pass for new."""
-        self.problems["error_status" if error.reason == WorkerWarning.UNHEALTHY else error.reason] += 1
+        """The last scrape outlives a few failures, so that one slow reply leaves no gap in the graphs."""
+        self.problems[
+            ScrapeProblem.ERROR_STATUS if isinstance(error, StatusError) else ScrapeProblem(error.reason)
+        ] += 1
         self._failures += 1
-        if self._failures >= _FAILURES_TO_LAPSE:
+        if self._failures >= _FAILURES_TO_EXPIRE:
             self.last = None
 
     def forget(self) -> None:
@@ -52,12 +73,12 @@ class Scrapes:
         self._checks_to_go = 0
 
     def read(self) -> Scrape | None:
-        """A reader makes the next scrape due, which keeps scrapes in step with a regular one."""
+        """Reading makes the next scrape due, so that scrapes keep pace with Prometheus's own."""
         self._checks_to_go = 0
         return self.last
 
     def is_due(self) -> bool:
-        """Called at each check of an engine whose checks do not need its metrics."""
+        """Whether to scrape now. Called once per health check, if that check does not fetch /metrics."""
         self._checks_to_go -= 1
         if self._checks_to_go > 0:
             return False

@@ -1,4 +1,4 @@
-"""Gives the families of one scrape their places among those of the whole fleet."""
+"""Renames the metric families of each worker's scrape, so that the whole fleet fits one exposition."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,22 +8,27 @@ from typing import NamedTuple
 
 from prometheus_client.utils import floatToGoString
 
+from kvrouter.router.engines.metric_source import MetricSource
+from kvrouter.router.engines.registry import profiles
+from kvrouter.router.engines.scrapes import ScrapeProblem
 from kvrouter.router.exporters.scrape_parser import SUFFIXES, Family, Labels, Row
-from kvrouter.router.exporters.vocabulary import VOCABULARY, Source
-
-LISTED_TYPES = {source.name: term.type for term in VOCABULARY for source in term.sources}
+from kvrouter.router.exporters.vocabulary import vocabulary
 
 
 class Heading(NamedTuple):
+    """The name, TYPE and HELP of a family that the router serves."""
+
     name: str
     type: str
     help: str
 
 
-class Placed(NamedTuple):
+class RenamedFamily(NamedTuple):
+    """A scraped family, and the heading that it is served under."""
+
     heading: Heading
     family: Family
-    source: Source | None = None
+    source: MetricSource | None = None
 
     def rows(self, start: int, count: int) -> list[Row]:
         rows, source = self.family.rows[start : start + count], self.source
@@ -32,56 +37,70 @@ class Placed(NamedTuple):
         return [converted for row in rows if (converted := _converted(row, source))]
 
 
-class Names:
-    """One exposition's names. Each has one type: the table's, or else that of the first worker to have it."""
+class Renamer:
+    """Hands out the names of one exposition, in which each name must have a single type.
+
+    A unified series has the vocabulary's type. Any other name has the type of the first worker to use it.
+    """
 
     def __init__(self) -> None:
-        self._owners: dict[str, Heading] = {}
-        self._listed = [(self._own(Heading(each.name, each.type, each.about)), each) for each in VOCABULARY]
+        self._headings: dict[str, Heading] = {}
+        """By every sample name that a heading covers, such as a histogram's `_sum`."""
+        self._unified = [
+            (self._reserve(Heading(each.name, each.type, each.help)), each.sources) for each in vocabulary()
+        ]
+        self._engine_prefixes = profiles().keys()
+        self.source_types = {
+            source.name: heading.type for heading, sources in self._unified for source in sources
+        }
 
-    def place(self, families: dict[str, Family], kind: str, problems: Counter[str]) -> Iterator[Placed]:
+    def rename(
+        self, families: dict[str, Family], kind: str, problems: Counter[str]
+    ) -> Iterator[RenamedFamily]:
+        """One worker's families: first the unified ones, then the rest without the engine's prefix."""
         taken: set[tuple[str, tuple[str, str] | None]] = set()
         moved: set[str] = set()
-        for heading, term in self._listed:
-            for source in term.sources:
+        for heading, sources in self._unified:
+            for source in sources:
                 family = families.get(source.name)
-                if family and family.type == term.type and (term.name, source.adds) not in taken:
-                    taken.add((term.name, source.adds))
+                if family and family.type == heading.type and (heading.name, source.adds) not in taken:
+                    taken.add((heading.name, source.adds))
                     moved.update(() if source.stays else [source.name])
-                    yield Placed(heading, family, source)
+                    yield RenamedFamily(heading, family, source)
         used = {name for name, _ in taken}
         for family in families.values():
             if family.name in moved or _is_creation_time(family, families):
                 continue
-            name = _unprefixed(family.name)
+            name = self._unprefixed(family.name)
             found = self._claim(name, family, used)
             if found is None:
                 found = self._claim(f"{kind}_{name}", family, used)
-                problems["renamed_for_clash" if found else "dropped_for_clash"] += len(family.rows)
+                problem = ScrapeProblem.RENAMED_FOR_CLASH if found else ScrapeProblem.DROPPED_FOR_CLASH
+                problems[problem] += len(family.rows)
             if found:
                 used.add(found.name)
-                yield Placed(found, family)
+                yield RenamedFamily(found, family)
 
     def _claim(self, name: str, family: Family, used: set[str]) -> Heading | None:
+        """None if this worker has already `used` the name, or another worker gave it another type."""
         if name in used:
             return None
-        if owner := self._owners.get(name):
-            return owner if (owner.name, owner.type) == (name, family.type) else None
-        if any(name + suffix in self._owners for suffix in SUFFIXES[family.type]):
+        if heading := self._headings.get(name):
+            return heading if (heading.name, heading.type) == (name, family.type) else None
+        if any(name + suffix in self._headings for suffix in SUFFIXES[family.type]):
             return None
-        return self._own(Heading(name, family.type, family.help or "As the engine reports it."))
+        return self._reserve(Heading(name, family.type, family.help or "As the engine reports it."))
 
-    def _own(self, heading: Heading) -> Heading:
+    def _reserve(self, heading: Heading) -> Heading:
         for suffix in ("", *SUFFIXES[heading.type]):
-            self._owners[heading.name + suffix] = heading
+            self._headings[heading.name + suffix] = heading
         return heading
 
-
-def _unprefixed(name: str) -> str:
-    prefix, _, rest = name.partition(":")
-    is_engines = prefix in ("vllm", "sglang") and rest[:1].isalpha()
-    # Colons are for recording rules. Another library's prefix, such as LMCache's, stays to tell whose it is.
-    return (rest if is_engines else name).replace(":", "_")
+    def _unprefixed(self, name: str) -> str:
+        """Drops an engine's prefix, but keeps a library's, such as `lmcache:`."""
+        prefix, _, rest = name.partition(":")
+        has_engine_prefix = prefix in self._engine_prefixes and rest[:1].isalpha()
+        return (rest if has_engine_prefix else name).replace(":", "_")  # Colons are for recording rules.
 
 
 def _is_creation_time(family: Family, families: dict[str, Family]) -> bool:
@@ -90,7 +109,7 @@ def _is_creation_time(family: Family, families: dict[str, Family]) -> bool:
     return stem != family.name and any(owner and owner.type != "gauge" for owner in owners)
 
 
-def _converted(row: Row, source: Source) -> Row | None:
+def _converted(row: Row, source: MetricSource) -> Row | None:
     suffix, labels, value = row
     values = dict(labels.values)
     if source.where and values.pop(source.where[0], None) != source.where[1]:
@@ -101,7 +120,7 @@ def _converted(row: Row, source: Source) -> Row | None:
         values[source.relabels[1]] = values.pop(source.relabels[0])
     if source.scale != 1:
         if suffix == "_bucket":
-            # From its digits, so that 0.7 ms gives 0.0007 and not its neighbour.
+            # Exact arithmetic, so that 0.7 ms gives 0.0007 and not the nearest float product.
             if isfinite(float(values["le"])):
                 values["le"] = floatToGoString(Fraction(values["le"]) * source.scale)  # type: ignore[no-untyped-call]
         elif suffix != "_count":

@@ -12,7 +12,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-OUR_LABELS = ("worker", "role", "engine_kind")
+from kvrouter.router.engines.scrapes import ScrapeProblem
+
+WORKER_LABELS = ("worker", "role", "engine_kind")
+"""The router adds these to every sample."""
 SUFFIXES = {
     "counter": ("",),
     "gauge": ("",),
@@ -33,7 +36,7 @@ _ESCAPE = re.compile(r'\\([\\"n])')
 
 class Labels(NamedTuple):
     text: str
-    """Sorted and escaped, with a comma after each."""
+    """The `name="value",` pairs, sorted and escaped."""
     values: Mapping[str, str]
 
     @classmethod
@@ -49,43 +52,48 @@ Row = tuple[str, Labels, float]
 @dataclass
 class Family:
     name: str
-    """A counter's ends in `_total`, whether or not the engine's did."""
+    """A counter's name always ends in `_total` here, even if the engine left that off."""
     type: str
     help: str
     rows: list[Row] = field(default_factory=list)
 
 
-class _Place(NamedTuple):
+class _SampleName(NamedTuple):
+    """What the name of a sample implies."""
+
     family: Family
     suffix: str
     bound: str | None
+    """The label that its samples must have: `le` or `quantile`."""
     seen: set[str]
+    """The label sets read so far, to drop duplicates."""
 
 
 class Exposition:
     def __init__(self, assumed_types: Mapping[str, str]) -> None:
-        """`assumed_types` serves for the names that have no TYPE line."""
+        """`assumed_types` gives the types of names that have no TYPE line."""
         self.families: dict[str, Family] = {}
         self.skipped: Counter[str] = Counter()
         self._assumed_types = assumed_types
         self._types: dict[str, str] = {}
         self._helps: dict[str, str] = {}
-        self._places: dict[bytes, _Place] = {}
+        self._names: dict[bytes, _SampleName] = {}
         self._seen: dict[str, set[str]] = {}
 
     def read(self, body: bytes) -> Iterator[None]:
+        """Fills `families`, and yields between steps so that the event loop can run."""
         for number, line in enumerate(io.BytesIO(body)):
             if number % LINES_PER_STEP == 0 or len(line) > _MAX_CACHED_BYTES:
                 yield
             try:
                 if len(line) > MAX_LINE_BYTES:
-                    self.skipped["long_line"] += 1
+                    self.skipped[ScrapeProblem.LONG_LINE] += 1
                 elif (line := line.strip()).startswith(b"#"):
                     self._comment(line.decode())
                 elif line:
                     self._sample(line)
             except ValueError:
-                self.skipped["malformed_line"] += 1
+                self.skipped[ScrapeProblem.MALFORMED_LINE] += 1
 
     def _comment(self, line: str) -> None:
         words = line[1:].split(maxsplit=2)
@@ -98,41 +106,43 @@ class Exposition:
             self._types.setdefault(name, rest)
 
     def _sample(self, line: bytes) -> None:
-        head, brace, figures = line.rpartition(b"}")
+        head, brace, numbers = line.rpartition(b"}")
         if brace:
             name, text = head.split(b"{", 1)
         else:
-            (name, figures), text = line.split(maxsplit=1), b""
+            (name, numbers), text = line.split(maxsplit=1), b""
         labels = _cached_labels(text) if len(text) <= _MAX_CACHED_BYTES else _labels(text)
         try:
-            value = float(figures)
+            value = float(numbers)
         except ValueError:
-            value, _timestamp = map(float, figures.split())
-        place = self._places.get(name) or self._new_place(name)
-        if place is None:
-            self.skipped["too_many_names"] += 1
-        elif place.bound and place.bound not in labels.values:
-            raise ValueError(f"no {place.bound} label")
-        elif labels.text in place.seen:
-            self.skipped["duplicate"] += 1
+            value, _timestamp = map(float, numbers.split())
+        known = self._names.get(name) or self._new_name(name)
+        if known is None:
+            self.skipped[ScrapeProblem.TOO_MANY_NAMES] += 1
+        elif known.bound and known.bound not in labels.values:
+            raise ValueError(f"no {known.bound} label")
+        elif labels.text in known.seen:
+            self.skipped[ScrapeProblem.DUPLICATE] += 1
         else:
-            place.seen.add(labels.text)
-            place.family.rows.append((place.suffix, labels, value))
+            known.seen.add(labels.text)
+            known.family.rows.append((known.suffix, labels, value))
 
-    def _new_place(self, written: bytes) -> _Place | None:
+    def _new_name(self, written: bytes) -> _SampleName | None:
         name = written.decode().rstrip()
         if not _NAME.fullmatch(name):
             raise ValueError("not a name")
-        if len(self._places) >= MAX_NAMES:
+        if len(self._names) >= MAX_NAMES:
             return None
         declared, kind, suffix = self._declaration(name)
-        whole = declared.removesuffix("_total") + "_total" if kind == "counter" else declared
-        family = self.families.setdefault(whole, Family(whole, kind, self._helps.get(declared, "")))
+        family_name = declared.removesuffix("_total") + "_total" if kind == "counter" else declared
+        family = self.families.setdefault(
+            family_name, Family(family_name, kind, self._helps.get(declared, ""))
+        )
         if family.type != kind or suffix not in SUFFIXES[kind]:
             raise ValueError("not a sample of its family")
-        seen = self._seen.setdefault(whole + suffix, set())
-        place = self._places[written] = _Place(family, suffix, _BOUNDS.get((kind, suffix)), seen)
-        return place
+        seen = self._seen.setdefault(family_name + suffix, set())
+        known = self._names[written] = _SampleName(family, suffix, _BOUNDS.get((kind, suffix)), seen)
+        return known
 
     def _declaration(self, name: str) -> tuple[str, str, str]:
         """The name that a sample's family was declared by, its type, and the sample's suffix."""
@@ -165,7 +175,7 @@ def _labels(written: bytes) -> Labels:
         values[found[1]], position = _unescaped(found[2]), found.end()
     if not all(_BOUND.fullmatch(values[name]) for name in _BOUNDS.values() if name in values):
         raise ValueError("not a bound")
-    for name in OUR_LABELS:
+    for name in WORKER_LABELS:
         if name in values:  # As Prometheus does with a label that clashes with a target's.
             free = name
             while free in values:

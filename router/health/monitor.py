@@ -13,7 +13,7 @@ from kvrouter.events.time_slicer import end_tasks, wait_at_most
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.engines import probe
 from kvrouter.router.engines.client import ProbeError, WorkerClient
-from kvrouter.router.engines.facts import EngineFacts, Reading
+from kvrouter.router.engines.facts import EngineFacts, HealthReading
 from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.canary import uses_health_generate
 from kvrouter.router.health.diagnosis import diagnose
@@ -206,7 +206,7 @@ class Monitor:
         with suppress(ProbeError):
             await self.worker.scrapes.fetch(self.client)
 
-    def _take(self, reading: Reading, asked_at: float, known: list[int]) -> None:
+    def _take(self, reading: HealthReading, asked_at: float, known: list[int]) -> None:
         self.worker.warn(
             WorkerWarning.USAGE_UNKNOWN, reading.error and f"load that bypasses us is unseen: {reading.error}"
         )

@@ -4,7 +4,7 @@ from kvrouter.events.dialect import EventDialect
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.engines.facts import EngineFacts, release_of
 from kvrouter.router.engines.profile import EngineProfile
-from kvrouter.router.engines.sglang import probing
+from kvrouter.router.engines.sglang import cache_advice, metrics, probing
 
 
 class Sglang(EngineProfile):
@@ -32,6 +32,12 @@ class Sglang(EngineProfile):
 
     def has_prefix_cache(self, role: Role) -> bool:
         return role is not Role.DECODE
+
+    metric_sources = metrics.SOURCES
+
+    advice_to_enable_events = "start the engine with --kv-events-config"
+    advice_for_small_cache = cache_advice.TOO_SMALL
+    advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
 
 
 PROFILE = Sglang()

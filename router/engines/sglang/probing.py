@@ -1,4 +1,4 @@
-"""Probing SGLang. Its server info repeats the launch arguments, so only the fields below are kept."""
+"""Discovery and health checks of SGLang."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -10,7 +10,7 @@ from kvrouter.events.sockets import EventSource
 from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
 from kvrouter.router.engines.endpoints import WILDCARDS, event_host, for_rank, on_node, reported_source
-from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
+from kvrouter.router.engines.facts import EngineFacts, HealthReading, RankFacts, release_of
 from kvrouter.router.engines.scrapes import Scrapes
 from kvrouter.router.http.address import bracketed, is_loopback
 from kvrouter.router.http.errors import UNREADABLE
@@ -23,7 +23,7 @@ _MAX_RANKS = 4096
 FIRST_USABLE_EVENTS = (0, 5, 10)
 # Where /ready is missing, /health generates a token and may take 20 s to give up.
 _HEALTH_TIMEOUT_S = 25.0
-# A running scheduler answers it at the first or second look, which are a second apart.
+# /health_generate polls its scheduler once a second, and a running one answers by the second poll.
 _RECOVERY_TIMEOUT_S = 2.5
 
 
@@ -42,7 +42,7 @@ class _EventsConfig(Struct):
     bind: bool | None = None
 
 
-class _Scheduler(Struct):
+class _SchedulerState(Struct):
     """The launch arguments of one rank's own node."""
 
     node_rank: int = 0
@@ -50,6 +50,8 @@ class _Scheduler(Struct):
 
 
 class _ServerInfo(Struct):
+    """The few fields that we need. The rest repeats the launch arguments, which may hold secrets."""
+
     version: str | None = None
     page_size: int | None = None
     dp_size: int | None = None
@@ -57,7 +59,7 @@ class _ServerInfo(Struct):
     pp_size: int | None = None
     nnodes: int | None = None
     tokenizer_worker_num: int | None = None
-    internal_states: list[_Scheduler] = []
+    internal_states: list[_SchedulerState] = []
     max_total_num_tokens: int | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
@@ -86,7 +88,6 @@ class _Loads(Struct):
 async def describe(
     client: WorkerClient, spec: WorkerSpec, listed: EngineFacts, problems: list[ProbeError]
 ) -> EngineFacts:
-    """Add to what /v1/models gave. A route that fails is added to `problems`, and the others still count."""
     server = await _info(client, "server_info", _ServerInfo, problems)
     is_described = not problems
     model = await _info(client, "model_info", _ModelInfo, problems)
@@ -95,21 +96,20 @@ async def describe(
     count = (events.dp_size if events else None) or (server.dp_size or 1) * (server.attn_dp_size or 1)
     count = min(max(count, 1), _MAX_RANKS)
     # Ranks publish from the first pipeline stage, whose nodes share them evenly.
-    spanned = max((server.nnodes or 1) // (server.pp_size or 1), 1)
-    hosts = _other_nodes(server, spec)
+    nodes = max((server.nnodes or 1) // (server.pp_size or 1), 1)
+    hosts = _other_hosts(server, spec)
     ranks = {}
     for rank in range(count):
-        node, source = rank * spanned // count, _source(server, rank, event_host(spec))
+        node, source = rank * nodes // count, _source(server, rank, event_host(spec))
         if node and source:
             source = on_node(source, hosts.get(node))
         ranks[rank] = RankFacts(source, block_size, server.max_total_num_tokens, node, hosts.get(node))
     role = "worker" if server.disaggregation_mode == "null" else server.disaggregation_mode
-    # Its `root` is only the served name.
     return replace(
         listed,
         ranks=ranks,
         version=server.version,
-        tokenizer=model.tokenizer_path,
+        tokenizer=model.tokenizer_path,  # The `root` in /v1/models is only the served name.
         reported_role=role,
         bootstrap_port=server.disaggregation_bootstrap_port,
         keeps_cache=not server.disable_radix_cache,
@@ -117,7 +117,7 @@ async def describe(
     )
 
 
-async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
+async def check(client: WorkerClient, scrapes: Scrapes) -> HealthReading:
     try:
         has_ready = await client.call("/ready") is not None
     except StatusError as error:
@@ -128,12 +128,12 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
         if not has_ready:
             await client.call("/health", timeout_s=_HEALTH_TIMEOUT_S)
     try:
-        # Its Prometheus gauges can be 30 s old.
+        # Load is read here, because SGLang's Prometheus gauges can be 30 s old.
         reply = await client.read("/v1/loads?include=core", _Loads)
     except ProbeError as error:
-        return Reading(error=str(error))
+        return HealthReading(error=str(error))
     if reply is None:
-        return Reading()
+        return HealthReading()
     usage = {
         load.dp_rank or 0: load.num_used_tokens / load.max_total_num_tokens
         for load in reply.loads
@@ -143,19 +143,19 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
         load.dp_rank or 0: (load.num_used_tokens, load.total_prefill_uncached_tokens, load.decode_moments)
         for load in reply.loads
     }
-    return Reading(reply.process_start_time, usage, work_done)
+    return HealthReading(reply.process_start_time, usage, work_done)
 
 
 async def _recover(client: WorkerClient) -> None:
     """Raises ProbeError unless a server whose /ready answered 503 is in fact well.
 
-    One health check that times out marks it unready, and nothing but another health check lifts that mark.
+    SGLang marks itself unready when one health check times out, and only another check clears the mark.
     """
     try:
         await client.call("/health_generate", timeout_s=_RECOVERY_TIMEOUT_S)
         await client.call("/ready")
     except StatusError as error:
-        # Without a wait, that is the answer of a server that is starting, shutting down or paused.
+        # A prompt 503 comes from a server that is starting, shutting down or paused.
         error.certain = error.status == 503
         raise
     except ProbeError as error:
@@ -165,8 +165,8 @@ async def _recover(client: WorkerClient) -> None:
         raise ProbeError(WorkerWarning.UNHEALTHY, message) from None
 
 
-def _other_nodes(server: _ServerInfo, spec: WorkerSpec) -> dict[int, str]:
-    """SGLang announces only its first node's address, unless the others were given a --host of their own."""
+def _other_hosts(server: _ServerInfo, spec: WorkerSpec) -> dict[int, str]:
+    """The hosts of nodes 1 and up. SGLang reports one only if that node was given its own --host."""
     own = {
         each.node_rank: each.host
         for each in server.internal_states
@@ -184,7 +184,7 @@ async def _info(client: WorkerClient, name: str, shape: type[Info], problems: li
 
 
 def _source(server: _ServerInfo, rank: int, host: str) -> EventSource | None:
-    if server.disable_radix_cache:  # It still lists an event socket, but nothing comes of it.
+    if server.disable_radix_cache:  # SGLang still lists an event socket, but publishes nothing.
         return None
     try:
         config = msgspec.json.decode(server.kv_events_config or "{}", type=_EventsConfig)

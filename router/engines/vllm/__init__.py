@@ -2,7 +2,7 @@
 
 from kvrouter.events.dialect import EventDialect
 from kvrouter.router.engines.profile import EngineProfile
-from kvrouter.router.engines.vllm import probing
+from kvrouter.router.engines.vllm import cache_advice, metrics, probing
 
 
 class Vllm(EngineProfile):
@@ -17,6 +17,13 @@ class Vllm(EngineProfile):
     lower_priority_goes_first = True
 
     event_dialect = EventDialect(announces_copies=True, clear_keeps_lower_tiers=True)
+
+    metric_sources = metrics.SOURCES
+
+    advice_to_enable_events = "start the engine with --kv-events-config"
+    advice_for_ipv6_events = "give vLLM tcp://*:0 and an IPv6 VLLM_HOST_IP"
+    advice_for_small_cache = cache_advice.TOO_SMALL
+    advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
 
 
 PROFILE = Vllm()

@@ -1,4 +1,4 @@
-"""Probing vLLM."""
+"""Discovery and health checks of vLLM."""
 
 import math
 import re
@@ -11,9 +11,9 @@ from kvrouter.events.sockets import EventSource
 from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
 from kvrouter.router.engines.endpoints import event_host, reported_source
-from kvrouter.router.engines.facts import EngineFacts, RankFacts, Reading, release_of
+from kvrouter.router.engines.facts import EngineFacts, HealthReading, RankFacts, release_of
 from kvrouter.router.engines.scrapes import Scrapes
-from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
+from kvrouter.router.engines.vllm import kv_transfer
 from kvrouter.router.stats.warnings import WorkerWarning
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -33,7 +33,6 @@ class _Version(Struct):
 async def describe(
     client: WorkerClient, spec: WorkerSpec, listed: EngineFacts, problems: list[ProbeError]
 ) -> EngineFacts:
-    """Add to what /v1/models gave. A route that fails is added to `problems`, and the others still count."""
     publishers: dict[int, _Publisher] = {}
     metrics, version, transfer = b"", None, None
     try:
@@ -44,8 +43,8 @@ async def describe(
         metrics = await client.call("/metrics") or b""
         version = (await client.read("/version", _Version) or _Version()).version
         lookups = sum(count for _, count in _samples(metrics, b"vllm:external_prefix_cache_queries_total"))
-        transfer = vllm_transfer.from_metrics(metrics, release_of(version) or (), lookups > 0)
-        transfer = await vllm_transfer.from_server_info(client) or transfer
+        transfer = kv_transfer.from_metrics(metrics, release_of(version) or (), lookups > 0)
+        transfer = await kv_transfer.from_server_info(client) or transfer
     except ProbeError as error:
         problems.append(error)
 
@@ -55,13 +54,14 @@ async def describe(
     ranks = {}
     for position, rank in enumerate(numbers):
         config = configs.get(rank) or next(iter(configs.values()), {})
-        node = position * len(hosts) // len(numbers)  # It does not say, so we take the nodes to be alike.
+        # vLLM does not report a rank's node, so assume that the ranks are spread evenly.
+        node = position * len(hosts) // len(numbers)
         found = _rank_facts(config, _source(publishers.get(rank), hosts[node]))
         ranks[rank] = replace(found, node=node, host=hosts[node]) if node else found
     return replace(listed, ranks=ranks, version=version, transfer=transfer)
 
 
-async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
+async def check(client: WorkerClient, scrapes: Scrapes) -> HealthReading:
     try:
         await client.call("/health")
     except StatusError as error:
@@ -70,7 +70,7 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
     try:
         metrics = await scrapes.fetch(client)
     except ProbeError as error:
-        return Reading(error=str(error))
+        return HealthReading(error=str(error))
     for labels, value in _samples(metrics, b"vllm:engine_sleep_state"):
         if labels.get(b"sleep_state") == b"awake" and not value:
             raise ProbeError(
@@ -82,12 +82,12 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> Reading:
         for labels, share in _samples(metrics, name)
     }
     started = next((value for _, value in _samples(metrics, b"process_start_time_seconds")), None)
-    # Prompt tokens are counted only at a request's first token, but each chunk of a prefill takes blocks.
+    # KV usage shows the progress of a long prefill, during which no token counter moves.
     work_done: dict[int, object] = {
         _rank_of(labels): (tokens, usage.get(_rank_of(labels)))
         for labels, tokens in _samples(metrics, b"vllm:generation_tokens_total")
     }
-    return Reading(started, usage, work_done)
+    return HealthReading(started, usage, work_done)
 
 
 def _source(publisher: _Publisher | None, host: str) -> EventSource | None:
@@ -112,7 +112,7 @@ def _rank_of(labels: dict[bytes, bytes]) -> int:
 
 
 def _samples(metrics: bytes, name: bytes) -> Iterator[tuple[dict[bytes, bytes], float]]:
-    """One series of a scrape. A full parser would spend milliseconds on histograms that we do not need."""
+    """The labels and values of one series. A full parse would spend milliseconds on histograms."""
     for labels, text in re.findall(rb"\n" + name + rb"(\{.*\})? +(\S+)", b"\n" + metrics):
         try:
             value = float(text)

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouter.router.exporters.engine_series import unified_families
-from kvrouter.router.exporters.vocabulary import VOCABULARY
+from kvrouter.router.exporters.vocabulary import vocabulary
 from tests.support.promtool import complaints
 from tests.support.scrapes import RECORDED, kind_of, recorded_scrape, recorded_worker, samples_of, served
 
@@ -54,7 +54,7 @@ def test_both_engines_come_out_under_the_same_names(text):
             assert sample.labels["engine_kind"] == kind_of(sample.labels["worker"])
             assert sample.labels["worker"].endswith(sample.labels["role"])
             names[sample.labels["engine_kind"]].add(family.name + "_total" * (family.type == "counter"))
-    assert names["vllm"] & names["sglang"] & {term.name for term in VOCABULARY} == ON_BOTH
+    assert names["vllm"] & names["sglang"] & {term.name for term in vocabulary()} == ON_BOTH
     assert {"num_prefill_bootstrap_queue_reqs", "num_prefill_inflight_queue_reqs", "gen_throughput"} < names[
         "sglang"
     ]
@@ -86,7 +86,7 @@ def test_transfers_are_in_bytes_and_seconds(samples):
 @pytest.mark.parametrize("name", RECORDED)
 def test_no_sample_is_lost_or_changed_unless_the_table_says_so(samples, name):
     """prometheus_client's parser reads the scrape, as a check on ours."""
-    sources = {source.name: (term, source) for term in VOCABULARY for source in term.sources}
+    sources = {source.name: (term, source) for term in vocabulary() for source in term.sources}
     ours = Counter(
         (each.name, frozenset(each.labels.items()), str(each.value))
         for each in samples
@@ -147,4 +147,4 @@ def row_of(term):
 
 def test_the_page_has_exactly_the_table():
     table = PAGE.read_text().partition("| Name | Type | vLLM | SGLang |\n|---|---|---|---|\n")[2]
-    assert table.partition("\n\n")[0] == "\n".join(map(row_of, VOCABULARY))
+    assert table.partition("\n\n")[0] == "\n".join(map(row_of, vocabulary()))
