@@ -24,7 +24,9 @@ from kvrouter.events.stream import Stream
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import pack_tokens
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.connector_traits import connectors_for
 from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.http.address import Address
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -60,7 +62,11 @@ def new_fleet(size):
     for number in range(size):
         role = Role.DECODE if number % 2 else Role.PREFILL
         spec = WorkerSpec(Address("http", "127.0.0.1", number + 1), role, f"worker-{number}")
-        worker = Worker(spec, EngineFacts("vllm", (_MODEL,)), healthy=True)
+        worker = Worker(
+            spec,
+            EngineFacts("vllm", (_MODEL,), supported_connectors=connectors_for("vllm", all_connectors())),
+            healthy=True,
+        )
         worker.ranks.append(Rank(worker, 0, new_rank()))
         yield worker.ranks[0]
 

@@ -10,6 +10,7 @@ from kvrouter.router.config.settings import Settings
 from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery, pod_namespace
 from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.handoff.notices import Notices
 from kvrouter.router.handoff.splitting import why_whole
@@ -45,7 +46,7 @@ class Router:
         namespace = pod_namespace(settings)  # First, since it may refuse the start.
         self.settings = settings
         self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
-        self.fleet = Fleet(self.store, settings)
+        self.fleet = Fleet(self.store, settings, all_connectors())
         self.model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")

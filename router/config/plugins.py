@@ -10,6 +10,7 @@ from pkgutil import iter_modules
 
 from kvrouter.router.config import values
 
+CONNECTOR_PACKAGE = "kvrouter.router.handoff.connectors"
 POLICY_PACKAGE = "kvrouter.router.scheduling.policies"
 
 

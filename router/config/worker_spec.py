@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvrouter.router.config import values
+from kvrouter.router.config.plugins import CONNECTOR_PACKAGE, module_of
 from kvrouter.router.http.address import Address
 
 EVENTS_OFF = "off"
@@ -142,7 +143,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "name": values.name,
     "events": _events,
     "replay": _zmq_endpoint,
-    "connector": values.one_of("nixl", "nixl_push", "mooncake", "lmcache", "sglang"),
+    "connector": module_of(CONNECTOR_PACKAGE),
     "bootstrap_port": values.port,
     "init_port": _ports,
     "alloc_port": _ports,

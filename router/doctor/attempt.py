@@ -11,9 +11,9 @@ from typing import Any
 from kvrouter.router.app.router import Router
 from kvrouter.router.doctor.prompts import Question
 from kvrouter.router.errors import ApiError
-from kvrouter.router.handoff.exchange import Exchange, Request, new_id, serve_whole
+from kvrouter.router.handoff.connector import run_legs
+from kvrouter.router.handoff.exchange import Exchange, Request, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
-from kvrouter.router.handoff.protocols import HANDOFFS
 from kvrouter.router.http.headers import bearer, for_engine
 from kvrouter.router.protocol.apis import COMPLETIONS
 from kvrouter.router.protocol.body import Payload
@@ -104,7 +104,7 @@ async def run(
     exchange.attempt, attempt.id, attempt.timeout_s = attempt, exchange.id.decode(), timeout_s
     try:
         async with _deadline(attempt, (prefill, decode)):
-            leg = await (serve_whole if booking.is_whole else HANDOFFS[prefill.worker.connector])(exchange)
+            leg = await run_legs(exchange)
     except ApiError as error:
         attempt.error = error
     except TimeoutError:

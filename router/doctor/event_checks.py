@@ -11,6 +11,7 @@ from kvrouter.router.doctor.checks import Check, Stage, finding_in
 from kvrouter.router.doctor.prompts import enough
 from kvrouter.router.doctor.setup_checks import accepts
 from kvrouter.router.doctor.visits import EVENTS_TIMEOUT_S, Visit
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.health.diagnosis import events_unreachable
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.index.changes import Stored
@@ -43,11 +44,13 @@ def event_socket(rank: Rank, overheard: bool) -> Check:
     if worker.spec.events == EVENTS_OFF:
         return stage.skipped("it is given with events=off", "Leave that out, so that routing sees its cache.")
     if rank.subscriber is None and not worker.facts.keeps_cache:
-        return stage.failed("its prefix cache is off, so it publishes nothing", fixes.cache_prefixes(worker))
+        return stage.failed(
+            "its prefix cache is off, so it publishes nothing", worker.engine.how_to_cache_prefixes
+        )
     if rank.subscriber is None and (found := worker.facts.ranks[rank.number]).is_on_unknown_node:
         return stage.failed(f"it runs on node {found.node}, whose address is not known", fixes.OTHER_NODES)
     if rank.subscriber is None:
-        return stage.failed("it publishes no usable KV events", fixes.publish_events(worker))
+        return stage.failed("it publishes no usable KV events", worker.engine.how_to_publish_events)
     status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
     if status.linked:
         return stage.passed(
@@ -97,18 +100,18 @@ def block_size(rank: Rank) -> Check:
     return stage.warned(
         f"it reports blocks of {state.reported_block_size} tokens, but its events have {state.block_size}",
         f"{_OWN_PORT} If so, the router follows the events; start it with "
-        f"{fixes.block_size_flag(rank.worker)} {state.block_size} to make them agree.",
+        f"{rank.worker.engine.block_size_flag} {state.block_size} to make them agree.",
     )
 
 
 def paired_block_sizes(visit: Visit) -> Iterator[Check]:
     prefill, decode = visit.route.prefill, visit.route.decode
     ours, theirs = (rank.state.geometry.block_size for rank in (decode, prefill))
-    if ours and theirs and ours != theirs and decode.worker.connector != "lmcache":
+    connector = connector_of(decode.worker)
+    if ours and theirs and ours != theirs and not connector.moves_chunks:
         stage = Stage("block_size", decode, prefill)
-        # Only vLLM can convert, and only for some layouts.
-        judge = stage.failed if decode.worker.connector == "sglang" else stage.warned
-        fix = f"Give both engines the same {fixes.block_size_flag(decode.worker)}."
+        judge = stage.failed if connector.needs_equal_block_sizes else stage.warned
+        fix = f"Give both engines the same {decode.worker.engine.block_size_flag}."
         yield judge(f"its blocks have {ours} tokens, but those of {prefill.worker.id} have {theirs}", fix)
 
 
@@ -129,7 +132,9 @@ def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
         return stage.passed(f"its events announced {announced} of the prompt's {served.length} tokens{how}")
     if not caches_prefixes:
         judge = stage.warned if worker.spec.role is Role.DECODE else stage.failed
-        return judge("its prefix cache is off, so it announces no blocks", fixes.cache_prefixes(worker))
+        return judge(
+            "its prefix cache is off, so it announces no blocks", worker.engine.how_to_cache_prefixes
+        )
     return stage.failed(*_cause(visit, rank, served.length, status.skipped["corrupt_batch"] > status.batches))
 
 

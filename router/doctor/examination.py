@@ -25,6 +25,7 @@ from kvrouter.router.doctor.logs import EngineLog
 from kvrouter.router.doctor.routes import alone, covering, groups_of, second_chances
 from kvrouter.router.doctor.visits import Visit, Visitor, catch_up
 from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.handoff.notices import Notices
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.worker import Rank, Worker
@@ -35,10 +36,6 @@ _LONGEST_SETTLING_S = 40.0
 _REQUEST_SHARE = 1 / 4
 _WIND_UP_S = 10.0
 _AT_ONCE = 32
-_DOCUMENTS = {
-    "vllm": ("/v1/models", "/kv_event_sources", "/server_info"),
-    "sglang": ("/v1/models", "/model_info", "/server_info"),
-}
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,7 @@ class Examination:
         await _in_turns(self._inspect(worker) for worker in self.workers if worker.healthy)
         self.fit.sort(key=self.workers.index)
         groups = list(groups_of(self.fit))
-        if any(group.prefill[0].worker.connector == "lmcache" for group in groups):
+        if any(connector_of(group.prefill[0].worker).sends_notices for group in groups):
             self._listen_for_notices()
         # One slow answer is not a broken replay.
         doubtful = [rank for worker in self.fit for rank in worker.ranks if _replay_failed(rank)]
@@ -187,7 +184,7 @@ class Examination:
         async def keep(worker: Worker) -> None:
             client = self.router.fleet.monitors[worker.id].client
             self.after[worker] = await Counters.of(client)
-            for path in _DOCUMENTS[worker.facts.kind]:
+            for path in ("/v1/models", *worker.engine.config_routes):
                 with suppress(ProbeError):
                     if document := await client.call(path):
                         self.documents[worker, path] = document

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvrouter.router.doctor import fixes
 from kvrouter.router.doctor.attempt import Attempt, SentLeg
 from kvrouter.router.doctor.checks import Check, Stage
 from kvrouter.router.doctor.counters import BY_SOURCE, LOCAL_HITS
-from kvrouter.router.doctor.logs import EngineLog, lmcache_hit
+from kvrouter.router.doctor.logs import EngineLog, logged_hit
 from kvrouter.router.doctor.prompts import enough, shared_tokens
 from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
@@ -42,13 +42,13 @@ def transfer(visit: Visit, logs: list[EngineLog], unheard: Unheard | None) -> It
     (_, prefill, decode), cold = visit.route, visit.cold
     if cold is None or visit.route.is_whole or not cold.leg_to(decode):
         return
-    stage, connector = Stage("transfer", decode, prefill), decode.worker.connector
+    stage, connector = Stage("transfer", decode, prefill), connector_of(decode.worker)
     moved = _moved(visit, cold, logs) if cold.is_served else None
-    if connector == "lmcache":
+    if connector.sends_notices:
         yield _notice(visit, cold, moved, unheard)
     if not cold.is_served or HandoffFallback.NO_HANDOFF_DATA in cold.fallbacks:
         return
-    if connector == "sglang":
+    if not connector.decode_serves_alone:
         yield stage.passed(
             f"it went on from the KV of {prefill.worker.id}, and cannot compute a prompt itself"
         )
@@ -63,8 +63,8 @@ def transfer(visit: Visit, logs: list[EngineLog], unheard: Unheard | None) -> It
         yield stage.skipped(f"{prefill.worker.id} sent no notice that it had sent the KV")
     else:
         detail = f"it answered, but silently recomputed the prompt: {_count(moved, cold, visit)}"
-        may_be_unsent = f" {fixes.TRANSFER_PATHS[connector]}" if connector == "lmcache" and unheard else ""
-        yield stage.failed(detail, fixes.load_kv(decode.worker) + may_be_unsent)
+        may_be_unsent = f" {connector.advice.transfer_failed}" if connector.sends_notices and unheard else ""
+        yield stage.failed(detail, connector.advice.decode_recomputed + may_be_unsent)
 
 
 def _count(moved: _Moved, cold: Attempt, visit: Visit) -> str:
@@ -92,14 +92,18 @@ def _text_of(leg: SentLeg | None) -> str | None:
 def _moved(visit: Visit, cold: Attempt, logs: list[EngineLog]) -> _Moved | None:
     """No cache had the prompt, so what decode did not compute must have come from prefill."""
     decode = visit.route.decode
-    # LMCache moves whole chunks of a size that we do not know. Any size that fits covers over half.
-    needed = cold.length // 2 + 1 if decode.worker.connector == "lmcache" else enough(cold.length, decode)
+    connector = connector_of(decode.worker)
+    # The chunk size is unknown, but whole chunks of any size that fits cover over half of the prompt.
+    needed = cold.length // 2 + 1 if connector.moves_chunks else enough(cold.length, decode)
     leg = cold.leg_to(decode)
     # Given prefill's hit, decode repeats that in place of its own.
     usage = leg.usage if leg and b"remote_prefill_cached_tokens" not in leg.body else None
     if usage and usage.cached_tokens is not None:
         return _Moved(usage.cached_tokens, "its reply", usage.cached_tokens >= needed)
-    if (logged := lmcache_hit(logs, cold.id, decode.worker.id)) is not None:
+    if (
+        connector.logged_hit
+        and (logged := logged_hit(logs, connector.logged_hit, cold.id, decode.worker.id)) is not None
+    ):
         return _Moved(logged, "its log", logged >= needed)
     if visit.around_cold is None:
         return None
@@ -128,7 +132,7 @@ def _notice(visit: Visit, cold: Attempt, moved: _Moved | None, unheard: Unheard 
     if moved and moved.is_enough:
         return stage.failed(f"the KV reached {receiver.id}, but no transfer notice reached us", readdress)
     detail = f"no transfer notice arrived, and nothing shows that the KV reached {receiver.id}"
-    return stage.failed(detail, f"{fixes.TRANSFER_PATHS['lmcache']} {readdress}")
+    return stage.failed(detail, f"{connector_of(receiver).advice.transfer_failed} {readdress}")
 
 
 def cache(visit: Visit, caches_prefixes: bool) -> Iterator[Check]:
@@ -145,15 +149,17 @@ def cache(visit: Visit, caches_prefixes: bool) -> Iterator[Check]:
         yield stage.passed(f"the second prompt hit {hit} of its {shared} shared tokens")
     elif not caches_prefixes:
         yield stage.failed(
-            "its prefix cache is off, so the second prompt missed", fixes.cache_prefixes(worker)
+            "its prefix cache is off, so the second prompt missed", worker.engine.how_to_cache_prefixes
         )
     elif shared <= rank.state.block_size:
         yield stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
     elif (most := counted if hit is None else hit) is not None and most < needed:
-        fix = f"{fixes.cache_prefixes(worker)} If that is so already, give it more KV memory."
+        fix = f"{worker.engine.how_to_cache_prefixes} If that is so already, give it more KV memory."
         yield stage.failed(f"the second prompt hit only {most} of its {shared} shared tokens", fix)
     else:
-        yield stage.skipped("its replies do not say how many tokens were cached", fixes.report_hits(worker))
+        yield stage.skipped(
+            "its replies do not say how many tokens were cached", worker.engine.how_to_report_hits
+        )
 
 
 def _own_hit(visit: Visit, warm: Attempt) -> int | None:

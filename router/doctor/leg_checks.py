@@ -8,6 +8,7 @@ from kvrouter.router.doctor import fixes
 from kvrouter.router.doctor.attempt import Attempt
 from kvrouter.router.doctor.checks import Check, Stage
 from kvrouter.router.doctor.visits import NO_COMPLETIONS, Visit
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.handoff.leg import Fault, LegError
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -23,8 +24,10 @@ def stages_of(worker: Worker) -> tuple[str, ...]:
         return ("request", "cache")
     if worker.spec.role is Role.DECODE:
         return ("decode", "transfer")
-    own = {"sglang": (), "lmcache": ("notice",)}.get(worker.connector, ("handoff",))
-    return ("prefill", *own, "cache")
+    connector = connector_of(worker)
+    if connector.legs_are_concurrent:
+        return ("prefill", "cache")
+    return ("prefill", "notice" if connector.sends_notices else "handoff", "cache")
 
 
 def legs(visit: Visit) -> Iterator[Check]:
@@ -40,11 +43,11 @@ def legs(visit: Visit) -> Iterator[Check]:
         is_unsplit = route.decode.worker.spec.role is Role.WORKER
         name, what = ("request", "the request") if is_unsplit else ("decode", _ALONE)
         yield from _leg(Stage(name, route.decode), attempt, route.decode, what)
-    elif route.prefill.worker.connector == "sglang":
+    elif connector_of(route.prefill.worker).legs_are_concurrent:
         yield from _together(attempt, route.prefill, route.decode)
     else:
         yield from _leg(Stage("prefill", route.prefill), attempt, route.prefill, "its prefill leg")
-        if route.prefill.worker.connector != "lmcache":
+        if not connector_of(route.prefill.worker).sends_notices:
             yield from _handoff(attempt, route.prefill, route.decode)
         yield from _decode(visit, attempt)
 
@@ -75,8 +78,8 @@ def _refusal(stage: Stage, error: LegError, what: str, status: int | None) -> Ch
         fix = "Give the engine's --api-key as --worker-key."
     elif error.fault in (Fault.UNREACHABLE, Fault.NO_REPLY):
         fix = f"The engine may have crashed. {fix}"
-    elif worker.connector == "lmcache" and worker.spec.role is Role.PREFILL:
-        fix = f"{fixes.KVCACHED} Otherwise: {fix}"
+    elif worker.spec.role is Role.PREFILL and (likely := connector_of(worker).advice.prefill_failed):
+        fix = f"{likely} Otherwise: {fix}"
     return stage.failed(f"{what} failed: {said}", fix)
 
 
@@ -92,20 +95,19 @@ def _is_of_params(error: LegError) -> bool:
 
 def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
     stage, worker, error = Stage("handoff", prefill), prefill.worker, attempt.error
-    as_producer = (
-        f"Start it with {fixes.connector_keys(worker)} and "
-        '"kv_role":"kv_producer" in --kv-transfer-config, or correct connector= in its SPEC.'
-    )
+    advice = connector_of(worker).advice
     if isinstance(error, LegError) and not attempt.legs:
-        fix = f"Give its VLLM_MOONCAKE_BOOTSTRAP_PORT as bootstrap_port in its SPEC. {as_producer}"
-        yield stage.failed(error.cause, fix)
+        yield stage.failed(error.cause, f"{advice.setup_failed} {advice.no_handoff_data}")
     elif isinstance(error, LegError) and _is_of_params(error):
-        yield stage.failed(error.cause, as_producer)
+        yield stage.failed(error.cause, advice.no_handoff_data)
     elif HandoffFallback.NO_HANDOFF_DATA in attempt.fallbacks:
-        yield stage.failed("it returned no hand-off data, so decode computed the prompt again", as_producer)
+        yield stage.failed(
+            "it returned no hand-off data, so decode computed the prompt again", advice.no_handoff_data
+        )
     elif attempt.leg_to(decode) and WorkerWarning.TRANSFER_MODE in worker.warnings:
         yield stage.warned(
-            "it runs the other mode of NIXL", f"In the SPECs, {worker.warnings[WorkerWarning.TRANSFER_MODE]}."
+            f"it runs the other mode of {connector_of(worker).display_name}",
+            f"In the SPECs, {worker.warnings[WorkerWarning.TRANSFER_MODE]}.",
         )
     elif attempt.leg_to(decode):
         yield stage.passed("it gave decode what it needs to get the KV")
@@ -140,7 +142,7 @@ def _broken_transfer(attempt: Attempt, prefill: Rank, decode: Rank, finding: str
     if isinstance(error, LegError) and error.fault is Fault.BUSY:
         return stage.skipped(f"it was busy ({_said(error)})", "Run doctor again when it has less load.")
     said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.timeout_s:g} s"
-    fix = fixes.TRANSFER_PATHS[decode.worker.connector]
+    fix = connector_of(decode.worker).advice.transfer_failed
     if len(attempt.silent) > 1:
         fix += f" If that is so already, one of the two hangs. {fixes.HUNG}"
     return stage.failed(f"{finding} {prefill.worker.id}: {said}", fix)

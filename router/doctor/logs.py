@@ -6,41 +6,19 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from kvrouter.router.doctor import fixes
 from kvrouter.router.doctor.checks import Check, Stage, Status
+from kvrouter.router.handoff.connector import LogFault, all_connectors
 from kvrouter.router.tokenize.model import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
 _TIMEOUT_S = 5.0
 _MAX_UNDECODABLE_SHARE = 0.1
-_LMCACHE_HIT = re.compile(r"LMCache hit tokens: (\d{1,9})")
 _HARMLESS = "PrometheusLogger instance already created"
-
-
-class _Known(NamedTuple):
-    text: str
-    stages: tuple[str, ...]
-    """Where it makes a request fail."""
-    fix: str
-
-
-_ANY_LEG = ("request", "prefill", "decode")
-_KNOWN = (
-    _Known("tensor is non-contiguous for reasons other than permutation", ("prefill",), fixes.KVCACHED),
-    _Known(
-        "NIXL compatibility hash mismatch",
-        ("transfer",),
-        "Give both engines the same vLLM release, model, dtype, --kv-cache-dtype and attention back end.",
-    ),
-    _Known("NIXL transfer failure", ("transfer",), fixes.TRANSFER_PATHS["nixl"]),
-    _Known("Page size mismatch", ("transfer", "decode"), "Give both engines the same --page-size."),
-    _Known(
-        "CUDA out of memory",
-        _ANY_LEG,
-        "Lower --gpu-memory-utilization on vLLM, or --mem-fraction-static on SGLang.",
-    ),
+_OUT_OF_MEMORY = LogFault(
+    "CUDA out of memory",
+    ("request", "prefill", "decode"),
+    "Lower --gpu-memory-utilization on vLLM, or --mem-fraction-static on SGLang.",
 )
 
 
@@ -107,14 +85,16 @@ def _flaw_of(text: bytes) -> str | None:
     return "it is not plain text" if undecodable > len(text) * _MAX_UNDECODABLE_SHARE else None
 
 
-def lmcache_hit(logs: list[EngineLog], request_id: str, worker_id: str) -> int | None:
+def logged_hit(
+    logs: list[EngineLog], pattern: re.Pattern[str], request_id: str, worker_id: str
+) -> int | None:
     """What decode logged for one request. Prefill logs a 0 for it, so an unnamed log's 0 means nothing."""
     hits = [
         int(found[1])
         for log in logs
         if log.worker in ("", worker_id) and request_id in log.text
         for line in log.text.splitlines()
-        if request_id in line and (found := _LMCACHE_HIT.search(line)) and (log.worker or int(found[1]))
+        if request_id in line and (found := pattern.search(line)) and (log.worker or int(found[1]))
     ]
     return max(hits, default=None)
 
@@ -122,8 +102,9 @@ def lmcache_hit(logs: list[EngineLog], request_id: str, worker_id: str) -> int |
 def explained(checks: list[Check], logs: list[EngineLog]) -> list[Check]:
     """The checks, with the fix that a log points to in each failure that it explains, and the logs' own."""
     own: list[Check] = []
+    faults = [fault for each in all_connectors().values() for fault in each.advice.log_faults]
     for log in logs:
-        found = [known for known in _KNOWN if known.text in log.text]
+        found = [known for known in (*faults, _OUT_OF_MEMORY) if known.text in log.text]
         own += (replace(check, worker=log.worker) for check in _judge(log, found, checks))
         for known in found:
             # An old line may be of a fault that has been mended, so the check's own advice stays too.
@@ -133,18 +114,18 @@ def explained(checks: list[Check], logs: list[EngineLog]) -> list[Check]:
     return checks + own
 
 
-def _explains(log: EngineLog, known: _Known, check: Check) -> bool:
+def _explains(log: EngineLog, known: LogFault, check: Check) -> bool:
     is_its = log.worker in ("", check.worker, check.peer)
     return is_its and check.status is Status.FAIL and check.name in known.stages
 
 
-def _with_cause(check: Check, log: EngineLog, known: _Known) -> Check:
+def _with_cause(check: Check, log: EngineLog, known: LogFault) -> Check:
     is_certain = known.text in log.newer and log.worker
     fix = known.fix if is_certain else check.fix if known.fix in check.fix else f"{known.fix} {check.fix}"
     return replace(check, detail=f'{log.path.name} has "{known.text}", and {check.detail}', fix=fix)
 
 
-def _judge(log: EngineLog, found: list[_Known], checks: list[Check]) -> Iterator[Check]:
+def _judge(log: EngineLog, found: list[LogFault], checks: list[Check]) -> Iterator[Check]:
     stage = Stage("logs")
     if log.error:
         yield stage.skipped(f"{log.path}: {log.error}", "Give --log the engine's output, as readable text.")

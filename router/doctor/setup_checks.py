@@ -10,6 +10,7 @@ from redis.exceptions import RedisError
 from kvrouter.router.app.router import Router
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor.checks import Check, Stage, advice_in, finding_in
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.errors import NoTokensError
@@ -96,14 +97,11 @@ async def misfit(worker: Worker) -> Check | None:
     if problem := worker.connector_problem:
         fix = advice_in(problem) or "Correct connector= and the ports in its SPEC."
         return stage.failed(finding_in(problem), fix)
-    is_receiver = worker.connector == "lmcache" and spec.role is Role.DECODE
-    for port in (*spec.init_port, *spec.alloc_port) if is_receiver else ():
+    connector = connector_of(worker)
+    for port in connector.listening_ports(spec) if worker.can_pair else ():
         if not await accepts(spec.address.host, port):
-            return stage.failed(
-                f"nothing listens on its LMCache port {port}, and prefill could block on that",
-                "Give its pd_peer_init_port and pd_peer_alloc_port as init_port and alloc_port, check that "
-                "it has pd_role: receiver, and let this host reach those ports.",
-            )
+            detail = f"nothing listens on its {connector.display_name} port {port}"
+            return stage.failed(f"{detail}, and prefill could block on that", connector.advice.port_closed)
     return None
 
 
@@ -127,7 +125,7 @@ def pairing(worker: Worker, fleet: list[Worker]) -> Check:
     if not peers:
         return stage.skipped("no peer with its model answers")
     if not any(protocol_of(each) == protocol_of(worker) for each in peers):
-        theirs = ", ".join(sorted({each.connector for each in peers}))
+        theirs = ", ".join(sorted({each.connector or "none" for each in peers}))
         fix = "Run one engine and connector on both sides, and give each the same connector= in its SPEC."
         return stage.failed(f"it is given as {worker.connector}, but its peers as {theirs}", fix)
     return stage.passed(f"it pairs over {worker.connector}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrouter.events.sockets import EventSource
+from kvrouter.router.engines.connector_traits import ConnectorTable
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class EngineFacts:
     reported_role: str | None = None
     transfer: KvTransfer | None = None
     """None if this kind of engine does not show it, or the routes that show it have failed."""
+    supported_connectors: ConnectorTable = field(default_factory=dict, compare=False, repr=False)
+    """All that exist for its kind of engine, whichever it runs."""
     bootstrap_port: int | None = None
     keeps_cache: bool = True
     """False if its prefix cache is turned off."""

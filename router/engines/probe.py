@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.client import ProbeError, StatusError, WorkerClient
+from kvrouter.router.engines.connector_traits import ConnectorTable, connectors_for
 from kvrouter.router.engines.endpoints import configured_source
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of, profiles
@@ -29,9 +30,11 @@ class _ModelCard(Struct):
     max_model_len: int | None = None
 
 
-async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts, list[ProbeError]]:
+async def discover(
+    client: WorkerClient, spec: WorkerSpec, connectors: ConnectorTable
+) -> tuple[EngineFacts, list[ProbeError]]:
     """The worker's facts, and the failures that left some of them unknown."""
-    listed = await _list_models(client, spec)
+    listed = await _list_models(client, spec, connectors)
     problems: list[ProbeError] = []
     facts = await profile_of(listed.kind).describe(client, spec, listed, problems)
     ranks = {
@@ -41,7 +44,7 @@ async def discover(client: WorkerClient, spec: WorkerSpec) -> tuple[EngineFacts,
     return replace(facts, ranks=ranks), problems
 
 
-async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
+async def _list_models(client: WorkerClient, spec: WorkerSpec, connectors: ConnectorTable) -> EngineFacts:
     listing = await client.read("/v1/models", _ModelList) or _ModelList([])
     try:
         cards = msgspec.convert(listing.data, list[_ModelCard])
@@ -51,14 +54,16 @@ async def _list_models(client: WorkerClient, spec: WorkerSpec) -> EngineFacts:
         await _require_inference_route(client)
     base = [card for card in cards if card.parent is None]
     owner = cards[0].owned_by if cards else None
-    # A proxy may hide the owner. A connector that is named after its engine then tells the kind.
-    kind = next((name for name in (owner, spec.connector) if name and name in profiles()), DEFAULT_KIND)
+    # A proxy may hide the owner. The connector in the SPEC then tells the kind.
+    implied = connectors[spec.connector].engine if spec.connector else None
+    kind = next((name for name in (owner, implied) if name and name in profiles()), DEFAULT_KIND)
     return EngineFacts(
         kind=kind,
         models=tuple(card.id for card in base),
         adapters=tuple(card.id for card in cards if card.parent is not None),
         tokenizer=base[0].root if base else None,
         max_model_len=base[0].max_model_len if base else None,
+        supported_connectors=connectors_for(kind, connectors),
         cards=listing.data,
     )
 

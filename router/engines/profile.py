@@ -81,3 +81,13 @@ class EngineProfile(ABC):
     """Changes that give a tier more room for content that will be reused."""
     advice_for_spare_cache: Mapping[Tier, Sequence[str]] = {}
     """Changes that put a tier's spare room to other use."""
+
+    # What doctor collects, and the advice that it gives
+
+    config_routes: tuple[str, ...] = ()
+    """Routes besides /v1/models whose replies go into a bug report."""
+    role_flag = "role"
+    block_size_flag = "block size"
+    how_to_publish_events = "Make it publish KV events over ZMQ, and add events=PORT to its SPEC."
+    how_to_cache_prefixes = "Turn its prefix cache on."
+    how_to_report_hits = "Make it report cached tokens in the usage of its replies."

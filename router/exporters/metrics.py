@@ -208,7 +208,7 @@ ROUTER_SERIES: list[Series[Router]] = [
     Series(
         "handoff_fallbacks_total",
         "Requests to a split fleet that were not split, or left blocks behind.",
-        lambda r: dict((r.services.fallbacks + r.scheduler.bypasses).items()),
+        lambda r: {why.value: n for why, n in (r.services.fallbacks + r.scheduler.bypasses).items()},
         ("reason",),
         label_values.HANDOFF_FALLBACKS,
     ),

@@ -1,1 +1,1 @@
-"""The ways to get one request through its ranks: one file for each prefill/decode protocol."""
+"""Runs the legs of a request on its ranks, and moves the KV cache from prefill to decode."""

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrouter.router.errors import ApiError
@@ -160,11 +160,3 @@ def _not_sent(rank: Rank, error: BaseException) -> BaseException:
         message = f"The router cannot open another connection: {error}."
         return ApiError(503, "out_of_sockets", message, retry_after_s=1)
     return LegError.of(rank, error) if isinstance(error, UpstreamError) else error
-
-
-Handoff = Callable[[Exchange], Awaitable[Leg]]
-"""Runs the legs, and returns the one that the client is to get. If it raises, it has closed them all."""
-
-
-async def serve_whole(exchange: Exchange) -> Leg:
-    return await exchange.send(exchange.decode, exchange.request.body.raw)

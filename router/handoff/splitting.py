@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-from kvrouter.router.engines.facts import release_of
+from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.workers.worker import Worker
 
 _TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
-# Earlier releases drop the bootstrap fields on these routes.
-_FIRST_SGLANG = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
-_FIRST_VLLM_TO_PIN_RESPONSES = (0, 33, 0)
 
 
 class Obstacle(NamedTuple):
@@ -22,7 +19,9 @@ def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
     """A hand-off describes one sample of one prompt, and decode never sees the prompt's logits."""
     if api is EMBEDDINGS:
         return Obstacle("an embedding")
-    if api in _FIRST_SGLANG and not all(_carries(api, worker) for worker in workers):
+    if api in (RESPONSES, MESSAGES) and not all(
+        connector_of(each).carries(api, each) for each in workers if each.can_pair
+    ):
         return Obstacle(f"{api.path} on these engines")
     return _in_body(body) if body.has_any(_TELLING_FIELDS) else None
 
@@ -51,14 +50,3 @@ def _in_body(body: Body) -> Obstacle | None:
     if body.get("use_beam_search"):
         return Obstacle("beam search", "use_beam_search")
     return None
-
-
-def _carries(api: Api, worker: Worker) -> bool:
-    if not worker.can_pair:
-        return True
-    if worker.facts.kind == "sglang":
-        return (release_of(worker.facts.version) or _FIRST_SGLANG[api]) >= _FIRST_SGLANG[api]
-    if api is RESPONSES and worker.connector == "mooncake" and len(worker.ranks) > 1:
-        # Decode must be told prefill's rank beforehand, and would wait for minutes on the wrong one.
-        return (release_of(worker.facts.version) or ()) >= _FIRST_VLLM_TO_PIN_RESPONSES
-    return True

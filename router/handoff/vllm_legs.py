@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
+from kvrouter.router.handoff.connector import Advice, connector_of
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRows
@@ -108,7 +109,7 @@ async def hand_over(
     else:
         body = exchange.request.body.edited(handed)
     try:
-        is_leased = exchange.prefill.worker.connector != "mooncake"  # That holds them for minutes.
+        is_leased = connector_of(exchange.prefill.worker).has_lease
         leg = await exchange.send(exchange.decode, body, is_pushed, is_leased)
     except LegError:
         # No call releases the blocks, and the params must never be sent twice.
@@ -160,3 +161,18 @@ def _without_thinking_budget(exchange: Exchange) -> dict[str, object]:
 def _identity(exchange: Exchange) -> dict[str, str]:
     # The Responses route takes no notice of the request id header.
     return {"request_id": f"resp_{exchange.id.decode()}"} if exchange.request.api is RESPONSES else {}
+
+
+def kv_transfer_advice(class_name: str, transfer_failed: str) -> Advice:
+    """For a connector that is set up by its class and a `kv_role` in --kv-transfer-config."""
+    keys = f'"kv_connector":"{class_name}" and "kv_role"'
+    return Advice(
+        transfer_failed=transfer_failed,
+        no_handoff_data=(
+            f'Start it with {keys}:"kv_producer" in --kv-transfer-config, or correct connector= in its SPEC.'
+        ),
+        decode_recomputed=(
+            f'Start decode with {keys}:"kv_consumer" in --kv-transfer-config. If it has those, '
+            f'"kv_load_failure_policy":"recompute" is hiding a failed transfer. {transfer_failed}'
+        ),
+    )

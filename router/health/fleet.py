@@ -7,6 +7,7 @@ from kvrouter.events.sockets import new_context
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
 from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.connector_traits import ConnectorTable
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.monitor import Monitor
 from kvrouter.router.http.address import Address
@@ -23,11 +24,12 @@ _MAX_AWAITED_MODELS = 4096
 
 
 class Fleet:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, connectors: ConnectorTable) -> None:
         self.store = store
         self.monitors: dict[str, Monitor] = {}
         self._credentials = bearer(settings.worker_key)
         self._settings = settings
+        self._connectors = connectors
         self._connections = ConnectionPool()
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
@@ -66,7 +68,15 @@ class Fleet:
         if len(self.monitors) >= MAX_WORKERS:
             raise ApiError(409, "fleet_full", f"A fleet holds at most {MAX_WORKERS} workers.")
         client = WorkerClient(self._connections, spec.address, self._credentials)
-        monitor = Monitor(Worker(spec), client, self.store, self._zmq_context, self._settings, self._changed)
+        monitor = Monitor(
+            Worker(spec),
+            client,
+            self.store,
+            self._zmq_context,
+            self._settings,
+            self._connectors,
+            self._changed,
+        )
         self.monitors[spec.id] = monitor
         self._owners |= dict.fromkeys(spec.claims, spec)
         self._changed()

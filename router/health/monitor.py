@@ -13,6 +13,7 @@ from kvrouter.events.time_slicer import end_tasks, wait_at_most
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.engines import probe
 from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.connector_traits import ConnectorTable
 from kvrouter.router.engines.facts import EngineFacts, HealthReading
 from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.canary import uses_health_generate
@@ -39,6 +40,7 @@ class Monitor:
         store: Store,
         zmq_context: Context,
         settings: Settings,
+        connectors: ConnectorTable,
         on_change: Callable[[], None],
     ) -> None:
         self.worker = worker
@@ -48,6 +50,7 @@ class Monitor:
         self._zmq_context = zmq_context
         self._interval_s = settings.probe_interval
         self._max_batch_bytes = settings.max_event_bytes
+        self._connectors = connectors
         self._on_change = on_change
         self._subscriptions: dict[Rank, asyncio.Task[None]] = {}
         self._start_time: float | None = None
@@ -237,7 +240,7 @@ class Monitor:
 
     async def _discover(self) -> None:
         worker = self.worker
-        facts, problems = await probe.discover(self.client, worker.spec)
+        facts, problems = await probe.discover(self.client, worker.spec, self._connectors)
         worker.warn(WorkerWarning.DISCOVERY, f"some facts are missing: {problems[0]}" if problems else None)
         # Until it has answered in full we act on guesses, such as its ranks, so we soon ask again.
         self._checks_until_discovery = self._discovery_gap if problems else _CHECKS_PER_DISCOVERY

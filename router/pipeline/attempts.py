@@ -6,9 +6,9 @@ from functools import partial
 
 from kvrouter.router.app.router import Router
 from kvrouter.router.errors import ApiError, drop_tracebacks
-from kvrouter.router.handoff.exchange import Exchange, Request, serve_whole
+from kvrouter.router.handoff.connector import run_legs
+from kvrouter.router.handoff.exchange import Exchange, Request
 from kvrouter.router.handoff.leg import Fault, LegError
-from kvrouter.router.handoff.protocols import HANDOFFS
 from kvrouter.router.handoff.splitting import has_several_outputs
 from kvrouter.router.http.errors import MaybeUnreachableError
 from kvrouter.router.http.headers import REQUEST_ID, Headers
@@ -49,8 +49,7 @@ async def _attempt_until_served(router: Router, stats: TrafficStats, request: Re
             router.retries[failover.errors[-1].fault] += 1
         exchange = Exchange(router.services, request, booking, bool(failover.errors), can_move)
         try:
-            handoff = serve_whole if booking.is_whole else HANDOFFS[exchange.prefill.worker.connector]
-            leg = await handoff(exchange)
+            leg = await run_legs(exchange)
             try:
                 _count_failures(router, exchange, failover)
                 await reply.relay(leg, exchange, stopwatch)

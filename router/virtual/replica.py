@@ -5,7 +5,9 @@ from functools import partial
 
 from kvrouter.events.types import Event
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.connector_traits import connectors_for
 from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.http.address import Address
 from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -34,7 +36,11 @@ class VirtualReplica:
         self._peers: list[VirtualReplica] = []
         for port, (worker_name, config) in enumerate(fleet.engines().items(), 1):
             spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(config.role), worker_name)
-            worker = Worker(spec, EngineFacts("vllm", (MODEL,)), healthy=True)
+            worker = Worker(
+                spec,
+                EngineFacts("vllm", (MODEL,), supported_connectors=connectors_for("vllm", all_connectors())),
+                healthy=True,
+            )
             state = RankState(
                 worker.engine.event_dialect, config.block_size, config.usable_blocks * config.block_size
             )

@@ -9,7 +9,7 @@ from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.workers.roles import prefill_serves_whole, serves_whole
 from kvrouter.router.workers.worker import Rank, Worker
 
-Protocol = tuple[str, str]
+Protocol = tuple[str, str | None]
 """An engine kind and a connector."""
 Avoided = Collection[Worker | Rank]
 _MAX_VARIANTS = 64

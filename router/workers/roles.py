@@ -1,52 +1,53 @@
-"""Compares the role and connector that a worker was given with those that its engine shows.
+"""Compares the role and connector in a worker's SPEC with those that its engine shows.
 
-Two mistakes end a vLLM engine. An LMCache sender before 0.5.7 raises on a request that names no receiver,
-and Mooncake asserts that each leg reaches an engine of its own role.
+The wrong request can crash an engine: a plain request, which has no hand-off data, on some connectors'
+prefill workers, or a prefill leg on a decode engine. So a worker gets only what is known to be safe.
 """
 
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.connector_traits import ConnectorTraits
 from kvrouter.router.engines.facts import EngineFacts, KvTransfer
+from kvrouter.router.engines.registry import profile_of
 
-_SERVE_ALONE = {"nixl", "mooncake"}
-"""Connectors that stand aside, in either role, when a request has no kv_transfer_params."""
+_NOTHING_SHOWN = KvTransfer()
 
 
-def connector_of(spec: WorkerSpec, facts: EngineFacts) -> str:
-    default = "sglang" if facts.kind == "sglang" else "nixl"
-    return spec.connector or next(iter(_transfer(facts).connectors), default)
+def connector_name(spec: WorkerSpec, facts: EngineFacts) -> str | None:
+    """The one in the SPEC, else the one that the engine shows, else the engine's default if it has any."""
+    return spec.connector or next(iter(_transfer(facts).connectors or facts.supported_connectors), None)
 
 
 def role_problem(spec: WorkerSpec, facts: EngineFacts) -> str | None:
     """Why the worker must be sent no request of any kind."""
-    if facts.kind == "vllm":
-        finding = _vllm_contradiction(spec, facts)
-    elif facts.reported_role in (None, spec.role):
-        finding = None
+    if facts.reported_role in (None, spec.role):
+        finding = _conflict_with_kv_role(spec, facts)
     else:
         finding = (
             f"the engine runs as '{facts.reported_role}'; "
-            f"give it as --{facts.reported_role}, or change its --disaggregation-mode"
+            f"give it as --{facts.reported_role}, or change its {profile_of(facts.kind).role_flag}"
         )
     return finding and f"given as --{spec.role}, but {finding}"
 
 
-def _vllm_contradiction(spec: WorkerSpec, facts: EngineFacts) -> str | None:
+def _conflict_with_kv_role(spec: WorkerSpec, facts: EngineFacts) -> str | None:
     transfer = _transfer(facts)
     if spec.role is Role.PREFILL:
         if transfer.role == Role.DECODE:
             return "the engine runs as 'decode'; give it as --decode, or start it as kv_producer"
-        if connector_of(spec, facts) == "mooncake" and transfer.may_only_load:
+        if transfer.may_only_load and (own := _traits(spec, facts)) and own.prefill_leg_kills_consumer:
             return (
-                "its metrics are those of a kv_consumer, which Mooncake's prefill leg would kill; "
+                f"its metrics are those of a kv_consumer, which {own.display_name}'s prefill leg would kill; "
                 "give it as --decode, or start it as kv_producer and not as kv_both"
             )
     elif transfer.role == Role.PREFILL:
         if spec.role is Role.DECODE:
             return "the engine runs as 'prefill'; give it as --prefill, or start it as kv_consumer"
         if not _is_known_to_serve_alone(spec, facts):
+            connectors = facts.supported_connectors.values()
+            fragile = " or ".join(each.display_name for each in connectors if not each.prefill_serves_alone)
             return (
-                "the engine runs as 'prefill', and a plain request can kill one that sends through LMCache; "
-                "give it as --prefill with its connector=, or start it as kv_both and not as a sender"
+                f"the engine runs as 'prefill', and a plain request can kill one that sends through {fragile}"
+                "; give it as --prefill with its connector=, or start it as kv_both and not as a sender"
             )
     elif spec.role is Role.DECODE and transfer.loads is False:
         return (
@@ -60,58 +61,59 @@ def connector_problem(spec: WorkerSpec, facts: EngineFacts) -> str | None:
     """Why the worker cannot be paired."""
     if spec.role is Role.WORKER:
         return None
-    connector, transfer = connector_of(spec, facts), _transfer(facts)
-    if (connector == "sglang") != (facts.kind == "sglang"):
-        return f"{facts.kind} has no connector {connector}"
-    if _family(connector) not in transfer.connectors:
-        # LMCache's series may be those of a cache tier, beside a connector that has none.
-        if other := next((each for each in transfer.connectors if each in _SERVE_ALONE), None):
-            return f"it is given as {connector}, but the engine runs {other}; correct connector= in its SPEC"
-        if _family(connector) in transfer.absent:
+    name, transfer, supported = connector_name(spec, facts), _transfer(facts), facts.supported_connectors
+    if name is None or name not in supported:
+        return f"{facts.kind} has no connector {name or 'that the router knows'}"
+    shown_as = supported[name].shown_as or name
+    if shown_as not in transfer.connectors:
+        # A cache tier proves nothing: the connector beside it may have no series.
+        if other := next((each for each in transfer.connectors if not supported[each].may_be_cache_tier), ""):
+            return f"it is given as {name}, but the engine runs {other}; correct connector= in its SPEC"
+        if shown_as in transfer.absent:
+            _, *others = (each for each, traits in supported.items() if not traits.shown_as)
             return (
-                f"it is {'given as' if spec.connector else 'taken for'} {connector}, but the engine shows no "
-                "such connector; add connector=lmcache or connector=mooncake if it runs that, "
+                f"it is {'given as' if spec.connector else 'taken for'} {name}, but the engine shows no such "
+                f"connector; add connector={' or connector='.join(sorted(others))} if it runs that, "
                 "or check its --kv-transfer-config"
             )
-    is_receiver = connector == "lmcache" and spec.role is Role.DECODE
-    if is_receiver and not 0 < len(spec.init_port) == len(spec.alloc_port):
-        return "LMCache needs its init_port and alloc_port, each with one port per TP rank"
-    return None
+    return supported[name].spec_problem(spec)
 
 
 def serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
-    """Whether a request without hand-off data is safe to send, and is answered in full."""
-    if role_problem(spec, facts):
+    """Whether an unsplit or decode worker may be sent a plain request, and answers it in full."""
+    if spec.role is Role.PREFILL or role_problem(spec, facts):
         return False
-    # SGLang's halves refuse a request that has no room.
-    return spec.role is Role.WORKER or (spec.role is Role.DECODE and facts.kind == "vllm")
+    return spec.role is Role.WORKER or (own := _traits(spec, facts)) is None or own.decode_serves_alone
 
 
 def prefill_serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
-    """The same of a prefill worker, for when no decode worker is up."""
-    if spec.role is not Role.PREFILL or role_problem(spec, facts):
-        return False
-    return facts.kind == "vllm" and _is_known_to_serve_alone(spec, facts)
+    """The same for a prefill worker, which serves alone only while no decode worker is up."""
+    is_prefill = spec.role is Role.PREFILL and not role_problem(spec, facts)
+    return is_prefill and _is_known_to_serve_alone(spec, facts)
 
 
 def takes_plain_requests(spec: WorkerSpec, facts: EngineFacts) -> bool:
-    """Whether a one-token completion without hand-off data is safe to send."""
+    """Whether a worker in any role may be sent a plain request, such as a canary."""
     return serves_whole(spec, facts) or prefill_serves_whole(spec, facts)
 
 
 def _is_known_to_serve_alone(spec: WorkerSpec, facts: EngineFacts) -> bool:
-    """We take the operator's word only where the engine has not contradicted it."""
-    transfer = _transfer(facts)
-    named = {*transfer.connectors}
-    if spec.connector and _family(spec.connector) not in transfer.absent:
-        named.add(_family(spec.connector))
-    return bool(named) and named <= _SERVE_ALONE
+    """The SPEC's connector counts only where the engine has not contradicted it. A default never counts."""
+    transfer, supported = _transfer(facts), facts.supported_connectors
+    running = [supported[name] for name in transfer.connectors]
+    if spec.connector:
+        if (given := supported.get(spec.connector)) is None:
+            return False
+        if (given.shown_as or spec.connector) not in transfer.absent:
+            running.append(given)
+    return bool(running) and all(each.prefill_serves_alone for each in running)
 
 
-def _family(connector: str) -> str:
-    """NIXL's two modes look alike until a prefill leg is answered."""
-    return connector.removesuffix("_push")
+def _traits(spec: WorkerSpec, facts: EngineFacts) -> ConnectorTraits | None:
+    """If the SPEC names another engine's connector, the worker still behaves as its own engine's default."""
+    supported = facts.supported_connectors
+    return supported.get(connector_name(spec, facts) or "") or next(iter(supported.values()), None)
 
 
 def _transfer(facts: EngineFacts) -> KvTransfer:
-    return facts.transfer or KvTransfer()
+    return facts.transfer or _NOTHING_SHOWN

@@ -127,8 +127,8 @@ class Worker:
         }
 
     @property
-    def connector(self) -> str:
-        return roles.connector_of(self.spec, self.facts)
+    def connector(self) -> str | None:
+        return roles.connector_name(self.spec, self.facts)
 
     @property
     def is_ejected(self) -> bool:

@@ -39,5 +39,15 @@ class Sglang(EngineProfile):
     advice_for_small_cache = cache_advice.TOO_SMALL
     advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
 
+    config_routes = ("/model_info", "/server_info")
+    role_flag = "--disaggregation-mode"
+    block_size_flag = "--page-size"
+    how_to_publish_events = (
+        """Start it with --kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","""
+        '"replay_endpoint":"tcp://*:5657"}\'. Releases before 0.5.10 have no usable events.'
+    )
+    how_to_cache_prefixes = "Start it without --disable-radix-cache."
+    how_to_report_hits = "Start it with --enable-cache-report."
+
 
 PROFILE = Sglang()

@@ -25,5 +25,15 @@ class Vllm(EngineProfile):
     advice_for_small_cache = cache_advice.TOO_SMALL
     advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
 
+    config_routes = ("/kv_event_sources", "/server_info")
+    block_size_flag = "--block-size"
+    how_to_publish_events = (
+        """Start it with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
+        '"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\'. '
+        "If it has that but is too old to report it, add events=5557,replay=5657 to its SPEC."
+    )
+    how_to_cache_prefixes = "Start it with --enable-prefix-caching."
+    how_to_report_hits = "Start it with --enable-prompt-tokens-details."
+
 
 PROFILE = Vllm()

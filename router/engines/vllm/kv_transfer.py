@@ -5,15 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from kvrouter.router.engines.client import WorkerClient
+from kvrouter.router.engines.connector_traits import ConnectorTable
 from kvrouter.router.engines.facts import KvTransfer
 
-# Each connector's own series, and the first release that is known to have them from start-up.
-# LMCache's reach /metrics only if the engine was started with PROMETHEUS_MULTIPROC_DIR.
-_SERIES = {
-    "nixl": (b"vllm:nixl_", (0, 19, 0)),
-    "mooncake": (b"vllm:mooncake_num_failed_transfers", (0, 33, 0)),
-    "lmcache": (b"lmcache:", None),
-}
 _CACHE_TIER_SERIES = (
     *(b"vllm:kv_offload", b"vllm:simple_kv", b"vllm:mooncake_store", b"vllm:hf3fs_"),
     *(b"vllm:hisparse_", b"vllm:umbp_", b"lmcache:"),
@@ -22,15 +16,6 @@ _CACHE_TIER_SERIES = (
 _CONSUMER_SERIES = b"vllm:num_requests_kv_fetch_by_stage"
 _FIRST_CONSUMER_SERIES = (0, 32, 0)
 _NEWEST_KNOWN = (0, 36)
-_CLASSES = {
-    "NixlConnector": "nixl",
-    "NixlPullConnector": "nixl",
-    "NixlPushConnector": "nixl",
-    "MooncakeConnector": "mooncake",
-    "MooncakePullConnector": "mooncake",
-    "LMCacheConnectorV1": "lmcache",
-    "LMCacheConnectorV1Dynamic": "lmcache",
-}
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "sender": "prefill", "receiver": "decode"}
 # To answer, it lists the engine's packages.
 _SERVER_INFO_TIMEOUT_S = 20.0
@@ -55,7 +40,9 @@ class _ServerInfo(Struct):
     vllm_config: _Config
 
 
-def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: bool) -> KvTransfer:
+def from_metrics(
+    metrics: bytes, release: tuple[int, ...], has_asked_connector: bool, connectors: ConnectorTable
+) -> KvTransfer:
     """`has_asked_connector` says that its scheduler has looked up a prompt in a connector of any kind."""
 
     def has(series: bytes) -> bool:
@@ -64,9 +51,11 @@ def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: 
     # A missing series proves nothing under --disable-log-stats, behind a filter, or after a renaming.
     if not has(b"vllm:external_prefix_cache_queries") or release[:2] > _NEWEST_KNOWN:
         release = ()
-    shown = tuple(name for name, (series, _) in _SERIES.items() if has(series))
+    shown = tuple(name for name, each in connectors.items() if each.metric_prefix and has(each.metric_prefix))
     absent = tuple(
-        name for name, (_, first) in _SERIES.items() if name not in shown and first and release >= first
+        name
+        for name, each in connectors.items()
+        if name not in shown and each.metrics_since and release >= each.metrics_since
     )
     loads = has(_CONSUMER_SERIES) or (False if release >= _FIRST_CONSUMER_SERIES else None)
     role = "prefill" if loads is False and (shown or has_asked_connector) else None
@@ -74,23 +63,24 @@ def from_metrics(metrics: bytes, release: tuple[int, ...], has_asked_connector: 
     return KvTransfer(shown, absent, role, loads, may_only_load)
 
 
-async def from_server_info(client: WorkerClient) -> KvTransfer | None:
+async def from_server_info(client: WorkerClient, connectors: ConnectorTable) -> KvTransfer | None:
     """None unless the engine runs with VLLM_SERVER_DEV_MODE, and has a connector that we know."""
     info = await client.read_once("/server_info?config_format=json", _ServerInfo, _SERVER_INFO_TIMEOUT_S)
     if info is None or info.vllm_config.kv_transfer_config is None:
         return None
-    roles = dict(_roles(info.vllm_config.kv_transfer_config))
-    shown = tuple(name for name in _SERIES if name in roles)
+    names = {class_name: name for name, each in connectors.items() for class_name in each.class_names}
+    roles = {names[each]: role for each, role in _roles(info.vllm_config.kv_transfer_config) if each in names}
+    shown = tuple(name for name in connectors if name in roles)
     if not shown:
         return None
-    # Beside NIXL or Mooncake, LMCache is a cache tier.
-    role = roles[shown[0]]
-    return KvTransfer(shown, tuple(name for name in _SERIES if name not in roles), role, role != "prefill")
+    role = roles[shown[0]]  # Any further connector is a cache tier.
+    absent = tuple(name for name, each in connectors.items() if each.class_names and name not in roles)
+    return KvTransfer(shown, absent, role, role != "prefill")
 
 
 def _roles(config: _Connector) -> Iterator[tuple[str, str | None]]:
     extra = config.kv_connector_extra_config or _Extra()
-    if name := _CLASSES.get(config.kv_connector or ""):
-        yield name, _ROLES.get(extra.pd_role or config.kv_role or "")
+    if config.kv_connector:
+        yield config.kv_connector, _ROLES.get(extra.pd_role or config.kv_role or "")
     for child in extra.connectors:
         yield from _roles(child)

@@ -43,8 +43,9 @@ async def describe(
         metrics = await client.call("/metrics") or b""
         version = (await client.read("/version", _Version) or _Version()).version
         lookups = sum(count for _, count in _samples(metrics, b"vllm:external_prefix_cache_queries_total"))
-        transfer = kv_transfer.from_metrics(metrics, release_of(version) or (), lookups > 0)
-        transfer = await kv_transfer.from_server_info(client) or transfer
+        connectors = listed.supported_connectors
+        transfer = kv_transfer.from_metrics(metrics, release_of(version) or (), lookups > 0, connectors)
+        transfer = await kv_transfer.from_server_info(client, connectors) or transfer
     except ProbeError as error:
         problems.append(error)
 

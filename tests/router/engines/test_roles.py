@@ -5,8 +5,10 @@ import gzip
 import pytest
 
 from kvrouter.router.config.worker_spec import parse_spec
+from kvrouter.router.engines.connector_traits import connectors_for
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.vllm import kv_transfer as vllm_transfer
+from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.workers import roles
 from tests.support.doctor import faults_of, run_doctor
 from tests.support.fleets import split_engines
@@ -128,7 +130,9 @@ async def test_development_mode_shows_the_config_and_is_asked_once(rig):
 )
 def test_what_real_metrics_allow(recording, keys, is_refused, can_pair, takes_plain):
     metrics = gzip.decompress((DATA / f"{recording}.txt.gz").read_bytes()) if recording else b""
-    facts = EngineFacts("vllm", ("smol",), transfer=vllm_transfer.from_metrics(metrics, (0, 32, 0), False))
+    connectors = connectors_for("vllm", all_connectors())
+    transfer = vllm_transfer.from_metrics(metrics, (0, 32, 0), False, connectors)
+    facts = EngineFacts("vllm", ("smol",), transfer=transfer, supported_connectors=connectors)
     spec = parse_spec({"url": "127.0.0.1:1", **keys}, None, None)
     assert bool(roles.role_problem(spec, facts)) == is_refused
     assert (roles.connector_problem(spec, facts) is None) == can_pair
@@ -139,7 +143,8 @@ def test_what_real_metrics_allow(recording, keys, is_refused, can_pair, takes_pl
 @pytest.mark.parametrize("role", ["worker", "prefill", "decode"])
 def test_only_an_unsplit_sglang_takes_plain_requests(role):
     spec = parse_spec({"url": "127.0.0.1:1", "role": role}, None, None)
-    facts = EngineFacts("sglang", ("smol",), reported_role=role)
+    connectors = connectors_for("sglang", all_connectors())
+    facts = EngineFacts("sglang", ("smol",), reported_role=role, supported_connectors=connectors)
     assert roles.takes_plain_requests(spec, facts) == (role == "worker")
 
 

@@ -5,7 +5,7 @@ import pytest
 import zmq
 
 from kvrouter.router.config.values import ConfigError
-from kvrouter.router.handoff import lmcache
+from kvrouter.router.handoff.connectors import lmcache
 from tests.support.fleets import split_engines, split_fleet, text_of, unsplit_text
 from tests.support.rig import free_port, tokens, until_acquainted, warm
 from tests.support.stub import reply

@@ -330,7 +330,7 @@ async def test_decode_does_not_wait_for_a_prefill_worker_that_was_removed_and_di
 
 
 async def test_paused_mooncake_bootstrap_servers_use_up_no_attempts(rig, monkeypatch):
-    monkeypatch.setattr("kvrouter.router.handoff.mooncake._QUERY_TIMEOUT_S", 0.02)
+    monkeypatch.setattr("kvrouter.router.handoff.connectors.mooncake._QUERY_TIMEOUT_S", 0.02)
     prefill = await rig.engines(4, role="prefill", connector="mooncake")
     silent = await rig.stub(routes={"/query": lambda call: asyncio.Event().wait()})
     specs = [f"{each.url},connector=mooncake,bootstrap_port={silent.port}" for each in prefill]

@@ -3,7 +3,9 @@
 import pytest
 
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.connector_traits import connectors_for
 from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.http.address import Address
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -19,7 +21,13 @@ def pool_of(*roles):
     workers = []
     for port, role in enumerate(roles, 1):
         spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(role))
-        workers.append(Worker(spec, EngineFacts("vllm", ("m",)), healthy=True))
+        workers.append(
+            Worker(
+                spec,
+                EngineFacts("vllm", ("m",), supported_connectors=connectors_for("vllm", all_connectors())),
+                healthy=True,
+            )
+        )
         workers[-1].ranks.append(Rank(workers[-1], 0, new_rank()))
     return Catalog(workers).pool("m")
 

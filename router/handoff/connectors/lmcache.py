@@ -4,12 +4,15 @@
 """
 
 import asyncio
+import re
 import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRows
@@ -91,3 +94,47 @@ async def _empty_buffer_later(
         await wait_at_most(notice, _LATE_NOTICE_TIMEOUT_S)
     # LMCache ignores the salt. It makes decode read chunks that it has cached since, and hides what it reads.
     await consume(exchange, {**rows.for_decode, "cache_salt": new_id(16).decode()})
+
+
+def _spec_problem(spec: WorkerSpec) -> str | None:
+    if spec.role is Role.DECODE and not 0 < len(spec.init_port) == len(spec.alloc_port):
+        return "LMCache needs its init_port and alloc_port, each with one port per TP rank"
+    return None
+
+
+_KVCACHED = "Under kvcached, set KVCACHED_CONTIGUOUS_LAYOUT=false on the engines."
+
+CONNECTOR = Connector(
+    display_name="LMCache",
+    engine="vllm",
+    run=run,
+    decode_serves_alone=True,
+    prefill_serves_alone=False,  # Before 0.5.7, a sender crashes on a request that names no receiver.
+    spec_problem=_spec_problem,
+    class_names=("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"),
+    metric_prefix=b"lmcache:",  # Served only if the engine was started with PROMETHEUS_MULTIPROC_DIR.
+    may_be_cache_tier=True,
+    sends_notices=True,
+    moves_chunks=True,
+    listening_ports=lambda spec: spec.init_port + spec.alloc_port if spec.role is Role.DECODE else (),
+    logged_hit=re.compile(r"LMCache hit tokens: (\d{1,9})"),
+    advice=Advice(
+        transfer_failed=(
+            "Prefill must reach decode's pd_peer_init_port and pd_peer_alloc_port at the host in its URL, "
+            "and decode's pd_buffer_size must have room."
+        ),
+        decode_recomputed=(
+            "Give both engines the same PYTHONHASHSEED, LMCache chunk_size and model path, and set enable_pd "
+            "and pd_role: receiver on decode. If chunk_size is above the prompt's length, raise "
+            "--prompt-tokens."
+        ),
+        prefill_failed=_KVCACHED,
+        port_closed=(
+            "Give its pd_peer_init_port and pd_peer_alloc_port as init_port and alloc_port, check that "
+            "it has pd_role: receiver, and let this host reach those ports."
+        ),
+        log_faults=(
+            LogFault("tensor is non-contiguous for reasons other than permutation", ("prefill",), _KVCACHED),
+        ),
+    ),
+)

@@ -5,9 +5,11 @@ together, but a decode worker whose prefill then fails keeps its blocks for good
 lease only with the id in its reply.
 """
 
+from kvrouter.router.handoff.connector import Connector
+from kvrouter.router.handoff.connectors.nixl import TRANSFER_FAILED, Params, prefill_then_decode
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
-from kvrouter.router.handoff.nixl import Params, prefill_then_decode
+from kvrouter.router.handoff.vllm_legs import kv_transfer_advice
 
 
 async def run(exchange: Exchange) -> Leg:
@@ -17,3 +19,15 @@ async def run(exchange: Exchange) -> Leg:
 def _is_complete(params: Params) -> bool:
     # Decode's scheduler reads these without a check, so a missing one would take the engine down.
     return bool(params.remote_port and params.tp_size and params.remote_request_id)
+
+
+CONNECTOR = Connector(
+    display_name="NIXL",
+    engine="vllm",
+    run=run,
+    has_lease=True,
+    decode_serves_alone=True,
+    prefill_serves_alone=True,
+    shown_as="nixl",  # Only the reply to a prefill leg tells push from pull.
+    advice=kv_transfer_advice("NixlPushConnector", TRANSFER_FAILED),
+)

@@ -11,16 +11,26 @@ from dataclasses import replace
 import msgspec
 from msgspec import Struct
 
+from kvrouter.router.engines.facts import release_of
+from kvrouter.router.handoff.connector import Connector
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
-from kvrouter.router.handoff.vllm_legs import hand_over, run_prefill, serve_without_handoff
+from kvrouter.router.handoff.vllm_legs import (
+    hand_over,
+    kv_transfer_advice,
+    run_prefill,
+    serve_without_handoff,
+)
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import UNREADABLE, MaybeUnreachableError, UpstreamError
+from kvrouter.router.protocol.apis import RESPONSES, Api
 from kvrouter.router.stats.warnings import WorkerWarning
+from kvrouter.router.workers.worker import Worker
 
 # An engine's id changes when it restarts, which takes far longer than this.
 _ENGINE_ID_LIFE_S = 2.0
 _QUERY_TIMEOUT_S = 5.0
+_FIRST_TO_PIN_RESPONSES = (0, 33, 0)
 
 
 class _Engine(Struct):
@@ -66,3 +76,33 @@ async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
     rank.worker.warn(WorkerWarning.BOOTSTRAP, None)
     rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_LIFE_S
     return engine_id
+
+
+def _carries(api: Api, worker: Worker) -> bool:
+    """Old releases ignore the rank header on /v1/responses. Decode would wait minutes on the wrong rank."""
+    if api is not RESPONSES or len(worker.ranks) < 2:
+        return True
+    return (release_of(worker.facts.version) or ()) >= _FIRST_TO_PIN_RESPONSES
+
+
+_ADVICE = kv_transfer_advice(
+    "MooncakeConnector",
+    "Decode must reach prefill's VLLM_MOONCAKE_BOOTSTRAP_PORT at the host in its URL, and both need a "
+    "mooncake_protocol that works between them.",
+)
+
+CONNECTOR = Connector(
+    display_name="Mooncake",
+    engine="vllm",
+    run=run,
+    carries=_carries,
+    decode_serves_alone=True,
+    prefill_serves_alone=True,
+    prefill_leg_kills_consumer=True,  # It asserts that each leg reaches an engine of that leg's role.
+    class_names=("MooncakeConnector", "MooncakePullConnector"),
+    metric_prefix=b"vllm:mooncake_num_failed_transfers",
+    metrics_since=(0, 33, 0),
+    advice=replace(
+        _ADVICE, setup_failed="Give its VLLM_MOONCAKE_BOOTSTRAP_PORT as bootstrap_port in its SPEC."
+    ),
+)

@@ -1,14 +1,22 @@
 """vLLM's NIXL pull: prefill computes and holds the KV, then decode fetches it from where prefill says."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 from msgspec import Raw, Struct
 
 from kvrouter.router.handoff import bidirectional
+from kvrouter.router.handoff.connector import Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
-from kvrouter.router.handoff.vllm_legs import NULL, hand_over, run_prefill, serve_without_handoff
+from kvrouter.router.handoff.vllm_legs import (
+    NULL,
+    hand_over,
+    kv_transfer_advice,
+    run_prefill,
+    serve_without_handoff,
+)
 from kvrouter.router.http.address import is_loopback
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -77,3 +85,31 @@ def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:
             WorkerWarning.SIDE_CHANNEL,
             f"it tells decode workers to fetch from {params.remote_host}; {advice}",
         )
+
+
+TRANSFER_FAILED = (
+    "Set VLLM_NIXL_SIDE_CHANNEL_HOST on prefill to an address that decode can reach, open its "
+    "VLLM_NIXL_SIDE_CHANNEL_PORT, and give both engines the same vLLM release, dtype and attention back end."
+)
+_LOG_FAULTS = (
+    LogFault(
+        "NIXL compatibility hash mismatch",
+        ("transfer",),
+        "Give both engines the same vLLM release, model, dtype, --kv-cache-dtype and attention back end.",
+    ),
+    LogFault("NIXL transfer failure", ("transfer",), TRANSFER_FAILED),
+)
+
+CONNECTOR = Connector(
+    display_name="NIXL",
+    engine="vllm",
+    is_default=True,
+    run=run,
+    has_lease=True,
+    decode_serves_alone=True,
+    prefill_serves_alone=True,
+    class_names=("NixlConnector", "NixlPullConnector", "NixlPushConnector"),
+    metric_prefix=b"vllm:nixl_",
+    metrics_since=(0, 19, 0),
+    advice=replace(kv_transfer_advice("NixlConnector", TRANSFER_FAILED), log_faults=_LOG_FAULTS),
+)

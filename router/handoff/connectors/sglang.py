@@ -5,16 +5,21 @@ import math
 import secrets
 from typing import Any
 
+from kvrouter.router.engines.facts import release_of
 from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import SglangRows, rows_in
 from kvrouter.router.http.address import bracketed
+from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Payload
-from kvrouter.router.workers.worker import Rank
+from kvrouter.router.workers.worker import Rank, Worker
 
 _ROOMS = 2**63
 _PREFILL_TAIL_S = 60.0
+# Earlier releases drop the bootstrap fields on these routes.
+_FIRST_TO_CARRY = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
 
 
 async def run(exchange: Exchange) -> Leg:
@@ -86,3 +91,30 @@ def _new_room(prefill: Rank, decode: Rank) -> int:
     for_prefill = range(prefill.pin or 0, period, prefill_ranks)
     remainder = next((each for each in for_prefill if each % decode_ranks == decode.pin), prefill.pin or 0)
     return (1 + secrets.randbelow(_ROOMS // period - 1)) * period + remainder
+
+
+def _carries(api: Api, worker: Worker) -> bool:
+    release = release_of(worker.facts.version)
+    return release is None or release >= _FIRST_TO_CARRY[api]
+
+
+CONNECTOR = Connector(
+    display_name="SGLang",
+    engine="sglang",
+    run=run,
+    carries=_carries,
+    # Both roles refuse a request that has no bootstrap room.
+    decode_serves_alone=False,
+    prefill_serves_alone=False,
+    legs_are_concurrent=True,
+    needs_equal_block_sizes=True,
+    advice=Advice(
+        transfer_failed=(
+            "Decode must reach prefill's --disaggregation-bootstrap-port at the host in its URL, and both "
+            "need the same --page-size and --disaggregation-transfer-backend."
+        ),
+        log_faults=(
+            LogFault("Page size mismatch", ("transfer", "decode"), "Give both engines the same --page-size."),
+        ),
+    ),
+)
