@@ -20,7 +20,7 @@ import uvloop
 from benchmarks.event_stream import BLOCK_SIZE, EventStream
 from benchmarks.processes import resident_bytes
 from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
-from kvrouter.events.stream import Stream
+from kvrouter.events.stream import OrderedStream
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import pack_tokens
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
@@ -78,7 +78,9 @@ class Ingest:
         self.longest_stall_s = 0.0
         self._slicer, self._numbers = TimeSlicer(), count()
         self._ranks, self._source = ranks, EventStream(capacity, seed=0, decodes=False)
-        self._streams = [Stream("", rank.state, None, self._slicer, DEFAULT_FRAME_BYTES) for rank in ranks]
+        self._streams = [
+            OrderedStream("", rank.state, None, self._slicer, DEFAULT_FRAME_BYTES) for rank in ranks
+        ]
 
     def prepare(self, blocks):
         return [(next(self._numbers), *batch) for batch in self._source.batches(blocks)]
@@ -102,7 +104,7 @@ class Ingest:
             self.longest_stall_s = max(self.longest_stall_s, time.process_time() - before)
 
     def check(self):
-        if any(rank.state.cached_blocks() != self._source.cached_blocks for rank in self._ranks):
+        if any(rank.state.index.cached_blocks() != self._source.cached_blocks for rank in self._ranks):
             sys.exit("A rank has not indexed the blocks that it was sent.")
 
 

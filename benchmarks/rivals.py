@@ -15,12 +15,14 @@ def _lowest(candidates, cost):
 
 
 def _requests(candidate):
-    return candidate.rank.state.ledger.requests
+    return candidate.rank.state.load.ledger.requests
 
 
 def _prefill_tokens(candidate):
     """Those queued on the rank, and this prompt's uncached ones."""
-    return candidate.rank.state.backlog.pending_tokens + candidate.prompt.length - candidate.cached_tokens
+    return (
+        candidate.rank.state.load.backlog.pending_tokens + candidate.prompt.length - candidate.cached_tokens
+    )
 
 
 class Rival:
@@ -35,7 +37,7 @@ class SGLang(Rival):
         self._sent = defaultdict(SentRecord)
 
     def choose_prefill(self, candidates, context):
-        prompt, size = candidates[0].prompt, candidates[0].rank.state.block_size
+        prompt, size = candidates[0].prompt, candidates[0].rank.state.index.block_size
         keys = prompt.keys(size)
         depths = {each: self._sent[each.rank].depth(keys, len(keys)) for each in candidates}
         loads = [_requests(each) for each in candidates]
@@ -53,7 +55,7 @@ class LlmD(Rival):
     """The precise-prefix guide: the highest 3 x prefix share + 2 x queue score + 2 x free KV."""
 
     def choose_prefill(self, candidates, context):
-        return self._best(candidates, lambda each: len(each.rank.state.backlog.prefills))
+        return self._best(candidates, lambda each: len(each.rank.state.load.backlog.prefills))
 
     def choose_decode(self, candidates, context):
         return self._best(candidates, _requests)
@@ -64,7 +66,7 @@ class LlmD(Rival):
         def score(each):
             state = each.rank.state
             queue = (longest - queued(each)) / (longest - shortest) if longest > shortest else 1
-            free = max(0, 1 - state.active_blocks * state.block_size / state.capacity_tokens)
+            free = max(0, 1 - state.load.active_blocks * state.index.block_size / state.index.capacity_tokens)
             return 3 * each.cached_tokens / each.prompt.length + 2 * queue + 2 * free
 
         return _lowest(candidates, lambda each: -score(each))
@@ -83,7 +85,11 @@ class Dynamo(Rival):
 
     def _decoding(self, candidate):
         state, prompt = candidate.rank.state, candidate.prompt
-        return state.active_blocks * state.block_size + prompt.length - state.tokens_in_use(prompt)
+        return (
+            state.load.active_blocks * state.index.block_size
+            + prompt.length
+            - state.load.tokens_in_use(prompt)
+        )
 
 
 class LMetric(Rival):
@@ -99,7 +105,7 @@ class MinTtft(Rival):
     def choose_prefill(self, candidates, context):
         scale = context.stats.speed.prefill_scale.value
         return _lowest(
-            candidates, lambda each: each.rank.state.backlog.wait(context.now) + scale * each.reference_s
+            candidates, lambda each: each.rank.state.load.backlog.wait(context.now) + scale * each.reference_s
         )
 
 

@@ -8,7 +8,7 @@ _OPENING = struct.Struct(">xBd")
 _FLOAT_64 = 0xCB
 
 
-class BatchDates:
+class EventClock:
     """The engine's clock may be far from ours, so it only measures the time since the last live batch."""
 
     def __init__(self) -> None:

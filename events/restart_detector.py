@@ -2,6 +2,8 @@
 
 import math
 
+from kvrouter.events.reasons import ResetReason
+
 LINK_DOWN_LIMIT_S = 10.0
 
 
@@ -13,7 +15,7 @@ class RestartDetector:
     """
 
     def __init__(self) -> None:
-        self.verdict: str | None = None
+        self.verdict: ResetReason | None = None
         """Why the rank must be cleared, once the batches already received are applied."""
         self.probed_at = -math.inf
         self._start_time: float | None = None
@@ -68,12 +70,12 @@ class RestartDetector:
         if comparable and start_time != self._start_time:
             since = self._indexed_since
             if since is not None and (since < self._start_time_at or self._link_ever_lost):
-                self.verdict = "restart"
+                self.verdict = ResetReason.RESTART
         elif self._link_lost_at is not None and asked_at > self._link_lost_at:
             if comparable and linked:
                 self.proven()
             elif not (comparable or can_replay) or asked_at > self._link_lost_at + LINK_DOWN_LIMIT_S:
-                self.verdict = "link_lost"
+                self.verdict = ResetReason.LINK_LOST
         self.probed_at = asked_at
         if start_time is not None:
             self._start_time, self._start_time_at = start_time, asked_at

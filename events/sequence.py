@@ -6,13 +6,13 @@ from enum import Enum, auto
 
 from xxhash import xxh32_intdigest
 
-from kvrouter.events.event_clock import BatchDates
+from kvrouter.events.event_clock import EventClock
 
 # More than the engines' replay buffer, so that any batch which arrives twice is recognised.
 _REMEMBERED_BATCHES = 12_000
 
 
-class Arrival(Enum):
+class BatchOrder(Enum):
     NEXT = auto()
     DUPLICATE = auto()
     AFTER_GAP = auto()
@@ -37,19 +37,19 @@ class SequenceTracker:
         """Of the batches up to `last`."""
         self.is_ahead_of_feed = last is not None
         """It was restored, so batches older than those it remembers may still be queued."""
-        self.dates = BatchDates()
+        self.event_clock = EventClock()
 
     def digest_at(self, seq: int) -> int | None:
         age = 0 if self.last is None else self.last + 1 - seq
         return self.digests[-age] if 0 < age <= len(self.digests) else None
 
-    def classify(self, seq: int, payload: bytes) -> Arrival:
+    def classify(self, seq: int, payload: bytes) -> BatchOrder:
         expected = 0 if self.last is None else self.last + 1
         if seq >= expected:
-            return Arrival.NEXT if seq == expected else Arrival.AFTER_GAP
+            return BatchOrder.NEXT if seq == expected else BatchOrder.AFTER_GAP
         known = self.digest_at(seq)
         is_duplicate = self.is_ahead_of_feed if known is None else known == digest_of(payload)
-        return Arrival.DUPLICATE if is_duplicate else Arrival.NEW_INCARNATION
+        return BatchOrder.DUPLICATE if is_duplicate else BatchOrder.NEW_INCARNATION
 
     def advance(self, seq: int, digest: int) -> None:
         if self.last != seq - 1:

@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrouter.events.dialect import EventDialect
+from kvrouter.events.reasons import GapOutcome, ResetReason, SkipReason
 from kvrouter.events.replay import ReplayError
 from kvrouter.events.restart_detector import RestartDetector
-from kvrouter.events.sequence import Arrival, SequenceTracker, digest_of
+from kvrouter.events.sequence import BatchOrder, SequenceTracker, digest_of
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import Event
 from kvrouter.events.wire import CorruptBatchError, decode_batch
@@ -33,7 +34,8 @@ class EventSink(Protocol):
     """Both methods work in short steps, and are done when their result has been iterated."""
 
     dialect: EventDialect
-    hears_events: bool
+
+    def link_changed(self, is_linked: bool) -> None: ...
 
     def apply(self, events: list[Event], now: float, late_s: float) -> Iterator[None]:
         """`late_s` is how long ago the engine sent them, and infinite if we cannot tell."""
@@ -46,7 +48,7 @@ class Archive(Protocol):
 
     def batch_applied(self, seq: int, digest: int) -> None: ...
 
-    def cleared(self, reason: str) -> None: ...
+    def cleared(self, reason: ResetReason) -> None: ...
 
     async def recover(self, needed: int | None, witness: Witness | None) -> bool:
         """Bring the sink and the stream to batch `needed` or beyond, or as far as possible if it is None."""
@@ -61,21 +63,20 @@ class StreamStatus:
     bound: bool = False
     batches: int = 0
     replayed_batches: int = 0
-    gaps: Counter[str] = field(default_factory=Counter)
-    """By outcome: `filled`, `reloaded` or `lost`."""
-    resets: Counter[str] = field(default_factory=Counter)
-    skipped: Counter[str] = field(default_factory=Counter)
+    gaps: Counter[GapOutcome] = field(default_factory=Counter)
+    resets: Counter[ResetReason] = field(default_factory=Counter)
+    skipped: Counter[SkipReason] = field(default_factory=Counter)
     socket_error: str | None = None
     replay_error: str | None = None
 
 
-class Stream:
+class OrderedStream:
     def __init__(
         self, name: str, sink: EventSink, replay: Replay | None, slicer: TimeSlicer, max_batch_bytes: int
     ) -> None:
         self.status = StreamStatus()
         self.sequence = SequenceTracker()
-        self.life = RestartDetector()
+        self.restart_detector = RestartDetector()
         self.lock = asyncio.Lock()
         """Held by whoever changes the sink or copies it."""
         self.archive: Archive | None = None
@@ -90,7 +91,7 @@ class Stream:
     @property
     def is_settled(self) -> bool:
         """Nothing suggests that the sink is about to be cleared or caught up."""
-        life = self.life
+        life = self.restart_detector
         unsettled = self._repairs or self.resync_wanted or life.verdict or life.in_doubt
         return self.status.linked and self.status.joined and not unsettled
 
@@ -105,10 +106,10 @@ class Stream:
     async def receive(self, seq: int, payload: bytes) -> None:
         """Take a live batch."""
         arrival = self.sequence.classify(seq, payload)
-        if arrival is Arrival.DUPLICATE:
+        if arrival is BatchOrder.DUPLICATE:
             return
         self.sequence.is_ahead_of_feed = False
-        if arrival is Arrival.NEXT and await self._apply(seq, payload):
+        if arrival is BatchOrder.NEXT and await self._apply(seq, payload):
             return
         with self._repairing():
             await self._repair(arrival, seq, payload)
@@ -121,19 +122,19 @@ class Stream:
         finally:
             self._repairs -= 1
 
-    async def _repair(self, arrival: Arrival, seq: int, payload: bytes) -> None:
+    async def _repair(self, arrival: BatchOrder, seq: int, payload: bytes) -> None:
         """The batch is out of place or corrupt. In the second case, the engine's own copy may be sound."""
-        if arrival is Arrival.NEW_INCARNATION:
-            await self.reset("restart")
+        if arrival is BatchOrder.NEW_INCARNATION:
+            await self.reset(ResetReason.RESTART)
         had_history, mishaps = self.sequence.last is not None, self._mishaps()
-        if arrival is not Arrival.NEW_INCARNATION or seq > 0:
+        if arrival is not BatchOrder.NEW_INCARNATION or seq > 0:
             await self.catch_up()
-        if self.sequence.classify(seq, payload) is Arrival.AFTER_GAP:
+        if self.sequence.classify(seq, payload) is BatchOrder.AFTER_GAP:
             await self._bridge_gap(seq, payload)
         if self.sequence.last is None or self.sequence.last < seq:
             await self._apply_or_pass_over(seq, payload)
         if had_history and mishaps == self._mishaps():
-            self.status.gaps["filled"] += 1
+            self.status.gaps[GapOutcome.FILLED] += 1
 
     def _mishaps(self) -> int:
         return self.status.resets.total() + self.status.gaps.total()
@@ -143,11 +144,11 @@ class Stream:
         had_history = self.sequence.last is not None
         if self.archive and await self.archive.recover(seq - 1, (seq, digest_of(payload))):
             if had_history:
-                self.status.gaps["reloaded"] += 1
+                self.status.gaps[GapOutcome.RELOADED] += 1
         elif had_history:
             # They may have held removals, so nothing indexed before them can be trusted.
-            self.status.gaps["lost"] += 1
-            await self.reset("gap")
+            self.status.gaps[GapOutcome.LOST] += 1
+            await self.reset(ResetReason.GAP)
 
     async def catch_up(self) -> None:
         if self._replay is None:
@@ -170,23 +171,23 @@ class Stream:
         first = True
         async with aclosing(replay(self.sequence.last or 0)) as batches:
             async for seq, payload in batches:
-                if self.sequence.classify(seq, payload) is Arrival.AFTER_GAP:
+                if self.sequence.classify(seq, payload) is BatchOrder.AFTER_GAP:
                     if not first:
                         return False
                     await self._bridge_gap(seq, payload)
                 first = False
                 arrival = self.sequence.classify(seq, payload)
-                if arrival is Arrival.NEW_INCARNATION:
-                    await self.reset("restart")
+                if arrival is BatchOrder.NEW_INCARNATION:
+                    await self.reset(ResetReason.RESTART)
                     return False
-                if arrival is Arrival.DUPLICATE:
-                    self.life.proven()
+                if arrival is BatchOrder.DUPLICATE:
+                    self.restart_detector.proven()
                 else:
                     self.status.replayed_batches += 1
                     await self._apply_or_pass_over(seq, payload, is_live=False)
                 await self._slicer.pause()
-        if first and self.life.in_doubt:
-            await self.reset("restart")  # It has not even reached our last number.
+        if first and self.restart_detector.in_doubt:
+            await self.reset(ResetReason.RESTART)  # It has not even reached our last number.
             return False
         return True
 
@@ -212,11 +213,11 @@ class Stream:
             return False
         now, digest = time.monotonic(), digest_of(payload)
         if is_live:
-            self.sequence.dates.note_live(payload, now)
-        late_s = 0.0 if is_live else self.sequence.dates.late_s(payload, now)
+            self.sequence.event_clock.note_live(payload, now)
+        late_s = 0.0 if is_live else self.sequence.event_clock.late_s(payload, now)
         await self._slicer.run(self._sink.apply(events, now, late_s))
         self.sequence.advance(seq, digest)
-        self.life.batch_applied(now)
+        self.restart_detector.batch_applied(now)
         self.status.batches += 1
         if self.archive:
             self.archive.batch_applied(seq, digest)
@@ -226,27 +227,29 @@ class Stream:
         if await self._apply(seq, payload, is_live):
             return
         self.status.skipped[
-            "oversized_batch" if len(payload) > self._max_batch_bytes else "corrupt_batch"
+            SkipReason.OVERSIZED_BATCH if len(payload) > self._max_batch_bytes else SkipReason.CORRUPT_BATCH
         ] += 1
         if self.archive and await self.archive.recover(seq, None):
-            self.status.gaps["reloaded"] += 1
+            self.status.gaps[GapOutcome.RELOADED] += 1
             return
         # The numbers still hold. Without them, batches that are queued twice would look like a restart.
         sequence = self.sequence
-        await self.reset("corrupt_batch")
+        await self.reset(ResetReason.CORRUPT_BATCH)
         self.sequence = sequence
         sequence.advance(seq, digest_of(payload))
         sequence.since = seq + 1
 
-    async def reset(self, reason: str) -> None:
+    async def reset(self, reason: ResetReason) -> None:
         self.status.resets[reason] += 1
         if self.status.resets[reason].bit_count() == 1:  # Ever more rarely, so a bad feed cannot flood.
             extra = {"endpoint": self._name, "reason": reason, "times": self.status.resets[reason]}
             log.warning("cleared a rank's blocks", extra=extra)
         self.sequence = SequenceTracker()
-        self.life.cleared()
-        if reason == "restart":
-            self.life.may_have_changed(time.monotonic())
+        self.restart_detector.cleared()
+        if reason == ResetReason.RESTART:
+            self.restart_detector.may_have_changed(time.monotonic())
         if self.archive:
             self.archive.cleared(reason)
-        await self._slicer.run(self._sink.reset(new_incarnation=reason in ("restart", "link_lost")))
+        await self._slicer.run(
+            self._sink.reset(new_incarnation=reason in (ResetReason.RESTART, ResetReason.LINK_LOST))
+        )

@@ -8,6 +8,7 @@ from functools import partial
 
 import zmq
 
+from kvrouter.events.reasons import ResetReason, SkipReason
 from kvrouter.events.replay import replay
 from kvrouter.events.sockets import (
     DEFAULT_FRAME_BYTES,
@@ -18,7 +19,7 @@ from kvrouter.events.sockets import (
     Heartbeat,
     LiveFeed,
 )
-from kvrouter.events.stream import EventSink, Stream
+from kvrouter.events.stream import EventSink, OrderedStream
 from kvrouter.events.time_slicer import TimeSlicer, wait_at_most
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Subscriber:
     ) -> None:
         self.source = source
         replayer = partial(replay, context, source.replay, replay_timeout_s) if source.replay else None
-        self.stream = Stream(source.endpoint, sink, replayer, slicer, max_batch_bytes)
+        self.stream = OrderedStream(source.endpoint, sink, replayer, slicer, max_batch_bytes)
         self.status = self.stream.status
         self._context = context
         self._heartbeat = heartbeat
@@ -62,7 +63,7 @@ class Subscriber:
         self._wake.set()
 
     def engine_answered(self, start_time: float | None, asked_at: float) -> None:
-        self.stream.life.probed(start_time, asked_at, self.status.linked, self._can_replay)
+        self.stream.restart_detector.probed(start_time, asked_at, self.status.linked, self._can_replay)
         # The router that we replace may have held the address that the engine dials.
         never_linked = not (self.status.joined or self.status.linked or self.status.bound)
         is_overdue = asked_at > self.status.unlinked_since + _RETRY_S
@@ -110,7 +111,7 @@ class Subscriber:
         except Exception:
             # A fault of ours must not end the stream, nor leave half a batch trusted.
             log.exception("applying events failed", extra={"endpoint": self.source.endpoint})
-            await self.stream.reset("internal_error")
+            await self.stream.reset(ResetReason.INTERNAL_ERROR)
             await asyncio.sleep(_RETRY_S)
             return True
 
@@ -121,13 +122,13 @@ class Subscriber:
             await (self._link_made() if linked else self._link_lost(feed))
         elif stream.resync_wanted:
             stream.resync_wanted = False
-            await stream.reset("resync")
+            await stream.reset(ResetReason.RESYNC)
             await stream.catch_up()
         elif (frames := feed.take()) is not None:
             self._slicer.beat.batches += 1
             await self._receive(frames)
-        elif stream.life.verdict:
-            await stream.reset(stream.life.verdict)
+        elif stream.restart_detector.verdict:
+            await stream.reset(stream.restart_detector.verdict)
             await stream.catch_up()
         elif self._replay_due_at is not None and self._replay_due_at <= time.monotonic():
             self._replay_due_at = None
@@ -149,11 +150,12 @@ class Subscriber:
         if self.status.linked and not linked:
             self.status.unlinked_since = time.monotonic()
             self._dial_again_at = None if self.status.bound else time.monotonic() + _RETRY_S
-        self.status.linked = self._sink.hears_events = linked
+        self.status.linked = linked
+        self._sink.link_changed(linked)
 
     async def _link_made(self) -> None:
         self._set_linked(True)
-        self.stream.life.may_have_changed(time.monotonic())
+        self.stream.restart_detector.may_have_changed(time.monotonic())
         self._ask_for_probe()
         await self.stream.join()
 
@@ -165,11 +167,11 @@ class Subscriber:
             await self._slicer.pause()
         self._replay_due_at = None
         self.stream.sequence.is_ahead_of_feed = False
-        self.stream.life.link_lost(time.monotonic())
+        self.stream.restart_detector.link_lost(time.monotonic())
 
     async def _receive(self, frames: list[bytes]) -> None:
         if len(frames) != 3 or len(frames[1]) != 8:
-            self.status.skipped["malformed_frames"] += 1
+            self.status.skipped[SkipReason.MALFORMED_FRAMES] += 1
             return
         await self.stream.receive(int.from_bytes(frames[1]), frames[2])
         if self.source.replay:

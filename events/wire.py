@@ -8,6 +8,7 @@ import msgspec
 
 from kvrouter.events.dialect import EventDialect
 from kvrouter.events.plain import decode_plain
+from kvrouter.events.reasons import SkipReason
 from kvrouter.events.types import (
     HASH_MASK,
     AllBlocksCleared,
@@ -65,7 +66,7 @@ class _SkippedError(Exception):
     """One event is left out. The argument is the reason to count."""
 
 
-def decode_batch(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -> list[Event]:
+def decode_batch(payload: bytes, dialect: EventDialect, skipped: Counter[SkipReason]) -> list[Event]:
     """Decode one batch, in order. Each event that is left out adds its reason to `skipped`."""
     try:
         return decode_plain(payload)
@@ -73,7 +74,7 @@ def decode_batch(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -
         return decode_any(payload, dialect, skipped)
 
 
-def decode_any(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -> list[Event]:
+def decode_any(payload: bytes, dialect: EventDialect, skipped: Counter[SkipReason]) -> list[Event]:
     try:
         batch = msgspec.msgpack.decode(payload)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
@@ -88,7 +89,7 @@ def decode_any(payload: bytes, dialect: EventDialect, skipped: Counter[str]) -> 
         except _SkippedError as skip:
             skipped[skip.args[0]] += 1
         except _MALFORMED:
-            skipped["malformed_event"] += 1
+            skipped[SkipReason.MALFORMED_EVENT] += 1
     return events
 
 
@@ -105,17 +106,17 @@ def _append(events: list[Event], event: Event) -> None:
 def _decode_event(raw: Any, dialect: EventDialect) -> Event:
     name = raw[0] if isinstance(raw, list) else raw["type"]
     if name not in _ARRAY_FIELDS:
-        raise _SkippedError("unknown_event")
+        raise _SkippedError(SkipReason.UNKNOWN_EVENT)
     if name == "AllBlocksCleared":
         return AllBlocksCleared()
     fields: Fields = dict(zip(_ARRAY_FIELDS[name], raw[1:], strict=False)) if isinstance(raw, list) else raw
     if dialect.ownership_marks_foreign_blocks and fields.get("ownership") is not None:
-        raise _SkippedError("unknown_owner")
+        raise _SkippedError(SkipReason.UNKNOWN_OWNER)
     if name == "BlockStored":
         return _stored(fields)
     if name == "BlockInactive":
         if _tier(fields) is not Tier.DEVICE:
-            raise _SkippedError("inactive_off_device")
+            raise _SkippedError(SkipReason.INACTIVE_OFF_DEVICE)
         return BlockInactive(_hashes(fields["block_hashes"]), _group(fields))
     try:
         return BlockRemoved(_hashes(fields["block_hashes"]), _tier(fields), _group(fields))
@@ -146,7 +147,7 @@ def _stored(fields: Fields) -> BlockStored | SparseStored:
     else:
         is_whole = bool(hashes) and (is_offload_notice or len(token_ids) == expected > 0)
     if not is_whole:
-        raise _SkippedError("token_count_mismatch")
+        raise _SkippedError(SkipReason.TOKEN_COUNT_MISMATCH)
 
     event = BlockStored(
         hashes,
@@ -214,7 +215,7 @@ def _hashes(raw: Any) -> list[int]:
 def _tier(fields: Fields) -> Tier:
     tier = _TIERS.get((fields.get("medium") or "gpu").lower())
     if tier is None:
-        raise _SkippedError("unknown_medium")
+        raise _SkippedError(SkipReason.UNKNOWN_MEDIUM)
     return tier
 
 

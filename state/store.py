@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.rank import RankState
+from kvrouter.state.reasons import RestoreOutcome, StoreProblem, StoreState
 from kvrouter.state.registry import Registry
 
 
@@ -18,15 +19,14 @@ class RankId(NamedTuple):
 @dataclass
 class StoreStatus:
     kind: str
-    state: str = "ok"
-    """`ok`, `connecting`, `down`, `refilling` while it lacks ranks that we hold, or `full`."""
+    state: StoreState = StoreState.OK
     address: str | None = None
     fleet: str | None = None
     error: str | None = None
     lag_seconds: float = 0.0
     replica: str | None = None
     replicas: list[str] = field(default_factory=list)
-    problems: dict[str, int] = field(default_factory=dict)
+    problems: dict[StoreProblem, int] = field(default_factory=dict)
     skipped_workers: dict[str, str] = field(default_factory=dict)
     """Stored workers that this replica cannot use, with the reason."""
 
@@ -40,11 +40,11 @@ class StoredRank:
     lag_seconds: float
     stored_bytes: int
     checkpoints: int
-    restores: dict[str, int]
+    restores: dict[RestoreOutcome, int]
     """Attempts to load it, by outcome."""
     is_other_worker: bool
     """The lease's holder knows another worker by this name, so ours is not stored."""
-    started_cold: str | None
+    started_cold: RestoreOutcome | None
     """Why a stored copy could not be used at the start, while that still leaves the history short."""
 
 

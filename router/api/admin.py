@@ -17,7 +17,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
 from kvrouter.router.protocol.body import Body
-from kvrouter.state.index.listing import BlockInfo, scan_blocks
+from kvrouter.state.listing import BlockInfo, scan_blocks
 from kvrouter.state.store import StoreStatus
 
 _API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}

@@ -6,13 +6,14 @@ from typing import Literal
 import msgspec
 from fastapi import Response
 
+from kvrouter.events.reasons import GapOutcome, ResetReason, SkipReason
 from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.dispatcher import Forecast
 from kvrouter.router.workers.worker import Rank, Worker
-from kvrouter.state.index.listing import BlockInfo
+from kvrouter.state.listing import BlockInfo
 from kvrouter.state.store import Store, StoredRank, StoreStatus
 
 
@@ -24,9 +25,9 @@ class StreamView:
     we_bind: bool
     last_seq: int | None
     batches: int
-    gaps: dict[str, int]
-    resets: dict[str, int]
-    skipped: dict[str, int]
+    gaps: dict[GapOutcome, int]
+    resets: dict[ResetReason, int]
+    skipped: dict[SkipReason, int]
 
 
 @dataclass
@@ -153,17 +154,17 @@ def _rank_view(rank: Rank, store: Store) -> RankView:
     state = rank.state
     return RankView(
         rank=rank.number,
-        block_size=state.block_size,
-        capacity_blocks=state.capacity_tokens and state.capacity_tokens // state.block_size,
-        cached_blocks=state.cached_blocks(),
-        tiers={tier: state.cached_blocks(tier) for tier in Tier},
-        cache_source="events" if state.hears_events else "sent_prompts",
-        orphan_blocks=state.orphans,
-        active_blocks=state.active_blocks,
-        active_source="events" if state.ledger.follows_events else "ledger",
-        unseen_blocks=state.unseen_blocks,
-        inflight_requests=state.ledger.requests,
-        pending_prefill_tokens=rank.state.backlog.pending_tokens,
+        block_size=state.index.block_size,
+        capacity_blocks=state.index.capacity_tokens and state.index.capacity_tokens // state.index.block_size,
+        cached_blocks=state.index.cached_blocks(),
+        tiers={tier: state.index.cached_blocks(tier) for tier in Tier},
+        cache_source="events" if state.index.has_live_events else "sent_prompts",
+        orphan_blocks=state.index.status.orphans,
+        active_blocks=state.load.active_blocks,
+        active_source="events" if state.load.ledger.follows_events else "ledger",
+        unseen_blocks=state.load.unseen_blocks,
+        inflight_requests=state.load.ledger.requests,
+        pending_prefill_tokens=rank.state.load.backlog.pending_tokens,
         routed_requests=rank.routed_requests,
         events=_stream_view(rank),
         stored=store.rank_status(rank.id),
@@ -183,7 +184,7 @@ def _stream_view(rank: Rank) -> StreamView | None:
         batches=status.batches,
         gaps=dict(status.gaps),
         resets=dict(status.resets),
-        skipped=dict(status.skipped + rank.state.skipped),
+        skipped=dict(status.skipped + rank.state.index.status.skipped),
     )
 
 
@@ -222,7 +223,7 @@ def _candidate_view(candidate: Candidate, chosen: bool) -> CandidateView:
             "sent_prompts": candidate.held_tokens - match.tokens,
             "provisional": candidate.cached_tokens - candidate.held_tokens,
         },
-        active_blocks=candidate.rank.state.active_blocks,
+        active_blocks=candidate.rank.state.load.active_blocks,
         cost=candidate.cost,
         terms=candidate.terms,
     )

@@ -105,7 +105,7 @@ def _versions(seen: Examination) -> dict[str, Any]:
 def _events(visit: Visit) -> Iterator[dict[str, object]]:
     """Events carry the tokens of other people's prompts, so of theirs we keep only the shape."""
     for rank, changes in visit.changes.items():
-        ours = {key for each in visit.attempts for key in each.prompt.positions(rank.state.block_size)}
+        ours = {key for each in visit.attempts for key in each.prompt.positions(rank.state.index.block_size)}
         for change in changes:
             is_ours = isinstance(change, Stored) and not ours.isdisjoint(change.keys)
             hashes = getattr(change, "hashes", ())
@@ -113,7 +113,7 @@ def _events(visit: Visit) -> Iterator[dict[str, object]]:
                 "event": type(change).__name__,
                 "tier": getattr(change, "tier", None),
                 "blocks": len(hashes),
-                "block_size": rank.state.block_size,
+                "block_size": rank.state.index.block_size,
                 "is_orphan": isinstance(change, Stored) and not change.keys,
                 "our_hashes": [f"{each:016x}" for each in hashes] if is_ours else None,
             }

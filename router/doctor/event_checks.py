@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+from kvrouter.events.reasons import SkipReason
 from kvrouter.events.sockets import Attach
 from kvrouter.router.config.worker_spec import EVENTS_OFF, Role
 from kvrouter.router.doctor import fixes
@@ -93,20 +94,21 @@ def replay(rank: Rank, was_asked: bool) -> Check:
 
 def block_size(rank: Rank) -> Check:
     stage, state = Stage("block_size", rank), rank.state
-    if not state.geometry.confirmed:
+    if not state.index.geometry.confirmed:
         return stage.skipped("no event has shown it")
-    if state.reported_block_size in (None, state.block_size):
-        return stage.passed(f"its events have blocks of {state.block_size} tokens")
+    if state.index.reported_block_size in (None, state.index.block_size):
+        return stage.passed(f"its events have blocks of {state.index.block_size} tokens")
     return stage.warned(
-        f"it reports blocks of {state.reported_block_size} tokens, but its events have {state.block_size}",
+        f"it reports blocks of {state.index.reported_block_size} tokens, "
+        f"but its events have {state.index.block_size}",
         f"{_OWN_PORT} If so, the router follows the events; start it with "
-        f"{rank.worker.engine.block_size_flag} {state.block_size} to make them agree.",
+        f"{rank.worker.engine.block_size_flag} {state.index.block_size} to make them agree.",
     )
 
 
 def paired_block_sizes(visit: Visit) -> Iterator[Check]:
     prefill, decode = visit.route.prefill, visit.route.decode
-    ours, theirs = (rank.state.geometry.block_size for rank in (decode, prefill))
+    ours, theirs = (rank.state.index.geometry.block_size for rank in (decode, prefill))
     connector = connector_of(decode.worker)
     if ours and theirs and ours != theirs and not connector.moves_chunks:
         stage = Stage("block_size", decode, prefill)
@@ -124,7 +126,7 @@ def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
         return stage.skipped("its events could not be followed")
     if not served.prompt.tokens:
         return stage.skipped("the prompt's tokens are unknown", "Give --tokenizer.")
-    if served.length <= rank.state.block_size:
+    if served.length <= rank.state.index.block_size:
         return stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
     announced, status = visit.announced[rank], rank.subscriber.status
     if announced >= enough(served.length, rank):
@@ -135,7 +137,9 @@ def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
         return judge(
             "its prefix cache is off, so it announces no blocks", worker.engine.how_to_cache_prefixes
         )
-    return stage.failed(*_cause(visit, rank, served.length, status.skipped["corrupt_batch"] > status.batches))
+    return stage.failed(
+        *_cause(visit, rank, served.length, status.skipped[SkipReason.CORRUPT_BATCH] > status.batches)
+    )
 
 
 def _cause(visit: Visit, rank: Rank, length: int, is_garbled: bool) -> tuple[str, str]:

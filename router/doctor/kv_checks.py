@@ -151,7 +151,7 @@ def cache(visit: Visit, caches_prefixes: bool) -> Iterator[Check]:
         yield stage.failed(
             "its prefix cache is off, so the second prompt missed", worker.engine.how_to_cache_prefixes
         )
-    elif shared <= rank.state.block_size:
+    elif shared <= rank.state.index.block_size:
         yield stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
     elif (most := counted if hit is None else hit) is not None and most < needed:
         fix = f"{worker.engine.how_to_cache_prefixes} If that is so already, give it more KV memory."

@@ -37,9 +37,9 @@ class Question(NamedTuple):
 async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) -> list[Question]:
     """About `tokens` long, or as the ranks' blocks and context demand. Raises ApiError as a request would."""
     limits = [
-        each for rank in ranks for each in (rank.worker.facts.max_model_len, rank.state.capacity_tokens)
+        each for rank in ranks for each in (rank.worker.facts.max_model_len, rank.state.index.capacity_tokens)
     ]
-    wanted = max(tokens, *(_MIN_BLOCKS * rank.state.block_size for rank in ranks))
+    wanted = max(tokens, *(_MIN_BLOCKS * rank.state.index.block_size for rank in ranks))
     wanted = max(1, min([wanted, *(limit - _SPARE_TOKENS for limit in limits if limit)]))
     opening, words = secrets.token_hex(4), filler(wanted)
 
@@ -79,5 +79,5 @@ def shared_tokens(first: Prompt, second: Prompt, served_length: int) -> int:
 
 def enough(tokens: int, rank: Rank) -> int:
     """The least of so many tokens that a working cache holds. Some models drop a hit's last block."""
-    stride = stride_of(rank.state.block_size)
+    stride = stride_of(rank.state.index.block_size)
     return max(1, (tokens - 1) // stride - 1) * stride

@@ -87,7 +87,7 @@ class Visitor:
                 visit.obstacle = f"{lost[0].worker.id} is not taking requests"
                 return
             for rank in ranks:
-                rank.state.journal = []
+                rank.state.index.journal = []
                 stack.callback(_take_journal, rank, visit)
             try:
                 await self._converse(visit)
@@ -155,7 +155,7 @@ class Visitor:
             return
 
         def announced() -> int:
-            return max(rank.state.match(each.prompt).tokens for each in served)
+            return max(rank.state.index.match(each.prompt).tokens for each in served)
 
         async def has_arrived() -> bool:
             if asks_replay:
@@ -174,7 +174,7 @@ async def catch_up(rank: Rank) -> None:
 
 
 def _take_journal(rank: Rank, visit: Visit) -> None:
-    visit.changes[rank], rank.state.journal = (rank.state.journal or [])[:_MAX_CHANGES], None
+    visit.changes[rank], rank.state.index.journal = (rank.state.index.journal or [])[:_MAX_CHANGES], None
 
 
 async def _until(condition: Callable[[], Awaitable[bool]], timeout_s: float) -> bool:

@@ -6,7 +6,15 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from kvrouter.router.workers.worker import Worker
-from kvrouter.state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, TIERS, UNDATED, Curve, Removals, Tally
+from kvrouter.state.ages.tally import (
+    AGE_BOUNDS_S,
+    REUSE_BOUNDS,
+    TIERS,
+    UNKNOWN_AGE,
+    BlockHistogram,
+    Removals,
+    Tally,
+)
 
 _AGE_LABELS = [*map(str, AGE_BOUNDS_S), "+Inf"]
 _WHOSE = ["worker", "role"]
@@ -54,7 +62,7 @@ class CacheAgeFamilies:
     def add(self, worker: Worker) -> None:
         tally, whose = Tally(), [worker.id, worker.spec.role.value]
         for rank in worker.ranks:
-            rank.state.ages.add_exported_to(tally)
+            rank.state.ages.tallies.add_exported_to(tally)
         for level, hits in sorted(tally.hits.items()):
             self._add_ages([*whose, "hit", TIERS[level].value, "hit"], hits)
         for tier, outcome, removals in _removals(tally):
@@ -65,11 +73,11 @@ class CacheAgeFamilies:
             self._missed.add_metric([*whose, TIERS[level].value, "loaded"], misses.loaded[-1])
             self._missed.add_metric([*whose, TIERS[level].value, "recomputed"], misses.recomputed[-1])
 
-    def _add_ages(self, labels: list[str], curve: Curve) -> None:
+    def _add_ages(self, labels: list[str], curve: BlockHistogram) -> None:
         _add_histogram(self._ages, labels, curve, AGE_BOUNDS_S)
-        for bound, tokens in zip(_AGE_LABELS, curve.tokens[:UNDATED], strict=True):
+        for bound, tokens in zip(_AGE_LABELS, curve.tokens[:UNKNOWN_AGE], strict=True):
             self._tokens.add_metric([*labels, bound], tokens)
-        self._undated.add_metric(labels, curve.tokens[UNDATED])
+        self._undated.add_metric(labels, curve.tokens[UNKNOWN_AGE])
 
 
 def _removals(tally: Tally) -> Iterator[tuple[str, str, Removals]]:
@@ -79,7 +87,7 @@ def _removals(tally: Tally) -> Iterator[tuple[str, str, Removals]]:
 
 
 def _add_histogram(
-    family: HistogramMetricFamily, labels: list[str], curve: Curve, bounds: Sequence[int]
+    family: HistogramMetricFamily, labels: list[str], curve: BlockHistogram, bounds: Sequence[int]
 ) -> None:
     edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
     family.add_metric(labels, list(zip(edges, accumulate(curve.blocks), strict=False)), curve.total)

@@ -9,7 +9,7 @@ from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.exporters.cache_verdict import Evidence, Verdict, judge
 from kvrouter.router.workers.worker import Worker
-from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, TIERS, UNDATED, Tally
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, TIERS, UNKNOWN_AGE, Tally
 
 
 @dataclass
@@ -64,10 +64,10 @@ class _Group:
 
     def add(self, worker: Worker) -> None:
         for state in (rank.state for rank in worker.ranks):
-            state.ages.add_seen_to(self.tally)
+            state.ages.tallies.add_seen_to(self.tally)
             self.engines.add(worker.facts.kind)
             for tier in TIERS:
-                self.held_tokens[tier] += state.index.blocks_in(tier) * state.block_size
+                self.held_tokens[tier] += state.index.blocks.blocks_in(tier) * state.index.block_size
 
     def tiers(self) -> list[TierReport]:
         tally = self.tally
@@ -94,8 +94,8 @@ class _Group:
         evidence = Evidence(
             tier=tier,
             requests=tally.requests,
-            hits=hits[:UNDATED],
-            evictions=evicted[:UNDATED],
+            hits=hits[:UNKNOWN_AGE],
+            evictions=evicted[:UNKNOWN_AGE],
             held=self.held_tokens[tier],
             evicted=sum(evicted),
             never_reused_share=never_reused_share or 0.0,
@@ -108,10 +108,10 @@ class _Group:
             tier=tier,
             hit_rate=evidence.hit_rate if tally.prompt_tokens else None,
             hit_tokens=evidence.hits,
-            demoted_tokens=demoted.ages.tokens[:UNDATED],
-            dropped_tokens=dropped.ages.tokens[:UNDATED],
-            undated_hit_tokens=hits[UNDATED],
-            undated_evicted_tokens=evicted[UNDATED],
+            demoted_tokens=demoted.ages.tokens[:UNKNOWN_AGE],
+            dropped_tokens=dropped.ages.tokens[:UNKNOWN_AGE],
+            undated_hit_tokens=hits[UNKNOWN_AGE],
+            undated_evicted_tokens=evicted[UNKNOWN_AGE],
             held_tokens=evidence.held,
             never_reused_share=never_reused_share,
             missed_after_eviction_tokens=misses.recomputed[-1] + misses.loaded[-1],

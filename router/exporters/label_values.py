@@ -2,12 +2,13 @@
 
 from itertools import product
 
+from kvrouter.events.reasons import GapOutcome, ResetReason
 from kvrouter.router.handoff.leg import Fault
 from kvrouter.router.protocol.apis import APIS
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
-GAP_OUTCOMES = ("filled", "reloaded", "lost")
-RESET_REASONS = ("restart", "gap", "corrupt_batch", "link_lost", "resync", "internal_error")
+GAP_OUTCOMES = tuple(GapOutcome)
+RESET_REASONS = tuple(ResetReason)
 FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.REFUSED)
 TOKEN_SOURCES = ("client", "local", "worker", "none")
 SHED_REASONS = ("ttft_target", "decode_full", "queue_full")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvrouter.events.stream import StreamStatus
 from kvrouter.events.types import Tier
@@ -14,13 +14,13 @@ from kvrouter.router.exporters import label_values
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.request_types import REQUEST_TYPES
 from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.reasons import StoreState
 from kvrouter.state.store import StoredRank, StoreStatus
 
 Subject = TypeVar("Subject")
-Values = float | Mapping[str, float] | Mapping[tuple[str, str], float]
+Values = float | Mapping[Any, float]
 
 _NO_STREAM = StreamStatus()
-_STORE_STATES = ("ok", "connecting", "refilling", "full", "down")
 
 
 @dataclass(frozen=True)
@@ -44,26 +44,30 @@ def _of_type(kind: str, stats: TrafficStats) -> int:
 
 RANK_SERIES: list[Series[Rank]] = [
     Series(
-        "active_blocks", "Distinct device blocks that running requests hold.", lambda r: r.state.active_blocks
+        "active_blocks",
+        "Distinct device blocks that running requests hold.",
+        lambda r: r.state.load.active_blocks,
     ),
     Series(
         "cached_blocks",
         "Distinct blocks that events have announced.",
-        lambda r: {tier.value: r.state.cached_blocks(tier) for tier in Tier},
+        lambda r: {tier.value: r.state.index.cached_blocks(tier) for tier in Tier},
         ("tier",),
     ),
-    Series("inflight_requests", "Requests booked on the rank.", lambda r: r.state.ledger.requests),
+    Series("inflight_requests", "Requests booked on the rank.", lambda r: r.state.load.ledger.requests),
     Series(
         "pending_prefill_tokens",
         "Uncached tokens awaiting prefill.",
-        lambda r: r.state.backlog.pending_tokens,
+        lambda r: r.state.load.backlog.pending_tokens,
     ),
     Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
     Series("prompt_tokens_total", "Prompt tokens of requests whose hit is known.", lambda r: r.prompt_tokens),
     Series("cached_tokens_total", "Those of them that were cached at prefill.", lambda r: r.cached_tokens),
     Series("predicted_cached_tokens_total", "Those that we expected to be.", lambda r: r.predicted_tokens),
     Series(
-        "unseen_blocks", "Active blocks that only the engine's gauge shows.", lambda r: r.state.unseen_blocks
+        "unseen_blocks",
+        "Active blocks that only the engine's gauge shows.",
+        lambda r: r.state.load.unseen_blocks,
     ),
     Series("events_connected", "1 while the rank's event publisher is linked.", lambda r: _stream(r).linked),
     Series("event_batches_total", "Event batches applied.", lambda r: _stream(r).batches),
@@ -80,7 +84,7 @@ RANK_SERIES: list[Series[Rank]] = [
     Series(
         "events_skipped_total",
         "Events and batches left out of the index.",
-        lambda r: _stream(r).skipped + r.state.skipped,
+        lambda r: _stream(r).skipped + r.state.index.status.skipped,
         ("reason",),
     ),
     Series(
@@ -90,11 +94,15 @@ RANK_SERIES: list[Series[Rank]] = [
         ("reason",),
         label_values.RESET_REASONS,
     ),
-    Series("orphan_blocks_total", "Stored blocks whose parent was unknown.", lambda r: r.state.orphans),
+    Series(
+        "orphan_blocks_total",
+        "Stored blocks whose parent was unknown.",
+        lambda r: r.state.index.status.orphans,
+    ),
     Series(
         "provisional_expired_total",
         "Routed prompts that no event confirmed in time.",
-        lambda r: r.state.expired_provisional,
+        lambda r: r.state.index.status.expired_provisional,
     ),
 ]
 WORKER_SERIES: list[Series[Worker]] = [
@@ -144,7 +152,7 @@ STORE_SERIES: list[Series[StoreStatus]] = [
     Series(
         "store_state",
         "1 for the state that the store is in.",
-        lambda s: {(s.kind, state): s.state == state for state in _STORE_STATES},
+        lambda s: {(s.kind, state): s.state == state for state in StoreState},
         ("kind", "state"),
     ),
     Series("store_lag_seconds", "The age of the oldest event that Redis lacks.", lambda s: s.lag_seconds),

@@ -57,13 +57,15 @@ async def hand_over_unpinned(exchange: Exchange, rows: VllmRows, params: Raw) ->
 def _needs_separate_fetch(exchange: Exchange) -> bool:
     """Some streams never name the blocks. Until a reply has, only the engine's gauge hints at them."""
     request, worker, state = exchange.request, exchange.decode.worker, exchange.decode.state
-    if not (worker.handoffs.pins_blocks or state.unseen_blocks) or not state.keeps_cache:
+    if not (worker.handoffs.pins_blocks or state.load.unseen_blocks) or not state.index.keeps_cache:
         return False
     if request.api is RESPONSES or not request.body.get("stream"):
         return False
     if request.api is not MESSAGES and (release_of(worker.facts.version) or ()) >= _FIRST_TO_NAME_IN_STREAMS:
         return False
-    is_suspect = state.unseen_blocks * state.block_size > _SUSPECT_SHARE * (state.capacity_tokens or 0)
+    is_suspect = state.load.unseen_blocks * state.index.block_size > _SUSPECT_SHARE * (
+        state.index.capacity_tokens or 0
+    )
     is_due = time.monotonic() > worker.handoffs.pins_checked_at + _CHECK_AGAIN_S
     return worker.handoffs.pins_blocks or (is_suspect and is_due)
 

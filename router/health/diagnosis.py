@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kvrouter.events.reasons import SkipReason
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
@@ -94,17 +95,18 @@ def _replay_failing(rank: Rank, now: float) -> str | None:
 
 def _block_size(rank: Rank, now: float) -> str | None:
     state = rank.state
-    if state.reported_block_size in (None, state.block_size):
+    if state.index.reported_block_size in (None, state.index.block_size):
         return None
     return (
-        f"the engine reports block size {state.reported_block_size}; we follow its events' {state.block_size}"
+        f"the engine reports block size {state.index.reported_block_size}; "
+        f"we follow its events' {state.index.block_size}"
     )
 
 
 def _over_capacity(rank: Rank, now: float) -> str | None:
-    if rank.state.overflow is None:
+    if rank.state.index.status.overflow is None:
         return None
-    kind, limit = rank.state.overflow
+    kind, limit = rank.state.index.status.overflow
     return (
         f"its events announced over {limit:,} {kind} blocks, more than it can hold or we keep, so we forgot "
         "them; check that its removals are published, and that no other engine shares its event address"
@@ -112,17 +114,18 @@ def _over_capacity(rank: Rank, now: float) -> str | None:
 
 
 def _no_match(rank: Rank, now: float) -> str | None:
-    if rank.subscriber is None or rank.state.unmatched_streak < _UNMATCHED_PROMPTS:
+    if rank.subscriber is None or rank.state.index.status.unmatched_streak < _UNMATCHED_PROMPTS:
         return None
     status = rank.subscriber.status
-    if status.skipped["corrupt_batch"] > status.batches:
+    if status.skipped[SkipReason.CORRUPT_BATCH] > status.batches:
         cause = f"what arrives from {rank.subscriber.source.endpoint} is not KV events"
     elif not status.batches:
         cause = "no events have arrived; check that prefix caching is on and that the event port is its own"
     else:
         cause = "its events hold other tokens; check --tokenizer, and that the event port is its own"
     return (
-        f"none of the last {rank.state.unmatched_streak} prompts that it served matched its events: {cause}"
+        f"none of the last {rank.state.index.status.unmatched_streak} prompts that it served "
+        f"matched its events: {cause}"
     )
 
 

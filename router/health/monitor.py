@@ -84,7 +84,7 @@ class Monitor:
     def resync(self) -> None:
         self._checks_until_discovery = 0
         for rank in self.worker.ranks:
-            rank.state.forget_sent()
+            rank.state.index.forget_sent()
             if rank.subscriber:
                 rank.subscriber.resync()
 
@@ -177,7 +177,7 @@ class Monitor:
         if not worker.engine.check_reads_metrics and not is_scraping and worker.scrapes.is_due():
             self._scraping = asyncio.create_task(self._scrape())
         asked_at = time.monotonic()
-        known = [rank.state.known_active_blocks for rank in worker.ranks]
+        known = [rank.state.load.known_active_blocks for rank in worker.ranks]
         reading = await worker.engine.check(self.client, worker.scrapes)
         if (
             reading.error and self._probe_warning == WorkerWarning.ASLEEP
@@ -226,10 +226,10 @@ class Monitor:
             if rank.subscriber:
                 rank.subscriber.engine_answered(reading.start_time, asked_at)
             if restarted or (reading.start_time is None and not self.worker.healthy):
-                state.forget_sent()
-            if rank.number in reading.usage and state.capacity_tokens:
-                state.note_usage(
-                    reading.usage[rank.number] * state.capacity_tokens, known_when_asked, valid_until
+                state.index.forget_sent()
+            if rank.number in reading.usage and state.index.capacity_tokens:
+                state.load.note_usage(
+                    reading.usage[rank.number] * state.index.capacity_tokens, known_when_asked, valid_until
                 )
 
     def _set_healthy(self, healthy: bool) -> None:
@@ -265,9 +265,9 @@ class Monitor:
         self._on_change()
         for rank in worker.ranks:
             found = facts.ranks[rank.number]
-            rank.state.reported_block_size = found.block_size
-            rank.state.keeps_cache = facts.keeps_cache
-            rank.state.capacity_tokens = found.capacity_tokens
+            rank.state.index.reported_block_size = found.block_size
+            rank.state.index.keeps_cache = facts.keeps_cache
+            rank.state.index.capacity_tokens = found.capacity_tokens
             await self._follow(rank, found.source)
 
     def _open_ranks(self, facts: EngineFacts) -> None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.speed import SpeedModel
-from kvrouter.state.ages.reuse import Reach
+from kvrouter.state.ages.cache_ages import ReuseHistory
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.load.backlog import PrefillEnd
 from kvrouter.state.load.ledger import Entry
-from kvrouter.state.rank import PrefillWork, RankState
+from kvrouter.state.load.rank_load import PrefillWork
 
 _TOKENS_TO_LEARN_FROM = 8
 
@@ -25,8 +25,7 @@ class RequestShape:
     max_tokens: int | None = None
     priority: int = 0
     """Higher goes first."""
-    stays: dict[RankState, Entry] = field(default_factory=dict)
-    """Where its attempts have been, so that a retry counts no hit twice."""
+    reuse_history: ReuseHistory = field(default_factory=ReuseHistory)
 
 
 @dataclass(slots=True)
@@ -69,23 +68,23 @@ class Booking:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
         state = self.prefill.rank.state
         if self._first.prefill is not None:
-            state.end_prefill(self._first, PrefillEnd.SEEN, now)
+            state.load.end_prefill(self._first, PrefillEnd.SEEN, now)
             self._decoding_since = now
-        state.prefilled(self._first, now)
+        state.load.prefilled(self._first, now)
         if not self.is_whole:
-            state.release(self._first, now)
+            state.load.release(self._first, now)
 
     def streamed(self, tokens: int, now: float) -> None:
         if not self._answered:
             self._answered, self._decoding_since = True, now
             self.prefill_ended(now)
-            self.decode.rank.state.prefilled(self._last, now)
+            self.decode.rank.state.load.prefilled(self._last, now)
         self._grow(tokens)
 
     def completed(self, tokens: int | None, now: float) -> None:
         """The reply has ended well. `tokens` is its length, if it was not streamed and says so."""
-        self.prefill.rank.state.prefilled(self._first, now)  # A prefill leg's own reply may come later.
-        self.decode.rank.state.prefilled(self._last, now)
+        self.prefill.rank.state.load.prefilled(self._first, now)  # A prefill leg's own reply may come later.
+        self.decode.rank.state.load.prefilled(self._last, now)
         per_choice = (self._generated if self._job.is_streamed else tokens or 0) / self._job.choices
         saw_start = self._first.prefill_end is PrefillEnd.SEEN
         if per_choice >= _TOKENS_TO_LEARN_FROM:
@@ -95,14 +94,14 @@ class Booking:
 
     def refused(self, now: float) -> None:
         """The engine found the request invalid, so it has done none of the work that we booked."""
-        self.prefill.rank.state.end_prefill(self._first, PrefillEnd.REFUSED, now)
+        self.prefill.rank.state.load.end_prefill(self._first, PrefillEnd.REFUSED, now)
 
     def estimate_progress(self, now: float) -> None:
         """A reply that is not streamed shows nothing until its end, so move it on by the clock."""
         pending = self._first.prefill
         if self.is_whole and pending is not None and now >= pending.due_at:
             self._decoding_since = pending.due_at
-            self.prefill.rank.state.end_prefill(self._first, PrefillEnd.UNSEEN, now)
+            self.prefill.rank.state.load.end_prefill(self._first, PrefillEnd.UNSEEN, now)
         if self._decoding_since is not None:
             tokens = int((now - self._decoding_since) / self._speed.token_gap_s.value)
             room = (self.decode.rank.worker.facts.max_model_len or 2**20) - self.decode.prompt.length
@@ -113,26 +112,19 @@ class Booking:
         """Safe to repeat."""
         if self._first.prefill and not self._first.is_prefilled:
             self._first.prefill.may_end_unseen = False  # The engine drops it unfinished.
-        self.prefill.rank.state.release(self._first, now)
-        self.decode.rank.state.release(self._last, now)
+        self.prefill.rank.state.load.release(self._first, now)
+        self.decode.rank.state.load.release(self._last, now)
         self._on_release(self)
         if self.is_whole:
-            self.prefill.rank.state.backlog.on_relief()
+            self.prefill.rank.state.load.backlog.on_relief()
 
     def _book(self, candidate: Candidate, work: PrefillWork | None, now: float) -> Entry:
-        state = candidate.rank.state
-        reach: Reach | None = state.reach(candidate.prompt)
-        for visited, earlier in self._job.stays.items():
-            if earlier.is_prefilled and (visited is state or work is not None):
-                reach = None
-                break
-            if visited is state and earlier.visit:  # Beyond what it found then lie its own stores.
-                reach = earlier.visit.reach
-        entry = state.book(candidate.prompt, now, work, reach)
-        if entry.visit:
-            self._job.stays[state] = entry
+        state, history = candidate.rank.state, self._job.reuse_history
+        depths = history.hit_depths(state.ages, candidate.prompt, is_first_leg=work is not None)
+        entry = state.book(candidate.prompt, now, work, depths)
+        history.remember(state.ages, entry)
         return entry
 
     def _grow(self, tokens: int) -> None:
         self._generated += tokens
-        self.decode.rank.state.ledger.grow(self._last, tokens)
+        self.decode.rank.state.load.ledger.grow(self._last, tokens)

@@ -7,7 +7,7 @@ from typing import Protocol
 from kvrouter.router.scheduling.popularity import Popularity
 from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
 from kvrouter.router.workers.worker import Rank
-from kvrouter.state.ages.runs import Evictors
+from kvrouter.state.ages.tracker import Evictors
 from kvrouter.state.index.keys import Prompt
 
 # The share of a block's prefill time that is saved by loading it from a lower tier.
@@ -40,8 +40,8 @@ class Candidate:
         self.prompt = prompt
         self.is_whole = is_whole
         """It would both prefill and decode."""
-        self.match = match = state.match(prompt)
-        provisional, recorded = state.provisional_tokens(prompt)
+        self.match = match = state.index.match(prompt)
+        provisional, recorded = state.index.provisional_tokens(prompt)
         self.held_tokens = max(match.device + match.host + match.storage, recorded)
         """Cached already, as opposed to being on its way there."""
         self.cached_tokens = max(self.held_tokens, provisional)
@@ -49,7 +49,7 @@ class Candidate:
         self.credit = credit = max(weighted, provisional, recorded)
         """Cached tokens, with those in lower tiers counting for less."""
         self.reference_s = reference_prefill_s(credit, prompt.length - credit)
-        self.seen_changes = state.backlog.changes
+        self.seen_changes = state.load.backlog.changes
         self.cost = 0.0
         self.terms = _NO_TERMS
 

@@ -15,7 +15,7 @@ _PATIENT_TARGETS = 0.85
 
 
 def opens_at(rank: Rank, context: SchedulingContext) -> float:
-    backlog = rank.state.backlog
+    backlog = rank.state.load.backlog
     if not backlog.prefills:
         return -math.inf
     if backlog.is_stalled(context.now):
@@ -35,7 +35,7 @@ def can_take(candidate: Candidate, context: SchedulingContext) -> bool:
         if ttft_s < _PATIENT_TARGETS * context.ttft_target_s:
             return False
     missing = candidate.prompt.length - candidate.cached_tokens
-    is_batched = missing <= _SHORT_TOKENS and rank.state.backlog.pending_tokens + missing <= BATCH_TOKENS
+    is_batched = missing <= _SHORT_TOKENS and rank.state.load.backlog.pending_tokens + missing <= BATCH_TOKENS
     return is_batched or opens_at(rank, context) <= context.now
 
 
@@ -52,7 +52,7 @@ class FreeRanks:
         self._context = context
         self._opens_at = {rank: opens_at(rank, context) for rank in ranks}
         self.free = {rank: None for rank, when in self._opens_at.items() if when <= context.now}
-        self.batching = {rank for rank in ranks if rank.state.backlog.pending_tokens < BATCH_TOKENS}
+        self.batching = {rank for rank in ranks if rank.state.load.backlog.pending_tokens < BATCH_TOKENS}
 
     @property
     def next_at(self) -> float:

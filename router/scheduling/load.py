@@ -23,7 +23,7 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     """The share of their time for prefill that they have lately used."""
     sample, busy = ranks[:: len(ranks) // _SAMPLED_RANKS + 1], 0.0
     for rank in sample:
-        backlog = rank.state.backlog
+        backlog = rank.state.load.backlog
         share = 1 if rank.worker.spec.role is Role.PREFILL else _UNSPLIT_PREFILL_SHARE
         busy += backlog.recent_work(now) / (share * backlog.horizon_s)
     return min(1.0, busy / max(1, len(sample)))
@@ -31,7 +31,7 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
 
 def decode_step_s(state: RankState) -> float:
     """One step of the reference model over the rank's requests."""
-    return STEP_S + CONTEXT_TOKEN_S * state.ledger.prompt_tokens + TOKEN_S * state.ledger.requests
+    return STEP_S + CONTEXT_TOKEN_S * state.load.ledger.prompt_tokens + TOKEN_S * state.load.ledger.requests
 
 
 def decoding_s(state: RankState) -> float:
@@ -43,23 +43,23 @@ def replies_to_await_s(candidate: Candidate, context: SchedulingContext) -> floa
     """How long an unsplit rank needs to finish its replies, if this prefill would stall them unbearably."""
     state, speed = candidate.rank.state, context.stats.speed
     tokens = speed.reply_tokens.value
-    if not state.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
+    if not state.load.ledger.requests or candidate.reference_s < _BEARABLE_STALL_STEPS * STEP_S * tokens:
         return 0.0
     reply_s = tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
     # A reply that has outlasted the usual length by far may go on for any time.
-    return reply_s if context.now < state.backlog.free_at + _AWAITED_REPLY_LENGTHS * reply_s else 0.0
+    return reply_s if context.now < state.load.backlog.free_at + _AWAITED_REPLY_LENGTHS * reply_s else 0.0
 
 
 def decode_tokens(rank: Rank) -> float:
     state = rank.state
-    return state.active_blocks * state.block_size + REQUEST_TOKENS * state.ledger.requests
+    return state.load.active_blocks * state.index.block_size + REQUEST_TOKENS * state.load.ledger.requests
 
 
 def has_room(candidate: Candidate) -> bool:
     state = candidate.rank.state
-    if not state.capacity_tokens:
+    if not state.index.capacity_tokens:
         return True
-    size = state.block_size
+    size = state.index.block_size
     query = -(-candidate.prompt.length // size) * size
-    room = _FULL_KV_SHARE * state.capacity_tokens - state.active_blocks * size
-    return query <= room or query - state.tokens_in_use(candidate.prompt) <= room
+    room = _FULL_KV_SHARE * state.index.capacity_tokens - state.load.active_blocks * size
+    return query <= room or query - state.load.tokens_in_use(candidate.prompt) <= room

@@ -45,7 +45,7 @@ class HeldRequest:
     def refresh(self) -> None:
         """Look again at the ranks that have begun or ended a prefill, since their caches have changed."""
         for place, each in enumerate(self.candidates):
-            if each.seen_changes != each.rank.state.backlog.changes:
+            if each.seen_changes != each.rank.state.load.backlog.changes:
                 self.candidates[place] = Candidate(each.rank, each.prompt, each.is_whole)
 
     def take_order(self, context: SchedulingContext) -> None:
@@ -94,7 +94,7 @@ class ModelQueue:
             self._by_pool[key] = pool, set(ranks)
             for rank in ranks:
                 self.ranks[rank] = None
-                rank.state.backlog.on_relief = self._on_relief
+                rank.state.load.backlog.on_relief = self._on_relief
         return self._by_pool[key][1]
 
     def forget_ranks(self) -> None:

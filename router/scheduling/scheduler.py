@@ -111,10 +111,10 @@ class Scheduler:
             reason = HandoffFallback.CACHED_ON_DECODE if pool.prefill else HandoffFallback.NO_PREFILL_WORKER
             self.bypasses[reason if shape.can_split else HandoffFallback.CANNOT_SPLIT] += 1
         else:
-            prefill.rank.state.share_evictions(stats.evictors)
+            prefill.rank.state.ages.share_evictions(stats.evictors)
         if prefill.is_whole and prefill.rank.worker.spec.role is Role.PREFILL:
             self.bypasses[HandoffFallback.NO_DECODE_WORKER] += 1
-        prefill.rank.state.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
+        prefill.rank.state.load.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         stats.popularity.add(prefill.prompt)
         booking = Booking(shape, decision, stats.speed, context.now, self._unstreamed.discard)
         if not shape.is_streamed:
@@ -141,7 +141,7 @@ class Scheduler:
         scale = context.stats.speed.prefill_scale.value
 
         def busy_s(rank: Rank) -> float:
-            backlog = rank.state.backlog
+            backlog = rank.state.load.backlog
             decoding_s = scale * load.decoding_s(rank.state) if is_whole else 0.0
             return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
 
@@ -162,7 +162,7 @@ def _no_worker() -> ApiError:
 
 
 def _capacity(rank: Rank) -> int | None:
-    return rank.state.capacity_tokens
+    return rank.state.index.capacity_tokens
 
 
 def _holds_most(decode: Candidate) -> bool:

@@ -37,7 +37,7 @@ def against_holding(
     request: HeldRequest, ahead: list[HeldRequest], is_full: bool, context: SchedulingContext
 ) -> Refusal | None:
     wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(request.shape, request.pool))
-    wait_s += min([each.rank.state.backlog.wait(context.now) for each in request.candidates])
+    wait_s += min([each.rank.state.load.backlog.wait(context.now) for each in request.candidates])
     if is_full:
         return Refusal("queue_full", wait_s)
     if context.stats.speed.is_learnt and wait_s + request.work_s > _TARGET_MARGIN * context.ttft_target_s:
@@ -48,9 +48,9 @@ def against_holding(
 def against_sending(decision: Decision, is_alone: bool, context: SchedulingContext) -> Refusal | None:
     """`is_alone`: no request for its model is held."""
     prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.stats.speed
-    wait_s = prefill.rank.state.backlog.wait(context.now)
+    wait_s = prefill.rank.state.load.backlog.wait(context.now)
     is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
-    if decoder.ledger.requests and (is_slow or not has_room(decision.decode)):
+    if decoder.load.ledger.requests and (is_slow or not has_room(decision.decode)):
         return Refusal("decode_full", wait_s)
     # A prompt too long for the target would be refused for ever, so it is served when it is in nobody's way.
     if is_alone and not wait_s:

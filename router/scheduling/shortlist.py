@@ -23,16 +23,16 @@ def shortlist(
     best: dict[Hashable, tuple[float, list[int]]] = {}
     for rank in sorted(ranks, key=load):
         state, engine = rank.state, rank.worker.facts.kind
-        group = engine, state.geometry.block_size, kind(rank)
+        group = engine, state.index.geometry.block_size, kind(rank)
         credit, needed = best.get(group) or (-1.0, [])
         is_wanted = credit < 0 or len(found) < _LIGHTEST
         could_beat = needed and (
             needed[-1] in state.index.tree
-            or state.provisional.depth(needed, len(needed)) == len(needed)
-            or not state.hears_events
+            or state.index.provisional.depth(needed, len(needed)) == len(needed)
+            or not state.index.has_live_events
         )
         if (is_wanted or could_beat) and (prompt := prompts.get(engine)):
-            candidate, size = Candidate(rank, prompt, is_whole), state.block_size
+            candidate, size = Candidate(rank, prompt, is_whole), state.index.block_size
             if candidate.credit > credit:
                 depth = int(candidate.credit) // stride_of(size)
                 can_be_beaten = depth < prompt.hit_limit(size)

@@ -71,12 +71,12 @@ class SpeedModel:
         """Learn from the prefills that end on this rank, whichever replica sent them."""
         if rank not in self._ranks:
             self._ranks[rank] = _RankSpeed(now)
-            rank.state.backlog.on_end = partial(self._note_end, rank, PrefillTimer(_work_s, STEP_S))
+            rank.state.load.backlog.on_end = partial(self._note_end, rank, PrefillTimer(_work_s, STEP_S))
 
     def _note_end(
         self, rank: Rank, timer: PrefillTimer, prefill: Prefill, how: PrefillEnd, now: float
     ) -> None:
-        if span := timer.note_end(prefill, how, now, rank.state.backlog.prefills):
+        if span := timer.note_end(prefill, how, now, rank.state.load.backlog.prefills):
             spent_s, waited_s = span.ended_at - span.began_at, span.began_at - span.waiting_since
             self.observe_prefill(rank, spent_s, span.reference_s, span.was_idle, now, waited_s, span.samples)
 
@@ -117,7 +117,7 @@ class SpeedModel:
         """A rank that once looked slow would otherwise never be tried again."""
         since = now - _OWN_SCALE_LIFE_TARGETS * self._target_s
         for rank, own in list(self._ranks.items()):
-            if own.seen_at < since and not rank.state.backlog.prefills:
+            if own.seen_at < since and not rank.state.load.backlog.prefills:
                 del self._ranks[rank]
                 self.own_scales.pop(rank, None)
 

@@ -44,7 +44,7 @@ class VirtualReplica:
             state = RankState(
                 worker.engine.event_dialect, config.block_size, config.usable_blocks * config.block_size
             )
-            state.hears_events = True
+            state.index.has_live_events = True
             worker.ranks.append(Rank(worker, 0, state))
             self.ranks[worker_name] = worker.ranks[0]
         self.pool = Catalog(rank.worker for rank in self.ranks.values()).pool(MODEL)
@@ -54,7 +54,7 @@ class VirtualReplica:
         self._peers = peers
         if peers:
             for rank in self.ranks.values():
-                rank.state.on_entry_change = partial(self._entry_changed, rank)
+                rank.state.load.on_entry_change = partial(self._entry_changed, rank)
             self._tell_peers()
 
     def apply(self, worker: str, events: list[Event]) -> None:

@@ -1,6 +1,7 @@
 """What one tier has evicted, in order. A larger tier would still hold the latest of it."""
 
 from operator import attrgetter
+from typing import Any
 
 from kvrouter.state.ages.runs import Cohort, Runs
 from kvrouter.state.ages.tally import CAPACITY_FACTORS
@@ -16,7 +17,7 @@ _runs_of = attrgetter("runs")
 
 
 class Evicted:
-    def __init__(self, runs: Runs, level: int) -> None:
+    def __init__(self, runs: Runs[Any], level: int) -> None:
         self.newest = Cohort()
         self.room = 0
         """Keys that the newest cohort may still take."""

@@ -1,7 +1,7 @@
 """What one request finds in a rank's cache.
 
-Clocks move as it is sent, so that requests find them in order. It is counted once the rank has its prompt,
-and an attempt that fails before then puts the clocks back.
+Hit times move when the request is sent, so that requests see them in order. The hits are counted once the
+rank has prefilled the prompt. An attempt that fails before then undoes its hits.
 """
 
 from collections.abc import Iterator
@@ -9,58 +9,60 @@ from itertools import takewhile
 from operator import add
 from typing import NamedTuple
 
-from kvrouter.state.ages.clocks import Clocks
-from kvrouter.state.ages.runs import Run, Runs
-from kvrouter.state.ages.tally import UNDATED, Books, Piece, at_age, since_each
+from kvrouter.state.ages.runs import BlockRun, Runs
+from kvrouter.state.ages.tally import UNKNOWN_AGE, Piece, RankTallies, at_age, since_each
+from kvrouter.state.ages.tracker import AgeTracker
 from kvrouter.state.index.prefixes import known_depth
 
-Reach = tuple[int, int]
+HitDepths = tuple[int, int]
 """How many leading keys may count as hits: at once, and when earlier requests have stored them."""
 
 
 class _Miss(NamedTuple):
-    evictor: Books
+    evictor: RankTallies
     level: int
     tokens: list[int]
     """Those that each of CAPACITY_FACTORS would have kept."""
     is_loaded: bool
 
 
-class Visit:
-    __slots__ = ("_clocks", "_hits", "_keys", "_misses", "_moved", "_sent_at", "reach")
+class PrefixReuse:
+    __slots__ = ("_hits", "_keys", "_misses", "_moved", "_sent_at", "_tracker", "depths")
 
-    def __init__(self, clocks: Clocks, keys: list[int], prompt_tokens: int, reach: Reach, now: float) -> None:
-        clocks.catch_up()
-        self._clocks = clocks
+    def __init__(
+        self, tracker: AgeTracker, keys: list[int], prompt_tokens: int, depths: HitDepths, now: float
+    ) -> None:
+        tracker.flush()
+        self._tracker = tracker
         self._keys = keys
         self._sent_at = now
         self._hits: list[tuple[int, Piece]] = []
         self._misses: list[_Miss] = []
         self._moved: list[tuple[int, int, float | None, int]] = []
         """Ranges of the keys, with the last hit and the reuses that they had."""
-        limit = min(len(keys), (prompt_tokens - 1) // clocks.tokens_per_key)  # The last token never hits.
-        most, promised = reach
+        limit = min(len(keys), (prompt_tokens - 1) // tracker.tokens_per_key)  # The last token never hits.
+        most, promised = depths
         depth = self._hit(most if most < limit else limit)
         promised = min(promised, limit) if promised > depth else depth
-        self.reach = depth, promised
-        if promised < limit and clocks.runs.evictors:
+        self.depths = depth, promised
+        if promised < limit and tracker.runs.evictors:
             self._misses += self._find_evicted(promised, limit)
 
     def count(self, prompt_tokens: int, is_exported: bool) -> None:
-        clocks, (depth, promised) = self._clocks, self.reach
+        tracker, (depth, promised) = self._tracker, self.depths
         if promised > depth:
             self._hit_promised(depth, promised)
-        tally = clocks.books.ours if is_exported else clocks.books.others
+        tally = tracker.tallies.ours if is_exported else tracker.tallies.others
         tally.requests += 1
         tally.prompt_tokens += prompt_tokens
         for level, piece in self._hits:
-            tally.hits[level].add(piece, clocks.blocks_per_key, clocks.tokens_per_key)
+            tally.hits[level].add(piece, tracker.blocks_per_key, tracker.tokens_per_key)
         for evictor, level, tokens, is_loaded in self._misses:
             misses = (evictor.ours if is_exported else evictor.others).misses[level]
             sums = misses.loaded if is_loaded else misses.recomputed
             sums[:] = map(add, sums, tokens)
 
-    def take_back(self) -> None:
+    def undo(self) -> None:
         for start, stop, hit_at, reuses in self._moved:
             for run in self._runs_between(start, stop):
                 if run.reuses and run.stored_at[0] <= self._sent_at:
@@ -71,10 +73,10 @@ class Visit:
                         run.hit_at = hit_at
 
     def _hit(self, limit: int) -> int:
-        runs, keys, now, depth = self._clocks.runs, self._keys, self._sent_at, 0
+        runs, keys, now, depth = self._tracker.runs, self._keys, self._sent_at, 0
         while depth < limit:
             if (run := runs.heads.get(keys[depth])) is None:
-                if keys[depth] not in self._clocks.tree:
+                if keys[depth] not in self._tracker.tree:
                     break
                 depth = self._pass_unfollowed(depth, limit)
                 if depth == limit or (run := runs.heads.get(keys[depth])) is None:
@@ -95,7 +97,7 @@ class Visit:
             depth += size
         return depth
 
-    def _note_hits(self, run: Run, size: int) -> None:
+    def _note_hits(self, run: BlockRun, size: int) -> None:
         now, start = self._sent_at, 0
         for level, held in enumerate(run.held):
             if held > start:
@@ -106,14 +108,14 @@ class Visit:
                 if (start := held) == size:
                     return
             if run.cohorts[level]:
-                self._misses.append(_miss(self._clocks, run, level, size - start, is_loaded=True))
+                self._misses.append(_miss(self._tracker, run, level, size - start, is_loaded=True))
 
     def _pass_unfollowed(self, depth: int, limit: int) -> int:
         """Adopt restored blocks, and step over assumed ones, of which no event will ever tell."""
-        runs, tree, keys = self._clocks.runs, self._clocks.tree, self._keys
+        runs, tree, keys = self._tracker.runs, self._tracker.tree, self._keys
         end = runs.next_head(keys, depth, known_depth(keys, tree, limit))
         if assumed := len(list(takewhile(tree.assumed.__contains__, keys[depth:end]))):
-            self._hits.append((0, (UNDATED, assumed, 0.0)))
+            self._hits.append((0, (UNKNOWN_AGE, assumed, 0.0)))
         runs.adopt(keys[depth + assumed : end])
         return depth + assumed
 
@@ -126,14 +128,14 @@ class Visit:
             run.hit_at = max(self._sent_at, run.stored_at[-1], run.hit_at or self._sent_at)
             run.reuses += 1
 
-    def _runs_between(self, start: int, stop: int) -> Iterator[Run]:
+    def _runs_between(self, start: int, stop: int) -> Iterator[BlockRun]:
         """Runs cut to fit `keys[start:stop]`, for as far as some tier holds those."""
-        runs, keys = self._clocks.runs, self._keys
+        runs, keys = self._tracker.runs, self._keys
         if runs.is_abandoned:
             return
-        self._clocks.catch_up()
-        if start and keys[start] not in runs.heads and keys[start] in self._clocks.tree:
-            self._clocks.cut_after(keys[start - 1])
+        self._tracker.flush()
+        if start and keys[start] not in runs.heads and keys[start] in self._tracker.tree:
+            self._tracker.cut_after(keys[start - 1])
         while start < stop and (run := runs.heads.get(keys[start])):
             if not (size := _cut_to_fit(runs, run, keys, start, stop)):
                 return
@@ -142,10 +144,10 @@ class Visit:
 
     def _find_evicted(self, start: int, stop: int) -> list[_Miss]:
         """Had another rank kept the prompt, the request would have gone there."""
-        clocks, keys = self._clocks, self._keys
-        own = _evicted_by(clocks, keys, start, stop)
-        other = next(filter(None, map(clocks.runs.evictors.get, reversed(keys))), clocks)
-        if other is clocks:
+        tracker, keys = self._tracker, self._keys
+        own = _evicted_by(tracker, keys, start, stop)
+        other = next(filter(None, map(tracker.runs.evictors.get, reversed(keys))), tracker)
+        if other is tracker:
             return own
         return max(
             own,
@@ -154,30 +156,30 @@ class Visit:
         )
 
 
-def _evicted_by(clocks: Clocks, keys: list[int], start: int, stop: int) -> list[_Miss]:
-    clocks.catch_up()
-    runs, misses, depth = clocks.runs, [], 0
+def _evicted_by(tracker: AgeTracker, keys: list[int], start: int, stop: int) -> list[_Miss]:
+    tracker.flush()
+    runs, misses, depth = tracker.runs, [], 0
     while depth < stop:
         if (run := runs.heads.get(keys[depth])) is None:
-            if keys[depth] not in clocks.tree:
+            if keys[depth] not in tracker.tree:
                 break
             depth = runs.next_head(keys, depth, stop)
             continue
         size = run.shared(keys, depth, stop)
         if depth + size > start and (lost := size - max(start - depth, *run.held)) > 0:
-            misses += [_miss(clocks, run, level, lost) for level, each in enumerate(run.cohorts) if each]
+            misses += [_miss(tracker, run, level, lost) for level, each in enumerate(run.cohorts) if each]
         depth += size
     return misses
 
 
-def _miss(clocks: Clocks, run: Run, level: int, keys: int, is_loaded: bool = False) -> _Miss:
-    cohort, tokens = run.cohorts[level], keys * clocks.tokens_per_key
+def _miss(tracker: AgeTracker, run: BlockRun, level: int, keys: int, is_loaded: bool = False) -> _Miss:
+    cohort, tokens = run.cohorts[level], keys * tracker.tokens_per_key
     assert cohort is not None
-    kept = [round(share * tokens) for share in clocks.evicted[level].shares_kept(cohort)]
-    return _Miss(clocks.books, level, kept, is_loaded)
+    kept = [round(share * tokens) for share in tracker.evicted[level].shares_kept(cohort)]
+    return _Miss(tracker.tallies, level, kept, is_loaded)
 
 
-def _cut_to_fit(runs: Runs, run: Run, keys: list[int], start: int, stop: int) -> int:
+def _cut_to_fit(runs: Runs[AgeTracker], run: BlockRun, keys: list[int], start: int, stop: int) -> int:
     """Cut off what `keys[start:stop]` would not hit. Returns the size that is left, or 0 for no hit."""
     size = min(run.shared(keys, start, stop), max(run.held))
     if 0 < size < len(run.keys):

@@ -9,32 +9,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, groupby, islice
 from operator import ne
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
-from kvrouter.state.ages.tally import TIERS, UNKNOWN
+from kvrouter.state.ages.tally import TIERS, UNKNOWN_TIME
 from kvrouter.state.index.tree import PrefixTree
-
-if TYPE_CHECKING:
-    from kvrouter.state.ages.clocks import Clocks
 
 LONGEST_RUN = 1024
 """In blocks. A key inside a run is found by walking up to the run's first."""
 _RUNS_PER_STEP = 256
 
-Evictors = dict[int, "Clocks"]
-"""For the first key of each run with evicted blocks, the rank that last evicted some."""
+Owner = TypeVar("Owner")
 
 
 @dataclass(eq=False, slots=True)
 class Cohort:
     """What a tier evicted at about the same time, and has not stored again."""
 
-    runs: set["Run"] = field(default_factory=set)
+    runs: set["BlockRun"] = field(default_factory=set)
     keys: int = 0
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class BlockRun:
     keys: "array[int]"
     stored_at: "array[float]"
     """For each key, ascending. Arrays, since the garbage collector would walk lists."""
@@ -54,13 +50,13 @@ class Run:
         return bisect_left(range(most), True, 1, key=lambda at: own[at] != keys[start + at])
 
 
-class Runs:
+class Runs(Generic[Owner]):
     """A key is in one run at most. One that was announced before we listened is in none until it is used."""
 
-    def __init__(self, owner: "Clocks", tree: PrefixTree, blocks_per_key: int) -> None:
-        self.heads: dict[int, Run] = {}
-        self.tails: dict[int, Run] = {}
-        self.evictors: Evictors = {}
+    def __init__(self, owner: Owner, tree: PrefixTree, blocks_per_key: int) -> None:
+        self.heads: dict[int, BlockRun] = {}
+        self.tails: dict[int, BlockRun] = {}
+        self.evictors: dict[int, Owner] = {}
         self.members: set[int] | None = set() if blocks_per_key > 1 else None
         """Where only some blocks are followed, their keys."""
         self.longest = max(2, LONGEST_RUN // blocks_per_key)
@@ -73,7 +69,7 @@ class Runs:
         for start in range(0, len(keys), self.longest):
             part = keys[start : start + self.longest]
             held = [len(part) * is_held for is_held in levels]
-            run = Run(_packed(part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
+            run = BlockRun(_packed(part), array("d", [stored_at]) * len(part), held, [None] * len(TIERS))
             self.heads[part[0]] = self.tails[part[-1]] = run
         if self.members is not None:
             self.members.update(keys)
@@ -82,13 +78,13 @@ class Runs:
         """Follow those keys of a chain that are announced. None may be in a run."""
         for levels, alike in groupby(keys, self._tree.tiers_holding):
             if any(levels):
-                self.add(list(alike), UNKNOWN, levels)
+                self.add(list(alike), UNKNOWN_TIME, levels)
 
-    def split(self, run: Run, at: int) -> Run:
+    def split(self, run: BlockRun, at: int) -> BlockRun:
         """Returns a new run of the keys from `at` on."""
         device, host, storage = run.held
         lower_held = [max(0, device - at), max(0, host - at), max(0, storage - at)]
-        lower = Run(
+        lower = BlockRun(
             run.keys[at:], run.stored_at[at:], lower_held, [None] * len(TIERS), run.hit_at, run.reuses
         )
         del run.keys[at:], run.stored_at[at:]
@@ -102,12 +98,12 @@ class Runs:
                     self.leave(run, level)
         return lower
 
-    def isolate(self, run: Run, start: int, stop: int) -> Run:
+    def isolate(self, run: BlockRun, start: int, stop: int) -> BlockRun:
         if stop < len(run.keys):
             self.split(run, stop)
         return self.split(run, start) if start else run
 
-    def join(self, upper: Run, lower: Run) -> None:
+    def join(self, upper: BlockRun, lower: BlockRun) -> None:
         """Make one of a run and its continuation, if only a past eviction tells them apart."""
         size = len(upper.keys)
         if (
@@ -125,7 +121,7 @@ class Runs:
             upper.held = [above + below for above, below in zip(upper.held, lower.held, strict=True)]
             lower.held = [0] * len(TIERS)
 
-    def drop(self, run: Run) -> None:
+    def drop(self, run: BlockRun) -> None:
         """No tier may hold any of it."""
         for level, cohort in enumerate(run.cohorts):
             if cohort:
@@ -135,17 +131,17 @@ class Runs:
         if self.members is not None:
             self.members.difference_update(run.keys)
 
-    def tidy(self, run: Run) -> None:
+    def tidy(self, run: BlockRun) -> None:
         """Let go of the keys that no tier holds or remembers."""
         if not any(run.cohorts) and (alive := max(run.held)) < len(run.keys):
             self.drop(self.isolate(run, alive, len(run.keys)))
 
-    def enter(self, run: Run, level: int, cohort: Cohort) -> None:
+    def enter(self, run: BlockRun, level: int, cohort: Cohort) -> None:
         run.cohorts[level] = cohort
         cohort.runs.add(run)
         self.evictors[run.keys[0]] = self._owner
 
-    def leave(self, run: Run, level: int) -> None:
+    def leave(self, run: BlockRun, level: int) -> None:
         if cohort := run.cohorts[level]:
             cohort.runs.discard(run)
             run.cohorts[level] = None
@@ -158,7 +154,7 @@ class Runs:
             return stop
         return next(compress(count(start), map(self.heads.__contains__, rest)))
 
-    def locate(self, key: int) -> tuple[Run, int] | None:
+    def locate(self, key: int) -> tuple[BlockRun, int] | None:
         """The run of a key that is in the tree, and its place there."""
         if run := self.tails.get(key):
             return run, len(run.keys) - 1
@@ -169,7 +165,9 @@ class Runs:
                 return (run, place) if place < len(run.keys) and run.keys[place] == key else None
         return None
 
-    def stretches(self, keys: list[int], likely: Run | None, level: int) -> Iterator[tuple[Run, int, int]]:
+    def stretches(
+        self, keys: list[int], likely: BlockRun | None, level: int
+    ) -> Iterator[tuple[BlockRun, int, int]]:
         """Announced keys, in any order, as ranges of runs. The first may be the last that `likely` holds."""
         done, wanted = 0, _packed(keys)
         while done < len(keys):
@@ -202,7 +200,7 @@ class Runs:
     def _lineage(self, key: int) -> Iterator[int]:
         return islice(self._tree.lineage(key), 0, None, self._blocks_per_key)
 
-    def _adopt_around(self, keys: list[int], at: int) -> tuple[Run, int] | None:
+    def _adopt_around(self, keys: list[int], at: int) -> tuple[BlockRun, int] | None:
         """Adopt a key with its ancestors, and with those of its descendants that come next in `keys`."""
         last = at
         while last + 1 < len(keys) and self._tree.parents_of([keys[last + 1]]) == [keys[last]]:

@@ -16,9 +16,9 @@ CAPACITY_FACTORS = (1.25, 1.5, 2.0, 3.0, 4.0)
 TIERS = tuple(Tier)
 """A tier's place in this is its `level`."""
 
-UNKNOWN = -math.inf
+UNKNOWN_TIME = -math.inf
 """The time of whatever happened before we listened."""
-UNDATED = len(AGE_BOUNDS_S) + 1
+UNKNOWN_AGE = len(AGE_BOUNDS_S) + 1
 """The bucket of ages that count from such a time. It follows the one for all above the last bound."""
 _EDGES = (*map(float, AGE_BOUNDS_S), sys.float_info.max)
 
@@ -28,7 +28,7 @@ Piece = tuple[int, int, float]
 
 def at_age(age_s: float, keys: int) -> Piece:
     bucket = bisect_left(_EDGES, age_s)
-    return bucket, keys, age_s * keys if age_s > 0 and bucket != UNDATED else 0.0
+    return bucket, keys, age_s * keys if age_s > 0 and bucket != UNKNOWN_AGE else 0.0
 
 
 def is_one_bucket(age_s: float, other_age_s: float) -> bool:
@@ -44,7 +44,7 @@ def since_each(times: Sequence[float], start: int, stop: int, now: float) -> lis
             pieces.append(at_age(now - oldest, stop - start))
             break
         bucket = bisect_left(_EDGES, now - oldest)
-        if bucket == UNDATED:
+        if bucket == UNKNOWN_AGE:
             end, total = bisect_right(times, oldest, start, stop), 0.0
         else:
             end = bisect_left(times, now - _EDGES[bucket - 1], start + 1, stop) if bucket else stop
@@ -54,14 +54,14 @@ def since_each(times: Sequence[float], start: int, stop: int, now: float) -> lis
     return pieces
 
 
-class Curve:
+class BlockHistogram:
     """Blocks and tokens by bucket, not cumulative."""
 
     __slots__ = ("blocks", "tokens", "total")
 
     def __init__(self) -> None:
-        self.blocks = [0] * (UNDATED + 1)
-        self.tokens = [0] * (UNDATED + 1)
+        self.blocks = [0] * (UNKNOWN_AGE + 1)
+        self.tokens = [0] * (UNKNOWN_AGE + 1)
         self.total = 0.0
 
     def add(self, piece: Piece, blocks_per_key: int, tokens_per_key: int) -> None:
@@ -74,10 +74,10 @@ class Curve:
         bucket = bisect_left(_EDGES, age_s)
         self.blocks[bucket] += blocks
         self.tokens[bucket] += tokens
-        if age_s > 0 and bucket != UNDATED:
+        if age_s > 0 and bucket != UNKNOWN_AGE:
             self.total += age_s * blocks
 
-    def merge(self, other: "Curve") -> None:
+    def merge(self, other: "BlockHistogram") -> None:
         self.blocks[:] = map(add, self.blocks, other.blocks)
         self.tokens[:] = map(add, self.tokens, other.tokens)
         self.total += other.total
@@ -85,10 +85,10 @@ class Curve:
 
 @dataclass(slots=True)
 class Removals:
-    ages: Curve = field(default_factory=Curve)
-    lifetimes: Curve = field(default_factory=Curve)
-    reuses: Curve = field(default_factory=Curve)
-    never_hit: Curve = field(default_factory=Curve)
+    ages: BlockHistogram = field(default_factory=BlockHistogram)
+    lifetimes: BlockHistogram = field(default_factory=BlockHistogram)
+    reuses: BlockHistogram = field(default_factory=BlockHistogram)
+    never_hit: BlockHistogram = field(default_factory=BlockHistogram)
     """Most blocks take one count here in place of three above. `merge` spreads it, so read only a sum."""
 
     def merge(self, other: "Removals") -> None:
@@ -97,8 +97,8 @@ class Removals:
         self.reuses.merge(other.reuses)
         self.ages.merge(other.never_hit)
         self.lifetimes.merge(other.never_hit)
-        self.reuses.blocks[0] += sum(other.never_hit.blocks[:UNDATED])
-        self.reuses.tokens[0] += sum(other.never_hit.tokens[:UNDATED])
+        self.reuses.blocks[0] += sum(other.never_hit.blocks[:UNKNOWN_AGE])
+        self.reuses.tokens[0] += sum(other.never_hit.tokens[:UNKNOWN_AGE])
 
 
 @dataclass(slots=True)
@@ -120,7 +120,7 @@ class Tally:
     def __init__(self) -> None:
         self.requests = 0
         self.prompt_tokens = 0
-        self.hits: defaultdict[int, Curve] = defaultdict(Curve)
+        self.hits: defaultdict[int, BlockHistogram] = defaultdict(BlockHistogram)
         self.demoted: defaultdict[int, Removals] = defaultdict(Removals)
         self.dropped: defaultdict[int, Removals] = defaultdict(Removals)
         self.misses: defaultdict[int, Misses] = defaultdict(Misses)
@@ -137,7 +137,7 @@ class Tally:
             self.misses[level].merge(misses)
 
 
-class Books:
+class RankTallies:
     """One rank's tallies. Every replica sees each eviction and hit, and only one of them may export it."""
 
     def __init__(self) -> None:
@@ -149,11 +149,11 @@ class Books:
         self.unsettled = Tally()
         """Evictions. On a shared rank they wait here until we ask whose they are."""
         self.is_shared = False
-        self.catch_up: Callable[[], None] = lambda: None
+        self.flush: Callable[[], None] = lambda: None
 
     def take_unsettled(self) -> Tally | None:
         """They still count as seen."""
-        self.catch_up()
+        self.flush()
         if not (self.unsettled.demoted or self.unsettled.dropped):
             return None
         taken = Tally()
@@ -165,12 +165,12 @@ class Books:
 
     def add_seen_to(self, total: Tally) -> None:
         """All that has happened in the engine's present life, through whichever replica."""
-        self.catch_up()
+        self.flush()
         for tally in (self.ours, self.others, self.unsettled):
             total.merge(tally)
 
     def add_exported_to(self, total: Tally) -> None:
-        self.catch_up()
+        self.flush()
         total.merge(self.also_exported)
         total.merge(self.ours)
         if not self.is_shared:

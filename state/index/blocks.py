@@ -4,15 +4,26 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Protocol
 
 from kvrouter.events.types import DEVICE, Tier
-from kvrouter.state.ages.clocks import Clocks
 from kvrouter.state.index.changes import Anchored, Copied, Removed, Stored
 from kvrouter.state.index.tables import add_if_all_new, drain
 from kvrouter.state.index.tree import PrefixTree
 
 UNREMOVED_TIER_TTL_S = 1800.0
 _MAX_ANCHORS = 4096
+
+
+class BlockObserver(Protocol):
+    def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
+        """The tier is about to get this chain of blocks."""
+
+    def copied(self, keys: list[int], tier: Tier) -> None:
+        """The tier has got a copy of these blocks, which another tier holds."""
+
+    def losing(self, keys: list[int], tier: Tier, now: float | None) -> None:
+        """The tier is about to lose these blocks. `now` is None if that is not an eviction."""
 
 
 @dataclass
@@ -27,7 +38,7 @@ class TierTable:
     unremoved_hashes: int = 0
 
 
-class BlockIndex:
+class BlockTables:
     def __init__(self, counts_copies: bool) -> None:
         """vLLM announces and removes each copy of a block by itself. SGLang merges copies."""
         self.tree = PrefixTree()
@@ -36,8 +47,7 @@ class BlockIndex:
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
         """The keys taken for parents that were never announced."""
-        self.clocks: Clocks | None = None
-        """Told of each key that a tier loses, or gains by its hash alone."""
+        self.observer: BlockObserver | None = None
         if counts_copies:
             self.tiers[Tier.HOST].unremoved = deque()
             self.tiers[Tier.STORAGE].unremoved = deque()
@@ -81,7 +91,7 @@ class BlockIndex:
         """Name keys that the tree has just grown. Returns the key of each hash, or None for an orphan."""
         tier, hashes, keys, span = change.tier, change.hashes, change.keys, change.span
         if tier is not DEVICE:
-            self.start_clock(tier, hashes, now)
+            self.schedule_expiry(tier, hashes, now)
         known = self.tiers[tier].keys
         if span == 1 and keys and add_if_all_new(known, hashes, keys):
             return keys
@@ -91,7 +101,7 @@ class BlockIndex:
 
     def copy(self, change: Copied, now: float) -> int:
         """Returns how many of the hashes were unknown, and so are orphans."""
-        self.start_clock(change.tier, change.hashes, now)
+        self.schedule_expiry(change.tier, change.hashes, now)
         orphans, copied = 0, list[int]()
         for engine_hash in change.hashes:
             key = self.key_of(engine_hash)
@@ -100,11 +110,11 @@ class BlockIndex:
             if self._record(change.tier, engine_hash, held):
                 copied += reversed(held)
             orphans += key is None
-        if self.clocks:
-            self.clocks.copied(copied, change.tier)
+        if self.observer:
+            self.observer.copied(copied, change.tier)
         return orphans
 
-    def adopt(self, hashes: list[int], keys: Sequence[int | None]) -> None:
+    def resolve_orphans(self, hashes: list[int], keys: Sequence[int | None]) -> None:
         """Name lower tiers' orphans. vLLM announces a block from storage on the host before the device."""
         for tier in (Tier.HOST, Tier.STORAGE):
             if known := self.tiers[tier].keys:
@@ -114,8 +124,8 @@ class BlockIndex:
                         known[engine_hash] = key
                         named.append(key)
                 self.tree.copy(named, tier)
-                if named and self.clocks:
-                    self.clocks.copied(named, tier)
+                if named and self.observer:
+                    self.observer.copied(named, tier)
 
     def anchor(self, change: Anchored) -> None:
         self.tree.assume(change.keys)
@@ -123,13 +133,13 @@ class BlockIndex:
             del self.anchors[next(iter(self.anchors))]
         self.anchors[change.hash] = change.keys[-1]
 
-    def start_clock(self, tier: Tier, hashes: list[int], now: float) -> None:
+    def schedule_expiry(self, tier: Tier, hashes: list[int], now: float) -> None:
         table = self.tiers[tier]
         if table.unremoved is not None:
             table.unremoved.append((now + UNREMOVED_TIER_TTL_S, hashes))
             table.unremoved_hashes += len(hashes)
 
-    def stop_clocks(self) -> None:
+    def cancel_expiries(self) -> None:
         """The lower tiers have been emptied, so nothing in them is left to expire."""
         for table in self.tiers.values():
             table.unremoved_hashes = 0
@@ -142,8 +152,8 @@ class BlockIndex:
         if self._counts_copies and engine_hash in table.keys:
             table.extra_copies[engine_hash] = table.extra_copies.get(engine_hash, 0) + 1
         if table.keys.get(engine_hash) is not None:
-            if self.clocks and held != [table.keys[engine_hash]]:
-                self.clocks.losing(self._last_copies(held, tier), tier, None)
+            if self.observer and held != [table.keys[engine_hash]]:
+                self.observer.losing(self._last_copies(held, tier), tier, None)
             self.tree.release(held, tier)
             return False
         table.keys[engine_hash] = held[0] if held else None
@@ -180,9 +190,9 @@ class BlockIndex:
                 released += self.tree.ending_at(key, spans.pop(engine_hash))
             else:
                 released.append(key)
-        if self.clocks:
+        if self.observer:
             lost = self._last_copies(released, tier) if self.tree.second_copies else released
-            self.clocks.losing(lost, tier, evicted_at)
+            self.observer.losing(lost, tier, evicted_at)
         self.tree.release(released, tier)
         if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:

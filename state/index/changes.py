@@ -8,6 +8,9 @@ from msgspec import Struct
 
 from kvrouter.events.types import Tier
 
+STEP_BLOCKS = 1024
+"""Long events are cut into changes of about this many blocks, so that applying one is brief."""
+
 
 class _Change(Struct, array_like=True, gc=False):
     pass

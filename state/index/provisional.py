@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from kvrouter.events.types import TOKEN_BYTES, BlockStored, Tier
-from kvrouter.state.index.chains import Chains, Run
+from kvrouter.state.index.chains import Chains, Segment
 from kvrouter.state.index.keys import Prompt, chain, stride_of
 from kvrouter.state.index.prefixes import known_depth
 from kvrouter.state.index.tree import PrefixTree
@@ -30,7 +30,7 @@ class ProvisionalBlocks:
     """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
 
     def __init__(self) -> None:
-        self._open: dict[ProvisionalEntry, Run] = {}
+        self._open: dict[ProvisionalEntry, Segment] = {}
         # When each expires, soonest first.
         self._before_prefill: dict[ProvisionalEntry, float] = {}
         self._after_prefill: dict[ProvisionalEntry, float] = {}

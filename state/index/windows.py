@@ -5,44 +5,47 @@ and hashes only for those that it keeps, which come last. So a step may name no 
 step's parent is then a hash that was never announced.
 """
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from kvrouter.events.types import TOKEN_BYTES, BlockStored
 from kvrouter.state.index.keys import chain, root_key
-
-if TYPE_CHECKING:
-    from kvrouter.state.rank import RankState
+from kvrouter.state.index.rank_index import RankIndex
 
 _LONGEST_CHAIN = 2**20
 
 
-def named_part(event: BlockStored, rank: "RankState") -> tuple[list[int] | None, BlockStored]:
-    """The store of the named blocks alone. With it come its ancestors' keys, if its parent hides them."""
-    cut = len(event.tokens) - len(event.hashes) * event.block_size * TOKEN_BYTES
-    parent = None if event.parent is None else rank.index.parent_key(event.parent)
-    is_placed = event.parent is None or parent is not None
-    is_generated = not event.hashes and cut == event.block_size * TOKEN_BYTES
-    if is_generated or (is_placed and not cut):
-        return None, event
-    named = replace(event, tokens=event.tokens[cut:])
-    if is_placed:
-        keys = [] if parent is None else list(rank.index.tree.lineage(parent))[::-1]
-    else:
-        # Only one prompt at a time is left half prefilled, and it goes first in the next step.
-        keys, rank.unnamed_chain = rank.unnamed_chain, []
-        if found := named.hashes and rank.provisional.find_ancestors(named, rank.index.tree):
-            return found, named
-        if not keys:
-            return None, named
-    keys += chain(keys[-1] if keys else _root_of(event, rank), event.tokens[:cut], event.block_size)
-    if not event.hashes and len(keys) <= _LONGEST_CHAIN:
-        rank.unnamed_chain = keys
-    return keys, named
+class WindowStores:
+    def __init__(self, index: RankIndex) -> None:
+        self._index = index
+        self._unnamed_chain: list[int] = []
+        """The keys so far of a prompt whose stores have had no hash yet."""
+
+    def named_part(self, event: BlockStored) -> tuple[list[int] | None, BlockStored]:
+        """The store of the named blocks alone. With it come its ancestors' keys, if its parent hides them."""
+        index = self._index
+        cut = len(event.tokens) - len(event.hashes) * event.block_size * TOKEN_BYTES
+        parent = None if event.parent is None else index.blocks.parent_key(event.parent)
+        is_placed = event.parent is None or parent is not None
+        is_generated = not event.hashes and cut == event.block_size * TOKEN_BYTES
+        if is_generated or (is_placed and not cut):
+            return None, event
+        named = replace(event, tokens=event.tokens[cut:])
+        if is_placed:
+            keys = [] if parent is None else list(index.tree.lineage(parent))[::-1]
+        else:
+            # Only one prompt at a time is left half prefilled, and it goes first in the next step.
+            keys, self._unnamed_chain = self._unnamed_chain, []
+            if found := named.hashes and index.provisional.find_ancestors(named, index.tree):
+                return found, named
+            if not keys:
+                return None, named
+        keys += chain(keys[-1] if keys else _root_of(event, index), event.tokens[:cut], event.block_size)
+        if not event.hashes and len(keys) <= _LONGEST_CHAIN:
+            self._unnamed_chain = keys
+        return keys, named
 
 
-def _root_of(event: BlockStored, rank: "RankState") -> int:
+def _root_of(event: BlockStored, index: RankIndex) -> int:
     """A salt is announced only with a prompt's first block, so it is taken from the prompt that we sent."""
-    prompt = rank.provisional.find_opening(event)
+    prompt = index.provisional.find_opening(event)
     return root_key(event.adapter, event.salt) if prompt is None else prompt.root

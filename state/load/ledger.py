@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from kvrouter.state.ages.reuse import Visit
-from kvrouter.state.index.chains import Chains, Run
+from kvrouter.state.index.chains import Chains, Segment
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.index.prefixes import PrefixCounts
 from kvrouter.state.index.provisional import ProvisionalEntry
@@ -28,16 +27,14 @@ class Entry:
     is_prefilled: bool = False
     is_ours: bool = True
     is_first_leg: bool = True
-    guess: ProvisionalEntry | None = None
-    visit: Visit | None = None
-    """What it found in the cache, unless it is not to count."""
+    provisional: ProvisionalEntry | None = None
     copied_keys: list[int] | None = None
     """Prompt blocks of which the engine gave it a copy of its own."""
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: dict[Entry, Run] = {}
+        self.entries: dict[Entry, Segment] = {}
         self.prompt_tokens = 0
         self.chains = Chains()
         self._holders: PrefixCounts | None = None
@@ -129,11 +126,19 @@ class Ledger:
         )
 
     def follow_events(self, stored: dict[int, int | None]) -> None:
-        """Count from events from now on, starting with these blocks as the active ones."""
+        """Count active blocks from events from now on. If we did not yet, all of `stored` start as active."""
+        if self._announced is None:
+            self._restart_announced()
+            self.activate(list(stored), list(stored.values()))
+
+    def cache_cleared(self) -> None:
+        if self._announced is not None:
+            self._restart_announced()
+
+    def _restart_announced(self) -> None:
         self._announced = {}
         self._announced_keys = PrefixCounts()
         self._only_booked = set(self.holders)
-        self.activate(list(stored), list(stored.values()))
 
     def adopt_events(self, other: "Ledger") -> None:
         self._announced, self._announced_keys = other._announced, other._announced_keys

@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kvrouter.state.redis.link import Argument, Link, StoreError
+from kvrouter.state.reasons import StoreProblem
+from kvrouter.state.redis.link import Argument, RedisLink, StoreError
 from kvrouter.state.redis.records import RecordError, damaged, seal, unseal
 from kvrouter.state.store import RankId
 
@@ -53,7 +54,7 @@ class View:
 
     lease: Lease | None = None
     head: Head | None = None
-    problem: str | None = None
+    problem: StoreProblem | None = None
     """Why there is no head although there is a record."""
 
 
@@ -146,7 +147,7 @@ def history_start(since: int | None) -> int:
 class RankArchive:
     """Every method raises StoreError if Redis fails, and each write LeaseLostError if it is fenced off."""
 
-    def __init__(self, link: Link, prefix: str, rank_id: RankId, replica: str) -> None:
+    def __init__(self, link: RedisLink, prefix: str, rank_id: RankId, replica: str) -> None:
         self.lease_id: str | None = None
         self.replica = replica
         self._link = link
@@ -170,9 +171,9 @@ class RankArchive:
         try:
             head = unseal(record if isinstance(record, bytes) else b"", "head", _HEAD_DECODER)
         except RecordError as error:
-            return View(lease, problem=error.args[0])
+            return View(lease, problem=error.problem)
         if (head.parts, head.entries) != (parts, entries):
-            return View(lease, problem="damaged_record")
+            return View(lease, problem=StoreProblem.DAMAGED_RECORD)
         return View(lease, head)
 
     async def acquire(self, replacing: Lease | None, since: int | None) -> None:

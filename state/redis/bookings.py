@@ -6,10 +6,11 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrouter.state.ages.reuse import Reach
+from kvrouter.state.ages.reuse import HitDepths
 from kvrouter.state.load.backlog import PrefillEnd
 from kvrouter.state.load.ledger import Entry
-from kvrouter.state.rank import PrefillWork, RankState
+from kvrouter.state.load.rank_load import PrefillWork
+from kvrouter.state.rank import RankState
 from kvrouter.state.redis.shared import Hint
 from kvrouter.state.store import RankId
 
@@ -24,7 +25,7 @@ class Opening(Struct, array_like=True, gc=False):
     prompt_tokens: int
     block_size: int
     work: PrefillWork | None
-    reach: Reach | None = None
+    depths: HitDepths | None = None
     """What it hit. The request's own stores may arrive before this does."""
 
 
@@ -65,7 +66,7 @@ class _Peer:
 
     def release_all(self, now: float) -> None:
         for state, entry in self.entries.values():
-            state.release(entry, now)
+            state.load.release(entry, now)
         self.entries.clear()
 
 
@@ -94,12 +95,13 @@ class Bookings:
             return
         if entry not in self._own:
             work = (entry.prefill.tokens, entry.prefill.estimate_s) if entry.prefill else None
-            reach = entry.visit.reach if entry.visit and self.peers else None
-            opening = Opening(rank_id, entry.keys, entry.prompt_tokens, entry.block_size, work, reach)
+            reuse = state.ages.pending.get(entry) if self.peers else None
+            depths = reuse.depths if reuse else None
+            opening = Opening(rank_id, entry.keys, entry.prompt_tokens, entry.block_size, work, depths)
             self._own[entry] = _Own(next(self._ids), opening, state)
         if self.peers:
             self._changed[entry] = None
-        elif entry not in state.ledger.entries:
+        elif entry not in state.load.ledger.entries:
             self._changed.pop(entry, None)
             # Someone whom we have stopped hearing may still hold it. A gap makes them let go.
             self._number += self._own.pop(entry).told_blocks is not None
@@ -128,9 +130,9 @@ class Bookings:
     def _update_of(self, entry: Entry) -> Update:
         own = self._own[entry]
         opening, own.told_blocks = own.opening if own.told_blocks is None else None, entry.own_blocks
-        if opening and opening.reach:
-            own.opening = replace(opening, reach=None)  # Told again, it must not count as a second hit.
-        if has_ended := entry not in own.state.ledger.entries:
+        if opening and opening.depths:
+            own.opening = replace(opening, depths=None)  # Told again, it must not count as a second hit.
+        if has_ended := entry not in own.state.load.ledger.entries:
             del self._own[entry]
         return Update(own.id, opening, entry.own_tokens, entry.prefill_end, entry.is_prefilled, has_ended)
 
@@ -171,17 +173,20 @@ class Bookings:
             entry = Entry(
                 opening.keys, opening.prompt_tokens, opening.block_size, update.own_tokens, is_ours=False
             )
-            peer.entries[update.id] = self._ranks[opening.rank_id], entry
-            self._ranks[opening.rank_id].admit(entry, None, opening.work, now, opening.reach)
+            state = self._ranks[opening.rank_id]
+            peer.entries[update.id] = state, entry
+            if opening.depths:
+                state.ages.track(entry, opening.depths, now)
+            state.load.open(entry, None, opening.work, now)
         state, entry = peer.entries[update.id]
-        state.ledger.grow(entry, update.own_tokens - entry.own_tokens)
+        state.load.ledger.grow(entry, update.own_tokens - entry.own_tokens)
         if how := update.prefill_end:
             # An end that we hear of only afterwards says nothing about the rank's backlog now.
             is_stale = how is PrefillEnd.SEEN and update.opening is not None
-            state.end_prefill(entry, PrefillEnd.UNSEEN if is_stale else how, now)
+            state.load.end_prefill(entry, PrefillEnd.UNSEEN if is_stale else how, now)
         elif entry.prefill:
-            state.backlog.vouched_at = now
+            state.load.backlog.vouched_at = now
         if update.is_prefilled:
-            state.prefilled(entry, now)
+            state.load.prefilled(entry, now)
         if update.has_ended:
-            state.release(peer.entries.pop(update.id)[1], now)
+            state.load.release(peer.entries.pop(update.id)[1], now)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import msgspec
 
 from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.bookings import Bookings, Message
-from kvrouter.state.redis.link import Link, StoreError
+from kvrouter.state.redis.link import RedisLink, StoreError
 from kvrouter.state.redis.records import RecordError, seal, unseal
 from kvrouter.state.redis.shared import Hint, Shared
 
@@ -34,7 +35,7 @@ _DECODER = msgspec.msgpack.Decoder(Message)
 
 class Bus:
     def __init__(
-        self, shared: Shared, reader: Link, bookings: Bookings, on_hint: Callable[[Hint], None]
+        self, shared: Shared, reader: RedisLink, bookings: Bookings, on_hint: Callable[[Hint], None]
     ) -> None:
         """`reader` is a link of its own, since reading blocks it."""
         self.has_greeted = False
@@ -56,7 +57,7 @@ class Bus:
         try:
             message = seal(self._bookings.next_message(is_leaving), "bookings")
             if await self._shared.link.call("EVAL", _SEND, 1, self._key, message):
-                self._shared.lacks_room("out_of_memory")
+                self._shared.lacks_room(StoreProblem.OUT_OF_MEMORY)
         except StoreError as error:
             self._shared.failed(error)  # The others will see the gap.
 
@@ -107,7 +108,7 @@ class Bus:
         try:
             message = unseal(record, "bookings", _DECODER)
         except RecordError as error:
-            self._shared.report(error.args[0])
+            self._shared.report(error.problem)
             return False
         if message.replica == self._shared.replica:
             return True

@@ -73,16 +73,16 @@ Part = Preamble | Blocks | Orphans | ExtraCopies | Spans | Assumed | Anchors | A
 
 def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator[Part]:
     """The state must not change until the last part is out."""
-    index, tree = state.index, state.index.tree
-    timed = [tier for tier, table in index.tiers.items() if table.unremoved is not None]
-    yield Preamble(state.geometry, state.ledger.follows_events, timed, last_seq, digests)
+    tables, tree = state.index.blocks, state.index.tree
+    timed = [tier for tier, table in tables.tiers.items() if table.unremoved is not None]
+    yield Preamble(state.index.geometry, state.load.ledger.follows_events, timed, last_seq, digests)
 
     def blocks(tier: Tier | None, hashes: list[int], keys: list[int]) -> Blocks:
         parents = tree.parents_of(keys)
         branches = compress(count(), map(ne, parents, [None, *keys]))
         return Blocks(tier, hashes, keys, {position: parents[position] for position in branches})
 
-    for tier, table in index.tiers.items():
+    for tier, table in tables.tiers.items():
         for hashes, keys in zip(_batched(table.keys), _batched(table.keys.values()), strict=True):
             if not all(keys):
                 yield Orphans(tier, [each for each, key in zip(hashes, keys, strict=True) if key is None])
@@ -91,11 +91,11 @@ def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator
             yield blocks(tier, hashes, keys)  # type: ignore[arg-type]
         yield from (ExtraCopies(tier, dict(items)) for items in _batched(table.extra_copies.items()))
     yield from (blocks(None, [], keys) for keys in _batched(_unnamed_keys(state)))
-    for tier, table in index.tiers.items():
+    for tier, table in tables.tiers.items():
         yield from (Spans(tier, dict(items)) for items in _batched(table.spans.items(), _ROWS // 16))
     yield from map(Assumed, _batched(tree.assumed))
-    yield Anchors(index.anchors)
-    yield from map(Active, _batched(state.ledger.announced))
+    yield Anchors(tables.anchors)
+    yield from map(Active, _batched(state.load.ledger.announced))
 
 
 def _unnamed_keys(state: RankState) -> Iterator[int]:
@@ -103,7 +103,7 @@ def _unnamed_keys(state: RankState) -> Iterator[int]:
     tree = state.index.tree
     yield from tree.holes
     yield from tree.assumed
-    for table in state.index.tiers.values():
+    for table in state.index.blocks.tiers.values():
         for engine_hash, span in table.spans.items():
             if (key := table.keys[engine_hash]) is not None:
                 yield from tree.ending_at(key, span)[:0:-1]
@@ -111,25 +111,25 @@ def _unnamed_keys(state: RankState) -> Iterator[int]:
 
 def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
     """Fill a new state, a part at a time. Raises LookupError if the parts do not fit together."""
-    index, tree = state.index, state.index.tree
+    tables, tree = state.index.blocks, state.index.tree
     unnamed: list[list[int]] = []
     uncounted: list[list[int | None]] = []
     for part in parts:
         match part:
             case Preamble():
-                state.geometry = part.geometry
-                for tier, table in index.tiers.items():
+                state.index.set_geometry(part.geometry)
+                for tier, table in tables.tiers.items():
                     table.unremoved = deque() if tier in part.timed_tiers else None
                 if part.follows_inactive:
-                    state.ledger.follow_events({})
+                    state.load.ledger.follow_events({})
             case Blocks(tier=None):
                 uncounted.append(tree.plant(part.keys, part.branches, None))
                 unnamed.append(part.keys)
             case Blocks(tier=Tier() as tier):
                 uncounted.append(tree.plant(part.keys, part.branches, tier))
                 yield  # Both tables may be due to grow, which is the longest step that there is.
-                index.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
-                index.start_clock(tier, part.hashes, now)
+                tables.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
+                tables.schedule_expiry(tier, part.hashes, now)
             case _:
                 _load_rows(part, state, now)
         yield
@@ -138,18 +138,18 @@ def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
 
 
 def _load_rows(part: Part, state: RankState, now: float) -> None:
-    index, tree = state.index, state.index.tree
+    tables, tree = state.index.blocks, state.index.tree
     match part:
         case Orphans():
-            index.tiers[part.tier].keys.update(dict.fromkeys(part.hashes))
-            index.start_clock(part.tier, part.hashes, now)
+            tables.tiers[part.tier].keys.update(dict.fromkeys(part.hashes))
+            tables.schedule_expiry(part.tier, part.hashes, now)
         case ExtraCopies():
-            index.tiers[part.tier].extra_copies.update(part.by_hash)
-            index.start_clock(
+            tables.tiers[part.tier].extra_copies.update(part.by_hash)
+            tables.schedule_expiry(
                 part.tier, [each for each, extra in part.by_hash.items() for _ in range(extra)], now
             )
         case Spans():
-            table = index.tiers[part.tier]
+            table = tables.tiers[part.tier]
             table.spans.update(part.by_hash)
             for engine_hash, span in part.by_hash.items():
                 if (key := table.keys[engine_hash]) is not None:
@@ -157,9 +157,9 @@ def _load_rows(part: Part, state: RankState, now: float) -> None:
         case Assumed():
             tree.assumed.update(part.keys)
         case Anchors():
-            index.anchors.update(part.by_hash)
+            tables.anchors.update(part.by_hash)
         case Active():
-            state.ledger.activate(part.hashes, [index.device[each] for each in part.hashes])
+            state.load.ledger.activate(part.hashes, [tables.device[each] for each in part.hashes])
 
 
 def _batched(items: Iterable[Item], size: int = _ROWS) -> Iterator[list[Item]]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.archive import View, history_start
 
 
@@ -47,7 +48,7 @@ def decide(view: View, own: Standing) -> Move:
         return Move.WAIT  # We know nothing, and the first batch may yet prove that copy good.
     if lease is None:
         return Move.WRITE
-    if view.problem == "newer_record" or own.is_other_worker:
+    if view.problem == StoreProblem.NEWER_RECORD or own.is_other_worker:
         return Move.WAIT
     is_ahead = own_seq > (-1 if stored_seq is None else stored_seq)
     # The holder has lost history that we have, or has died, or has missed the last batch before a lull.

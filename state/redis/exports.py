@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from kvrouter.state.ages.tally import Books, Tally
+from kvrouter.state.ages.tally import RankTallies, Tally
 
 _MAX_PARCELS = 32
 
@@ -19,7 +19,7 @@ class _Parcel:
 
 
 class Exports:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: RankTallies) -> None:
         books.is_shared = True
         self._books = books
         self._parcels: deque[_Parcel] = deque()

@@ -27,7 +27,7 @@ class StoreFullError(StoreError):
     """Redis is at its `maxmemory`, and refused a write."""
 
 
-class Link:
+class RedisLink:
     def __init__(self, address: RedisAddress, prefix: str) -> None:
         self.error: str | None = None
         """Why it is down."""

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvrouter.events.sequence import SequenceTracker
-from kvrouter.events.stream import Stream, Witness
+from kvrouter.events.stream import OrderedStream, Witness
 from kvrouter.state.rank import RankState
+from kvrouter.state.reasons import RestoreOutcome
 from kvrouter.state.redis.archive import Head, RankArchive
 from kvrouter.state.redis.link import StoreError
 from kvrouter.state.redis.records import RecordError
@@ -25,7 +26,9 @@ _TRIES = 3
 
 
 class _RefusedError(Exception):
-    """The argument is the outcome to count."""
+    def __init__(self, outcome: RestoreOutcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
 
 
 class Loader:
@@ -35,11 +38,11 @@ class Loader:
         rank_id: RankId,
         archive: RankArchive,
         state: RankState,
-        stream: Stream,
+        stream: OrderedStream,
         identity: Callable[[], str],
     ) -> None:
-        self.outcomes: Counter[str] = Counter()
-        self.started_cold: str | None = None
+        self.outcomes: Counter[RestoreOutcome] = Counter()
+        self.started_cold: RestoreOutcome | None = None
         self._shared = shared
         self._rank_id = rank_id
         self._archive = archive
@@ -55,7 +58,7 @@ class Loader:
         ours = None if head.seq is None else self._stream.sequence.digest_at(head.seq)
         if witness and witness[0] == head.seq:
             ours = witness[1]
-        pairs = [(head.start_time, self._stream.life.start_time), (head.digest, ours)]
+        pairs = [(head.start_time, self._stream.restart_detector.start_time), (head.digest, ours)]
         signs = [stored == own for stored, own in pairs if stored is not None and own is not None]
         return all(signs) if signs else None
 
@@ -63,33 +66,40 @@ class Loader:
         """This copy predates a restart of the engine."""
         self._other_life = generation or self._other_life
 
-    async def recover(self, needed: int | None, witness: Witness | None) -> str:
+    async def recover(self, needed: int | None, witness: Witness | None) -> RestoreOutcome:
         """Returns the outcome. The caller holds the stream's lock."""
         is_start = not self._stream.status.joined
         try:
             await self._wait_for_facts()
             outcome = await self._attempt(needed, witness)
         except StoreError:
-            outcome = "store_down"
-        except (RecordError, _RefusedError) as error:
-            outcome = error.args[0]
+            outcome = RestoreOutcome.STORE_DOWN
+        except RecordError as error:
+            outcome = RestoreOutcome(error.problem)
+        except _RefusedError as error:
+            outcome = error.outcome
         self.outcomes[outcome] += 1
-        if outcome == "restored" or is_start:
-            self.started_cold = None if outcome in ("restored", "nothing_stored", "other_life") else outcome
+        if outcome == RestoreOutcome.RESTORED or is_start:
+            self.started_cold = (
+                None
+                if outcome
+                in (RestoreOutcome.RESTORED, RestoreOutcome.NOTHING_STORED, RestoreOutcome.OTHER_INCARNATION)
+                else outcome
+            )
         if self.outcomes[outcome].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
-            facts = {**self._rank_id._asdict(), "outcome": outcome, "blocks": len(self._state.index)}
+            facts = {**self._rank_id._asdict(), "outcome": outcome, "blocks": len(self._state.index.blocks)}
             log.info("looked for a rank's blocks in Redis", extra=facts)
         return outcome
 
     async def _wait_for_facts(self) -> None:
         """The start time and the identity that a proof compares come from other tasks."""
         shared, deadline = self._shared, time.monotonic() + _START_TIMEOUT_S
-        while not (self._stream.life.is_probed and shared.registry.has_merged):
+        while not (self._stream.restart_detector.is_probed and shared.registry.has_merged):
             if shared.link.error or time.monotonic() > deadline:
                 return
             await asyncio.sleep(_LOOK_AGAIN_S / 4)
 
-    async def _attempt(self, needed: int | None, witness: Witness | None) -> str:
+    async def _attempt(self, needed: int | None, witness: Witness | None) -> RestoreOutcome:
         for _ in range(_TRIES):
             head = await self._head_reaching(needed, witness)
             try:
@@ -97,25 +107,27 @@ class Loader:
             except RecordError as error:
                 now_stored = (await self._archive.look()).head
                 if now_stored is None or now_stored.generation == head.generation:
-                    self._shared.report(error.args[0], self._rank_id, head.generation)
+                    self._shared.report(error.problem, self._rank_id, head.generation)
                     raise
             else:
-                return "restored"
-        return "kept_changing"
+                return RestoreOutcome.RESTORED
+        return RestoreOutcome.KEPT_CHANGING
 
     async def _head_reaching(self, needed: int | None, witness: Witness | None) -> Head:
         """The stored copy trails the live stream, so wait a little for whoever writes it."""
         deadline = time.monotonic() + _TRAIL_TIMEOUT_S
         while True:
             view = await self._archive.look()
-            head, outcome = view.head, view.problem or "nothing_stored"
+            head, outcome = view.head, RestoreOutcome(view.problem or RestoreOutcome.NOTHING_STORED)
             if head is not None and head.seq is not None:
                 same_incarnation = self.same_incarnation(head, witness)
                 # Without other proof, the copy must hold the witness itself.
                 goal = witness[0] if witness and same_incarnation is None else needed or 0
                 if same_incarnation is not False and head.seq >= goal:
                     return head
-                outcome = "other_life" if same_incarnation is False else "too_old"
+                outcome = (
+                    RestoreOutcome.OTHER_INCARNATION if same_incarnation is False else RestoreOutcome.TOO_OLD
+                )
             is_held = view.lease is not None and view.lease.replica != self._archive.replica
             if needed is None or not (is_held or self._shared.has_peers()) or time.monotonic() > deadline:
                 raise _RefusedError(outcome)
@@ -128,7 +140,7 @@ class Loader:
             replay_agrees = await stream.replay_agrees(head.seq, head.digest)
         own = stream.sequence
         witnesses = [witness] if witness else []
-        if own.last is not None and not stream.life.in_doubt:
+        if own.last is not None and not stream.restart_detector.in_doubt:
             witnesses.append((own.last, own.digests[-1]))
         if replay_agrees is False or not witnesses:
             self._demand_proof(head, [replay_agrees, self.same_incarnation(head)])
@@ -139,19 +151,19 @@ class Loader:
             stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]
             signs = [found == digest for found, digest in stored if found is not None]
             # The engine may have restarted while we loaded, so ask again.
-            if stream.life.verdict:
-                raise _RefusedError("kept_changing")
+            if stream.restart_detector.verdict:
+                raise _RefusedError(RestoreOutcome.KEPT_CHANGING)
             self._demand_proof(head, [replay_agrees, self.same_incarnation(head), *signs])
         except (RecordError, _RefusedError):
             await slicer.run(restored.reset(new_incarnation=True))
             raise
         stream.sequence = sequence
-        stream.life.restored()
-        await slicer.run(self._state.adopt(restored))
+        stream.restart_detector.restored()
+        await slicer.run(self._state.restore_from(restored))
 
     def _demand_proof(self, head: Head, signs: list[bool | None]) -> None:
         if False in signs:
             self._other_life = head.generation
-            raise _RefusedError("other_life")
+            raise _RefusedError(RestoreOutcome.OTHER_INCARNATION)
         if True not in signs:
-            raise _RefusedError("unproven")
+            raise _RefusedError(RestoreOutcome.UNPROVEN)

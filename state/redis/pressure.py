@@ -2,6 +2,8 @@
 
 import math
 
+from kvrouter.state.reasons import StoreProblem
+
 _FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 60.0
 # Longer than any pause, so that a failed retry counts as the same shortage.
@@ -10,8 +12,10 @@ RECENT_S = 120.0
 _SHOWN_AFTER_PAUSE_S = 1.5
 
 CAUSES = {
-    "out_of_memory": "Redis is at its maxmemory and refuses writes (OOM)",
-    "evicted": "Redis keeps dropping keys, as it does at its maxmemory under a policy such as volatile-lru",
+    StoreProblem.OUT_OF_MEMORY: "Redis is at its maxmemory and refuses writes (OOM)",
+    StoreProblem.EVICTED: (
+        "Redis keeps dropping keys, as it does at its maxmemory under a policy such as volatile-lru"
+    ),
 }
 
 
@@ -32,7 +36,7 @@ class MemoryPressure:
     def cause(self, now: float) -> str | None:
         return self._cause if now < self._resume_at + _SHOWN_AFTER_PAUSE_S else None
 
-    def note(self, problem: str, now: float) -> bool:
+    def note(self, problem: StoreProblem, now: float) -> bool:
         """True if this starts a pause."""
         if self.is_paused(now):
             return False

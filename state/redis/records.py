@@ -5,6 +5,8 @@ from typing import TypeVar
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from kvrouter.state.reasons import StoreProblem
+
 FORMAT = 1
 _HEADER_BYTES = 9
 
@@ -12,11 +14,13 @@ Content = TypeVar("Content")
 
 
 class RecordError(Exception):
-    """The argument is `newer_record` or `damaged_record`."""
+    def __init__(self, problem: StoreProblem) -> None:
+        super().__init__(problem)
+        self.problem = problem
 
 
 def damaged() -> RecordError:
-    return RecordError("damaged_record")
+    return RecordError(StoreProblem.DAMAGED_RECORD)
 
 
 def seal(content: object, place: str) -> bytes:
@@ -28,7 +32,7 @@ def seal(content: object, place: str) -> bytes:
 def unseal(record: bytes, place: str, decoder: msgspec.msgpack.Decoder[Content]) -> Content:
     body = memoryview(record)[_HEADER_BYTES:]
     if len(record) > _HEADER_BYTES and FORMAT < record[0] < ord(" "):
-        raise RecordError("newer_record")
+        raise RecordError(StoreProblem.NEWER_RECORD)
     if record[:_HEADER_BYTES] != b"%c%b" % (FORMAT, _checksum(body, place)):
         raise damaged()
     try:

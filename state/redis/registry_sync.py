@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.link import StoreError
 from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.redis.shared import Shared
@@ -60,7 +61,7 @@ class RegistrySync:
         self._key = f"{shared.prefix}workers"
         self._revision = b""
         self._stored: dict[str, Setting] = {}
-        self._skipped: dict[str, str] = {}
+        self._skipped: dict[str, StoreProblem] = {}
         self._wake = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -99,7 +100,7 @@ class RegistrySync:
         own = self._shared.registry.settings
         for name, setting in own.items():
             is_news = name not in self._stored or self._stored[name].time < setting.time
-            if is_news and self._skipped.get(name) != "newer_record":
+            if is_news and self._skipped.get(name) != StoreProblem.NEWER_RECORD:
                 writes += name, msgspec.json.encode(_Record(FORMAT, setting.time, setting.value))
         for name in self._stored.keys() - own.keys():
             writes += name, b""
@@ -111,17 +112,17 @@ class RegistrySync:
         }
         birth, self._revision = self._revision[:_BIRTH_CHARACTERS], records.pop(_REVISION)
         if not self._revision.startswith(birth):
-            self._shared.report("emptied")
+            self._shared.report(StoreProblem.EMPTIED)
         self._stored, skipped = {}, {}
         for name, raw in records.items():
             try:
                 if msgspec.json.decode(raw, type=_Versioned).format > FORMAT:
-                    skipped[name] = "newer_record"
+                    skipped[name] = StoreProblem.NEWER_RECORD
                 else:
                     record = msgspec.json.decode(raw, type=_Record)
                     self._stored[name] = Setting(record.time, record.value)
             except (msgspec.DecodeError, UnicodeError, RecursionError):
-                skipped[name] = "damaged_record"
+                skipped[name] = StoreProblem.DAMAGED_RECORD
         for _, problem in skipped.items() - self._skipped.items():
             self._shared.report(problem)
         self._skipped = skipped

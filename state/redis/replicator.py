@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvrouter.events.stream import Stream, Witness
+from kvrouter.events.reasons import ResetReason
+from kvrouter.events.stream import OrderedStream, Witness
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.state.rank import RankState
+from kvrouter.state.reasons import RestoreOutcome, StoreProblem
 from kvrouter.state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
 from kvrouter.state.redis.claims import Move, Standing, decide
 from kvrouter.state.redis.exports import Exports
@@ -27,12 +29,22 @@ _FLUSH_EVERY_S = 0.1
 _STALLED_AFTER_S = 2.0
 _FAREWELL_S = 1.0
 # When a copy is worth loading again, by the outcome of the last try. After any other, it never is.
-_RELOAD_AGAIN_S = {"restored": 0.0, "store_down": 0.0, "kept_changing": 0.0, "too_old": 5.0}
+_RELOAD_AGAIN_S = {
+    RestoreOutcome.RESTORED: 0.0,
+    RestoreOutcome.STORE_DOWN: 0.0,
+    RestoreOutcome.KEPT_CHANGING: 0.0,
+    RestoreOutcome.TOO_OLD: 5.0,
+}
 
 
 class RankReplicator:
     def __init__(
-        self, shared: Shared, rank_id: RankId, state: RankState, stream: Stream, identity: Callable[[], str]
+        self,
+        shared: Shared,
+        rank_id: RankId,
+        state: RankState,
+        stream: OrderedStream,
+        identity: Callable[[], str],
     ) -> None:
         self._shared = shared
         self._rank_id = rank_id
@@ -49,7 +61,7 @@ class RankReplicator:
         self._identity = identity
         self._failed_reload: tuple[str, bool] | None = None
         self._reload_again_at = 0.0
-        self._exports = Exports(state.ages)
+        self._exports = Exports(state.ages.tallies)
         self._was_alone = False
         self._saw_copy = False
         self._lost_at = -math.inf
@@ -96,8 +108,8 @@ class RankReplicator:
         if self._writer.has_pending:
             self._wake.set()
 
-    def cleared(self, reason: str) -> None:
-        if reason == "restart":
+    def cleared(self, reason: ResetReason) -> None:
+        if reason == ResetReason.RESTART:
             self._loader.disown(self._writer.last_generation)
         # The loss may be ours alone, so the right to write must be claimed anew.
         self._step_down()
@@ -110,7 +122,7 @@ class RankReplicator:
             if not self._shared.has_peers():
                 return False  # The stored copy is our own.
             await self._hand_over()
-        if await self._loader.recover(needed, witness) != "restored":
+        if await self._loader.recover(needed, witness) != RestoreOutcome.RESTORED:
             return False
         self._step_down()
         self._behind_since = None
@@ -156,7 +168,7 @@ class RankReplicator:
                 await self._make_room()
         except Exception:
             log.exception("storing a rank failed", extra=self._rank_id._asdict())
-            self._shared.report("internal_error", self._rank_id)
+            self._shared.report(StoreProblem.INTERNAL_ERROR, self._rank_id)
             self._step_down()
 
     async def _keys_lost(self) -> None:
@@ -165,14 +177,14 @@ class RankReplicator:
         now, before = time.monotonic(), self._lost_at
         self._lost_at, self._saw_copy = now, False
         if now < before + RECENT_S or self._shared.pressure.is_recent(now):
-            self._shared.lacks_room("evicted")
+            self._shared.lacks_room(StoreProblem.EVICTED)
             self._export_if_alone()
             await self._make_room()
         else:
             self.look_now()
 
     async def _make_room(self) -> None:
-        if self._view.problem != "newer_record":
+        if self._view.problem != StoreProblem.NEWER_RECORD:
             with suppress(StoreError):
                 await self._archive.discard()
 
@@ -206,7 +218,7 @@ class RankReplicator:
             self._shared.report(view.problem, self._rank_id)
         is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
         had_copy = self._saw_copy or expected is not None
-        self._saw_copy = view.head is not None or view.problem == "newer_record"
+        self._saw_copy = view.head is not None or view.problem == StoreProblem.NEWER_RECORD
         if (had_copy and not self._saw_copy) or (self._archive.lease_id and view.lease is None):
             raise KeysLostError
         self._was_alone = not self._shared.has_peers()
@@ -219,7 +231,7 @@ class RankReplicator:
                 self._writer.stop()
             return
         if self._archive.lease_id is not None:
-            self._shared.report("lease_lost", self._rank_id)
+            self._shared.report(StoreProblem.LEASE_LOST, self._rank_id)
             self._step_down()
 
         (looked_at, last_before), self._last_when_looked = self._last_when_looked, (now, last)
@@ -267,7 +279,7 @@ class RankReplicator:
 
     def _next_move(self, view: View, is_stuck: bool) -> Move:
         stream, head = self._stream, view.head
-        if not (stream.is_settled and stream.life.is_probed and self._shared.registry.has_merged):
+        if not (stream.is_settled and stream.restart_detector.is_probed and self._shared.registry.has_merged):
             return Move.WAIT
         now, last = time.monotonic(), stream.sequence.last
         if head is None and self._shared.pressure.is_paused(now):

@@ -7,7 +7,7 @@ from itertools import chain
 import msgspec
 
 from kvrouter.events.sequence import SequenceTracker
-from kvrouter.state.ages.tally import UNKNOWN
+from kvrouter.state.ages.tally import UNKNOWN_TIME
 from kvrouter.state.index.changes import Change
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, entry_place, part_place
@@ -23,7 +23,7 @@ def rebuild(
 ) -> Iterator[None]:
     """Fill a new state and a new tracker, in short steps. Raises RecordError."""
     now = time.monotonic()
-    state.index.clocks = None  # No age is stored. Whoever adopts the index takes each block as it is used.
+    state.index.blocks.observer = None  # Ages are not stored, so there are none to track here.
     opened = (unseal(part, part_place(head.generation, at), _PART_DECODER) for at, part in enumerate(parts))
     preamble = next(opened, None)
     if not isinstance(preamble, Preamble):
@@ -36,7 +36,7 @@ def rebuild(
             for seq, digest, changes in unseal(entry, entry_place(head.generation, number), _ENTRY_DECODER):
                 if sequence.last not in (None, seq - 1):
                     raise damaged()
-                yield from state.change(changes, now, UNKNOWN)
+                yield from state.index.apply(changes, now, UNKNOWN_TIME)
                 sequence.advance(seq, digest)
     except (LookupError, ValueError, ArithmeticError):
         raise damaged() from None

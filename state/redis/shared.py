@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.state.redis.link import Link, StoreError, StoreFullError
+from kvrouter.state.reasons import StoreProblem
+from kvrouter.state.redis.link import RedisLink, StoreError, StoreFullError
 from kvrouter.state.redis.pressure import MemoryPressure
 from kvrouter.state.registry import Registry
 from kvrouter.state.store import RankId
@@ -23,7 +24,7 @@ Hint = tuple[str, RankId | None, str]
 
 @dataclass
 class Shared:
-    link: Link
+    link: RedisLink
     prefix: str
     replica: str
     registry: Registry
@@ -32,7 +33,7 @@ class Shared:
     hint: Callable[[Hint], None]
     checkpointing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """One rank at a time, so that each pauses briefly and Redis holds few second copies."""
-    problems: Counter[str] = field(default_factory=Counter)
+    problems: Counter[StoreProblem] = field(default_factory=Counter)
     pressure: MemoryPressure = field(default_factory=MemoryPressure)
     _refusal: tuple[float, str] = (0.0, "")
 
@@ -44,19 +45,19 @@ class Shared:
 
     def failed(self, error: StoreError) -> None:
         if isinstance(error, StoreFullError):
-            self.lacks_room("out_of_memory")
+            self.lacks_room(StoreProblem.OUT_OF_MEMORY)
         elif self.link.error is None:
             self._refusal = time.monotonic() + _REFUSAL_SHOWN_S, str(error)
-            self.report("refused_command", cause=str(error))
+            self.report(StoreProblem.REFUSED_COMMAND, cause=str(error))
 
-    def lacks_room(self, problem: str) -> None:
+    def lacks_room(self, problem: StoreProblem) -> None:
         now = time.monotonic()
         if self.pressure.note(problem, now):
             self.report(problem, cause=self.pressure.cause(now))
 
     def report(
         self,
-        problem: str,
+        problem: StoreProblem,
         rank_id: RankId | None = None,
         generation: str | None = None,
         cause: str | None = None,

@@ -13,11 +13,12 @@ from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import end_tasks
 from kvrouter.state.load.ledger import Entry
 from kvrouter.state.rank import RankState
+from kvrouter.state.reasons import StoreProblem, StoreState
 from kvrouter.state.redis.address import RedisAddress
 from kvrouter.state.redis.archive import RankArchive
 from kvrouter.state.redis.bookings import Bookings
 from kvrouter.state.redis.bus import Bus
-from kvrouter.state.redis.link import READ_ONLY, Link, StoreError
+from kvrouter.state.redis.link import READ_ONLY, RedisLink, StoreError
 from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.redis.registry_sync import RegistrySync
 from kvrouter.state.redis.replicator import RankReplicator
@@ -44,7 +45,7 @@ class RedisStore(MemoryStore):
         self._bookings = Bookings(replica, self.ranks)
         prefix = f"kvrouter:v{FORMAT}:{fleet}:"
         self._shared = Shared(
-            Link(address, prefix),
+            RedisLink(address, prefix),
             prefix,
             replica,
             self.registry,
@@ -52,8 +53,8 @@ class RedisStore(MemoryStore):
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
         )
-        self._shared.link.on_read_only = lambda: self._shared.report("read_only", cause=READ_ONLY)
-        self._reader = Link(address, prefix)
+        self._shared.link.on_read_only = lambda: self._shared.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
+        self._reader = RedisLink(address, prefix)
         self._bus = Bus(self._shared, self._reader, self._bookings, self._take_hint)
         self._registry_sync = RegistrySync(self._shared)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
@@ -92,13 +93,17 @@ class RedisStore(MemoryStore):
         shared, replicators = self._shared, self._replicators.values()
         shortage = shared.pressure.cause(time.monotonic())
         if self._error:
-            state = "down"
+            state = StoreState.DOWN
         elif shortage:
-            state = "full"
+            state = StoreState.FULL
         elif not self.registry.has_merged:
-            state = "connecting"
+            state = StoreState.CONNECTING
         else:
-            state = "refilling" if any(replicator.is_missing for replicator in replicators) else "ok"
+            state = (
+                StoreState.REFILLING
+                if any(replicator.is_missing for replicator in replicators)
+                else StoreState.OK
+            )
         return StoreStatus(
             kind="redis",
             state=state,
@@ -120,7 +125,7 @@ class RedisStore(MemoryStore):
             self._bus.notice_news()
 
         super().open(rank_id, state)
-        state.on_entry_change = on_entry_change
+        state.load.on_entry_change = on_entry_change
         # We passed over the others' bookings while we did not know this rank.
         self._bookings.wants_all = True
         self._bus.notice_news()
@@ -178,7 +183,7 @@ class RedisStore(MemoryStore):
             await asyncio.sleep(_WATCH_EVERY_S)
             error = self._error
             if error and not was_down:
-                self._shared.problems["outage"] += 1
+                self._shared.problems[StoreProblem.OUTAGE] += 1
                 log.warning("Redis is down; routing goes on from memory", extra={"cause": error})
             elif was_down and not error:
                 log.info("Redis is back")
@@ -190,5 +195,5 @@ class RedisStore(MemoryStore):
                 await job()
             except Exception:
                 log.exception("a task of the Redis store failed")
-                self._shared.report("internal_error")
+                self._shared.report(StoreProblem.INTERNAL_ERROR)
                 await asyncio.sleep(1)

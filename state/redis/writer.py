@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from kvrouter.events.stream import Stream
+from kvrouter.events.stream import OrderedStream
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
@@ -33,7 +33,7 @@ class Writer:
         self,
         archive: RankArchive,
         state: RankState,
-        stream: Stream,
+        stream: OrderedStream,
         slicer: TimeSlicer,
         identity: Callable[[], str],
     ) -> None:
@@ -60,10 +60,10 @@ class Writer:
             return True
         changes = head.entry_bytes + head.entries * _ENTRY_OVERHEAD_BYTES
         is_worth_it = changes > max(_LEAST_CHANGE_BYTES, _LEAST_CHANGE_SHARE * head.part_bytes)
-        return is_worth_it and head.part_bytes + changes > _BYTES_PER_BLOCK * len(self._state.index)
+        return is_worth_it and head.part_bytes + changes > _BYTES_PER_BLOCK * len(self._state.index.blocks)
 
     def batch_applied(self, seq: int, digest: int) -> None:
-        if (journal := self._state.journal) is not None:
+        if (journal := self._state.index.journal) is not None:
             packed = _encode((seq, digest, journal))
             journal.clear()
             self._pending.append((seq, digest, packed))
@@ -73,7 +73,7 @@ class Writer:
 
     def stop(self) -> None:
         """The stored copy cannot be continued from here."""
-        self.head = self._state.journal = None
+        self.head = self._state.index.journal = None
         self._pending.clear()
         self._pending_bytes = 0
 
@@ -81,7 +81,7 @@ class Writer:
         """Write the batches that are pending now, and the engine's start time once that is known."""
         goal = self._pending[-1][0] if self._pending else -1
         while (old := self.head) is not None:
-            new = replace(old, start_time=self._stream.life.start_time or old.start_time)
+            new = replace(old, start_time=self._stream.restart_detector.start_time or old.start_time)
             entry = None
             if self._pending and self._pending[0][0] <= goal:
                 new, entry = self._next_entry(new)
@@ -112,20 +112,24 @@ class Writer:
         async with self._archive.showing_progress(), stream.lock:
             if self._archive.lease_id is None or not stream.is_settled:
                 raise LeaseLostError
-            sequence, identity, start_time = stream.sequence, self._identity(), stream.life.start_time
+            sequence, identity, start_time = (
+                stream.sequence,
+                self._identity(),
+                stream.restart_detector.start_time,
+            )
             digests = sequence.digests[-_STORED_DIGESTS:].tolist()
             self.stop()
-            state.is_being_copied = True
+            state.index.is_being_copied = True
             try:
                 for part in dump(state, sequence.last, digests):
                     parts.append(seal(part, part_place(generation, len(parts))))
                     await self._slicer.pause()
             finally:
-                state.is_being_copied = False
+                state.index.is_being_copied = False
             last = (sequence.last, digests[-1] if digests else None, sequence.since)
             head = Head(generation, identity, start_time, *last, len(parts), sum(map(len, parts)))
-            journal = state.journal = []
+            journal = state.index.journal = []
         await self._archive.replace(head, parts)
         self.checkpoints, self.last_generation = self.checkpoints + 1, generation
-        if state.journal is journal:
+        if state.index.journal is journal:
             self.head = head

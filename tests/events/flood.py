@@ -35,7 +35,7 @@ async def main(ending):
         await eventually(lambda: not status.linked)
     else:
         await eventually(lambda: status.batches == BATCHES, within=50)
-        assert (set(rank.index.device), status.gaps, status.resets) == ({BATCHES - 1}, {}, {})
+        assert (set(rank.index.blocks.device), status.gaps, status.resets) == ({BATCHES - 1}, {}, {})
         await publisher.stop()
     following.cancel()
     await asyncio.wait([following])

@@ -21,7 +21,7 @@ class Following:
         source = EventSource(
             endpoint or publisher.endpoint, publisher.replay_endpoint if publisher.offers_replay else None
         )
-        context, options = new_context(max_batch_bytes), {"replay_patience_s": 0.5, **options}
+        context, options = new_context(max_batch_bytes), {"replay_timeout_s": 0.5, **options}
         self.rank = new_rank()
         self.subscriber = Subscriber(
             context, TimeSlicer(), source, self.rank, lambda: None, max_batch_bytes, **options
@@ -34,7 +34,7 @@ class Following:
 
     @property
     def hashes(self):
-        return set(self.rank.index.device)
+        return set(self.rank.index.blocks.device)
 
     async def until(self, *hashes):
         await eventually(lambda: self.hashes == set(hashes))
@@ -208,7 +208,7 @@ async def test_a_broken_link_with_no_proof_of_the_same_life_clears_the_rank(rig)
     await publisher.restart()
     await publisher.subscribed()
     await eventually(lambda: following.probe(start_time=None) or not following.hashes)
-    assert not following.rank.ledger.follows_events  # The new process may not send BlockInactive.
+    assert not following.rank.load.ledger.follows_events  # The new process may not send BlockInactive.
     assert following.status.resets == {"link_lost": 1}
 
 
@@ -232,8 +232,8 @@ async def test_other_tasks_run_while_one_huge_batch_is_applied(rig):
     publisher.send_payload(payload(stored(list(range(blocks)), range(blocks * 4))))
     seen = set()
     async with asyncio.timeout(60):
-        while following.rank.cached_blocks() < blocks:
-            seen.add(following.rank.cached_blocks())
+        while following.rank.index.cached_blocks() < blocks:
+            seen.add(following.rank.index.cached_blocks())
             await asyncio.sleep(0)
     assert len(seen) > 5
 

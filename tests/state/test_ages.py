@@ -5,9 +5,9 @@ import math
 import msgspec
 import pytest
 
-from kvrouter.events.event_clock import BatchDates
+from kvrouter.events.event_clock import EventClock
 from kvrouter.events.wire import decode_batch
-from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNDATED, Tally
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNKNOWN_AGE, Tally
 from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
 from tests.support.publisher import CLEARED, payload, removed, stored
 from tests.support.ranks import feed, new_rank, prompt
@@ -19,27 +19,27 @@ DEVICE, HOST, _ = range(len(TIERS))
 
 def send(rank, token_ids, now):
     asked = prompt([*token_ids, 1])
-    return rank.book(asked, now, (1, 0.1), rank.reach(asked))
+    return rank.book(asked, now, (1, 0.1), rank.ages.hit_depths(asked))
 
 
 def finish(rank, entry, now):
-    rank.prefilled(entry, now)
-    rank.release(entry, now)
+    rank.load.prefilled(entry, now)
+    rank.load.release(entry, now)
 
 
 def serve(rank, token_ids, now):
     finish(rank, send(rank, token_ids, now), now)
-    rank.provisional.withdraw_prefilled()
+    rank.index.provisional.withdraw_prefilled()
 
 
 def tally_of(rank):
-    rank.ages.add_exported_to(tally := Tally())
+    rank.ages.tallies.add_exported_to(tally := Tally())
     return tally
 
 
 def read(curve, bounds=AGE_BOUNDS_S):
     """Tokens by their bucket's bound, and the sum over blocks."""
-    names = dict(enumerate([*bounds, math.inf])) | {UNDATED: "undated"}
+    names = dict(enumerate([*bounds, math.inf])) | {UNKNOWN_AGE: "undated"}
     return {names[bucket]: count for bucket, count in enumerate(curve.tokens) if count}, curve.total
 
 
@@ -107,7 +107,7 @@ def test_a_failed_attempt_leaves_the_hit_of_a_request_that_was_sent_with_it():
     feed(rank, stored([1], TEXT[:4]), now=0)
     serve(rank, TEXT[:4], now=1)
     failing, served = send(rank, TEXT[:4], now=20), send(rank, TEXT[:4], now=20)
-    rank.release(failing, now=21)
+    rank.load.release(failing, now=21)
     finish(rank, served, now=21)
     feed(rank, removed(1), now=22)
     assert read_removals(tally_of(rank).dropped[DEVICE]) == (({2: 4}, 2), ({30: 4}, 22), ({2: 4}, 2))
@@ -118,7 +118,7 @@ def test_a_restart_empties_the_report_and_not_the_counters():
     feed(rank, stored([1, 2], TEXT[:8]), removed(2))
     serve(rank, TEXT, now=1)
     list(rank.reset(new_incarnation=True))
-    rank.ages.add_seen_to(seen := Tally())
+    rank.ages.tallies.add_seen_to(seen := Tally())
     assert (seen.requests, seen.hits, seen.dropped) == (0, {}, {})
     exported = tally_of(rank)
     assert sum(exported.hits[DEVICE].tokens) == sum(exported.dropped[DEVICE].ages.tokens) == 4
@@ -158,7 +158,7 @@ def test_a_flush_is_no_eviction_and_leaves_the_host_undated():
     feed(rank, stored([1, 2, 3, 4], TEXT), stored([1, 2], [], medium="CPU"))
     pending = send(rank, TEXT, now=1)
     feed(rank, CLEARED, now=2)
-    rank.release(pending, now=2)
+    rank.load.release(pending, now=2)
     serve(rank, TEXT, now=3)
     tally = tally_of(rank)
     assert tally.dropped == tally.demoted == tally.misses == {}
@@ -168,7 +168,7 @@ def test_a_flush_is_no_eviction_and_leaves_the_host_undated():
 def test_replayed_history_has_no_age_and_its_evictions_are_not_counted():
     rank = new_rank()
     history = payload(stored([1, 2, 3, 4], TEXT), removed(4))
-    list(rank.apply(decode_batch(history, rank.dialect, rank.skipped), 1000, math.inf))
+    list(rank.apply(decode_batch(history, rank.dialect, rank.index.status.skipped), 1000, math.inf))
     serve(rank, TEXT[:8], now=1000)
     feed(rank, removed(3, 2, 1), now=1003)
     tally = tally_of(rank)
@@ -180,7 +180,7 @@ def test_a_replayed_batch_is_dated_from_the_last_live_one_whatever_the_engines_c
     def sent_at(time):
         return msgspec.msgpack.encode([time, [], 0])
 
-    dates = BatchDates()
+    dates = EventClock()
     assert dates.late_s(sent_at(5000.0), now=10) == math.inf
     dates.note_live(sent_at(5000.0), now=10)
     late_s = [dates.late_s(sent_at(time), now=40) for time in (5004.0, 6000.0, 4000.0, math.nan, None)]
@@ -218,7 +218,7 @@ def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goe
     evictor, other = ranks = new_rank(block_size=4), new_rank(block_size=4)
     evictors = {}
     for rank in ranks:
-        rank.share_evictions(evictors)
+        rank.ages.share_evictions(evictors)
     feed(evictor, stored([1, 2, 3, 4], TEXT), removed(4, 3, 2, 1))
     feed(other, stored([1], TEXT[:4]))
     serve(other, TEXT, now=1)
@@ -230,7 +230,7 @@ def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goe
 def test_a_rank_that_serves_any_model_leaves_nothing_behind_in_their_tables():
     rank, tables = new_rank(block_size=4), [{}, {}]
     for number in range(4):
-        rank.share_evictions(tables[number % 2])
+        rank.ages.share_evictions(tables[number % 2])
         feed(rank, stored([number], tokens(4, number)), removed(number))
     list(rank.reset(new_incarnation=True))
     assert tables == [{}, {}]
@@ -244,7 +244,7 @@ def test_the_memory_of_evicted_content_is_bounded(block_size):
         hashes = list(range(number * blocks, (number + 1) * blocks))
         oldest = [removed(*(each - capacity * blocks for each in hashes))] if number >= capacity else []
         feed(rank, *oldest, stored(hashes, tokens(length, number), block_size=block_size))
-    runs = rank.clocks.runs
+    runs = rank.ages.tracker.runs
     assert 4 * capacity <= len(runs.heads) == len(runs.tails) <= 4 * capacity + 2
     assert len(runs.evictors) == len(runs.heads) - capacity
     assert len(runs.members or ()) == (2 * len(runs.heads) if block_size == 1 else 0)
@@ -254,6 +254,6 @@ def test_a_run_that_moves_between_tiers_bit_by_bit_does_not_stay_in_pieces():
     rank, hashes, text = new_rank("sglang"), list(range(1, 65)), tokens(256, 0)
     feed(rank, stored(hashes, text), stored(hashes, [], medium="CPU"))
     feed(rank, *(event for each in hashes for event in (removed(each), removed(0, medium="STORAGE"))))
-    assert len(rank.clocks.runs.heads) == 64
+    assert len(rank.ages.tracker.runs.heads) == 64
     feed(rank, stored(hashes, text))
-    assert len(rank.clocks.runs.heads) == 1
+    assert len(rank.ages.tracker.runs.heads) == 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from kvrouter.state.ages import runs
-from kvrouter.state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNDATED, Tally
+from kvrouter.state.ages.tally import AGE_BOUNDS_S, REUSE_BOUNDS, UNKNOWN_AGE, Tally
 from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
 from kvrouter.state.index.keys import stride_of
 from tests.support.publisher import CLEARED, removed, stored
@@ -68,13 +68,13 @@ class Model:
                     self.counts["misses", level, "loaded" if is_hit else "recomputed"] += self.stride
 
     def observe(self, curve, value, bounds=AGE_BOUNDS_S):
-        self.counts[*curve, UNDATED if value == math.inf else bisect_left(bounds, value)] += self.stride
+        self.counts[*curve, UNKNOWN_AGE if value == math.inf else bisect_left(bounds, value)] += self.stride
         self.counts[*curve, "sum"] += 0 if value == math.inf else value * self.stride
 
 
 def counts_of(rank):
     tally, counts = Tally(), Counter()
-    rank.ages.add_exported_to(tally)
+    rank.ages.tallies.add_exported_to(tally)
     curves = {("hits", level): curve for level, curve in tally.hits.items()}
     for outcome in ("demoted", "dropped"):
         for level, removals in getattr(tally, outcome).items():
@@ -82,9 +82,9 @@ def counts_of(rank):
                 (outcome, level, name): getattr(removals, name) for name in ("ages", "lifetimes", "reuses")
             }
     for name, curve in curves.items():
-        assert curve.tokens == [blocks * rank.block_size for blocks in curve.blocks]
+        assert curve.tokens == [blocks * rank.index.block_size for blocks in curve.blocks]
         counts.update({(*name, bucket): tokens for bucket, tokens in enumerate(curve.tokens)})
-        counts[*name, "sum"] = round(curve.total * rank.block_size, 6)
+        counts[*name, "sum"] = round(curve.total * rank.index.block_size, 6)
     for level, misses in tally.misses.items():
         counts["misses", level, "loaded"] = misses.loaded[-1]
         counts["misses", level, "recomputed"] = misses.recomputed[-1]
@@ -146,12 +146,12 @@ class Script:
         tokens, is_served = self.path(), self.chance.random() < 0.8
         entry = self.rank.book(prompt([*tokens, 9]), self.now, (1, 0.1), (len(tokens), 0))
         if is_served and entry.keys:
-            self.rank.prefilled(entry, self.now + 0.25)
+            self.rank.load.prefilled(entry, self.now + 0.25)
             self.model.serve(tokens, self.now)
-        self.rank.release(entry, self.now + 0.25)
+        self.rank.load.release(entry, self.now + 0.25)
 
     def restore(self):
-        list(self.rank.adopt(StoredCopy(self.rank).restore()))
+        list(self.rank.restore_from(StoredCopy(self.rank).restore()))
         self.model.blocks = {
             name: Block(-math.inf, tiers=old.tiers) for name, old in self.model.blocks.items()
         }
@@ -190,7 +190,7 @@ def test_restored_blocks_have_no_age_until_they_are_hit():
             script.play(60)
             script.restore()
         assert without_misses(counts_of(script.rank)) == without_misses(+script.model.counts), seed
-        assert script.model.counts["hits", 0, UNDATED] > 0
+        assert script.model.counts["hits", 0, UNKNOWN_AGE] > 0
 
 
 class UnrulyScript(Script):
@@ -219,12 +219,12 @@ class UnrulyScript(Script):
 
     def request(self):
         rank, asked, fate = self.rank, prompt([*self.path(), 9]), self.chance.random()
-        self.running.append(rank.book(asked, self.now, (1, 0.1), rank.reach(asked)))
+        self.running.append(rank.book(asked, self.now, (1, 0.1), rank.ages.hit_depths(asked)))
         if len(self.running) > 3:
             entry = self.running.pop(self.chance.randrange(4))
             if fate < 0.6:
-                rank.prefilled(entry, self.now)
-            rank.release(entry, self.now)
+                rank.load.prefilled(entry, self.now)
+            rank.load.release(entry, self.now)
         if fate > 0.98:
             feed(rank, CLEARED, now=self.now)
         elif fate > 0.96:
@@ -232,8 +232,8 @@ class UnrulyScript(Script):
         rank.tick(self.now + UNREMOVED_TIER_TTL_S * (fate < 0.05))
 
     def audit(self):
-        self.rank.clocks.catch_up()
-        kept, tree = self.rank.clocks.runs, self.rank.index.tree
+        self.rank.ages.tracker.flush()
+        kept, tree = self.rank.ages.tracker.runs, self.rank.index.tree
         every_key, evicted_keys = [], Counter()
         assert {run.keys[-1]: run for run in kept.heads.values()} == kept.tails
         for head, run in kept.heads.items():

@@ -124,7 +124,7 @@ class IndexAgainstModel(RuleBasedStateMachine):
     @invariant()
     def counts_agree_and_no_node_leaks(self):
         for tier in Tier:
-            assert self.rank.cached_blocks(tier) == sum(each is tier for each, _ in self.copies)
+            assert self.rank.index.cached_blocks(tier) == sum(each is tier for each, _ in self.copies)
         needed = {
             (namespace, tokens[:end])
             for _, (namespace, tokens) in self.placed

@@ -32,19 +32,19 @@ def test_the_device_is_bounded_and_the_lower_tiers_are_kept(capacity_tokens, lim
     copy, most = StoredCopy(rank), 0
     for number in range(1, 250):
         feed(rank, chain(number, parent=parent))
-        most = max(most, rank.cached_blocks())
-    assert (most, rank.overflow) == (limit, ("device", limit))
-    assert rank.skipped["over_capacity"] + rank.cached_blocks() == 2490
+        most = max(most, rank.index.cached_blocks())
+    assert (most, rank.index.status.overflow) == (limit, ("device", limit))
+    assert rank.index.status.skipped["over_capacity"] + rank.index.cached_blocks() == 2490
     assert held(rank, tokens_of(249)) == (0 if parent else 40, 0, 0)
     assert held(rank, tokens_of(9999)) == (0, 40, 0)
-    assert copy.restore().index.device == rank.index.device
+    assert copy.restore().index.device == rank.index.blocks.device
 
 
 def test_a_rank_that_removes_is_never_cleared():
     rank = new_rank(block_size=4, capacity_tokens=400)
     for number in range(250):
         feed(rank, removed(*chain(number - 10)["block_hashes"]), chain(number))
-    assert (rank.cached_blocks(), rank.overflow) == (100, None)
+    assert (rank.index.cached_blocks(), rank.index.status.overflow) == (100, None)
 
 
 @pytest.mark.parametrize("other_kind", ["mamba", "sliding_window", "full_attention"])
@@ -52,7 +52,7 @@ def test_one_group_of_a_hybrid_model_may_hold_many_times_the_reported_capacity(o
     rank = new_rank(block_size=4, capacity_tokens=40)
     for number in range(8):
         feed(rank, chain(number, group_idx=0), chain(number, group_idx=1, kv_cache_spec_kind=other_kind))
-    assert (rank.cached_blocks(), rank.overflow) == (80, None)
+    assert (rank.index.cached_blocks(), rank.index.status.overflow) == (80, None)
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,17 @@ def test_the_lower_tiers_are_bounded_and_the_device_is_kept(event):
     copy = StoredCopy(rank)
     for number in range(1, 251):
         feed(rank, event(number))
-        timed = [len(hashes) for table in rank.index.tiers.values() for _, hashes in table.unremoved or ()]
-        assert max(len(rank.index), len(rank.index.tree), sum(timed)) <= 1010
-    assert (rank.overflow, held(rank, tokens_of(9999))) == (("host and storage", 1000), (40, 0, 0))
-    assert copy.restore().index.tiers[Tier.HOST].keys == rank.index.tiers[Tier.HOST].keys
+        timed = [
+            len(hashes) for table in rank.index.blocks.tiers.values() for _, hashes in table.unremoved or ()
+        ]
+        assert max(len(rank.index.blocks), len(rank.index.tree), sum(timed)) <= 1010
+    assert (rank.index.status.overflow, held(rank, tokens_of(9999))) == (
+        ("host and storage", 1000),
+        (40, 0, 0),
+    )
+    assert copy.restore().index.tiers[Tier.HOST].keys == rank.index.blocks.tiers[Tier.HOST].keys
     rank.tick(UNREMOVED_TIER_TTL_S + 1)
-    assert rank.index.lower_tier_blocks == 0
+    assert rank.index.blocks.lower_tier_blocks == 0
 
 
 def test_an_endless_chain_whose_start_is_removed_is_bounded():
@@ -86,7 +91,7 @@ def test_an_endless_chain_whose_start_is_removed_is_bounded():
         behind = chain(number - 1)["block_hashes"]
         feed(rank, chain(number, parent=behind[-1]), removed(*behind))
         assert len(rank.index.tree) <= 1200
-    assert rank.overflow
+    assert rank.index.status.overflow
 
 
 async def test_the_worker_is_warned_of_until_a_resync(rig):

@@ -26,7 +26,7 @@ def test_one_prompt_is_matched_against_ranks_of_every_depth():
     ranks, asked = [new_rank(block_size=4) for _ in depths], prompt(range(33))
     for rank, depth in zip(ranks, depths, strict=True):
         feed(rank, stored(list(range(depth)), range(4 * depth)))
-    assert [rank.match(asked).tokens // 4 for rank in ranks] == depths
+    assert [rank.index.match(asked).tokens // 4 for rank in ranks] == depths
 
 
 @pytest.mark.parametrize("blocks", [0, 1, 2, 63, 64, 65, 200])

@@ -52,7 +52,11 @@ def test_a_dense_group_that_stores_later_takes_over():
     feed(rank, stored([1], range(4), **WINDOW))
     feed(rank, stored([2], range(50, 54), group_idx=1), stored([2], range(50, 54), **WINDOW))
     feed(rank, removed(2, group_idx=0))
-    assert (set(rank.index.device), rank.geometry.window, held(rank, range(50, 54))) == ({2}, None, (4, 0, 0))
+    assert (set(rank.index.blocks.device), rank.index.geometry.window, held(rank, range(50, 54))) == (
+        {2},
+        None,
+        (4, 0, 0),
+    )
 
 
 @pytest.mark.parametrize("event_form", ["map", "array"])
@@ -66,7 +70,7 @@ def test_every_hit_of_a_simulated_pool_is_predicted_from_its_events_alone(seed, 
         opening = opening[: chance.choice([200, 200, chance.randrange(100)])]
         earlier.append(opening + [next(fresh) for _ in range(chance.randrange(1, 60))])
         sequence = Sequence(Prompt(earlier[-1]), max_tokens=1)
-        predicted = rank.match(prompt(earlier[-1])).tokens
+        predicted = rank.index.match(prompt(earlier[-1])).tokens
         assert pool.admit(sequence)
         assert predicted == sequence.computed
         hits += predicted > config.sliding_window
@@ -75,7 +79,7 @@ def test_every_hit_of_a_simulated_pool_is_predicted_from_its_events_alone(seed, 
             assert not feed_payload(rank, encode_batch(pool.take_changes(), config, 0, 0.0))
         pool.release(sequence)
     assert hits > 50
-    assert set(rank.index.device) == pool.cached_hashes
+    assert set(rank.index.blocks.device) == pool.cached_hashes
 
 
 async def test_a_conversation_follows_its_window_from_turn_to_turn(rig):

@@ -17,7 +17,7 @@ from tests.support.publisher import payload
 
 def new_rank(engine="vllm", **facts):
     state = RankState(profile_of(engine).event_dialect, **facts)
-    state.hears_events = True
+    state.index.has_live_events = True
     return state
 
 
@@ -38,7 +38,7 @@ def feed_payload(state, data, now=0.0):
 
 def held(state, token_ids, **namespace):
     """Tokens held on (device, host, storage), for a prompt that goes one token past `token_ids`."""
-    match = state.match(prompt([*token_ids, 0], **namespace))
+    match = state.index.match(prompt([*token_ids, 0], **namespace))
     return match.device, match.host, match.storage
 
 
@@ -48,12 +48,12 @@ class StoredCopy:
     def __init__(self, state):
         self._state = state
         self._parts = [seal(part, part_place("g", at)) for at, part in enumerate(dump(state, None, []))]
-        state.journal = []
+        state.index.journal = []
 
     def restore(self):
-        entry = seal([(0, 0, self._state.journal)], entry_place("g", 1))
+        entry = seal([(0, 0, self._state.index.journal)], entry_place("g", 1))
         head = Head("g", "", None, 0, 0, 0, len(self._parts), 0, 1, 0)
         restored = RankState(self._state.dialect)
-        restored.hears_events = True
+        restored.index.has_live_events = True
         list(rebuild(head, self._parts, [entry], restored, SequenceTracker()))
         return restored

@@ -55,7 +55,7 @@ def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) 
 
 
 def _recent_work(candidate: Candidate, now: float) -> float:
-    return candidate.rank.state.backlog.recent_work(now)
+    return candidate.rank.state.load.backlog.recent_work(now)
 
 
 def _price_prefill(
@@ -64,13 +64,13 @@ def _price_prefill(
     rank, target_s = candidate.rank, context.ttft_target_s
     scale = context.stats.speed.scale_of(rank)
     estimate = scale * candidate.reference_s
-    wait = rank.state.backlog.wait(context.now)
+    wait = rank.state.load.backlog.wait(context.now)
     held_ahead = context.held_ahead_s.get(rank, 0.0)
     replies = replies_to_await_s(candidate, context) if candidate.is_whole else 0.0
     missed = stalled = in_flight = shared = decoding = 0.0
     if context.age_s + wait + held_ahead + replies + estimate > _TARGET_MARGIN * target_s:
         missed = _MISSED_TARGET_PRICE * target_s
-    if wait and rank.state.backlog.is_stalled(context.now):
+    if wait and rank.state.load.backlog.is_stalled(context.now):
         stalled = (price - 1) * wait
     if wait and candidate.cached_tokens > candidate.held_tokens:
         # Time spent computing this very prefix is no loss: another rank would have to spend it too.
@@ -78,7 +78,7 @@ def _price_prefill(
     if sharing:
         shared = -price * sharing.lightness * sharing.split(candidate)[1]
     if candidate.is_whole:
-        stalls = _STALL_PER_REQUEST * estimate * rank.state.ledger.requests
+        stalls = _STALL_PER_REQUEST * estimate * rank.state.load.ledger.requests
         decoding = stalls + scale * decoding_s(rank.state)
     candidate.cost = (
         wait + held_ahead + replies + price * estimate + missed + stalled + in_flight + shared + decoding
@@ -155,13 +155,13 @@ class _Sharing:
 
 def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     """Costs are in blocks, of the smallest size among the candidates."""
-    unit = min([each.rank.state.block_size for each in candidates])
+    unit = min([each.rank.state.index.block_size for each in candidates])
     for candidate in candidates:
         state = candidate.rank.state
-        size = state.block_size
+        size = state.index.block_size
         missing = _MISSING_WEIGHT * (-(-candidate.prompt.length // size) * size - candidate.credit) / unit
-        active = state.active_blocks * size / unit
-        requests = REQUEST_TOKENS * state.ledger.requests / unit
+        active = state.load.active_blocks * size / unit
+        requests = REQUEST_TOKENS * state.load.ledger.requests / unit
         candidate.cost = missing + active + requests
         candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
     best = min(candidates, key=_cost_then_turn)

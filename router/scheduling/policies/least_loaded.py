@@ -7,7 +7,7 @@ from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 
 def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     for candidate in candidates:
-        candidate.cost = candidate.rank.state.ledger.requests
+        candidate.cost = candidate.rank.state.load.ledger.requests
         candidate.terms = {"requests": candidate.cost}
     return min(candidates, key=lambda candidate: (candidate.cost, candidate.rank.last_turn))
 

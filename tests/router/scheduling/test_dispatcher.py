@@ -170,7 +170,7 @@ def test_the_shortlist_of_a_large_fleet_has_the_cheapest_rank():
     for rank in pool.prefill:
         blocks = chance.randrange(1, 256)
         list(rank.state.apply([BlockStored(list(range(blocks)), None, document[: 64 * blocks], 16)], 0))
-        rank.state.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
+        rank.state.load.backlog.add(100, chance.uniform(0, 0.5), 0, is_ours=True)
     for length in range(200, 4096, 300):
         asked = RequestShape({"vllm": Prompt(document[: 4 * length])})
         context = scheduler.context(asked, pool, 0)
@@ -196,7 +196,7 @@ def test_replicas_take_turns_at_a_rank():
     for last_was_ours in (True, False):
         desk = Desk()
         desk.scheduler.replicas = 2
-        desk.pool.prefill[0].state.backlog.add(9000, 0.2, 0, last_was_ours)
+        desk.pool.prefill[0].state.load.backlog.add(9000, 0.2, 0, last_was_ours)
         desk.submit("held", 3000, 0)
         wakes.append(desk.dispatcher.wake_at)
     assert wakes == pytest.approx([0.17, 0.16])
@@ -287,7 +287,7 @@ def test_shedding_keeps_an_overloaded_fleet_useful():
 def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
     pool, document = pool_of(*["prefill"] * 30, "decode"), text(4096, 0)
     for rank in pool.prefill:
-        rank.state.hears_events = True
+        rank.state.index.has_live_events = True
         list(rank.state.apply([BlockStored([1, 2], None, document[:128], 16)], 0))
     pool.prefill[7].state.book(Prompt(document), 0, (4096, 0.3))
     scheduler, asked = Scheduler("kv_aware", TARGET_S), RequestShape({"vllm": Prompt(document)})

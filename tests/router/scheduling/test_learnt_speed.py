@@ -135,9 +135,9 @@ def test_an_unstreamed_request_that_was_given_up_is_not_work_done():
 def test_another_replicas_prompts_in_the_same_step_count_too():
     rank = OneRank()
     ours = rank.send(1000, 0)
-    theirs = [rank.state.backlog.add(1000, 0.07, 0, is_ours=False) for _ in range(7)]
+    theirs = [rank.state.load.backlog.add(1000, 0.07, 0, is_ours=False) for _ in range(7)]
     step_s = 2 * (STEP_S + 8 * (reference_prefill_s(0, 1000) - STEP_S))
     ours.streamed(1, step_s)
     for prefill in theirs:
-        rank.state.backlog.end(prefill, PrefillEnd.SEEN, step_s + 0.005)
+        rank.state.load.backlog.end(prefill, PrefillEnd.SEEN, step_s + 0.005)
     assert rank.scale == pytest.approx(2, rel=0.05)

@@ -86,9 +86,9 @@ def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
     pool = pool_of("worker")
     booking = scheduler.book(job(1000, 0, is_streamed=False), pool, 0)
     scheduler.tick(COLD_1000 / 2, ["m"])
-    assert pool.unsplit[0].state.backlog.pending_tokens == 1000
+    assert pool.unsplit[0].state.load.backlog.pending_tokens == 1000
     scheduler.tick(COLD_1000 * 2, ["m"])
-    assert (pool.unsplit[0].state.backlog.pending_tokens, terms(scheduler, pool, 1)["wait"]) == (0, 0)
+    assert (pool.unsplit[0].state.load.backlog.pending_tokens, terms(scheduler, pool, 1)["wait"]) == (0, 0)
     booking.completed(100, 50)
     booking.release(50)
     assert terms(scheduler, pool, 50)["prefill"] == pytest.approx(COLD_1000)

@@ -4,7 +4,7 @@ import asyncio
 
 import msgspec
 
-from kvrouter.state.ages.tally import Books, Tally
+from kvrouter.state.ages.tally import RankTallies, Tally
 from kvrouter.state.redis.bookings import Message, Opening
 from kvrouter.state.redis.exports import Exports
 from tests.state.redis.test_bookings import RANK, Replica, talk
@@ -65,7 +65,7 @@ async def test_sums_count_each_hit_and_eviction_once_and_a_restore_has_no_age(ri
 
 def test_evictions_are_exported_by_whoever_writes_them_also_when_the_lease_passes():
     first, second = ranks = new_rank(), new_rank()
-    exports = {rank: Exports(rank.ages) for rank in ranks}
+    exports = {rank: Exports(rank.ages.tallies) for rank in ranks}
 
     def evict_in(seq):
         for rank in ranks:
@@ -75,7 +75,7 @@ def test_evictions_are_exported_by_whoever_writes_them_also_when_the_lease_passe
     def blocks(view):
         totals = [Tally() for _ in ranks]
         for rank, tally in zip(ranks, totals, strict=True):
-            view(rank.ages, tally)
+            view(rank.ages.tallies, tally)
         return [sum(tally.dropped[0].ages.blocks) for tally in totals]
 
     evict_in(0)
@@ -83,13 +83,13 @@ def test_evictions_are_exported_by_whoever_writes_them_also_when_the_lease_passe
     for seq in range(1, 50):  # The holder is paused, and the other takes over.
         evict_in(seq)
         exports[second].found_stored(0)
-    assert blocks(Books.add_exported_to) == [1, 0]
+    assert blocks(RankTallies.add_exported_to) == [1, 0]
     exports[second].we_wrote(49)
     exports[first].found_stored(49)
     evict_in(50)
     exports[first].we_wrote(50)
     exports[second].found_stored(50)
-    assert (blocks(Books.add_exported_to), blocks(Books.add_seen_to)) == ([2, 49], [51, 51])
+    assert (blocks(RankTallies.add_exported_to), blocks(RankTallies.add_seen_to)) == ([2, 49], [51, 51])
 
 
 async def test_a_lone_replica_goes_on_exporting_evictions_while_redis_is_down(rig, redis):
@@ -112,18 +112,18 @@ def test_a_peers_request_hits_what_it_hit_there_and_only_once_however_often_it_i
     for replica in replicas:
         feed(replica.rank, stored([1], TEXT[:4]))
     asked = prompt([*TEXT, 1])
-    entry = theirs.rank.book(asked, 5, (1, 0.1), theirs.rank.reach(asked))
-    theirs.rank.prefilled(entry, 5)
+    entry = theirs.rank.book(asked, 5, (1, 0.1), theirs.rank.ages.hit_depths(asked))
+    theirs.rank.load.prefilled(entry, 5)
     feed(ours.rank, stored([2, 3, 4], TEXT[4:], parent=1), now=5)  # Its own stores outrun the booking.
     talk(replicas, now=5)
     theirs.speak(now=6)  # This one is lost, so all is told again.
     talk(replicas, now=6)
     feed(ours.rank, removed(4, 3, 2, 1), now=8)
 
-    ours.rank.ages.add_seen_to(seen := Tally())
+    ours.rank.ages.tallies.add_seen_to(seen := Tally())
     assert (seen.requests, sum(seen.hits[0].tokens), seen.dropped[0].reuses.total) == (1, 4, 1)
     assert seen.dropped[0].ages.total == 4 * 3
-    assert not ours.rank.ages.ours.hits
+    assert not ours.rank.ages.tallies.ours.hits
 
 
 def test_a_booking_from_a_replica_that_tells_no_hits_is_still_read():

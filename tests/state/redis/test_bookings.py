@@ -18,7 +18,7 @@ class Replica:
     def __init__(self, name):
         self.rank = new_rank()
         self.bookings = Bookings(name, {RANK: self.rank})
-        self.rank.on_entry_change = lambda entry: self.bookings.entry_changed(RANK, self.rank, entry)
+        self.rank.load.on_entry_change = lambda entry: self.bookings.entry_changed(RANK, self.rank, entry)
         self.own = []
 
     def speak(self, *listeners, now=0.0):
@@ -29,7 +29,11 @@ class Replica:
 
     @property
     def load(self):
-        return self.rank.ledger.requests, self.rank.active_blocks, self.rank.backlog.pending_tokens
+        return (
+            self.rank.load.ledger.requests,
+            self.rank.load.active_blocks,
+            self.rank.load.backlog.pending_tokens,
+        )
 
 
 def talk(replicas, now=0.0):
@@ -50,10 +54,10 @@ def test_whatever_is_lost_the_replicas_agree_again_and_end_at_0(seed):
                 replica.rank.book(prompt(tokens(length, chance.randrange(3))), now, (length, 0.1))
             )
         elif action == 2:
-            replica.rank.end_prefill(chance.choice(replica.own), PrefillEnd.SEEN, now)
-            replica.rank.ledger.grow(chance.choice(replica.own), 20)
+            replica.rank.load.end_prefill(chance.choice(replica.own), PrefillEnd.SEEN, now)
+            replica.rank.load.ledger.grow(chance.choice(replica.own), 20)
         elif action == 3:
-            replica.rank.release(replica.own.pop(chance.randrange(len(replica.own))), now)
+            replica.rank.load.release(replica.own.pop(chance.randrange(len(replica.own))), now)
         elif action == 4:
             now += chance.choice([0, 0, PEER_EXPIRY_S + 1])
             replica.bookings.expire_peers(now)
@@ -65,7 +69,7 @@ def test_whatever_is_lost_the_replicas_agree_again_and_end_at_0(seed):
     assert replicas[0].load[0] == sum(len(replica.own) for replica in replicas)
     for replica in replicas:
         for entry in replica.own:
-            replica.rank.release(entry, now)
+            replica.rank.load.release(entry, now)
     talk(replicas, now)
     assert [replica.load for replica in replicas] == [(0, 0, 0)] * 3
 
@@ -75,6 +79,6 @@ def test_another_replicas_prefill_is_overdue_only_as_far_as_that_replica_has_vou
     talk(replicas)
     theirs.rank.book(prompt(tokens(100, 0)), 0, (100, 1.0))
     theirs.speak(ours)
-    assert [ours.rank.backlog.wait(now) for now in (0.25, 3)] == [0.75, 0]
+    assert [ours.rank.load.backlog.wait(now) for now in (0.25, 3)] == [0.75, 0]
     theirs.speak(ours, now=3)
-    assert ours.rank.backlog.wait(4) == pytest.approx(2.031)
+    assert ours.rank.load.backlog.wait(4) == pytest.approx(2.031)

@@ -93,12 +93,16 @@ async def test_the_samples_blocks_open_whole(rig, redis, sample):
     opened = await Opened.start(rig, redis, "tiers")
     rank = opened.rank
     assert opened.status.restores == {"restored": 1}
-    assert {tier: set(table.keys) for tier, table in rank.index.tiers.items()} == {
+    assert {tier: set(table.keys) for tier, table in rank.index.blocks.tiers.items()} == {
         Tier.DEVICE: {1, 2, 3, 4, 9, 11, 12, 21, 23, 33, 42, 53},
         Tier.HOST: {2**64 - 5},
         Tier.STORAGE: {3, 41},
     }
-    assert (rank.block_size, rank.geometry.group, set(rank.ledger.announced)) == (4, 1, {3, 4, 9, 33})
+    assert (rank.index.block_size, rank.index.geometry.group, set(rank.load.ledger.announced)) == (
+        4,
+        1,
+        {3, 4, 9, 33},
+    )
     assert held(rank, range(16)) == (16, 0, 0)
     assert held(rank, range(8), adapter="sql", salt="tenant") == (8, 0, 0)
     assert held(rank, range(100, 112)) == (4, 0, 0)  # Its second block is a hole.
@@ -108,12 +112,12 @@ async def test_the_samples_blocks_open_whole(rig, redis, sample):
     await opened.send(removed(1, 2, 3), stored([34], [7] * 4, parent=32))
     assert held(rank, range(16)) == (8, 8, 0)  # Block 3 had two copies.
     assert held(rank, [*range(200, 208), 7, 7, 7, 7]) == (12, 0, 0)
-    assert [table.unremoved is not None for table in rank.index.tiers.values()] == [False, True, False]
+    assert [table.unremoved is not None for table in rank.index.blocks.tiers.values()] == [False, True, False]
 
 
 async def test_the_samples_single_token_pages_open_whole(rig, redis, sample):
     opened = await Opened.start(rig, redis, "pages")
-    assert (opened.rank.cached_blocks(), held(opened.rank, range(40))) == (40, (32, 0, 0))
+    assert (opened.rank.index.cached_blocks(), held(opened.rank, range(40))) == (40, (32, 0, 0))
     await opened.send(stored(list(range(41, 51)), range(40, 50), parent=40, block_size=1))
     assert held(opened.rank, range(50)) == (48, 0, 0)
 
@@ -127,8 +131,11 @@ async def test_the_samples_workers_and_bookings_open_whole(rig, redis, sample):
 
     await eventually(lambda: not opened.store.is_starting)
     await redis.call("XADD", f"{PREFIX}bookings", "*", "m", base64.b64decode(sample["message"]))
-    await eventually(lambda: opened.rank.ledger.requests)
-    assert (opened.rank.backlog.pending_tokens, opened.rank.tokens_in_use(prompt(range(500, 520)))) == (10, 8)
+    await eventually(lambda: opened.rank.load.ledger.requests)
+    assert (
+        opened.rank.load.backlog.pending_tokens,
+        opened.rank.load.tokens_in_use(prompt(range(500, 520))),
+    ) == (10, 8)
 
 
 def flipped(record, position):
@@ -182,7 +189,7 @@ async def test_a_newer_or_damaged_copy_is_reported_and_earns_nothing(rig, redis,
     await damage(redis, how)
     opened = await Opened.start(rig, redis, "tiers")
     problem = "newer_record" if "newer" in how else "damaged_record"
-    assert (len(opened.rank.index), opened.status.started_cold) == (0, problem)
+    assert (len(opened.rank.index.blocks), opened.status.started_cold) == (0, problem)
     await eventually(lambda: opened.store.status().problems.get(problem))
 
     await opened.publisher.subscribed()

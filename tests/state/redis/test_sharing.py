@@ -7,7 +7,7 @@ import pytest
 
 from kvrouter.state.redis.address import RedisAddress
 from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive
-from kvrouter.state.redis.link import Link
+from kvrouter.state.redis.link import RedisLink
 from kvrouter.state.store import RankId
 from tests.support.process import Command
 from tests.support.rig import free_port, prefill_of, tokens, until_acquainted, warm
@@ -121,7 +121,7 @@ async def test_a_paused_holder_that_wakes_leaves_its_successors_copy_alone(rig, 
 
 
 async def test_every_write_is_fenced_by_the_lease(rig, redis):
-    link = Link(RedisAddress.parse(redis.url), "")
+    link = RedisLink(RedisAddress.parse(redis.url), "")
     rig.stack.push_async_callback(link.close)
     old, new = (RankArchive(link, "p:", RankId("w", 0), name) for name in ("old", "new"))
     head, other = (Head(generation, "", None, 1, 1, 0, 1, 1) for generation in "ab")

@@ -7,8 +7,16 @@ from typing import Any
 
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.ages.evicted import Evicted
-from kvrouter.state.ages.runs import Run, Runs
-from kvrouter.state.ages.tally import REUSE_BOUNDS, TIERS, UNKNOWN, Books, Removals, is_one_bucket, since_each
+from kvrouter.state.ages.runs import BlockRun, Runs
+from kvrouter.state.ages.tally import (
+    REUSE_BOUNDS,
+    TIERS,
+    UNKNOWN_TIME,
+    RankTallies,
+    Removals,
+    is_one_bucket,
+    since_each,
+)
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.index.tree import PrefixTree
 
@@ -16,27 +24,30 @@ _LEVELS = {tier: level for level, tier in enumerate(TIERS)}
 _NO_COHORTS = [None] * len(TIERS)
 _ONLY = [[each is tier for each in TIERS] for tier in TIERS]
 
+Evictors = dict[int, "AgeTracker"]
+"""For the first key of each run with evicted blocks, the rank that last evicted some."""
 
-class Clocks:
+
+class AgeTracker:
     """Where blocks are single tokens, it follows those that prompts are matched by: one in each stride."""
 
     def __init__(
-        self, tree: PrefixTree, block_size: int, books: Books, blocks_of: Callable[[Tier, int], int]
+        self, tree: PrefixTree, block_size: int, tallies: RankTallies, blocks_of: Callable[[Tier, int], int]
     ) -> None:
         """`blocks_of` gives a tier's capacity, or else what it held before so many blocks left it."""
         self.tree = tree
-        self.books = books
+        self.tallies = tallies
         self.tokens_per_key = stride_of(block_size)
         self.blocks_per_key = self.tokens_per_key // block_size
-        self.runs = Runs(self, tree, self.blocks_per_key)
+        self.runs: Runs[AgeTracker] = Runs(self, tree, self.blocks_per_key)
         self.evicted = [Evicted(self.runs, level) for level in range(len(TIERS))]
         self._blocks_of = blocks_of
-        self._demoted, self._dropped = books.unsettled.demoted, books.unsettled.dropped
-        self._evicting: list[Run | None] = [None] * len(TIERS)
+        self._demoted, self._dropped = tallies.unsettled.demoted, tallies.unsettled.dropped
+        self._evicting: list[BlockRun | None] = [None] * len(TIERS)
         self._put_off: list[float] = []
         """vLLM works through a run from its end, a block at a time. These are the times of the latest."""
-        self._growing: Mapping[Any, Run] = self.runs.tails if self.runs.members is None else {}
-        books.catch_up = self.catch_up
+        self._growing: Mapping[Any, BlockRun] = self.runs.tails if self.runs.members is None else {}
+        tallies.flush = self.flush
 
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
         """The tree is about to get a copy of this chain."""
@@ -59,7 +70,7 @@ class Clocks:
             run.stored_at.append(now)
             run.held[0] += 1
             return
-        self.catch_up()
+        self.flush()
         if runs.members is not None:
             parent, keys = self._strides(parent, keys, runs.members)
         if keys:
@@ -69,7 +80,7 @@ class Clocks:
 
     def copied(self, keys: list[int], tier: Tier) -> None:
         """The tree has got a copy of these, which another tier holds."""
-        self.catch_up()
+        self.flush()
         runs, level = self.runs, _LEVELS[tier]
         for run, start, stop in runs.stretches(self._followed(keys), None, level):
             if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back blocks that had gone.
@@ -84,7 +95,7 @@ class Clocks:
             if place >= 0 and run.keys[place] == keys[0]:
                 self._put_off.append(now)
                 return
-        self.catch_up()
+        self.flush()
         level, keys = _LEVELS[tier], self._followed(keys)
         run = self._evicting[level]
         if now is None:
@@ -95,15 +106,15 @@ class Clocks:
                 self._evicting[level] = found
                 self._remove(found, start, stop, level, now, len(keys))
 
-    def catch_up(self) -> None:
-        """Apply the evictions that were put off. Whoever reads the runs or the books calls this first."""
+    def flush(self) -> None:
+        """Apply the evictions that were put off. Whoever reads the runs or the tallies calls this first."""
         if not (self._put_off and (run := self._evicting[0])):
             return
         times, self._put_off = self._put_off, []
         stop, first, last = run.held[0], min(times), max(times)
         start, stored_at = stop - len(times), run.stored_at[stop - 1]
         is_alike = (
-            first != UNKNOWN
+            first != UNKNOWN_TIME
             and run.stored_at[start] == stored_at
             and not start < max(run.held[1:]) < stop
             and is_one_bucket(first - stored_at, last - stored_at)
@@ -170,7 +181,7 @@ class Clocks:
         if parent is not None and (upper := self.runs.tails.get(parent)):
             self.runs.join(upper, self.runs.heads[key])
 
-    def _hold(self, run: Run, start: int, stop: int, level: int) -> None:
+    def _hold(self, run: BlockRun, start: int, stop: int, level: int) -> None:
         if stop <= max(start, run.held[level]):
             return
         if start > run.held[level]:
@@ -181,7 +192,9 @@ class Clocks:
                 self.runs.leave(run, level)
         run.held[level] = stop
 
-    def _remove(self, run: Run, start: int, stop: int, level: int, now: float | None, leaving: int) -> None:
+    def _remove(
+        self, run: BlockRun, start: int, stop: int, level: int, now: float | None, leaving: int
+    ) -> None:
         evicted, held = self.evicted[level], run.held
         if now is None:
             if stop < len(run.keys):
@@ -195,7 +208,7 @@ class Clocks:
         held[level] = start
         evicted.newest.keys += stop - start
         evicted.room -= stop - start
-        if now != UNKNOWN:
+        if now != UNKNOWN_TIME:
             kept_below = held[2] if level or held[2] > held[1] else held[1]
             if kept_below <= start:
                 self._count(self._dropped[level], run, start, stop, now)
@@ -206,7 +219,7 @@ class Clocks:
         if not (start or any(held)):
             del run.stored_at[:]
 
-    def _enter_newest(self, run: Run, stop: int, level: int, leaving: int) -> None:
+    def _enter_newest(self, run: BlockRun, stop: int, level: int, leaving: int) -> None:
         """The keys from `stop` on are not among those that go now."""
         evicted = self.evicted[level]
         if evicted.room <= 0:
@@ -216,7 +229,7 @@ class Clocks:
             self.runs.split(run, stop)
         self.runs.enter(run, level, evicted.newest)
 
-    def _count(self, removals: Removals, run: Run, start: int, stop: int, now: float) -> None:
+    def _count(self, removals: Removals, run: BlockRun, start: int, stop: int, now: float) -> None:
         stored_at, keys = run.stored_at, stop - start
         blocks, tokens = self.blocks_per_key, self.tokens_per_key
         lifetimes = removals.never_hit if run.hit_at is None else removals.lifetimes
@@ -227,8 +240,8 @@ class Clocks:
                 lifetimes.add(piece, blocks, tokens)
         if run.hit_at is not None:
             removals.ages.add_age(now - run.hit_at, keys * blocks, keys * tokens)
-            if oldest == UNKNOWN:  # We may have missed any number of its hits.
-                keys = stop - bisect_right(stored_at, UNKNOWN, start, stop)
+            if oldest == UNKNOWN_TIME:  # We may have missed any number of its hits.
+                keys = stop - bisect_right(stored_at, UNKNOWN_TIME, start, stop)
             removals.reuses.add(
                 (bisect_left(REUSE_BOUNDS, run.reuses), keys, run.reuses * keys), blocks, tokens
             )

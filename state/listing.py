@@ -24,14 +24,16 @@ def scan_blocks(
 
     Hash order makes a cursor survive stores and removals between pages.
     """
-    index = state.index
+    blocks = state.index.blocks
 
     def is_active(engine_hash: int) -> bool:
-        return engine_hash in index.device and state.ledger.is_active(engine_hash, index.device[engine_hash])
+        return engine_hash in blocks.device and state.load.ledger.is_active(
+            engine_hash, blocks.device[engine_hash]
+        )
 
     lowest: list[int] = []
     for scanned in [tier] if tier else Tier:
-        hashes = list(index.tiers[scanned].keys)
+        hashes = list(blocks.tiers[scanned].keys)
         for start in range(0, len(hashes), _STEP_BLOCKS):
             ceiling = lowest[-1] if len(lowest) == limit else 2**64
             found = [each for each in hashes[start : start + _STEP_BLOCKS] if after < each < ceiling]
@@ -40,5 +42,5 @@ def scan_blocks(
             lowest = nsmallest(limit, {*lowest, *found})
             yield
     for engine_hash in lowest:
-        tiers = [name for name, table in index.tiers.items() if engine_hash in table.keys]
+        tiers = [name for name, table in blocks.tiers.items() if engine_hash in table.keys]
         page.append(BlockInfo(engine_hash, tiers, is_active(engine_hash)))
