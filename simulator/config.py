@@ -9,7 +9,7 @@ from typing import Literal
 
 CONNECTORS = ("nixl", "nixl_push", "mooncake", "lmcache", "sglang")
 
-_DEFAULT_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
+DEFAULT_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
 _CHOICES = {
     "kind": ("vllm", "sglang"),
     "role": ("worker", "prefill", "decode"),
@@ -33,7 +33,7 @@ _MINIMUMS = {
     "replay_buffer": 1,
     "keep_requests": 0,
 }
-_HIGHEST_PORT = 65535
+HIGHEST_PORT = 65535
 _PRIVATE_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")
 
 
@@ -45,7 +45,7 @@ def is_loopback(host: str) -> bool:
 
 
 def network_of(host: str) -> str | None:
-    """The loopback or private range that holds an address. An engine dials nothing outside its own."""
+    """The loopback or private range that holds an address. An engine connects only within its own."""
     if is_loopback(host):
         return "loopback"
     try:
@@ -78,7 +78,7 @@ class EngineConfig:
     max_running: int = 256
     time_scale: float = 1.0
     sliding_window: int = 0
-    """vLLM: every layer attends only to so many tokens. At 0, they attend to all."""
+    """vLLM: every layer attends only to this many tokens. 0 means full attention."""
     block_inactive: bool = False
     events: Literal["bind", "connect", "off"] = "bind"
     events_endpoint: str | None = None
@@ -118,13 +118,13 @@ class EngineConfig:
     is_follower: bool = False
     """SGLang: the HTTP port of a node other than the first."""
     lmcache_metrics: bool = True
-    """Under LMCache: PROMETHEUS_MULTIPROC_DIR is set, as the manual asks. That hides its start time."""
+    """LMCache: PROMETHEUS_MULTIPROC_DIR is set, which adds its metrics and hides the process start time."""
     render_routes: bool = False
     """vLLM's `--enable-scale-out`."""
     builtin_encoder: bool = False
     """Chats are rendered in code that reads more fields than a template gets, as for gpt-oss and Kimi K3."""
     version: str | None = None
-    """The release that it reports and behaves like. None is the simulator's default for its kind."""
+    """The release that the engine reports and behaves like. None is the default for its kind."""
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -142,7 +142,7 @@ class EngineConfig:
 
     @property
     def reported_version(self) -> str:
-        return self.version or _DEFAULT_RELEASES[self.kind]
+        return self.version or DEFAULT_RELEASES[self.kind]
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -158,7 +158,7 @@ class EngineConfig:
 
     @property
     def announced_block_size(self) -> int:
-        """What its HTTP routes say. Its events have the true size."""
+        """The block size in HTTP replies and metrics. KV events always have the true size."""
         return self.reported_block_size or self.block_size
 
     @property
@@ -228,15 +228,15 @@ class EngineConfig:
             raise ValueError(f"connector {self.connector!r} is simulated on loopback only")
         if not all(map(is_loopback, self.nodes)) or self.ranks % (len(self.nodes) + 1):
             raise ValueError("nodes must be loopback addresses, and each node must have as many ranks")
-        if self.port > _HIGHEST_PORT:
-            raise ValueError(f"port must be at most {_HIGHEST_PORT}, not {self.port}")
+        if self.port > HIGHEST_PORT:
+            raise ValueError(f"port must be at most {HIGHEST_PORT}, not {self.port}")
         if self.lmcache_notify is not None:
             host, port = split_endpoint(self.lmcache_notify)
-            if not is_loopback(host) or not 0 < port <= _HIGHEST_PORT:
+            if not is_loopback(host) or not 0 < port <= HIGHEST_PORT:
                 raise ValueError("lmcache_notify must name a loopback host and a port")
         if (self.events == "connect") != (self.events_endpoint is not None):
             raise ValueError("events='connect' and events_endpoint must be given together")
         if self.events_endpoint is not None:
             host, port = split_endpoint(self.events_endpoint)
-            if not is_loopback(host) or not 0 < port <= _HIGHEST_PORT + 1 - self.ranks:
+            if not is_loopback(host) or not 0 < port <= HIGHEST_PORT + 1 - self.ranks:
                 raise ValueError("events_endpoint must name a loopback host and leave a port for each rank")

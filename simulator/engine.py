@@ -10,14 +10,14 @@ import zmq
 
 from kvrouter.simulator.api import follower
 from kvrouter.simulator.api.routes import Routes
-from kvrouter.simulator.api.server import HttpServer
 from kvrouter.simulator.config import EngineConfig, split_endpoint
 from kvrouter.simulator.core.scheduler import Sampler
 from kvrouter.simulator.core.tiers import Tier, storage_for
 from kvrouter.simulator.faults import Faults
-from kvrouter.simulator.handoff.choice import connector_class
 from kvrouter.simulator.handoff.connector import Connector
-from kvrouter.simulator.process import Journal, Process, ReceivedRequest
+from kvrouter.simulator.handoff.registry import connector_class
+from kvrouter.simulator.http.server import HttpServer
+from kvrouter.simulator.process import Process, ReceivedRequest, RequestLog
 from kvrouter.simulator.publisher import Publisher, bind_each, connect_each
 from kvrouter.simulator.rank import Rank
 from kvrouter.simulator.sampler import sample_word
@@ -34,15 +34,15 @@ class Engine:
         self.storage = storage_for(config, storage)
         self.ranks = [Rank(config, index, sampler, self.storage) for index in range(config.ranks)]
         self._faults = Faults()
-        self._journal = Journal(deque(maxlen=config.keep_requests))
+        self._request_log = RequestLog(deque(maxlen=config.keep_requests))
         self._port = config.port
         self._side_ports: dict[str, int] = {}
         self._connector = self._new_connector()
-        self._dying: asyncio.Task[None] | None = None
-        # Why a request ended this life, if one did.
+        self._crash_task: asyncio.Task[None] | None = None
+        # Set when a request crashes the engine, and cleared at the next start.
         self.crash_reason: str | None = None
-        self._life: AsyncExitStack | None = None
-        self._changing_life = asyncio.Lock()
+        self._resources: AsyncExitStack | None = None
+        self._lifecycle_lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -65,17 +65,17 @@ class Engine:
     @property
     def open_requests(self) -> int:
         """Inference requests that have not ended and whose clients are still connected."""
-        return self._journal.open_requests
+        return self._request_log.open_requests
 
     @property
     def transfers(self) -> int:
-        """Transfers that this engine has received and used in this life."""
+        """Transfers that this engine has received and used since the last start."""
         return sum(rank.scheduler.totals.transfers for rank in self.ranks)
 
     @property
     def stranded(self) -> int:
         """Leases, reservations and unread chunks that are held for a peer right now."""
-        return self._connector.stranded if self._life else 0
+        return self._connector.stranded if self._resources else 0
 
     @property
     def faults(self) -> Faults:
@@ -83,30 +83,30 @@ class Engine:
 
     @property
     def requests(self) -> deque[ReceivedRequest]:
-        return self._journal.requests
+        return self._request_log.requests
 
     @property
     def tokenize_calls(self) -> int:
-        return self._journal.tokenize_calls
+        return self._request_log.tokenize_calls
 
     @property
     def transferred_blocks(self) -> int:
-        """Blocks fetched from prefill engines in this life, partly filled ones included."""
+        """Blocks fetched from prefill engines since the last start, partly filled ones included."""
         return sum(rank.scheduler.totals.received_blocks for rank in self.ranks)
 
     async def start(self) -> None:
-        """Begin a life with an empty cache, on the ports of the last one if there was one."""
-        async with self._changing_life, AsyncExitStack() as life:
-            if self._life is None:
-                await self._open(life)
-                self._life = life.pop_all()
+        """Start with an empty cache. A restart uses the same ports."""
+        async with self._lifecycle_lock, AsyncExitStack() as resources:
+            if self._resources is None:
+                await self._open(resources)
+                self._resources = resources.pop_all()
 
     async def stop(self) -> None:
         """End as a killed process does: connections drop, and nothing more is published."""
-        async with self._changing_life:
-            life, self._life = self._life, None
-            if life:
-                await life.aclose()
+        async with self._lifecycle_lock:
+            resources, self._resources = self._resources, None
+            if resources:
+                await resources.aclose()
 
     async def restart(self) -> None:
         await self.stop()
@@ -143,46 +143,48 @@ class Engine:
         if self.crash_reason is None:
             _log.error("the engine at %s crashed: %s", self.url, reason)
             self.crash_reason = reason
-            self._dying = asyncio.create_task(self._end(self._life))
+            self._crash_task = asyncio.create_task(self._stop_if_current(self._resources))
 
-    async def _end(self, life: AsyncExitStack | None) -> None:
-        async with self._changing_life:
-            if life and life is self._life:
-                self._life = None
-                await life.aclose()
+    async def _stop_if_current(self, resources: AsyncExitStack | None) -> None:
+        async with self._lifecycle_lock:
+            if resources and resources is self._resources:
+                self._resources = None
+                await resources.aclose()
 
-    async def _open(self, life: AsyncExitStack) -> None:
+    async def _open(self, resources: AsyncExitStack) -> None:
         config = self.config
-        publishers = self._open_publishers(life) if config.events != "off" else []
+        publishers = self._open_publishers(resources) if config.events != "off" else []
         connector = self._connector = self._new_connector()
         self.crash_reason = None
-        routes = Routes(Process(config, self._faults, self._journal, self.ranks, connector, self.reset_cache))
+        routes = Routes(
+            Process(config, self._faults, self._request_log, self.ranks, connector, self.reset_cache)
+        )
         server = HttpServer(follower.handle if config.is_follower else routes.handle, config.keep_alive)
-        life.push_async_callback(self._kill, server, connector)
+        resources.push_async_callback(self._kill, server, connector)
         for rank in self.ranks:
             rank.start(publishers[rank.index] if publishers else None)
         await connector.start()
         self._port = await server.start(config.host, self._port)
 
     async def _kill(self, server: HttpServer, connector: Connector) -> None:
-        # Everything falls silent before anything is awaited, so that no clean-up is seen from outside.
+        # Halt everything before the first await, so that peers see a killed process and no clean-up.
         for rank in self.ranks:
             rank.halt()
         connector.halt()
         server.halt()
-        await server.halted()
-        await connector.halted()
+        await server.wait_halted()
+        await connector.wait_halted()
         for rank in self.ranks:
-            await rank.halted()
+            await rank.wait_halted()
 
-    def _open_publishers(self, life: AsyncExitStack) -> list[Publisher]:
-        # Ending a context of our own is the only way to know that its ports are free again.
+    def _open_publishers(self, resources: AsyncExitStack) -> list[Publisher]:
+        # Terminating a ZMQ context of our own is the only way to know that its ports are free again.
         context = zmq.Context()
-        life.callback(context.term)
+        resources.callback(context.term)
         publishers = []
         for rank in self.ranks:
             publishers.append(Publisher(context, self.config, self._faults, rank.index))
-            life.push_async_callback(publishers[-1].close)
+            resources.push_async_callback(publishers[-1].close)
         self._attach_live(publishers)
         if self.config.replay:
             self._attach_replay(publishers)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Faults:
-    """Counts run down as they are used, across all ranks. The rest hold until they are changed."""
+    """`*_batches` and `reset_reused_connections` count down with each use. The rest stay until changed."""
 
     drop_batches: int = 0
     corrupt_batches: int = 0

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from kvrouter.simulator.handoff.channel import TransferError
-from kvrouter.simulator.handoff.connector import Connector, Json, Leg
+from kvrouter.simulator.handoff.connector import Connector, Leg
+from kvrouter.simulator.http.body import Json
 
 
 class Generation:
@@ -13,7 +14,7 @@ class Generation:
     def __init__(self, connector: Connector, legs: list[Leg]) -> None:
         self._connector = connector
         self._legs = legs
-        self._rank = legs[0].job.rank
+        self._rank = legs[0].request.rank
 
     @property
     def handoff(self) -> Json | None:
@@ -23,7 +24,7 @@ class Generation:
     async def tokens(self) -> AsyncIterator[tuple[int, int]]:
         """Run the sequences, and yield the choice index and position of each generated token."""
         await self._hand_off()
-        sequences = [leg.job.sequence for leg in self._legs]
+        sequences = [leg.request.sequence for leg in self._legs]
         progress = asyncio.Event()
         for sequence in sequences:
             self._rank.watch(sequence, progress)

@@ -1,4 +1,4 @@
-"""What the HTTP handlers of one engine life share."""
+"""The state that an engine's HTTP handlers share, from one start to the next stop."""
 
 import time
 from collections import deque
@@ -37,8 +37,8 @@ class ReceivedRequest:
 
 
 @dataclass(slots=True)
-class Journal:
-    """What an engine was asked. It outlives restarts, because it belongs to the observer."""
+class RequestLog:
+    """What an engine was asked, for tests to read. It is kept across restarts."""
 
     requests: deque[ReceivedRequest]
     tokenize_calls: int = 0
@@ -49,9 +49,9 @@ class Journal:
 class Process:
     config: EngineConfig
     faults: Faults
-    journal: Journal
+    request_log: RequestLog
     ranks: list[Rank]
     connector: Connector
     reset_cache: Callable[[], bool]
     started_at: float = field(default_factory=time.time)
-    front_end_turns: Iterator[int] = field(default_factory=count)
+    load_reports: Iterator[int] = field(default_factory=count)

@@ -29,7 +29,7 @@ class Publisher:
         self._next_number = 0
         self._subscribers = 0
         self._history: deque[tuple[int, bytes]] = deque(maxlen=config.replay_buffer)
-        # XPUB is PUB on the wire, and also tells us who has joined.
+        # XPUB is PUB on the wire, and also tells us who has subscribed.
         self.live: zmq.Socket[bytes] = context.socket(zmq.XPUB)
         self.live.setsockopt(zmq.XPUB_VERBOSER, 1)
         self.live.setsockopt(zmq.IMMEDIATE, 1)
@@ -69,7 +69,7 @@ class Publisher:
         number = self._next_number
         self._next_number += 1
         self._history.append((number, payload))
-        # Reading the joins also keeps them from piling up in the socket.
+        # Reading the subscriptions also keeps them from piling up in the socket.
         self.count_subscribers()
         if faults.drop_batches > 0:
             faults.drop_batches -= 1
@@ -98,7 +98,7 @@ def connect_each(sockets: Sequence["zmq.Socket[Any]"], first_endpoint: str) -> l
 
 
 def bind_each(sockets: Sequence["zmq.Socket[Any]"], config: EngineConfig, earlier: list[str]) -> list[str]:
-    """Bind one socket per rank: where an earlier life did, or else on free ports."""
+    """Bind one socket per rank: to the `earlier` endpoints after a restart, or else to free ports."""
     if earlier:
         return [_bind(socket, endpoint) for socket, endpoint in zip(sockets, earlier, strict=True)]
     host = "127.0.0.1" if config.host == "localhost" else config.bracketed_host

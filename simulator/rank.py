@@ -50,7 +50,7 @@ class Rank:
         self._storage = storage
         self._publisher: Publisher | None = None
         self._stepping: asyncio.Task[None] | None = None
-        self._begin_life()
+        self._reset()
 
     @property
     def active_blocks(self) -> int:
@@ -86,7 +86,7 @@ class Rank:
         return self.subscribers > 0
 
     def start(self, publisher: Publisher | None) -> None:
-        self._begin_life()
+        self._reset()
         self._publisher = publisher
         self._flush()
         self._stepping = asyncio.create_task(self._step_forever())
@@ -97,11 +97,11 @@ class Rank:
         if self._stepping:
             self._stepping.cancel()
 
-    async def halted(self) -> None:
+    async def wait_halted(self) -> None:
         if self._stepping:
             await asyncio.wait([self._stepping])
             self._stepping = None
-        self._begin_life()
+        self._reset()
 
     def pause(self) -> None:
         self.paused_at = self.paused_at or time.time()
@@ -140,7 +140,7 @@ class Rank:
         self._flush()
         return succeeded
 
-    def _begin_life(self) -> None:
+    def _reset(self) -> None:
         random = Random(f"{self._config.seed}/{self.index}")
         self.scheduler = Scheduler(self._config, self._sampler, random, self._storage)
         self._watchers: dict[Sequence, asyncio.Event] = {}
@@ -157,13 +157,13 @@ class Rank:
         clock = asyncio.get_running_loop().time
         due = clock()
         while True:
-            await self.wait_out_pause()
+            await self.wait_until_resumed()
             step = self.scheduler.plan()
             self._notify(step.fetches)
             if step.work:
                 due = max(due, clock() - _CATCH_UP_SECONDS) + step.seconds * self._config.time_scale
                 await asyncio.sleep(max(0.0, due - clock()) if self._config.time_scale else 0)
-                await self.wait_out_pause()
+                await self.wait_until_resumed()
                 self.steps.add(step)
                 self._notify(self.scheduler.complete(step))
                 self._flush()
@@ -173,7 +173,7 @@ class Rank:
                 await self._changed.wait()
                 due = clock()
 
-    async def wait_out_pause(self) -> None:
+    async def wait_until_resumed(self) -> None:
         # A resume that is followed at once by a pause still wakes the waiter.
         while not self._unpaused.is_set():
             await self._unpaused.wait()

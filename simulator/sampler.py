@@ -10,16 +10,16 @@ from kvrouter.simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
 
 
 def sample_word(sequence: Sequence) -> int:
-    """Pick a word. Corrupt KV picks one that does not even begin as the sound one does."""
+    """Pick a word. With corrupt KV it is a wrong word, which does not even start with the right one."""
     if sequence.stops_at_once:
         return END_TOKEN
     words = word_tokens()
     draw = xxhash.xxh3_64_intdigest(sequence.checksum.to_bytes(4, "big"), seed=sequence.sample)
-    sound = words[draw % len(words)]
+    right = words[draw % len(words)]
     if not sequence.corrupt:
-        return sound
+        return right
     others = (words[(draw + step) % len(words)] for step in range(1, len(words)))
-    return next(other for other in others if not decode([other]).startswith(decode([sound])))
+    return next(other for other in others if not decode([other]).startswith(decode([right])))
 
 
 @cache

@@ -12,7 +12,7 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class _Desk:
+class _HelpDesk:
     business: str
     rules: int
     popularity: int
@@ -20,10 +20,10 @@ class _Desk:
 
 
 _DESKS = (
-    _Desk("an online book store", 70, 8, ("order", "refund", "delivery", "account", "gift card")),
-    _Desk("a train company", 45, 4, ("ticket", "seat", "travel plan", "lost bag", "season pass")),
-    _Desk("a small hotel by the sea", 28, 2, ("room", "bill", "dinner table", "late check out")),
-    _Desk("a language school", 16, 1, ("lesson", "course", "test result", "study plan")),
+    _HelpDesk("an online book store", 70, 8, ("order", "refund", "delivery", "account", "gift card")),
+    _HelpDesk("a train company", 45, 4, ("ticket", "seat", "travel plan", "lost bag", "season pass")),
+    _HelpDesk("a small hotel by the sea", 28, 2, ("room", "bill", "dinner table", "late check out")),
+    _HelpDesk("a language school", 16, 1, ("lesson", "course", "test result", "study plan")),
 )
 _SITUATIONS = (
     "asks about the cost of their {topic}",
@@ -59,7 +59,7 @@ def conversations(seed: int) -> Iterator[Conversation]:
         yield Conversation(systems[desk], tuple(_question(form, desk, random) for form in forms))
 
 
-def _system_prompt(desk: _Desk) -> str:
+def _system_prompt(desk: _HelpDesk) -> str:
     random = Random(desk.business)
     lines = [f"You are the support assistant of {desk.business}. Follow these rules."]
     for number in range(1, desk.rules + 1):
@@ -68,7 +68,7 @@ def _system_prompt(desk: _Desk) -> str:
     return "\n".join(lines)
 
 
-def _question(form: str, desk: _Desk, random: Random) -> str:
+def _question(form: str, desk: _HelpDesk, random: Random) -> str:
     return form.format(
         topic=random.choice(desk.topics), number=random.randint(10000, 99999), days=random.randint(2, 30)
     )

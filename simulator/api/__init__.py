@@ -1,1 +1,1 @@
-"""The HTTP surface of both engine kinds."""
+"""The routes of both engine kinds."""

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvrouter.simulator.api.body import Body
-from kvrouter.simulator.api.errors import ApiError
 from kvrouter.simulator.core.prompt import Image, Prompt
+from kvrouter.simulator.http.body import Body, Json
+from kvrouter.simulator.http.errors import ApiError
 from kvrouter.simulator.tokenizer import (
     CHAT_TEMPLATE,
     IMAGE_PLACEHOLDER,
@@ -33,8 +33,6 @@ _BAD_INPUT = (
     RecursionError,
 )
 
-Json = dict[str, Any]
-
 
 def chat_prompt(body: Body, kind: str, builtin_encoder: bool = False) -> Prompt:
     if not body.messages:
@@ -47,7 +45,7 @@ def chat_prompt(body: Body, kind: str, builtin_encoder: bool = False) -> Prompt:
 
 
 def _encoder_messages(body: Body, messages: list[Json], kind: str) -> list[Json]:
-    """An encoder opens the prompt with fields that no template is given, or not under these names."""
+    """A built-in encoder starts the prompt with request fields that a chat template would not see."""
     choice = (body.chat_template_kwargs or {}).get("tool_choice") or body.tool_choice
     options = {
         "effort": body.reasoning_effort if kind == "vllm" else _sglang_effort(body),
@@ -55,7 +53,7 @@ def _encoder_messages(body: Body, messages: list[Json], kind: str) -> list[Json]
         "choice": choice if body.tools and choice != "auto" else None,
         "task": body.task if kind == "sglang" else None,
     }
-    if kind == "vllm" and body.from_messages_api:  # It finds no place in such a format for a late one.
+    if kind == "vllm" and body.from_messages_api:  # vLLM moves every system message to the front.
         system = "".join(text for each in messages if each["role"] == "system" for text in _texts(each))
         messages = [each for each in messages if each["role"] != "system"]
         messages = [{"role": "system", "content": system}, *messages] if system else messages

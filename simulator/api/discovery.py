@@ -1,16 +1,14 @@
-"""The documents in which an engine describes itself."""
+"""The replies in which an engine describes its models, settings, event sockets and load."""
 
 import json
 import time
 from datetime import UTC, datetime
-from typing import Any
 
 from kvrouter.simulator.config import split_endpoint
+from kvrouter.simulator.http.body import Json
 from kvrouter.simulator.process import Process
 from kvrouter.simulator.publisher import HIGH_WATER_MARK
 from kvrouter.simulator.rank import Rank
-
-Json = dict[str, Any]
 
 
 def models(process: Process) -> Json:
@@ -121,7 +119,7 @@ def _sglang_events(process: Process) -> Json:
 
 def sglang_loads(process: Process) -> Json:
     # Each tokenizer worker answers with the start of its own process.
-    worker = next(process.front_end_turns) % process.config.tokenizer_workers
+    worker = next(process.load_reports) % process.config.tokenizer_workers
     started = {"process_start_time": process.started_at + worker / 100} if process.config.start_time else {}
     return {
         "timestamp": datetime.now(UTC).isoformat(),
@@ -138,7 +136,7 @@ def _sglang_load(process: Process, rank: Rank) -> Json:
     queued = sum(len(sequence.tokens) for sequence in (*rank.scheduler.queue, *rank.bootstrapping))
     used = rank.active_blocks * config.block_size
     load = {
-        # The scheduler stamps its own report, so a frozen one's grows old.
+        # The scheduler stamps its own report, so a frozen scheduler's timestamp grows old.
         "timestamp": rank.paused_at or time.time(),
         "dp_rank": rank.index,
         "num_running_reqs": rank.running,

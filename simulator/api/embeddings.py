@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvrouter.simulator.api.body import Body, convert
-from kvrouter.simulator.api.replies import Json, Reply
+from kvrouter.simulator.api.replies import Reply
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.handoff.connector import checksum
+from kvrouter.simulator.http.body import Body, Json, convert
 
 DEFAULT_DIMENSIONS = 16
 
 
-class _Request(msgspec.Struct):
+class _EmbeddingsRequest(msgspec.Struct):
     input: str | list[Any]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -31,7 +31,7 @@ class _EmbeddingsBody(Body):
 
 
 def parse_embeddings(document: Any, kind: str) -> Body:
-    request = convert(document, _Request)
+    request = convert(document, _EmbeddingsRequest)
     return _EmbeddingsBody(
         model=request.model,
         prompt=request.input,

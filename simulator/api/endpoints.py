@@ -4,23 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvrouter.simulator.api.body import Body, parse_body
 from kvrouter.simulator.api.embeddings import EmbeddingsReply, parse_embeddings
 from kvrouter.simulator.api.messages import SglangMessagesReply, VllmMessagesReply, parse_messages
 from kvrouter.simulator.api.replies import Reply, SglangReply, VllmReply
 from kvrouter.simulator.api.responses import SglangResponsesReply, VllmResponsesReply, parse_responses
 from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.http.body import Body, parse_body
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    # Gives the equivalent chat request, or else completion request, for an engine kind.
+    # Converts a JSON body to the equivalent chat or completion request, by an engine kind's rules.
     parse: Callable[[Any, str], Body]
     replies: dict[str, type[Reply]]
     # The kinds that read `X-data-parallel-rank` here.
     pinned_on: tuple[str, ...] = ("vllm", "sglang")
     embeds: bool = False
-    # The release from which vLLM reads it too, if it once did not.
+    # If vLLM is not among them: the release from which it does read the header.
     vllm_pins_from: tuple[int, ...] | None = None
 
     def is_pinned(self, config: EngineConfig) -> bool:

@@ -1,6 +1,6 @@
-"""The HTTP port of a multi-node SGLang server's further nodes, which passes every health check."""
+"""The HTTP port of any node but the first in a multi-node SGLang server. It only passes health checks."""
 
-from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.http.server import Exchange
 
 
 async def handle(exchange: Exchange) -> None:

@@ -2,13 +2,13 @@
 
 import asyncio
 
-from kvrouter.simulator.api.server import Exchange
+from kvrouter.simulator.http.server import Exchange
 from kvrouter.simulator.process import Process
 
-# SGLang generates a token, looks for it once a second, and gives up after so many looks.
-_LOOK_SECONDS = 1.0
-_LOOKS = 20
-_SHORTEST_LOOK_SECONDS = 0.01
+# SGLang generates a token, polls for it once a second, and gives up after 20 polls.
+_POLL_SECONDS = 1.0
+_POLLS = 20
+_SHORTEST_POLL_SECONDS = 0.01
 
 
 class Health:
@@ -21,11 +21,11 @@ class Health:
         await exchange.reply(503 if self._process.faults.unhealthy or self._generation_failed else 200)
 
     async def generate(self, exchange: Exchange) -> None:
-        """SGLang's /health and /health_generate. Any rank's work passes it. /ready repeats its verdict."""
+        """SGLang's /health and /health_generate. One working rank is enough. /ready repeats the result."""
         process = self._process
-        look_s = max(_LOOK_SECONDS * process.config.time_scale, _SHORTEST_LOOK_SECONDS)
-        for _ in range(_LOOKS):
-            await asyncio.sleep(look_s)
+        poll_s = max(_POLL_SECONDS * process.config.time_scale, _SHORTEST_POLL_SECONDS)
+        for _ in range(_POLLS):
+            await asyncio.sleep(poll_s)
             is_working = not process.faults.hang and any(rank.paused_at is None for rank in process.ranks)
             if is_working:
                 break

@@ -2,17 +2,17 @@
 
 from itertools import cycle
 
-from kvrouter.simulator.api.body import Body, parse_json
 from kvrouter.simulator.api.endpoints import ENDPOINTS, Endpoint
-from kvrouter.simulator.api.errors import ApiError
 from kvrouter.simulator.api.replies import Reply
-from kvrouter.simulator.api.server import Exchange
 from kvrouter.simulator.api.stream import EventStream, StepError
 from kvrouter.simulator.api.validation import pinned_rank, sequences_for
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.generation import Generation
 from kvrouter.simulator.handoff.channel import TransferError
-from kvrouter.simulator.handoff.connector import Job, Leg
+from kvrouter.simulator.handoff.connector import CoreRequest, Leg
+from kvrouter.simulator.http.body import Body, parse_json
+from kvrouter.simulator.http.errors import ApiError
+from kvrouter.simulator.http.server import Exchange
 from kvrouter.simulator.process import Process, ReceivedRequest
 from kvrouter.simulator.rank import Rank
 
@@ -24,26 +24,26 @@ class Inference:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._config = process.config
-        self._turns = cycle(process.ranks)
+        self._round_robin = cycle(process.ranks)
 
     async def handle(self, exchange: Exchange) -> None:
         record = ReceivedRequest(exchange.path, exchange.headers, exchange.body, exchange.client_port)
-        journal = self._process.journal
-        journal.requests.append(record)
-        journal.open_requests += 1
+        request_log = self._process.request_log
+        request_log.requests.append(record)
+        request_log.open_requests += 1
         try:
             record.json = parse_json(exchange.body)
-            await self._crash_without_room(exchange, record)
+            await self._crash_without_bootstrap_room(exchange, record)
             await self._inject_faults(exchange, record)
             await self._serve(exchange, record, ENDPOINTS[exchange.path])
         except ApiError:
             record.outcome = "rejected"
             raise
         finally:
-            journal.open_requests -= 1
+            request_log.open_requests -= 1
             record.outcome = record.outcome or "aborted"
 
-    async def _crash_without_room(self, exchange: Exchange, record: ReceivedRequest) -> None:
+    async def _crash_without_bootstrap_room(self, exchange: Exchange, record: ReceivedRequest) -> None:
         """Before 1.0, SGLang's controller asserts that a request names a room, which picks prefill's rank."""
         config = self._config
         is_old = config.kind == "sglang" and (config.version or "").startswith("0.")
@@ -75,12 +75,16 @@ class Inference:
             await connector.decline(body.kv_transfer_params or {}, reply.id)
             raise
         record.rank, record.sequences = rank.index, sequences
-        jobs = [Job(body, reply.id, rank, sequence, index) for index, sequence in enumerate(sequences)]
-        legs = [Leg(connector, job) if endpoint.embeds else connector.leg(job) for job in jobs]
-        reply.follow(legs)
+        requests = [
+            CoreRequest(body, reply.id, rank, sequence, index) for index, sequence in enumerate(sequences)
+        ]
+        legs = [
+            Leg(connector, request) if endpoint.embeds else connector.leg(request) for request in requests
+        ]
+        reply.attach(legs)
         generation = Generation(connector, legs)
         try:
-            answer = self._stream if body.stream else self._answer_whole
+            answer = self._stream if body.stream else self._answer_unstreamed
             await answer(exchange, record, generation, reply)
         finally:
             generation.close()
@@ -104,12 +108,12 @@ class Inference:
         elif self._config.kind == "vllm":
             rank = min(ranks, key=lambda rank: _WAITING_WEIGHT * rank.waiting + rank.running)
         else:
-            rank = next(self._turns)
+            rank = next(self._round_robin)
         if not rank.scheduler.has_room_for(sequences):
             raise ApiError("The request queue is full.", 503)
         return rank
 
-    async def _answer_whole(
+    async def _answer_unstreamed(
         self, exchange: Exchange, record: ReceivedRequest, generation: Generation, reply: Reply
     ) -> None:
         try:
@@ -142,5 +146,5 @@ class Inference:
     def _failure(self, error: TransferError | StepError) -> ApiError:
         if isinstance(error, StepError):
             return ApiError("Injected failure", 500)
-        # vLLM keeps the reason to its log.
+        # vLLM gives the reason only in its log.
         return ApiError("Internal server error" if self._config.kind == "vllm" else str(error), error.status)

@@ -5,39 +5,39 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvrouter.simulator.api.body import Body, carry_over, convert
-from kvrouter.simulator.api.errors import ApiError
-from kvrouter.simulator.api.replies import Json, Reply, output_of, text_of
+from kvrouter.simulator.api.replies import Reply, output_of, text_of
+from kvrouter.simulator.http.body import Body, Json, carry_over, convert
+from kvrouter.simulator.http.errors import ApiError
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 # Neither kind has `ignore_eos` or a request id in this body.
 _CARRIED = ("model", "stream", "cache_salt", "chat_template_kwargs")
 
 
-class _Text(msgspec.Struct):
+class _MessagesText(msgspec.Struct):
     type: Literal["text"]
     text: str
 
 
-class _Turn(msgspec.Struct):
+class _MessagesTurn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text]
+    content: str | list[_MessagesText]
 
 
 class _Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
 
 
-class _Request(msgspec.Struct):
+class _MessagesRequest(msgspec.Struct):
     model: str
-    messages: list[_Turn]
+    messages: list[_MessagesTurn]
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
-    system: str | list[_Text] | None = None
+    system: str | list[_MessagesText] | None = None
     thinking: _Thinking | None = None
 
 
 def parse_messages(document: Any, kind: str) -> Body:
-    request = convert(document, _Request)
+    request = convert(document, _MessagesRequest)
     system = _system_text(request.system or "", kind)
     body = carry_over(document, _CARRIED)
     body.max_tokens = request.max_tokens
@@ -51,7 +51,7 @@ def parse_messages(document: Any, kind: str) -> Body:
     return body
 
 
-def _system_text(system: str | list[_Text], kind: str) -> str:
+def _system_text(system: str | list[_MessagesText], kind: str) -> str:
     if isinstance(system, str):
         return system
     if kind == "vllm":

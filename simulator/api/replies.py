@@ -3,20 +3,16 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any
 
-from kvrouter.simulator.api.body import Body
-from kvrouter.simulator.api.errors import ApiError
 from kvrouter.simulator.api.routed_experts import sglang_rows, vllm_rows
-from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.config import DEFAULT_RELEASES, EngineConfig
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.handoff.connector import Leg
+from kvrouter.simulator.http.body import Body, Json
+from kvrouter.simulator.http.errors import ApiError
 from kvrouter.simulator.tokenizer import END_TOKEN, decode
 
-VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
-_FINGERPRINT = {"system_fingerprint": f"vllm-{VERSIONS['vllm']}-simulated"}
-
-Json = dict[str, Any]
+_FINGERPRINT = {"system_fingerprint": f"vllm-{DEFAULT_RELEASES['vllm']}-simulated"}
 
 
 def _nulls(*names: str) -> Json:
@@ -45,9 +41,9 @@ class Reply(ABC):
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.id = self._make_id(request_id)
 
-    def follow(self, legs: list[Leg]) -> None:
+    def attach(self, legs: list[Leg]) -> None:
         self._legs = legs
-        self._sequences = [leg.job.sequence for leg in legs]
+        self._sequences = [leg.request.sequence for leg in legs]
 
     def opening_events(self) -> list[Json] | None:
         """What goes out with the headers, before any token. None holds the headers back too."""
@@ -91,10 +87,10 @@ class Reply(ABC):
     def _cache_counts(self) -> tuple[int, int]:
         """Prompt tokens that usage reports as read from the cache, and as written to it."""
         if self._config.kind == "sglang":
-            return sum(_hit(leg) for leg in self._legs if leg.job.sequence.sample == 0), 0
+            return sum(_hit(leg) for leg in self._legs if leg.request.sequence.sample == 0), 0
         # With several choices, vLLM reports the hit of the last one alone.
         leg, size = self._legs[-1], self._config.block_size
-        cacheable = len(leg.job.sequence.prompt.tokens) // size * size
+        cacheable = len(leg.request.sequence.prompt.tokens) // size * size
         return _hit(leg), cacheable - _hit(leg) if leg.cached_tokens is None else 0
 
     def _choice(self, index: int, content: Json, *, last: bool) -> Json:
@@ -108,7 +104,7 @@ class Reply(ABC):
 
 
 def _hit(leg: Leg) -> int:
-    return (leg.job.sequence.cached_tokens or 0) if leg.cached_tokens is None else leg.cached_tokens
+    return (leg.request.sequence.cached_tokens or 0) if leg.cached_tokens is None else leg.cached_tokens
 
 
 class VllmReply(Reply):
@@ -212,7 +208,7 @@ class SglangReply(Reply):
     def _hit_by_tier(self) -> Json:
         """The first choice's hit by tier, if it was asked for and there is one."""
         leg = self._legs[0]
-        hits = leg.cached_by_tier or leg.job.sequence.cached_by_tier
+        hits = leg.cached_by_tier or leg.request.sequence.cached_by_tier
         if not (self._body.return_cached_tokens_details and any(hits.values())):
             return {}
         details: Json = dict(hits)

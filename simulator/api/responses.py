@@ -7,45 +7,45 @@ from typing import Any, Literal
 
 import msgspec
 
-from kvrouter.simulator.api.body import Body, carry_over, convert
-from kvrouter.simulator.api.errors import ApiError
-from kvrouter.simulator.api.replies import Json, Reply, output_of, text_of
+from kvrouter.simulator.api.replies import Reply, output_of, text_of
+from kvrouter.simulator.http.body import Body, Json, carry_over, convert
+from kvrouter.simulator.http.errors import ApiError
 
 _CARRIED = ("model", "stream", "request_id", "cache_salt", "chat_template_kwargs")
 
 
-class _Text(msgspec.Struct):
+class _ResponsesText(msgspec.Struct):
     type: Literal["input_text", "output_text", "text"]
     text: str
 
 
-class _Turn(msgspec.Struct):
+class _ResponsesTurn(msgspec.Struct):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[_Text]
+    content: str | list[_ResponsesText]
 
 
-class _Request(msgspec.Struct):
-    input: str | list[_Turn]
+class _ResponsesRequest(msgspec.Struct):
+    input: str | list[_ResponsesTurn]
     instructions: str | None = None
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
 
 
 def parse_responses(document: Any, kind: str) -> Body:
-    request = convert(document, _Request)
+    request = convert(document, _ResponsesRequest)
     if request.previous_response_id is not None:
         message = f"Response with id '{request.previous_response_id}' not found."
         raise ApiError(message, 404, param="response_id", label="invalid_request_error")
-    turns = [_Turn("user", request.input)] if isinstance(request.input, str) else request.input
+    turns = [_ResponsesTurn("user", request.input)] if isinstance(request.input, str) else request.input
     if request.instructions:
-        turns.insert(0, _Turn("system", request.instructions))
+        turns.insert(0, _ResponsesTurn("system", request.instructions))
     body = carry_over(document, (*_CARRIED, "ignore_eos") if kind == "vllm" else _CARRIED)
     body.max_tokens = request.max_output_tokens
     body.messages = [{"role": turn.role, "content": _content(turn)} for turn in turns]
     return body
 
 
-def _content(turn: _Turn) -> str | list[Json]:
+def _content(turn: _ResponsesTurn) -> str | list[Json]:
     if isinstance(turn.content, str):
         return turn.content
     return [{"type": "text", "text": part.text} for part in turn.content]

@@ -3,9 +3,9 @@
 import struct
 from base64 import b64encode
 
-from kvrouter.simulator.api.body import Body
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.http.body import Body
 
 _LAYERS, _TOP_K, _EXPERTS = 2, 2, 127
 _NPY_HEADER_BYTES = 128

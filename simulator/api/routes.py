@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvrouter.simulator.api import discovery, metrics
-from kvrouter.simulator.api.body import Body, convert, parse_body, parse_json
 from kvrouter.simulator.api.chat import chat_prompt
 from kvrouter.simulator.api.endpoints import ENDPOINTS
-from kvrouter.simulator.api.errors import ApiError
 from kvrouter.simulator.api.health import Health
 from kvrouter.simulator.api.inference import Inference
 from kvrouter.simulator.api.messages import parse_messages
-from kvrouter.simulator.api.server import Exchange
 from kvrouter.simulator.api.validation import adapter_for
+from kvrouter.simulator.http.body import Body, convert, parse_body, parse_json
+from kvrouter.simulator.http.errors import ApiError
+from kvrouter.simulator.http.server import Exchange
 from kvrouter.simulator.process import Process
 from kvrouter.simulator.tokenizer import encode
 
@@ -106,7 +106,7 @@ class Routes:
             await exchange.reply(400, b"Flush cache failed.\n")
 
     def _begin_tokenizing(self) -> None:
-        self._process.journal.tokenize_calls += 1
+        self._process.request_log.tokenize_calls += 1
         if (status := self._process.faults.tokenize_status) is not None:
             raise ApiError("Injected failure", status)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.simulator.api.server import Exchange
 from kvrouter.simulator.faults import Faults
+from kvrouter.simulator.http.server import Exchange
 
 
 class StepError(Exception):

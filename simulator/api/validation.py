@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from kvrouter.simulator.api.body import Body
 from kvrouter.simulator.api.chat import chat_prompt
-from kvrouter.simulator.api.errors import ApiError, bad_parameter
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.http.body import Body
+from kvrouter.simulator.http.errors import ApiError, bad_parameter
 from kvrouter.simulator.tokenizer import VOCABULARY_LIMIT, encode
 
 DEFAULT_COMPLETION_TOKENS = 16

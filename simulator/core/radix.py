@@ -10,7 +10,7 @@ from kvrouter.simulator.core.sequence import Block, Sequence
 class RadixPool(BlockPool):
     """Equal blocks are merged, and a tree node is evicted whole.
 
-    A node is a run of blocks. One ends wherever a match or an insertion has ended.
+    A node is a run of blocks. It ends wherever a match or an insertion has ended.
     """
 
     # SGLang evicts for one page more than a prefill needs.
@@ -36,7 +36,7 @@ class RadixPool(BlockPool):
             super()._insert(sequence, first, end)
 
     def _split_after(self, block: Block) -> None:
-        """End a node here. Its other half counts as used just now, although nothing matched it."""
+        """Split a node here. As in SGLang, the second half counts as just used, although it did not match."""
         rest = []
         following, block.following = block.following, None
         while following:

@@ -77,10 +77,10 @@ class Scheduler:
         self.pool = (vllm_pool if self._is_vllm else RadixPool)(config, storage)
         self.totals = Totals()
         self.queue: deque[Sequence] = deque()
-        # Dicts serve as sets that keep arrival order. A landed fetch's value counts the tokens with KV.
+        # Dicts serve as sets that keep arrival order. A fetch's value is its tokens with KV, once received.
         self._running: dict[Sequence, None] = {}
         self._fetching: dict[Sequence, int | None] = {}
-        self._owes_clear = False
+        self._clear_is_pending = False
         if not self._is_vllm and config.caches_prefixes:
             self.pool.changes.append(Cleared())
 
@@ -108,7 +108,7 @@ class Scheduler:
         self.pool.release(sequence)
 
     def receive(self, sequence: Sequence, *, intact: bool, tokens: int | None = None) -> None:
-        """Note that the KV of one of a step's fetches has landed: of its first `tokens` tokens, or of all."""
+        """Note that a sequence's remote KV has arrived: for its first `tokens` tokens, or for all."""
         if sequence not in self._fetching:
             return
         covered = len(sequence.tokens) if tokens is None else max(tokens, sequence.computed)
@@ -125,16 +125,16 @@ class Scheduler:
             return False
         self.pool.clear()
         if self._is_vllm:
-            # vLLM publishes only from a step, so an idle engine keeps this to itself.
-            self._owes_clear = True
+            # vLLM publishes only from a step, so an idle engine does not announce the reset yet.
+            self._clear_is_pending = True
         elif self._config.caches_prefixes:
             self.pool.changes.append(Cleared())
         return True
 
     def plan(self) -> Step:
-        """Allocate for the next step. One with no work means that nothing can run until something changes."""
-        if self._owes_clear and self.queue:
-            self._owes_clear = False
+        """Allocate blocks for the next step. A step with no work means that nothing can run yet."""
+        if self._clear_is_pending and self.queue:
+            self._clear_is_pending = False
             self.pool.changes.append(Cleared())
         step = Step()
         self._start_fetched()

@@ -41,9 +41,9 @@ class Sequence:
     # The parts of `cached_tokens` that came from below the device.
     host_tokens: int = field(init=False, default=0)
     storage_tokens: int = field(init=False, default=0)
-    # What another engine's KV covered beyond `cached_tokens`.
+    # Tokens whose KV came from another engine, beyond `cached_tokens`.
     received_tokens: int = field(init=False, default=0)
-    # What loading the lower tiers' parts adds to the step that admits it.
+    # The time to load from the lower tiers, which is added to the step that admits the sequence.
     load_seconds: float = field(init=False, default=0.0)
     corrupt: bool = field(init=False, default=False)
     stops_at_once: bool = field(init=False, default=False)
@@ -74,7 +74,7 @@ class Sequence:
         return {"device": device, "host": self.host_tokens, "storage": self.storage_tokens}
 
     def stored(self, first: int, end: int, block_size: int, tier: TierName = "device") -> Stored:
-        """The news that a tier has taken its blocks `first` to `end`."""
+        """The change which reports that a tier has stored this sequence's blocks `first` to `end`."""
         start = first * block_size
         parent = self.digests[first - 1] if first else None
         tokens = self.tokens[start : end * block_size]

@@ -7,12 +7,12 @@ from kvrouter.simulator.core.changes import Change, Removed, Stored, TierName, s
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.core.timing import load_seconds
 
-# SGLang computes a shorter run again, and does not fetch it from storage.
+# SGLang recomputes fewer tokens than this rather than fetch them from storage.
 _SGLANG_LEAST_PREFETCH_TOKENS = 256
 
 
 class Tier:
-    """Least recently used first. A chain is used whole and evicted from its tail, so it has no holes."""
+    """An LRU cache of blocks. A prompt's chain of blocks is evicted from its tail, so it has no holes."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -23,7 +23,7 @@ class Tier:
         return {short_hash(digest) for digest in self._is_corrupt}
 
     def run_end(self, chain: list[bytes], first: int = 0) -> int:
-        """Where the blocks that it holds from `first` onwards end."""
+        """The position of the chain's first missing block, from `first` onwards."""
         while first < len(chain) and chain[first] in self._is_corrupt:
             first += 1
         return first
@@ -83,7 +83,7 @@ class LowerTiers:
             sequence.host_tokens, sequence.storage_tokens = from_host, from_storage
 
     def write(self, sequence: Sequence, first: int, end: int) -> list[Change]:
-        """Take a sequence's blocks up to `end`, if that is past `first`. Returns what is announced."""
+        """Store a sequence's blocks up to `end`, if that is past `first`. Returns the changes to publish."""
         if self._is_vllm:
             # vLLM offloads no generated block.
             end = min(end, len(sequence.prompt.tokens) // self._config.block_size)

@@ -16,7 +16,7 @@ KV_BYTES_PER_TOKEN = 128 * 1024
 
 
 def step_seconds(work: Iterable[tuple[Sequence, int]], random: Random) -> float:
-    """The length of a step that computes so many more tokens of each sequence."""
+    """The length of a step that computes the given number of tokens of each sequence."""
     seconds, prefills = STEP_SECONDS, False
     for sequence, tokens in work:
         seconds += TOKEN_SECONDS * tokens

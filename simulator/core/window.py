@@ -14,7 +14,7 @@ class WindowPool(BlockPool):
     def __init__(self, config: EngineConfig, storage: Tier | None = None) -> None:
         super().__init__(config, storage)
         self._window_blocks = max(1, -(-(config.sliding_window - 1) // self.block_size))
-        # It stands for the blocks before a hit's window. Its first reference keeps it out of the pool.
+        # A placeholder for the blocks before a hit's window. A permanent reference keeps it from reuse.
         self._null = Block(0, references=1)
 
     def _match(self, sequence: Sequence) -> list[Block]:

@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.simulator.config import network_of
+from kvrouter.simulator.config import HIGHEST_PORT, network_of
 
 _ANSWER_SECONDS = 10.0
 _LONGEST_LINE = 4 * 1024 * 1024
-_HIGHEST_PORT = 65535
 
 
 class TransferError(Exception):
@@ -23,6 +22,8 @@ class TransferError(Exception):
 
 
 class Link:
+    """One connection between two engines."""
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, links: set["Link"]
     ) -> None:
@@ -58,8 +59,8 @@ class Link:
         self._writer.transport.abort()
 
 
-class Channel:
-    """One engine life's listeners and links. `ports` names the listeners, and outlives restarts."""
+class SideChannel:
+    """An engine's listeners and links. `ports` has each listener's port, and is kept across restarts."""
 
     def __init__(self, host: str, ports: dict[str, int]) -> None:
         self.host = "127.0.0.1" if host == "localhost" else host
@@ -70,7 +71,7 @@ class Channel:
         self._handlers: set[asyncio.Task[Any] | None] = set()
 
     async def listen(self, name: str, serve: Callable[[Link, list[Any]], Awaitable[None]]) -> None:
-        """Pass `serve` each caller that asks for this listener by name, with the rest of its greeting."""
+        """A caller's first message is `[name, *greeting]`. `serve` gets the link and the greeting."""
 
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             link, handler = Link(reader, writer, self._links), asyncio.current_task()
@@ -90,10 +91,10 @@ class Channel:
         self.ports[name] = server.sockets[0].getsockname()[1]
 
     async def dial(self, host: object, port: object, name: str, *greeting: object) -> Link:
-        """Open a link that the listener `name` has welcomed. The caller must close it."""
+        """Connect to the listener `name`, which must answer "welcome". The caller must close the link."""
         if not (isinstance(host, str) and network_of(host) == network_of(self.host)):
             raise TransferError(f"this simulator dials {network_of(self.host)} only, not {host!r}")
-        if not (isinstance(port, int) and 0 < port <= _HIGHEST_PORT):
+        if not (isinstance(port, int) and 0 < port <= HIGHEST_PORT):
             raise TransferError(f"{port!r} is not a port")
         try:
             reader, writer = await asyncio.open_connection(host.strip("[]"), port, limit=_LONGEST_LINE)
@@ -111,13 +112,13 @@ class Channel:
         return link
 
     def halt(self) -> None:
-        """Drop every link without a word, so that nothing held elsewhere is released."""
+        """Abort every link, as a killed process does, so that no peer is told to free its blocks."""
         self.alive = False
         for server in self._servers:
             server.close()
         for link in self._links:
             link.abort()
 
-    async def halted(self) -> None:
+    async def wait_halted(self) -> None:
         if handlers := [handler for handler in self._handlers if handler]:
             await asyncio.wait(handlers)

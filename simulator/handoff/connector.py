@@ -1,4 +1,4 @@
-"""What every hand-off offers the engine. As they stand, these classes are an unsplit engine's."""
+"""The base classes of every KV connector. Used as they are, they give an unsplit engine."""
 
 import asyncio
 import uuid
@@ -10,20 +10,18 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from kvrouter.simulator.api.body import Body
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.core.timing import transfer_seconds
 from kvrouter.simulator.faults import Faults
-from kvrouter.simulator.handoff.channel import Channel, TransferError
+from kvrouter.simulator.handoff.channel import SideChannel, TransferError
+from kvrouter.simulator.http.body import Body, Json
 from kvrouter.simulator.rank import Rank
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """One sequence of a request. `index` is its place among the request's choices."""
+class CoreRequest:
+    """One sequence of an HTTP request, as the engine core gets it. `index` is its choice's index."""
 
     body: Body
     request_id: str
@@ -37,12 +35,14 @@ class Job:
 
 
 class Connector:
+    """An engine's hand-off state, from one start to the next stop."""
+
     def __init__(
         self, config: EngineConfig, faults: Faults, ports: dict[str, int], crash: Callable[[str], None]
     ) -> None:
         self.config = config
         self.faults = faults
-        self.channel = Channel(config.host, ports)
+        self.channel = SideChannel(config.host, ports)
         self.expired: Counter[int] = Counter()
         self.failed: Counter[int] = Counter()
         self.late_notifications: Counter[int] = Counter()
@@ -55,6 +55,7 @@ class Connector:
 
     @property
     def stranded(self) -> int:
+        """How many leases, reservations and unread chunks are held for a peer."""
         return len(self.reservations)
 
     def spec_keys(self) -> dict[str, object]:
@@ -71,8 +72,8 @@ class Connector:
         """The rank of a request that is not pinned, if the protocol decides it."""
         return None
 
-    def leg(self, job: Job) -> "Leg":
-        return Leg(self, job)
+    def leg(self, request: CoreRequest) -> "Leg":
+        return Leg(self, request)
 
     async def decline(self, params: Json, request_id: str) -> None:
         """Tell the prefill engine that the blocks of a refused request will not be read."""
@@ -101,9 +102,9 @@ class Connector:
         for task in self._tasks:
             task.cancel()
 
-    async def halted(self) -> None:
-        """Call once no request is left that could hold anything."""
-        await self.channel.halted()
+    async def wait_halted(self) -> None:
+        """Call this only after every request has ended, since a request can start more tasks."""
+        await self.channel.wait_halted()
         if self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -117,81 +118,81 @@ class Connector:
 
 
 class Leg:
-    """One sequence's part in a hand-off. It owns the sequence's blocks, unless it hands them over."""
+    """One sequence's part in a hand-off. It frees the sequence's blocks, unless the connector took them."""
 
-    def __init__(self, connector: Connector, job: Job) -> None:
-        self.job = job
+    def __init__(self, connector: Connector, request: CoreRequest) -> None:
+        self.request = request
         self.reply_params: Json | None = None
-        # What usage reports in place of this engine's own hit.
+        # If set, usage reports these in place of this engine's own cache hit.
         self.cached_tokens: int | None = None
         self.cached_by_tier: dict[str, int] | None = None
         self._connector = connector
-        self._handed_over = False
+        self._connector_owns_blocks = False
         self._progress = asyncio.Event()
 
     async def prepare(self) -> None:
-        """Do what must be done before any sequence of the request is queued."""
+        """Runs for every leg of the request before any of them is queued."""
 
     async def run(self) -> None:
         """Queue the sequence, and return once its tokens may go to the client."""
-        self.job.rank.submit(self.job.sequence, self._progress)
+        self.request.rank.submit(self.request.sequence, self._progress)
 
     def finish(self) -> None:
         """The sequence's last token is about to go to the client."""
 
     def close(self) -> None:
         self._connector.reservations.discard(self)
-        if not self._handed_over:
-            self.job.rank.remove(self.job.sequence)
+        if not self._connector_owns_blocks:
+            self.request.rank.remove(self.request.sequence)
 
-    async def _until(self, condition: Callable[[], object]) -> None:
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._progress.wait()
             self._progress.clear()
 
-    async def _compute(self, *, keep_blocks: bool) -> None:
-        sequence = self.job.sequence
+    async def _prefill(self, *, keep_blocks: bool) -> None:
+        sequence = self.request.sequence
         sequence.keeps_blocks = keep_blocks
-        self.job.rank.submit(sequence, self._progress)
-        await self._until(lambda: sequence.finished)
+        self.request.rank.submit(sequence, self._progress)
+        await self._wait_until(lambda: sequence.finished)
 
     async def _reserve(self) -> None:
         """Queue the sequence, and wait until it has room for its remote KV."""
-        sequence = self.job.sequence
+        sequence = self.request.sequence
         sequence.awaits_remote_kv = True
-        self.job.rank.submit(sequence, self._progress)
-        await self._until(lambda: sequence.blocks)
+        self.request.rank.submit(sequence, self._progress)
+        await self._wait_until(lambda: sequence.blocks)
         self._connector.reservations.add(self)
 
-    async def _load(self, tokens: int) -> None:
-        """Spend the time that so many tokens' KV takes to arrive."""
+    async def _wait_for_transfer(self, tokens: int) -> None:
+        """Sleep for the time that the KV of this many tokens takes to arrive."""
         await asyncio.sleep(transfer_seconds(tokens) * self._connector.config.time_scale)
-        await self.job.rank.wait_out_pause()
+        await self.request.rank.wait_until_resumed()
         if self._connector.faults.fail_transfers:
             raise TransferError("injected failure")
 
-    def _land(self, *, intact: bool, tokens: int | None = None) -> None:
-        faults, sequence = self._connector.faults, self.job.sequence
+    def _receive_kv(self, *, intact: bool, tokens: int | None = None) -> None:
+        faults, sequence = self._connector.faults, self.request.sequence
         config = self._connector.config
         # vLLM takes no KV of tokens whose routed experts it must return.
-        start = self.job.body.routed_experts_prompt_start
+        start = self.request.body.routed_experts_prompt_start
         needs_rows = config.routed_experts and start < len(sequence.prompt.tokens)
         # An SGLang decode engine cannot compute a prompt.
         if (faults.ignore_transfers or needs_rows) and config.kind == "vllm":
-            tokens, self.cached_tokens = 0, reported_hit(self.job.params, sequence.computed)
+            tokens, self.cached_tokens = 0, reported_hit(self.request.params, sequence.computed)
         self._connector.reservations.discard(self)
-        self.job.rank.receive(sequence, intact=intact and not faults.corrupt_transfers, tokens=tokens)
+        self.request.rank.receive(sequence, intact=intact and not faults.corrupt_transfers, tokens=tokens)
 
 
 class FatalLeg(Leg):
     """A request on which the real engine's scheduler raises."""
 
-    def __init__(self, connector: Connector, job: Job, reason: str) -> None:
-        super().__init__(connector, job)
+    def __init__(self, connector: Connector, request: CoreRequest, reason: str) -> None:
+        super().__init__(connector, request)
         self._reason = reason
 
     async def run(self) -> None:
-        await self.job.rank.wait_out_pause()
+        await self.request.rank.wait_until_resumed()
         self._connector.crash(self._reason)
         await forever()
 

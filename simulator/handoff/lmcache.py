@@ -16,7 +16,8 @@ import zmq
 from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.core.timing import transfer_seconds
 from kvrouter.simulator.handoff.channel import Link, TransferError
-from kvrouter.simulator.handoff.connector import Connector, FatalLeg, Job, Json, Leg, reported_hit
+from kvrouter.simulator.handoff.connector import Connector, CoreRequest, FatalLeg, Leg, reported_hit
+from kvrouter.simulator.http.body import Json
 
 CHUNK_TOKENS = 256
 _PORT_KEYS = ("receiver_init_port", "receiver_alloc_port")
@@ -25,7 +26,7 @@ _PORT_KEYS = ("receiver_init_port", "receiver_alloc_port")
 def _chunk_keys(prompt: Prompt, length: int) -> list[str]:
     """One key for each chunk of the first `length` tokens, the partly filled last one included."""
     keys, digest = [], hashlib.sha256()
-    prompt = replace(prompt, salt=None)  # LMCache's keys take no notice of it.
+    prompt = replace(prompt, salt=None)  # LMCache's keys ignore the salt.
     for start in range(0, length, CHUNK_TOKENS):
         end = min(start + CHUNK_TOKENS, length)
         digest.update(array("I", prompt.tokens[start:end]).tobytes())
@@ -76,18 +77,22 @@ class LMCache(Connector):
         if self._notices:
             self._notices.close()
 
-    def leg(self, job: Job) -> Leg:
-        if "disagg_spec" in job.params and (fault := self._fault_in(job.params["disagg_spec"])):
-            return FatalLeg(self, job, fault)
-        if "disagg_spec" not in job.params and self.config.role == "prefill":
-            return FatalLeg(self, job, "AttributeError: a sender's request has no transfer_spec")
-        return _PrefillLeg(self, job) if self.config.role == "prefill" else _DecodeLeg(self, job)
+    def leg(self, request: CoreRequest) -> Leg:
+        if "disagg_spec" in request.params and (error := self._error_for(request.params["disagg_spec"])):
+            return FatalLeg(self, request, error)
+        if "disagg_spec" not in request.params and self.config.role == "prefill":
+            return FatalLeg(self, request, "AttributeError: a sender's request has no transfer_spec")
+        return (
+            _LMCachePrefillLeg(self, request)
+            if self.config.role == "prefill"
+            else _LMCacheDecodeLeg(self, request)
+        )
 
     def send_chunks(self, spec: Json, prompt: Prompt) -> None:
         """Start the transfer, which goes on after the reply."""
         keys = _chunk_keys(prompt, len(prompt.tokens))
         for tp_rank in range(self.config.tp_size):
-            self.spawn(self._send_share(spec, tp_rank, keys, len(prompt.tokens)))
+            self.spawn(self._send_shard(spec, tp_rank, keys, len(prompt.tokens)))
 
     def read_chunks(self, prompt: Prompt) -> tuple[int, bool]:
         """Take a prompt's leading chunks out of the buffer. Returns their tokens, and if all were written."""
@@ -107,7 +112,7 @@ class LMCache(Connector):
     def _leading_chunks(self, keys: list[str]) -> list[str]:
         return list(takewhile(lambda key: all(key in buffer for buffer in self._buffers), keys))
 
-    def _fault_in(self, spec: Any) -> str | None:
+    def _error_for(self, spec: Any) -> str | None:
         """What the real engine would raise on a `disagg_spec`."""
         if not isinstance(spec, dict):
             return "TypeError: disagg_spec is not a mapping"
@@ -120,7 +125,7 @@ class LMCache(Connector):
                 return f"IndexError: {key} has no port for each TP rank"
         return None
 
-    async def _send_share(self, spec: Json, tp_rank: int, keys: list[str], tokens: int) -> None:
+    async def _send_shard(self, spec: Json, tp_rank: int, keys: list[str], tokens: int) -> None:
         await asyncio.sleep(transfer_seconds(tokens) * self.config.time_scale)
         if self.faults.drop_notices:
             return
@@ -154,38 +159,38 @@ class _LMCacheLeg(Leg):
     _connector: LMCache
 
     def close(self) -> None:
-        if "ret_first_tok" in self.job.params and not self.job.sequence.generated:
+        if "ret_first_tok" in self.request.params and not self.request.sequence.generated:
             self._connector.crash("IndexError: a request with ret_first_tok ended before its first token")
         super().close()
 
 
-class _PrefillLeg(_LMCacheLeg):
+class _LMCachePrefillLeg(_LMCacheLeg):
     async def run(self) -> None:
-        sequence, params = self.job.sequence, self.job.params
+        sequence, params = self.request.sequence, self.request.params
         if self._connector.faults.kvcached_layout:
             self._connector.log("ValueError: tensor is non-contiguous for reasons other than permutation")
             raise TransferError("the KV could not be copied")
         await super().run()
-        await self._until(lambda: sequence.generated)
+        await self._wait_until(lambda: sequence.generated)
         if "ret_first_tok" in params:
             self.reply_params = {"first_tok": sequence.tokens[len(sequence.prompt.tokens)]}
         self._connector.send_chunks(params["disagg_spec"], sequence.prompt)
 
 
-class _DecodeLeg(_LMCacheLeg):
+class _LMCacheDecodeLeg(_LMCacheLeg):
     async def run(self) -> None:
-        sequence = self.job.sequence
+        sequence = self.request.sequence
         await self._reserve()
         connector = self._connector
         # Tags are part of the keys, and no simulated sender uses any.
-        is_tagged = any(key.startswith("lmcache.tag.") for key in self.job.params)
+        is_tagged = any(key.startswith("lmcache.tag.") for key in self.request.params)
         finds_none = is_tagged or connector.faults.ignore_transfers
         tokens, is_intact = (0, True) if finds_none else connector.read_chunks(sequence.prompt)
         connector.log(
-            f"LMCache INFO: Reqid: {self.job.request_id}, Total tokens {len(sequence.tokens)}, "
+            f"LMCache INFO: Reqid: {self.request.request_id}, Total tokens {len(sequence.tokens)}, "
             f"LMCache hit tokens: {tokens}"
         )
         if tokens > sequence.computed:
-            await self._load(0)
-            self.cached_tokens = reported_hit(self.job.params, min(tokens, len(sequence.tokens) - 1))
-        self._land(intact=is_intact, tokens=tokens)
+            await self._wait_for_transfer(0)
+            self.cached_tokens = reported_hit(self.request.params, min(tokens, len(sequence.tokens) - 1))
+        self._receive_kv(intact=is_intact, tokens=tokens)

@@ -6,11 +6,12 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from kvrouter.simulator.api.server import Exchange, HttpServer
 from kvrouter.simulator.config import is_loopback, split_endpoint
 from kvrouter.simulator.handoff.channel import Link, TransferError
-from kvrouter.simulator.handoff.connector import FatalLeg, Job, Json, Leg, forever
-from kvrouter.simulator.handoff.meetings import MeetingConnector, ReceivingLeg, release
+from kvrouter.simulator.handoff.connector import CoreRequest, FatalLeg, Leg, forever
+from kvrouter.simulator.handoff.rendezvous import ReceivingLeg, RendezvousConnector, release
+from kvrouter.simulator.http.body import Json
+from kvrouter.simulator.http.server import Exchange, HttpServer
 
 _REQUIRED = ("remote_engine_id", "remote_bootstrap_addr", "transfer_id")
 _QUERY_SECONDS = 10.0
@@ -18,7 +19,7 @@ _MAX_KNOWN_ENGINES = 4096
 _BAD_QUERY = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError)
 
 
-class Mooncake(MeetingConnector):
+class Mooncake(RendezvousConnector):
     """The prefill role is a `kv_producer`, and the decode role a `kv_consumer`."""
 
     @cached_property
@@ -36,31 +37,31 @@ class Mooncake(MeetingConnector):
     async def start(self) -> None:
         if self.config.role == "prefill":
             ports = self.channel.ports
-            await self.channel.listen("mooncake", self.attend_engine)
+            await self.channel.listen("mooncake", self.serve_decode_by_engine_id)
             ports["bootstrap"] = await self._bootstrap.start(self.config.host, ports.get("bootstrap", 0))
 
     def halt(self) -> None:
         super().halt()
         self._bootstrap.halt()
 
-    async def halted(self) -> None:
-        await self._bootstrap.halted()
-        await super().halted()
+    async def wait_halted(self) -> None:
+        await self._bootstrap.wait_halted()
+        await super().wait_halted()
 
-    def leg(self, job: Job) -> Leg:
-        params, is_producer = job.params, self.config.role == "prefill"
+    def leg(self, request: CoreRequest) -> Leg:
+        params, is_producer = request.params, self.config.role == "prefill"
         if params.get("do_remote_prefill"):
             if is_producer:
-                return FatalLeg(self, job, "AssertionError: do_remote_prefill reached a kv_producer")
+                return FatalLeg(self, request, "AssertionError: do_remote_prefill reached a kv_producer")
             complete = all(key in params for key in _REQUIRED)
-            return _DecodeLeg(self, job) if complete else _ForgottenLeg(self, job)
+            return _MooncakeDecodeLeg(self, request) if complete else _NeverFetchedLeg(self, request)
         if params.get("do_remote_decode"):
             if not is_producer:
-                return FatalLeg(self, job, "AssertionError: do_remote_decode reached a kv_consumer")
-            offers = not job.sequence.stops_at_once and not self.faults.no_handoff_params
-            if offers and params.get("transfer_id"):
-                return _PrefillLeg(self, job)
-        return Leg(self, job)
+                return FatalLeg(self, request, "AssertionError: do_remote_decode reached a kv_consumer")
+            keeps_blocks = not request.sequence.stops_at_once and not self.faults.no_handoff_params
+            if keeps_blocks and params.get("transfer_id"):
+                return _MooncakePrefillLeg(self, request)
+        return Leg(self, request)
 
     async def decline(self, params: Json, request_id: str) -> None:
         if params.get("do_remote_prefill") and all(key in params for key in _REQUIRED):
@@ -102,23 +103,23 @@ async def _query(address: str) -> dict[str, tuple[str, int]]:
         raise TransferError(f"failed to query the bootstrap server {address}") from error
 
 
-class _PrefillLeg(Leg):
+class _MooncakePrefillLeg(Leg):
     _connector: Mooncake
 
     async def run(self) -> None:
-        await self._compute(keep_blocks=True)
-        self._handed_over = True
-        self._connector.hold(str(self.job.params["transfer_id"]), self.job)
+        await self._prefill(keep_blocks=True)
+        self._connector_owns_blocks = True
+        self._connector.hold(str(self.request.params["transfer_id"]), self.request)
 
 
-class _DecodeLeg(ReceivingLeg):
+class _MooncakeDecodeLeg(ReceivingLeg):
     _connector: Mooncake
 
     async def dial(self) -> Link:
-        return await self._connector.request_blocks(self.job.params)
+        return await self._connector.request_blocks(self.request.params)
 
 
-class _ForgottenLeg(Leg):
+class _NeverFetchedLeg(Leg):
     """With a key missing, the engine still reserves blocks but never asks for their KV."""
 
     async def run(self) -> None:

@@ -1,6 +1,7 @@
 """NIXL pull: the prefill engine leases a prompt's blocks, and the decode engine claims and reads them.
 
-A claim is a link. Decode names the lease, and later sends `release`, or its prompt's checksum to read.
+Decode claims a lease by opening a link with its name. It then sends its prompt's checksum to read the blocks,
+or `release` to give them up.
 """
 
 import asyncio
@@ -14,10 +15,11 @@ import msgspec
 
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.handoff.channel import Link, TransferError
-from kvrouter.simulator.handoff.connector import Connector, Job, Json, Leg, checksum, reported_hit
+from kvrouter.simulator.handoff.connector import Connector, CoreRequest, Leg, checksum, reported_hit
+from kvrouter.simulator.http.body import Json
 from kvrouter.simulator.rank import Rank
 
-# A renewal reaches 20 s ahead where the lease is 30 s.
+# vLLM renews a 30 s lease for 20 s at a time.
 _RENEWED_SHARE = 2 / 3
 _DECODE_PIN_SECONDS = 480.0
 
@@ -39,23 +41,23 @@ class _Lease:
     expiry: asyncio.TimerHandle
 
 
-def describe_blocks(connector: Connector, job: Job, mode: str) -> Json:
+def describe_blocks(connector: Connector, request: CoreRequest, mode: str) -> Json:
     """The `kv_transfer_params` of a NIXL prefill reply."""
     return {
         "do_remote_prefill": True,
         "do_remote_decode": False,
-        "remote_block_ids": [[block.id for block in job.sequence.blocks]],
-        "remote_engine_id": connector.engine_ids[job.rank.index],
-        "remote_request_id": f"{job.request_id}-{uuid.uuid4().hex[:8]}",
+        "remote_block_ids": [[block.id for block in request.sequence.blocks]],
+        "remote_engine_id": connector.engine_ids[request.rank.index],
+        "remote_request_id": f"{request.request_id}-{uuid.uuid4().hex[:8]}",
         "remote_host": connector.config.host,
         "remote_port": connector.channel.ports[mode],
         "tp_size": connector.config.tp_size,
         "dcp_size": 1,
         "pp_size": 1,
-        "remote_num_tokens": job.sequence.computed,
+        "remote_num_tokens": request.sequence.computed,
         **({"remote_blocks_expiry_time": None} if mode == "pull" else {}),
         "transfer_mode": mode,
-        "remote_prefill_cached_tokens": job.sequence.cached_tokens,
+        "remote_prefill_cached_tokens": request.sequence.cached_tokens,
     }
 
 
@@ -80,17 +82,17 @@ class NixlPull(Connector):
     async def start(self) -> None:
         await self.channel.listen("pull", self._serve_claim)
 
-    async def halted(self) -> None:
-        await super().halted()
+    async def wait_halted(self) -> None:
+        await super().wait_halted()
         for name in list(self._leases):
             self._end(name)
 
-    def leg(self, job: Job) -> Leg:
-        if remote := _remote_blocks(job.params):
-            return _DecodeLeg(self, job, remote)
-        if job.params.get("do_remote_decode") and not self.faults.no_handoff_params:
-            return _PrefillLeg(self, job)
-        return Leg(self, job)
+    def leg(self, request: CoreRequest) -> Leg:
+        if remote := _remote_blocks(request.params):
+            return _PullDecodeLeg(self, request, remote)
+        if request.params.get("do_remote_decode") and not self.faults.no_handoff_params:
+            return _PullPrefillLeg(self, request)
+        return Leg(self, request)
 
     async def decline(self, params: Json, request_id: str) -> None:
         if remote := _remote_blocks(params):
@@ -99,11 +101,11 @@ class NixlPull(Connector):
                 claim.send("release")
                 claim.close()
 
-    def lease(self, job: Job, seconds: float) -> Json:
+    def lease(self, request: CoreRequest, seconds: float) -> Json:
         """Take over a finished sequence's blocks, and return the `kv_transfer_params` that name them."""
-        params = describe_blocks(self, job, "pull")
+        params = describe_blocks(self, request, "pull")
         name = params["remote_request_id"]
-        self._leases[name] = _Lease(job.rank, job.sequence, self._expire_in(seconds, name))
+        self._leases[name] = _Lease(request.rank, request.sequence, self._expire_in(seconds, name))
         return params
 
     async def claim(self, remote: _RemoteBlocks) -> Link:
@@ -119,13 +121,13 @@ class NixlPull(Connector):
         link.send("welcome")
         if lease := self._leases.get(name):
             lease.expiry.cancel()
-        order = await link.receive()
+        message = await link.receive()
         lease = self._leases.get(name)
-        if isinstance(order, int):
-            link.send(bool(lease and not lease.sequence.corrupt and order == checksum(lease.sequence)))
+        if isinstance(message, int):
+            link.send(bool(lease and not lease.sequence.corrupt and message == checksum(lease.sequence)))
         if lease is None:
-            self.late_notifications[self.engine_ids.index(engine_id)] += order is not None
-        elif order is not None:
+            self.late_notifications[self.engine_ids.index(engine_id)] += message is not None
+        elif message is not None:
             self._end(name)
         else:
             # The decode engine died, and its last renewal has yet to run out.
@@ -145,24 +147,24 @@ class NixlPull(Connector):
         lease.rank.remove(lease.sequence)
 
 
-class _PrefillLeg(Leg):
+class _PullPrefillLeg(Leg):
     _connector: NixlPull
 
     async def run(self) -> None:
-        await self._compute(keep_blocks=True)
-        self._handed_over = True
-        self.reply_params = self._connector.lease(self.job, self._connector.config.kv_lease)
+        await self._prefill(keep_blocks=True)
+        self._connector_owns_blocks = True
+        self.reply_params = self._connector.lease(self.request, self._connector.config.kv_lease)
 
 
-class _DecodeLeg(Leg):
+class _PullDecodeLeg(Leg):
     _connector: NixlPull
 
-    def __init__(self, connector: NixlPull, job: Job, remote: _RemoteBlocks) -> None:
-        super().__init__(connector, job)
-        self.cached_tokens = reported_hit(job.params, len(job.sequence.tokens))
+    def __init__(self, connector: NixlPull, request: CoreRequest, remote: _RemoteBlocks) -> None:
+        super().__init__(connector, request)
+        self.cached_tokens = reported_hit(request.params, len(request.sequence.tokens))
         self._remote = remote
         self._claim: Link | None = None
-        job.sequence.keeps_blocks = connector.config.bidirectional_kv_xfer
+        request.sequence.keeps_blocks = connector.config.bidirectional_kv_xfer
 
     async def prepare(self) -> None:
         self._claim = await self._connector.claim(self._remote)
@@ -170,17 +172,17 @@ class _DecodeLeg(Leg):
     async def run(self) -> None:
         assert self._claim
         await self._reserve()
-        await self._load(self.job.sequence.uncomputed)
-        intact = await self._claim.ask(checksum(self.job.sequence))
+        await self._wait_for_transfer(self.request.sequence.uncomputed)
+        intact = await self._claim.ask(checksum(self.request.sequence))
         self._claim.close()
-        self._land(intact=intact)
+        self._receive_kv(intact=intact)
 
     def finish(self) -> None:
         """With `bidirectional_kv_xfer`, the blocks wait for the next turn's prefill to read them."""
-        sequence = self.job.sequence
-        if sequence.keeps_blocks and sequence.finished and not self._handed_over:
-            self._handed_over = True
-            params = self._connector.lease(self.job, _DECODE_PIN_SECONDS)
+        sequence = self.request.sequence
+        if sequence.keeps_blocks and sequence.finished and not self._connector_owns_blocks:
+            self._connector_owns_blocks = True
+            params = self._connector.lease(self.request, _DECODE_PIN_SECONDS)
             del params["remote_prefill_cached_tokens"]
             self.reply_params = params | {"do_remote_prefill": False, "do_remote_decode": True}
 
@@ -190,5 +192,5 @@ class _DecodeLeg(Leg):
             self._claim.send("release")
             self._claim.close()
         else:
-            self._connector.spawn(self._connector.decline(self.job.params, self.job.request_id))
+            self._connector.spawn(self._connector.decline(self.request.params, self.request.request_id))
         super().close()

@@ -18,7 +18,7 @@ _MAX_CAUSES = 20
 _DISCOVERY_TIMEOUT_S = 30
 
 
-class Reply(Protocol):
+class HttpResponse(Protocol):
     status: int
 
     def header(self, name: bytes) -> bytes: ...
@@ -29,9 +29,9 @@ class Reply(Protocol):
 
 @dataclass(frozen=True)
 class Http:
-    """A keep-alive client for one server. It is handed in, since this package imports none of the router."""
+    """A keep-alive HTTP client for one server. The CLI passes it in, since we may not import the router."""
 
-    request: Callable[[str, str, list[tuple[bytes, bytes]], bytes], Awaitable[Reply]]
+    request: Callable[[str, str, list[tuple[bytes, bytes]], bytes], Awaitable[HttpResponse]]
     """Takes the method, path, headers and body."""
     error: type[Exception]
 
@@ -104,7 +104,7 @@ class Client:
             outcome.end_s = clock()
 
     def _cause(self, message: str) -> str:
-        """Messages that differ only in their figures count as the first of them."""
+        """Messages that differ only in their figures are grouped under the first of them."""
         if self._options.api_key:
             message = message.replace(self._options.api_key, "***")
         kind, _, words = message.partition(":")
@@ -114,7 +114,7 @@ class Client:
         return self._causes.setdefault(shape, message)
 
 
-async def _read(reply: Reply, outcome: Outcome, clock: Callable[[], float]) -> None:
+async def _read(reply: HttpResponse, outcome: Outcome, clock: Callable[[], float]) -> None:
     outcome.status = reply.status
     outcome.prefill_worker = reply.header(b"x-kvrouter-prefill").decode("latin-1") or None
     outcome.decode_worker = reply.header(b"x-kvrouter-decode").decode("latin-1") or None

@@ -1,4 +1,4 @@
-"""The load generator: sends the stages' requests on time, and watches whether it managed to."""
+"""The load generator: sends the stages' requests on time, and warns if it fell behind."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from kvrouter.simulator.workloads.stage import Stage
 
 _LATE_S = 0.025
 _BUSY_CORE_SHARE = 0.8
-_HOPELESS_AFTER = 10
+_GIVE_UP_AFTER_FAILURES = 10
 _TIMER_RESOLUTION_S = 0.001
 
 
@@ -25,7 +25,7 @@ class Load:
     ) -> None:
         self.outcomes: list[Outcome] = []
         self.lateness_s: list[float] = []
-        """How long after it could have gone out each request did."""
+        """For each request, how long after it was due it was sent."""
         self.core_share = 0.0
         self._client = client
         self._feed = Feed(stages, seed, duration_s)
@@ -42,7 +42,7 @@ class Load:
         self._began, cpu_s = time.perf_counter(), time.process_time()
         async with asyncio.TaskGroup() as group:
             if stop:
-                self._tasks.add(group.create_task(self._obey(stop)))
+                self._tasks.add(group.create_task(self._stop_when_set(stop)))
             while not (self._feed.done or self._stopped_because):
                 if arrival := self._feed.take(self._now()):
                     due_s = max(arrival.arrival_s, self._unblocked_s)
@@ -77,7 +77,7 @@ class Load:
                 "or may report no usage."
             )
 
-    async def _obey(self, stop: asyncio.Event) -> None:
+    async def _stop_when_set(self, stop: asyncio.Event) -> None:
         await stop.wait()
         self._stop("it was interrupted")
 
@@ -113,9 +113,9 @@ class Load:
         await self._client.send(payload, outcome, self._now)
         self.outcomes.append(outcome)
         self._short_replies += outcome.completed and outcome.output_tokens < request.output_tokens
-        self._first_failures += number < _HOPELESS_AFTER and outcome.error is not None
-        if self._first_failures == _HOPELESS_AFTER:
-            self._stop(f"its first {_HOPELESS_AFTER} requests all failed")
+        self._first_failures += number < _GIVE_UP_AFTER_FAILURES and outcome.error is not None
+        if self._first_failures == _GIVE_UP_AFTER_FAILURES:
+            self._stop(f"its first {_GIVE_UP_AFTER_FAILURES} requests all failed")
         if self._feed.wake_s is None:
             self._unblocked_s = self._now()
             self._changed.set()

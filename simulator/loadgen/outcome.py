@@ -26,7 +26,7 @@ class Outcome:
     """How long its own prefill took, without any wait."""
     status: int | None = 200
     error: str | None = None
-    """The cause of a failure, in a few words that like failures share."""
+    """The cause of a failure, worded the same for similar failures."""
     shed: bool = False
     stage: int = 0
 
@@ -47,7 +47,7 @@ class Outcome:
 
     @property
     def wait_s(self) -> float | None:
-        """TTFT less its own prefill."""
+        """TTFT minus its own prefill time."""
         ttft_s = self.ttft_s
         return None if ttft_s is None or self.prefill_s is None else max(0.0, ttft_s - self.prefill_s)
 

@@ -48,11 +48,11 @@ class Plot:
 
 
 def plots(runs: Sequence[Run]) -> Iterator[Plot]:
-    """Those that some run has figures for."""
+    """The plots for which at least one run has data."""
     method = runs[0].method
     yield from _distribution("Time to first token", runs, lambda each: each.ttft_s, method.ttft_target_s)
     yield from _distribution("Mean token gap", runs, lambda each: each.token_gap_s, method.gap_target_s)
-    if any(lines := [_over_time(run, _slow_ttft) for run in runs]):
+    if any(lines := [_over_time(run, _p90_ttft) for run in runs]):
         times = _time_axis("TTFT p90", [method.ttft_target_s, *(y for line in lines for _, y in line)])
         yield Plot("TTFT as the run goes on", _run_axis(lines), times, lines, y_target=method.ttft_target_s)
     if any(lines := [_over_time(run, hit_rate) for run in runs]):
@@ -83,7 +83,7 @@ def _over_time(run: Run, measure: Callable[[list[Outcome]], float | None]) -> Po
     return [(x, y) for x, y in points if y is not None]
 
 
-def _slow_ttft(outcomes: list[Outcome]) -> float:
+def _p90_ttft(outcomes: list[Outcome]) -> float:
     return percentile(sorted(each.ttft_s or 0.0 for each in outcomes), 0.9)
 
 

@@ -111,7 +111,7 @@ class StreamReader:
 
 
 def error_message(body: bytes) -> str:
-    """The words of an error reply, on one short line."""
+    """The message of an error reply, on one short line."""
     try:
         found = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -23,7 +23,7 @@ class Spread:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Figures that nothing in the run tells are None."""
+    """A figure is None if the run gave no data for it."""
 
     warm_up_requests: int
     requests: int
@@ -41,7 +41,7 @@ class Summary:
     ttft_s: Spread | None
     token_gap_s: Spread | None
     worst_wait_s: float | None
-    """The longest TTFT less own prefill."""
+    """The longest TTFT, not counting the request's own prefill time."""
     send_delay_s: Spread | None
     hit_rate: float | None
     hit_rate_is_predicted: bool
@@ -63,7 +63,7 @@ def summarize(
     prefill_workers: int = 0,
     decode_workers: int = 0,
 ) -> Summary:
-    """Give the counts of workers where they are known, so that balance sees those that got nothing."""
+    """Pass the worker counts if they are known, so that balance includes workers that got no requests."""
     warm_up, measured = split_warm_up(outcomes, warm_up_share)
     done = [each for each in measured if each.completed]
     good = sum(each.meets(ttft_target_s, gap_target_s) for each in done)

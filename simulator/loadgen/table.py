@@ -85,6 +85,7 @@ def _was_held(summary: Summary) -> bool:
 
 
 def _shared_once(runs: Sequence[Run], remarks: Callable[[Run], Iterable[str]]) -> list[str]:
+    """A remark common to all runs appears once. Any other is prefixed with its run's label."""
     made = [list(remarks(run)) for run in runs]
     lines = (
         line if all(line in other for other in made) else f"{run.label}: {line}"

@@ -81,4 +81,4 @@ class Feed:
         if arrival_s < self._end_s:
             self._next = Arrival(request, arrival_s, self._number)
         elif arrival_s >= self._run_end_s:
-            self._stages.clear()  # The run's time ended within this stage, so no later one has a turn.
+            self._stages.clear()  # The run's time ended within this stage, so no later stage runs.

@@ -48,7 +48,7 @@ def stage_as_json(stage: Stage) -> dict[str, Any]:
 
 def plan_from_flags(workload: str, flags: Mapping[str, Any]) -> Plan:
     stage = _stage(WORKLOADS[workload], {}, flags)
-    return _all_used(flags, Plan((stage,), _fleet({}, flags)))
+    return _reject_unused_flags(flags, Plan((stage,), _fleet({}, flags)))
 
 
 def read_plan(source: str, flags: Mapping[str, Any]) -> Plan:
@@ -80,7 +80,7 @@ def read_plan(source: str, flags: Mapping[str, Any]) -> Plan:
             fleet = _fleet(parameters(top.get("fleet") or Pairs(), rules(FleetShape)), flags)
         with inside("kvc_tiers"):
             tiers = _read_tiers(top.get("kvc_tiers"))
-    return _all_used(flags, Plan(tuple(stages), fleet, tiers))
+    return _reject_unused_flags(flags, Plan(tuple(stages), fleet, tiers))
 
 
 def _locate(source: str) -> Path:
@@ -111,7 +111,7 @@ def _fleet(given: Mapping[str, Any], flags: Mapping[str, Any]) -> FleetShape:
 def _overridden(
     given: Mapping[str, Any], flags: Mapping[str, Any], alternatives: tuple[str, ...]
 ) -> dict[str, Any]:
-    """A flag for one of the alternatives sets aside all that the file says about them."""
+    """Flags override the file. A flag for one of the `alternatives` drops the file's values for all."""
     dropped = alternatives if any(name in flags for name in alternatives) else ()
     return {name: value for name, value in given.items() if name not in dropped} | dict(flags)
 
@@ -120,7 +120,7 @@ def _only(values: Mapping[str, Any], names: Mapping[str, Rule]) -> dict[str, Any
     return {name: value for name, value in values.items() if name in names}
 
 
-def _all_used(flags: Mapping[str, Any], plan: Plan) -> Plan:
+def _reject_unused_flags(flags: Mapping[str, Any], plan: Plan) -> Plan:
     kinds = {type(stage.workload) for stage in plan.stages}
     for name in flags:
         owners = {short: kind for short, kind in WORKLOADS.items() if name in stage_rules(kind)}

@@ -14,7 +14,7 @@ _HIGH_BYTE = bytes((FIRST_TOKEN + byte * 256 % TOKEN_KINDS) // 256 for byte in r
 
 
 class Segment(NamedTuple):
-    """Segments of one key hold the same tokens, as far as the shorter one goes."""
+    """A run of tokens generated from `key`. Of two with the same key, one is a prefix of the other."""
 
     key: str
     length: int

@@ -51,7 +51,7 @@ def requests_to_see(distinct: int, percent: int) -> int:
 
 
 def warm_ups(stages: Sequence[Stage], requests: Sequence[int]) -> list[WarmUp]:
-    """One for each set of RAG prompts, given each stage's count of requests. Like stages add up."""
+    """One for each set of RAG prompts, given each stage's count of requests. Equal stages add up."""
     totals: Counter[tuple[int, ...]] = Counter()
     for stage, count in zip(stages, requests, strict=True):
         if isinstance(rag := stage.workload, RAGWorkload):

@@ -22,7 +22,7 @@ def token_count(default: int, help: str, least: int = 1) -> Any:
 class Workload(Checked, ABC):
     @abstractmethod
     def requests(self, seed: int, stage: int = 0) -> Iterator[Request]:
-        """In order of arrival. The stages of one seed share documents and system prompts, and draw apart."""
+        """In order of arrival. Stages share a seed's documents and system prompts, but not its draws."""
 
     @property
     @abstractmethod
@@ -52,7 +52,7 @@ class GeneratedWorkload(Workload):
         return self.request_rate
 
     def arrival_times(self, seed: int, stage: int, group: int = 1) -> Iterator[float]:
-        """When each group of so many requests begins. The rate changes the times and nothing else."""
+        """When each `group` of requests begins. The rate changes the times and nothing else."""
         random, now = Random(f"{seed}/{stage}/arrivals"), 0.0
         for sent in count(0, group):
             yield now

@@ -7,8 +7,8 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
-from kvrouter.simulator.api.body import parse_body
 from kvrouter.simulator.api.chat import chat_prompt
+from kvrouter.simulator.http.body import parse_body
 from kvrouter.simulator.sampler import word_tokens
 from kvrouter.simulator.tokenizer import decode, encode, write_tokenizer
 from kvrouter.simulator.traffic import conversations

@@ -1,4 +1,4 @@
-"""Which hand-off an engine speaks."""
+"""The connector class for each `connector` setting."""
 
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.handoff.connector import Connector

@@ -5,10 +5,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from kvrouter.simulator.api.errors import schema_error
+from kvrouter.simulator.http.errors import schema_error
+
+Json = dict[str, Any]
 
 _Shape = TypeVar("_Shape")
-# Every route that generates takes these. Each kind ignores the other's.
+# Every generating route takes these. vLLM ignores SGLang's fields, and SGLang vLLM's.
 _HANDOFF_FIELDS = (
     "kv_transfer_params",
     "bootstrap_host",
@@ -38,7 +40,7 @@ class Body(msgspec.Struct):
     reasoning: Any = None
     thinking: Any = None
     task: str | None = None
-    # No request has this field: it marks the chat that was made of a Messages request.
+    # Not a wire field: it marks a chat that was converted from a Messages request.
     from_messages_api: bool = False
     max_tokens: int | None = None
     max_completion_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol in the caller's loop, with the power to cut connections."""
+"""uvicorn's HTTP protocol, run in the caller's event loop so that faults can cut connections."""
 
 import asyncio
 import socket
@@ -109,7 +109,7 @@ class HttpServer:
         for connection in list(self._state.connections):
             connection.transport.abort()
 
-    async def halted(self) -> None:
+    async def wait_halted(self) -> None:
         # Aborted transports close their sockets on the loop's next turn.
         await asyncio.sleep(0)
         if self._state.tasks:

@@ -1,4 +1,4 @@
-"""Refusals, in each kind's error body."""
+"""Error replies, in each engine kind's format."""
 
 from typing import Any
 
