@@ -29,13 +29,13 @@ class KvTransfer:
 
     connectors: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
-    """Connectors that it would have shown."""
+    """Connectors that the engine is known not to run, because it would have shown them."""
     role: str | None = None
-    """'prefill' or 'decode', if it is known to have that role alone."""
+    """'prefill' or 'decode', if the engine is known to have that role alone."""
     loads: bool | None = None
-    """Whether it is a kv_consumer or kv_both."""
+    """Whether the engine is a kv_consumer or kv_both. None if that is unknown."""
     may_only_load: bool = False
-    """It loads KV, and neither kv_both nor a cache tier is shown as the reason."""
+    """The engine loads KV, and shows no cache tier that would explain it. It may be a kv_consumer."""
 
 
 @dataclass(frozen=True)

@@ -72,22 +72,16 @@ class EngineProfile(ABC):
     metric_sources: Sequence[MetricSource] = ()
     """Its series that feed a unified series. Any other is served without its `KIND:` prefix."""
 
-    # Advice to the operator
-
-    advice_to_enable_events = "turn on the engine's KV events"
-    advice_for_ipv6_events: str | None = None
-    """How to make it publish its events on IPv6, if it can."""
-    advice_for_small_cache: Mapping[Tier, Sequence[str]] = {}
-    """Changes that give a tier more room for content that will be reused."""
-    advice_for_spare_cache: Mapping[Tier, Sequence[str]] = {}
-    """Changes that put a tier's spare room to other use."""
-
-    # What doctor collects, and the advice that it gives
+    # Words for warnings, doctor and the cache report
 
     config_routes: tuple[str, ...] = ()
     """Routes besides /v1/models whose replies go into a bug report."""
     role_flag = "role"
+    events_flag = "KV events turned on"
     block_size_flag = "block size"
     how_to_publish_events = "Make it publish KV events over ZMQ, and add events=PORT to its SPEC."
+    how_to_publish_on_ipv6: str | None = None
     how_to_cache_prefixes = "Turn its prefix cache on."
     how_to_report_hits = "Make it report cached tokens in the usage of its replies."
+    how_to_enlarge_cache: Mapping[Tier, Sequence[str]] = {}
+    how_to_use_spare_cache: Mapping[Tier, Sequence[str]] = {}

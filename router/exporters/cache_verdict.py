@@ -59,7 +59,7 @@ def judge(evidence: Evidence, engines: Collection[str]) -> Verdict:
     lead = "To keep more" if is_small else "To use the room otherwise"
     settings, advice = {}, []
     for engine in map(profile_of, sorted(engines)):
-        by_tier = engine.advice_for_small_cache if is_small else engine.advice_for_spare_cache
+        by_tier = engine.how_to_enlarge_cache if is_small else engine.how_to_use_spare_cache
         if steps := by_tier.get(evidence.tier):
             settings[engine.kind] = list(steps)
             advice.append(f"{lead} on {engine.display_name}: {'; '.join(steps)}.")

@@ -1,4 +1,4 @@
-"""Names the reasons why a worker that answers may still be routed badly."""
+"""Sets the warnings of a worker that passes its probes, but whose set-up harms routing."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
 
 _UNMATCHED_PROMPTS = 5
-_LINK_TIMEOUT_S = 2.0
+_CONNECT_TIMEOUT_S = 2.0
 _COLD_CAUSES = {"unproven": "no proof that the engine has not restarted since", "store_down": "it was down"}
 
 
@@ -59,7 +59,7 @@ def _no_events(rank: Rank, now: float) -> str | None:
         )
     return (
         "no usable KV events, so it is routed on a record of the prompts that we sent it; "
-        "start the engine with --kv-events-config, or give events=tcp://HOST:PORT"
+        f"start the engine with {worker.engine.events_flag}, or give events=tcp://HOST:PORT"
     )
 
 
@@ -69,14 +69,14 @@ def events_unreachable(rank: Rank, now: float) -> str | None:
     status, endpoint = rank.subscriber.status, rank.subscriber.source.endpoint
     if status.socket_error:
         return f"cannot use the event address {endpoint}: {status.socket_error}"
-    if now < status.unlinked_since + _LINK_TIMEOUT_S:
+    if now < status.unlinked_since + _CONNECT_TIMEOUT_S:
         return None
     if status.bound:
         return f"no event publisher has connected to {endpoint}, where we listen; check the engine's endpoint"
     if "[" in endpoint:
+        fixes = filter(None, (rank.worker.engine.how_to_publish_on_ipv6, "give an IPv4 address in events="))
         return (
-            f"no event publisher answers at {endpoint}; tcp://*:PORT is IPv4 alone, so give vLLM "
-            "tcp://*:0 and an IPv6 VLLM_HOST_IP, or give an IPv4 address in events="
+            f"no event publisher answers at {endpoint}; tcp://*:PORT is IPv4 alone, so {', or '.join(fixes)}"
         )
     return (
         f"no event publisher answers at {endpoint}; check the port, or give events=bind:tcp://HOST:PORT "

@@ -1,4 +1,4 @@
-"""The registry of workers."""
+"""The router's workers, each with its monitor, and the catalog that is derived from their states."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.store import Store
 
-# So long, a model whose last worker was removed is taken to be between two rollouts, and not unknown.
+# For this long after its last worker is removed, a model gets 503 and not 404: a rollout may be under way.
 _MODEL_AWAITED_S = 3600.0
 _MAX_AWAITED_MODELS = 4096
 
@@ -34,9 +34,9 @@ class Fleet:
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
         self._awaited_models: dict[str, float] = {}
-        """The names that removed workers served, each with when it is forgotten. Oldest first."""
+        """The model names that removed workers served, each with its expiry time. Oldest first."""
         self._owners: dict[str | Address, WorkerSpec] = {}
-        """By id and by address. A worker that is being removed still holds both."""
+        """Which worker has each id and each address. A worker that is being removed still has both."""
 
     @property
     def workers(self) -> list[Worker]:
@@ -52,7 +52,7 @@ class Fleet:
     def has_settled(self) -> bool:
         return not self.store.is_starting and all(each.has_settled for each in self.monitors.values())
 
-    def _changed(self) -> None:
+    def _invalidate_catalog(self) -> None:
         self._catalog = None
 
     def monitor(self, worker_id: str) -> Monitor:
@@ -75,11 +75,11 @@ class Fleet:
             self._zmq_context,
             self._settings,
             self._connectors,
-            self._changed,
+            self._invalidate_catalog,
         )
         self.monitors[spec.id] = monitor
         self._owners |= dict.fromkeys(spec.claims, spec)
-        self._changed()
+        self._invalidate_catalog()
         return monitor
 
     async def remove(self, worker_id: str, forget: bool = True) -> None:
@@ -88,7 +88,7 @@ class Fleet:
         for name in monitor.worker.model_names():
             self._awaited_models.pop(name, None)
             self._awaited_models[name] = time.monotonic() + _MODEL_AWAITED_S
-        self._changed()
+        self._invalidate_catalog()
         try:
             await monitor.stop(forget)
         finally:
@@ -98,7 +98,7 @@ class Fleet:
     def set_draining(self, worker: Worker, draining: bool) -> None:
         if worker.draining != draining:
             worker.draining = draining
-            self._changed()
+            self._invalidate_catalog()
 
     def set_pod_state(self, worker: Worker, is_ready: bool, is_terminating: bool) -> None:
         is_unready = not is_ready
@@ -109,20 +109,19 @@ class Fleet:
         )
         if worker.is_unready_pod != is_unready:
             worker.is_unready_pod = is_unready
-            self._changed()
+            self._invalidate_catalog()
 
     def report_unreachable(self, worker: Worker, cause: str, is_certain: bool) -> None:
         """A request could not connect. The worker is down, or else suspect, until its next good probe."""
         monitor = self.monitors.get(worker.id)
         if monitor is not None and monitor.worker is worker:
-            (monitor.went_down if is_certain else monitor.suspect)(
-                ProbeError(WorkerWarning.UNREACHABLE, cause)
-            )
+            mark = monitor.mark_down if is_certain else monitor.mark_suspect
+            mark(ProbeError(WorkerWarning.UNREACHABLE, cause))
 
     def set_suspicion(self, rank: Rank, is_suspect: bool, is_hung: bool) -> None:
         if is_suspect != rank.is_suspect:
             rank.is_suspect = is_suspect
-            self._changed()
+            self._invalidate_catalog()
         if is_hung != rank.is_hung:
             rank.is_hung = is_hung
             hung = next((each for each in rank.worker.ranks if each.is_hung), None)
@@ -132,20 +131,20 @@ class Fleet:
             rank.worker.warn(WorkerWarning.HUNG, finding)
 
     def count_failure(self, worker: Worker, now: float) -> None:
-        """It broke off a stream, or failed a request that another worker then served."""
+        """Count towards ejection: the worker broke off a stream, or failed a request that another served."""
         if worker.outliers.count_failure(now):
             worker.warn(
                 WorkerWarning.FAILING, "it breaks streams, or fails what others serve, so it is avoided"
             )
-            self._changed()
+            self._invalidate_catalog()
 
     def limit_if_on_probation(self, worker: Worker, now: float) -> None:
-        """Called as it gets or fails a request. On probation, it then gets no other for a moment."""
+        """Called when a worker gets or fails a request. One on probation gets about a request a second."""
         if worker.outliers.is_on_probation:
-            was_offered = worker.outliers.paused_until is None
+            was_paused = worker.outliers.paused_until is not None
             worker.outliers.pause(now)
-            if was_offered:
-                self._changed()
+            if not was_paused:
+                self._invalidate_catalog()
 
     def tick(self, now: float) -> None:
         self._connections.expire_idle(now)
@@ -158,14 +157,14 @@ class Fleet:
             if (outliers.ejected_until or outliers.paused_until) and outliers.expire(now):
                 if outliers.ejected_until is None:
                     monitor.worker.warn(WorkerWarning.FAILING, None)
-                self._changed()
+                self._invalidate_catalog()
             for rank in monitor.worker.ranks:
                 rank.state.tick(now)
 
     def _mark_shown_down(self, now: float) -> None:
-        """A suspect counts as down only beside a worker that has been sound for a while.
+        """Report a suspect or hung worker as down if a peer of its model and role has stayed sound.
 
-        So the last worker of a role never does, and nor do workers that pause and resume together.
+        So the last worker of a role is never shown as down, nor are workers that pause and resume together.
         """
         sound: set[tuple[str, Role]] | None = None
         for worker in self.workers:

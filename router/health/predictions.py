@@ -1,4 +1,4 @@
-"""Warns of a worker whose cache hits are not the ones that we predict."""
+"""Warns about a worker whose reported cache hits differ from those that the router predicted."""
 
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
-_REQUESTS_PER_VERDICT = 20
+_REQUESTS_PER_WINDOW = 20
 _TOLERATED_SHARE = 0.2
-# Both sides round down to blocks, which need not be of one size.
+# The router and the engine each round a hit down to whole blocks, and their block sizes may differ.
 _TOLERATED_TOKENS_PER_REQUEST = 64
 
 
 @dataclass(slots=True)
-class _Window:
+class _HitTotals:
     requests: int = 0
     prompt_tokens: int = 0
     predicted: int = 0
@@ -36,15 +36,15 @@ class _Window:
 
 class Predictions:
     def __init__(self) -> None:
-        self._windows: WeakKeyDictionary[Worker, _Window] = WeakKeyDictionary()
+        self._windows: WeakKeyDictionary[Worker, _HitTotals] = WeakKeyDictionary()
 
     def check(self, worker: Worker, prompt_tokens: int, predicted: int, delivered: int) -> None:
         if (window := self._windows.get(worker)) is None:
-            window = self._windows[worker] = _Window()
+            window = self._windows[worker] = _HitTotals()
         window.requests += 1
         window.prompt_tokens += prompt_tokens
         window.predicted += predicted
         window.delivered += delivered
-        if window.requests == _REQUESTS_PER_VERDICT:
+        if window.requests == _REQUESTS_PER_WINDOW:
             worker.warn(WorkerWarning.HITS_MISPREDICTED, window.finding())
             del self._windows[worker]

@@ -35,12 +35,9 @@ class Sglang(EngineProfile):
 
     metric_sources = metrics.SOURCES
 
-    advice_to_enable_events = "start the engine with --kv-events-config"
-    advice_for_small_cache = cache_advice.TOO_SMALL
-    advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
-
     config_routes = ("/model_info", "/server_info")
     role_flag = "--disaggregation-mode"
+    events_flag = "--kv-events-config"
     block_size_flag = "--page-size"
     how_to_publish_events = (
         """Start it with --kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","""
@@ -48,6 +45,8 @@ class Sglang(EngineProfile):
     )
     how_to_cache_prefixes = "Start it without --disable-radix-cache."
     how_to_report_hits = "Start it with --enable-cache-report."
+    how_to_enlarge_cache = cache_advice.TOO_SMALL
+    how_to_use_spare_cache = cache_advice.HAS_SPARE_ROOM
 
 
 PROFILE = Sglang()

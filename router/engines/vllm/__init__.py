@@ -20,20 +20,19 @@ class Vllm(EngineProfile):
 
     metric_sources = metrics.SOURCES
 
-    advice_to_enable_events = "start the engine with --kv-events-config"
-    advice_for_ipv6_events = "give vLLM tcp://*:0 and an IPv6 VLLM_HOST_IP"
-    advice_for_small_cache = cache_advice.TOO_SMALL
-    advice_for_spare_cache = cache_advice.HAS_SPARE_ROOM
-
     config_routes = ("/kv_event_sources", "/server_info")
+    events_flag = "--kv-events-config"
     block_size_flag = "--block-size"
     how_to_publish_events = (
         """Start it with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
         '"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\'. '
         "If it has that but is too old to report it, add events=5557,replay=5657 to its SPEC."
     )
+    how_to_publish_on_ipv6 = "give vLLM tcp://*:0 and an IPv6 VLLM_HOST_IP"
     how_to_cache_prefixes = "Start it with --enable-prefix-caching."
     how_to_report_hits = "Start it with --enable-prompt-tokens-details."
+    how_to_enlarge_cache = cache_advice.TOO_SMALL
+    how_to_use_spare_cache = cache_advice.HAS_SPARE_ROOM
 
 
 PROFILE = Vllm()

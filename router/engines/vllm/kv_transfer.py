@@ -17,7 +17,7 @@ _CONSUMER_SERIES = b"vllm:num_requests_kv_fetch_by_stage"
 _FIRST_CONSUMER_SERIES = (0, 32, 0)
 _NEWEST_KNOWN = (0, 36)
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "sender": "prefill", "receiver": "decode"}
-# To answer, it lists the engine's packages.
+# /server_info is slow, because it lists every package that is installed.
 _SERVER_INFO_TIMEOUT_S = 20.0
 
 
@@ -36,14 +36,14 @@ class _Config(Struct):
     kv_transfer_config: _Connector | None
 
 
-class _ServerInfo(Struct):
+class _DevServerInfo(Struct):
     vllm_config: _Config
 
 
 def from_metrics(
     metrics: bytes, release: tuple[int, ...], has_asked_connector: bool, connectors: ConnectorTable
 ) -> KvTransfer:
-    """`has_asked_connector` says that its scheduler has looked up a prompt in a connector of any kind."""
+    """`has_asked_connector` means that vLLM's scheduler has looked up a prompt in some connector."""
 
     def has(series: bytes) -> bool:
         return metrics.startswith(series) or b"\n" + series in metrics or b"# TYPE " + series in metrics
@@ -65,7 +65,7 @@ def from_metrics(
 
 async def from_server_info(client: WorkerClient, connectors: ConnectorTable) -> KvTransfer | None:
     """None unless the engine runs with VLLM_SERVER_DEV_MODE, and has a connector that we know."""
-    info = await client.read_once("/server_info?config_format=json", _ServerInfo, _SERVER_INFO_TIMEOUT_S)
+    info = await client.read_once("/server_info?config_format=json", _DevServerInfo, _SERVER_INFO_TIMEOUT_S)
     if info is None or info.vllm_config.kv_transfer_config is None:
         return None
     names = {class_name: name for name, each in connectors.items() for class_name in each.class_names}
