@@ -193,9 +193,8 @@ class Monitor:
             if restarted or (start_time is None and not worker.healthy):
                 state.index.forget_sent()
             if rank.number in reading.usage and state.index.capacity_tokens:
-                state.note_usage(
-                    reading.usage[rank.number] * state.index.capacity_tokens, known_blocks, valid_until
-                )
+                used_tokens = reading.usage[rank.number] * state.index.capacity_tokens
+                state.load.note_usage(used_tokens, known_blocks, valid_until)
 
     def _probe_passed(self) -> None:
         worker = self.worker
