@@ -11,6 +11,7 @@ from array import array
 import msgspec
 import uvloop
 
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.publisher import Publisher, stored
 from tests.support.rig import words
@@ -43,7 +44,7 @@ class _Asked(msgspec.Struct):
 
 async def start_worker(source, tokenizer, is_prefill):
     def tokens_of(body):
-        return array("I", tokenizer.encode(body, "vllm")).tolist()
+        return array("I", tokenizer.encode(body, profile_of("vllm").prompt_rules)).tolist()
 
     async def tokenize(call):
         key = "tokens" if call.path == "/tokenize" else "token_ids"

@@ -100,7 +100,7 @@ class Router:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)
         return RequestShape(
-            prompts=await self.prompts.read(body, api.name, pool),
+            prompts=await self.prompts.read(body, api, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), 1024),

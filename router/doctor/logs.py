@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvrouter.router.doctor.checks import Check, Stage, Status
 from kvrouter.router.handoff.connector import LogFault, all_connectors
-from kvrouter.router.tokenize.model import in_daemon_thread
+from kvrouter.router.tokenize.threads import in_daemon_thread
 
 _TAIL_BYTES = 4 * 2**20
 _TIMEOUT_S = 5.0

@@ -10,9 +10,9 @@ from redis.exceptions import RedisError
 from kvrouter.router.app.router import Router
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor.checks import Check, Stage, advice_in, finding_in
+from kvrouter.router.engines.prompts.chat import Json
 from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.stats.warnings import WorkerWarning
-from kvrouter.router.tokenize.chat import Json
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.model import PROBES, ModelTokenizer
 from kvrouter.router.workers.model_pool import can_serve_whole, protocol_of
@@ -141,7 +141,7 @@ async def tokenizer(worker: Worker, router: Router) -> Check:
         try:
             verdicts[shape] = await _agrees(ours, probe, worker)
         except NoTokensError as error:
-            refusal = f"{shape} could not be compared ({error.args[0].replace('_', ' ')})"
+            refusal = f"{shape} could not be compared ({error.reason.replace('_', ' ')})"
     if disagreeing := [shape for shape, agrees in verdicts.items() if agrees is False]:
         detail = f"'{ours.source}' disagrees with the engine on {' and '.join(disagreeing)}"
         return stage.failed(detail, _GIVE_TOKENIZER)

@@ -9,6 +9,7 @@ from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.facts import EngineFacts, HealthReading
 from kvrouter.router.engines.metric_source import MetricSource
+from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.scrapes import Scrapes
 
 
@@ -50,6 +51,8 @@ class EngineProfile(ABC):
 
     # Requests
 
+    prompt_rules = PromptRules()
+    """How it builds a prompt's tokens. By default, the router asks a worker for them."""
     rank_header = b"x-data-parallel-rank"
     """Sends a request to one data-parallel rank."""
     lower_priority_goes_first = False

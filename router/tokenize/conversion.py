@@ -1,51 +1,43 @@
-"""Makes a chat of another API's request, and checks that against the engine's own rendering or count."""
+"""Converts other APIs' requests to chats by the engine's rules, and spot-checks that against a worker."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+
+from msgspec import structs
 
 from kvrouter.events.types import TOKEN_BYTES
-from kvrouter.router.engines.facts import release_of
-from kvrouter.router.tokenize import embeddings_api, messages_api, responses_api
-from kvrouter.router.tokenize.chat import Json
+from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.rules import ConversionOptions, PromptRules
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.tokenize.counters import TokenizeReason
+from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.features import conversion_features_of
 from kvrouter.router.tokenize.model import ModelTokenizer
-from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
-from kvrouter.router.tokenize.sampling import Shape, SpotChecks
-from kvrouter.router.tokenize.template_features import TemplateFeatures
-from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
+from kvrouter.router.tokenize.spot_checks import SpotChecks
+from kvrouter.router.tokenize.threads import TokenizeThreads
 from kvrouter.router.workers.worker import Worker
 
-_CONVERTERS = {"responses": responses_api, "messages": messages_api, "embeddings": embeddings_api}
-_OPTIONS = ("tools", "tool_choice", "thinking", "reasoning", "output_config", "text", "chat_template_kwargs")
-_KINDS = (
-    *("system", "developer", "thinking", "reasoning", "tool_result", "tool_reference", "search_result"),
-    *("tool_addition", "tool_removal", "function_call", "custom_tool_call", "tool_search_output"),
-)
-# A message holds blocks, and a tool's result among them holds blocks of its own.
-_BLOCK_DEPTH = 3
 
-
-def as_chat(request: Json, api: str, kind: str, features: TemplateFeatures) -> Json:
-    converted = _CONVERTERS[api].to_chat(request, kind, features)
+def as_chat(request: Json, api: Api, rules: PromptRules, options: ConversionOptions) -> Json:
+    if api not in rules.conversions:
+        raise NoTokensError(TokenizeReason.NOT_OFFERED)
+    converted = rules.conversions[api](request, options)
     return {key: value for key, value in converted.items() if value is not None}
 
 
-def features_for(features: TemplateFeatures, version: str | None) -> TemplateFeatures:
-    """A template's traits, with those that depend on vLLM's release."""
-    release = release_of(version) or (1,)
-    return features._replace(joins_references=release >= (0, 34), describes_free_form=release >= (0, 36))
+class ChatConverter:
+    """Converts for one model on one kind of engine."""
 
-
-class Converter:
-    """For one model on one kind of engine."""
-
-    def __init__(self, tokenizer: ModelTokenizer, remote: RemoteTokenizer, threads: Threads) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, remote: RemoteTokenizer, threads: TokenizeThreads) -> None:
         self.tokenizer = tokenizer
         self._remote = remote
         self._threads = threads
         self._checks = SpotChecks()
-        self._corrections: dict[str, Any] = {}
-        """Traits that the engine has shown to be otherwise, because of a flag or a template of its own."""
+        self._inferred = ConversionOptions()
+        self._inferred_from: object = None
+        self._corrections: Json = {}
+        """The options that a worker proved to be wrong, because of a flag or a template of its own."""
 
     @property
     def warning(self) -> str | None:
@@ -61,62 +53,48 @@ class Converter:
         self._checks.close()
         self.tokenizer.close()
 
-    async def to_chat(self, request: Json, api: str, workers: list[Worker], is_large: bool) -> Json:
-        return await self._convert(request, api, workers[0].facts.kind, self._features(workers), is_large)
+    async def to_chat(self, request: Json, api: Api, workers: list[Worker], is_large: bool) -> Json:
+        return await self._convert(request, api, self._options(workers), is_large)
 
-    def is_trusted(self, original: Original, workers: list[Worker], is_large: bool) -> bool:
-        """Whether requests like it were converted rightly so far. It may be checked in the background."""
-        shape = _shape_of(original)
-        self._checks.sample(shape, partial(self._agrees, original, workers, is_large))
-        return shape not in self._checks.disagreeing
+    def is_trusted(self, original: Unconverted, workers: list[Worker], is_large: bool) -> bool:
+        """Whether requests with its features passed their last spot check. This may start another."""
+        features = conversion_features_of(original.api, original.fields)
+        if self._checks.is_due(features):
+            self._checks.start(features, partial(self._compare, original, workers, is_large))
+        return features not in self._checks.disagreeing
 
-    def _features(self, workers: list[Worker]) -> TemplateFeatures:
-        return features_for(self.tokenizer.features, workers[0].facts.version)._replace(**self._corrections)
+    def _options(self, workers: list[Worker]) -> ConversionOptions:
+        inputs = self.tokenizer.templates, workers[0].facts.version
+        if inputs != self._inferred_from:  # Inferring them may render the template several times.
+            self._inferred, self._inferred_from = self.tokenizer.rules.conversion_options(*inputs), inputs
+        return structs.replace(self._inferred, **self._corrections)
 
     def _convert(
-        self, request: Json, api: str, kind: str, features: TemplateFeatures, is_large: bool
+        self, request: Json, api: Api, options: ConversionOptions, is_large: bool
     ) -> Awaitable[Json]:
-        return self._threads.run(partial(as_chat, request, api, kind, features), is_large)
+        return self._threads.run(partial(as_chat, request, api, self.tokenizer.rules, options), is_large)
 
-    async def _agrees(self, original: Original, workers: list[Worker], is_large: bool) -> bool | None:
-        is_right = await self._judge_of(original, workers)
+    async def _compare(self, original: Unconverted, workers: list[Worker], is_large: bool) -> bool | None:
+        """If our tokens differ from the worker's, this looks for a change of option that makes them equal."""
+        is_right = await self._test_from_worker(original, workers)
         if is_right is None:
             return None
-        features, kind, first = self._features(workers), workers[0].facts.kind, None
-        for correction in ({}, *_other_readings(features)):
-            other = features._replace(**correction)
-            chat = await self._convert(original.fields, original.api, kind, other, is_large)
-            if chat != first and await self.tokenizer.gives(chat, is_right, workers, is_large):
+        options, uncorrected = self._options(workers), None
+        for correction in ({}, *options.alternatives()):
+            corrected = structs.replace(options, **correction)
+            chat = await self._convert(original.fields, original.api, corrected, is_large)
+            if chat != uncorrected and await self.tokenizer.tokens_pass(chat, is_right, workers, is_large):
                 self._corrections |= correction
                 return True
-            first = first or chat
+            uncorrected = uncorrected or chat
         return False
 
-    async def _judge_of(self, original: Original, workers: list[Worker]) -> Callable[[bytes], bool] | None:
+    async def _test_from_worker(
+        self, original: Unconverted, workers: list[Worker]
+    ) -> Callable[[bytes], bool] | None:
+        """A test of our tokens against the worker's, or failing that, against its count of them."""
         if (theirs := await self._remote.render(original, workers)) is not None:
             return lambda ours: ours == theirs
         if (count := await self._remote.count(original, workers)) is not None:
             return lambda ours: len(ours) // TOKEN_BYTES == count
         return None
-
-
-def _other_readings(features: TemplateFeatures) -> Iterator[dict[str, Any]]:
-    for name, value in features._asdict().items():
-        if isinstance(value, bool):
-            yield {name: not value}
-    yield {"least_effort": "low" if features.least_effort == "none" else "none"}
-    for switch in ("enable_thinking", "thinking", None):
-        yield {"thinking_switch": switch}
-
-
-def _shape_of(original: Original) -> Shape:
-    fields = original.fields
-    features = {original.api, *(name for name in _OPTIONS if fields.get(name))}
-    if messages_api.is_thinking_off(fields):
-        features.add("thinking_off")
-    blocks = [fields.get("messages") or fields.get("input")]
-    for _ in range(_BLOCK_DEPTH):
-        found = [each for some in blocks if isinstance(some, list) for each in some if isinstance(each, dict)]
-        features.update(kind for each in found if (kind := each.get("role") or each.get("type")) in _KINDS)
-        blocks = [each.get("content") for each in found]
-    return frozenset(features)

@@ -1,10 +1,19 @@
-"""Which fields of a request may shape its prompt: all but those that are known not to."""
+"""Picks the fields of a request that may affect its prompt: all but those that are known not to."""
 
 import msgspec
 
+from kvrouter.router.engines.prompts.chat import FROM_RESPONSES, Json
+from kvrouter.router.protocol.apis import Api, PromptForm
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.tokenize.chat import NAME_FIRST, Json
+from kvrouter.router.tokenize.counters import TokenizeReason
 from kvrouter.router.tokenize.errors import NoTokensError
+
+CHAT_OPTIONS = (
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "documents", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("reasoning_effort", "reasoning", "thinking", "task"),
+)
+"""The fields beside `messages` that are known to affect a chat's prompt, for some model on some engine."""
 
 _SAMPLING = """
     allowed_token_ids bad_words best_of custom_logit_processor custom_params ebnf frequency_penalty ignore_eos
@@ -22,29 +31,34 @@ _BOOKKEEPING = """
     background cache_salt extra_key lora_path metadata model priority prompt_cache_key prompt_cache_retention
     request_id rid safety_identifier service_tier session_id session_params user vllm_xargs
 """
-# A prompt is read only up to its first medium, and one that would be truncated is routed by load.
-_BEYOND_THE_TEXT = """
+# A prompt is read only up to its first image, and one that would be truncated is routed by load.
+_MEDIA_AND_TRUNCATION = """
     images_config media_io_kwargs mm_payload mm_processor_kwargs prompt_embeds truncate_prompt_tokens
     truncation truncation_side video_config
 """
-_IGNORED = frozenset([*f"{_SAMPLING} {_REPLY} {_BOOKKEEPING} {_BEYOND_THE_TEXT}".split(), NAME_FIRST])
-# /tokenize tells text from chat by these, and each inference route ignores the other's.
-_IGNORED_BY_API = {"chat": _IGNORED | {"prompt"}, "completions": _IGNORED | {"messages"}}
-_FLAGS = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
+_IGNORED = frozenset(
+    [*f"{_SAMPLING} {_REPLY} {_BOOKKEEPING} {_MEDIA_AND_TRUNCATION}".split(), FROM_RESPONSES]
+)
+_FLAGS = frozenset({"add_generation_prompt", "continue_final_message", "add_special_tokens"})
 _MAX_FIELDS = 256
 
 
-def prompt_fields(body: Body, api: str) -> Json:
-    """Raises NoTokensError if decoding them would hold up other requests."""
-    if len(body.names()) > _MAX_FIELDS:
-        raise NoTokensError("too_large")
-    ignored = _IGNORED_BY_API.get(api, _IGNORED)
-    names = [name for name in body.names() if name not in ignored and not name.startswith("return_")]
-    if any(map(body.is_too_complex, names)):
-        raise NoTokensError("too_large")
-    fields = body.only(names)
-    if api == "chat" and fields.get("tools") == []:  # Some templates would announce an empty list.
-        del fields["tools"]
-    for flag in fields.keys() & _FLAGS:  # The engines read "false" and 0 as false.
-        fields[flag] = msgspec.convert(fields[flag], bool, strict=False)
+def prompt_fields(body: Body, api: Api) -> Json:
+    """Raises NoTokensError if decoding the fields would block the event loop for too long."""
+    names = body.names()
+    if len(names) > _MAX_FIELDS:
+        raise NoTokensError(TokenizeReason.TOO_LARGE)
+    fields: Json = {}
+    for name in names:
+        if name in _IGNORED or name.startswith("return_"):
+            continue
+        if (value := body.get(name)) is not None:
+            # The engines read "false" and 0 as false.
+            fields[name] = msgspec.convert(value, bool, strict=False) if name in _FLAGS else value
+        elif body.is_too_complex(name):
+            raise NoTokensError(TokenizeReason.TOO_LARGE)
+    if api.prompt_form is PromptForm.CHAT:
+        fields.pop("prompt", None)  # The chat route ignores it, but /tokenize would prefer it.
+        if fields.get("tools") == []:  # Some templates would announce an empty list.
+            del fields["tools"]
     return fields

@@ -10,13 +10,13 @@ VOCABULARY_FILE = "tiktoken.model"
 _RESERVED_TOKENS = 256
 # A byte-level vocabulary writes each unprintable byte as the next letter from U+0100.
 _LETTERS = {byte: 0x100 + at for at, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD])}
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_PIECES = (
+_SPLIT_PATTERNS = (
     r"\p{Han}+",
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}",
-    f"{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}",
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
     r"\p{N}{1,3}",
     r" ?[^\s\p{L}\p{N}]+[\r\n]*",
     r"\s*[\r\n]+",
@@ -25,13 +25,13 @@ _PIECES = (
 )
 
 
-def definition_of(vocabulary: str, config: dict[str, Any]) -> str:
-    """The tokenizer.json that gives the same ids."""
+def tokenizer_json(vocabulary: str, config: dict[str, Any]) -> str:
+    """Builds a tokenizer.json that gives the same ids as tiktoken does with this vocabulary."""
     ranks = {
         b64decode(token).decode("latin-1").translate(_LETTERS): int(rank)
         for token, rank in map(str.split, filter(None, vocabulary.splitlines()))
     }
-    # tiktoken joins whichever two neighbours make the token of the lowest rank.
+    # tiktoken has no list of merges: it merges the adjacent pair that makes the token of the lowest rank.
     merges = [
         (token[:at], token[at:])
         for token in sorted(ranks, key=ranks.__getitem__)
@@ -46,7 +46,7 @@ def definition_of(vocabulary: str, config: dict[str, Any]) -> str:
     ]
     split = {
         "type": "Split",
-        "pattern": {"Regex": "|".join(_PIECES)},
+        "pattern": {"Regex": "|".join(_SPLIT_PATTERNS)},
         "behavior": "Isolated",
         "invert": False,
     }

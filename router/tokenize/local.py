@@ -10,24 +10,26 @@ from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
 from kvrouter.events.types import TOKEN_BYTES, pack_tokens
-from kvrouter.router.tokenize import kimi, sglang_chat, vllm_chat
-from kvrouter.router.tokenize.chat import Json
-from kvrouter.router.tokenize.template import ChatTemplate
-from kvrouter.router.tokenize.template_features import features_of
-from kvrouter.router.tokenize.turns import TurnCache, turn_marker
+from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.rules import PromptRules
+from kvrouter.router.engines.prompts.template import ChatTemplate
+from kvrouter.router.tokenize import kimi
+from kvrouter.router.tokenize.turn_cache import TurnCache, turn_marker
 
-CHAT_RULES = {"vllm": vllm_chat, "sglang": sglang_chat}
 _VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)
 
 
 def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
-    """Each way in which an engine may read a folder, its tokenizer.json, or a hub name. This blocks."""
-    files = _Files(source, may_download)
+    """Loads from a folder, a tokenizer.json or a hub name. This blocks.
+
+    It returns several variants where releases of Transformers build different tokenizers from the files.
+    """
+    files = _TokenizerFiles(source, may_download)
     definition = files.read("tokenizer.json")
     config = json.loads(files.read("tokenizer_config.json") or "{}")
     is_kimi = config.get("tokenizer_class") == kimi.TOKENIZER_CLASS
     if definition is None and is_kimi and (vocabulary := files.read(kimi.VOCABULARY_FILE)):
-        definition = kimi.definition_of(vocabulary, config)
+        definition = kimi.tokenizer_json(vocabulary, config)
     if definition is None:
         raise FileNotFoundError("found no tokenizer.json")
     special_tokens = {
@@ -59,10 +61,9 @@ class LocalTokenizer:
         tokenizer = Tokenizer.from_str(definition)
         tokenizer.truncation = tokenizer.padding = None
         self._tokenizer = tokenizer.compile()
-        self._templates = templates
+        self.templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
         self.has_template = "default" in templates
-        self.features = features_of(templates)
         marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None
         self._turns = TurnCache(self._tokenizer, marker) if marker else None
 
@@ -73,16 +74,16 @@ class LocalTokenizer:
         ids = struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
-    def encode(self, request: Json, kind: str) -> bytes:
-        """The packed ids that this kind of engine gives a completion's `prompt`, or a chat's `messages`."""
+    def encode(self, request: Json, rules: PromptRules) -> bytes:
+        """The packed ids of a completion's `prompt` or a chat's `messages`, by an engine's rules."""
         is_chat = "messages" in request
-        special = request.get("add_special_tokens") if kind == "vllm" else None
+        special = request.get("add_special_tokens") if rules.obeys_add_special_tokens else None
         special = not is_chat if special is None else bool(special)
         if not is_chat:
             return pack_tokens(self._tokenizer.encode(request["prompt"], add_special_tokens=special).ids)
 
-        name = "tool_use" if request.get("tools") and "tool_use" in self._templates else "default"
-        text, continuation = CHAT_RULES[kind].render(request, self._templates[name])
+        name = "tool_use" if request.get("tools") and "tool_use" in self.templates else "default"
+        text, continuation = rules.render(request, self.templates[name])
         if self._turns and not special:
             tokens = self._turns.encode(text)
         else:
@@ -93,14 +94,14 @@ class LocalTokenizer:
         return tokens
 
 
-class _Files:
+class _TokenizerFiles:
     def __init__(self, source: str, may_download: bool) -> None:
         path = Path(source)
         self._folder = (
             path.parent if path.is_file() else path if path.is_dir() or path.is_absolute() else None
         )
         self._source = source
-        # A model in the cache is taken as whole, so that a start without the network does not wait for it.
+        # A cached model is assumed to be complete, so that an offline start does not wait for the hub.
         self._may_download = may_download and not self._folder and not self._is_cached()
 
     def read(self, name: str) -> str | None:
@@ -123,7 +124,7 @@ class _Files:
             return None
 
 
-def _templates(files: _Files, config: dict[str, Any]) -> dict[str, str]:
+def _templates(files: _TokenizerFiles, config: dict[str, Any]) -> dict[str, str]:
     source = files.read("chat_template.jinja") or config.get("chat_template")
     source = source or json.loads(files.read("chat_template.json") or "{}").get("chat_template")
     if isinstance(source, list):

@@ -1,27 +1,25 @@
-"""Tokenizes for one model on one kind of engine: here where that agrees with the engine, else there."""
+"""Tokenizes for one model on one kind of engine: locally if that agrees with the engine, else on a worker."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
-from kvrouter.router.tokenize.chat import Json, shape_of
+from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.rules import PromptRules
+from kvrouter.router.engines.prompts.template import ChatTemplate
+from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeReason, TokenSource
 from kvrouter.router.tokenize.errors import NoTokensError
-from kvrouter.router.tokenize.formats import LearntFormats, is_plain
-from kvrouter.router.tokenize.local import CHAT_RULES, LocalTokenizer, load_tokenizers
-from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
-from kvrouter.router.tokenize.sampling import SpotChecks
-from kvrouter.router.tokenize.template_features import TemplateFeatures
-from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.tokenize.features import features_of
+from kvrouter.router.tokenize.learned_formats import LearnedFormats, is_plain
+from kvrouter.router.tokenize.local import LocalTokenizer, load_tokenizers
+from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
+from kvrouter.router.tokenize.spot_checks import SpotChecks
+from kvrouter.router.tokenize.threads import TokenizeThreads, in_daemon_thread
 from kvrouter.router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 _LOAD_TIMEOUT_S = 20.0
 _RELOAD_AFTER_S = 300.0
@@ -32,33 +30,38 @@ PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "c
 class ModelTokenizer:
     def __init__(
         self,
-        kind: str,
+        rules: PromptRules,
         source: str | None,
         may_download: bool,
         remote: RemoteTokenizer,
-        threads: Threads,
-        count: Callable[[str, str], None],
+        threads: TokenizeThreads,
+        counters: TokenizeCounters,
     ) -> None:
-        """`count` takes how a request was tokenized, and why."""
+        source = source if rules.tokenizes_locally else None
         self.settled = source is None
-        """The local tokenizer has loaded and been checked, has failed, or has been waited for enough."""
+        """The local tokenizer has been loaded and checked, has failed to load, or is taking too long."""
         self.workers: list[Worker] = []
-        self._kind = kind
+        self.rules = rules
         self.source = source
         self._remote = remote
         self._threads = threads
-        self._count = count
+        self._counters = counters
         self._local: LocalTokenizer | None = None
-        self._readings: list[LocalTokenizer] = []
+        self._variants: list[LocalTokenizer] = []
+        """The tokenizers that an engine may build from the files. `_local` is the one that last agreed."""
         self._load_error = "the worker names none" if source is None else None
         self._checks = SpotChecks()
-        self._formats = LearntFormats()
+        self._formats = LearnedFormats()
         self._engine_has_chat = False
-        """Many embedding models have no chat template, and need none."""
+        """A worker has tokenized a chat. Otherwise, as for an embedding model, no template is needed."""
         self._loading = asyncio.create_task(self._load(source, may_download)) if source else None
 
     @property
     def warning(self) -> str | None:
+        if not self.rules.tokenizes_locally:
+            return (
+                "the router has no prompt rules for this engine, so each request asks a worker for its tokens"
+            )
         if self._load_error:
             return (
                 f"no local tokenizer ({self._load_error}), so each request asks a worker for its tokens; "
@@ -79,8 +82,8 @@ class ModelTokenizer:
         return None
 
     @property
-    def features(self) -> TemplateFeatures:
-        return self._local.features if self._local else TemplateFeatures()
+    def templates(self) -> dict[str, ChatTemplate]:
+        return self._local.templates if self._local else {}
 
     @property
     def _has_template(self) -> bool:
@@ -92,69 +95,77 @@ class ModelTokenizer:
             self._loading.cancel()
 
     async def encode(
-        self, request: Json, workers: list[Worker], is_large: bool, original: Original | None = None
+        self, request: Json, workers: list[Worker], is_large: bool, original: Unconverted | None = None
     ) -> bytes:
-        """Raises NoTokensError if neither way works."""
+        """Tokenizes a completion or chat. Raises NoTokensError if neither the router nor a worker can."""
         if request.get("chat_template") is not None:
-            reason = "request_template"  # A client's template is code, and we never run it.
+            reason = TokenizeReason.REQUEST_TEMPLATE  # A client's template is code, and we never run it.
         elif self._local is None:
-            reason = "no_local_tokenizer"
+            reason = TokenizeReason.NO_LOCAL_TOKENIZER
         else:
-            shape, can_encode = shape_of(request), self._can_encode(request)
-            if can_encode or is_plain(request):
-                self._checks.sample(shape, partial(self._compare, request, workers, is_large), not can_encode)
-            reason = "disagreement" if can_encode else "no_chat_template"
-            if can_encode and shape not in self._checks.disagreeing:
+            features, can_encode = features_of(request), self._can_encode(self._local, request)
+            # Without a template, the check of a plain chat also learns its format.
+            if (can_encode or is_plain(request)) and self._checks.is_due(features, not can_encode):
+                self._checks.start(features, partial(self._compare, request, workers, is_large))
+            if not can_encode:
+                reason = TokenizeReason.NO_CHAT_TEMPLATE
+            elif features in self._checks.disagreeing:
+                reason = TokenizeReason.DISAGREEMENT
+            else:
                 try:
-                    ids = await self._encode_here(self._local, request, is_large)
+                    ids = await self._encode_locally(self._local, request, is_large)
                 except NoTokensError as error:
-                    reason = error.args[0]
+                    reason = error.reason
                 else:
-                    self._count("local", "")
+                    self._counters.sources[TokenSource.LOCAL] += 1
                     return ids
         rendered = await self._remote.render(original, workers) if original else None
-        ids = rendered or await self._encode_there(request, workers)
-        self._count("worker", reason)
+        ids = rendered or await self._encode_on_worker(request, workers)
+        self._counters.asked_worker(reason)
         return ids
 
     async def agrees(self, request: Json, workers: list[Worker]) -> bool | None:
-        """None if it needs a template that we lack. Raises NoTokensError if either side gives no tokens."""
+        """None if the router cannot tokenize it. Raises NoTokensError if either side fails to."""
         if "messages" in request and not self._has_template:
             return None
         return await self._compare(request, workers, is_large=False)
 
-    async def gives(
+    async def tokens_pass(
         self, chat: Json, is_right: Callable[[bytes], bool], workers: list[Worker], is_large: bool
     ) -> bool:
-        """Whether its tokens are right, here or on a worker. Raises NoTokensError if that cannot be told."""
-        if self._local and self._can_encode(chat):
+        """Whether our tokens for a chat, or a worker's, pass a test. Raises NoTokensError if unknown."""
+        if self._local and self._can_encode(self._local, chat):
             with suppress(NoTokensError):
-                if is_right(await self._encode_here(self._local, chat, is_large)):
+                if is_right(await self._encode_locally(self._local, chat, is_large)):
                     return True
         try:
-            return is_right(await self._encode_there(chat, workers))
+            return is_right(await self._encode_on_worker(chat, workers))
         except NoTokensError as error:
-            if error.args[0] != "worker_refused":
+            if error.reason is not TokenizeReason.WORKER_REFUSED:
                 raise
             return False
 
-    def _can_encode(self, request: Json) -> bool:
-        return "messages" not in request or self._has_template or self._formats.knows(request)
+    def _can_encode(self, local: LocalTokenizer, request: Json) -> bool:
+        return local.has_template or "messages" not in request or self._formats.knows(request)
 
-    async def _encode_here(self, local: LocalTokenizer, request: Json, is_large: bool) -> bytes:
-        def encode() -> bytes | None:
-            try:
-                if "messages" in request and not local.has_template:
-                    return local.encode_rendered(self._formats.render(request))
-                return local.encode(request, self._kind)
-            except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
-                return None
-
-        if (ids := await self._threads.run(encode, is_large)) is None:
-            raise NoTokensError("local_error")
+    async def _encode_locally(self, local: LocalTokenizer, request: Json, is_large: bool) -> bytes:
+        if is_large:
+            ids = await self._threads.run(partial(self._try_to_encode, local, request), is_large)
+        else:
+            ids = self._try_to_encode(local, request)
+        if ids is None:
+            raise NoTokensError(TokenizeReason.LOCAL_ERROR)
         return ids
 
-    async def _encode_there(self, request: Json, workers: list[Worker]) -> bytes:
+    def _try_to_encode(self, local: LocalTokenizer, request: Json) -> bytes | None:
+        try:
+            if local.has_template or "messages" not in request:
+                return local.encode(request, self.rules)
+            return local.encode_rendered(self._formats.render(request))
+        except Exception:  # noqa: BLE001 - a template can raise anything, and its message may quote the prompt
+            return None
+
+    async def _encode_on_worker(self, request: Json, workers: list[Worker]) -> bytes:
         ids = await self._remote.encode(request, workers, self._has_template)
         self._engine_has_chat |= "messages" in request
         return ids
@@ -166,18 +177,18 @@ class ModelTokenizer:
         if "messages" in request and not local.has_template:
 
             async def prompt_of(chat: Json) -> str:
-                return local.decode(await self._encode_there(chat, workers))
+                return local.decode(await self._encode_on_worker(chat, workers))
 
             await self._formats.learn(request, prompt_of)
             if not self._formats.knows(request):
                 return None
         else:
-            # Where /tokenize differs from the engine's own routes, that is no fault of our tokenizer.
-            request = CHAT_RULES[self._kind].as_tokenize_reads(request)
-        theirs = await self._encode_there(request, workers)
-        for reading in dict.fromkeys([local, *self._readings]):
-            if await self._encode_here(reading, request, is_large) == theirs:
-                self._local = reading
+            # /tokenize reads some fields otherwise than inference does, which must not count against us.
+            request = self.rules.as_tokenize_reads(request)
+        theirs = await self._encode_on_worker(request, workers)
+        for variant in dict.fromkeys([local, *self._variants]):
+            if await self._encode_locally(variant, request, is_large) == theirs:
+                self._local = variant
                 return True
         return False
 
@@ -187,7 +198,7 @@ class ModelTokenizer:
             await asyncio.sleep(_RELOAD_AFTER_S)
         log.info("loaded a tokenizer", extra={"source": source})
         for probe in PROBES:
-            await self._checks.check(shape_of(probe), partial(self._compare, probe, self.workers, False))
+            await self._checks.check(features_of(probe), partial(self._compare, probe, self.workers, False))
         self.settled = True
 
     async def _try_to_load(self, source: str, may_download: bool) -> bool:
@@ -195,27 +206,12 @@ class ModelTokenizer:
         try:
             if not (await asyncio.wait([loading], timeout=_LOAD_TIMEOUT_S))[0]:
                 self.settled, self._load_error = True, f"'{source}' is still loading"
-            self._readings = await loading
+            self._variants = await loading
         except Exception as error:  # noqa: BLE001 - the hub and the tokenizers library raise many kinds
             first_line = str(error).partition("\n")[0]
             self._load_error = f"'{source}': {first_line or type(error).__name__}"
             return False
         finally:
             loading.cancel()
-        self._local, self._load_error = self._readings[0], None
+        self._local, self._load_error = self._variants[0], None
         return True
-
-
-def in_daemon_thread(load: Callable[[], Result]) -> Future[Result]:
-    """A download cannot be cancelled, and in an executor's thread it would hold up the router's exit."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(load())
-        except Exception as error:  # noqa: BLE001 - handed to whoever awaits the future
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -1,70 +1,78 @@
-"""Gives every request a `Prompt`. Where its tokens cannot be had, that holds only a guess at its length."""
+"""Gives every request a `Prompt`. If the request cannot be tokenized, that holds only an estimated length."""
 
-from collections import Counter
-from typing import NamedTuple
+from msgspec import Struct
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import TOKEN_BYTES, pack_tokens
 from kvrouter.router.config.settings import ANY_MODEL
-from kvrouter.router.engines.facts import EngineFacts, release_of
+from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.embeddings_api import is_conversation
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.protocol.apis import Api, PromptForm
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.stats.warnings import WorkerWarning
-from kvrouter.router.tokenize.chat import Json, characters_in, cut_at_media, guess_tokens
-from kvrouter.router.tokenize.conversion import Converter
-from kvrouter.router.tokenize.embeddings_api import is_conversation
-from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError
+from kvrouter.router.tokenize.conversion import ChatConverter
+from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeFallback, TokenizeReason, TokenSource
+from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError, reason_for
+from kvrouter.router.tokenize.estimates import characters_in, cut_at_media, estimate_tokens
 from kvrouter.router.tokenize.fields import prompt_fields
+from kvrouter.router.tokenize.memoized_keys import MemoizedPrompt
 from kvrouter.router.tokenize.model import ModelTokenizer
-from kvrouter.router.tokenize.recurring import RecurringPrompt
-from kvrouter.router.tokenize.remote import Original, RemoteTokenizer
-from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
+from kvrouter.router.tokenize.threads import TokenizeThreads
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.index.keys import Prompt
 
-_UNPACED_BYTES = 16 * 1024
+# A body of this size takes milliseconds to read, so a burst of them must yield to other requests.
+_YIELD_ABOVE_BYTES = 16 * 1024
+# A request beyond either of these is large, and is tokenized in a thread.
 _INLINE_BYTES = 128 * 1024
 _INLINE_MESSAGES = 128
 _MAX_TOKENS = 2**20
 # After the last text before an image, our rendering closes the message and the engine's does not.
 _CLOSING_TOKENS = 16
-_MOST_CHARACTERS_PER_TOKEN = 16
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 _ModelKey = tuple[str, str, str | None]
+"""The engine's kind, the base model, and the tokenizer's source."""
 
 
-class _Tokens(NamedTuple):
+class _Tokens(Struct):
     packed: bytes
-    """Those that can match."""
+    """The tokens that can match cached blocks. The prompt may go on after them."""
     length: int
     is_exact: bool
 
 
 class PromptReader:
-    def __init__(self, fleet: Fleet, configured: dict[str, str]) -> None:
-        self.sources: Counter[str] = Counter()
-        self.fallbacks: Counter[tuple[str, str]] = Counter()
+    def __init__(self, fleet: Fleet, tokenizers: dict[str, str]) -> None:
+        """`tokenizers` holds the --tokenizer setting: a folder or hub name for each model."""
+        self._counters = TokenizeCounters()
+        self.sources, self.fallbacks = self._counters.sources, self._counters.fallbacks
         self._fleet = fleet
-        self._configured = configured
+        self._configured = tokenizers
         self._slicer = TimeSlicer()
         self._remote = RemoteTokenizer(fleet, self._slicer)
-        self._threads = Threads()
-        self._converters: dict[_ModelKey, Converter] = {}
-        self._followed: Catalog | None = None
-        self._warnings: dict[_ModelKey, tuple[str | None, str | None]] = {}
+        self._threads = TokenizeThreads()
+        self._converters: dict[_ModelKey, ChatConverter] = {}
+        self._last_catalog: Catalog | None = None
+        self._last_warnings: dict[_ModelKey, tuple[str | None, str | None]] = {}
 
     @property
     def settled(self) -> bool:
+        """No tokenizer is still worth waiting for."""
         return all(each.tokenizer.settled for each in self._converters.values())
 
     def follow_fleet(self) -> None:
-        """Load a tokenizer for each model that has appeared, drop the unused, and pass on their warnings."""
+        """Load a tokenizer for each new model, drop unused ones, and put their warnings on the workers."""
         warnings = {key: (each.tokenizer.warning, each.warning) for key, each in self._converters.items()}
-        if self._fleet.catalog is self._followed and warnings == self._warnings:
+        if self._fleet.catalog is self._last_catalog and warnings == self._last_warnings:
             return
-        self._followed, self._warnings = self._fleet.catalog, warnings
+        self._last_catalog, self._last_warnings = self._fleet.catalog, warnings
         for converter in self._converters.values():
             converter.tokenizer.workers = []
         for worker in self._fleet.workers:
@@ -81,134 +89,140 @@ class PromptReader:
             converter.close()
         self._threads.close()
 
-    async def read(self, body: Body, api: str, pool: ModelPool) -> dict[str, Prompt]:
-        """One prompt for each kind of engine on offer, since their chat rules differ. Never raises."""
+    async def read(self, body: Body, api: Api, pool: ModelPool) -> dict[str, Prompt]:
+        """One prompt for each kind of engine in the pool, since their rules differ. Never raises."""
         prompts: dict[str, Prompt] = {}
         for kind, workers in pool.workers.items():
-            if len(body.raw) > _UNPACED_BYTES:
-                await (
-                    self._slicer.pause()
-                )  # Each takes milliseconds, and a burst would take them all at once.
-            limit = _token_limit(workers)
+            if len(body.raw) > _YIELD_ABOVE_BYTES:
+                await self._slicer.pause()
+            converter = self._converter_for(workers[0].facts)
             try:
-                tokens = await self._read(body, api, workers)
-                _check_not_truncated(body, tokens.length)
+                tokens = await self._tokenize(body, api, converter, workers)
+                if tokens.length > (body.count("truncate_prompt_tokens") or tokens.length):
+                    raise NoTokensError(TokenizeReason.TRUNCATED_PROMPT)
             except (NoTokensError, *MALFORMED) as error:
-                self._count(
-                    "none", error.args[0] if isinstance(error, NoTokensError) else "unreadable_request"
-                )
-                tokens = _Tokens(b"", min(guess_tokens(len(body.raw)), limit), is_exact=False)
-            adapter, salt = pool.adapter[kind], body.text("cache_salt")
-            if kind == "sglang":  # It does not take each field on each route.
-                adapter = adapter or (None if api in ("responses", "messages") else body.text("lora_path"))
-                salt = None if api == "embeddings" else salt
-            prompts[kind] = RecurringPrompt(
-                tokens.packed[: limit * TOKEN_BYTES], adapter, salt, tokens.length
-            )
-            prompts[kind].is_exact = tokens.is_exact
+                self._counters.got_no_tokens(reason_for(error))
+                tokens = _Tokens(b"", min(estimate_tokens(len(body.raw)), _token_limit(workers)), False)
+            adapter, salt = converter.tokenizer.rules.cache_namespace(api, body, pool.adapter[kind])
+            prompt = MemoizedPrompt(_within_limit(tokens.packed, workers), adapter, salt, tokens.length)
+            prompt.is_exact = tokens.is_exact
+            prompts[kind] = prompt
         return prompts
 
-    async def _read(self, body: Body, api: str, workers: list[Worker]) -> _Tokens:
-        facts, request = workers[0].facts, prompt_fields(body, api)
+    async def _tokenize(
+        self, body: Body, api: Api, converter: ChatConverter, workers: list[Worker]
+    ) -> _Tokens:
+        request, form, tokenizer = prompt_fields(body, api), api.prompt_form, converter.tokenizer
         is_large = len(body.raw) > _INLINE_BYTES
-        if api == "completions":
-            return await self._read_text(request, workers, is_large)
-        if api == "embeddings" and not (request.get("messages") or is_conversation(request.get("input"))):
+        if form is PromptForm.CHAT:
+            if (field := tokenizer.rules.token_ids_field) and request.get(field):
+                return await self._tokenize_text({"prompt": request[field]}, tokenizer, workers, is_large)
+            return await self._tokenize_chat(request, None, converter, workers, is_large)
+        if form is PromptForm.TEXT or (form is PromptForm.TEXT_OR_CHAT and not _holds_chat(request, api)):
             request.pop("messages", None)
-            request["prompt"] = request.pop("input")
-            return await self._read_text(request, workers, is_large)
-        if api == "chat" and facts.kind == "sglang" and request.get("input_ids"):
-            return await self._read_text({"prompt": request["input_ids"]}, workers, is_large)
-        if api == "chat":
-            return await self._read_chat(request, None, workers, is_large)
+            request["prompt"] = request.pop(api.prompt_field)
+            return await self._tokenize_text(request, tokenizer, workers, is_large)
 
-        chat = await self._converter_for(facts).to_chat(request, api, workers, is_large)
-        # A conversion can unpack or repeat text.
+        chat = await converter.to_chat(request, api, workers, is_large)
+        # A conversion can decompress or repeat text.
         is_large = (
             is_large or len(chat.get("tools", ())) > _INLINE_MESSAGES or characters_in(chat) > _INLINE_BYTES
         )
-        if api == "messages":  # Its render route insists on this field.
-            request["max_tokens"] = body.count("max_tokens") or 1
-        original = None if api == "embeddings" else Original(api, request)
-        return await self._read_chat(chat, original, workers, is_large)
+        original = None
+        if form is PromptForm.CONVERTED:
+            original = Unconverted(api, request | tokenizer.rules.required_fields(api, body))
+        return await self._tokenize_chat(chat, original, converter, workers, is_large)
 
-    async def _read_text(self, request: Json, workers: list[Worker], is_large: bool) -> _Tokens:
+    async def _tokenize_text(
+        self, request: Json, tokenizer: ModelTokenizer, workers: list[Worker], is_large: bool
+    ) -> _Tokens:
         prompt, others = request["prompt"], []
         if isinstance(prompt, list) and not isinstance(prompt[0], int):
             prompt, *others = prompt  # A batch goes where its first prompt is cached.
         if isinstance(prompt, str):
-            request = {**request, "prompt": prompt}
-            _check_fits(request, workers, is_large)
-            packed = await self.tokenizer_for(workers[0].facts).encode(request, workers, is_large)
+            request["prompt"] = prompt
+            if is_large:
+                _check_fits(request, workers)
+            packed = await tokenizer.encode(request, workers, is_large)
         elif isinstance(prompt, list):
             packed = pack_tokens(prompt)
-            self._count("client", "")
+            self.sources[TokenSource.CLIENT] += 1
         else:
             raise TypeError("prompt")
-        rest = sum(guess_tokens(len(each)) if isinstance(each, str) else len(each) for each in others)
+        rest = sum(estimate_tokens(len(each)) if isinstance(each, str) else len(each) for each in others)
         return _Tokens(packed, len(packed) // TOKEN_BYTES + rest, is_exact=not others)
 
-    async def _read_chat(
-        self, chat: Json, original: Original | None, workers: list[Worker], is_large: bool
+    async def _tokenize_chat(
+        self,
+        chat: Json,
+        original: Unconverted | None,
+        converter: ChatConverter,
+        workers: list[Worker],
+        is_large: bool,
     ) -> _Tokens:
-        facts = workers[0].facts
-        converter = self._converter_for(facts)
         chat["messages"], cut_tokens = cut_at_media(chat["messages"])
         if cut_tokens:
             chat.pop("continue_final_message", None)
-            original = None  # A worker would fetch and process its images.
-        _check_fits(chat, workers, is_large)
+            original = None  # To render the original, a worker would fetch and process its images.
+        if is_large:
+            _check_fits(chat, workers)
         is_large = is_large or len(chat["messages"]) > _INLINE_MESSAGES
 
         is_trusted = True
         if original and not converter.is_trusted(original, workers, is_large):
             if packed := await self._remote.render(original, workers):
-                self._count("worker", "conversion")
+                self._counters.asked_worker(TokenizeReason.CONVERSION)
                 return _Tokens(packed, len(packed) // TOKEN_BYTES, is_exact=True)
-            # Our tokens still match as far as they are right.
-            self.fallbacks["approximate", "conversion"] += 1
+            # Our tokens still match the cache up to the first difference.
+            self.fallbacks[TokenizeFallback.APPROXIMATE, TokenizeReason.CONVERSION] += 1
             is_trusted = False
         packed = await converter.tokenizer.encode(chat, workers, is_large, original)
         length = len(packed) // TOKEN_BYTES + cut_tokens
         if not cut_tokens:
-            return _Tokens(packed, length, is_exact=is_trusted)
-        # From 1.0, SGLang salts a whole request with its images.
-        salted = facts.kind == "sglang" and (release_of(facts.version) or (1,)) >= (1,)
-        return _Tokens(b"" if salted else packed[: -_CLOSING_TOKENS * TOKEN_BYTES], length, is_exact=False)
-
-    def _count(self, source: str, reason: str) -> None:
-        self.sources[source] += 1
-        if reason:
-            self.fallbacks["load_only" if source == "none" else source, reason] += 1
+            return _Tokens(packed, length, is_trusted)
+        can_match = converter.tokenizer.rules.shares_text_before_media(workers[0].facts.version)
+        return _Tokens(packed[: -_CLOSING_TOKENS * TOKEN_BYTES] if can_match else b"", length, is_exact=False)
 
     def tokenizer_for(self, facts: EngineFacts) -> ModelTokenizer:
         return self._converter_for(facts).tokenizer
 
-    def _converter_for(self, facts: EngineFacts) -> Converter:
-        given = next(
-            (self._configured[name] for name in (*facts.models, ANY_MODEL) if name in self._configured), None
-        )
-        source = given or facts.tokenizer
+    def _converter_for(self, facts: EngineFacts) -> ChatConverter:
+        configured = self._configured_source(facts)
+        source = configured or facts.tokenizer
         key = (facts.kind, facts.base_model, source)
         if key not in self._converters:
-            # A worker's word is looked up on the hub only if it has the form of a hub name.
-            may_download = given is not None or (source or "").count("/") == 1
+            # A source that a worker reports is downloaded only if it has the form of a hub name.
+            may_download = configured is not None or (source or "").count("/") == 1
+            rules = profile_of(facts.kind).prompt_rules
             tokenizer = ModelTokenizer(
-                facts.kind, source, may_download, self._remote, self._threads, self._count
+                rules, source, may_download, self._remote, self._threads, self._counters
             )
-            self._converters[key] = Converter(tokenizer, self._remote, self._threads)
+            self._converters[key] = ChatConverter(tokenizer, self._remote, self._threads)
         return self._converters[key]
+
+    def _configured_source(self, facts: EngineFacts) -> str | None:
+        for name in facts.models:
+            if name in self._configured:
+                return self._configured[name]
+        return self._configured.get(ANY_MODEL)
+
+
+def _holds_chat(request: Json, api: Api) -> bool:
+    return bool(request.get("messages")) or is_conversation(request.get(api.prompt_field))
 
 
 def _token_limit(workers: list[Worker]) -> int:
+    """The longest context among the workers."""
     return min(max(worker.facts.max_model_len or _MAX_TOKENS for worker in workers), _MAX_TOKENS)
 
 
-def _check_fits(request: Json, workers: list[Worker], is_large: bool) -> None:
-    if is_large and characters_in(request) > _MOST_CHARACTERS_PER_TOKEN * _token_limit(workers):
-        raise NoTokensError("too_large")  # The engine is about to refuse it.
+def _within_limit(packed: bytes, workers: list[Worker]) -> bytes:
+    length = len(packed) // TOKEN_BYTES
+    if length <= (workers[0].facts.max_model_len or length) <= _MAX_TOKENS:
+        return packed  # Most prompts fit the first worker, which spares a pass over all of them.
+    return packed[: _token_limit(workers) * TOKEN_BYTES]
 
 
-def _check_not_truncated(body: Body, length: int) -> None:
-    if length > (body.count("truncate_prompt_tokens") or length):
-        raise NoTokensError("truncated_prompt")
+def _check_fits(request: Json, workers: list[Worker]) -> None:
+    if characters_in(request) > _MAX_CHARACTERS_PER_TOKEN * _token_limit(workers):
+        raise NoTokensError(TokenizeReason.TOO_LARGE)  # The engine will refuse it anyway.

@@ -10,86 +10,86 @@ from msgspec import Struct
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import pack_tokens
 from kvrouter.router.engines.client import ProbeError
+from kvrouter.router.engines.prompts.chat import FROM_RESPONSES, Json
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, Api
 from kvrouter.router.stats.warnings import WorkerWarning
-from kvrouter.router.tokenize.chat import NAME_FIRST, Json
+from kvrouter.router.tokenize.counters import TokenizeReason
 from kvrouter.router.tokenize.errors import NoTokensError
-from kvrouter.router.tokenize.local import CHAT_RULES
 from kvrouter.router.workers.worker import Worker
 
-TIMEOUT_S = 2.0
+_TIMEOUT_S = 2.0
 _MAX_CALLS = 256
 _ASK_AGAIN_AFTER_S = 300.0
 _LARGE_REPLY_BYTES = 16 * 1024
 _TOKENIZE = "/tokenize"
 
 
-class Original(NamedTuple):
-    """A Messages or Responses request, before we made a chat of it. It holds no media."""
+class Unconverted(NamedTuple):
+    """A Messages or Responses request, before its conversion to a chat. It holds no media."""
 
-    api: str
+    api: Api
     fields: Json
 
 
-class _Tokenized(Struct):
+class _TokenizeReply(Struct):
     tokens: list[int]
 
 
-class _Rendered(Struct):
+class _RenderReply(Struct):
     token_ids: list[int]
 
 
-class _Counted(Struct):
+class _CountReply(Struct):
     input_tokens: int
 
 
 class RemoteTokenizer:
-    """Each method asks one of `workers`, in turn. They must be of one kind and model."""
+    """Each method asks one of `workers`, round robin. They must be of one kind and model."""
 
     def __init__(self, fleet: Fleet, slicer: TimeSlicer) -> None:
         self._fleet = fleet
         self._slicer = slicer
         self._turn = 0
         self._calls = 0
-        self._lacking: WeakKeyDictionary[Worker, dict[str, float]] = WeakKeyDictionary()
+        self._missing_routes: WeakKeyDictionary[Worker, dict[str, float]] = WeakKeyDictionary()
         """The routes that a worker does not offer, and when to try each again."""
 
     async def encode(self, request: Json, workers: list[Worker], has_template: bool) -> bytes:
-        """vLLM's render routes read a request as inference does. Its /tokenize leaves some fields out."""
+        """Tokenizes a completion or chat on the engine's render route, or failing that, on /tokenize."""
+        request = {key: value for key, value in request.items() if key != FROM_RESPONSES}
         worker = self._next(workers, request)
-        is_vllm = worker.facts.kind == "vllm"
-        if is_vllm and "messages" in request:
-            chat = {key: value for key, value in request.items() if key != NAME_FIRST}
-            rendered = await self._try(worker, "/v1/chat/completions/render", chat, _Rendered)
-        elif is_vllm and "suffix" in request:
-            batch = await self._try(worker, "/v1/completions/render", request, list[_Rendered])
-            rendered = batch and batch[0]
-        else:
-            rendered = None
-        if rendered:
-            return pack_tokens(rendered.token_ids)
-        body = CHAT_RULES[worker.facts.kind].tokenize_request(request, has_template)
-        return pack_tokens((await self._ask(worker, _TOKENIZE, body, _Tokenized)).tokens)
+        rendered = await self._render(worker, CHAT if "messages" in request else COMPLETIONS, request)
+        if rendered is not None:
+            return rendered
+        body = worker.engine.prompt_rules.tokenize_body(request, has_template)
+        return pack_tokens((await self._ask(worker, _TOKENIZE, body, _TokenizeReply)).tokens)
 
-    async def render(self, original: Original, workers: list[Worker]) -> bytes | None:
+    async def render(self, original: Unconverted, workers: list[Worker]) -> bytes | None:
         """The engine's own ids, if it can give them."""
-        if workers[0].facts.kind != "vllm":
-            return None
-        worker = self._next(workers, original.fields)
-        rendered = await self._try(worker, f"/v1/{original.api}/render", original.fields, _Rendered)
-        return pack_tokens(rendered.token_ids) if rendered else None
+        if workers[0].engine.prompt_rules.render_path(*original) is None:
+            return None  # Without advancing the round robin, or the call that follows would skip workers.
+        return await self._render(self._next(workers, original.fields), *original)
 
-    async def count(self, original: Original, workers: list[Worker]) -> int | None:
+    async def count(self, original: Unconverted, workers: list[Worker]) -> int | None:
         """The engine's own count, if it can give one."""
-        if original.api != "messages":
+        if (path := original.api.count_path) is None:
             return None
-        worker = self._next(workers, original.fields)
-        counted = await self._try(worker, "/v1/messages/count_tokens", original.fields, _Counted)
+        counted = await self._try(self._next(workers, original.fields), path, original.fields, _CountReply)
         return counted.input_tokens if counted else None
 
+    async def _render(self, worker: Worker, api: Api, request: Json) -> bytes | None:
+        if (path := worker.engine.prompt_rules.render_path(api, request)) is None:
+            return None
+        rendered = await self._try(worker, path, request, _RenderReply | list[_RenderReply])
+        if not rendered:
+            return None
+        # A completion is answered with one entry for each prompt of its batch.
+        return pack_tokens((rendered[0] if isinstance(rendered, list) else rendered).token_ids)
+
     def _next(self, workers: list[Worker], request: Json) -> Worker:
-        """An engine may refuse to tokenize what its context cannot hold."""
+        """Skips workers whose context may be too short, since an engine may refuse to tokenize then."""
         limits = {worker.facts.max_model_len or 0 for worker in workers}
         if len(limits) > 1:
             enough = min(len(msgspec.json.encode(request)), max(limits))
@@ -97,43 +97,44 @@ class RemoteTokenizer:
         self._turn += 1
         return workers[self._turn % len(workers)]
 
-    async def _try(self, worker: Worker, path: str, body: Json, shape: Any) -> Any:
+    async def _try(self, worker: Worker, path: str, body: Json, reply_type: Any) -> Any:
         """None if the worker lacks the route or refuses the request."""
-        if self._lacking.get(worker, {}).get(path, 0.0) > time.monotonic():
+        if self._missing_routes.get(worker, {}).get(path, 0.0) > time.monotonic():
             return None
         try:
-            return await self._ask(worker, path, body, shape)
+            return await self._ask(worker, path, body, reply_type)
         except NoTokensError as error:
-            if error.args[0] == "not_offered":
-                self._lacking.setdefault(worker, {})[path] = time.monotonic() + _ASK_AGAIN_AFTER_S
-            elif error.args[0] != "worker_refused":
+            if error.reason is TokenizeReason.NOT_OFFERED:
+                self._missing_routes.setdefault(worker, {})[path] = time.monotonic() + _ASK_AGAIN_AFTER_S
+            elif error.reason is not TokenizeReason.WORKER_REFUSED:
                 raise
             return None
 
-    async def _ask(self, worker: Worker, path: str, body: Json, shape: Any) -> Any:
+    async def _ask(self, worker: Worker, path: str, body: Json, reply_type: Any) -> Any:
         monitor = self._fleet.monitors.get(worker.id)
         if monitor is None or self._calls >= _MAX_CALLS:
-            raise NoTokensError("worker_busy")
+            raise NoTokensError(TokenizeReason.WORKER_BUSY)
         if worker.facts.models:
             body = {"model": worker.facts.base_model, **body}
         self._calls += 1
         try:
-            reply = await monitor.client.call(path, body, TIMEOUT_S)
+            reply = await monitor.client.call(path, body, _TIMEOUT_S)
         except ProbeError as error:
             raise NoTokensError(_reason_for(error, path)) from None
         finally:
             self._calls -= 1
         if reply is None:
-            raise NoTokensError("not_offered")
+            raise NoTokensError(TokenizeReason.NOT_OFFERED)
         if len(reply) > _LARGE_REPLY_BYTES:
             await self._slicer.pause()
         try:
-            return msgspec.json.decode(reply, type=shape)
+            return msgspec.json.decode(reply, type=reply_type)
         except UNREADABLE:
-            raise NoTokensError("worker_refused") from None
+            raise NoTokensError(TokenizeReason.WORKER_REFUSED) from None
 
 
-def _reason_for(error: ProbeError, path: str) -> str:
+def _reason_for(error: ProbeError, path: str) -> TokenizeReason:
     if error.reason == WorkerWarning.UNAUTHORIZED and path != _TOKENIZE:
-        return "not_offered"  # Without --enable-scale-out, vLLM answers 403 on its render routes.
-    return "worker_unreachable" if error.reason == WorkerWarning.UNREACHABLE else "worker_refused"
+        return TokenizeReason.NOT_OFFERED  # vLLM answers 403 on render routes that are not enabled.
+    is_unreachable = error.reason == WorkerWarning.UNREACHABLE
+    return TokenizeReason.WORKER_UNREACHABLE if is_unreachable else TokenizeReason.WORKER_REFUSED

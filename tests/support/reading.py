@@ -5,6 +5,7 @@ import shutil
 
 from kvrouter.router.app.router import Router
 from kvrouter.router.config.load import load_settings
+from kvrouter.router.protocol.apis import APIS
 from kvrouter.router.protocol.body import Body
 from tests.support.waiting import eventually
 
@@ -22,6 +23,7 @@ class Reading:
         return self
 
     async def __call__(self, api, **request):
+        (api,) = [each for each in APIS.values() if each.name == api]
         pool = self.router.fleet.catalog.pool("sim")
         (prompt,) = (await self.reader.read(Body(json.dumps(request).encode()), api, pool)).values()
         return prompt

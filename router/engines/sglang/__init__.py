@@ -5,6 +5,7 @@ from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.engines.facts import EngineFacts, release_of
 from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.sglang import cache_advice, metrics, probing
+from kvrouter.router.engines.sglang.prompts.rules import SglangPromptRules
 
 
 class Sglang(EngineProfile):
@@ -23,6 +24,8 @@ class Sglang(EngineProfile):
         # releases get such a request, because it tests one rank, and /health_generate passes if any works.
         is_fragile = role is not Role.WORKER and (release_of(facts.version) or (0,)) < (1,)
         return "/health_generate" if is_fragile else None
+
+    prompt_rules = SglangPromptRules()
 
     def adapter_names(self, adapter: str, models: tuple[str, ...]) -> dict[str, str | None]:
         # It lists an adapter by its bare name, but serves that name with the base model.

@@ -3,6 +3,7 @@
 from kvrouter.events.dialect import EventDialect
 from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.vllm import cache_advice, metrics, probing
+from kvrouter.router.engines.vllm.prompts.rules import VllmPromptRules
 
 
 class Vllm(EngineProfile):
@@ -14,6 +15,7 @@ class Vllm(EngineProfile):
     describe = staticmethod(probing.describe)
     check = staticmethod(probing.check)
 
+    prompt_rules = VllmPromptRules()
     lower_priority_goes_first = True
 
     event_dialect = EventDialect(announces_copies=True, clear_keeps_lower_tiers=True)

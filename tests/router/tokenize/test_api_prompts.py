@@ -9,10 +9,10 @@ from functools import cache
 import pytest
 
 from kvrouter.events.types import pack_tokens
-from kvrouter.router.tokenize.conversion import as_chat, features_for
-from kvrouter.router.tokenize.local import CHAT_RULES
-from kvrouter.router.tokenize.template import ChatTemplate
-from kvrouter.router.tokenize.template_features import features_of
+from kvrouter.router.engines.prompts.template import ChatTemplate
+from kvrouter.router.engines.registry import profile_of
+from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.tokenize.conversion import as_chat
 from kvrouter.simulator.tokenizer import encode
 from tests.support.reading import Reading
 from tests.support.recordings import read_recording
@@ -25,38 +25,41 @@ CHAT = {"messages": [{"role": "system", "content": SYSTEM}, USER]}
 
 
 @cache
-def template_and_features(source):
-    template = ChatTemplate(source, {})
-    return template, features_of({"default": template})
+def template_of(source):
+    return ChatTemplate(source, {})
+
+
+def converted(request, api, rules, template, version="0.32.0"):
+    return as_chat(
+        request, APIS[f"/v1/{api}"], rules, rules.conversion_options({"default": template}, version)
+    )
 
 
 @pytest.mark.parametrize(("engine", "api"), sorted({(case["engine"], case["api"]) for case in CASES}))
 def test_each_prompt_equals_the_engines(engine, api):
-    kind = engine
+    rules = profile_of(engine).prompt_rules
     for case in (case for case in CASES if (case["engine"], case["api"]) == (engine, api)):
-        template, features = template_and_features(case["template"])
-        features = features_for(features, case.get("version", "0.32.0"))
-        request = copy.deepcopy(case["request"])
-        rendered = CHAT_RULES[kind].render(as_chat(request, api, kind, features), template)
+        template, request = template_of(case["template"]), copy.deepcopy(case["request"])
+        chat = converted(request, api, rules, template, case.get("version", "0.32.0"))
+        rendered = rules.render(chat, template)
         assert ("".join(rendered), request) == (case["text"], case["request"]), case["name"]
 
 
 def test_what_tokenize_cannot_express_is_left_out_of_a_comparison():
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     request = {"input": [USER, call], "tools": [{"type": "function", "name": "f", "parameters": {}}]}
-    template, features = template_and_features("{{ messages | tojson }} {{ tools | tojson }}")
+    template = template_of("{{ messages | tojson }} {{ tools | tojson }}")
     for kind, served, compared in (
         ("vllm", '{"name": "f", "arguments": {}}', '{"arguments": {}, "name": "f"}'),
         ("sglang", '"description": null, "parameters"', '"strict": false, "description": null'),
     ):
-        rules, chat = CHAT_RULES[kind], as_chat(request, "responses", kind, features)
+        rules = profile_of(kind).prompt_rules
+        chat = converted(request, "responses", rules, template)
         assert served in rules.render(chat, template).text
         assert compared in rules.render(rules.as_tokenize_reads(chat), template).text
-    no_tools = as_chat({"messages": [USER], "tools": []}, "messages", "vllm", features)
-    assert (no_tools["tools"], CHAT_RULES["vllm"].as_tokenize_reads(no_tools)) == (
-        [],
-        {"messages": [USER]},
-    )
+    rules = profile_of("vllm").prompt_rules
+    no_tools = converted({"messages": [USER], "tools": []}, "messages", rules, template)
+    assert (no_tools["tools"], rules.as_tokenize_reads(no_tools)) == ([], {"messages": [USER]})
 
 
 @pytest.mark.parametrize("source", ["local", "worker"])
@@ -135,13 +138,13 @@ async def test_a_request_that_is_or_would_become_huge_is_not_read(rig):
     assert sglang.reader.fallbacks == {("load_only", "too_large"): 2}
 
 
-async def test_the_workers_are_visited_only_after_a_change(rig, monkeypatch):
+async def test_warnings_are_put_on_the_workers_only_after_a_change(rig, monkeypatch):
     read = await Reading().start(rig)
-    (worker,), visits = read.router.fleet.workers, []
+    (worker,), warned = read.router.fleet.workers, []
     read.reader.follow_fleet()
-    monkeypatch.setattr(worker, "warn", lambda reason, message: visits.append(reason))
+    monkeypatch.setattr(worker, "warn", lambda reason, message: warned.append(reason))
     read.reader.follow_fleet()
-    assert not visits
+    assert not warned
     read.router.fleet.set_draining(worker, True)
     read.reader.follow_fleet()
-    assert visits == ["tokenizer", "conversion"]
+    assert warned == ["tokenizer", "conversion"]

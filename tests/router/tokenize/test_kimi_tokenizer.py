@@ -4,8 +4,10 @@ import json
 from base64 import b64encode
 
 from kvrouter.events.types import pack_tokens
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.tokenize.local import load_tokenizers
 
+VLLM = profile_of("vllm").prompt_rules
 PIECES = "世|界|世界|ab|bc|abc|12|123|34|'s|Ab| a|aA|  |\n\n|a世"
 TOKENS = [bytes([byte]) for byte in range(256)] + [
     b"\xe4\xb8",
@@ -32,7 +34,7 @@ def kimi(folder):
 
 def test_text_is_split_and_merged_as_by_tiktoken(tmp_path):
     tokenizer = kimi(tmp_path)
-    assert tokenizer.encode({"prompt": TEXT}, "vllm") == pack_tokens(IDS)
+    assert tokenizer.encode({"prompt": TEXT}, VLLM) == pack_tokens(IDS)
     assert tokenizer.decode(pack_tokens(IDS)) == TEXT
 
 
@@ -40,4 +42,4 @@ def test_the_keys_of_tools_are_sorted(tmp_path):
     tokenizer = kimi(tmp_path)
     tool = {"function": {"name": "f", "parameters": {"b": 1, "a": 2}}}
     request = {"messages": [{"role": "user", "content": "a"}], "tools": [tool]}
-    assert tokenizer.decode(tokenizer.encode(request, "vllm")) == '{"a": 2, "b": 1}'
+    assert tokenizer.decode(tokenizer.encode(request, VLLM)) == '{"a": 2, "b": 1}'

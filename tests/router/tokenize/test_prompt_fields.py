@@ -122,10 +122,10 @@ async def test_a_model_without_a_template_has_its_plain_chats_tokenized_here(
     other = {"messages": [USER, ANSWER, USER], "tools": TOOLS, "reasoning_effort": "none"}
     assert await source_of(**other) == "worker"
 
-    async def is_learnt():
+    async def is_learned():
         return await source_of(**other) == "local"
 
-    await eventually(is_learnt)
+    await eventually(is_learned)
     result = {"role": "tool", "tool_call_id": "c", "content": "ok"}
     for messages in ([USER, {**ANSWER, "tool_calls": [CALL]}, result], [USER, USER, USER], [USER, ANSWER]):
         assert await source_of(messages=messages) == "worker"
@@ -135,7 +135,7 @@ async def test_a_model_without_a_template_has_its_plain_chats_tokenized_here(
 
 
 @pytest.mark.parametrize("form", ["{n}:{text}", "{trimmed}", None], ids=["numbered", "trimmed", "no chat"])
-async def test_a_format_that_is_more_than_joints_is_not_learnt(rig, tokenizer_dir, tmp_path, form):
+async def test_a_format_that_is_more_than_separators_is_not_learned(rig, tokenizer_dir, tmp_path, form):
     def prompt_of(messages):
         texts = [each["content"] for each in messages]
         return encode("".join(form.format(n=n, text=t, trimmed=t.strip()) for n, t in enumerate(texts)))
@@ -211,7 +211,7 @@ async def test_a_wrong_count_is_named_and_makes_the_length_a_guess(rig, tokenize
 
 
 @pytest.mark.parametrize("source", ["local", "worker"])
-async def test_the_longest_context_on_offer_bounds_the_tokens(rig, source):
+async def test_the_longest_context_in_the_pool_bounds_the_tokens(rig, source):
     config = {} if source == "local" else {"tokenizer_dir": None}
     short, long = [await rig.engine(max_model_len=length, **config) for length in (64, 40_000)]
     read = await Reading().start(rig, short.url, long.url)

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from kvrouter.router.tokenize.threads import Threads
+from kvrouter.router.tokenize.threads import TokenizeThreads
 from tests.support.reading import Reading, with_template
 from tests.support.rig import eventually, words
 from tests.support.stub import reply
@@ -35,7 +35,7 @@ async def test_a_burst_is_tokenized_here_over_many_turns_of_the_loop(rig, paddin
 
 
 async def test_threads_start_no_further_job_until_the_loop_has_had_a_turn():
-    threads, started = Threads(), threading.Semaphore(0)
+    threads, started = TokenizeThreads(), threading.Semaphore(0)
     jobs = asyncio.gather(*(threads.run(started.release, is_large=True) for _ in range(6)))
     await asyncio.sleep(0)
     assert [started.acquire(timeout=seconds) for seconds in (10, 10, 0.1)] == [True, True, False]

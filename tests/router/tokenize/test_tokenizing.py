@@ -7,6 +7,7 @@ import struct
 
 import pytest
 
+from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.recordings import DATA
 from tests.support.rig import words
@@ -108,12 +109,12 @@ async def test_a_template_that_disagrees_hands_chat_alone_to_the_worker(rig, tmp
     assert await gateway.metric("tokenized_total", source="local") == 2
 
 
-async def test_the_reading_of_the_tokenizer_that_the_engine_uses_is_adopted(rig):
+async def test_the_variant_of_the_tokenizer_that_the_engine_uses_is_adopted(rig):
     source = str(DATA / "smollm2-tokenizer")
     rebuilt = load_tokenizers(source, may_download=False)[1]
 
     async def tokenize(call):
-        packed = rebuilt.encode(json.loads(call.body), "vllm")
+        packed = rebuilt.encode(json.loads(call.body), profile_of("vllm").prompt_rules)
         return reply({"tokens": [token for (token,) in struct.iter_unpack("<I", packed)]})
 
     gateway = await rig.router((await rig.stub(routes={"/tokenize": tokenize})).url, tokenizer=source)

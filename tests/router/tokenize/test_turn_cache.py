@@ -1,18 +1,16 @@
-"""The short cuts in tokenizing give what the long way gives, within their bounds."""
+"""The caches of turns and block keys change no result, and keep to their limits."""
 
 import json
 import random
 import tracemalloc
 
 import pytest
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
 from kvrouter.events.types import pack_tokens
-from kvrouter.router.tokenize.recurring import RecurringPrompt
-from kvrouter.router.tokenize.sandbox import Sandbox
-from kvrouter.router.tokenize.template import ChatTemplate
-from kvrouter.router.tokenize.turns import TurnCache, can_cut_before, turn_marker
+from kvrouter.router.engines.prompts.template import ChatTemplate
+from kvrouter.router.tokenize.memoized_keys import MemoizedPrompt
+from kvrouter.router.tokenize.turn_cache import TurnCache, can_cut_before, turn_marker
 from kvrouter.state.index.keys import Prompt
 
 MARKER = "<|turn|>"
@@ -133,7 +131,7 @@ def test_the_marker_is_the_safe_token_nearest_to_a_turn(definition, flags, expec
 
 
 @pytest.mark.parametrize("block_size", [1, 4, 16, 48, 256, 2048])
-def test_remembered_keys_equal_computed_ones(block_size):
+def test_memoized_keys_equal_computed_ones(block_size):
     dice = random.Random(block_size)
     runs = [dice.randbytes(4096) for _ in range(3)]
     for _ in range(40):
@@ -141,36 +139,6 @@ def test_remembered_keys_equal_computed_ones(block_size):
             dice.choice([0, 4, 64, 400])
         )
         salt = dice.choice([None, "salt"])
-        assert RecurringPrompt(tokens, None, salt).keys(block_size) == Prompt(tokens, None, salt).keys(
+        assert MemoizedPrompt(tokens, None, salt).keys(block_size) == Prompt(tokens, None, salt).keys(
             block_size
         )
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "m.role",
-        "m.absent is defined",
-        "m.absent.deeper",
-        "m.items() | list",
-        "m.pop('role')",
-        "m.__class__.__name__",
-        "m.role.upper().split(sep='S')",
-        "m.role.__class__.__name__",
-        "'{0.__class__.__name__}'.format(m)",
-        "'{a.__class__.__name__}'.format_map({'a': m})",
-        "loop.index0, loop.last, loop.previtem is defined, loop.cycle(1, 2)",
-        "loop._length + 1",
-        "namespace(a=1).a, namespace(a=[1]).a, namespace().a is defined",
-        "namespace(_a=1)._a + 1",
-    ],
-)
-def test_our_sandbox_answers_and_refuses_as_jinjas_does(expression):
-    def outcome(environment):
-        template = environment.from_string("{% for m in messages %}{{ " + expression + " }}{% endfor %}")
-        try:
-            return template.render(messages=[{"role": "user", "items": 1, "pop": 2}])
-        except Exception as error:  # noqa: BLE001
-            return repr(error)
-
-    assert outcome(Sandbox()) == outcome(ImmutableSandboxedEnvironment())

@@ -1,9 +1,8 @@
-"""The chat request that vLLM makes of an embeddings request that holds a conversation."""
+"""Converts an embeddings request that holds a conversation to a chat."""
 
-from kvrouter.router.tokenize.chat import Json
-from kvrouter.router.tokenize.template_features import TemplateFeatures
+from kvrouter.router.engines.prompts.chat import Json
 
-_OPTIONS = (
+_CHAT_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
     "add_special_tokens",
@@ -20,10 +19,10 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, dict) and "role" in value
 
 
-def to_chat(request: Json, kind: str, features: TemplateFeatures) -> Json:
+def to_chat(request: Json, options: object) -> Json:
     messages = request.get("messages") or request["input"]
     return {
         "add_generation_prompt": False,
-        **{key: request[key] for key in _OPTIONS if key in request},
+        **{key: request[key] for key in _CHAT_FIELDS if key in request},
         "messages": messages[0] if isinstance(messages[0], list) else messages,
     }

@@ -3,29 +3,29 @@
 import json
 from typing import Any
 
-from kvrouter.router.tokenize.chat import (
+from kvrouter.router.engines.prompts.chat import (
     BILLING_HEADER,
-    NAME_FIRST,
+    FROM_RESPONSES,
     Json,
-    Rendered,
+    RenderedChat,
     as_parts,
     is_reference,
     parts_with_references,
     texts_of,
     with_deferral,
 )
-from kvrouter.router.tokenize.template import ChatTemplate
+from kvrouter.router.engines.prompts.template import ChatTemplate
 
 # Transformers marks a message to be continued with this text, and a template may print it twice.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
-def render(request: Json, template: ChatTemplate) -> Rendered:
+def render(request: Json, template: ChatTemplate) -> RenderedChat:
     wants_parts = bool(template.content_loops) or template.loops_over_passed_content
     messages = [_message(message, wants_parts) for message in request["messages"]]
-    if not template.knows_developer_role and any(message["role"] == "developer" for message in messages):
+    if not template.knows_developer_role and "developer" in [message["role"] for message in messages]:
         messages = _developer_as_system(messages)
-    if NAME_FIRST in request:
+    if FROM_RESPONSES in request:  # On that route, a call's name comes before its arguments.
         for call in (call for message in messages for call in message.get("tool_calls", ())):
             call["function"] = dict(reversed(call["function"].items()))
 
@@ -34,7 +34,7 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
         _mark_end(messages[-1])
     tools = request.get("tools")
     variables = _variables(request)
-    if NAME_FIRST not in request:  # Only a Responses request keeps such values.
+    if variables and FROM_RESPONSES not in request:  # The chat route drops variables that are unset.
         variables = {name: value for name, value in variables.items() if value not in (None, "auto")}
     text = template.render(
         {
@@ -49,20 +49,20 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
         text, _, after = text.rpartition(_END_MARK.strip())
         if not after.startswith(" "):  # The template trims the end of a message.
             text = text.rstrip()
-    return Rendered(text)
+    return RenderedChat(text)
 
 
-def tokenize_request(request: Json, has_template: bool) -> Json:
-    """The body for /tokenize, which ignores the fields that it lacks.
+def tokenize_body(request: Json, has_template: bool) -> Json:
+    """The body for /tokenize, which ignores the chat fields that it does not know.
 
-    Before 0.35 it takes `reasoning_effort` and `documents` only as template variables, and from then on it
-    renders gpt-oss by the top-level field alone. So they go both ways.
+    Before 0.35, that route takes `reasoning_effort` and `documents` only as template variables. From 0.35, it
+    renders gpt-oss by the top-level field alone. So they are sent in both places.
     """
     if "messages" not in request:
         return request
-    body = {key: value for key, value in request.items() if key != NAME_FIRST}
+    body = dict(request)
     variables = _variables(request)
-    # It has no `tool_choice`, which no template is given, but Kimi K3's encoder takes one among these.
+    # /tokenize has no `tool_choice`. No template needs it, but Kimi K3's encoder reads it as a variable.
     if not has_template and request.get("tools") and request.get("tool_choice", "auto") != "auto":
         variables["tool_choice"] = request["tool_choice"]
     if variables:
@@ -72,9 +72,11 @@ def tokenize_request(request: Json, has_template: bool) -> Json:
 
 
 def as_tokenize_reads(request: Json) -> Json:
-    """What a converted request can say, and a chat request cannot, is left out."""
+    """Drops what only a converted request can express: its order of keys, and an empty list of tools."""
     return {
-        key: value for key, value in request.items() if key != NAME_FIRST and (key, value) != ("tools", [])
+        key: value
+        for key, value in request.items()
+        if key != FROM_RESPONSES and (key, value) != ("tools", [])
     }
 
 

@@ -8,8 +8,9 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvrouter.router.tokenize.sandbox import Sandbox
+_LATE_TEXT = "a late instruction"
 
 
 class _GenerationTag(Extension):
@@ -22,7 +23,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
@@ -34,23 +35,30 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str], sorts_tools: bool = False) -> None:
         self._sorts_tools = sorts_tools
-        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            special_tokens, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+            special_tokens,
+            raise_exception=_raise_exception,
+            strftime_now=lambda form: datetime.now().strftime(form),
         )
         self._template = environment.from_string(source)
         # Each rendering copies the globals, which is slow for the ChainMap that Jinja makes of them.
         self._template.globals = dict(self._template.globals)
-        self.source = source
         self.knows_developer_role = "'developer'" in source or '"developer"' in source
         self.mentions_media = any(word in source for word in ("image", "audio", "video", "vision"))
+        late_system = _render_late_system(source)
+        self.accepts_late_system = late_system is not None
+        """A system message after the first turn raises no error."""
+        self.prints_late_system = _LATE_TEXT in (late_system or "")
 
         tree = environment.parse(source)
         self.content_loops = {
             owner for loop in tree.find_all(nodes.For) if (owner := _content_owner(loop.iter))
         }
-        """The variables whose `content` the template loops over. The engines tell its format by these."""
+        """The variables whose `content` is looped over. From these, an engine infers that it takes parts."""
         self.loops_over_passed_content = _loops_over_passed_content(tree)
         self.variables = {name.name for name in tree.find_all(nodes.Name)}
         self.keys_read = {each.attr for each in tree.find_all(nodes.Getattr)} | {
@@ -64,10 +72,22 @@ class ChatTemplate:
         try:
             return "".join(self._template.root_render_func(context))
         finally:
-            # A macro and its context refer to each other, which would keep the request until a collection.
+            # A macro and its context form a cycle, which would hold the request until garbage collection.
             for value in context.vars.values():
                 if isinstance(value, Macro):
                     vars(value).clear()
+
+
+def _render_late_system(source: str) -> str | None:
+    """The engines run this test in plain Jinja, so a template that needs `bos_token` fails it too."""
+    turns = [("system", "a"), ("user", "b"), ("system", _LATE_TEXT), ("user", "c")]
+    plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    try:
+        return plain.from_string(source).render(
+            messages=[{"role": role, "content": text} for role, text in turns], add_generation_prompt=False
+        )
+    except Exception:  # noqa: BLE001 - a template can raise anything
+        return None
 
 
 def _unwrapped(expression: nodes.Node) -> nodes.Node:

@@ -4,27 +4,27 @@ import json
 
 from jinja2 import TemplateError
 
-from kvrouter.router.tokenize.chat import (
+from kvrouter.router.engines.prompts.chat import (
     Json,
-    Rendered,
+    RenderedChat,
     as_parts,
     is_reference,
     parts_with_references,
     texts_of,
     with_deferral,
 )
-from kvrouter.router.tokenize.template import ChatTemplate
+from kvrouter.router.engines.prompts.template import ChatTemplate
 
-_MESSAGE_NAMES = {"message", "msg", "m"}
+_MESSAGE_VARIABLES = {"message", "msg", "m"}
 _FUNCTION_KEYS = ("description", "name", "parameters", "strict", "defer_loading")
 _KEYS_LEFT_OUT_IF_NULL = ("strict", "defer_loading")
 _SCHEMA_KEYS = ("name", "description", "schema", "strict")
-_SWITCHES = ("thinking", "enable_thinking")
+_THINKING_VARIABLES = ("thinking", "enable_thinking")
 _YES = ("1", "true", "yes", "y", "on")
 
 
-def render(request: Json, template: ChatTemplate) -> Rendered:
-    wants_parts = template.mentions_media or bool(template.content_loops & _MESSAGE_NAMES)
+def render(request: Json, template: ChatTemplate) -> RenderedChat:
+    wants_parts = template.mentions_media or bool(template.content_loops & _MESSAGE_VARIABLES)
     messages = [_message(message, wants_parts) for message in request["messages"]]
     continuation = ""
     last = messages[-1]
@@ -46,16 +46,16 @@ def render(request: Json, template: ChatTemplate) -> Rendered:
     except (TemplateError, TypeError):
         # Some templates expect bare functions.
         text = template.render({**variables, "tools": tools and [tool["function"] for tool in tools]})
-    return Rendered(text, continuation)
+    return RenderedChat(text, continuation)
 
 
-def tokenize_request(request: Json, has_template: bool) -> Json:
-    """The body for /tokenize, which takes all of chat's fields. Unlike chat, it acts on these two."""
+def tokenize_body(request: Json, has_template: bool) -> Json:
+    """The body for /tokenize, which takes every chat field, and obeys two that the chat route ignores."""
     return {key: request[key] for key in request.keys() - {"add_generation_prompt", "add_special_tokens"}}
 
 
 def as_tokenize_reads(request: Json) -> Json:
-    """That route drops a function's null fields, which moves them to its end."""
+    """/tokenize drops a function's null fields, so the template sees them after the others."""
     tools = []
     for tool in request.get("tools", ()):
         function = {key: value for key, value in tool["function"].items() if value is not None}
@@ -64,7 +64,7 @@ def as_tokenize_reads(request: Json) -> Json:
 
 
 def _variables(request: Json) -> Json:
-    """The client's variables come first, then `thinking`, then `reasoning`, then `reasoning_effort`."""
+    """In order of precedence: `chat_template_kwargs`, `thinking`, `reasoning`, `reasoning_effort`."""
     reasoning, thinking = (
         each if isinstance(each := request.get(name), dict) else None for name in ("reasoning", "thinking")
     )
@@ -75,11 +75,11 @@ def _variables(request: Json) -> Json:
         variables["reasoning_effort"] = effort = _effort(effort)
 
     if thinking and thinking.get("type") is not None:
-        variables |= dict.fromkeys(_SWITCHES, thinking["type"] != "disabled")
+        variables |= dict.fromkeys(_THINKING_VARIABLES, thinking["type"] != "disabled")
     elif effort is not None:
-        variables |= dict.fromkeys(_SWITCHES, effort != "none")
+        variables |= dict.fromkeys(_THINKING_VARIABLES, effort != "none")
     elif thinking is not None or _is_enabled(reasoning or {}):
-        variables |= dict.fromkeys(_SWITCHES, True)
+        variables |= dict.fromkeys(_THINKING_VARIABLES, True)
 
     form = request.get("response_format") or {}
     if form.get("type") in ("json_object", "json_schema"):
@@ -88,7 +88,7 @@ def _variables(request: Json) -> Json:
 
 
 def _effort(effort: str | float) -> str | float:
-    """A tier's name, or a number, which may come as text."""
+    """An effort is the name of a level or a number. A client may send the number as a string."""
     if isinstance(effort, str) and effort.isalpha():
         return "none" if effort == "off" else effort
     return float(effort)

@@ -1,0 +1,1 @@
+"""How SGLang builds the prompt of a request."""

@@ -1,0 +1,1 @@
+"""How vLLM builds the prompt of a request."""

@@ -1,0 +1,29 @@
+"""vLLM's prompt rules."""
+
+from kvrouter.router.engines.prompts import embeddings_api
+from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.rules import PromptRules
+from kvrouter.router.engines.vllm.prompts import chat, messages_api, options, responses_api
+from kvrouter.router.protocol.apis import COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.body import Body
+
+
+class VllmPromptRules(PromptRules):
+    tokenizes_locally = True
+    obeys_add_special_tokens = True
+    conversions = {  # noqa: RUF012
+        MESSAGES: messages_api.to_chat,
+        RESPONSES: responses_api.to_chat,
+        EMBEDDINGS: embeddings_api.to_chat,
+    }
+    conversion_options = staticmethod(options.options_for)
+    render = staticmethod(chat.render)
+    tokenize_body = staticmethod(chat.tokenize_body)
+    as_tokenize_reads = staticmethod(chat.as_tokenize_reads)
+
+    def render_path(self, api: Api, request: Json) -> str | None:
+        """These routes need --enable-scale-out. /tokenize is as good for a completion without a `suffix`."""
+        return None if api is COMPLETIONS and "suffix" not in request else f"{api.path}/render"
+
+    def required_fields(self, api: Api, body: Body) -> Json:
+        return {"max_tokens": body.count("max_tokens") or 1} if api is MESSAGES else {}
