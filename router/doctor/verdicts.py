@@ -16,7 +16,7 @@ _COVERED = {
     *("role", "connector", "tokenizer", "block_size", "transfer_mode", "bootstrap", "notices", "hung"),
     *("no_events", "events_unreachable", "replay_failing", "no_match", "no_handoff_data"),
 }
-_SEE_MANUAL = "The router would warn of this too; docs/engines.md has what it means."
+_SEE_MANUAL = "The router would warn of this too; docs/warnings.md says what it means."
 
 
 def judge(seen: Examination) -> list[Check]:

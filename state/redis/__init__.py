@@ -1,1 +1,1 @@
-"""The store that replicas share. docs/redis.md describes its format and its rules."""
+"""The store that replicas share. docs/redis-format.md has its format, and docs/design.md its rules."""

@@ -1,4 +1,4 @@
-"""The default policy: follow the cache, as far as load allows. docs/routing.md gives the reasons."""
+"""The default policy: follow the cache, as far as load allows. docs/design.md gives the reasons."""
 
 from collections.abc import Sequence
 from functools import cached_property
