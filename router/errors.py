@@ -1,4 +1,4 @@
-"""The errors that we answer ourselves. `proxy/apis.py` words them for each API."""
+"""Errors that the router itself answers with. `protocol/error_formats.py` words them for each API."""
 
 import msgspec
 
@@ -27,15 +27,14 @@ class ApiError(Exception):
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
     def body(self) -> bytes:
-        """In OpenAI's shape."""
+        """In OpenAI's format."""
         return msgspec.json.encode({"error": self.fields})
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Call it on an error that has been dealt with.
+    """Frees a handled error's frames, which hold the request's body.
 
-    Its frames hold the request's body, and often the error itself. Only a full collection, which is rare,
-    would free such a cycle.
+    They often refer back to the error, and only a rare full garbage collection would free that cycle.
     """
     if error is not None:
         cause, context = error.__cause__, error.__context__

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection to an engine, carrying one exchange at a time."""
+"""One HTTP/1.1 connection to an engine, carrying one request at a time."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,8 +24,8 @@ class Response:
         "_buffered",
         "_chunks",
         "_connection",
+        "_consume",
         "_error",
-        "_take",
         "_waiter",
         "has_ended",
         "headers",
@@ -42,7 +42,7 @@ class Response:
         self.has_ended = False
         self._error: UpstreamError | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._take: Callable[[bytes], bool] | None = None
+        self._consume: Callable[[bytes], bool] | None = None
 
     def header(self, name: bytes) -> bytes:
         for key, value in self.headers:
@@ -52,10 +52,12 @@ class Response:
 
     @property
     def ends_at_close(self) -> bool:
+        """Whether the body has no framing, so that closing the connection is what ends it."""
         return not (self.header(b"content-length") or self.header(b"transfer-encoding"))
 
     @property
     def is_awaited(self) -> bool:
+        """Whether a task is waiting for the engine. It is not while a slow client holds up the stream."""
         return self._waiter is not None and not self._waiter.done()
 
     def fail(self, error: UpstreamError) -> None:
@@ -65,41 +67,46 @@ class Response:
 
     async def wait_for_head(self) -> None:
         while not self.status:
-            await self._more()
+            await self._next_data()
 
     async def read(self) -> bytes:
         """All of the body that has arrived since the last call. Empty at its end."""
         while not self._chunks:
             if self.has_ended:
                 return b""
-            await self._more()
-        return self._unread()
+            await self._next_data()
+        return self._take_buffer()
 
-    async def forward(self, take: Callable[[bytes], bool]) -> bool:
-        """Hand the body to `take` straight from the socket, since waking a task for each chunk is costly.
+    async def forward(self, consume: Callable[[bytes], bool]) -> bool:
+        """Passes the body to `consume` from the socket's callback, since waking a task per chunk is costly.
 
-        Returns True at its end, or False as soon as `take` does.
+        Returns True at the end of the body, or False as soon as `consume` returns False.
         """
         try:
-            self._take = take
-            while self._take is not None and (not self._chunks or take(self._unread())):
+            self._consume = consume
+            while self._consume is not None and (not self._chunks or consume(self._take_buffer())):
                 if self.has_ended:
                     return True
-                await self._more()
+                await self._next_data()
             return False
         finally:
-            self._take = None
+            self._consume = None
 
-    def _pass_on(self, take: Callable[[bytes], bool]) -> None:
-        try:
-            if not take(self._unread()):
-                self._take = None
-                self._wake()
-        except Exception as error:  # noqa: BLE001 - it is raised in `forward`
-            if self._waiter is not None:
-                self._waiter.set_exception(error)
+    def _deliver(self) -> None:
+        """Hands what has just arrived to `forward`'s callback, or else wakes the task that reads."""
+        consume, waiter = self._consume, self._waiter
+        if consume and waiter and not waiter.done() and not self.has_ended:
+            try:
+                if consume(self._take_buffer()):
+                    return
+                self._consume = None
+            except Exception as error:  # noqa: BLE001 - `forward` raises it
+                waiter.set_exception(error)
+        elif self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
+            self._connection.pause()
+        self._wake()
 
-    def _unread(self) -> bytes:
+    def _take_buffer(self) -> bytes:
         data = b"".join(self._chunks)
         self._chunks.clear()
         if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
@@ -109,7 +116,7 @@ class Response:
 
     async def read_all(self, limit: int) -> bytes:
         if self.has_ended and self._buffered <= limit:
-            return self._unread()
+            return self._take_buffer()
         parts = []
         while data := await self.read():
             limit -= len(data)
@@ -125,7 +132,7 @@ class Response:
         if connection is not None:
             connection.finish(self.has_ended)
 
-    def _more(self) -> asyncio.Future[None]:
+    def _next_data(self) -> asyncio.Future[None]:
         if self._error is not None:
             raise self._error
         self._waiter = asyncio.get_running_loop().create_future()
@@ -153,13 +160,17 @@ class Connection(asyncio.Protocol):
         self._transport.writelines([head, *filter(None, body)])
         return response
 
+    def pause(self) -> None:
+        self._transport.pause_reading()
+
     def resume(self) -> None:
         if self.is_open:
             self._transport.resume_reading()
 
     def finish(self, complete: bool) -> None:
+        """Returns the connection to the pool if another request can use it, and closes it otherwise."""
         self._response = None
-        # An engine can answer before it has read the whole request; the rest would spoil the next one.
+        # An engine can answer before it has read the whole request. The rest would corrupt the next one.
         if complete and self._reusable and self.is_open and not self._transport.get_write_buffer_size():
             self.resume()
             self._on_idle(self)
@@ -192,18 +203,13 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(UpstreamError("the reply is not valid HTTP"))
-            response._wake()  # It may be whole, with the garbage after it.
+            response._wake()  # The reply itself may be complete, with the invalid bytes after it.
             return
         if not response.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.fail(UpstreamError("the reply's headers are too large"))
-        elif response._take and response.is_awaited and not response.has_ended:
-            response._pass_on(response._take)
-            return
-        elif response._buffered > _PAUSE_AT_BYTES:
-            self._transport.pause_reading()
-        response._wake()
+        response._deliver()
 
     def eof_received(self) -> None:
         self.connection_lost(None)

@@ -1,13 +1,13 @@
-"""The ways in which an exchange with an engine fails."""
+"""The ways in which an HTTP request to an engine fails."""
 
 import msgspec
 
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
-"""What decoding raises on bytes that are not of the expected form."""
+"""What msgspec raises on bytes that are not JSON of the expected type."""
 
 
 class UpstreamError(Exception):
-    """An exchange with an engine failed."""
+    """A request to an engine failed."""
 
 
 class UnreachableError(UpstreamError):
@@ -15,11 +15,11 @@ class UnreachableError(UpstreamError):
 
 
 class MaybeUnreachableError(UnreachableError):
-    """The host may be gone. Or its engine is only paused with a full backlog, or DNS has failed for now."""
+    """Connecting timed out, or DNS failed. A paused engine with a full backlog also times out."""
 
 
 class OutOfSocketsError(UpstreamError):
-    """This process or host has none left, which says nothing about the engine."""
+    """The router is out of file descriptors or ports. The engine is not at fault."""
 
 
 class SenderLostError(UpstreamError):
@@ -31,11 +31,11 @@ class NoReplyError(UpstreamError):
 
 
 class SilenceError(UpstreamError):
-    """We gave up on an engine that had stopped making progress."""
+    """The router gave up on an engine that had stopped making progress."""
 
 
 class MovedError(UpstreamError):
-    """We took the request away from a hung engine, since another can serve it."""
+    """The router cut a request to a hung engine early, because another worker can serve it."""
 
 
 class LeaseLapsingError(UpstreamError):

@@ -6,7 +6,7 @@ REQUEST_ID = b"x-request-id"
 _AUTHORIZATION = b"authorization"
 ANTHROPIC_KEY = b"x-api-key"
 
-_OWN_TO_EACH_HOP = frozenset(
+_HOP_BY_HOP = frozenset(
     {
         b"connection",
         b"content-length",
@@ -21,8 +21,8 @@ _OWN_TO_EACH_HOP = frozenset(
         REQUEST_ID,
     }
 )
-# Engines, their sidecars and other routers take a host or a rank from these.
-_STEERING_PREFIXES = (
+# Engines, their sidecars and other routers take a host or a rank from these, so clients may not set them.
+_ROUTING_PREFIXES = (
     b"x-data-parallel-",
     b"x-dp-rank",
     b"x-encoder-host",
@@ -33,10 +33,10 @@ _STEERING_PREFIXES = (
     b"x-smg-target-",
     b"x-worker-instance-",
 )
-# Without accept-encoding the reply stays readable, which the hand-off and the event framing need.
-_NOT_FOR_ENGINES = _OWN_TO_EACH_HOP | {b"accept-encoding", b"content-type", b"expect", b"host"}
-_WITHOUT_KEYS = _NOT_FOR_ENGINES | {_AUTHORIZATION, ANTHROPIC_KEY}
-_NOT_FOR_CLIENTS = _OWN_TO_EACH_HOP | {b"date", b"server"}
+# Dropping accept-encoding keeps the reply uncompressed, so that the router can read it.
+_NOT_FOR_ENGINES = _HOP_BY_HOP | {b"accept-encoding", b"content-type", b"expect", b"host"}
+_NOT_WITH_WORKER_KEY = _NOT_FOR_ENGINES | {_AUTHORIZATION, ANTHROPIC_KEY}
+_NOT_FOR_CLIENTS = _HOP_BY_HOP | {b"date", b"server"}
 
 
 def bearer(key: str | None) -> Headers:
@@ -45,11 +45,11 @@ def bearer(key: str | None) -> Headers:
 
 def for_engine(headers: Headers, credentials: Headers | None) -> Headers:
     """With `credentials` None, the client's own authorization passes through."""
-    dropped = _NOT_FOR_ENGINES if credentials is None else _WITHOUT_KEYS
+    dropped = _NOT_FOR_ENGINES if credentials is None else _NOT_WITH_WORKER_KEY
     for name, value in headers:
-        if name == b"connection":
+        if name == b"connection" and value != b"keep-alive":  # It may name more hop-by-hop headers.
             dropped |= {each.strip() for each in value.lower().split(b",")}
-    kept = [each for each in headers if each[0] not in dropped and not each[0].startswith(_STEERING_PREFIXES)]
+    kept = [each for each in headers if each[0] not in dropped and not each[0].startswith(_ROUTING_PREFIXES)]
     return [*kept, (b"content-type", b"application/json"), *(credentials or ())]
 
 

@@ -1,4 +1,4 @@
-"""Keep-alive connections to the engines. There is no cap on those in use, and no scan per request."""
+"""Keep-alive connections to the engines. Those in use have no limit, and taking an idle one is O(1)."""
 
 import asyncio
 import errno
@@ -21,7 +21,7 @@ from kvrouter.router.http.headers import Headers
 IDLE_EXPIRY_S = 3.0
 """Both engines close an idle connection after 5 s. Reusing one at that moment would lose the request."""
 _CONNECT_TIMEOUT_S = 5.0
-_OUR_OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_OUT_OF_SOCKETS_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 _MAX_IDLE_PER_WORKER = 512
 _MAX_CONTROL_REPLY_BYTES = 64 * 2**20
 
@@ -35,12 +35,15 @@ class ConnectionPool:
     async def send(
         self, address: Address, method: str, path: str, headers: Headers, body: Payload, fresh: bool = False
     ) -> Response:
-        """Returns once the request is on its way. The caller must close the response."""
+        """Returns once the request is written. The caller must close the response.
+
+        With `fresh`, it opens a new connection even if one is idle.
+        """
         connection = None if fresh else self._take_idle(address)
         if connection is None:
-            # Probes are GETs, and may use the descriptors that are kept from the work that clients cause.
+            # Health probes are GETs, and may use the file descriptors that are held in reserve.
             if method == "POST" and not self.descriptors.has_room_for_leg():
-                await self._make_room()
+                await self._free_descriptors()
             connection = await self._connect(address)
         lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
         lines += [b"%b: %b\r\n" % header for header in headers]
@@ -57,7 +60,7 @@ class ConnectionPool:
         body: bytes = b"",
         fresh: bool = False,
     ) -> Response:
-        """Returns once the reply's head is in. The caller must close the response."""
+        """Returns once the status and headers have arrived. The caller must close the response."""
         response = await self.send(address, method, path, headers, body, fresh)
         try:
             await response.wait_for_head()
@@ -69,7 +72,7 @@ class ConnectionPool:
     async def fetch(
         self, address: Address, path: str, headers: Headers, json: bytes = b""
     ) -> tuple[int, bytes]:
-        """A whole exchange that is safe to repeat: a GET, or a POST if there is a body."""
+        """The status and body of a GET, or of a POST if `json` is given. The request may be sent twice."""
         method = "POST" if json else "GET"
         if json:
             headers = [*headers, (b"content-type", b"application/json")]
@@ -102,13 +105,13 @@ class ConnectionPool:
             connection.close()
         return None
 
-    def _keep(self, address: Address, connection: Connection) -> None:
+    def _put_idle(self, address: Address, connection: Connection) -> None:
         idle = self._idle.setdefault(address.url, deque())
         if len(idle) >= min(_MAX_IDLE_PER_WORKER, self.descriptors.max_idle):
             idle.popleft()[1].close()
         idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
 
-    async def _make_room(self) -> None:
+    async def _free_descriptors(self) -> None:
         self.close()
         await self.descriptors.close_idle_clients()
         if not self.descriptors.has_room_for_leg():
@@ -117,7 +120,7 @@ class ConnectionPool:
     async def _connect(self, address: Address) -> Connection:
         if address.scheme == "https" and self._tls is None:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
-        connection = Connection(lambda idle: self._keep(address, idle))
+        connection = Connection(lambda idle: self._put_idle(address, idle))
         tls = self._tls if address.scheme == "https" else None
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
@@ -130,6 +133,6 @@ class ConnectionPool:
         except ConnectionRefusedError:
             raise UnreachableError("connection refused") from None
         except OSError as error:
-            kind = OutOfSocketsError if error.errno in _OUR_OWN_FAULTS else UnreachableError
+            kind = OutOfSocketsError if error.errno in _OUT_OF_SOCKETS_ERRNOS else UnreachableError
             raise kind(str(error) or type(error).__name__) from None
         return connection

@@ -1,1 +1,1 @@
-"""The client APIs: their bodies, stream events and usage."""
+"""`apis` describes each client API, `body` reads requests, and `outputs` and `stream` read replies."""

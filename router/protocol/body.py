@@ -1,10 +1,11 @@
-"""A client's JSON body. Top-level fields can be read and edited; all other values stay byte for byte."""
+"""A client's JSON body. Top-level fields can be read and edited; all other values stay byte for byte.
+
+Work on a large body is written as generators. They yield wherever the event loop may run other requests.
+"""
 
 import codecs
 import json
-import re
-from collections.abc import Callable, Collection, Generator, Iterator, KeysView, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
 from itertools import islice
 from typing import Any
 
@@ -16,27 +17,24 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.http.connection import Payload as Payload
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
+from kvrouter.router.protocol.surrogates import replace_lone_surrogates
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
-# Decoding holds up every other request, for a time that grows with the number of values.
+DEFAULT_DEPTH = 128
+# A decode call blocks the event loop for a time that grows with the number of values. So a body over this
+# size is first counted, in slices, against the three limits that follow.
 _SMALL_BYTES = 512 * 1024
 _MAX_VALUES = 400_000
 _MAX_CONTAINERS = 50_000
 _MAX_BRACKETS = 1_600_000
-_REST_S = 0.002
+_PAUSE_S = 0.002
+# What is still readable after `release`.
 _KEPT_FIELDS = 128
 _KEPT_FIELD_BYTES = 256
 _WHITE_SPACE = b" \t\r\n"
-# An escaped backslash, a whole surrogate pair, or half of one.
-_ESCAPES = re.compile(
-    rb"""\\(?: \\ | u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
-    | (?P<lone>u[dD][89a-fA-F][0-9a-fA-F]{2}) )""",
-    re.VERBOSE,
-)
-_PAIR_BYTES = 12
 
-# These name hosts that the engine would dial, or overrule the rank that we chose.
+# Only the router may set these: they name a host that the engine would connect to, or choose a rank.
 _ROUTER_FIELDS = frozenset(
     {
         "kv_transfer_params",
@@ -51,14 +49,14 @@ _ROUTER_FIELDS = frozenset(
         "disagg_prefill_dp_rank",
     }
 )
-# vLLM reads hand-off data from these too. The report mode announces hits as copies that are never removed.
-_ROUTER_EXTRAS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
-DEFAULT_DEPTH = 128
+# vLLM also reads hand-off data from `vllm_xargs`. The report mode there makes it publish each cache hit as
+# a newly stored block, with no removal to match.
+_ROUTER_XARGS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 
 
 def checks(raw: bytes, max_depth: int) -> Iterator[None]:
-    """What must hold before `raw` is parsed, in short steps. Raises ApiError."""
-    # The parser checks the UTF-8 only of values that it decodes, and we leave most as they are.
+    """Raises ApiError unless `raw` is UTF-8 and within the limits on nesting and values."""
+    # The JSON parser checks UTF-8 only in the values that it decodes, and most are never decoded.
     if len(raw) > SLICE_BYTES or not raw.isascii():
         decode = codecs.getincrementaldecoder("utf-8")().decode
         for at in range(0, len(raw), SLICE_BYTES):
@@ -82,43 +80,19 @@ def checks(raw: bytes, max_depth: int) -> Iterator[None]:
         yield
 
 
-def _split(raw: bytes) -> dict[str, Raw]:
+def _top_level_fields(raw: bytes) -> dict[str, Raw]:
     try:
         return _decode_fields(raw)
     except UNREADABLE as error:
         if len(raw) > _SMALL_BYTES:
             raise ApiError(400, "invalid_json", f"The request body is not a JSON object: {error}") from None
-    try:  # vLLM also takes NaN.
+    try:  # vLLM accepts NaN and Infinity, which msgspec refuses.
         fields = json.loads(raw.decode())
         if isinstance(fields, dict):
             return {key: Raw(json.dumps(value).encode()) for key, value in fields.items()}
     except (ValueError, RecursionError) as error:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}") from None
     raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
-
-
-def _without_lone_surrogates(raw: bytes) -> Generator[None, None, bytes]:
-    """Puts U+FFFD for half an emoji, as is left when JavaScript cuts a string. Both engines refuse one."""
-    pieces, at = [], 0
-    while at < len(raw):
-        start, end = at, at + SLICE_BYTES
-        piece = bytearray(raw[start : end + _PAIR_BYTES])
-        for escape in _ESCAPES.finditer(raw, start, end + _PAIR_BYTES):
-            if escape.start() >= end:
-                break
-            at = escape.end()
-            if escape["lone"]:
-                piece[escape.start() - start : at - start] = rb"\ufffd"
-        at = max(at, end)
-        pieces.append(piece[: at - start])
-        yield
-    return b"".join(pieces)
-
-
-def _decode(value: Raw) -> Any:
-    with suppress(*UNREADABLE):
-        return msgspec.json.decode(value)
-    return None
 
 
 class Body:
@@ -137,24 +111,24 @@ class Body:
     async def read(
         cls, raw: bytes, max_depth: int, slicer: TimeSlicer, on_release: Callable[[], None]
     ) -> "Body":
-        """The same, but a large body is read in steps, between which other requests run."""
+        """Like the constructor, but other requests run while a large body is parsed."""
         if len(raw) <= SLICE_BYTES:
             body = cls(raw, max_depth)
         else:
             body = cls()
-            # A thread would hold the interpreter, and the loop would wait for it at each call.
+            # A thread would not help, since the parser holds the GIL.
             await slicer.run(body._load(raw, max_depth))
-            # Its prompt is decoded next, in one step. Between two of those, other requests get several turns.
-            await slicer.pause(_REST_S if len(raw) > _SMALL_BYTES else 0)
+            # Decoding the prompt comes next and cannot be sliced, so let other requests catch up first.
+            await slicer.pause(_PAUSE_S if len(raw) > _SMALL_BYTES else 0)
         body._on_release = on_release
         return body
 
     def drop_decoded(self) -> None:
-        """Once the prompt has been read, its decoded text is only a second copy."""
+        """Frees the cache of decoded values, which after tokenizing is only a second copy of the prompt."""
         self._values = {}
 
     def release(self) -> None:
-        """Call it once the body will not be sent again. Only short fields can be read afterwards."""
+        """Frees the body once it will not be sent again. Only short fields can be read afterwards."""
         fields = islice(self._fields.items(), _KEPT_FIELDS)
         self._fields = {key: value.copy() for key, value in fields if len(value) <= _KEPT_FIELD_BYTES}
         self.raw, self._values = b"", {}
@@ -162,49 +136,52 @@ class Body:
             self._on_release()
 
     def _load(self, raw: bytes, max_depth: int) -> Iterator[None]:
-        self.raw = raw = raw.removeprefix(b"\xef\xbb\xbf")
+        self.raw = raw
         yield from checks(raw, max_depth)
-        fields = None
-        with suppress(*UNREADABLE):
+        try:
             fields = _decode_fields(raw)
+        except UNREADABLE:
+            fields = None
         if fields is None:
-            self.raw = yield from _without_lone_surrogates(raw)
+            self.raw = yield from replace_lone_surrogates(raw)
             yield
-            fields = _split(self.raw)
+            fields = _top_level_fields(self.raw)
         self._fields = fields
-        dropped_extras = "vllm_xargs" in fields and self._drop_extras()
-        if dropped_extras or not _ROUTER_FIELDS.isdisjoint(fields):
+        has_stale_xargs = "vllm_xargs" in fields and self._drop_router_xargs()
+        if has_stale_xargs or not _ROUTER_FIELDS.isdisjoint(fields):
             yield
             kept = {key: value for key, value in fields.items() if key not in _ROUTER_FIELDS}
             self.raw = msgspec.json.encode(kept)
             yield
-            self._fields = _split(self.raw)  # Or the old views would keep a second copy.
+            self._fields = _top_level_fields(self.raw)  # The old fields point into the old bytes.
         if len(self.raw) > _SMALL_BYTES:
             yield from self._find_complex()
 
-    def _drop_extras(self) -> bool:
-        """True if `raw` has to be written again."""
-        extras = bytes(self._fields["vllm_xargs"])
-        if extras.startswith(b"{"):  # Anything else the engine will refuse, in its own words.
-            arguments = _split(extras)
-            if not _ROUTER_EXTRAS.isdisjoint(arguments):
-                kept = {key: value for key, value in arguments.items() if key not in _ROUTER_EXTRAS}
+    def _drop_router_xargs(self) -> bool:
+        """Returns whether `raw` must be encoded again from the fields."""
+        xargs = bytes(self._fields["vllm_xargs"])
+        if xargs.startswith(b"{"):  # The engine will refuse anything but an object.
+            arguments = _top_level_fields(xargs)
+            if not _ROUTER_XARGS.isdisjoint(arguments):
+                kept = {key: value for key, value in arguments.items() if key not in _ROUTER_XARGS}
                 self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
                 return True
-        # The field may be there twice, and we have seen only the last. Writing is quicker than comparing.
+        # The body may have the field twice, and we checked only the last. Encoding again drops the first.
+        # For a large body, that is quicker than finding out.
         if len(self.raw) > _SMALL_BYTES:
             return True
         written = msgspec.json.encode(self._fields)
         return self.raw.translate(None, _WHITE_SPACE) != written.translate(None, _WHITE_SPACE)
 
     def _find_complex(self) -> Iterator[None]:
+        """Notes the fields that hold too many values to decode without stalling the event loop."""
         for key, value in self._fields.items():
             yield
             if len(value) > _SMALL_BYTES:
                 view, values, containers = memoryview(value), 0, 0
                 for at in range(0, len(view), SLICE_BYTES):
                     piece = bytes(view[at : at + SLICE_BYTES])
-                    if b"," in piece or b"{" in piece:  # Far quicker than counting, and false of base64.
+                    if b"," in piece or b"{" in piece:  # Skips base64 far faster than counting would.
                         values += piece.count(b",")
                         containers += piece.count(b'{"') + piece.count(b"],")
                     yield
@@ -221,18 +198,21 @@ class Body:
         return not self._fields.keys().isdisjoint(keys)
 
     def only(self, keys: Collection[str]) -> dict[str, Any]:
-        """Those of these fields that have a value."""
+        """The named fields, without those that are absent or null."""
         return {key: value for key in keys if key in self._fields and (value := self.get(key)) is not None}
 
     def is_too_complex(self, key: str) -> bool:
         return key in self._complex
 
     def get(self, key: str) -> Any:
-        """A field's value, or None if it is absent, unreadable or too complex. Do not change it."""
+        """A field's value, or None if it is absent, unreadable or too complex. Do not mutate it."""
         if key not in self._fields or key in self._complex:
             return None
         if key not in self._values:
-            self._values[key] = _decode(self._fields[key])
+            try:
+                self._values[key] = msgspec.json.decode(self._fields[key])
+            except UNREADABLE:
+                self._values[key] = None
         return self._values[key]
 
     def text(self, key: str) -> str | None:
@@ -248,6 +228,7 @@ class Body:
             return None
 
     def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> Payload:
+        """The body to send, with fields changed or removed. Large values are not copied."""
         fields = {**self._fields, **changes}
         for key in without:
             fields.pop(key, None)

@@ -1,1 +1,1 @@
-"""Histograms, spans and the log of failures."""
+"""What the router records about itself: histograms, spans, named reasons and the log of failures."""

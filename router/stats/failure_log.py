@@ -1,4 +1,4 @@
-"""Logs failed requests, at a rate that an outage cannot raise."""
+"""Logs failed requests, with a rate limit so that an outage cannot flood the log."""
 
 import logging
 import math
@@ -7,30 +7,31 @@ from dataclasses import dataclass
 
 log = logging.getLogger(__name__)
 
-_LINES = 10
+_LINES_PER_PERIOD = 10
 _PERIOD_S = 10.0
 
 
 @dataclass
-class _Allowance:
-    renewed_at: float = -math.inf
-    lines: int = 0
+class _RateLimit:
+    period_began_at: float = -math.inf
+    lines_left: int = 0
     left_out: int = 0
+    """Failures that were not logged since the last line."""
 
 
 class FailureLog:
-    """Each outcome has its own allowance, so that a flood of one kind does not hide another."""
+    """Each outcome has its own limit, so that a flood of one kind does not hide another."""
 
     def __init__(self) -> None:
-        self._allowances: defaultdict[str, _Allowance] = defaultdict(_Allowance)
+        self._limits: defaultdict[str, _RateLimit] = defaultdict(_RateLimit)
 
     def add(self, outcome: str, facts: dict[str, object], now: float) -> None:
-        allowance = self._allowances[outcome]
-        if now >= allowance.renewed_at + _PERIOD_S:
-            allowance.renewed_at, allowance.lines = now, _LINES
-        if not allowance.lines:
-            allowance.left_out += 1
+        limit = self._limits[outcome]
+        if now >= limit.period_began_at + _PERIOD_S:
+            limit.period_began_at, limit.lines_left = now, _LINES_PER_PERIOD
+        if not limit.lines_left:
+            limit.left_out += 1
             return
-        log.warning("request failed", extra={"outcome": outcome, **facts, "left_out": allowance.left_out})
-        allowance.lines -= 1
-        allowance.left_out = 0
+        log.warning("request failed", extra={"outcome": outcome, **facts, "left_out": limit.left_out})
+        limit.lines_left -= 1
+        limit.left_out = 0

@@ -1,9 +1,9 @@
-"""The latency histograms of one model. prometheus_client's own take a lock and walk their buckets."""
+"""The latency histograms of one model. prometheus_client's are too slow to update for every token."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-# The last is vLLM's highest bound, for whole requests.
+# The buckets' upper bounds. The last equals the highest bound in vLLM's own histograms.
 BOUNDS_S = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 1.5, 2.5, 5.0, 7.5, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1200.0, 2560.0, 7680.0),
@@ -13,7 +13,7 @@ BOUNDS_S = (
 @dataclass(slots=True)
 class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
-    """Each observation is in one bucket only."""
+    """Not cumulative. The last bucket is for values above every bound."""
     sum: float = 0.0
 
     def observe(self, seconds: float, times: int = 1) -> None:
@@ -33,4 +33,4 @@ MEASURES = {
 }
 
 Latencies = dict[str, Histogram]
-"""One for each of the measures."""
+"""A histogram for each name in `MEASURES`."""

@@ -1,4 +1,4 @@
-"""What the request path needs of tracing. It has none of these unless traces are exported."""
+"""The tracing interface that the request path uses. Spans are None unless traces are exported."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -12,7 +12,7 @@ class Span(Protocol):
     def child(self, name: str, attributes: Attributes | None = None, calls_out: bool = False) -> "Span": ...
 
     def carried_by(self, headers: Headers) -> Headers:
-        """The headers, with this span as the parent of whatever their receiver does."""
+        """The headers plus this span's trace context, which makes it the parent of the engine's spans."""
 
     def note(self, attributes: Attributes) -> None: ...
 
@@ -22,4 +22,4 @@ class Span(Protocol):
 
 class Tracer(Protocol):
     def begin(self, route: str, headers: Headers) -> Span:
-        """A request's own span, under the client's if the headers name one."""
+        """Starts a request's span, as a child of the client's if the headers carry a trace context."""
