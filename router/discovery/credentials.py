@@ -1,23 +1,20 @@
-"""Where the API server is, and how we prove who we are. It reads files, so run it in a thread."""
+"""The Kubernetes API server's address and our credentials for it, from a service account or a kubeconfig."""
 
-import base64
 import os
 import ssl
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import Any
-
-import msgspec
-import yaml
-from msgspec import Struct
+from typing import TYPE_CHECKING
 
 from kvrouter.router.config import values
-from kvrouter.router.discovery.status import SourceError
+from kvrouter.router.discovery.status import ErrorReason, SourceError
 from kvrouter.router.http.address import Address, bracketed
 
+if TYPE_CHECKING:
+    from kvrouter.router.discovery.kubeconfig import Kubeconfig
+
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_UNSUPPORTED = ("exec", "auth-provider", "username", "as", "proxy-url")
 
 
 @dataclass(frozen=True)
@@ -27,105 +24,71 @@ class Credentials:
     tls: ssl.SSLContext
     token: str | None = field(repr=False)
     server_name: str | None = None
-    """The name in the server's certificate, if it is not the host's."""
+    """The name in the server's certificate, if it differs from the host."""
 
 
-class _Context(Struct):
-    cluster: str
-    user: str = ""
-    namespace: str = ""
+class CredentialSource:
+    """Reads the files again on every call, so that a rotated token or CA takes effect."""
 
+    def __init__(self, kubeconfig: str | None, run_plugin: bool = True) -> None:
+        self._path = kubeconfig
+        self._run_plugin = run_plugin
+        self._parsed: tuple[bytes, Kubeconfig] | None = None
+        self._lock = threading.Lock()  # The selectors share one run of the exec plug-in.
 
-class _Cluster(Struct, rename="kebab"):
-    server: str
-    certificate_authority: str = ""
-    certificate_authority_data: str = ""
-    insecure_skip_tls_verify: bool = False
-    tls_server_name: str | None = None
+    def read(self) -> Credentials:
+        """This blocks, so call it in a thread."""
+        try:
+            with self._lock:
+                return self._from_kubeconfig(Path(self._path)) if self._path else _from_service_account()
+        except ssl.SSLError as error:
+            cause = f"a certificate or its key cannot be used ({error.reason or 'not PEM'})"
+        except OSError as error:
+            cause = f"cannot read {error.filename}: {error.strerror}"
+        except ValueError as error:
+            cause = str(error)
+        source = f"kubeconfig {self._path}" if self._path else "the pod's service account"
+        raise SourceError(ErrorReason.BAD_CREDENTIALS, f"{source}: {cause}")
 
+    def forget_token(self) -> None:
+        """Makes the next read run the exec plug-in again, even if its last token has not expired."""
+        self._parsed = None
 
-class _User(Struct, rename="kebab"):
-    token: str = ""
-    token_file: str = msgspec.field(default="", name="tokenFile")
-    client_certificate: str = ""
-    client_certificate_data: str = ""
-    client_key: str = ""
-    client_key_data: str = ""
+    def _from_kubeconfig(self, path: Path) -> Credentials:
+        from kvrouter.router.discovery.kubeconfig import Kubeconfig
 
+        path, parsed = path.expanduser(), self._parsed
+        content = path.read_bytes()
+        if parsed is None or parsed[0] != content:
+            self._parsed = parsed = content, Kubeconfig(content, path.parent, self._run_plugin)
+        _, kubeconfig = parsed
+        loaded = kubeconfig.load()
 
-class _Kubeconfig(Struct, rename="kebab"):
-    current_context: str
-    contexts: list[dict[str, Any]]
-    clusters: list[dict[str, Any]]
-    users: list[dict[str, Any]] | None = None
-
-
-def read_credentials(kubeconfig: str | None) -> Credentials:
-    try:
-        return _from_kubeconfig(Path(kubeconfig).expanduser()) if kubeconfig else _from_service_account()
-    except ssl.SSLError as error:
-        cause = f"a certificate or its key cannot be used ({error.reason or 'not PEM'})"
-    except OSError as error:
-        cause = f"cannot read {error.filename}: {error.strerror}"
-    except yaml.YAMLError:
-        cause = "it is not valid YAML"  # The library's own message quotes the line, which may hold a token.
-    except ValueError as error:
-        cause = str(error)
-    source = f"kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
-    raise SourceError("bad_credentials", f"{source}: {cause}")
+        tls = _tls_context(loaded.ssl_ca_cert)
+        if not loaded.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if loaded.cert_file:
+            # Without a password, OpenSSL would prompt on the terminal for that of an encrypted key.
+            tls.load_cert_chain(loaded.cert_file, loaded.key_file, password="")
+        server, bearer = _server_url(loaded.host or ""), loaded.api_key.get("BearerToken")
+        token = _token(bearer.removeprefix("Bearer ")) if bearer else None
+        if token and not server.startswith("https:"):
+            raise ValueError(f"a token is sent only over https, and the server is {server}")
+        return Credentials(server, values.namespace(kubeconfig.namespace), tls, token, loaded.tls_server_name)
 
 
 def _from_service_account() -> Credentials:
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     if not (host and port):
         raise ValueError("this is not a Kubernetes pod, so a selector needs --kubeconfig")
-    token, namespace, authority = (
-        (SERVICE_ACCOUNT / name).read_text() for name in ("token", "namespace", "ca.crt")
-    )
-    server = _server(f"https://{bracketed(host)}:{port}")
-    return Credentials(server, values.namespace(namespace.strip()), _trusting(authority), _token(token))
+    token, namespace = ((SERVICE_ACCOUNT / name).read_text() for name in ("token", "namespace"))
+    server, tls = _server_url(f"https://{bracketed(host)}:{port}"), _tls_context(SERVICE_ACCOUNT / "ca.crt")
+    return Credentials(server, values.namespace(namespace.strip()), tls, _token(token))
 
 
-def _from_kubeconfig(path: Path) -> Credentials:
-    def content(data: str, file: str) -> str:
-        return base64.b64decode(data).decode() if data else (path.parent / file).read_text() if file else ""
-
-    config = msgspec.convert(yaml.safe_load(path.read_bytes()), _Kubeconfig)
-    context = msgspec.convert(_entry(config.contexts, "context", config.current_context), _Context)
-    cluster = msgspec.convert(_entry(config.clusters, "cluster", context.cluster), _Cluster)
-    user = msgspec.convert(_entry(config.users or [], "user", context.user) if context.user else {}, _User)
-
-    tls = _trusting(content(cluster.certificate_authority_data, cluster.certificate_authority))
-    if cluster.insecure_skip_tls_verify:
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    if certificate := content(user.client_certificate_data, user.client_certificate):
-        with NamedTemporaryFile("w") as chain:  # The ssl module takes a key only from a file.
-            print(
-                certificate, content(user.client_key_data, user.client_key), sep="\n", file=chain, flush=True
-            )
-            tls.load_cert_chain(chain.name, password="")  # With none, OpenSSL would ask the terminal.
-    token = _token(content("", user.token_file) or user.token) if user.token or user.token_file else None
-    server = _server(cluster.server)
-    if token and not server.startswith("https:"):
-        raise ValueError(f"a token is sent only over https, and the server is {server}")
-    namespace = values.namespace(context.namespace or "default")
-    return Credentials(server, namespace, tls, token, cluster.tls_server_name)
-
-
-def _entry(entries: list[dict[str, Any]], kind: str, name: str) -> dict[str, Any]:
-    found = next((each.get(kind) for each in entries if each.get("name") == name), None)
-    if not isinstance(found, dict):
-        raise ValueError(f"it has no {kind} '{name}'")
-    if key := next(filter(found.get, _UNSUPPORTED), None):
-        raise ValueError(
-            f"'{key}' is not supported; use a token, a tokenFile or a client certificate, directly"
-        )
-    return found
-
-
-def _server(url: str) -> str:
+def _server_url(url: str) -> str:
     try:
-        return Address.parse(url if "://" in url else f"https://{url}").url
+        return Address.parse(url).url
     except ValueError:
         raise ValueError("the server must be a URL, such as https://host:6443") from None
 
@@ -136,11 +99,11 @@ def _token(text: str) -> str:
     return values.secret(text.strip())
 
 
-def _trusting(authority: str) -> ssl.SSLContext:
-    # The default context of Python 3.13 refuses the certificates that older clusters made for themselves.
+def _tls_context(ca_file: Path | str | None) -> ssl.SSLContext:
+    # Python 3.13's default context refuses the self-signed certificates of older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if authority:
-        tls.load_verify_locations(cadata=authority.encode("ascii", "ignore").decode())
+    if ca_file:
+        tls.load_verify_locations(cadata=Path(ca_file).read_text("ascii", "ignore"))
     else:
         tls.load_default_certs()
     return tls

@@ -1,4 +1,4 @@
-"""The two calls that we make to the API server: list pods, and watch them."""
+"""The two calls that we make to the Kubernetes API server: list pods, and watch them."""
 
 import asyncio
 import math
@@ -10,38 +10,43 @@ import httpx
 import msgspec
 from msgspec import Struct, field
 
-from kvrouter.router.discovery.credentials import read_credentials
+from kvrouter.router.discovery.credentials import Credentials, CredentialSource
 from kvrouter.router.discovery.pods import PodObject
-from kvrouter.router.discovery.status import SourceError
+from kvrouter.router.discovery.status import ErrorReason, SourceError
 from kvrouter.router.http.errors import UNREADABLE
 
 Shape = TypeVar("Shape")
 
-EXPIRED = "expired"
-_REASONS = {400: "refused", 401: "unauthorized", 403: "forbidden", 410: EXPIRED, 429: "throttled"}
+_REASONS = {
+    400: ErrorReason.REFUSED,
+    401: ErrorReason.UNAUTHORIZED,
+    403: ErrorReason.FORBIDDEN,
+    410: ErrorReason.EXPIRED,
+    429: ErrorReason.THROTTLED,
+}
 _TIMEOUT_S = 10.0
-_PODS_PER_PAGE = 100  # A page is decoded in one step.
+_PODS_PER_PAGE = 100  # Decoding a page holds the event loop, so pages are small.
 _MAX_REPLY_BYTES = 64 * 2**20
 
 
-class _Position(Struct, rename="camel"):
+class _ListMetadata(Struct, rename="camel"):
     resource_version: str
     next_page: str = field(default="", name="continue")
 
 
-class Page(Struct):
-    # Required, so that no other server's reply is taken for a namespace without pods.
+class PodList(Struct):
+    # Required, so that JSON from some other server is not mistaken for an empty list of pods.
     kind: Literal["PodList"]
-    metadata: _Position
+    metadata: _ListMetadata
     items: list[PodObject] | None
 
 
-class _Event(Struct):
+class _WatchEvent(Struct):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
 
 
-class _Failure(Struct):
+class _ApiStatus(Struct):
     code: int = 0
     message: str = ""
 
@@ -49,24 +54,33 @@ class _Failure(Struct):
 class PodApi:
     """Every failure is a SourceError."""
 
-    def __init__(self, kubeconfig: str | None, namespace: str, selector: str) -> None:
-        self._kubeconfig = kubeconfig
+    def __init__(self, credentials: CredentialSource, namespace: str, selector: str) -> None:
+        self._credentials = credentials
         self._path = f"/api/v1/namespaces/{namespace}/pods"
         self._selector = selector
 
-    async def page(self, after: Page | None) -> Page:
-        position = {"continue": after.metadata.next_page} if after else {}
-        async with self._get(limit=_PODS_PER_PAGE, **position) as reply:
-            return _decode(await _body(reply), Page)
+    async def pages(self) -> AsyncIterator[PodList]:
+        credentials = await asyncio.to_thread(self._credentials.read)
+        position: dict[str, str] = {}
+        while True:
+            async with self._get(credentials, limit=_PODS_PER_PAGE, **position) as reply:
+                page = _decode(await _body(reply), PodList)
+            yield page
+            if not page.metadata.next_page:
+                return
+            position = {"continue": page.metadata.next_page}
 
     @asynccontextmanager
     async def watch(
         self, version: str, seconds: float
     ) -> AsyncIterator[AsyncIterator[tuple[bool, PodObject]]]:
         """Each pod that changes after that version of the list, and whether it is still in the list."""
-        # The caller ends it. The server's limit only frees a watch whose connection was lost.
+        credentials = await asyncio.to_thread(self._credentials.read)
+        # The caller ends the watch. The server's time limit only frees one whose connection was lost.
         limit_s = math.ceil(seconds + _TIMEOUT_S)
-        async with self._get(watch="true", resourceVersion=version, timeoutSeconds=limit_s) as reply:
+        async with self._get(
+            credentials, watch="true", resourceVersion=version, timeoutSeconds=limit_s
+        ) as reply:
             changes = _changes(reply)
             try:
                 yield changes
@@ -74,34 +88,37 @@ class PodApi:
                 await changes.aclose()
 
     @asynccontextmanager
-    async def _get(self, **query: str | int) -> AsyncIterator[httpx.Response]:
-        # Calls are rare, so each has fresh credentials and its own connection: neither can have gone stale.
-        access = await asyncio.to_thread(read_credentials, self._kubeconfig)
+    async def _get(self, credentials: Credentials, **query: str | int) -> AsyncIterator[httpx.Response]:
+        # Calls are rare, so each opens its own connection, which cannot have gone stale.
         headers = {"accept": "application/json", "accept-encoding": "identity", "user-agent": "kvrouter"}
-        if access.token:
-            headers["authorization"] = f"Bearer {access.token}"
+        if credentials.token:
+            headers["authorization"] = f"Bearer {credentials.token}"
         try:
             async with (
-                asyncio.timeout(_TIMEOUT_S) as patience,
-                httpx.AsyncClient(verify=access.tls, trust_env=False, timeout=None) as client,
+                asyncio.timeout(_TIMEOUT_S) as deadline,
+                httpx.AsyncClient(verify=credentials.tls, trust_env=False, timeout=None) as client,
                 client.stream(
                     "GET",
-                    access.server + self._path,
+                    credentials.server + self._path,
                     params={"labelSelector": self._selector, **query},
                     headers=headers,
-                    extensions={"sni_hostname": access.server_name},
+                    extensions={"sni_hostname": credentials.server_name},
                 ) as reply,
             ):
+                if reply.status_code == 401:
+                    self._credentials.forget_token()
                 if reply.status_code != 200:
-                    raise _refusal(reply.status_code, await _body(reply))
+                    raise _status_error(reply.status_code, await _body(reply))
                 if "watch" in query:
-                    patience.reschedule(None)
+                    deadline.reschedule(None)
                 yield reply
         except TimeoutError:
-            raise SourceError("unreachable", f"{access.server}: no answer within {_TIMEOUT_S:g} s") from None
+            raise SourceError(
+                ErrorReason.UNREACHABLE, f"{credentials.server}: no answer within {_TIMEOUT_S:g} s"
+            ) from None
         except (httpx.RequestError, OSError) as error:
             raise SourceError(
-                "unreachable", f"{access.server}: {str(error) or type(error).__name__}"
+                ErrorReason.UNREACHABLE, f"{credentials.server}: {str(error) or type(error).__name__}"
             ) from None
 
 
@@ -113,7 +130,7 @@ async def _body(reply: httpx.Response) -> bytearray:
 
 
 async def _changes(reply: httpx.Response) -> AsyncGenerator[tuple[bool, PodObject]]:
-    # httpx's own lines have no limit, and also end at Unicode's separators, which an annotation may hold.
+    # Not aiter_lines: it has no size limit, and splits at Unicode separators, which an annotation may hold.
     pending = bytearray()
     async for chunk in reply.aiter_bytes():
         _extend(pending, chunk)
@@ -121,9 +138,9 @@ async def _changes(reply: httpx.Response) -> AsyncGenerator[tuple[bool, PodObjec
             continue
         *lines, pending = pending.split(b"\n")
         for line in filter(None, lines):
-            event = _decode(line, _Event)
+            event = _decode(line, _WatchEvent)
             if event.type == "ERROR":
-                raise _refusal(_decode(event.object, _Failure).code, event.object)
+                raise _status_error(_decode(event.object, _ApiStatus).code, event.object)
             if event.type != "BOOKMARK":
                 yield event.type != "DELETED", _decode(event.object, PodObject)
 
@@ -131,20 +148,24 @@ async def _changes(reply: httpx.Response) -> AsyncGenerator[tuple[bool, PodObjec
 def _extend(buffer: bytearray, chunk: bytes) -> None:
     buffer += chunk
     if len(buffer) > _MAX_REPLY_BYTES:
-        raise SourceError("bad_reply", f"a page or an event is larger than {_MAX_REPLY_BYTES} bytes")
+        raise SourceError(
+            ErrorReason.BAD_REPLY, f"a page or an event is larger than {_MAX_REPLY_BYTES} bytes"
+        )
 
 
 def _decode(raw: bytearray | msgspec.Raw, shape: type[Shape]) -> Shape:
     try:
         return msgspec.json.decode(raw, type=shape)
     except UNREADABLE as error:
-        raise SourceError("bad_reply", f"the reply is not that of a Kubernetes API server: {error}") from None
+        raise SourceError(
+            ErrorReason.BAD_REPLY, f"the reply is not that of a Kubernetes API server: {error}"
+        ) from None
 
 
-def _refusal(status: int, body: bytearray | msgspec.Raw) -> SourceError:
+def _status_error(status: int, body: bytearray | msgspec.Raw) -> SourceError:
     try:
-        message = _decode(body, _Failure).message
+        message = _decode(body, _ApiStatus).message
     except SourceError:
         message = ""
-    reason = _REASONS.get(status, "server_error" if status >= 500 else "bad_reply")
+    reason = _REASONS.get(status, ErrorReason.SERVER_ERROR if status >= 500 else ErrorReason.BAD_REPLY)
     return SourceError(reason, f"the API server answered {status}" + (message and f": {message}"))

@@ -1,4 +1,4 @@
-"""From a pod as the API server gives it, to the worker that it describes. No I/O here."""
+"""Turns a pod from the API server into the workers that it runs. There is no I/O here."""
 
 import re
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ _MAX_ID_CHARACTERS = 128
 _MAX_PROBLEM_CHARACTERS = 300
 
 
-class _Metadata(Struct, rename="camel"):
+class _PodMetadata(Struct, rename="camel"):
     name: str
     namespace: str
     uid: str
@@ -32,21 +32,21 @@ class _Metadata(Struct, rename="camel"):
     labels: dict[str, str] = {}
 
 
-class _Port(Struct, rename="camel"):
+class _ContainerPort(Struct, rename="camel"):
     container_port: int
     name: str = ""
 
 
 class _Container(Struct):
-    ports: list[_Port] = []
+    ports: list[_ContainerPort] = []
 
 
-class _Spec(Struct, rename="camel"):
+class _PodSpec(Struct, rename="camel"):
     containers: list[_Container] = []
     host_network: bool = False
 
 
-class _Condition(Struct):
+class _PodCondition(Struct):
     type: str
     status: str
 
@@ -55,21 +55,21 @@ class _Ip(Struct):
     ip: str = ""
 
 
-class _Status(Struct):
+class _PodStatus(Struct):
     phase: str = ""
     ip: str = field(default="", name="podIP")
     ips: list[_Ip] = field(default_factory=list, name="podIPs")
-    conditions: list[_Condition] = []
+    conditions: list[_PodCondition] = []
 
 
 class PodObject(Struct):
-    metadata: _Metadata
-    spec: _Spec
-    status: _Status = field(default_factory=_Status)
+    metadata: _PodMetadata
+    spec: _PodSpec
+    status: _PodStatus = field(default_factory=_PodStatus)
 
 
 @dataclass(frozen=True)
-class Member:
+class GroupMember:
     """A pod's place in a LeaderWorkerSet's group, which is how multi-node servers are run."""
 
     group: str
@@ -79,7 +79,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Pod:
-    """All that we keep of a pod, so that any other change to it is no news."""
+    """The fields of a pod that matter to routing. Changes to its other fields are ignored."""
 
     name: str
     uid: str
@@ -88,43 +88,44 @@ class Pod:
     is_terminating: bool
     uses_host_network: bool
     spec: WorkerSpec | None
-    """None if it has no address yet, or has a problem."""
+    """None if the pod has no IP yet, or has a bad annotation."""
     problem: str | None
+    """What is wrong with its annotations."""
     more_specs: tuple[WorkerSpec, ...] = ()
     """One for each serving port after the first."""
-    member: Member | None = None
+    member: GroupMember | None = None
 
 
-def read_pod(given: PodObject, role: Role) -> Pod | None:
-    """None if its containers have ended for good. It then shows an address that is no longer its own."""
-    metadata, status = given.metadata, given.status
+def read_pod(pod: PodObject, role: Role) -> Pod | None:
+    """None for a finished pod, whose status still shows an IP that another pod may now have."""
+    metadata, status = pod.metadata, pod.status
     if status.phase in ("Succeeded", "Failed"):
         return None
     specs: list[WorkerSpec] = []
     problem = None
     try:
-        specs = _specs_of(given, role) if status.ip else []
+        specs = _specs_of(pod, role) if status.ip else []
     except ValueError as error:
         problem = str(error)[:_MAX_PROBLEM_CHARACTERS]
     return Pod(
         name=metadata.name,
         uid=metadata.uid,
         created_at=metadata.creation_timestamp.timestamp(),
-        is_ready=_Condition("Ready", "True") in status.conditions,
+        is_ready=_PodCondition("Ready", "True") in status.conditions,
         is_terminating=metadata.deletion_timestamp is not None,
-        uses_host_network=given.spec.host_network,
+        uses_host_network=pod.spec.host_network,
         spec=specs[0] if specs else None,
         problem=problem,
         more_specs=tuple(specs[1:]),
-        member=_member(given),
+        member=_group_member(pod),
     )
 
 
-def _member(pod: PodObject) -> Member | None:
+def _group_member(pod: PodObject) -> GroupMember | None:
     group, index = (pod.metadata.labels.get(name, "") for name in (_GROUP_LABEL, _INDEX_LABEL))
     if not (group and index.isdecimal() and pod.status.ip):
         return None
-    return Member(group, int(index), _other_ipv4(pod) or pod.status.ip)
+    return GroupMember(group, int(index), _other_ipv4(pod) or pod.status.ip)
 
 
 def _other_ipv4(pod: PodObject) -> str | None:
@@ -169,7 +170,7 @@ def _at_port(first: WorkerSpec, port: int, position: int) -> WorkerSpec:
     )
 
 
-def _id_of(metadata: _Metadata) -> str:
+def _id_of(metadata: _PodMetadata) -> str:
     if len(metadata.name) <= _MAX_ID_CHARACTERS:
         return metadata.name
     return f"{metadata.name[: _MAX_ID_CHARACTERS - 9]}-{metadata.uid[:8]}"
@@ -182,13 +183,13 @@ def _ports_of(pod: PodObject, annotation: str | None) -> list[int]:
     named = {port.name: port.container_port for port in reversed(declared) if port.name}
     ports: dict[int, None] = {}
     for item in re.split(r"\s*[,:]\s*", annotation):
-        ports |= dict.fromkeys(([named[item]] if item in named else _numbers(item))[: _MAX_PORTS + 1])
+        ports |= dict.fromkeys(([named[item]] if item in named else _port_range(item))[: _MAX_PORTS + 1])
         if len(ports) > _MAX_PORTS:
             raise ValueError(f"{_PREFIX}port: a pod may have at most {_MAX_PORTS} serving ports")
     return list(ports)
 
 
-def _numbers(item: str) -> range:
+def _port_range(item: str) -> range:
     found = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", item)
     low, high = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
     if not 0 < low <= high <= 65535:
@@ -198,8 +199,11 @@ def _numbers(item: str) -> range:
     return range(low, high + 1)
 
 
-def _serving_ports(declared: list[_Port]) -> list[int]:
-    """The first and its like. Any other may be a side channel or a sidecar, and is never probed."""
+def _serving_ports(declared: list[_ContainerPort]) -> list[int]:
+    """The main HTTP port, and those that are named or numbered in a series with it.
+
+    Any other port may be a KV side channel or a sidecar, and is never probed.
+    """
     if not declared:
         return [_DEFAULT_PORT]
     first = next((port for port in declared if port.name == "http"), None)

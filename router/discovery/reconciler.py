@@ -1,6 +1,6 @@
-"""Makes the fleet match the workers that are defined for it, and what operators change through the admin API.
+"""Keeps the fleet equal to the desired workers: those of the settings, the pods and the admin API.
 
-Those changes go through the store, and so reach every replica.
+The admin API's additions, drains and resyncs are entries in the store's registry, which all replicas share.
 """
 
 import asyncio
@@ -20,12 +20,13 @@ from kvrouter.router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
+# A registry entry's name is one of these prefixes and a worker's id.
 _WORKER, _DRAIN, _RESYNC = "worker:", "drain:", "resync:"
 _FIRST_PROBE_TIMEOUT_S = 2.0
 
 
 class Definition(NamedTuple):
-    """A worker that a flag, a variable, the config file or a pod owns."""
+    """A worker that comes from a flag, a variable, the config file or a pod, and not from the admin API."""
 
     spec: WorkerSpec
     is_ready: bool = True
@@ -41,34 +42,34 @@ class WorkerReconciler:
         for definition in self._defined.values():
             fleet.add(definition.spec)
         self._registry = fleet.store.registry
-        self._registry.on_merge = self._merged
+        self._registry.on_merge = self._on_registry_merge
         self._started_at = time.time() * 1000
-        self._turn = asyncio.Lock()
-        self._has_news = asyncio.Event()
-        self._task = asyncio.create_task(self._follow_news())
+        self._lock = asyncio.Lock()
+        self._needs_reconcile = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
 
     @property
     def is_busy(self) -> bool:
-        return self._has_news.is_set() or self._turn.locked()
+        return self._needs_reconcile.is_set() or self._lock.locked()
 
     async def close(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._task.cancel()
 
     def define(self, definitions: Iterable[Definition]) -> None:
-        """Replace them all. A worker that should get no more requests gets none from now on."""
+        """Replaces all definitions. Departing workers start to drain at once; the rest happens in a task."""
         before, self._defined = self._defined, {each.spec.id: each for each in definitions}
         for worker_id, monitor in self._fleet.monitors.items():
             definition = self._defined.get(worker_id)
             if definition != before.get(worker_id):
-                self._apply_to(monitor, acts_on_resync=False)
+                self._apply_flags(monitor, acts_on_resync=False)
             if definition and monitor.worker.spec.defined_in and definition.spec == monitor.worker.spec:
-                monitor.worker.spec = definition.spec  # It may have moved to another line.
-        self._has_news.set()
+                monitor.worker.spec = definition.spec  # `defined_in` may name another line now.
+        self._needs_reconcile.set()
 
     async def until_probed(self, specs: Iterable[WorkerSpec]) -> None:
         """Wait briefly until these workers have joined the fleet, and have had their first probe."""
-        await asyncio.shield(self._catch_up())  # A removal must not be left half done.
+        await asyncio.shield(self._reconcile_now())  # A removal must not be left half done.
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_PROBE_TIMEOUT_S):
                 for monitor in filter(None, (self._fleet.monitors.get(spec.id) for spec in specs)):
@@ -79,16 +80,16 @@ class WorkerReconciler:
             spec = parse_spec(keys, None, None)
         except ValueError as error:
             raise ApiError(400, "invalid_worker", str(error)) from None
-        async with self._turn:
+        async with self._lock:
             monitor = self._fleet.add(spec)
-            self._forget(spec.id)
+            self._clear_entries(spec.id)
             self._registry.set(_WORKER + spec.id, dict(keys))
-            self._apply_to(monitor, acts_on_resync=False)
+            self._apply_flags(monitor, acts_on_resync=False)
         await self._fleet.store.save_registry()
         return monitor
 
     async def remove(self, worker_id: str) -> None:
-        async with self._turn:
+        async with self._lock:
             if worker_id in self.skipped:
                 self._registry.set(_WORKER + worker_id, None)
                 del self.skipped[worker_id]
@@ -96,37 +97,38 @@ class WorkerReconciler:
                 message = f"Worker '{worker_id}' is defined in {defined_in}. Remove it there, or drain it."
                 raise ApiError(409, "worker_is_configured", message)
             else:
-                self._forget(worker_id)
+                self._clear_entries(worker_id)
                 await self._fleet.remove(worker_id)
-        self._has_news.set()  # It may have stood in another's way.
+        self._needs_reconcile.set()  # A skipped worker may have been waiting for its name or address.
         await self._fleet.store.save_registry()
 
     async def set_draining(self, worker_id: str, draining: bool) -> Worker:
-        return await self._set(_DRAIN, worker_id, draining)
+        return await self._set_flag(_DRAIN, worker_id, draining)
 
     async def resync(self, worker_id: str) -> Worker:
-        return await self._set(_RESYNC, worker_id, True)
+        return await self._set_flag(_RESYNC, worker_id, True)
 
-    async def _set(self, aspect: str, worker_id: str, is_on: bool) -> Worker:
+    async def _set_flag(self, prefix: str, worker_id: str, is_on: bool) -> Worker:
         monitor = self._fleet.monitor(worker_id)
-        self._registry.set(aspect + worker_id, _mark(monitor.worker.spec) if is_on else None)
-        self._apply_to(monitor, acts_on_resync=True)
+        self._registry.set(prefix + worker_id, _flag_value(monitor.worker.spec) if is_on else None)
+        self._apply_flags(monitor, acts_on_resync=True)
         await self._fleet.store.save_registry()
         return monitor.worker
 
-    def _forget(self, worker_id: str) -> None:
-        for aspect in (_WORKER, _DRAIN, _RESYNC):
-            if self._registry.value(aspect + worker_id) is not None:
-                self._registry.set(aspect + worker_id, None)
+    def _clear_entries(self, worker_id: str) -> None:
+        for prefix in (_WORKER, _DRAIN, _RESYNC):
+            if self._registry.value(prefix + worker_id) is not None:
+                self._registry.set(prefix + worker_id, None)
 
-    def _merged(self, is_first: bool) -> None:
+    def _on_registry_merge(self, is_first: bool) -> None:
         for monitor in self._fleet.monitors.values():
-            # A resync that was asked for before we started does not concern what we have read since.
+            # Ignore a resync from before this replica started: its index is newer than that request.
             is_recent = self._registry.set_at(_RESYNC + monitor.worker.id) > self._started_at
-            self._apply_to(monitor, acts_on_resync=is_recent or not is_first)
-        self._has_news.set()
+            self._apply_flags(monitor, acts_on_resync=is_recent or not is_first)
+        self._needs_reconcile.set()
 
-    def _apply_to(self, monitor: Monitor, acts_on_resync: bool) -> None:
+    def _apply_flags(self, monitor: Monitor, acts_on_resync: bool) -> None:
+        """Gives a worker its pod's readiness, and its drain and resync from the registry."""
         worker, registry = monitor.worker, self._registry
         if worker.spec.defined_in is None and not worker.added_at:
             worker.added_at = registry.set_at(_WORKER + worker.id)
@@ -138,36 +140,36 @@ class WorkerReconciler:
                 is_leaving = definition.is_terminating
             else:
                 is_leaving = True
-        is_drained = registry.value(_DRAIN + worker.id) == _mark(worker.spec)
+        is_drained = registry.value(_DRAIN + worker.id) == _flag_value(worker.spec)
         self._fleet.set_draining(worker, is_leaving or is_drained)
         resynced_at = registry.set_at(_RESYNC + worker.id)
         if acts_on_resync and resynced_at > worker.resynced_at:
             monitor.resync()
         worker.resynced_at = resynced_at
 
-    async def _follow_news(self) -> None:
+    async def _run(self) -> None:
         while True:
-            await self._has_news.wait()
-            await self._catch_up()
+            await self._needs_reconcile.wait()
+            await self._reconcile_now()
 
-    async def _catch_up(self) -> None:
-        async with self._turn:
-            self._has_news.clear()
+    async def _reconcile_now(self) -> None:
+        async with self._lock:
+            self._needs_reconcile.clear()
             try:
                 await self._reconcile()
             except Exception:
                 log.exception("updating the workers failed")
 
     async def _reconcile(self) -> None:
-        wanted, skipped = self._wanted()
-        gone = [each for each in self._fleet.workers if wanted.get(each.id) != (each.spec, each.added_at)]
-        # Together, since each may wait for a silent Redis.
-        await asyncio.gather(*map(self._dismiss, gone))
-        for worker_id, (spec, _) in wanted.items():
-            is_still_wanted = spec.defined_in or self._registry.value(_WORKER + worker_id) is not None
-            if is_still_wanted and worker_id not in self._fleet.monitors:
+        desired, skipped = self._desired_workers()
+        gone = [each for each in self._fleet.workers if desired.get(each.id) != (each.spec, each.added_at)]
+        # Concurrently, since each removal may wait for an unresponsive Redis.
+        await asyncio.gather(*map(self._remove_from_fleet, gone))
+        for worker_id, (spec, _) in desired.items():
+            is_still_desired = spec.defined_in or self._registry.value(_WORKER + worker_id) is not None
+            if is_still_desired and worker_id not in self._fleet.monitors:
                 try:
-                    self._apply_to(self._fleet.add(spec), acts_on_resync=False)
+                    self._apply_flags(self._fleet.add(spec), acts_on_resync=False)
                 except ApiError as error:
                     skipped[worker_id] = str(error)
                 else:
@@ -177,21 +179,24 @@ class WorkerReconciler:
             log.warning("skipped a stored worker", extra={"worker": worker_id, "reason": skipped[worker_id]})
         self.skipped = skipped
 
-    async def _dismiss(self, worker: Worker) -> None:
+    async def _remove_from_fleet(self, worker: Worker) -> None:
         await self._fleet.store.slicer.pause()
         uid, successor = worker.spec.pod_uid, self._defined.get(worker.id)
         if uid and not (successor and successor.spec.pod_uid == uid):
-            # Pods come and go without end, so what was set for one must go with it.
+            # Clear a departed pod's drain and resync, or the registry would grow with every pod.
             for name in (_DRAIN + worker.id, _RESYNC + worker.id):
                 if self._registry.value(name) == uid:
                     self._registry.set(name, None)
         log.info("worker left", extra={"worker": worker.id, "url": worker.spec.address.url})
         await self._fleet.remove(worker.id)
 
-    def _wanted(self) -> tuple[dict[str, tuple[WorkerSpec, int]], dict[str, str]]:
-        """Defined workers come first and then the earliest added, so all replicas settle a clash alike."""
-        wanted = {worker_id: (each.spec, 0) for worker_id, each in self._defined.items()}
-        owners = {claim: spec.id for spec, _ in wanted.values() for claim in spec.claims}
+    def _desired_workers(self) -> tuple[dict[str, tuple[WorkerSpec, int]], dict[str, str]]:
+        """Each worker's spec and time of addition, and the reasons why stored workers are skipped.
+
+        In a clash a defined worker wins, and then the earliest added, so that all replicas agree.
+        """
+        desired = {worker_id: (each.spec, 0) for worker_id, each in self._defined.items()}
+        owners = {claim: spec.id for spec, _ in desired.values() for claim in spec.claims}
         skipped = {}
         stored = sorted((each.time, name, each.value) for name, each in self._registry.settings.items())
         for added_at, name, keys in stored:
@@ -203,16 +208,16 @@ class WorkerReconciler:
                     raise ValueError("it is stored under another name")
                 if owner := owners.get(spec.id) or owners.get(spec.address):
                     raise ValueError(f"worker '{owner}' has its name or address")
-                if len(wanted) >= MAX_WORKERS:
+                if len(desired) >= MAX_WORKERS:
                     raise ValueError(f"a fleet holds at most {MAX_WORKERS} workers")
             except ValueError as error:
                 skipped[name.removeprefix(_WORKER)] = str(error)
             else:
-                wanted[spec.id] = spec, added_at
+                desired[spec.id] = spec, added_at
                 owners[spec.address] = spec.id
-        return wanted, skipped
+        return desired, skipped
 
 
-def _mark(spec: WorkerSpec) -> str | bool:
-    """The value of a drain or a resync. A pod's does not apply to a later pod of the same name."""
+def _flag_value(spec: WorkerSpec) -> str | bool:
+    """What a drain or resync entry holds. A pod's is its UID, so a later pod of that name is unaffected."""
     return spec.pod_uid or True

@@ -1,23 +1,22 @@
-"""Which pods become workers. It depends on no order of arrival, so all replicas choose alike."""
+"""Decides which pods become workers. The order of events plays no part, so all replicas agree."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 
 from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
-from kvrouter.router.discovery.pods import Member, Pod
+from kvrouter.router.discovery.pods import GroupMember, Pod
 from kvrouter.router.discovery.reconciler import Definition
-from kvrouter.router.discovery.status import SkippedPod
+from kvrouter.router.discovery.status import SkippedPod, SkipReason
 
-NO_ADDRESS = "no_address"
-SKIP_REASONS = (NO_ADDRESS, "bad_annotation", "two_selectors", "address_taken", "name_taken", "fleet_full")
+SKIP_REASONS = tuple(SkipReason)
 
 
 def select(
     matched: Mapping[Role, Iterable[Pod]], configured: Sequence[WorkerSpec]
 ) -> tuple[list[Definition], list[SkippedPod]]:
     matches: dict[str, dict[Role, Pod]] = {}
-    members: list[tuple[Pod, Member]] = []
+    members: list[tuple[Pod, GroupMember]] = []
     for role, pods in matched.items():
         for pod in pods:
             matches.setdefault(pod.uid, {})[role] = pod
@@ -32,22 +31,25 @@ def select(
     for pod, *others in (by_role.values() for by_role in matches.values()):
         if others:
             roles = " and ".join(matches[pod.uid])
-            skipped.append(SkippedPod(pod.name, "two_selectors", f"it matches the {roles} selectors"))
+            skipped.append(
+                SkippedPod(pod.name, SkipReason.TWO_SELECTORS, f"it matches the {roles} selectors")
+            )
         elif pod.problem:
-            skipped.append(SkippedPod(pod.name, "bad_annotation", pod.problem))
+            skipped.append(SkippedPod(pod.name, SkipReason.BAD_ANNOTATION, pod.problem))
         elif pod.spec is None:
-            skipped.append(SkippedPod(pod.name, NO_ADDRESS, "it has no IP address"))
+            skipped.append(SkippedPod(pod.name, SkipReason.NO_ADDRESS, "it has no IP address"))
         else:
             hosts = _group_hosts(pod.member, groups)
             usable += [(pod, replace(spec, group_hosts=hosts)) for spec in (pod.spec, *pod.more_specs)]
 
+    # Of the pods that claim one address or name, the first in order of precedence keeps it.
     for reason, claim_of, precedence in (
-        ("address_taken", _url, _right_to_address),
-        ("name_taken", _name, _right_to_name),
+        (SkipReason.ADDRESS_TAKEN, _url, _address_precedence),
+        (SkipReason.NAME_TAKEN, _name, _name_precedence),
     ):
         owners = {claim_of(spec): spec for spec in configured}
-        rivals, usable = sorted(usable, key=lambda each: precedence(*each)), []
-        for pod, spec in rivals:
+        claimants, usable = sorted(usable, key=lambda each: precedence(*each)), []
+        for pod, spec in claimants:
             if (owner := owners.setdefault(claim_of(spec), spec)) is spec:
                 usable.append((pod, spec))
             else:
@@ -57,13 +59,13 @@ def select(
 
     room = max(0, MAX_WORKERS - len(configured))
     full = f"a fleet holds at most {MAX_WORKERS} workers"
-    skipped += [SkippedPod(pod.name, "fleet_full", full) for pod, _ in usable[room:]]
+    skipped += [SkippedPod(pod.name, SkipReason.FLEET_FULL, full) for pod, _ in usable[room:]]
     chosen = [Definition(spec, pod.is_ready, pod.is_terminating) for pod, spec in usable[:room]]
     return chosen, sorted(skipped, key=lambda each: each.pod)
 
 
-def _group_hosts(member: Member | None, groups: dict[str, dict[int, str]]) -> tuple[str, ...]:
-    """A leader's followers in order, up to the first that has no address yet."""
+def _group_hosts(member: GroupMember | None, groups: dict[str, dict[int, str]]) -> tuple[str, ...]:
+    """For a group's leader, the hosts of its other pods in order, up to the first that has no IP yet."""
     if member is None or member.index:
         return ()
     hosts = groups[member.group]
@@ -78,11 +80,11 @@ def _name(spec: WorkerSpec) -> str:
     return f"the name '{spec.id}'"
 
 
-def _right_to_address(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
+def _address_precedence(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
     # A pod's IP goes to a newer pod once it is free. A node's port stays with the pod that had it first.
-    seniority = pod.created_at if pod.uses_host_network else -pod.created_at
-    return pod.is_terminating, not pod.is_ready, seniority, pod.uid
+    age_order = pod.created_at if pod.uses_host_network else -pod.created_at
+    return pod.is_terminating, not pod.is_ready, age_order, pod.uid
 
 
-def _right_to_name(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
+def _name_precedence(pod: Pod, spec: WorkerSpec) -> tuple[object, ...]:
     return pod.is_terminating, spec.id != pod.name, pod.created_at, pod.uid

@@ -1,39 +1,52 @@
-"""Joins the configured workers and the pods, and hands them to the roster."""
+"""Merges the configured workers with the discovered pods, and hands the result to the reconciler."""
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kvrouter.events.time_slicer import TimeSlicer, end_tasks
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
-from kvrouter.router.discovery.credentials import read_credentials
-from kvrouter.router.discovery.follower import Follower
+from kvrouter.router.discovery.credentials import CredentialSource
 from kvrouter.router.discovery.pod_api import PodApi
+from kvrouter.router.discovery.pod_watcher import PodWatcher
 from kvrouter.router.discovery.reconciler import Definition, WorkerReconciler
-from kvrouter.router.discovery.reloader import Reloader
-from kvrouter.router.discovery.selection import NO_ADDRESS, select
-from kvrouter.router.discovery.status import DiscoveryStatus, SkippedPod, SourceError, SourceStatus
+from kvrouter.router.discovery.reloader import ConfigReloader
+from kvrouter.router.discovery.selection import select
+from kvrouter.router.discovery.status import (
+    DiscoveryStatus,
+    SkippedPod,
+    SkipReason,
+    SourceError,
+    SourceStatus,
+)
 
 log = logging.getLogger(__name__)
 
 _FIRST_LIST_TIMEOUT_S = 10.0
-_GATHER_S = 0.05
+_DEBOUNCE_S = 0.05
 
 
 def pod_namespace(settings: Settings) -> str | None:
-    """None without a selector. Raises ConfigError if there are no credentials to start with."""
+    """The namespace to watch, or None without a selector. Raises ConfigError for unusable credentials.
+
+    It blocks, so it is for start-up only. An exec plug-in is not run yet: it may be slow, or fail for a time.
+    """
     if not settings.selectors:
         return None
     try:
-        credentials = read_credentials(settings.kubeconfig)
+        with ThreadPoolExecutor(1) as thread:  # Reading a kubeconfig runs an event loop of its own.
+            credentials = thread.submit(CredentialSource(settings.kubeconfig, run_plugin=False).read).result()
     except SourceError as error:
         raise ConfigError(str(error)) from None
     return settings.namespace or credentials.namespace
 
 
 class Discovery:
+    """Runs a pod watcher for each selector, and a reloader for the config file."""
+
     def __init__(
         self, settings: Settings, namespace: str | None, reconciler: WorkerReconciler, slicer: TimeSlicer
     ) -> None:
@@ -42,26 +55,25 @@ class Discovery:
         self._reconciler = reconciler
         self._configured = settings.workers
         self._skipped: list[SkippedPod] = []
-        self._has_news = asyncio.Event()
-        self._followers: dict[Role, Follower] = {}
-        self._reloader: Reloader | None = None
+        self._pods_changed = asyncio.Event()
+        self._watchers: dict[Role, PodWatcher] = {}
+        self._reloader: ConfigReloader | None = None
         self._tasks: list[asyncio.Task[None]] = []
         if namespace:
+            credentials = CredentialSource(settings.kubeconfig)
             for role, selector in settings.selectors.items():
-                api, status = (
-                    PodApi(settings.kubeconfig, namespace, selector),
-                    SourceStatus(f"{role}_selector", selector),
-                )
-                self._followers[role] = follower = Follower(api, role, status, slicer, self._has_news.set)
-                self._tasks.append(asyncio.create_task(follower.run(settings.relist_interval)))
-            self._tasks.append(asyncio.create_task(self._follow_pods()))
+                api = PodApi(credentials, namespace, selector)
+                status = SourceStatus(f"{role}_selector", selector)
+                self._watchers[role] = watcher = PodWatcher(api, role, status, slicer, self._pods_changed.set)
+                self._tasks.append(asyncio.create_task(watcher.run(settings.relist_interval)))
+            self._tasks.append(asyncio.create_task(self._publish_pod_changes()))
         # A pipe, as in `--config <(command)`, can be read only once.
         if settings.origin and settings.origin.path.is_file():
-            self._reloader = Reloader(settings, settings.origin, self._reconfigure)
+            self._reloader = ConfigReloader(settings, settings.origin, self._reconfigure)
             self._tasks.append(asyncio.create_task(self._reloader.run()))
 
     def status(self) -> DiscoveryStatus:
-        sources = [each.status for each in (*self._followers.values(), self._reloader) if each]
+        sources = [each.status for each in (*self._watchers.values(), self._reloader) if each]
         needs_restart = self._reloader.needs_restart if self._reloader else []
         return DiscoveryStatus(self._namespace, sources, self._skipped, needs_restart)
 
@@ -74,21 +86,21 @@ class Discovery:
     async def close(self) -> None:
         await end_tasks(*self._tasks)
 
-    async def _follow_pods(self) -> None:
-        # A clash between two selectors shows only once both have been listed.
+    async def _publish_pod_changes(self) -> None:
+        # Wait for every first list: only then does a pod that matches two selectors show.
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LIST_TIMEOUT_S):
-                for follower in self._followers.values():
-                    await follower.has_listed.wait()
+                for watcher in self._watchers.values():
+                    await watcher.has_listed.wait()
         while True:
-            self._has_news.clear()
+            self._pods_changed.clear()
             try:
                 self._publish()
             except Exception:
                 log.exception("applying the pods failed")
             self.is_starting = False
-            await asyncio.sleep(_GATHER_S)
-            await self._has_news.wait()
+            await asyncio.sleep(_DEBOUNCE_S)
+            await self._pods_changed.wait()
 
     async def _reconfigure(self, specs: tuple[WorkerSpec, ...]) -> None:
         # The old workers serve until the new ones can, so that replacing them all refuses no request.
@@ -100,10 +112,10 @@ class Discovery:
         self._publish()
 
     def _publish(self) -> None:
-        matched = {role: follower.pods.values() for role, follower in self._followers.items()}
+        matched = {role: watcher.pods.values() for role, watcher in self._watchers.items()}
         chosen, skipped = select(matched, self._configured)
         for each in set(skipped).difference(self._skipped):
-            level = logging.INFO if each.reason == NO_ADDRESS else logging.WARNING
+            level = logging.INFO if each.reason is SkipReason.NO_ADDRESS else logging.WARNING
             log.log(
                 level, "skipped a pod", extra={"pod": each.pod, "reason": each.reason, "cause": each.detail}
             )

@@ -1,14 +1,14 @@
 import pytest
 
-from kvrouter.router.discovery import credentials, follower, reloader
+from kvrouter.router.discovery import credentials, pod_watcher, reloader
 from tests.support.kube_stub import KubeStub
 
 
 @pytest.fixture(autouse=True)
-def hurried_and_outside_any_cluster(monkeypatch, tmp_path):
-    monkeypatch.setattr(follower, "_FIRST_PAUSE_S", 0.02)
-    monkeypatch.setattr(follower, "_LONGEST_PAUSE_S", 0.05)
-    monkeypatch.setattr(reloader, "_LOOK_EVERY_S", 0.02)
+def short_intervals_outside_any_cluster(monkeypatch, tmp_path):
+    monkeypatch.setattr(pod_watcher, "_FIRST_BACKOFF_S", 0.02)
+    monkeypatch.setattr(pod_watcher, "_MAX_BACKOFF_S", 0.05)
+    monkeypatch.setattr(reloader, "_POLL_INTERVAL_S", 0.02)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 

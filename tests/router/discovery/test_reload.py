@@ -115,7 +115,7 @@ def test_a_file_that_is_cut_at_any_byte_is_taken_only_if_it_ends_with_a_whole_wo
             new = reload_settings(old.origin, whole[:end])
         except ConfigError:
             continue
-        if not reloader.sign_of_being_cut_off(old.origin, new.origin):
+        if not reloader.sign_of_truncation(old.origin, new.origin):
             taken.add(new.workers)
     assert taken == {old.workers[:1], old.workers[:2], old.workers}
 
