@@ -1,4 +1,4 @@
-"""The dispatcher on the event loop: a request waits here for its booking."""
+"""Runs the dispatcher on the event loop, so that a request can await its booking."""
 
 import asyncio
 import logging
@@ -15,18 +15,18 @@ from kvrouter.router.workers.model_pool import ModelPool
 
 log = logging.getLogger(__name__)
 
-# After a walk of the queue, the loop has so many times as long for other work.
-_REST_PER_WALK = 2
-_LONGEST_REST_S = 0.02
-_AFTER_FAILURE_S = 1.0
+# A long queue must not starve the streams, so each dispatch pass is followed by a pause of twice its length.
+_PAUSE_PER_PASS = 2
+_MAX_PAUSE_S = 0.02
+_RETRY_AFTER_FAILURE_S = 1.0
 
 
 class AdmissionQueue:
     def __init__(self, scheduler: Scheduler, shed: bool) -> None:
-        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(0.0))
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._schedule_pass(0.0))
         self._timer: asyncio.Handle | None = None
-        self._due_at = math.inf
-        self._rested_at = 0.0
+        self._next_pass_at = math.inf
+        self._paused_until = 0.0
 
     async def book(self, shape: RequestShape, find_pool: Callable[[], ModelPool]) -> Booking:
         """Raises ApiError if the request is shed, or its model can no longer be served."""
@@ -38,6 +38,7 @@ class AdmissionQueue:
             self._timer.cancel()
 
     async def _wait(self, request: HeldRequest) -> Booking:
+        # Unlike a future, a queue keeps a booking that arrives just as the client leaves. We must release it.
         results: asyncio.Queue[Booking | ApiError] = asyncio.Queue(1)
         request.on_result = results.put_nowait
         try:
@@ -53,23 +54,23 @@ class AdmissionQueue:
             raise result
         return result
 
-    def _wake(self, when: float) -> None:
-        when = max(when, self._rested_at)
-        if when < self._due_at:
+    def _schedule_pass(self, when: float) -> None:
+        when = max(when, self._paused_until)
+        if when < self._next_pass_at:
             self.close()
-            self._due_at = when
+            self._next_pass_at = when
             # The loop's timers go by milliseconds, and one that fired early would only be set again.
             delay_s = math.ceil(1000 * max(0.0, when - time.monotonic())) / 1000
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._advance)
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._run_pass)
 
-    def _advance(self) -> None:
-        began_at, self._due_at = time.monotonic(), math.inf
+    def _run_pass(self) -> None:
+        began_at, self._next_pass_at = time.monotonic(), math.inf
         try:
             self.dispatcher.advance(began_at)
         except Exception:
             log.exception("dispatching held requests failed")
-            self._wake(began_at + _AFTER_FAILURE_S)
+            self._schedule_pass(began_at + _RETRY_AFTER_FAILURE_S)
             return
         now = time.monotonic()
-        self._rested_at = now + min(_LONGEST_REST_S, _REST_PER_WALK * (now - began_at))
-        self._wake(self.dispatcher.wake_at)
+        self._paused_until = now + min(_MAX_PAUSE_S, _PAUSE_PER_PASS * (now - began_at))
+        self._schedule_pass(self.dispatcher.wake_at)

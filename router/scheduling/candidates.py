@@ -1,10 +1,10 @@
-"""What a policy is given, and what it must provide."""
+"""The interface of a policy: the candidates and the scheduling context that it is given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrouter.router.scheduling.popularity import Popularity
+from kvrouter.router.scheduling.popularity import PrefixPopularity
 from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.tracker import Evictors
@@ -18,9 +18,10 @@ _NO_TERMS: dict[str, float] = {}
 
 
 class Candidate:
-    """One rank, as it would meet one prompt."""
+    """One rank for one prompt: how much of the prompt it has cached, and what the policy charges for it."""
 
     __slots__ = (
+        "backlog_version",
         "cached_tokens",
         "cost",
         "credit",
@@ -30,7 +31,6 @@ class Candidate:
         "prompt",
         "rank",
         "reference_s",
-        "seen_changes",
         "terms",
     )
 
@@ -39,49 +39,60 @@ class Candidate:
         self.rank = rank
         self.prompt = prompt
         self.is_whole = is_whole
-        """It would both prefill and decode."""
+        """This rank would both prefill and decode."""
         self.match = match = state.index.match(prompt)
         provisional, recorded = state.index.provisional_tokens(prompt)
-        self.held_tokens = max(match.device + match.host + match.storage, recorded)
-        """Cached already, as opposed to being on its way there."""
-        self.cached_tokens = max(self.held_tokens, provisional)
+        self.held_tokens = held = max(match.device + match.host + match.storage, recorded)
+        """Leading tokens that are in some tier of the cache now."""
+        self.cached_tokens = max(held, provisional)
+        """The same, counting also the prompts that were just sent here and are not yet stored."""
         weighted = match.device + HOST_CREDIT * match.host + STORAGE_CREDIT * match.storage
         self.credit = credit = max(weighted, provisional, recorded)
         """Cached tokens, with those in lower tiers counting for less."""
         self.reference_s = reference_prefill_s(credit, prompt.length - credit)
-        self.seen_changes = state.load.backlog.changes
+        """The prefill time on the reference model. `SchedulingContext.prefill_s` scales it to this rank."""
+        self.backlog_version = state.load.backlog.changes
         self.cost = 0.0
         self.terms = _NO_TERMS
+        """The parts of `cost` by name, as /admin/explain shows them."""
 
 
 @dataclass(eq=False)
 class ModelStats:
-    """What we have learnt from one model's requests."""
+    """What has been learnt from one base model's requests."""
 
     speed: SpeedModel
-    popularity: Popularity = field(default_factory=Popularity)
+    popularity: PrefixPopularity = field(default_factory=PrefixPopularity)
     evictors: Evictors = field(default_factory=dict)
+    """Shared by the model's ranks, so that each learns when a block that it evicted is asked of another."""
 
 
 @dataclass(slots=True)
 class SchedulingContext:
+    """What a decision depends on, besides the request and the state of its candidate ranks."""
+
     now: float
     ttft_target_s: float
     stats: ModelStats
     utilisation: float
+    """Of the ranks that could prefill the request, from 0 to 1."""
     replicas: int = 1
     explains: bool = False
-    """Someone will read every candidate's `terms`, not only those of the chosen one."""
-    age_s: float = 0.0
+    """For /admin/explain: every candidate's `terms` will be read, and not only the chosen one's."""
+    waited_s: float = 0.0
     """How long the request has been held."""
     held_ahead_s: dict[Rank, float] = field(default_factory=dict)
-    """The work of the held requests that go before it, by the rank that they wait for."""
+    """The prefill time of the requests ahead of it in the queue, by the rank that they wait for."""
+
+    def prefill_s(self, candidate: Candidate) -> float:
+        return self.stats.speed.scale_of(candidate.rank) * candidate.reference_s
 
 
 class Policy(Protocol):
-    """Sets each candidate's `cost` and `terms`, and picks one. Explain calls it too: keep no state.
+    """Sets each candidate's `cost` and `terms`, and picks one.
 
-    One that sets `WEIGHS_CACHE_AND_WAIT` has requests held for it, and sees only a large fleet's shortlist.
+    A policy must keep no state, since /admin/explain calls it too. If it sets `WEIGHS_CACHE_AND_WAIT`,
+    requests are held until its choice is about to be free, and a large fleet is cut down to a shortlist.
     """
 
     def choose_prefill(self, candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:

@@ -1,4 +1,4 @@
-"""A request's priority, which orders the requests that are held."""
+"""Reads a request's priority, by which the admission queue is ordered."""
 
 import re
 
@@ -13,7 +13,7 @@ _WHOLE_NUMBER = re.compile(rb"[+-]?\d{1,18}")
 
 
 def priority_of(headers: Headers, body: Body, pool: ModelPool) -> int:
-    """Higher goes first. The body's field means what the engine takes it to: on vLLM, lower goes first."""
+    """Higher goes first. The header wins over the body's field, which is read as the engine reads it."""
     if header := next((value for name, value in headers if name == HEADER), None):
         if not _WHOLE_NUMBER.fullmatch(header.strip()):
             name = HEADER.decode()
@@ -22,6 +22,6 @@ def priority_of(headers: Headers, body: Body, pool: ModelPool) -> int:
             )
         return int(header)
     stated = body.get("priority")
-    if not isinstance(stated, int):  # The engine says what is wrong with it.
+    if not isinstance(stated, int):  # An invalid value is left for the engine to refuse.
         return 0
     return -stated if any(profile_of(kind).lower_priority_goes_first for kind in pool.workers) else stated

@@ -1,4 +1,4 @@
-"""The requests that are held for one model's ranks, in the order of their turns."""
+"""The requests that are held for one model, in the order in which they should be sent."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
@@ -10,106 +10,112 @@ from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.scheduler import first_ranks
+from kvrouter.router.scheduling.scheduler import first_leg_ranks
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 
-_WORK_DELAY = 3
+# Within a priority, a request is sorted as if it had arrived later than it did, by these delays.
+# Shortest job first lets the most requests meet the target.
+_DELAY_PER_PREFILL_S = 3
+# A request that will miss the target anyway yields to those that can still meet it.
 _LATE_DELAY_TARGETS = 2
-_LONGEST_DELAY_TARGETS = 4
-_REORDER_AFTER_TARGETS = 0.1
-_FREE_RANKS_TRIED = 4
+# Nothing is overtaken by a request that arrived this much later, so long prompts cannot starve.
+_MAX_DELAY_TARGETS = 4
+# A sort key goes stale as time passes and caches change, but renewing it in every pass would be costly.
+_RESORT_AFTER_TARGETS = 0.1
+_MAX_EXTRA_CANDIDATES = 4
 
-_order = attrgetter("order")
-_numbers = count()
+_sort_key = attrgetter("sort_key")
+_arrival_numbers = count()
 
 
 @dataclass(eq=False, slots=True)
 class HeldRequest:
-    """A request that waits for its ranks."""
-
     shape: RequestShape
     find_pool: Callable[[], ModelPool]
-    """Gives the offer as it stands, or raises ApiError."""
+    """Returns the model's current pool, or raises ApiError."""
     pool: ModelPool
+    """The pool that `candidates` came from."""
     candidates: list[Candidate]
     arrived_at: float
     on_result: Callable[[Booking | ApiError], None] = lambda result: None
-    work_s: float = 0.0
-    """Its prefill on the rank where that is shortest."""
-    order: tuple[int, float, int] = (0, 0.0, 0)
-    ordered_at: float = 0.0
-    number: int = field(default_factory=_numbers.__next__)
-    line: "ModelQueue | None" = None
+    prefill_s: float = 0.0
+    """The estimate on the rank where it is shortest."""
+    sort_key: tuple[int, float, int] = (0, 0.0, 0)
+    sorted_at: float = 0.0
+    arrival_number: int = field(default_factory=_arrival_numbers.__next__)
+    queue: "ModelQueue | None" = None
 
-    def refresh(self) -> None:
-        """Look again at the ranks that have begun or ended a prefill, since their caches have changed."""
+    def refresh_candidates(self) -> None:
+        """Matches the prompt again on ranks that have begun or ended a prefill, which changes their cache."""
         for place, each in enumerate(self.candidates):
-            if each.seen_changes != each.rank.state.load.backlog.changes:
+            if each.backlog_version != each.rank.state.load.backlog.changes:
                 self.candidates[place] = Candidate(each.rank, each.prompt, each.is_whole)
 
-    def take_order(self, context: SchedulingContext) -> None:
-        """Short work goes first and late work last, but either way by a bounded delay."""
+    def update_sort_key(self, context: SchedulingContext) -> None:
         scale_of, target_s = context.stats.speed.scale_of, context.ttft_target_s
-        self.work_s = work_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
-        is_late = context.now - self.arrived_at + work_s > target_s
-        delay_s = _WORK_DELAY * work_s + _LATE_DELAY_TARGETS * target_s * is_late
-        turn_at = self.arrived_at + min(delay_s, _LONGEST_DELAY_TARGETS * target_s)
-        self.order, self.ordered_at = (-self.shape.priority, turn_at, self.number), context.now
+        self.prefill_s = prefill_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
+        is_late = context.now - self.arrived_at + prefill_s > target_s
+        delay_s = _DELAY_PER_PREFILL_S * prefill_s + _LATE_DELAY_TARGETS * target_s * is_late
+        delayed_arrival = self.arrived_at + min(delay_s, _MAX_DELAY_TARGETS * target_s)
+        self.sort_key = -self.shape.priority, delayed_arrival, self.arrival_number
+        self.sorted_at = context.now
 
 
 class ModelQueue:
-    def __init__(self, on_relief: Callable[[], None]) -> None:
+    def __init__(self, on_rank_relief: Callable[[], None]) -> None:
+        """`on_rank_relief` is called when one of `ranks` may have room for another prefill."""
         self.requests: list[HeldRequest] = []
         self.ranks: dict[Rank, None] = {}
-        """All that some request could use."""
-        self._on_relief = on_relief
-        self._by_pool: dict[tuple[int, bool], tuple[ModelPool, set[Rank]]] = {}
+        """Every rank that some held request could use."""
+        self._on_rank_relief = on_rank_relief
+        self._ranks_by_pool: dict[tuple[int, bool], tuple[ModelPool, set[Rank]]] = {}
+        """The pool is kept so that its id is not reused."""
 
     def add(self, request: HeldRequest) -> None:
-        insort(self.requests, request, key=_order)
-        request.line = self
+        insort(self.requests, request, key=_sort_key)
+        request.queue = self
 
     def remove(self, request: HeldRequest) -> None:
-        del self.requests[bisect_left(self.requests, request.order, key=_order)]
-        request.line = None
+        del self.requests[bisect_left(self.requests, request.sort_key, key=_sort_key)]
+        request.queue = None
 
     def ahead_of(self, request: HeldRequest) -> list[HeldRequest]:
-        return self.requests[: bisect_left(self.requests, request.order, key=_order)]
+        return self.requests[: bisect_left(self.requests, request.sort_key, key=_sort_key)]
 
-    def reorder_front(self, depth: int, context: SchedulingContext) -> None:
-        since = context.now - _REORDER_AFTER_TARGETS * context.ttft_target_s
+    def resort_front(self, depth: int, context: SchedulingContext) -> None:
+        cutoff = context.now - _RESORT_AFTER_TARGETS * context.ttft_target_s
         for request in self.requests[:depth]:
-            if request.ordered_at <= since:
+            if request.sorted_at <= cutoff:
                 self.remove(request)
-                request.refresh()
-                request.take_order(context)
+                request.refresh_candidates()
+                request.update_sort_key(context)
                 self.add(request)
 
-    def watch(self, shape: RequestShape, pool: ModelPool) -> set[Rank]:
-        """Returns the ranks that the shape could use."""
+    def watch_ranks(self, shape: RequestShape, pool: ModelPool) -> set[Rank]:
+        """Subscribes to the ranks that such a request could use, and returns them."""
         key = id(pool), shape.can_split
-        if key not in self._by_pool:
-            ranks = first_ranks(shape, pool)
-            self._by_pool[key] = pool, set(ranks)
+        if key not in self._ranks_by_pool:
+            ranks = first_leg_ranks(shape, pool)
+            self._ranks_by_pool[key] = pool, set(ranks)
             for rank in ranks:
                 self.ranks[rank] = None
-                rank.state.load.backlog.on_relief = self._on_relief
-        return self._by_pool[key][1]
+                rank.state.load.backlog.on_relief = self._on_rank_relief
+        return self._ranks_by_pool[key][1]
 
     def forget_ranks(self) -> None:
         self.ranks.clear()
-        self._by_pool.clear()
+        self._ranks_by_pool.clear()
 
     def candidates_of(self, request: HeldRequest, free: Iterable[Rank]) -> list[Candidate]:
-        request.refresh()
-        usable = self.watch(request.shape, request.pool)
+        request.refresh_candidates()
+        usable = self.watch_ranks(request.shape, request.pool)
         if len(usable) == len(request.candidates):
             return request.candidates
-        # Its shortlist dates from its arrival, when other ranks were the lightest.
+        # In a large fleet the candidates are a shortlist from its arrival, so add ranks that are free now.
         known, prompts = {each.rank for each in request.candidates}, request.shape.prompts
         return request.candidates + [
             Candidate(rank, prompt, rank.worker.spec.role is not Role.PREFILL)
-            for rank in islice(filter(usable.__contains__, free), _FREE_RANKS_TRIED)
+            for rank in islice(filter(usable.__contains__, free), _MAX_EXTRA_CANDIDATES)
             if rank not in known and (prompt := prompts.get(rank.worker.facts.kind))
         ]

@@ -1,4 +1,8 @@
-"""Finds the candidates for a request, lets the policy choose, and books the choice. It does no I/O."""
+"""Finds the candidates for a request, lets the policy choose, and books the choice.
+
+A decision is `context`, `candidates`, `choose`, `pair` and `commit`, in that order. Only `commit` changes any
+load, so the dispatcher can stop after `choose` and hold the request.
+"""
 
 import math
 from collections import Counter
@@ -17,19 +21,22 @@ from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 
-# Prefill on a decode worker stalls its running streams, so only a little of it is worth a saved transfer.
-_BYPASS_HELD_SHARE = 0.5
-_BYPASS_MISSING_TOKENS = 8192
+# With --bypass, a decode rank that caches most of a prompt serves it whole. Prefilling the rest there stalls
+# the rank's streams, so only a little of that is worth the saved transfer.
+_BYPASS_MIN_CACHED_SHARE = 0.5
+_BYPASS_MAX_MISSING_TOKENS = 8192
+# Utilisation and recent work are averaged over this long, so that one long prompt does not look like load.
 _WORK_HORIZON_TARGETS = 6
-# Recent work only breaks ties between ranks that wait alike.
+# In a shortlist, recent work only breaks ties between ranks with the same wait.
 _TIE_WEIGHT = 1e-6
 
 
 class Scheduler:
     def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
         self.stats: dict[str, ModelStats] = {}
+        """By base model."""
         self.bypasses: Counter[HandoffFallback] = Counter()
-        """Requests that one half of a split fleet served alone, by reason."""
+        """Requests that a prefill or decode worker served whole, by reason."""
         if isinstance(policy, str):
             policy = cast(Policy, import_module(f"{policies.__name__}.{policy}"))
         self.policy = policy
@@ -41,28 +48,28 @@ class Scheduler:
         self._unstreamed: set[Booking] = set()
 
     def explain(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> Decision:
-        """With every candidate and its terms. Books nothing. Raises ApiError if no rank can take it."""
-        decision = self.pair(
-            shape, pool, self.choose(self.candidates(shape, pool, context), context), context
-        )
+        """The decision, with every rank and its costs. Books nothing. Raises ApiError if no rank fits."""
+        prefill = self.choose(self.candidates(shape, pool, context), context)
+        decision = self.pair(shape, pool, prefill, context)
+        # The real decision may have used a shortlist, so price all the ranks again.
         context.explains = True
         first = self.candidates(shape, pool, context)
         self.policy.choose_prefill(first, context)
         second = []
-        if decision.decode.rank not in first_ranks(shape, pool):
+        if decision.decode.rank not in first_leg_ranks(shape, pool):
             second = _candidates(shape, pool.decode[pool.pairing(decision.decode.rank.worker)])
             self.policy.choose_decode(second, context)
         priced = {each.rank: each for each in first + second}
         return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
 
     def book(self, shape: RequestShape, pool: ModelPool, now: float) -> Booking:
-        """At once, however busy the ranks are."""
+        """Books at once, however busy the ranks are. A retry comes here, so it is never held or shed."""
         context = self.context(shape, pool, now)
         prefill = self.choose(self.candidates(shape, pool, context), context)
         return self.commit(shape, pool, self.pair(shape, pool, prefill, context), context)
 
     def context(self, shape: RequestShape, pool: ModelPool, now: float) -> SchedulingContext:
-        if not (ranks := first_ranks(shape, pool)):
+        if not (ranks := first_leg_ranks(shape, pool)):
             raise _no_worker()
         model = ranks[0].worker.facts.base_model
         if (stats := self.stats.get(model)) is None:
@@ -70,11 +77,11 @@ class Scheduler:
         return SchedulingContext(now, self.ttft_target_s, stats, load.utilisation(ranks, now), self.replicas)
 
     def candidates(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
-        """For the first leg."""
-        found = self._first(shape, pool.unsplit, context, is_whole=True) if pool.unsplit else []
+        """For the first leg. A prefill or decode rank serves a request whole only as a last resort."""
+        found = self._candidates_among(shape, pool.unsplit, context, is_whole=True) if pool.unsplit else []
         if shape.can_split and pool.prefill:
-            found += self._first(shape, pool.prefill, context, is_whole=False)
-        if not (found := found or self._first(shape, pool.standalone, context, is_whole=True)):
+            found += self._candidates_among(shape, pool.prefill, context, is_whole=False)
+        if not (found := found or self._candidates_among(shape, pool.standalone, context, is_whole=True)):
             raise _no_worker()
         return found
 
@@ -84,17 +91,18 @@ class Scheduler:
     def pair(
         self, shape: RequestShape, pool: ModelPool, prefill: Candidate, context: SchedulingContext
     ) -> Decision:
+        """Chooses the decode rank."""
         if prefill.is_whole:
             return Decision(prefill, prefill)
         ranks = pool.decode[pool.pairing(prefill.rank.worker)]
-        if self._shortlists(ranks, context):
-            second = shortlist(ranks, shape.prompts, False, load.decode_tokens, _capacity)
+        if self._needs_shortlist(ranks, context):
+            second = shortlist(ranks, shape.prompts, False, load.decode_load_tokens, _capacity)
         else:
             second = _candidates(shape, ranks)
         if not second:
             raise _no_worker()
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, context)
-        if self.may_bypass and _holds_most(decode) and decode.rank in pool.standalone:
+        if self.may_bypass and _caches_most(decode) and decode.rank in pool.standalone:
             decode.is_whole = True
             return Decision(decode, decode)
         return Decision(prefill, decode)
@@ -107,12 +115,13 @@ class Scheduler:
         for rank in {prefill.rank, decision.decode.rank}:
             rank.routed_requests += 1
             rank.last_turn = self._turn
-        if prefill.is_whole and prefill.rank.worker.spec.role is Role.DECODE:
+        whole_on = prefill.rank.worker.spec.role if prefill.is_whole else None
+        if whole_on is Role.DECODE:
             reason = HandoffFallback.CACHED_ON_DECODE if pool.prefill else HandoffFallback.NO_PREFILL_WORKER
             self.bypasses[reason if shape.can_split else HandoffFallback.CANNOT_SPLIT] += 1
         else:
             prefill.rank.state.ages.share_evictions(stats.evictors)
-        if prefill.is_whole and prefill.rank.worker.spec.role is Role.PREFILL:
+        if whole_on is Role.PREFILL:
             self.bypasses[HandoffFallback.NO_DECODE_WORKER] += 1
         prefill.rank.state.load.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         stats.popularity.add(prefill.prompt)
@@ -122,6 +131,7 @@ class Scheduler:
         return booking
 
     def tick(self, now: float, models: Collection[str]) -> None:
+        """Call periodically, with the base models that are still served."""
         for booking in self._unstreamed:
             booking.estimate_progress(now)
         for model in self.stats.keys() - models:
@@ -129,30 +139,30 @@ class Scheduler:
         for stats in self.stats.values():
             stats.speed.forget_unused(now)
 
-    def _shortlists(self, ranks: list[Rank], context: SchedulingContext) -> bool:
+    def _needs_shortlist(self, ranks: list[Rank], context: SchedulingContext) -> bool:
         return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not context.explains
 
-    def _first(
+    def _candidates_among(
         self, shape: RequestShape, ranks: list[Rank], context: SchedulingContext, is_whole: bool
     ) -> list[Candidate]:
-        if not self._shortlists(ranks, context):
+        if not self._needs_shortlist(ranks, context):
             return _candidates(shape, ranks, is_whole)
-        now, own_scales = context.now, context.stats.speed.own_scales
+        now, rank_scales = context.now, context.stats.speed.rank_scales
         scale = context.stats.speed.prefill_scale.value
 
         def busy_s(rank: Rank) -> float:
             backlog = rank.state.load.backlog
-            decoding_s = scale * load.decoding_s(rank.state) if is_whole else 0.0
+            decoding_s = scale * load.decode_slowdown_s(rank.state) if is_whole else 0.0
             return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
 
-        def pace(rank: Rank) -> int | None:
-            return round(math.log2(own_scales[rank])) if rank in own_scales else None
+        def speed_class(rank: Rank) -> int | None:
+            return round(math.log2(rank_scales[rank])) if rank in rank_scales else None
 
-        return shortlist(ranks, shape.prompts, is_whole, busy_s, pace)
+        return shortlist(ranks, shape.prompts, is_whole, busy_s, speed_class)
 
 
-def first_ranks(shape: RequestShape, pool: ModelPool) -> list[Rank]:
-    """Those that could take the request's first leg."""
+def first_leg_ranks(shape: RequestShape, pool: ModelPool) -> list[Rank]:
+    """The ranks that could prefill the request."""
     prefill = pool.prefill if shape.can_split else []
     return pool.unsplit + prefill if pool.unsplit and prefill else pool.unsplit or prefill or pool.standalone
 
@@ -165,13 +175,13 @@ def _capacity(rank: Rank) -> int | None:
     return rank.state.index.capacity_tokens
 
 
-def _holds_most(decode: Candidate) -> bool:
-    length, held = decode.prompt.length, decode.match.device
-    return held > _BYPASS_HELD_SHARE * length and length - held <= _BYPASS_MISSING_TOKENS
+def _caches_most(decode: Candidate) -> bool:
+    length, cached = decode.prompt.length, decode.match.device
+    return cached > _BYPASS_MIN_CACHED_SHARE * length and length - cached <= _BYPASS_MAX_MISSING_TOKENS
 
 
 def _candidates(shape: RequestShape, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:
-    # A kind of engine that came up while the request was being tokenized has no prompt.
+    # If the first engine of a kind came up after the request was tokenized, there is no prompt for it.
     return [
         Candidate(rank, prompt, is_whole)
         for rank in ranks

@@ -1,62 +1,77 @@
-"""When `--shed` turns a request away."""
+"""When `--shed` refuses a request. Past saturation, serving every request makes nearly all of them late."""
 
 import math
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Decision
 from kvrouter.router.scheduling.candidates import SchedulingContext
-from kvrouter.router.scheduling.load import decode_step_s, has_room
+from kvrouter.router.scheduling.load import decode_step_s, has_kv_room
 from kvrouter.router.scheduling.queue import HeldRequest
-from kvrouter.router.scheduling.scheduler import first_ranks
-from kvrouter.router.scheduling.speed import STEP_S
+from kvrouter.router.scheduling.scheduler import first_leg_ranks
+from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, STEP_S
 
-# The first token also needs the transfer and a decode step.
-_TARGET_MARGIN = 0.9
-_SLOWEST_DECODE_STEPS = 4.8
-_LONGEST_RETRY_AFTER_S = 60
+# On the reference model this is 48 ms a token, just within the usual aim of 20 tokens a second.
+_MAX_DECODE_SLOWDOWN = 4.8
+_MAX_RETRY_AFTER_S = 60
 
-_CAUSES = {
-    "ttft_target": "the first token would miss its target",
-    "decode_full": "no worker has room to decode",
-    "queue_full": "too many requests are waiting",
+
+class ShedReason(StrEnum):
+    TTFT_TARGET = auto()
+    DECODE_FULL = auto()
+    QUEUE_FULL = auto()
+
+
+_EXPLANATIONS = {
+    ShedReason.TTFT_TARGET: "the first token would miss its target",
+    ShedReason.DECODE_FULL: "no worker has room to decode",
+    ShedReason.QUEUE_FULL: "too many requests are waiting",
 }
 
 
-class Refusal(NamedTuple):
-    reason: str
+class Overload(NamedTuple):
+    reason: ShedReason
     wait_s: float
 
     def as_error(self) -> ApiError:
-        retry_after_s = min(_LONGEST_RETRY_AFTER_S, max(1, math.ceil(self.wait_s)))
-        message = f"The fleet is overloaded: {_CAUSES[self.reason]}. Try again in {retry_after_s} s."
+        retry_after_s = min(_MAX_RETRY_AFTER_S, max(1, math.ceil(self.wait_s)))
+        message = f"The fleet is overloaded: {_EXPLANATIONS[self.reason]}. Try again in {retry_after_s} s."
         return ApiError(429, "overloaded", message, retry_after_s=retry_after_s)
 
 
-def against_holding(
-    request: HeldRequest, ahead: list[HeldRequest], is_full: bool, context: SchedulingContext
-) -> Refusal | None:
-    wait_s = sum([each.work_s for each in ahead]) / len(first_ranks(request.shape, request.pool))
+def overload_if_held(
+    request: HeldRequest, ahead: list[HeldRequest], is_queue_full: bool, context: SchedulingContext
+) -> Overload | None:
+    """The check on arrival, for a request that would have to queue."""
+    wait_s = sum([each.prefill_s for each in ahead]) / len(first_leg_ranks(request.shape, request.pool))
     wait_s += min([each.rank.state.load.backlog.wait(context.now) for each in request.candidates])
-    if is_full:
-        return Refusal("queue_full", wait_s)
-    if context.stats.speed.is_learnt and wait_s + request.work_s > _TARGET_MARGIN * context.ttft_target_s:
-        return Refusal("ttft_target", wait_s)
+    if is_queue_full:
+        return Overload(ShedReason.QUEUE_FULL, wait_s)
+    deadline_s = PREFILL_DEADLINE_TARGETS * context.ttft_target_s
+    if context.stats.speed.is_learnt and wait_s + request.prefill_s > deadline_s:
+        return Overload(ShedReason.TTFT_TARGET, wait_s)
     return None
 
 
-def against_sending(decision: Decision, is_alone: bool, context: SchedulingContext) -> Refusal | None:
-    """`is_alone`: no request for its model is held."""
+def overload_if_sent(decision: Decision, is_queue_empty: bool, context: SchedulingContext) -> Overload | None:
+    """The check just before booking, when the request's ranks are known."""
     prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.stats.speed
     wait_s = prefill.rank.state.load.backlog.wait(context.now)
-    is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _SLOWEST_DECODE_STEPS * STEP_S
-    if decoder.load.ledger.requests and (is_slow or not has_room(decision.decode)):
-        return Refusal("decode_full", wait_s)
-    # A prompt too long for the target would be refused for ever, so it is served when it is in nobody's way.
-    if is_alone and not wait_s:
+    # A fast model may take more context than the reference model. A slow one is not shed for being slow.
+    is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _MAX_DECODE_SLOWDOWN * STEP_S
+    if decoder.load.ledger.requests and (is_slow or not has_kv_room(decision.decode)):
+        return Overload(ShedReason.DECODE_FULL, wait_s)
+    # A prompt too long for the target would be refused for ever, so it is served when it delays nobody.
+    if is_queue_empty and not wait_s:
         return None
-    # A split fleet teaches us its speed with its first reply. An unsplit one may never.
+    # A split fleet's speed is learnt from its first reply, so wait for that. An unsplit fleet that never
+    # streams is never measured, and is judged as the reference model.
     if not (speed.is_learnt or prefill.is_whole):
         return None
-    ttft_s = context.age_s + wait_s + speed.scale_of(prefill.rank) * prefill.reference_s
-    return Refusal("ttft_target", wait_s) if ttft_s > _TARGET_MARGIN * context.ttft_target_s else None
+    if (
+        context.waited_s + wait_s + context.prefill_s(prefill)
+        > PREFILL_DEADLINE_TARGETS * context.ttft_target_s
+    ):
+        return Overload(ShedReason.TTFT_TARGET, wait_s)
+    return None

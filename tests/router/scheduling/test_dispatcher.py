@@ -12,7 +12,7 @@ from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.policies import kv_aware
-from kvrouter.router.scheduling.popularity import Popularity
+from kvrouter.router.scheduling.popularity import PrefixPopularity
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
@@ -235,7 +235,7 @@ def test_one_frozen_prefill_hardly_moves_the_learnt_speed():
 
 
 def test_sharers_are_distinct_prompts_and_a_later_turn_replaces_its_earlier_one():
-    popularity, system = Popularity(), text(100, 0)
+    popularity, system = PrefixPopularity(), text(100, 0)
     for user in range(1, 6):
         for length in (50, 90, 90):
             popularity.add(Prompt(system + text(90, user)[: 4 * length]))
