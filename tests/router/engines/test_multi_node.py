@@ -80,7 +80,7 @@ def test_a_node_that_names_its_own_address_is_found_there():
         for node, host in enumerate(["gpu1", "gpu2", "0.0.0.0", "127.0.0.1"])
     ]
     server = msgspec.convert({"internal_states": states}, sglang._ServerInfo)
-    assert sglang._other_nodes(server, parse_spec({"url": "gpu1:30000"}, None, None)) == {1: "gpu2"}
+    assert sglang._other_hosts(server, parse_spec({"url": "gpu1:30000"}, None, None)) == {1: "gpu2"}
 
 
 async def test_pipeline_stages_on_other_nodes_publish_nothing(rig):
