@@ -1,1 +1,1 @@
-"""All that differs between vLLM and SGLang, and between their releases."""
+"""All that differs between engines and their releases. Start at `profile.py`."""

@@ -54,9 +54,9 @@ class EngineProfile(ABC):
     prompt_rules = PromptRules()
     """How it builds a prompt's tokens. By default, the router asks a worker for them."""
     rank_header = b"x-data-parallel-rank"
-    """Sends a request to one data-parallel rank."""
+    """The request header that selects one data-parallel rank."""
     lower_priority_goes_first = False
-    """How it reads the `priority` field of a request."""
+    """How the engine reads the `priority` field of a request."""
 
     def adapter_names(self, adapter: str, models: tuple[str, ...]) -> dict[str, str | None]:
         """The model names that a loaded LoRA adapter adds, each with the adapter that the name selects."""
@@ -73,7 +73,7 @@ class EngineProfile(ABC):
     # Metrics
 
     metric_sources: Sequence[MetricSource] = ()
-    """Its series that feed a unified series. Any other is served without its `KIND:` prefix."""
+    """The engine's series that feed a unified series. Any other is served without its `KIND:` prefix."""
 
     # Words for warnings, doctor and the cache report
 

@@ -8,6 +8,7 @@ from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
 from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.connector_traits import ConnectorTable
+from kvrouter.router.engines.registry import profiles
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.monitor import Monitor
 from kvrouter.router.http.address import Address
@@ -25,6 +26,7 @@ _MAX_AWAITED_MODELS = 4096
 
 class Fleet:
     def __init__(self, store: Store, settings: Settings, connectors: ConnectorTable) -> None:
+        profiles()  # Import the engine profiles now, so that doing so never stalls a request.
         self.store = store
         self.monitors: dict[str, Monitor] = {}
         self._credentials = bearer(settings.worker_key)

@@ -102,7 +102,7 @@ async def test_an_adapter_goes_only_to_workers_that_have_it_even_if_it_is_loaded
     assert [len(stub.calls_to("/v1/completions")) for stub in stubs] == [0, 3]
 
 
-async def test_a_worker_that_lists_no_models_is_offered_any(rig):
+async def test_a_worker_that_lists_no_models_gets_requests_for_any(rig):
     stub = await rig.stub(routes={"/v1/completions": reply({"choices": []})})
     del stub.routes["/v1/models"]
     gateway = await rig.router(stub.url)
