@@ -1,6 +1,5 @@
-"""Reading text as editors and shells save it: with a BOM, in UTF-16, with any line ending, or gzipped."""
+"""Reads a UTF-8 text file, which may be gzipped."""
 
-import codecs
 import gzip
 import zlib
 from pathlib import Path
@@ -17,9 +16,8 @@ def read_text(path: Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError, ValueError, RuntimeError, zlib.error) as error:
         raise WorkloadError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise WorkloadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None

@@ -24,8 +24,7 @@ def read_trace(path: Path, block_size: int) -> tuple[TraceLine, ...]:
     """The trace's requests, in order of time."""
     lines = []
     for number, raw in enumerate(read_text(path).split("\n"), 1):
-        # Files that were joined with cat keep each one's BOM.
-        text = raw.lstrip("\ufeff").strip()
+        text = raw.strip()
         if text and not text.startswith(("#", "//")):
             try:
                 lines.append(_parse(text, block_size))

@@ -17,7 +17,6 @@ LINES = [
 TRACE = "\n".join(map(json.dumps, LINES)) + "\n"
 SAVED_AS = {
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: text.replace("\n", "\n \n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
@@ -78,6 +77,11 @@ def test_a_trace_is_paced(replay, flags, times):
 def test_files_are_read_however_they_were_saved(read, replay, form):
     assert replay(SAVED_AS[form](TRACE)) == replay(TRACE)
     assert read(SAVED_AS[form](document({"jitter": 0.5}))).stages == (Stage(RAGWorkload(jitter=0.5)),)
+
+
+def test_a_file_in_another_encoding_is_refused_with_the_fix(replay):
+    with pytest.raises(WorkloadError, match="line 1: this is not UTF-8 text; save it as UTF-8"):
+        replay(TRACE.encode("utf-16"))
 
 
 @pytest.mark.parametrize(
