@@ -7,9 +7,7 @@ from itertools import count, takewhile
 from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec
 from kvrouter.router.discovery.pods import GroupMember, Pod
 from kvrouter.router.discovery.reconciler import Definition
-from kvrouter.router.discovery.status import SkippedPod, SkipReason
-
-SKIP_REASONS = tuple(SkipReason)
+from kvrouter.router.discovery.status import PodSkipReason, SkippedPod
 
 
 def select(
@@ -32,20 +30,20 @@ def select(
         if others:
             roles = " and ".join(matches[pod.uid])
             skipped.append(
-                SkippedPod(pod.name, SkipReason.TWO_SELECTORS, f"it matches the {roles} selectors")
+                SkippedPod(pod.name, PodSkipReason.TWO_SELECTORS, f"it matches the {roles} selectors")
             )
         elif pod.problem:
-            skipped.append(SkippedPod(pod.name, SkipReason.BAD_ANNOTATION, pod.problem))
+            skipped.append(SkippedPod(pod.name, PodSkipReason.BAD_ANNOTATION, pod.problem))
         elif pod.spec is None:
-            skipped.append(SkippedPod(pod.name, SkipReason.NO_ADDRESS, "it has no IP address"))
+            skipped.append(SkippedPod(pod.name, PodSkipReason.NO_ADDRESS, "it has no IP address"))
         else:
             hosts = _group_hosts(pod.member, groups)
             usable += [(pod, replace(spec, group_hosts=hosts)) for spec in (pod.spec, *pod.more_specs)]
 
     # Of the pods that claim one address or name, the first in order of precedence keeps it.
     for reason, claim_of, precedence in (
-        (SkipReason.ADDRESS_TAKEN, _url, _address_precedence),
-        (SkipReason.NAME_TAKEN, _name, _name_precedence),
+        (PodSkipReason.ADDRESS_TAKEN, _url, _address_precedence),
+        (PodSkipReason.NAME_TAKEN, _name, _name_precedence),
     ):
         owners = {claim_of(spec): spec for spec in configured}
         claimants, usable = sorted(usable, key=lambda each: precedence(*each)), []
@@ -59,7 +57,7 @@ def select(
 
     room = max(0, MAX_WORKERS - len(configured))
     full = f"a fleet holds at most {MAX_WORKERS} workers"
-    skipped += [SkippedPod(pod.name, SkipReason.FLEET_FULL, full) for pod, _ in usable[room:]]
+    skipped += [SkippedPod(pod.name, PodSkipReason.FLEET_FULL, full) for pod, _ in usable[room:]]
     chosen = [Definition(spec, pod.is_ready, pod.is_terminating) for pod, spec in usable[:room]]
     return chosen, sorted(skipped, key=lambda each: each.pod)
 

@@ -17,8 +17,8 @@ from kvrouter.router.discovery.reloader import ConfigReloader
 from kvrouter.router.discovery.selection import select
 from kvrouter.router.discovery.status import (
     DiscoveryStatus,
+    PodSkipReason,
     SkippedPod,
-    SkipReason,
     SourceError,
     SourceStatus,
 )
@@ -115,7 +115,7 @@ class Discovery:
         matched = {role: watcher.pods.values() for role, watcher in self._watchers.items()}
         chosen, skipped = select(matched, self._configured)
         for each in set(skipped).difference(self._skipped):
-            level = logging.INFO if each.reason is SkipReason.NO_ADDRESS else logging.WARNING
+            level = logging.INFO if each.reason is PodSkipReason.NO_ADDRESS else logging.WARNING
             log.log(
                 level, "skipped a pod", extra={"pod": each.pod, "reason": each.reason, "cause": each.detail}
             )

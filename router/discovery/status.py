@@ -35,7 +35,7 @@ class ErrorReason(StrEnum):
     INTERNAL_ERROR = "internal_error"
 
 
-class SkipReason(StrEnum):
+class PodSkipReason(StrEnum):
     """Why a pod that matches a selector is not a worker: the `reason` label of `discovery_skipped_pods`."""
 
     NO_ADDRESS = "no_address"
@@ -95,7 +95,7 @@ class SourceStatus:
 @dataclass(frozen=True)
 class SkippedPod:
     pod: str
-    reason: SkipReason
+    reason: PodSkipReason
     detail: str
 
 

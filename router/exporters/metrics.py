@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar
 from kvrouter.events.stream import StreamStatus
 from kvrouter.events.types import Tier
 from kvrouter.router.app.router import Router
-from kvrouter.router.discovery.selection import SKIP_REASONS
-from kvrouter.router.discovery.status import DiscoveryStatus, SourceStatus
+from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, SourceStatus
 from kvrouter.router.exporters import label_values
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.request_types import REQUEST_TYPES
@@ -171,7 +170,7 @@ DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
     Series(
         "discovery_skipped_pods",
         "Pods that match a selector but are not workers.",
-        lambda d: {reason: sum(each.reason == reason for each in d.skipped_pods) for reason in SKIP_REASONS},
+        lambda d: {reason: sum(each.reason == reason for each in d.skipped_pods) for reason in PodSkipReason},
         ("reason",),
     ),
     Series("config_needs_restart", "Changed settings that await a restart.", lambda d: len(d.needs_restart)),
