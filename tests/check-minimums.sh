@@ -20,5 +20,5 @@ grep -E '^(hypothesis|pytest|pytest-(asyncio|timeout|xdist))==' constraints.txt 
 .venv/bin/pip --python "$scratch/env/bin/python" install --quiet --no-compile -r "$scratch/lowest.txt" --editable .
 "$scratch/env/bin/pytest" -q -n 2 -p no:cacheprovider \
   tests/router/{api/test_admin,cli/test_cli,config/test_config,exporters/test_otel}.py \
-  tests/router/tokenize/test_{api_prompts,chat_rules,tokenizing}.py \
+  tests/router/tokenize/test_{api_prompts,tokenizing}.py tests/router/engines/test_chat_rules.py \
   tests/simulator/loadgen/test_files.py tests/events/test_shapes.py tests/state/redis/test_{failover,format}.py

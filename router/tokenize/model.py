@@ -53,7 +53,7 @@ class ModelTokenizer:
         self._checks = SpotChecks()
         self._formats = LearnedFormats()
         self._engine_has_chat = False
-        """A worker has tokenized a chat. Otherwise, as for an embedding model, no template is needed."""
+        """A worker has tokenized a chat. Until then a missing template is no problem: embedders have none."""
         self._loading = asyncio.create_task(self._load(source, may_download)) if source else None
 
     @property
@@ -183,7 +183,7 @@ class ModelTokenizer:
             if not self._formats.knows(request):
                 return None
         else:
-            # /tokenize reads some fields otherwise than inference does, which must not count against us.
+            # /tokenize and inference read some fields differently. That is no fault of the local tokenizer.
             request = self.rules.as_tokenize_reads(request)
         theirs = await self._encode_on_worker(request, workers)
         for variant in dict.fromkeys([local, *self._variants]):

@@ -69,7 +69,7 @@ class RemoteTokenizer:
     async def render(self, original: Unconverted, workers: list[Worker]) -> bytes | None:
         """The engine's own ids, if it can give them."""
         if workers[0].engine.prompt_rules.render_path(*original) is None:
-            return None  # Without advancing the round robin, or the call that follows would skip workers.
+            return None  # Checked before `_next`, so that a call that is not made uses up no worker's turn.
         return await self._render(self._next(workers, original.fields), *original)
 
     async def count(self, original: Unconverted, workers: list[Worker]) -> int | None:

@@ -107,6 +107,8 @@ def _response_format(sent: Json) -> Json:
 
 def _message(sent: Json, wants_parts: bool) -> Json:
     role, content = sent["role"].lower(), sent.get("content") or ""
+    if len(sent) == 2 and isinstance(sent.get("content"), str):  # The common case.
+        return {"role": role, "content": content}
     message: Json = {"role": role}
     if isinstance(content, str):
         message["content"] = content

@@ -99,6 +99,8 @@ def _variables(request: Json) -> Json:
 
 def _message(sent: Json, wants_parts: bool) -> Json:
     role, content = sent["role"], sent.get("content")
+    if len(sent) == 2 and isinstance(content, str) and role in ("user", "assistant"):  # The common case.
+        return {"role": role, "content": as_parts([content]) if wants_parts else content}
     if role == "assistant" and not content and sent.get("refusal"):
         content = sent["refusal"]
     texts = texts_of(content)
