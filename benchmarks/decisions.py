@@ -28,7 +28,7 @@ def replica_of(ranks, system=b""):
     return replica
 
 
-def job_of(tokens):
+def shape_of(tokens):
     prompt = Prompt(tokens)
     prompt.keys(BLOCK_SIZE)
     return RequestShape({"vllm": prompt})
@@ -39,10 +39,10 @@ def booking_us(ranks, system_tokens):
     chance = random.Random(0)
     system = chance.randbytes(4 * system_tokens)
     replica = replica_of(ranks, system)
-    jobs = [job_of(system + chance.randbytes(4 * 128)) for _ in range(REQUESTS)]
+    shapes = [shape_of(system + chance.randbytes(4 * 128)) for _ in range(REQUESTS)]
     began = time.process_time()
-    for now, job in enumerate(jobs):
-        booking = replica.dispatcher.submit(job, lambda: replica.pool, now)
+    for now, shape in enumerate(shapes):
+        booking = replica.dispatcher.submit(shape, lambda: replica.pool, now)
         booking.prefill_ended(now + 0.02)
         booking.release(now + 0.5)
     return 1e6 * (time.process_time() - began) / REQUESTS
@@ -52,8 +52,8 @@ def full_queue_us(ranks):
     """With every rank busy and the queue full: one prefill ends, and the next request is sent."""
     chance, replica, running = random.Random(0), replica_of(ranks), deque()
     while replica.dispatcher.held < MAX_HELD:
-        job = RequestShape({"vllm": Prompt(chance.randbytes(4 * 64), length=4096)})
-        result = replica.dispatcher.submit(job, lambda: replica.pool, 0)
+        shape = RequestShape({"vllm": Prompt(chance.randbytes(4 * 64), length=4096)})
+        result = replica.dispatcher.submit(shape, lambda: replica.pool, 0)
         if isinstance(result, Booking):
             running.append(result)
         else:

@@ -39,7 +39,7 @@ class Case:
     first_rate: float
     """Where the search for the rivals' goodput begins, on a split fleet."""
     first_ratios: tuple[float, float]
-    """Where the search for ours begins, over theirs: split and unsplit. These only save runs."""
+    """The first guess at our goodput over theirs, split and unsplit. A good guess only saves runs."""
     warm_up_rate: float | None = None
     """If given, the warm-up is a stage of its own that climbs to this rate, whatever rate is measured."""
 
@@ -72,8 +72,8 @@ def case_of(name):
     }[name]
 
 
-class _LostError(Exception):
-    """Too many requests have missed already."""
+class _TooManyMissesError(Exception):
+    """The run cannot reach IN_TARGET_SHARE any more."""
 
 
 def sustains(policy, fleet, case, rate, seed):
@@ -86,23 +86,23 @@ def sustains(policy, fleet, case, rate, seed):
         is_measured = outcome.stage == len(stages) - 1 and outcome.arrival_s > warm_until_s
         misses += is_measured and not outcome.meets(target_s, GAP_TARGET_S)
         if misses > (1 - IN_TARGET_SHARE) * (case.requests - case.warm_up_requests) + 1:
-            raise _LostError
+            raise _TooManyMissesError
 
     try:
         summary = summarize(run(policy, fleet, stages, target_s, seed, on_progress=give_up_early), target_s)
-    except _LostError:
+    except _TooManyMissesError:
         return False
     finally:
         gc.collect()
     return summary.in_target >= IN_TARGET_SHARE and summary.ttft_s.p99 < P99_TARGETS * target_s
 
 
-def highest_rate(holds: Callable[[float], bool], start: float, least: float) -> float:
-    """To within RATE_STEP, by widening strides from `start` and then bisection. 0 if `least` fails."""
+def highest_rate(is_sustained: Callable[[float], bool], start: float, least: float) -> float:
+    """To within RATE_STEP, by doubling steps from `start` and then bisection. 0 if `least` fails."""
     low = high = None
     steps, stride = 0, 4
     while low is None or high is None or high - low > 1:
-        if holds(start * RATE_STEP**steps):
+        if is_sustained(start * RATE_STEP**steps):
             low = steps
         elif start * RATE_STEP**steps <= least:
             return 0.0
@@ -116,10 +116,10 @@ def highest_rate(holds: Callable[[float], bool], start: float, least: float) -> 
 
 
 def goodput(make_policy, fleet, case, seed, start, least=None):
-    def holds(rate):
+    def is_sustained(rate):
         return sustains(make_policy(), fleet, case, rate, seed)
 
-    return highest_rate(holds, start, least or case.first_rate / 50)
+    return highest_rate(is_sustained, start, least or case.first_rate / 50)
 
 
 def best_rival(fleet, case, seed, start, leader):

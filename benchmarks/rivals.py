@@ -19,7 +19,7 @@ def _requests(candidate):
 
 
 def _prefill_tokens(candidate):
-    """Those queued on the rank, and this prompt's uncached ones."""
+    """The tokens queued for prefill on the rank, plus this prompt's uncached tokens."""
     return (
         candidate.rank.state.load.backlog.pending_tokens + candidate.prompt.length - candidate.cached_tokens
     )

@@ -18,7 +18,7 @@ class VirtualClock:
         heappush(self._calls, (when, next(self._order), call, arguments))
 
     def run(self) -> None:
-        """Until nothing is left to call."""
+        """Makes the calls in order of time, until none is left."""
         calls = self._calls
         while calls:
             self.now, _, call, arguments = heappop(calls)

@@ -1,6 +1,7 @@
-"""The simulator's vLLM scheduler, on its pool and timing, rewritten to skip through decoding in bulk.
+"""A faster form of the simulator's vLLM scheduler, with the same block pool and timing.
 
-A decoding leg is looked at only when it ends or reaches the edge of a block. A test holds the two in step.
+It jumps over many decode steps at once, and looks at a decoding leg only when that finishes or needs another
+block. A test checks that the two schedulers give the same token times.
 """
 
 from collections import deque
@@ -10,7 +11,7 @@ from itertools import count
 from random import Random
 
 from kvrouter.router.virtual.clock import VirtualClock
-from kvrouter.router.virtual.legs import VirtualLeg, so_many_tokens
+from kvrouter.router.virtual.legs import VirtualLeg, placeholder_tokens
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core import timing
 from kvrouter.simulator.core.changes import Change
@@ -35,51 +36,56 @@ class VirtualEngine:
         self._publish = publish
         self._queue: deque[VirtualLeg] = deque()
         self._fetching = 0
-        self._landed: list[VirtualLeg] = []
+        self._fetched: list[VirtualLeg] = []
         self._running: dict[VirtualLeg, None] = {}
         self._prefilling: list[VirtualLeg] = []
         self._decoding: list[tuple[int, int, VirtualLeg]] = []
-        """A heap, by the step after which each needs attention."""
-        self._growing: list[VirtualLeg] = []
-        self._context = 0
+        """A heap, by the step at which each leg finishes or needs another block."""
+        self._needing_blocks: list[VirtualLeg] = []
+        """Legs that need room for their next token before they join `_decoding`."""
+        self._context_tokens = 0
+        """Summed over the decoding legs."""
         self._step = 0
         self._order = count()
         self._plan_number = 0
+        """The clock cannot cancel a call, so the completion of an older plan is ignored."""
         self._is_stepping = False
-        self._bulk: tuple[float, int] | None = None
-        """When the decode-only steps under way began, and how many they are."""
+        self._decode_run: tuple[float, int] | None = None
+        """The start time and the number of the decode-only steps that are under way."""
 
     def add(self, leg: VirtualLeg) -> None:
         self._queue.append(leg)
         self._wake()
 
     def receive(self, leg: VirtualLeg) -> None:
-        """Its remote KV has landed."""
-        self._landed.append(leg)
+        """The leg's remote KV has arrived."""
+        self._fetched.append(leg)
         self._wake()
 
     def free(self, leg: VirtualLeg) -> None:
-        """Let go of the blocks that a finished leg kept."""
+        """Frees the blocks that a finished prefill leg kept for the transfer."""
         self.pool.release(leg)
         if self._queue:
             self._wake()
 
     def _wake(self) -> None:
+        """Plans again for new work: now if idle, or else at the end of the current step."""
         if not self._is_stepping:
             self._plan()
-        elif self._bulk:
-            (began_at, steps), self._bulk = self._bulk, None
+        elif self._decode_run:
+            (began_at, steps), self._decode_run = self._decode_run, None
             elapsed = self._clock.now - began_at
-            # Steps only get longer, so this is never too few.
+            # Steps get longer as contexts grow, so this first guess at the current step is never too low.
             needed = min(steps, int(elapsed / self._decode_s(1)) + 1) if self.config.time_scale else steps
             while needed > 1 and self._decode_s(needed - 1) >= elapsed:
                 needed -= 1
             if needed < steps:
-                self._end_at(max(self._clock.now, began_at + self._decode_s(needed)), needed, [])
+                self._schedule_completion(max(self._clock.now, began_at + self._decode_s(needed)), needed, [])
 
     def _decode_s(self, steps: int) -> float:
+        """The time of the next `steps` decode steps, in each of which every context grows by a token."""
         batch = len(self._decoding)
-        context = self._context + batch * (steps - 1) / 2
+        context = self._context_tokens + batch * (steps - 1) / 2
         step_s = timing.STEP_SECONDS + timing.TOKEN_SECONDS * batch + timing.CONTEXT_TOKEN_SECONDS * context
         return steps * step_s * self.config.time_scale
 
@@ -100,26 +106,26 @@ class VirtualEngine:
             )
             variation = self._random.uniform(1 - timing.PREFILL_VARIATION, 1 + timing.PREFILL_VARIATION)
             load_s = sum(leg.load_seconds for leg, _ in work[continued:]) * self.config.time_scale
-            self._end_at(
+            self._schedule_completion(
                 now + load_s + (self._decode_s(1) + compute_s * self.config.time_scale) * variation, 1, work
             )
         elif self._decoding:
             steps = self._decoding[0][0] - self._step
-            self._bulk = now, steps
-            self._end_at(now + self._decode_s(steps), steps, work)
+            self._decode_run = now, steps
+            self._schedule_completion(now + self._decode_s(steps), steps, work)
         else:
             self._flush()
 
-    def _end_at(self, when: float, steps: int, work: list[tuple[VirtualLeg, int]]) -> None:
+    def _schedule_completion(self, when: float, steps: int, work: list[tuple[VirtualLeg, int]]) -> None:
         self._plan_number += 1
         self._clock.at(when, self._complete, self._plan_number, steps, work)
 
     def _complete(self, plan_number: int, steps: int, work: list[tuple[VirtualLeg, int]]) -> None:
         if plan_number != self._plan_number:
             return
-        self._bulk = None
+        self._decode_run = None
         self._step += steps
-        self._context += steps * len(self._decoding)
+        self._context_tokens += steps * len(self._decoding)
         while self._decoding and self._decoding[0][0] <= self._step:
             self._stop_decoding(leg := heappop(self._decoding)[2])
             self._after_tokens(leg, self._step - leg.synced_step)
@@ -127,20 +133,20 @@ class VirtualEngine:
             leg.computed += tokens
             if not leg.uncomputed:
                 self._prefilling.remove(leg)
-                leg.tokens = so_many_tokens(leg.computed + 1)
+                leg.tokens = placeholder_tokens(leg.computed + 1)
                 self._after_tokens(leg, 1)
         self._flush()
         self._plan()
 
     def _stop_decoding(self, leg: VirtualLeg) -> None:
         leg.computed += self._step - leg.synced_step
-        leg.tokens = so_many_tokens(leg.computed + 1)
-        self._context -= leg.computed
+        leg.tokens = placeholder_tokens(leg.computed + 1)
+        self._context_tokens -= leg.computed
 
     def _after_tokens(self, leg: VirtualLeg, tokens: int) -> None:
         self.pool.store(leg, leg.computed)
         if not leg.finished:
-            self._growing.append(leg)
+            self._needing_blocks.append(leg)
         else:
             del self._running[leg]
             if not leg.keeps_blocks:
@@ -148,25 +154,25 @@ class VirtualEngine:
         leg.on_tokens(leg, tokens)
 
     def _start_fetched(self) -> None:
-        for leg in self._landed:
+        for leg in self._fetched:
             self._fetching -= 1
             self.pool.store(leg, len(leg.tokens))
-            leg.computed, leg.on_room = len(leg.tokens) - 1, None
+            leg.computed, leg.on_reserved = len(leg.tokens) - 1, None
             self._running[leg] = None
             self._prefilling.append(leg)
-        self._landed.clear()
+        self._fetched.clear()
 
     def _make_room_to_decode(self) -> None:
         size = self.pool.block_size
-        for leg in self._growing:
+        for leg in self._needing_blocks:
             while leg in self._running and not self.pool.grow(leg):
                 self._preempt(next(reversed(self._running)))
             if leg in self._running:
                 steps = min(leg.max_tokens - leg.generated, size - leg.computed % size)
                 leg.synced_step = self._step
-                self._context += leg.computed
+                self._context_tokens += leg.computed
                 heappush(self._decoding, (self._step + steps, next(self._order), leg))
-        self._growing.clear()
+        self._needing_blocks.clear()
 
     def _preempt(self, leg: VirtualLeg) -> None:
         others = [each for each in self._decoding if each[2] is not leg]
@@ -189,9 +195,9 @@ class VirtualEngine:
             leg = queue.popleft()
             if leg.cached_tokens is None:
                 leg.cached_tokens = leg.computed
-            if leg.on_room:
+            if leg.on_reserved:
                 self._fetching += 1
-                leg.on_room(leg)
+                leg.on_reserved(leg)
             else:
                 self._running[leg] = None
                 self._prefilling.append(leg)

@@ -1,4 +1,4 @@
-"""The shape of a fleet in virtual time."""
+"""The workers, routers and delays of a fleet in virtual time."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.workloads.fleet import CacheTier
 
-_HOP_S = 0.002
+_HOP_S = 0.002  # One way between a router and an engine.
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class VirtualFleet:
     time_scale: float = 1.0
     """Multiplies every duration but the workload's own."""
     slowness: tuple[float, ...] = (1.0,)
-    """For a mixed fleet: the workers of each role take these further factors in turn."""
+    """For mixed hardware: further multipliers, which the workers of each role take in turn."""
     tokenize_s: float = 0.0
-    """How long an engine takes over a request before its scheduler sees it."""
+    """The time that a request spends in an engine's front end, before its scheduler sees it."""
     replicas: int = 1
     replica_lag_s: float = 0.005
     tiers: tuple[CacheTier, ...] = ()
-    """Of the prefill and unsplit engines."""
+    """The caches below the device. Decode engines have none."""
 
     def __post_init__(self) -> None:
         if min(self.prefill, self.decode, self.unsplit) < 0 or not (self.decode or self.unsplit):

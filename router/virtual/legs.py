@@ -17,7 +17,7 @@ _GENERATED_TOKEN = b"\xff" * TOKEN_BYTES
 
 
 def prompt_of(request: Request) -> Prompt:
-    """Only equality matters here, so a segment just repeats the hash of its key."""
+    """Token values matter only for prefix matching, so a segment just repeats the hash of its key."""
     return Prompt(
         b"".join(
             [
@@ -28,14 +28,14 @@ def prompt_of(request: Request) -> Prompt:
     )
 
 
-def so_many_tokens(count: int) -> list[int]:
-    """A pool only measures and slices the tokens of a sequence whose digests are known."""
+def placeholder_tokens(count: int) -> list[int]:
+    """The block pool never reads the tokens of a sequence whose digests are known, so a range will do."""
     return cast(list[int], range(count))
 
 
 @dataclass(frozen=True, slots=True)
 class PackedPrompt(engine_prompt.Prompt):
-    """A prompt and its reply, packed, with the digest of each block."""
+    """The tokens of a prompt and its whole reply as bytes, with each block's digest computed in advance."""
 
     packed: bytes = b""
     digests: tuple[bytes, ...] = ()
@@ -46,31 +46,32 @@ class PackedPrompt(engine_prompt.Prompt):
         rest = packed[len(keys) * block_size * TOKEN_BYTES :]
         keys = keys + chain(keys[-1] if keys else prompt.root, rest, block_size)
         digests = tuple([key.to_bytes(8) for key in keys])
-        return cls(so_many_tokens(prompt.length), packed=packed, digests=digests)
+        return cls(placeholder_tokens(prompt.length), packed=packed, digests=digests)
 
 
 class VirtualLeg(Sequence):
     """One request on one engine."""
 
-    __slots__ = ("on_room", "on_tokens", "synced_step")
+    __slots__ = ("on_reserved", "on_tokens", "synced_step")
 
     def __init__(
-        self, text: PackedPrompt, max_tokens: int, on_tokens: Callable[["VirtualLeg", int], None]
+        self, prompt: PackedPrompt, max_tokens: int, on_tokens: Callable[["VirtualLeg", int], None]
     ) -> None:
-        super().__init__(text, max_tokens)
-        self.digests = list(text.digests)
+        super().__init__(prompt, max_tokens)
+        self.digests = list(prompt.digests)
         self.on_tokens = on_tokens
-        """Told of the first token at once, and of the others by the block."""
-        self.on_room: Callable[[VirtualLeg], None] | None = None
-        """For a leg whose KV comes from another engine: told when there is room for it."""
+        """Called for the first token at once, and for the others once per block."""
+        self.on_reserved: Callable[[VirtualLeg], None] | None = None
+        """Set on a decode leg. Called once blocks are reserved for its remote KV."""
         self.synced_step = 0
-        """While it decodes, the step up to which `tokens` and `computed` are right."""
+        """While the leg decodes, `tokens` and `computed` are up to date only as of this step."""
 
     def __post_init__(self) -> None:
         self.tokens = self.prompt.tokens
 
 
 def as_events(changes: list[Change], block_size: int) -> list[Event]:
+    """The KV events that the router would decode from these changes. Adjacent removals become one."""
     events: list[Event] = []
     removed: list[int] = []
     for change in changes:

@@ -51,11 +51,12 @@ class VirtualReplica:
         self._bookings = Bookings(name, {rank.id: rank.state for rank in self.ranks.values()})
 
     def join(self, peers: list["VirtualReplica"]) -> None:
+        """Shares bookings with the peers, in the messages that would pass through Redis."""
         self._peers = peers
         if peers:
             for rank in self.ranks.values():
                 rank.state.load.on_entry_change = partial(self._entry_changed, rank)
-            self._tell_peers()
+            self._broadcast()
 
     def apply(self, worker: str, events: list[Event]) -> None:
         for _ in self.ranks[worker].state.apply(events, self._clock.now):
@@ -67,7 +68,7 @@ class VirtualReplica:
             rank.state.tick(now)
         self.scheduler.tick(now, [MODEL])
         self._bookings.note_progress()
-        self._tell_peers()
+        self._broadcast()
 
     def _wake(self, when: float) -> None:
         if when < self._wake_at:
@@ -82,10 +83,10 @@ class VirtualReplica:
 
     def _entry_changed(self, rank: Rank, entry: Entry) -> None:
         self._bookings.entry_changed(rank.id, rank.state, entry)
-        self._clock.at(self._clock.now, self._tell_peers)
+        self._clock.at(self._clock.now, self._broadcast)
 
-    def _tell_peers(self) -> None:
+    def _broadcast(self) -> None:
         while self._peers and self._bookings.has_news:
-            message, heard_at = self._bookings.next_message(), self._clock.now + self._lag_s
+            message, received_at = self._bookings.next_message(), self._clock.now + self._lag_s
             for peer in self._peers:
-                self._clock.at(heard_at, peer._bookings.receive, message, heard_at)
+                self._clock.at(received_at, peer._bookings.receive, message, received_at)

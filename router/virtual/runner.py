@@ -37,17 +37,19 @@ def run(
 ) -> list[Outcome]:
     """The outcomes in order of arrival. `on_progress` is given each as its request ends.
 
-    `on_end` is given the workers as the first replica has come to know them.
+    `on_end` is given the first replica's workers, with their indexes and cache ages.
     """
     schedulers = [Scheduler(policy, ttft_target_s) for _ in range(fleet.replicas)]
-    world = _World(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
-    world.clock.run()
+    simulation = _Simulation(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
+    simulation.clock.run()
     if on_end:
-        on_end(world.workers)
-    return world.outcomes
+        on_end(simulation.workers)
+    return simulation.outcomes
 
 
-class _World:
+class _Simulation:
+    """The engines, the replicas and the arrivals of one run."""
+
     def __init__(
         self,
         fleet: VirtualFleet,
@@ -96,7 +98,7 @@ class _World:
         while arrival := self._feed.take(self.clock.now):
             if not self._is_ticking:
                 self._tick()
-            _Journey(self, self._balancer.choice(self._replicas), arrival)
+            _VirtualRequest(self, self._balancer.choice(self._replicas), arrival)
         if (wake_s := self._feed.wake_s) is not None and wake_s != self._wake_s:
             self._wake_s = wake_s
             self.clock.at(wake_s, self._send_due)
@@ -114,27 +116,27 @@ class _World:
             self.clock.at(self.clock.now + self.fleet.hop_s, replica.apply, worker, events)
 
 
-class _Journey:
-    """One request, from its arrival to its last token."""
+class _VirtualRequest:
+    """One request, from its arrival to its last token. It drives the booking as the real pipeline does."""
 
-    def __init__(self, world: _World, replica: VirtualReplica, arrival: Arrival) -> None:
-        self._world, self._clock, self._hop_s = world, world.clock, world.fleet.hop_s
+    def __init__(self, simulation: _Simulation, replica: VirtualReplica, arrival: Arrival) -> None:
+        self._simulation, self._clock, self._hop_s = simulation, simulation.clock, simulation.fleet.hop_s
         self._prompt = prompt = prompt_of(arrival.request)
         self._output_tokens = arrival.request.output_tokens
         self._outcome = outcome = Outcome(
             arrival_s=arrival.arrival_s,
-            sent_s=world.clock.now,
+            sent_s=simulation.clock.now,
             prompt_tokens=prompt.length,
             stage=arrival.stage,
         )
-        world.outcomes.append(outcome)
-        if prompt.length + self._output_tokens > world.longest_sequence:
+        simulation.outcomes.append(outcome)
+        if prompt.length + self._output_tokens > simulation.longest_sequence:
             outcome.status, outcome.error = 400, "longer than a worker's KV cache"
-            world.end(outcome)
+            simulation.end(outcome)
             return
-        job = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens)
+        shape = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens)
         try:
-            result = replica.dispatcher.submit(job, lambda: replica.pool, self._clock.now)
+            result = replica.dispatcher.submit(shape, lambda: replica.pool, self._clock.now)
         except ApiError as error:
             self._dispatch(error)
         else:
@@ -144,28 +146,26 @@ class _Journey:
                 result.on_result = self._dispatch
 
     def _dispatch(self, booking: Booking | ApiError) -> None:
-        world, outcome = self._world, self._outcome
+        simulation, outcome = self._simulation, self._outcome
         if isinstance(booking, ApiError):
             outcome.status, outcome.shed = booking.status, booking.status == 429
-            world.end(outcome)
+            simulation.end(outcome)
             return
         self._booking = booking
         outcome.prefill_worker = booking.prefill.rank.worker.id
         outcome.decode_worker = booking.decode.rank.worker.id
-        self._prefiller, self._decoder = (
-            world.engines[outcome.prefill_worker],
-            world.engines[outcome.decode_worker],
-        )
-        self._text = PackedPrompt.of(self._prompt, self._output_tokens, world.fleet.block_size)
+        self._prefill_engine = simulation.engines[outcome.prefill_worker]
+        self._decode_engine = simulation.engines[outcome.decode_worker]
+        self._packed = PackedPrompt.of(self._prompt, self._output_tokens, simulation.fleet.block_size)
         if booking.is_whole:
-            leg = VirtualLeg(self._text, self._output_tokens, self._generated)
+            leg = VirtualLeg(self._packed, self._output_tokens, self._generated)
         else:
-            leg = VirtualLeg(self._text, 1, self._prefilled)
+            leg = VirtualLeg(self._packed, 1, self._prefilled)
             leg.keeps_blocks = True
-        self._send(self._prefiller, leg)
+        self._send(self._prefill_engine, leg)
 
     def _send(self, engine: VirtualEngine, leg: VirtualLeg) -> None:
-        self._clock.at(self._clock.now + self._hop_s + self._world.fleet.tokenize_s, engine.add, leg)
+        self._clock.at(self._clock.now + self._hop_s + self._simulation.fleet.tokenize_s, engine.add, leg)
 
     def _prefilled(self, leg: VirtualLeg, tokens: int) -> None:
         self._note_prefill(leg)
@@ -173,14 +173,16 @@ class _Journey:
 
     def _hand_off(self, prefill_leg: VirtualLeg) -> None:
         self._booking.prefill_ended(self._clock.now)
-        leg = VirtualLeg(self._text, self._output_tokens, self._generated)
-        leg.on_room = partial(self._fetch, prefill_leg)
-        self._send(self._decoder, leg)
+        leg = VirtualLeg(self._packed, self._output_tokens, self._generated)
+        leg.on_reserved = partial(self._fetch, prefill_leg)
+        self._send(self._decode_engine, leg)
 
     def _fetch(self, prefill_leg: VirtualLeg, leg: VirtualLeg) -> None:
-        landed_at = self._clock.now + timing.transfer_seconds(leg.uncomputed) * self._world.fleet.time_scale
-        self._clock.at(landed_at, self._decoder.receive, leg)
-        self._clock.at(landed_at, self._prefiller.free, prefill_leg)
+        landed_at = (
+            self._clock.now + timing.transfer_seconds(leg.uncomputed) * self._simulation.fleet.time_scale
+        )
+        self._clock.at(landed_at, self._decode_engine.receive, leg)
+        self._clock.at(landed_at, self._prefill_engine.free, prefill_leg)
 
     def _generated(self, leg: VirtualLeg, tokens: int) -> None:
         if self._outcome.cached_tokens is None:
@@ -196,16 +198,14 @@ class _Journey:
         if is_last:
             self._booking.completed(None, now)
             self._booking.release(now)
-            self._world.end(outcome)
+            self._simulation.end(outcome)
 
     def _note_prefill(self, leg: VirtualLeg) -> None:
         outcome, cached = self._outcome, leg.cached_tokens or 0
-        tiers = ["device", *(tier.name for tier in self._world.fleet.tiers)]
-        outcome.cached_tokens, outcome.cached_by_tier = (
-            cached,
-            {tier: leg.cached_by_tier[tier] for tier in tiers},
-        )
+        tiers = ["device", *(tier.name for tier in self._simulation.fleet.tiers)]
+        outcome.cached_tokens = cached
+        outcome.cached_by_tier = {tier: leg.cached_by_tier[tier] for tier in tiers}
         missing = outcome.prompt_tokens - cached
         token_s = timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (cached + missing / 2)
-        outcome.prefill_s = (timing.STEP_SECONDS + missing * token_s) * self._prefiller.config.time_scale
-        outcome.prefill_s += leg.load_seconds * self._prefiller.config.time_scale
+        outcome.prefill_s = (timing.STEP_SECONDS + missing * token_s) * self._prefill_engine.config.time_scale
+        outcome.prefill_s += leg.load_seconds * self._prefill_engine.config.time_scale

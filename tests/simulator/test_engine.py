@@ -1,4 +1,4 @@
-"""An engine's life, its routes and what it lets a test observe."""
+"""An engine's start and stop, its routes and what it lets a test observe."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The holding queue and what it learns, with time handed to it."""
+"""The dispatcher and the speed model, with time handed to them."""
 
 import random
 from collections import defaultdict
@@ -31,11 +31,11 @@ def text(length, seed):
     return random.Random(seed).randbytes(4 * length)
 
 
-def job(length, seed, **options):
+def shape_of(length, seed, **options):
     return RequestShape({"vllm": Prompt(text(length, seed))}, **options)
 
 
-class Desk:
+class ManualDispatcher:
     """A dispatcher over ranks that finish only when the test says so."""
 
     def __init__(self, prefill=1, shed=False):
@@ -45,7 +45,7 @@ class Desk:
         self.results = {}
 
     def submit(self, name, length, now, **options):
-        result = self.dispatcher.submit(job(length, name, **options), lambda: self.pool, now)
+        result = self.dispatcher.submit(shape_of(length, name, **options), lambda: self.pool, now)
         if isinstance(result, HeldRequest):
             result.on_result = lambda result: self.results.update({name: result})
         else:
@@ -60,107 +60,107 @@ class Desk:
 
 
 def test_a_held_request_leaves_one_lead_before_the_rank_is_free_and_short_work_goes_first():
-    desk = Desk()
+    manual = ManualDispatcher()
     for name, length in [("running", 10_000), ("long", 20_000), ("short", 3000)]:
-        desk.submit(name, length, 0)
-    desk.dispatcher.advance(0.6)
-    assert list(desk.results) == ["running"]
-    assert desk.dispatcher.wake_at == pytest.approx(reference_prefill_s(0, 10_000) - 0.030)
-    desk.dispatcher.advance(desk.dispatcher.wake_at)
-    assert list(desk.results) == ["running", "short"]
+        manual.submit(name, length, 0)
+    manual.dispatcher.advance(0.6)
+    assert list(manual.results) == ["running"]
+    assert manual.dispatcher.wake_at == pytest.approx(reference_prefill_s(0, 10_000) - 0.030)
+    manual.dispatcher.advance(manual.dispatcher.wake_at)
+    assert list(manual.results) == ["running", "short"]
 
 
 @pytest.mark.parametrize(("length", "priority", "targets"), [(60_000, 0, 4), (3000, -1, 8)])
 def test_a_stream_of_better_requests_delays_another_only_so_long(length, priority, targets):
-    desk, step_s = Desk(), reference_prefill_s(0, 3000)
-    desk.submit(0, 3000, 0)
-    desk.submit("loser", length, 0, priority=priority)
+    manual, step_s = ManualDispatcher(), reference_prefill_s(0, 3000)
+    manual.submit(0, 3000, 0)
+    manual.submit("loser", length, 0, priority=priority)
     turn = 0
-    while "loser" not in desk.results:
-        desk.submit(turn + 1, 3000, (turn + 0.5) * step_s)
-        desk.finish(turn, (turn + 1) * step_s)
+    while "loser" not in manual.results:
+        manual.submit(turn + 1, 3000, (turn + 0.5) * step_s)
+        manual.finish(turn, (turn + 1) * step_s)
         turn += 1
     assert (targets - 1) * TARGET_S < turn * step_s < (targets + 0.2) * TARGET_S
 
 
 def test_short_prompts_go_at_once_until_they_fill_a_batch():
-    desk = Desk()
-    results = [desk.submit(name, 1000, 0) for name in range(10)]
+    manual = ManualDispatcher()
+    results = [manual.submit(name, 1000, 0) for name in range(10)]
     assert [type(each) for each in results] == [Booking] * 8 + [HeldRequest] * 2
 
 
 def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
-    desk, step_s = Desk(prefill=2), reference_prefill_s(0, 4000)
-    hung, served = desk.pool.prefill[0], 0
+    manual, step_s = ManualDispatcher(prefill=2), reference_prefill_s(0, 4000)
+    hung, served = manual.pool.prefill[0], 0
     for turn in range(40):
-        desk.submit(turn, 4000, turn * 1.1 * step_s)
-        for name, booking in list(desk.results.items()):
+        manual.submit(turn, 4000, turn * 1.1 * step_s)
+        for name, booking in list(manual.results.items()):
             if booking.prefill.rank is not hung:
-                desk.finish(name, (turn * 1.1 + 1) * step_s)
-                del desk.results[name]
+                manual.finish(name, (turn * 1.1 + 1) * step_s)
+                del manual.results[name]
                 served += 1
-    assert (served + hung.routed_requests, desk.dispatcher.held) == (40, 0)
+    assert (served + hung.routed_requests, manual.dispatcher.held) == (40, 0)
     assert 1 <= hung.routed_requests <= 2
 
 
 @pytest.mark.parametrize("roles", [["prefill"] * 3 + ["decode"], ["worker"] * 3], ids=["pairs", "unsplit"])
 def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles):
-    desk, now = Desk(), 0.0
-    desk.pool = pool_of(*roles)
-    newcomer = (desk.pool.prefill or desk.pool.unsplit)[2]
+    manual, now = ManualDispatcher(), 0.0
+    manual.pool = pool_of(*roles)
+    newcomer = (manual.pool.prefill or manual.pool.unsplit)[2]
 
     def submit(users):
         for user in users:
             request = RequestShape({"vllm": Prompt(text(1000, "system") + text(2000, user))})
-            result = desk.dispatcher.submit(request, lambda: desk.pool, now)
+            result = manual.dispatcher.submit(request, lambda: manual.pool, now)
             if isinstance(result, HeldRequest):
-                result.on_result = lambda booking, user=user: desk.results.update({user: booking})
+                result.on_result = lambda booking, user=user: manual.results.update({user: booking})
             else:
-                desk.results[user] = result
+                manual.results[user] = result
 
-    whole, desk.pool = desk.pool, desk.pool.without([newcomer.worker])
+    whole, manual.pool = manual.pool, manual.pool.without([newcomer.worker])
     submit(range(8))
-    desk.pool = whole
-    desk.dispatcher.follow_fleet(now)
+    manual.pool = whole
+    manual.dispatcher.follow_fleet(now)
     submit(range(8, 38))
-    desk.dispatcher.advance(now)
+    manual.dispatcher.advance(now)
     assert newcomer.routed_requests > 0
-    while desk.results:
+    while manual.results:
         now += reference_prefill_s(0, 3000)
-        running = {booking.prefill.rank: user for user, booking in reversed(desk.results.items())}
+        running = {booking.prefill.rank: user for user, booking in reversed(manual.results.items())}
         for user in running.values():
-            desk.finish(user, now)
-            del desk.results[user]
-    assert desk.dispatcher.held == 0
+            manual.finish(user, now)
+            del manual.results[user]
+    assert manual.dispatcher.held == 0
     assert 10 <= newcomer.routed_requests <= 15
 
 
 @pytest.mark.parametrize("shed", [False, True])
 def test_a_full_queue_passes_its_first_on_or_sheds(monkeypatch, shed):
     monkeypatch.setattr(dispatching, "MAX_HELD", 3)
-    desk = Desk(shed=shed)
+    manual = ManualDispatcher(shed=shed)
     for name in range(4):
-        desk.submit(name, 3000, 0)
+        manual.submit(name, 3000, 0)
     if shed:
         with pytest.raises(ApiError, match="too many requests are waiting"):
-            desk.submit(4, 3000, 0)
+            manual.submit(4, 3000, 0)
     else:
-        desk.submit(4, 3000, 0)
-        assert (list(desk.results), desk.dispatcher.holds) == ([0, 1], {"queue_full": 1})
-    assert desk.dispatcher.held == 3
+        manual.submit(4, 3000, 0)
+        assert (list(manual.results), manual.dispatcher.holds) == ([0, 1], {"queue_full": 1})
+    assert manual.dispatcher.held == 3
 
 
 def test_a_walk_prices_few_requests_and_ranks_however_many_there_are(monkeypatch):
-    desk = Desk(prefill=100)
+    manual = ManualDispatcher(prefill=100)
     for name in range(400):
-        desk.submit(name, 2100, 0)
-    assert desk.dispatcher.held == 300
+        manual.submit(name, 2100, 0)
+    assert manual.dispatcher.held == 300
     priced, choose = [], kv_aware.choose_prefill
     monkeypatch.setattr(
         kv_aware, "choose_prefill", lambda *given: priced.append(len(given[0])) or choose(*given)
     )
-    desk.finish(77, 0.1)
-    assert desk.results[100].prefill.rank is desk.results[77].prefill.rank
+    manual.finish(77, 0.1)
+    assert manual.results[100].prefill.rank is manual.results[77].prefill.rank
     assert 0 < sum(priced) < 30
 
 
@@ -187,35 +187,35 @@ def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
     system, document = text(64, 0), text(8000, 1)
     for rank in pool.prefill:
         list(rank.state.apply([BlockStored([1, 2, 3, 4], None, system, 16)], 0))
-    jobs = [RequestShape({"vllm": Prompt(system + document + text(20, user))}) for user in range(2, 6)]
-    assert len({scheduler.book(each, pool, 0).prefill.rank for each in jobs}) == 1
+    shapes = [RequestShape({"vllm": Prompt(system + document + text(20, user))}) for user in range(2, 6)]
+    assert len({scheduler.book(each, pool, 0).prefill.rank for each in shapes}) == 1
 
 
 def test_replicas_take_turns_at_a_rank():
     wakes = []
     for last_was_ours in (True, False):
-        desk = Desk()
-        desk.scheduler.replicas = 2
-        desk.pool.prefill[0].state.load.backlog.add(9000, 0.2, 0, last_was_ours)
-        desk.submit("held", 3000, 0)
-        wakes.append(desk.dispatcher.wake_at)
+        manual = ManualDispatcher()
+        manual.scheduler.replicas = 2
+        manual.pool.prefill[0].state.load.backlog.add(9000, 0.2, 0, last_was_ours)
+        manual.submit("held", 3000, 0)
+        wakes.append(manual.dispatcher.wake_at)
     assert wakes == pytest.approx([0.17, 0.16])
 
 
 @pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
 def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
-    desk, prefill_s = Desk(), reference_prefill_s(0, 100)
-    desk.pool = pool_of("worker")
-    reply = desk.submit("reply", 100, 0)
+    manual, prefill_s = ManualDispatcher(), reference_prefill_s(0, 100)
+    manual.pool = pool_of("worker")
+    reply = manual.submit("reply", 100, 0)
     reply.streamed(1, prefill_s)
-    desk.scheduler.stats["m"].speed.reply_tokens.observe(20, 1)
-    desk.submit("long", 20_000, 0.1)
-    desk.dispatcher.advance(0.15)
-    assert "long" not in desk.results
+    manual.scheduler.stats["m"].speed.reply_tokens.observe(20, 1)
+    manual.submit("long", 20_000, 0.1)
+    manual.dispatcher.advance(0.15)
+    assert "long" not in manual.results
     if reply_ends:
         reply.release(sent_by_s)
-    desk.dispatcher.advance(sent_by_s)
-    assert "long" in desk.results
+    manual.dispatcher.advance(sent_by_s)
+    assert "long" in manual.results
 
 
 def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
@@ -307,19 +307,19 @@ def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
 
 
 def test_only_streams_are_held_for_an_unsplit_rank():
-    desk = Desk()
-    desk.pool = pool_of("worker")
-    desk.submit("first", 3000, 0)
-    desk.finish("first", 0.2)
-    desk.submit("running", 20_000, 1)
-    assert isinstance(desk.submit("unstreamed", 20_000, 1, is_streamed=False), Booking)
-    assert isinstance(desk.submit("streamed", 20_000, 1), HeldRequest)
+    manual = ManualDispatcher()
+    manual.pool = pool_of("worker")
+    manual.submit("first", 3000, 0)
+    manual.finish("first", 0.2)
+    manual.submit("running", 20_000, 1)
+    assert isinstance(manual.submit("unstreamed", 20_000, 1, is_streamed=False), Booking)
+    assert isinstance(manual.submit("streamed", 20_000, 1), HeldRequest)
 
 
 def test_a_request_that_bypasses_prefill_does_not_wait_for_it():
-    desk = Desk(shed=True)
-    desk.scheduler.may_bypass = True
-    [decode] = desk.pool.standalone
+    manual = ManualDispatcher(shed=True)
+    manual.scheduler.may_bypass = True
+    [decode] = manual.pool.standalone
     list(decode.state.apply([BlockStored(list(range(400)), None, text(9000, "cached")[: 400 * 64], 16)], 0))
-    desk.submit("running", 20_000, 0)
-    assert desk.submit("cached", 9000, 0).prefill.rank is decode
+    manual.submit("running", 20_000, 0)
+    assert manual.submit("cached", 9000, 0).prefill.rank is decode

@@ -11,7 +11,7 @@ from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
 from kvrouter.state.load.backlog import PrefillEnd
-from tests.router.scheduling.test_dispatcher import job
+from tests.router.scheduling.test_dispatcher import shape_of
 from tests.router.scheduling.test_prefill_cost import pool_of
 
 
@@ -46,12 +46,12 @@ class OneRank:
 
     @property
     def scale(self):
-        [traffic] = self.scheduler.stats.values()
-        return traffic.speed.prefill_scale.value
+        [stats] = self.scheduler.stats.values()
+        return stats.speed.prefill_scale.value
 
     def send(self, tokens, now, is_streamed=True):
         self._sent += 1
-        return self.scheduler.book(job(tokens, self._sent, is_streamed=is_streamed), self.pool, now)
+        return self.scheduler.book(shape_of(tokens, self._sent, is_streamed=is_streamed), self.pool, now)
 
     def step(self, count, tokens, now, slowness=1.0, reply_gap_s=1e-4):
         """So many prompts arrive at once and share one step. Returns when the last has been answered."""

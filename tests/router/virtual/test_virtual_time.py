@@ -1,4 +1,4 @@
-"""The virtual-time run, and that its lean engine behaves as the simulator's scheduler does."""
+"""The virtual-time run, and that its faster engine behaves as the simulator's scheduler does."""
 
 from random import Random
 
