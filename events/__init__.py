@@ -1,1 +1,1 @@
-"""What engines say: KV cache events, from the wire to an ordered stream."""
+"""The engines' KV cache events, from the ZMQ socket to an ordered stream of typed events."""

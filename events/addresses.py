@@ -1,4 +1,4 @@
-"""Which IP version a ZMQ address needs. A socket speaks only IPv4 until it is told otherwise."""
+"""Which IP version a ZMQ endpoint needs. A ZMQ socket uses only IPv4 unless its IPV6 option is set."""
 
 import asyncio
 import socket
@@ -12,7 +12,7 @@ def needs_ipv6(endpoint: str) -> bool:
     return endpoint.startswith(("tcp://[", "tcp://*"))
 
 
-async def without_name(endpoint: str) -> str:
+async def resolve_host(endpoint: str) -> str:
     """The endpoint with an IP address in place of a host name. Raises OSError if the name is unknown.
 
     IPv4 is preferred, since that is all that an engine's `tcp://*:PORT` listens on.

@@ -1,34 +1,34 @@
-"""Wakes a busy fleet's subscribers together. A batch costs far less while the CPU's caches are warm."""
+"""Wakes a busy fleet's subscribers together, since batches cost far less CPU when handled back to back."""
 
 import asyncio
 import time
 
-BEAT_S = 0.025
+TICK_S = 0.025
 _WINDOW_S = 1.0
-_BATCHES_PER_BEAT = 2
-"""With fewer, waiting would gain nothing."""
+_BATCHES_PER_TICK = 2
+"""Below this rate, delaying the batches would save nothing."""
 
 
 class PollTicker:
     def __init__(self) -> None:
         self.batches = 0
-        """Subscribers count here each one that they take."""
+        """Subscribers add each batch that they receive."""
         self._counting_since = time.monotonic()
         self._is_busy = False
         self._waiting: set[asyncio.Event] = set()
 
     def wake(self, subscriber: asyncio.Event) -> None:
-        """At once, or within a beat if many batches have come lately."""
+        """Set the event now, or at the next tick if the batch rate is high."""
         if self._waiting:
             self._waiting.add(subscriber)
             return
         now = time.monotonic()
         if (counted_s := now - self._counting_since) >= _WINDOW_S:
-            self._is_busy = self.batches >= _BATCHES_PER_BEAT * counted_s / BEAT_S
+            self._is_busy = self.batches >= _BATCHES_PER_TICK * counted_s / TICK_S
             self.batches, self._counting_since = 0, now
         if self._is_busy:
             self._waiting.add(subscriber)
-            asyncio.get_running_loop().call_later(BEAT_S, self._wake_all)
+            asyncio.get_running_loop().call_later(TICK_S, self._wake_all)
         else:
             subscriber.set()
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator
 
 import zmq
 
-from kvrouter.events.addresses import needs_ipv6, without_name
+from kvrouter.events.addresses import needs_ipv6, resolve_host
 from kvrouter.events.sockets import Context, Inbox
 
 _END_MARKER = b"\xff" * 8
-# Newer engines keep the rest for us. Older ones drop it, and are then asked again from where we stand.
+# When this queue is full, newer engines buffer the rest. Older ones drop it, and the stream asks again.
 _QUEUED_BATCHES = 2500
 
 
@@ -27,7 +27,7 @@ async def replay(
     try:
         inbox.socket.set(zmq.RCVHWM, _QUEUED_BATCHES)
         async with asyncio.timeout(timeout_s):
-            endpoint = await without_name(endpoint)
+            endpoint = await resolve_host(endpoint)
         inbox.socket.set(zmq.IPV6, needs_ipv6(endpoint))
         inbox.socket.connect(endpoint)
         inbox.socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)

@@ -1,4 +1,4 @@
-"""Where a batch stands in a publisher's stream."""
+"""Checks each batch's sequence number for gaps, duplicates and engine restarts."""
 
 from array import array
 from collections.abc import Iterable
@@ -20,23 +20,23 @@ class BatchOrder(Enum):
 
 
 def digest_of(payload: bytes) -> int:
-    """A payload holds its time of sending, so no two lives of an engine send the same one."""
+    """A payload holds a timestamp, so two incarnations of an engine never send the same one."""
     return xxh32_intdigest(payload)
 
 
 class SequenceTracker:
-    """Engines send no boot id. A known number with other bytes is what gives a restart away."""
+    """Engines send no boot id. A restart shows as a known sequence number with a different payload."""
 
     def __init__(
         self, last: int | None = None, since: int | None = None, digests: Iterable[int] = ()
     ) -> None:
         self.last = last
         self.since = since
-        """No batch has been missed from this one on. At 0, the history is whole."""
+        """No batch has been missed from this one on. 0 means that we have the whole history."""
         self.digests = array("I", digests)
-        """Of the batches up to `last`."""
-        self.is_ahead_of_feed = last is not None
-        """It was restored, so batches older than those it remembers may still be queued."""
+        """The digests of the most recent batches, ending with that of `last`."""
+        self.was_restored = last is not None
+        """After a restore, the socket may still hold batches that are older than all of `digests`."""
         self.event_clock = EventClock()
 
     def digest_at(self, seq: int) -> int | None:
@@ -48,7 +48,7 @@ class SequenceTracker:
         if seq >= expected:
             return BatchOrder.NEXT if seq == expected else BatchOrder.AFTER_GAP
         known = self.digest_at(seq)
-        is_duplicate = self.is_ahead_of_feed if known is None else known == digest_of(payload)
+        is_duplicate = self.was_restored if known is None else known == digest_of(payload)
         return BatchOrder.DUPLICATE if is_duplicate else BatchOrder.NEW_INCARNATION
 
     def advance(self, seq: int, digest: int) -> None:

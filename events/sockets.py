@@ -15,7 +15,7 @@ from itertools import count
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from kvrouter.events.addresses import needs_ipv6, without_name
+from kvrouter.events.addresses import needs_ipv6, resolve_host
 from kvrouter.events.poll_ticker import PollTicker
 
 DEFAULT_FRAME_BYTES = 64 * 2**20
@@ -39,7 +39,7 @@ class Attach(Enum):
     CONNECT = auto()
     BIND = auto()
     EITHER = auto()
-    """vLLM reports a bound address and one that it dials alike. If we can bind it, the engine has not."""
+    """vLLM does not report whether it binds its endpoint. If we can bind it, vLLM must be connecting."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class EventSource:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Engines send nothing while idle, so only the transport can tell a dead link."""
+    """Engines send nothing while idle, so only ZMQ's heartbeats can reveal a dead link."""
 
     interval_s: float = 2.0
     timeout_s: float = 6.0
@@ -61,7 +61,7 @@ DEFAULT_HEARTBEAT = Heartbeat()
 
 
 def new_context(max_frame_bytes: int = DEFAULT_FRAME_BYTES) -> Context:
-    """A frame that is too large is read and counted. At twice the size, the link is dropped instead."""
+    """A frame over the limit is read, counted and skipped. Over twice the limit, ZMQ drops the link."""
     context: Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
@@ -107,7 +107,7 @@ def _monitor_of(sub: zmq.Socket[bytes], events: int, wake: Callable[[], None]) -
 class HeartbeatLink:
     """A second link to a publisher, which subscribes to nothing and so can carry the heartbeats.
 
-    TCP's keep-alive finds a host that has gone. This also finds a relay that has stopped forwarding.
+    TCP keep-alive detects a host that has gone. Heartbeats also detect a proxy that has stopped forwarding.
     """
 
     def __init__(self, context: Context, heartbeat: Heartbeat, wake: Callable[[], None]) -> None:
@@ -125,7 +125,7 @@ class HeartbeatLink:
 
     def connect(self, endpoint: str, is_ipv6: bool) -> None:
         while self._losses.take():
-            pass  # They concern an earlier link.
+            pass  # Discard the disconnects of an earlier link.
         self._socket.set(zmq.IPV6, is_ipv6)
         self._socket.connect(endpoint)
         self._endpoint = endpoint
@@ -145,8 +145,10 @@ class HeartbeatLink:
 class LiveFeed:
     """The SUB socket of one rank, and the state of its link."""
 
-    def __init__(self, context: Context, wake: asyncio.Event, beat: PollTicker, heartbeat: Heartbeat) -> None:
-        self._batches = Inbox(context, zmq.SUB, partial(beat.wake, wake))
+    def __init__(
+        self, context: Context, wake: asyncio.Event, ticker: PollTicker, heartbeat: Heartbeat
+    ) -> None:
+        self._batches = Inbox(context, zmq.SUB, partial(ticker.wake, wake))
         self._socket = sub = self._batches.socket
         self._heartbeats = HeartbeatLink(context, heartbeat, wake.set)
         self._handshake_failed = False
@@ -155,7 +157,7 @@ class LiveFeed:
         self.bound = False
 
         sub.set(zmq.RCVHWM, _QUEUED_BATCHES)
-        # A relay that has stopped forwarding may still accept the next link, which ZMQ would give 30 s.
+        # A proxy that has stopped forwarding may still accept a connection, and ZMQ would wait 30 s on it.
         sub.set(zmq.HANDSHAKE_IVL, round(heartbeat.timeout_s * 1000))
         sub.subscribe(b"")  # Every topic: a wrong one would silently give no events.
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
@@ -168,17 +170,17 @@ class LiveFeed:
             await self._bind()
         elif source.attach is Attach.CONNECT or not await self._try_to_bind():
             # ZMQ keeps the name, and looks it up again for each new link.
-            self._socket.set(zmq.IPV6, needs_ipv6(await without_name(source.endpoint)))
+            self._socket.set(zmq.IPV6, needs_ipv6(await resolve_host(source.endpoint)))
             self._socket.connect(source.endpoint)
 
-    def dial_again(self) -> None:
+    def reconnect(self) -> None:
         """ZMQ reconnects by itself, except after it has dropped a link for a frame's size."""
         with suppress(zmq.ZMQError):
             self._socket.disconnect(self._endpoint)
         self._socket.connect(self._endpoint)
 
     async def bind_instead(self) -> bool:
-        """Listen at the address that we have been dialling, if it is free now."""
+        """Bind the address that we have been trying to connect to, if it is free now."""
         self._socket.disconnect(self._endpoint)
         if not await self._try_to_bind():
             self._socket.connect(self._endpoint)
@@ -190,7 +192,7 @@ class LiveFeed:
         return self.bound
 
     async def _bind(self) -> None:
-        endpoint = await without_name(self._endpoint)  # ZMQ does not bind host names.
+        endpoint = await resolve_host(self._endpoint)  # ZMQ does not bind host names.
         self._socket.set(zmq.IPV6, needs_ipv6(endpoint))
         self._socket.bind(endpoint)
         self.bound = True
@@ -198,9 +200,9 @@ class LiveFeed:
     def link_change(self) -> bool | None:
         """True when a publisher has joined, False when it has gone, None when nothing has changed."""
         linked = self._reported_change()
-        # Dialling again discards the queue, so what the link has delivered is read first.
+        # Reconnecting discards the socket's queue, so wait until that has been read.
         if linked is None and self._heartbeats.is_lost and not self._batches.is_readable():
-            self.dial_again()
+            self.reconnect()
             linked = False
         if linked is not None:
             self._heartbeats.disconnect()
@@ -211,10 +213,13 @@ class LiveFeed:
     def _reported_change(self) -> bool | None:
         while (frames := self._monitor.take()) is not None:
             event = parse_monitor_message(frames)["event"]
-            was_stray, self._handshake_failed = self._handshake_failed, bool(event & _HANDSHAKE_FAILED)
+            was_failed_handshake, self._handshake_failed = (
+                self._handshake_failed,
+                bool(event & _HANDSHAKE_FAILED),
+            )
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 return True
-            if event == zmq.EVENT_DISCONNECTED and not was_stray:
+            if event == zmq.EVENT_DISCONNECTED and not was_failed_handshake:
                 return False
         return None
 

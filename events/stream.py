@@ -1,6 +1,7 @@
-"""One rank's batches: each reaches the sink once and in order, or the sink is reset.
+"""Delivers one rank's event batches to its sink, each once and in order, or else resets the sink.
 
-A gap is filled from the engine's replay, else from the archive. Only then is the rank cleared.
+A gap is filled from the engine's replay buffer, or else from the archive in Redis. If both fail, the rank's
+blocks are cleared.
 """
 
 import asyncio
@@ -26,12 +27,12 @@ log = logging.getLogger(__name__)
 _REPLAY_ROUNDS = 16
 
 Replay = Callable[[int], AsyncGenerator[tuple[int, bytes]]]
-Witness = tuple[int, int]
-"""The number and digest of a batch that the engine has sent in its present life."""
+KnownBatch = tuple[int, int]
+"""The sequence number and digest of a batch that is known to come from the engine's current incarnation."""
 
 
 class EventSink(Protocol):
-    """Both methods work in short steps, and are done when their result has been iterated."""
+    """`apply` and `reset` return short steps, which the caller must iterate to the end."""
 
     dialect: EventDialect
 
@@ -50,7 +51,7 @@ class Archive(Protocol):
 
     def cleared(self, reason: ResetReason) -> None: ...
 
-    async def recover(self, needed: int | None, witness: Witness | None) -> bool:
+    async def recover(self, needed: int | None, known_batch: KnownBatch | None) -> bool:
         """Bring the sink and the stream to batch `needed` or beyond, or as far as possible if it is None."""
 
 
@@ -59,8 +60,9 @@ class StreamStatus:
     linked: bool = False
     unlinked_since: float = field(default_factory=time.monotonic)
     joined: bool = False
-    """It has linked once, and read what history there was."""
+    """The link has been up at least once, and the engine's history has been read."""
     bound: bool = False
+    """We bind the socket, and the engine connects to it."""
     batches: int = 0
     replayed_batches: int = 0
     gaps: Counter[GapOutcome] = field(default_factory=Counter)
@@ -91,12 +93,12 @@ class OrderedStream:
     @property
     def is_settled(self) -> bool:
         """Nothing suggests that the sink is about to be cleared or caught up."""
-        life = self.restart_detector
-        unsettled = self._repairs or self.resync_wanted or life.verdict or life.in_doubt
-        return self.status.linked and self.status.joined and not unsettled
+        detector = self.restart_detector
+        is_unsettled = self._repairs or self.resync_wanted or detector.pending_reset or detector.is_unverified
+        return self.status.linked and self.status.joined and not is_unsettled
 
     async def join(self) -> None:
-        """The publisher has linked: read what we have missed."""
+        """The publisher has connected: read the batches that we missed."""
         with self._repairing():
             if self.archive and self.sequence.last is None:
                 await self.archive.recover(None, None)
@@ -105,14 +107,14 @@ class OrderedStream:
 
     async def receive(self, seq: int, payload: bytes) -> None:
         """Take a live batch."""
-        arrival = self.sequence.classify(seq, payload)
-        if arrival is BatchOrder.DUPLICATE:
+        order = self.sequence.classify(seq, payload)
+        if order is BatchOrder.DUPLICATE:
             return
-        self.sequence.is_ahead_of_feed = False
-        if arrival is BatchOrder.NEXT and await self._apply(seq, payload):
+        self.sequence.was_restored = False
+        if order is BatchOrder.NEXT and await self._apply(seq, payload):
             return
         with self._repairing():
-            await self._repair(arrival, seq, payload)
+            await self._repair(order, seq, payload)
 
     @contextmanager
     def _repairing(self) -> Iterator[None]:
@@ -122,31 +124,31 @@ class OrderedStream:
         finally:
             self._repairs -= 1
 
-    async def _repair(self, arrival: BatchOrder, seq: int, payload: bytes) -> None:
-        """The batch is out of place or corrupt. In the second case, the engine's own copy may be sound."""
-        if arrival is BatchOrder.NEW_INCARNATION:
+    async def _repair(self, order: BatchOrder, seq: int, payload: bytes) -> None:
+        """Handle a batch that is out of order or corrupt. Replay may have an intact copy of a corrupt one."""
+        if order is BatchOrder.NEW_INCARNATION:
             await self.reset(ResetReason.RESTART)
-        had_history, mishaps = self.sequence.last is not None, self._mishaps()
-        if arrival is not BatchOrder.NEW_INCARNATION or seq > 0:
+        had_history, incidents = self.sequence.last is not None, self._gaps_and_resets()
+        if order is not BatchOrder.NEW_INCARNATION or seq > 0:
             await self.catch_up()
         if self.sequence.classify(seq, payload) is BatchOrder.AFTER_GAP:
             await self._bridge_gap(seq, payload)
         if self.sequence.last is None or self.sequence.last < seq:
-            await self._apply_or_pass_over(seq, payload)
-        if had_history and mishaps == self._mishaps():
+            await self._apply_or_skip(seq, payload)
+        if had_history and incidents == self._gaps_and_resets():
             self.status.gaps[GapOutcome.FILLED] += 1
 
-    def _mishaps(self) -> int:
+    def _gaps_and_resets(self) -> int:
         return self.status.resets.total() + self.status.gaps.total()
 
     async def _bridge_gap(self, seq: int, payload: bytes) -> None:
-        """The batches before this one are beyond replay."""
+        """Replay cannot supply the batches before this one, so reload the rank or clear it."""
         had_history = self.sequence.last is not None
         if self.archive and await self.archive.recover(seq - 1, (seq, digest_of(payload))):
             if had_history:
                 self.status.gaps[GapOutcome.RELOADED] += 1
         elif had_history:
-            # They may have held removals, so nothing indexed before them can be trusted.
+            # The lost batches may have held removals, so no block indexed before them can be trusted.
             self.status.gaps[GapOutcome.LOST] += 1
             await self.reset(ResetReason.GAP)
 
@@ -167,7 +169,7 @@ class OrderedStream:
                 return
 
     async def _replay_round(self, replay: Replay) -> bool:
-        """Ask from the last batch that we have: getting it back unchanged proves the same life."""
+        """True when caught up. Replay starts at our last batch: if that is unchanged, so is the engine."""
         first = True
         async with aclosing(replay(self.sequence.last or 0)) as batches:
             async for seq, payload in batches:
@@ -176,18 +178,18 @@ class OrderedStream:
                         return False
                     await self._bridge_gap(seq, payload)
                 first = False
-                arrival = self.sequence.classify(seq, payload)
-                if arrival is BatchOrder.NEW_INCARNATION:
+                order = self.sequence.classify(seq, payload)
+                if order is BatchOrder.NEW_INCARNATION:
                     await self.reset(ResetReason.RESTART)
                     return False
-                if arrival is BatchOrder.DUPLICATE:
-                    self.restart_detector.proven()
+                if order is BatchOrder.DUPLICATE:
+                    self.restart_detector.mark_verified()
                 else:
                     self.status.replayed_batches += 1
-                    await self._apply_or_pass_over(seq, payload, is_live=False)
+                    await self._apply_or_skip(seq, payload, is_live=False)
                 await self._slicer.pause()
-        if first and self.restart_detector.in_doubt:
-            await self.reset(ResetReason.RESTART)  # It has not even reached our last number.
+        if first and self.restart_detector.is_unverified:
+            await self.reset(ResetReason.RESTART)  # The engine has not reached our last number.
             return False
         return True
 
@@ -204,7 +206,7 @@ class OrderedStream:
         return False
 
     async def _apply(self, seq: int, payload: bytes, is_live: bool = True) -> bool:
-        """False if the batch is corrupt or too large. It then has had no effect."""
+        """False, with nothing changed, if the batch is corrupt or too large."""
         if len(payload) > self._max_batch_bytes:
             return False
         try:
@@ -223,7 +225,7 @@ class OrderedStream:
             self.archive.batch_applied(seq, digest)
         return True
 
-    async def _apply_or_pass_over(self, seq: int, payload: bytes, is_live: bool = True) -> None:
+    async def _apply_or_skip(self, seq: int, payload: bytes, is_live: bool = True) -> None:
         if await self._apply(seq, payload, is_live):
             return
         self.status.skipped[
@@ -232,7 +234,7 @@ class OrderedStream:
         if self.archive and await self.archive.recover(seq, None):
             self.status.gaps[GapOutcome.RELOADED] += 1
             return
-        # The numbers still hold. Without them, batches that are queued twice would look like a restart.
+        # Keep the sequence tracker. Without it, a batch that arrives twice would look like a restart.
         sequence = self.sequence
         await self.reset(ResetReason.CORRUPT_BATCH)
         self.sequence = sequence
@@ -241,7 +243,7 @@ class OrderedStream:
 
     async def reset(self, reason: ResetReason) -> None:
         self.status.resets[reason] += 1
-        if self.status.resets[reason].bit_count() == 1:  # Ever more rarely, so a bad feed cannot flood.
+        if self.status.resets[reason].bit_count() == 1:  # At powers of two, so as not to flood the log.
             extra = {"endpoint": self._name, "reason": reason, "times": self.status.resets[reason]}
             log.warning("cleared a rank's blocks", extra=extra)
         self.sequence = SequenceTracker()

@@ -25,9 +25,9 @@ from kvrouter.events.time_slicer import TimeSlicer, wait_at_most
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
-# If the last batch before a lull is dropped, no later one shows the gap. So ask once after each lull.
-_LULL_S = 2.0
-# Live batches wait while replay is asked, so a failing one is asked only after a longer lull.
+# If the last batch before an idle period is lost, no later one shows the gap. So we then ask for replay.
+_IDLE_S = 2.0
+# Live batches wait while replay is asked, so a failing replay socket is retried less often.
 _REPLAY_RETRY_S = 10.0
 
 
@@ -55,7 +55,7 @@ class Subscriber:
         self._wake = asyncio.Event()
         self._replay_due_at: float | None = None
         self._bind_again = False
-        self._dial_again_at: float | None = None
+        self._reconnect_at: float | None = None
 
     def resync(self) -> None:
         """Forget the rank's blocks and read whatever the engine can replay."""
@@ -64,7 +64,7 @@ class Subscriber:
 
     def engine_answered(self, start_time: float | None, asked_at: float) -> None:
         self.stream.restart_detector.probed(start_time, asked_at, self.status.linked, self._can_replay)
-        # The router that we replace may have held the address that the engine dials.
+        # In a rolling restart, the old router may have held the address that the engine connects to.
         never_linked = not (self.status.joined or self.status.linked or self.status.bound)
         is_overdue = asked_at > self.status.unlinked_since + _RETRY_S
         self._bind_again = never_linked and is_overdue and self.source.attach is Attach.EITHER
@@ -76,7 +76,7 @@ class Subscriber:
 
     async def run(self) -> None:
         """Follow the stream until cancelled."""
-        feed = LiveFeed(self._context, self._wake, self._slicer.beat, self._heartbeat)
+        feed = LiveFeed(self._context, self._wake, self._slicer.poll_ticker, self._heartbeat)
         try:
             await self._attach(feed)
             while True:
@@ -102,21 +102,21 @@ class Subscriber:
                 return
 
     async def _idle(self) -> None:
-        due_at = self._replay_due_at or self._dial_again_at
+        due_at = self._replay_due_at or self._reconnect_at
         await wait_at_most(self._wake, due_at and due_at - time.monotonic())
 
     async def _guarded_step(self, feed: LiveFeed) -> bool:
         try:
             return await self._step(feed)
         except Exception:
-            # A fault of ours must not end the stream, nor leave half a batch trusted.
+            # A bug of ours must not end the stream, or leave half a batch applied.
             log.exception("applying events failed", extra={"endpoint": self.source.endpoint})
             await self.stream.reset(ResetReason.INTERNAL_ERROR)
             await asyncio.sleep(_RETRY_S)
             return True
 
     async def _step(self, feed: LiveFeed) -> bool:
-        """Do the most urgent thing. False if there was none."""
+        """Do the most urgent piece of work. False if there was none."""
         stream = self.stream
         if (linked := feed.link_change()) is not None:
             await (self._link_made() if linked else self._link_lost(feed))
@@ -125,17 +125,17 @@ class Subscriber:
             await stream.reset(ResetReason.RESYNC)
             await stream.catch_up()
         elif (frames := feed.take()) is not None:
-            self._slicer.beat.batches += 1
+            self._slicer.poll_ticker.batches += 1
             await self._receive(frames)
-        elif stream.restart_detector.verdict:
-            await stream.reset(stream.restart_detector.verdict)
+        elif stream.restart_detector.pending_reset:
+            await stream.reset(stream.restart_detector.pending_reset)
             await stream.catch_up()
         elif self._replay_due_at is not None and self._replay_due_at <= time.monotonic():
             self._replay_due_at = None
             await stream.catch_up()
-        elif self._dial_again_at is not None and self._dial_again_at <= time.monotonic():
-            self._dial_again_at = None
-            feed.dial_again()
+        elif self._reconnect_at is not None and self._reconnect_at <= time.monotonic():
+            self._reconnect_at = None
+            feed.reconnect()
         elif self._bind_again:
             self._bind_again = False
             self.status.bound = await feed.bind_instead()
@@ -146,10 +146,10 @@ class Subscriber:
         return True
 
     def _set_linked(self, linked: bool) -> None:
-        self._bind_again, self._dial_again_at = False, None
+        self._bind_again, self._reconnect_at = False, None
         if self.status.linked and not linked:
             self.status.unlinked_since = time.monotonic()
-            self._dial_again_at = None if self.status.bound else time.monotonic() + _RETRY_S
+            self._reconnect_at = None if self.status.bound else time.monotonic() + _RETRY_S
         self.status.linked = linked
         self._sink.link_changed(linked)
 
@@ -161,12 +161,12 @@ class Subscriber:
 
     async def _link_lost(self, feed: LiveFeed) -> None:
         self._set_linked(False)
-        # Finish with the old link's batches now. After a restart they would bring dead blocks back.
+        # Apply the old link's batches now. After a restart's reset, they would bring stale blocks back.
         while (frames := feed.take()) is not None:
             await self._receive(frames)
             await self._slicer.pause()
         self._replay_due_at = None
-        self.stream.sequence.is_ahead_of_feed = False
+        self.stream.sequence.was_restored = False
         self.stream.restart_detector.link_lost(time.monotonic())
 
     async def _receive(self, frames: list[bytes]) -> None:
@@ -175,4 +175,4 @@ class Subscriber:
             return
         await self.stream.receive(int.from_bytes(frames[1]), frames[2])
         if self.source.replay:
-            self._replay_due_at = time.monotonic() + (_LULL_S if self._can_replay else _REPLAY_RETRY_S)
+            self._replay_due_at = time.monotonic() + (_IDLE_S if self._can_replay else _REPLAY_RETRY_S)

@@ -9,17 +9,17 @@ from typing import Any
 from kvrouter.events.poll_ticker import PollTicker
 
 _TIME_SLICE_S = 0.002
-# A request needs several turns of the loop. After a long step, such as a table's resize, it gets them all.
+# A request needs several turns of the loop. After a long step, such as a dict resize, rest for those.
 _LONG_STEP_S = 0.005
 _REST_S = 0.002
 _CANCEL_AGAIN_S = 3.0  # Longer than any task takes to clean up.
 
 
 class TimeSlicer:
-    """The jobs of one pacer take turns at one time slice, so that many of them stall no more than one."""
+    """Long jobs share one time slice per turn of the loop, so many jobs delay requests no more than one."""
 
     def __init__(self) -> None:
-        self.beat = PollTicker()
+        self.poll_ticker = PollTicker()
         self._turn = asyncio.Lock()
         self._slice_ends_at = 0.0
 
@@ -47,6 +47,6 @@ async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
 
 
 async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel and wait. It insists, since a library that uses `asyncio.wait_for` can lose a cancellation."""
+    """Cancel and wait. The cancel is repeated, since a library that uses `asyncio.wait_for` can lose one."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)

@@ -43,7 +43,7 @@ class BlockStored(Struct, gc=False):
     """Per block, the identity of its images or embeddings; empty for plain text."""
     group: int | None = None
     window: int | None = None
-    """In tokens, for a sliding-window group. `hashes` may then name only the last blocks of `tokens`."""
+    """In tokens, for a sliding-window group. `hashes` may then cover only the last blocks of `tokens`."""
 
 
 class SparseStored(Struct, gc=False):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvrouter.events.dialect import EventDialect
-from kvrouter.events.plain import decode_plain
+from kvrouter.events.fast_path import decode_fast
 from kvrouter.events.reasons import SkipReason
 from kvrouter.events.types import (
     HASH_MASK,
@@ -69,7 +69,7 @@ class _SkippedError(Exception):
 def decode_batch(payload: bytes, dialect: EventDialect, skipped: Counter[SkipReason]) -> list[Event]:
     """Decode one batch, in order. Each event that is left out adds its reason to `skipped`."""
     try:
-        return decode_plain(payload)
+        return decode_fast(payload)
     except (msgspec.DecodeError, ValueError, RecursionError, struct.error):
         return decode_any(payload, dialect, skipped)
 
@@ -175,7 +175,7 @@ def _packed(token_ids: list[Any]) -> bytes:
     try:
         return pack_tokens(token_ids)
     except struct.error:
-        # SGLang stands 62 bits of an image's digest in for its tokens. Here they only must differ from text.
+        # SGLang uses 62 bits of an image's digest as its token ids. Ours only have to differ from text's.
         top = _ABOVE_ANY_VOCABULARY
         return pack_tokens([top + each % top if each >= 2 * top else each for each in token_ids])
 
@@ -190,7 +190,7 @@ def _read_namespace(fields: Fields, event: BlockStored) -> None:
     if extra_keys and any(extra_keys):
         if len(extra_keys) != len(event.hashes):
             raise ValueError("extra_keys")
-        # Untagged, per block: the adapter's name, media pairs, the salt, an embedding digest.
+        # Each block has an untagged list: the adapter's name, media pairs, the salt, an embedding digest.
         entries = [(entry or [])[1 if adapter else 0 :] for entry in extra_keys]
         salt = next((item for item in entries[0] if isinstance(item, str)), salt)
         media = [[item for item in entry if not isinstance(item, str)] for entry in entries]
@@ -198,7 +198,7 @@ def _read_namespace(fields: Fields, event: BlockStored) -> None:
             event.media = [msgspec.msgpack.encode(items) if items else b"" for items in media]
 
     if adapter is None and fields.get("lora_id") is not None:
-        # A worker-local number that no request names. It only has to differ from the base model.
+        # Requests never give this worker-local id, so the name only has to differ from the base model's.
         adapter = f"\0{fields['lora_id']}"
     if not (isinstance(adapter, str | None) and isinstance(salt, str | None)):
         raise ValueError("namespace")

@@ -1,1 +1,1 @@
-"""What we know: which blocks each rank holds, and which of them are in use."""
+"""The state of each rank (its cached blocks, its load and its cache ages), and the stores that keep it."""

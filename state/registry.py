@@ -9,18 +9,18 @@ from msgspec import Struct
 _KEPT_DELETIONS = 1024
 
 
-class Setting(Struct, frozen=True):
+class RegistryValue(Struct, frozen=True):
     time: int
     """Unix milliseconds."""
     value: Any
-    """None marks a deletion. That is kept too, since a missing name only means that a store was emptied."""
+    """None marks a deletion. It is kept, since a missing name may only mean that Redis was emptied."""
 
 
 class Registry:
     def __init__(self) -> None:
-        self.settings: dict[str, Setting] = {}
+        self.settings: dict[str, RegistryValue] = {}
         self.on_merge: Callable[[bool], None] = lambda is_first: None
-        """Called when a store has been read, at first and then whenever it had news."""
+        """Called after the first read of the store, and after each later read that changed something."""
         self.has_merged = False
 
     def value(self, name: str) -> Any:
@@ -33,10 +33,10 @@ class Registry:
     def set(self, name: str, value: Any) -> None:
         # Later than what it replaces, even if another replica's clock runs ahead of ours.
         earliest = self.settings[name].time + 1 if name in self.settings else 0
-        self.settings[name] = Setting(max(earliest, time.time_ns() // 10**6), value)
+        self.settings[name] = RegistryValue(max(earliest, time.time_ns() // 10**6), value)
         self._prune()
 
-    def merge(self, stored: Mapping[str, Setting]) -> None:
+    def merge(self, stored: Mapping[str, RegistryValue]) -> None:
         before = dict(self.settings)
         for name, setting in stored.items():
             if name not in before or setting.time >= before[name].time:

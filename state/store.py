@@ -33,7 +33,7 @@ class StoreStatus:
 
 @dataclass
 class StoredRank:
-    """How a rank stands in a shared store."""
+    """The status of one rank's copy in Redis."""
 
     lease_holder: str | None
     stored_seq: int | None
@@ -43,20 +43,20 @@ class StoredRank:
     restores: dict[RestoreOutcome, int]
     """Attempts to load it, by outcome."""
     is_other_worker: bool
-    """The lease's holder knows another worker by this name, so ours is not stored."""
+    """The lease holder has a different worker under the same name, so ours is not stored."""
     started_cold: RestoreOutcome | None
-    """Why a stored copy could not be used at the start, while that still leaves the history short."""
+    """Why the stored copy could not be used at start-up. None once the rank's history is complete."""
 
 
 class Store(Protocol):
     registry: Registry
     slicer: TimeSlicer
     on_notice: Callable[[str], None]
-    """Called with each notice that another replica passes on."""
+    """Called with the transfer id of each LMCache completion notice that another replica passes on."""
 
     @property
     def is_starting(self) -> bool:
-        """It is still reading what a starting router should know before it serves."""
+        """The store is still reading the workers and bookings that a router needs before it serves."""
 
     @property
     def has_peers(self) -> bool: ...
@@ -65,7 +65,7 @@ class Store(Protocol):
     def is_down(self) -> bool: ...
 
     def pass_on_notice(self, transfer_id: str) -> bool:
-        """Tell the other replicas that a part of a transfer has ended. False if we cannot."""
+        """Tell the other replicas that one TP rank has finished an LMCache transfer. False if we cannot."""
 
     def status(self) -> StoreStatus: ...
 
@@ -75,7 +75,7 @@ class Store(Protocol):
         """Start sharing a rank's load."""
 
     async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
-        """Run an open rank's subscriber until cancelled. Blocks stored under another identity are void."""
+        """Run an open rank's subscriber until cancelled. A copy stored under another identity is ignored."""
 
     async def close_rank(self, rank_id: RankId, forget: bool) -> None:
         """With `forget`, the rank has left the fleet, and nothing of it is kept."""
@@ -128,7 +128,7 @@ class MemoryStore:
             await self.slicer.run(state.reset(new_incarnation=True))
 
     async def save_registry(self) -> None:
-        """This process is the only place to keep it."""
+        """There is nowhere to save it."""
 
     async def close(self) -> None:
         self.ranks.clear()

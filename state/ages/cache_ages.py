@@ -66,7 +66,7 @@ class CacheAges:
         old.flush()
         self.tracker = self._observe_blocks()
         self.tracker.runs.evictors = old.runs.evictors
-        return old.runs.dismantle()
+        return old.runs.free()
 
 
 class ReuseHistory(dict[CacheAges, tuple[Entry, HitDepths]]):

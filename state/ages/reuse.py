@@ -1,4 +1,4 @@
-"""What one request finds in a rank's cache.
+"""One request's prefix cache hits on a rank, and its misses on blocks that were evicted.
 
 Hit times move when the request is sent, so that requests see them in order. The hits are counted once the
 rank has prefilled the prompt. An attempt that fails before then undoes its hits.
@@ -10,20 +10,21 @@ from operator import add
 from typing import NamedTuple
 
 from kvrouter.state.ages.runs import BlockRun, Runs
-from kvrouter.state.ages.tally import UNKNOWN_AGE, Piece, RankTallies, at_age, since_each
+from kvrouter.state.ages.tally import UNKNOWN_AGE, BucketCount, RankTallies, ages_since, at_age
 from kvrouter.state.ages.tracker import AgeTracker
 from kvrouter.state.index.prefixes import known_depth
 
 HitDepths = tuple[int, int]
-"""How many leading keys may count as hits: at once, and when earlier requests have stored them."""
+"""How many leading keys may count as hits: of cached blocks, and of provisional ones once they are stored."""
 
 
 class _Miss(NamedTuple):
     evictor: RankTallies
     level: int
     tokens: list[int]
-    """Those that each of CAPACITY_FACTORS would have kept."""
+    """The tokens that a tier larger by each of CAPACITY_FACTORS would have kept."""
     is_loaded: bool
+    """A lower tier still had them, so they were loaded and not recomputed."""
 
 
 class PrefixReuse:
@@ -36,27 +37,27 @@ class PrefixReuse:
         self._tracker = tracker
         self._keys = keys
         self._sent_at = now
-        self._hits: list[tuple[int, Piece]] = []
+        self._hits: list[tuple[int, BucketCount]] = []
         self._misses: list[_Miss] = []
         self._moved: list[tuple[int, int, float | None, int]] = []
-        """Ranges of the keys, with the last hit and the reuses that they had."""
+        """For `undo`: each range of keys that was hit, with its earlier hit time and reuse count."""
         limit = min(len(keys), (prompt_tokens - 1) // tracker.tokens_per_key)  # The last token never hits.
-        most, promised = depths
+        most, provisional = depths
         depth = self._hit(most if most < limit else limit)
-        promised = min(promised, limit) if promised > depth else depth
-        self.depths = depth, promised
-        if promised < limit and tracker.runs.evictors:
-            self._misses += self._find_evicted(promised, limit)
+        provisional = min(provisional, limit) if provisional > depth else depth
+        self.depths = depth, provisional
+        if provisional < limit and tracker.runs.evictors:
+            self._misses += self._find_evicted(provisional, limit)
 
     def count(self, prompt_tokens: int, is_exported: bool) -> None:
-        tracker, (depth, promised) = self._tracker, self.depths
-        if promised > depth:
-            self._hit_promised(depth, promised)
+        tracker, (depth, provisional) = self._tracker, self.depths
+        if provisional > depth:
+            self._hit_provisional(depth, provisional)
         tally = tracker.tallies.ours if is_exported else tracker.tallies.others
         tally.requests += 1
         tally.prompt_tokens += prompt_tokens
-        for level, piece in self._hits:
-            tally.hits[level].add(piece, tracker.blocks_per_key, tracker.tokens_per_key)
+        for level, hits in self._hits:
+            tally.hits[level].add(hits, tracker.blocks_per_key, tracker.tokens_per_key)
         for evictor, level, tokens, is_loaded in self._misses:
             misses = (evictor.ours if is_exported else evictor.others).misses[level]
             sums = misses.loaded if is_loaded else misses.recomputed
@@ -78,7 +79,7 @@ class PrefixReuse:
             if (run := runs.heads.get(keys[depth])) is None:
                 if keys[depth] not in self._tracker.tree:
                     break
-                depth = self._pass_unfollowed(depth, limit)
+                depth = self._pass_untracked(depth, limit)
                 if depth == limit or (run := runs.heads.get(keys[depth])) is None:
                     break
             size = run.held[0]
@@ -102,7 +103,7 @@ class PrefixReuse:
         for level, held in enumerate(run.held):
             if held > start:
                 if run.hit_at is None:
-                    self._hits += [(level, each) for each in since_each(run.stored_at, start, held, now)]
+                    self._hits += [(level, each) for each in ages_since(run.stored_at, start, held, now)]
                 else:
                     self._hits.append((level, at_age(now - run.hit_at, held - start)))
                 if (start := held) == size:
@@ -110,17 +111,17 @@ class PrefixReuse:
             if run.cohorts[level]:
                 self._misses.append(_miss(self._tracker, run, level, size - start, is_loaded=True))
 
-    def _pass_unfollowed(self, depth: int, limit: int) -> int:
-        """Adopt restored blocks, and step over assumed ones, of which no event will ever tell."""
+    def _pass_untracked(self, depth: int, limit: int) -> int:
+        """Start tracking restored blocks, and step over assumed ones, which no event will ever mention."""
         runs, tree, keys = self._tracker.runs, self._tracker.tree, self._keys
         end = runs.next_head(keys, depth, known_depth(keys, tree, limit))
         if assumed := len(list(takewhile(tree.assumed.__contains__, keys[depth:end]))):
             self._hits.append((0, (UNKNOWN_AGE, assumed, 0.0)))
-        runs.adopt(keys[depth + assumed : end])
+        runs.track(keys[depth + assumed : end])
         return depth + assumed
 
-    def _hit_promised(self, start: int, stop: int) -> None:
-        """It has waited in the engine for blocks that an earlier request was storing when it was sent."""
+    def _hit_provisional(self, start: int, stop: int) -> None:
+        """Count hits, at age 0, on blocks that an earlier request was still prefilling when ours was sent."""
         for run in self._runs_between(start, stop):
             if run.held[0] < len(run.keys):
                 return
@@ -143,7 +144,7 @@ class PrefixReuse:
             start += size
 
     def _find_evicted(self, start: int, stop: int) -> list[_Miss]:
-        """Had another rank kept the prompt, the request would have gone there."""
+        """Misses may count against another rank: had that kept the prefix, we would have routed there."""
         tracker, keys = self._tracker, self._keys
         own = _evicted_by(tracker, keys, start, stop)
         other = next(filter(None, map(tracker.runs.evictors.get, reversed(keys))), tracker)

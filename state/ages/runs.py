@@ -1,6 +1,6 @@
-"""Stretches of a chain whose blocks have been hit by the same requests.
+"""Runs: consecutive blocks of a prefix that the same requests have hit, and that so share one hit time.
 
-Only a run's first and last key are in a table, so no step takes Python time or a table's row for each block.
+Only a run's first and last key are indexed, so no operation costs Python time or a dict entry per block.
 """
 
 from array import array
@@ -23,7 +23,7 @@ Owner = TypeVar("Owner")
 
 @dataclass(eq=False, slots=True)
 class Cohort:
-    """What a tier evicted at about the same time, and has not stored again."""
+    """The blocks that a tier evicted at about the same time, and has not stored again."""
 
     runs: set["BlockRun"] = field(default_factory=set)
     keys: int = 0
@@ -37,12 +37,12 @@ class BlockRun:
     held: list[int]
     """By level, how many of the leading keys the tier holds."""
     cohorts: list[Cohort | None]
-    """By level, if the tier has evicted all the other keys."""
+    """By level, the cohort in which the tier evicted the rest of the keys, if it did."""
     hit_at: float | None = None
     reuses: int = 0
 
     def shared(self, keys: Sequence[int], start: int, stop: int) -> int:
-        """How far it agrees with `keys[start:stop]`, which begins as it does."""
+        """The length of the run's common prefix with `keys[start:stop]`, which has the same first key."""
         own = self.keys
         most = min(len(own), stop - start)
         if own[most - 1] == keys[start + most - 1]:
@@ -51,14 +51,14 @@ class BlockRun:
 
 
 class Runs(Generic[Owner]):
-    """A key is in one run at most. One that was announced before we listened is in none until it is used."""
+    """One rank's runs. A key is in one run at most, and a restored key is in none until it is next used."""
 
     def __init__(self, owner: Owner, tree: PrefixTree, blocks_per_key: int) -> None:
         self.heads: dict[int, BlockRun] = {}
         self.tails: dict[int, BlockRun] = {}
         self.evictors: dict[int, Owner] = {}
         self.members: set[int] | None = set() if blocks_per_key > 1 else None
-        """Where only some blocks are followed, their keys."""
+        """With single-token blocks, the keys that are tracked. Otherwise None, and all are."""
         self.longest = max(2, LONGEST_RUN // blocks_per_key)
         self.is_abandoned = False
         self._owner = owner
@@ -74,8 +74,8 @@ class Runs(Generic[Owner]):
         if self.members is not None:
             self.members.update(keys)
 
-    def adopt(self, keys: list[int]) -> None:
-        """Follow those keys of a chain that are announced. None may be in a run."""
+    def track(self, keys: list[int]) -> None:
+        """Start tracking a chain's announced keys, with unknown store times. No key may be in a run yet."""
         for levels, alike in groupby(keys, self._tree.tiers_holding):
             if any(levels):
                 self.add(list(alike), UNKNOWN_TIME, levels)
@@ -104,7 +104,7 @@ class Runs(Generic[Owner]):
         return self.split(run, start) if start else run
 
     def join(self, upper: BlockRun, lower: BlockRun) -> None:
-        """Make one of a run and its continuation, if only a past eviction tells them apart."""
+        """Merge a run with its continuation, if only a past eviction had split them."""
         size = len(upper.keys)
         if (
             (upper.hit_at, upper.reuses) == (lower.hit_at, lower.reuses)
@@ -122,7 +122,7 @@ class Runs(Generic[Owner]):
             lower.held = [0] * len(TIERS)
 
     def drop(self, run: BlockRun) -> None:
-        """No tier may hold any of it."""
+        """Forget a run that no tier holds."""
         for level, cohort in enumerate(run.cohorts):
             if cohort:
                 cohort.keys -= len(run.keys)
@@ -131,8 +131,8 @@ class Runs(Generic[Owner]):
         if self.members is not None:
             self.members.difference_update(run.keys)
 
-    def tidy(self, run: BlockRun) -> None:
-        """Let go of the keys that no tier holds or remembers."""
+    def prune(self, run: BlockRun) -> None:
+        """Forget the run's keys that are neither in a tier nor in an eviction history."""
         if not any(run.cohorts) and (alive := max(run.held)) < len(run.keys):
             self.drop(self.isolate(run, alive, len(run.keys)))
 
@@ -165,15 +165,15 @@ class Runs(Generic[Owner]):
                 return (run, place) if place < len(run.keys) and run.keys[place] == key else None
         return None
 
-    def stretches(
+    def ranges_of(
         self, keys: list[int], likely: BlockRun | None, level: int
     ) -> Iterator[tuple[BlockRun, int, int]]:
-        """Announced keys, in any order, as ranges of runs. The first may be the last that `likely` holds."""
+        """Map announced keys, in any order, to (run, start, stop). The end of `likely` is tried first."""
         done, wanted = 0, _packed(keys)
         while done < len(keys):
             if likely and (held := likely.held[level]) and likely.keys[held - 1] == keys[done]:
                 run, place = likely, held - 1
-            elif found := self.locate(keys[done]) or self._adopt_around(keys, done):
+            elif found := self.locate(keys[done]) or self._track_around(keys, done):
                 run, place = found
             else:
                 done += 1
@@ -186,8 +186,8 @@ class Runs(Generic[Owner]):
             yield run, place, place + size
             done += size
 
-    def dismantle(self) -> Iterator[None]:
-        """Free it bit by bit. Its cohorts are of no use afterwards."""
+    def free(self) -> Iterator[None]:
+        """Free the runs in short steps. Their cohorts cannot be used afterwards."""
         self.is_abandoned, self.members = True, None
         self.tails.clear()
         while self.heads:
@@ -200,8 +200,8 @@ class Runs(Generic[Owner]):
     def _lineage(self, key: int) -> Iterator[int]:
         return islice(self._tree.lineage(key), 0, None, self._blocks_per_key)
 
-    def _adopt_around(self, keys: list[int], at: int) -> tuple[BlockRun, int] | None:
-        """Adopt a key with its ancestors, and with those of its descendants that come next in `keys`."""
+    def _track_around(self, keys: list[int], at: int) -> tuple[BlockRun, int] | None:
+        """Start tracking a key, its ancestors, and those of its descendants that come next in `keys`."""
         last = at
         while last + 1 < len(keys) and self._tree.parents_of([keys[last + 1]]) == [keys[last]]:
             if keys[last + 1] in self.heads:
@@ -214,7 +214,7 @@ class Runs(Generic[Owner]):
                 break
         chain.reverse()
         above = self.heads.get(chain[0])
-        self.adopt(chain[above.shared(chain, 0, len(chain)) :] if above else chain)
+        self.track(chain[above.shared(chain, 0, len(chain)) :] if above else chain)
         return self.locate(keys[at])
 
 
@@ -223,5 +223,5 @@ def _packed(keys: list[int]) -> "array[int]":
 
 
 def _agreement(own: "array[int]", other: "array[int]") -> int:
-    """`other` is not the longer one."""
+    """The length of the common prefix. `other` must not be the longer array."""
     return len(other) if own[: len(other)] == other else next(compress(count(), map(ne, own, other)))

@@ -14,19 +14,19 @@ AGE_BOUNDS_S = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
 REUSE_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024)
 CAPACITY_FACTORS = (1.25, 1.5, 2.0, 3.0, 4.0)
 TIERS = tuple(Tier)
-"""A tier's place in this is its `level`."""
+"""A tier's position in this tuple is called its level."""
 
 UNKNOWN_TIME = -math.inf
-"""The time of whatever happened before we listened."""
+"""Stands for the time of anything that happened before we subscribed."""
 UNKNOWN_AGE = len(AGE_BOUNDS_S) + 1
-"""The bucket of ages that count from such a time. It follows the one for all above the last bound."""
+"""The bucket for ages that count from UNKNOWN_TIME. It comes after the +Inf bucket."""
 _EDGES = (*map(float, AGE_BOUNDS_S), sys.float_info.max)
 
-Piece = tuple[int, int, float]
+BucketCount = tuple[int, int, float]
 """A bucket, the number of keys in it, and the sum of their values."""
 
 
-def at_age(age_s: float, keys: int) -> Piece:
+def at_age(age_s: float, keys: int) -> BucketCount:
     bucket = bisect_left(_EDGES, age_s)
     return bucket, keys, age_s * keys if age_s > 0 and bucket != UNKNOWN_AGE else 0.0
 
@@ -35,13 +35,13 @@ def is_one_bucket(age_s: float, other_age_s: float) -> bool:
     return bisect_left(_EDGES, age_s) == bisect_left(_EDGES, other_age_s)
 
 
-def since_each(times: Sequence[float], start: int, stop: int, now: float) -> list[Piece]:
+def ages_since(times: Sequence[float], start: int, stop: int, now: float) -> list[BucketCount]:
     """The ages of `times[start:stop]`, which ascend. It takes one step for each bucket."""
-    pieces = []
+    counts = []
     while start < stop:
         oldest = times[start]
         if oldest == times[stop - 1]:
-            pieces.append(at_age(now - oldest, stop - start))
+            counts.append(at_age(now - oldest, stop - start))
             break
         bucket = bisect_left(_EDGES, now - oldest)
         if bucket == UNKNOWN_AGE:
@@ -49,9 +49,9 @@ def since_each(times: Sequence[float], start: int, stop: int, now: float) -> lis
         else:
             end = bisect_left(times, now - _EDGES[bucket - 1], start + 1, stop) if bucket else stop
             total = max(0.0, now * (end - start) - sum(times[start:end]))
-        pieces.append((bucket, end - start, total))
+        counts.append((bucket, end - start, total))
         start = end
-    return pieces
+    return counts
 
 
 class BlockHistogram:
@@ -64,8 +64,8 @@ class BlockHistogram:
         self.tokens = [0] * (UNKNOWN_AGE + 1)
         self.total = 0.0
 
-    def add(self, piece: Piece, blocks_per_key: int, tokens_per_key: int) -> None:
-        bucket, keys, total = piece
+    def add(self, count: BucketCount, blocks_per_key: int, tokens_per_key: int) -> None:
+        bucket, keys, total = count
         self.blocks[bucket] += keys * blocks_per_key
         self.tokens[bucket] += keys * tokens_per_key
         self.total += total * blocks_per_key
@@ -89,7 +89,7 @@ class Removals:
     lifetimes: BlockHistogram = field(default_factory=BlockHistogram)
     reuses: BlockHistogram = field(default_factory=BlockHistogram)
     never_hit: BlockHistogram = field(default_factory=BlockHistogram)
-    """Most blocks take one count here in place of three above. `merge` spreads it, so read only a sum."""
+    """Most blocks are never hit, and count once here. Only a merged total has them in the other three."""
 
     def merge(self, other: "Removals") -> None:
         self.ages.merge(other.ages)
@@ -107,7 +107,7 @@ class Misses:
 
     recomputed: list[int] = field(default_factory=lambda: [0] * len(CAPACITY_FACTORS))
     loaded: list[int] = field(default_factory=lambda: [0] * len(CAPACITY_FACTORS))
-    """Those that a lower tier still had."""
+    """The tokens that a lower tier still had."""
 
     def merge(self, other: "Misses") -> None:
         self.recomputed[:] = map(add, self.recomputed, other.recomputed)
@@ -115,7 +115,7 @@ class Misses:
 
 
 class Tally:
-    """Each table is by level."""
+    """Hits, evictions and misses by level. An evicted block is demoted if a lower tier has it, or dropped."""
 
     def __init__(self) -> None:
         self.requests = 0
@@ -142,43 +142,44 @@ class RankTallies:
 
     def __init__(self) -> None:
         self.ours = Tally()
+        """The hits and misses of the requests that this replica routed."""
         self.others = Tally()
-        """Only for the report: other replicas' hits, those of decode legs, and a shared rank's evictions."""
-        self.also_exported = Tally()
-        """Only for the series: earlier lives, and our part of a shared rank's evictions."""
-        self.unsettled = Tally()
-        """Evictions. On a shared rank they wait here until we ask whose they are."""
+        """Only for the cache report: other replicas' hits, decode legs' hits, a shared rank's evictions."""
+        self.carried_over = Tally()
+        """Only for the metrics: earlier incarnations, and our part of a shared rank's evictions."""
+        self.unassigned = Tally()
+        """Evictions. On a rank that is shared through Redis, they wait here to be assigned to a replica."""
         self.is_shared = False
         self.flush: Callable[[], None] = lambda: None
 
-    def take_unsettled(self) -> Tally | None:
-        """They still count as seen."""
+    def take_unassigned(self) -> Tally | None:
+        """Remove and return the waiting evictions. They stay in the cache report."""
         self.flush()
-        if not (self.unsettled.demoted or self.unsettled.dropped):
+        if not (self.unassigned.demoted or self.unassigned.dropped):
             return None
         taken = Tally()
-        taken.merge(self.unsettled)
+        taken.merge(self.unassigned)
         self.others.merge(taken)
-        self.unsettled.demoted.clear()
-        self.unsettled.dropped.clear()
+        self.unassigned.demoted.clear()
+        self.unassigned.dropped.clear()
         return taken
 
     def add_seen_to(self, total: Tally) -> None:
-        """All that has happened in the engine's present life, through whichever replica."""
+        """Add everything from the engine's current incarnation, whichever replica routed it."""
         self.flush()
-        for tally in (self.ours, self.others, self.unsettled):
+        for tally in (self.ours, self.others, self.unassigned):
             total.merge(tally)
 
     def add_exported_to(self, total: Tally) -> None:
         self.flush()
-        total.merge(self.also_exported)
+        total.merge(self.carried_over)
         total.merge(self.ours)
         if not self.is_shared:
-            total.merge(self.unsettled)
+            total.merge(self.unassigned)
 
     def start_incarnation(self) -> None:
         """The engine may have other settings now, so the old figures say nothing of it."""
-        if (evictions := self.take_unsettled()) and not self.is_shared:
-            self.also_exported.merge(evictions)
-        self.also_exported.merge(self.ours)
+        if (evictions := self.take_unassigned()) and not self.is_shared:
+            self.carried_over.merge(evictions)
+        self.carried_over.merge(self.ours)
         self.ours, self.others = Tally(), Tally()

@@ -1,4 +1,4 @@
-"""Keeps a rank's runs in step with its index, and counts what is evicted."""
+"""Observes a rank's blocks: keeps the store and hit times in step with the index, and counts evictions."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from kvrouter.events.types import DEVICE, Tier
-from kvrouter.state.ages.evicted import Evicted
+from kvrouter.state.ages.eviction_history import EvictionHistory
 from kvrouter.state.ages.runs import BlockRun, Runs
 from kvrouter.state.ages.tally import (
     REUSE_BOUNDS,
@@ -14,8 +14,8 @@ from kvrouter.state.ages.tally import (
     UNKNOWN_TIME,
     RankTallies,
     Removals,
+    ages_since,
     is_one_bucket,
-    since_each,
 )
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.index.tree import PrefixTree
@@ -29,31 +29,30 @@ Evictors = dict[int, "AgeTracker"]
 
 
 class AgeTracker:
-    """Where blocks are single tokens, it follows those that prompts are matched by: one in each stride."""
+    """A `BlockObserver`. With single-token blocks, it tracks only the last key of each stride."""
 
     def __init__(
         self, tree: PrefixTree, block_size: int, tallies: RankTallies, blocks_of: Callable[[Tier, int], int]
     ) -> None:
-        """`blocks_of` gives a tier's capacity, or else what it held before so many blocks left it."""
+        """`blocks_of` gives a tier's capacity, or if unknown, the blocks held plus those now leaving."""
         self.tree = tree
         self.tallies = tallies
         self.tokens_per_key = stride_of(block_size)
         self.blocks_per_key = self.tokens_per_key // block_size
         self.runs: Runs[AgeTracker] = Runs(self, tree, self.blocks_per_key)
-        self.evicted = [Evicted(self.runs, level) for level in range(len(TIERS))]
+        self.evicted = [EvictionHistory(self.runs, level) for level in range(len(TIERS))]
         self._blocks_of = blocks_of
-        self._demoted, self._dropped = tallies.unsettled.demoted, tallies.unsettled.dropped
+        self._demoted, self._dropped = tallies.unassigned.demoted, tallies.unassigned.dropped
         self._evicting: list[BlockRun | None] = [None] * len(TIERS)
-        self._put_off: list[float] = []
-        """vLLM works through a run from its end, a block at a time. These are the times of the latest."""
+        self._deferred: list[float] = []
+        """The times of device evictions not yet applied. vLLM evicts a run from its end, one by one."""
         self._growing: Mapping[Any, BlockRun] = self.runs.tails if self.runs.members is None else {}
         tallies.flush = self.flush
 
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
-        """The tree is about to get a copy of this chain."""
         runs = self.runs
         if (
-            # Each generated block comes by itself, and would be too costly as a run of its own.
+            # Fast path: decode stores one block at a time, which extends the run that it continues.
             len(keys) == 1
             and (run := self._growing.get(parent))
             and run.hit_at is None
@@ -79,38 +78,36 @@ class AgeTracker:
             self._store_chain(parent, keys, _LEVELS[tier], now)
 
     def copied(self, keys: list[int], tier: Tier) -> None:
-        """The tree has got a copy of these, which another tier holds."""
         self.flush()
         runs, level = self.runs, _LEVELS[tier]
-        for run, start, stop in runs.stretches(self._followed(keys), None, level):
-            if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back blocks that had gone.
+        for run, start, stop in runs.ranges_of(self._tracked(keys), None, level):
+            if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back evicted blocks.
                 runs.drop(dead := runs.isolate(run, dead_from, stop))
-                runs.adopt(dead.keys.tolist())
+                runs.track(dead.keys.tolist())
             self._hold(run, start, min(stop, dead_from), level)
 
     def losing(self, keys: list[int], tier: Tier, now: float | None) -> None:
-        """The tier is about to lose these. Without a time, it is not an eviction."""
         if len(keys) == 1 and tier is DEVICE and now is not None and (run := self._evicting[0]):
-            place = run.held[0] - len(self._put_off) - 1
+            place = run.held[0] - len(self._deferred) - 1
             if place >= 0 and run.keys[place] == keys[0]:
-                self._put_off.append(now)
+                self._deferred.append(now)
                 return
         self.flush()
-        level, keys = _LEVELS[tier], self._followed(keys)
+        level, keys = _LEVELS[tier], self._tracked(keys)
         run = self._evicting[level]
         if now is None:
-            # Adopt first. Later, that could bring back an ancestor that has left its run but not the tree.
-            list(self.runs.stretches(keys, run, level))
-        for found, start, stop in self.runs.stretches(keys, run, level):
+            # Track all keys first. Doing so later could revive an ancestor that has just left its run.
+            list(self.runs.ranges_of(keys, run, level))
+        for found, start, stop in self.runs.ranges_of(keys, run, level):
             if start < (stop := min(stop, found.held[level])):
                 self._evicting[level] = found
                 self._remove(found, start, stop, level, now, len(keys))
 
     def flush(self) -> None:
-        """Apply the evictions that were put off. Whoever reads the runs or the tallies calls this first."""
-        if not (self._put_off and (run := self._evicting[0])):
+        """Apply the deferred evictions. Call this before reading the runs or the tallies."""
+        if not (self._deferred and (run := self._evicting[0])):
             return
-        times, self._put_off = self._put_off, []
+        times, self._deferred = self._deferred, []
         stop, first, last = run.held[0], min(times), max(times)
         start, stored_at = stop - len(times), run.stored_at[stop - 1]
         is_alike = (
@@ -126,14 +123,14 @@ class AgeTracker:
         for place, now in zip(range(stop, start, -1), times, strict=True):
             self._remove(run, place - 1, place, 0, now, place - start)
 
-    def _followed(self, keys: list[int]) -> list[int]:
+    def _tracked(self, keys: list[int]) -> list[int]:
         members = self.runs.members
         return keys if members is None else list(filter(members.__contains__, keys))
 
     def _strides(
         self, parent: int | None, keys: list[int], members: set[int]
     ) -> tuple[int | None, list[int]]:
-        """The keys that end a stride, and the one before them."""
+        """The tracked key before this chain, and those keys of the chain that end a stride."""
         past, before, step = 0, None, self.blocks_per_key
         for ancestor in () if parent is None else self.tree.lineage(parent):
             if ancestor in members:
@@ -143,7 +140,7 @@ class AgeTracker:
         return before, keys[step - 1 - past % step :: step]
 
     def cut_after(self, key: int) -> None:
-        """Make it the last of its run, so that each of its children is the first of one or in none."""
+        """Split the key's run after it, so that any tracked child of the key starts a run."""
         if (found := self.runs.locate(key)) and found[1] + 1 < len(found[0].keys):
             self.runs.split(found[0], found[1] + 1)
 
@@ -153,7 +150,7 @@ class AgeTracker:
         while done < len(keys):
             if run := runs.heads.get(keys[done]):
                 shared, alive = run.shared(keys, done, len(keys)), max(run.held)
-                if alive < shared:  # Stored again after its last copy went, a block starts a new life.
+                if alive < shared:  # A block that is stored again after its last copy went starts at age 0.
                     runs.drop(runs.isolate(run, alive, shared))
                 if alive := min(alive, shared):
                     self._add_new(parent, keys, new_from, done, level, now)
@@ -164,8 +161,8 @@ class AgeTracker:
             elif keys[done] not in tree:
                 done = runs.next_head(keys, done, len(keys))
             elif tree.is_announced(keys[done]):
-                unfollowed = keys[done : runs.next_head(keys, done, len(keys))]
-                runs.adopt(list(takewhile(tree.is_announced, unfollowed)))
+                untracked = keys[done : runs.next_head(keys, done, len(keys))]
+                runs.track(list(takewhile(tree.is_announced, untracked)))
             else:
                 done += 1
         self._add_new(parent, keys, new_from, done, level, now)
@@ -182,6 +179,7 @@ class AgeTracker:
             self.runs.join(upper, self.runs.heads[key])
 
     def _hold(self, run: BlockRun, start: int, stop: int, level: int) -> None:
+        """Record that a tier now holds `run.keys[start:stop]`."""
         if stop <= max(start, run.held[level]):
             return
         if start > run.held[level]:
@@ -198,9 +196,9 @@ class AgeTracker:
         evicted, held = self.evicted[level], run.held
         if now is None:
             if stop < len(run.keys):
-                self.runs.tidy(self.runs.split(run, stop))
+                self.runs.prune(self.runs.split(run, stop))
             run.held[level] = start
-            self.runs.tidy(run)
+            self.runs.prune(run)
             return
         if stop < held[level] or run.cohorts[level] is not evicted.newest or evicted.room <= 0:
             self._enter_newest(run, stop, level, leaving)
@@ -220,7 +218,7 @@ class AgeTracker:
             del run.stored_at[:]
 
     def _enter_newest(self, run: BlockRun, stop: int, level: int, leaving: int) -> None:
-        """The keys from `stop` on are not among those that go now."""
+        """Put the run's keys before `stop` in the tier's newest cohort."""
         evicted = self.evicted[level]
         if evicted.room <= 0:
             blocks = self._blocks_of(TIERS[level], leaving * self.blocks_per_key)
@@ -236,8 +234,8 @@ class AgeTracker:
         if (oldest := stored_at[start]) == stored_at[stop - 1]:
             lifetimes.add_age(now - oldest, keys * blocks, keys * tokens)
         else:
-            for piece in since_each(stored_at, start, stop, now):
-                lifetimes.add(piece, blocks, tokens)
+            for count in ages_since(stored_at, start, stop, now):
+                lifetimes.add(count, blocks, tokens)
         if run.hit_at is not None:
             removals.ages.add_age(now - run.hit_at, keys * blocks, keys * tokens)
             if oldest == UNKNOWN_TIME:  # We may have missed any number of its hits.

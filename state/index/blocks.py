@@ -34,7 +34,7 @@ class TierTable:
     spans: dict[int, int] = field(default_factory=dict)
     """For a hash that names an offloaded chunk, the number of blocks that end at its key."""
     unremoved: deque[tuple[float, list[int]]] | None = None
-    """Stores by age, while the tier has never sent a removal. LMCache never does."""
+    """Each store's expiry time and hashes, until the tier sends a removal. LMCache never does."""
     unremoved_hashes: int = 0
 
 
@@ -46,7 +46,7 @@ class BlockTables:
         self.device, self._host, self._storage = (table.keys for table in self.tiers.values())
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
-        """The keys taken for parents that were never announced."""
+        """For the hash of a parent that was never announced, the key that we inferred for it."""
         self.observer: BlockObserver | None = None
         if counts_copies:
             self.tiers[Tier.HOST].unremoved = deque()
@@ -61,7 +61,7 @@ class BlockTables:
 
     @property
     def lower_tier_blocks(self) -> int:
-        """By the largest of the tables that they take: a hash may name a chunk, or be stored many times."""
+        """The size of the lower tiers' largest table. A hash may cover a chunk, or be stored many times."""
         if not (self._host or self._storage):
             return 0
         timed = self.tiers[Tier.HOST].unremoved_hashes + self.tiers[Tier.STORAGE].unremoved_hashes
@@ -88,7 +88,7 @@ class BlockTables:
         return key
 
     def store(self, change: Stored, now: float) -> Sequence[int | None]:
-        """Name keys that the tree has just grown. Returns the key of each hash, or None for an orphan."""
+        """Map hashes to keys just added to the tree. Returns each hash's key, or None for an orphan."""
         tier, hashes, keys, span = change.tier, change.hashes, change.keys, change.span
         if tier is not DEVICE:
             self.schedule_expiry(tier, hashes, now)
@@ -115,7 +115,7 @@ class BlockTables:
         return orphans
 
     def resolve_orphans(self, hashes: list[int], keys: Sequence[int | None]) -> None:
-        """Name lower tiers' orphans. vLLM announces a block from storage on the host before the device."""
+        """Give keys to lower tiers' orphans. vLLM announces a loaded block on the host before the device."""
         for tier in (Tier.HOST, Tier.STORAGE):
             if known := self.tiers[tier].keys:
                 named = []
@@ -147,7 +147,7 @@ class BlockTables:
                 table.unremoved.clear()
 
     def _record(self, tier: Tier, engine_hash: int, held: list[int]) -> bool:
-        """`held` are the tree copies just made for this hash, deepest first. False if it had a set."""
+        """`held` are the keys just copied for this hash, deepest first. False if the tier had it already."""
         table = self.tiers[tier]
         if self._counts_copies and engine_hash in table.keys:
             table.extra_copies[engine_hash] = table.extra_copies.get(engine_hash, 0) + 1
@@ -165,7 +165,7 @@ class BlockTables:
         return [key for key, count in Counter(released).items() if self.tree.copies_in(key, tier) == count]
 
     def remove(self, change: Removed, sent_at: float) -> list[int]:
-        """Take one copy of each hash from a tier. Returns those of which it now has none."""
+        """Take one copy of each hash from a tier. Returns the hashes that have no copy left there."""
         if not change.timed_out:
             table = self.tiers[change.tier]
             table.unremoved, table.unremoved_hashes = None, 0
@@ -196,7 +196,7 @@ class BlockTables:
         self.tree.release(released, tier)
         if self.anchors and tier is DEVICE:
             for engine_hash in self.anchors.keys() & hashes:
-                self.tree.doubt(self.anchors.pop(engine_hash))
+                self.tree.unassume(self.anchors.pop(engine_hash))
         return gone
 
     def timed_out(self, now: float, most: int) -> Iterator[Removed]:
@@ -212,13 +212,13 @@ class BlockTables:
         """Empty the device tier and keep the others."""
         self.tiers[DEVICE].extra_copies.clear()
         self.anchors.clear()
-        self.tree.doubt()
+        self.tree.unassume()
         while self.device:
             self._remove(list(islice(reversed(self.device), step)), DEVICE, None)
             yield
 
-    def dismantle(self, step: int) -> Iterator[None]:
-        """Free an abandoned index bit by bit. Freeing a large one at once would stall the router."""
+    def free(self, step: int) -> Iterator[None]:
+        """Free the tables in short steps. Freeing large ones at once would stall the event loop."""
         for table in self.tiers.values():
             yield from drain(table.keys, step)
-        yield from self.tree.dismantle(step)
+        yield from self.tree.free(step)

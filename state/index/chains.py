@@ -1,11 +1,11 @@
-"""The key chains of some prompts, joined where they begin alike. No step takes time for each block."""
+"""A radix tree over some prompts' keys. Operations cost time per branch point, not per block."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """The stretch `keys[start:end]`, which the same chains all pass through."""
+    """A node of the tree: `keys[start:end]`, which the same chains all pass through."""
 
     keys: list[int]
     start: int
@@ -15,7 +15,7 @@ class Segment:
     children: dict[int, "Segment"] = field(default_factory=dict)
 
     def shared_end(self, keys: list[int], limit: int) -> int:
-        """Where `keys` parts from it. Equal keys have equal ancestors, so a binary search will do."""
+        """Where `keys` diverges from the segment. Equal keys have equal ancestors, so it bisects."""
         low, high = self.start + 1, min(self.end, limit)
         if self.keys[high - 1] == keys[high - 1]:
             return high
@@ -41,7 +41,7 @@ class Chains:
         return depth
 
     def add(self, keys: list[int]) -> Segment:
-        """Returns what `remove` takes."""
+        """Returns the chain's last segment, which is the handle for `remove`."""
         segment = self._root
         while segment.end < len(keys):
             child = segment.children.get(keys[segment.end])
@@ -65,7 +65,7 @@ class Chains:
                 self.distinct_keys -= segment.end - segment.start
             elif len(segment.children) == 1:
                 [child] = segment.children.values()
-                if child.chains == segment.chains:  # Nothing parts or ends here any more.
+                if child.chains == segment.chains:  # No chain branches or ends here any more.
                     child.start, child.parent = segment.start, parent
                     parent.children[segment.keys[segment.start]] = child
             segment = parent

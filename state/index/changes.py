@@ -17,7 +17,7 @@ class _Change(Struct, array_like=True, gc=False):
 
 
 class Stored(_Change, tag=1):
-    """A chain of keys that continues `parent`. Each hash names `span` of them. Orphans have none."""
+    """A chain of keys that continues `parent`. Each hash covers `span` keys. Orphans have no keys."""
 
     tier: Tier
     parent: int | None
@@ -27,7 +27,7 @@ class Stored(_Change, tag=1):
 
 
 class Copied(_Change, tag=2):
-    """Blocks that another tier may know by these hashes."""
+    """A tier has stored blocks that are given by hash alone. Their keys come from another tier."""
 
     tier: Tier
     hashes: list[int]
@@ -35,7 +35,7 @@ class Copied(_Change, tag=2):
 
 
 class Anchored(_Change, tag=3):
-    """An unannounced hash is taken to be the last of these keys, which run from a root."""
+    """An unannounced parent hash was matched to a prompt that we sent. `keys` run from the root to it."""
 
     hash: int
     keys: list[int]
@@ -60,7 +60,7 @@ class Geometry(_Change, tag=7):
 
     block_size: int | None = None
     confirmed: bool = False
-    """Whether the size comes from device events, which outrank all else."""
+    """Whether the size comes from device events, which override every other source."""
     group: int | None = None
     """Cache groups repeat the same hashes, so only the first dense one is indexed."""
     window: int | None = None

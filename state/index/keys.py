@@ -1,7 +1,7 @@
-"""Our own name for a block: a hash of its parent's key and its tokens, rooted in the cache namespace.
+"""A block's key: our own hash of its parent's key and its tokens, rooted in the LoRA adapter and cache salt.
 
-Engine hashes differ with seed, algorithm and release, so they never take part. The model does not
-either: each rank has its own index, and serves one base model.
+Engine hashes differ with seed, algorithm and release, so keys do not depend on them. Nor do they depend
+on the model: each rank has its own index, and serves one base model.
 """
 
 import struct
@@ -62,7 +62,7 @@ def _token_chain(parent: int, tokens: bytes, stride: int) -> list[int]:
     """Keys for single-token blocks, every `stride` tokens.
 
     One step is (key + token) / 2**32 modulo a prime. Steps compose, so a prompt can take 16 at a time
-    and still meet events that began or ended anywhere.
+    and still get the same keys as events that begin or end at any token.
     """
     if stride == 1:
         steps = [token for (token,) in struct.iter_unpack("<I", tokens)]

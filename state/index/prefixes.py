@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 
 def known_depth(keys: list[int], known: Container[int], limit: int, guess: int = 0) -> int:
-    """How many leading keys, at most `limit`, are known. Ancestors are, so a binary search will do.
+    """How many leading keys, at most `limit`, are known. A known key's ancestors are known, so it bisects.
 
-    A right `guess`, which may not exceed `limit`, settles it in two looks.
+    If `guess`, which may not exceed `limit`, is the answer, that takes two lookups.
     """
     if guess and keys[guess - 1] not in known:
         low, high = 0, guess - 1
@@ -27,13 +27,13 @@ def known_depth(keys: list[int], known: Container[int], limit: int, guess: int =
 
 @dataclass(slots=True)
 class Search:
-    """One prompt's way from rank to rank."""
+    """What matching one prompt needs, kept from one rank to the next."""
 
     keys: list[int]
     limit: int
     stride: int
     last_depth: int = 0
-    """Most ranks hold as much as the one before: nothing, or the system prompt."""
+    """The previous rank's result. Most ranks hold the same: nothing, or the system prompt."""
 
 
 class PrefixCounts(Counter[int]):

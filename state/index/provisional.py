@@ -1,4 +1,4 @@
-"""Credit for prompts that we have sent to a rank, and that its events have not announced."""
+"""Provisional blocks: those of prompts that we have sent to a rank, before its events announce them."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from kvrouter.state.index.prefixes import known_depth
 from kvrouter.state.index.tree import PrefixTree
 
 CONFIRM_WITHIN_S = 2.0
-"""How long a guess outlives the end of its prefill."""
-_LONGEST_GUESS_S = 60.0
-_MAX_GUESSES = 4096
+"""How long a prompt's blocks stay provisional after its prefill has ended."""
+_LONGEST_WAIT_S = 60.0
+_MAX_PROMPTS = 4096
 _PROMPTS_SEARCHED = 64
 _PLACES_TRIED = 8
 
@@ -27,7 +27,7 @@ class ProvisionalEntry:
 
 
 class ProvisionalBlocks:
-    """Provisional credit: it ends when the prompt's last block is announced, or time runs out."""
+    """A prompt stays here until an event announces its last block, or its time runs out."""
 
     def __init__(self) -> None:
         self._open: dict[ProvisionalEntry, Segment] = {}
@@ -39,66 +39,66 @@ class ProvisionalBlocks:
         self.depth = self._chains.depth
 
     def add(self, prompt: Prompt | None, keys: list[int], now: float) -> ProvisionalEntry:
-        if len(self._open) >= _MAX_GUESSES:
+        if len(self._open) >= _MAX_PROMPTS:
             self.withdraw(next(iter(self._open)))
-        guess = ProvisionalEntry(prompt, keys)
-        self._before_prefill[guess] = now + _LONGEST_GUESS_S
-        self._open[guess] = self._chains.add(keys)
-        self._by_last_key.setdefault(keys[-1], []).append(guess)
-        return guess
+        entry = ProvisionalEntry(prompt, keys)
+        self._before_prefill[entry] = now + _LONGEST_WAIT_S
+        self._open[entry] = self._chains.add(keys)
+        self._by_last_key.setdefault(keys[-1], []).append(entry)
+        return entry
 
-    def prefilled(self, guess: ProvisionalEntry, now: float) -> None:
-        if self._before_prefill.pop(guess, None) is not None:
-            self._after_prefill[guess] = now + CONFIRM_WITHIN_S
+    def prefilled(self, entry: ProvisionalEntry, now: float) -> None:
+        if self._before_prefill.pop(entry, None) is not None:
+            self._after_prefill[entry] = now + CONFIRM_WITHIN_S
 
-    def withdraw(self, guess: ProvisionalEntry) -> None:
-        if guess not in self._open:
+    def withdraw(self, entry: ProvisionalEntry) -> None:
+        if entry not in self._open:
             return
-        self._chains.remove(self._open.pop(guess))
-        del (self._after_prefill if guess in self._after_prefill else self._before_prefill)[guess]
-        alike = self._by_last_key[guess.keys[-1]]
-        alike.remove(guess)
+        self._chains.remove(self._open.pop(entry))
+        del (self._after_prefill if entry in self._after_prefill else self._before_prefill)[entry]
+        alike = self._by_last_key[entry.keys[-1]]
+        alike.remove(entry)
         if not alike:
-            del self._by_last_key[guess.keys[-1]]
+            del self._by_last_key[entry.keys[-1]]
 
     def confirm(self, stored: Sequence[int | None]) -> bool:
-        """Close the guesses that these keys complete. True if there was one."""
+        """Remove the prompts whose last key is among the stored ones. True if there was any."""
         completed = self._by_last_key.keys() & stored if self._open else ()
         for key in completed:
-            for guess in list(self._by_last_key[key]):
-                self.withdraw(guess)
+            for entry in list(self._by_last_key[key]):
+                self.withdraw(entry)
         return bool(completed)
 
     def expire(self, now: float) -> list[ProvisionalEntry]:
         if not self._open:
             return []
         expired = [
-            guess
+            entry
             for due in (self._before_prefill, self._after_prefill)
-            for guess, _ in takewhile(lambda each: each[1] <= now, due.items())
+            for entry, _ in takewhile(lambda each: each[1] <= now, due.items())
         ]
-        for guess in expired:
-            self.withdraw(guess)
+        for entry in expired:
+            self.withdraw(entry)
         return expired
 
     def withdraw_prefilled(self) -> None:
-        for guess in list(self._after_prefill):
-            self.withdraw(guess)
+        for entry in list(self._after_prefill):
+            self.withdraw(entry)
 
-    def find_opening(self, event: BlockStored) -> Prompt | None:
+    def find_by_prefix(self, event: BlockStored) -> Prompt | None:
         """The oldest of the recent prompts that begin with the event's tokens."""
-        prompts = [guess.prompt for guess in islice(reversed(self._open), _PROMPTS_SEARCHED) if guess.prompt]
+        prompts = [entry.prompt for entry in islice(reversed(self._open), _PROMPTS_SEARCHED) if entry.prompt]
         alike = (each for each in reversed(prompts) if each.adapter == event.adapter)
         return next((each for each in alike if each.tokens.startswith(event.tokens)), None)
 
     def find_ancestors(self, event: BlockStored, tree: PrefixTree) -> list[int] | None:
-        """Place an orphan within a prompt that we sent. Two different places mean no answer."""
+        """The keys that precede an orphan event's tokens in a prompt that we sent. None if ambiguous."""
         if event.tier is not Tier.DEVICE or event.media:
             return None
         places = {
             (prompt.root, prompt.tokens[:offset])
-            for guess in islice(reversed(self._open), _PROMPTS_SEARCHED)
-            if (prompt := guess.prompt)
+            for entry in islice(reversed(self._open), _PROMPTS_SEARCHED)
+            if (prompt := entry.prompt)
             and prompt.adapter == event.adapter
             and event.salt in (None, prompt.salt)
             for offset in _places(prompt.tokens, event)
@@ -114,18 +114,18 @@ class ProvisionalBlocks:
 def _places(tokens: bytes, event: BlockStored) -> list[int]:
     """Byte offsets past the first block from which the prompt and the event agree until either ends."""
     width = event.block_size * TOKEN_BYTES
-    opening = event.tokens[: stride_of(event.block_size) * TOKEN_BYTES]
-    if len(opening) < stride_of(event.block_size) * TOKEN_BYTES:
+    first_tokens = event.tokens[: stride_of(event.block_size) * TOKEN_BYTES]
+    if len(first_tokens) < stride_of(event.block_size) * TOKEN_BYTES:
         return []
     places: list[int] = []
-    offset = tokens.find(opening, width)
+    offset = tokens.find(first_tokens, width)
     for _ in range(_PLACES_TRIED):
         if offset < 0:
             return places
         if offset % width == 0 and event.tokens.startswith(tokens[offset : offset + len(event.tokens)]):
             places.append(offset)
-        offset = tokens.find(opening, offset - offset % width + width)
-    return []  # So repetitive a prompt proves nothing.
+        offset = tokens.find(first_tokens, offset - offset % width + width)
+    return []  # The prompt is too repetitive to place the event in it.
 
 
 class SentRecord:

@@ -211,4 +211,4 @@ class RankIndex:
         """The new blocks are in use at once. The steps only free the old ones."""
         old = self.blocks
         self._set_blocks(blocks)
-        return chain(self.on_rebuilt(), old.dismantle(STEP_BLOCKS * 4))
+        return chain(self.on_rebuilt(), old.free(STEP_BLOCKS * 4))

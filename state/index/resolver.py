@@ -1,4 +1,4 @@
-"""Turns events into changes: it skips what is not part of the prefix chain, and finds parents and keys."""
+"""Turns events into index changes: computes their keys, finds their parents, and skips what cannot match."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from kvrouter.events.types import (
     DEVICE,
     TOKEN_BYTES,
     AllBlocksCleared,
+    BlockInactive,
     BlockRemoved,
     BlockStored,
     Event,
@@ -39,9 +40,10 @@ class EventResolver:
         self._index = index
         self._windows = WindowStores(index)
         self._recent_roots: dict[int, None] = {}
+        """The root keys of the adapters and salts that the device stored last, oldest first."""
 
     def resolve(self, events: list[Event]) -> Iterator[Change]:
-        """Each change must be applied before the next is asked for. None is much longer than STEP_BLOCKS."""
+        """Each change must be applied before the next is asked for. Each has about STEP_BLOCKS or fewer."""
         index = self._index
         has_stores = False
         for event in events:
@@ -58,35 +60,24 @@ class EventResolver:
                 elif (parent := _plain_parent(event, index)) is None:
                     yield from self._store(event)
                 else:
-                    yield Stored(
-                        DEVICE,
-                        parent,
-                        event.hashes,
-                        chain(parent, event.tokens, event.block_size, event.media),
-                    )
+                    keys = chain(parent, event.tokens, event.block_size, event.media)
+                    yield Stored(DEVICE, parent, event.hashes, keys)
             elif isinstance(event, AllBlocksCleared):
-                yield Cleared(
-                    index.dialect.clear_keeps_lower_tiers and len(index.blocks) > index.cached_blocks()
-                )
+                has_lower_tiers = len(index.blocks) > index.cached_blocks()
+                yield Cleared(device_only=index.dialect.clear_keeps_lower_tiers and has_lower_tiers)
             elif isinstance(event, SparseStored):
                 _skip_sparse(index)
             elif event.group not in (None, index.geometry.group):
                 index.status.skipped[SkipReason.OTHER_GROUP] += 1
             else:
-                for start in range(0, len(event.hashes), STEP_BLOCKS):
-                    hashes = event.hashes[start : start + STEP_BLOCKS]
-                    yield (
-                        Removed(event.tier, hashes)
-                        if isinstance(event, BlockRemoved)
-                        else Deactivated(hashes)
-                    )
+                yield from _in_steps(event)
         if has_stores:
             yield from trim(index)
 
     def _store(self, event: BlockStored) -> Iterator[Change]:
         index = self._index
         if index.geometry.window and event.tier is DEVICE and not event.window:
-            yield Geometry(event.block_size, True, event.group)  # A group of larger blocks stores later.
+            yield Geometry(event.block_size, True, event.group)  # A dense group has appeared after all.
         if reason := _reason_to_skip(event, index):
             index.status.skipped[reason] += 1
             index.is_hybrid |= reason == SkipReason.OTHER_GROUP
@@ -94,7 +85,7 @@ class EventResolver:
         if event.tokens and (geometry := _geometry_after(event, index.geometry)) is not index.geometry:
             yield geometry
         if event.window and event.tier is DEVICE:
-            ancestors, event = self._windows.named_part(event)
+            ancestors, event = self._windows.hashed_part(event)
             if ancestors and event.hashes:
                 yield Anchored(ancestors[-1], ancestors)  # The key stands in for the unknown hash.
                 event.parent = ancestors[-1]
@@ -136,14 +127,20 @@ class EventResolver:
                 del recent[next(iter(recent))]
         elif span > 1 and not (event.adapter or event.salt):
             # LMCache names no adapter or salt. Its chunk is a copy of blocks that the device has just stored.
-            opening = event.tokens[: index.block_size * TOKEN_BYTES]
+            first_block = event.tokens[: index.block_size * TOKEN_BYTES]
             holders = (
                 each
                 for each in reversed(recent)
-                if index.tree.is_on_device(chain(each, opening, index.block_size)[0])
+                if index.tree.is_on_device(chain(each, first_block, index.block_size)[0])
             )
             return next(holders, root)
         return root
+
+
+def _in_steps(event: BlockRemoved | BlockInactive) -> Iterator[Change]:
+    for start in range(0, len(event.hashes), STEP_BLOCKS):
+        hashes = event.hashes[start : start + STEP_BLOCKS]
+        yield Removed(event.tier, hashes) if isinstance(event, BlockRemoved) else Deactivated(hashes)
 
 
 def _has_dense_group(events: list[Event], geometry: Geometry) -> bool:
@@ -183,7 +180,7 @@ def _reason_to_skip(event: BlockStored, index: RankIndex) -> SkipReason | None:
             return SkipReason.PARTIAL_BLOCK
     elif event.tokens and geometry.block_size:
         whole, rest = divmod(event.block_size, geometry.block_size)
-        # Only a prompt's last chunk may be ragged; its whole blocks still count.
+        # Only a prompt's last chunk may end inside a block. Its whole blocks still count.
         if not whole or (rest and len(event.hashes) > 1):
             return SkipReason.UNALIGNED_CHUNK
     return SkipReason.INDEX_FULL if len(index.blocks) >= MAX_INDEXED_BLOCKS else None

@@ -37,7 +37,7 @@ class _Node(Struct, gc=False):
 
 
 def _link(parent: int | None, copies: int) -> _Node | int:
-    """A node with one child."""
+    """A node with one child, in its compact form if it has one."""
     return parent if copies == 1 and parent is not None else _Node(parent, 1, copies)
 
 
@@ -93,7 +93,7 @@ class PrefixTree:
         return Match((depth - len(lower)) * stride, host * stride, (len(lower) - host) * stride)
 
     def _last_whole_window(self, keys: list[int], blocks: int) -> int:
-        """Under a sliding window, a hit needs only so many blocks before its end, or all from the start."""
+        """The longest hit under a sliding window, where only the last `blocks` blocks must be cached."""
         gaps = bytes(map(or_, map(self.holes.__contains__, keys), map(self.assumed.__contains__, keys)))
         if blocks <= len(keys) and (start := gaps.rfind(bytes(blocks))) >= 0:
             return start + blocks
@@ -132,7 +132,7 @@ class PrefixTree:
             ancestor = node if isinstance(node, int) else node.parent
 
     def ending_at(self, key: int, count: int) -> list[int]:
-        """The key and its nearest ancestors, `count` in all if there are so many, deepest first."""
+        """The key and its nearest ancestors, up to `count` in all, deepest first."""
         return [key] if count <= 1 else list(islice(self.lineage(key), count))
 
     def grow(self, parent: int | None, keys: list[int], tier: Tier) -> None:
@@ -178,7 +178,7 @@ class PrefixTree:
             self.lower_tier_copies += len(keys)
 
     def assume(self, keys: list[int]) -> None:
-        """Credit a chain from the root to the device. The caller then grows a child from its end."""
+        """Assume that a chain from the root is on the device. The caller then adds a child to its end."""
         parent = None
         for key in keys:
             self._add_bare(key, parent)
@@ -187,8 +187,8 @@ class PrefixTree:
                 self.assumed.add(key)
             parent = key
 
-    def doubt(self, key: int | None = None) -> None:
-        """Stop crediting one assumed key, or all of them."""
+    def unassume(self, key: int | None = None) -> None:
+        """Turn one assumed key, or all of them, into holes."""
         doubted = self.assumed if key is None else self.assumed & {key}
         self.holes |= doubted
         self.assumed = self.assumed - doubted
@@ -196,15 +196,15 @@ class PrefixTree:
     def release(self, keys: list[int], tier: Tier) -> None:
         """Take one copy from each key. It is quickest deepest first, which is how engines evict."""
         nodes, one = self._nodes, _ONE_COPY[tier]
-        bereft: int | None = None  # It has lost a child, which it still counts.
+        stale_parent: int | None = None  # A parent whose child count is still one too high.
         for key in keys:
-            if key == bereft and type(link := nodes[key]) is int:
+            if key == stale_parent and type(link := nodes[key]) is int:
                 del nodes[key]
-                bereft = link
+                stale_parent = link
                 continue
-            if bereft is not None:
-                self._lose_child(bereft)
-                bereft = None
+            if stale_parent is not None:
+                self._lose_child(stale_parent)
+                stale_parent = None
             node = self._node(key)
             node.copies -= one
             if node.copies:
@@ -215,8 +215,8 @@ class PrefixTree:
                 self.holes.add(key)
             else:
                 del nodes[key]
-                bereft = node.parent
-        self._lose_child(bereft)
+                stale_parent = node.parent
+        self._lose_child(stale_parent)
         if tier is not DEVICE:
             self.lower_tier_copies -= len(keys)
 
@@ -236,7 +236,9 @@ class PrefixTree:
     def parents_of(self, keys: list[int]) -> list[int | None]:
         return [node if isinstance(node, int) else node.parent for node in map(self._nodes.__getitem__, keys)]
 
-    def plant(self, keys: list[int], branches: dict[int, int | None], tier: Tier | None) -> list[int | None]:
+    def insert_nodes(
+        self, keys: list[int], branches: dict[int, int | None], tier: Tier | None
+    ) -> list[int | None]:
         """Add nodes, each with a copy if there is a tier. A key's parent is the one before, or in `branches`.
 
         Returns the parents that `count_children` must be given once every node is in.
@@ -269,5 +271,5 @@ class PrefixTree:
     def find_holes(self, keys: list[int]) -> None:
         self.holes.update(key for key in keys if not self._node(key).copies and key not in self.assumed)
 
-    def dismantle(self, step: int) -> Iterator[None]:
+    def free(self, step: int) -> Iterator[None]:
         return drain(self._nodes, step)

@@ -13,11 +13,14 @@ _STALLED_AFTER_ESTIMATES = 2
 
 
 class PrefillEnd(IntEnum):
-    """Replicas send each other these numbers."""
+    """How a prefill left the backlog. Replicas send each other these numbers."""
 
     SEEN = 1
+    """The rank replied, so the time of its end is known."""
     UNSEEN = 2
+    """The request was cancelled, or its prefill is assumed to be over."""
     REFUSED = 3
+    """The engine rejected the request without computing anything."""
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +45,12 @@ class Backlog:
         self.prefills: dict[Prefill, None] = {}
         self.pending_tokens = 0
         self.free_at = 0.0
+        """When the rank should have finished every pending prefill."""
         self.changes = 0
+        """Rises with every change, so that a cost computed earlier can be seen to be stale."""
         self.sent_by_others = 0
         """Prefills that other replicas have sent since our last."""
-        self.vouched_at = -math.inf
+        self.confirmed_at = -math.inf
         """When another replica last confirmed that a prefill of its own is still pending."""
         self.horizon_s = 30.0
         self.on_relief: Callable[[], None] = lambda: None
@@ -59,15 +64,16 @@ class Backlog:
         self._work_at = 0.0
 
     def wait(self, now: float) -> float:
+        """Estimated seconds before a new prefill would start."""
         if not self.prefills:
             return 0.0
         # A replica that has fallen silent must not make a rank look ever busier.
-        overdue_s = (now if self._own_count else self.vouched_at) - min(self.free_at, self._stalls_at)
+        overdue_s = (now if self._own_count else self.confirmed_at) - min(self.free_at, self._stalls_at)
         return max(self.free_at - now, _OVERDUE_WAIT_S + overdue_s if overdue_s > 0 else 0.0)
 
     def is_stalled(self, now: float) -> bool:
-        """Its oldest prefill is so late that estimates for the rest mean little."""
-        return (now if self._own_count else self.vouched_at) > self._stalls_at
+        """The oldest prefill is so late that estimates for the rest mean little."""
+        return (now if self._own_count else self.confirmed_at) > self._stalls_at
 
     def recent_work(self, now: float) -> float:
         """Estimated prefill seconds sent here, fading over `horizon_s`."""
@@ -99,7 +105,7 @@ class Backlog:
         if how is PrefillEnd.SEEN:
             self._last_finish_at, self.free_at = now, now + self._pending_s
         else:
-            # This says nothing about the others' progress.
+            # Such an end says nothing about the progress of the other prefills.
             self.free_at = min(self.free_at, now + self._pending_s)
         if how is PrefillEnd.REFUSED:
             counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / self.horizon_s)
@@ -112,7 +118,7 @@ class Backlog:
         self.changes += 1
         self._stalls_at = math.inf
         if oldest := next(iter(self.prefills), None):
-            # Its turn came when the one before ended, whether or not we saw that.
+            # The oldest prefill began when the one before it ended, whether or not we saw that.
             began_at = max(oldest.due_at - oldest.estimate_s, self._last_finish_at)
             same_step = BATCH_TOKENS / max(BATCH_TOKENS, self.pending_tokens - oldest.tokens)
             others_s = same_step * (self._pending_s - oldest.estimate_s)

@@ -26,13 +26,17 @@ class Entry:
     prefill_end: PrefillEnd | None = None
     is_prefilled: bool = False
     is_ours: bool = True
+    """False for a request that another replica routed."""
     is_first_leg: bool = True
+    """False for the decode leg of a split request."""
     provisional: ProvisionalEntry | None = None
     copied_keys: list[int] | None = None
-    """Prompt blocks of which the engine gave it a copy of its own."""
+    """Prompt blocks that the engine duplicated for this request."""
 
 
 class Ledger:
+    """Counts active blocks from the bookings, or from events once the engine has sent a BlockInactive."""
+
     def __init__(self) -> None:
         self.entries: dict[Entry, Segment] = {}
         self.prompt_tokens = 0
@@ -52,7 +56,7 @@ class Ledger:
 
     @property
     def holders(self) -> PrefixCounts:
-        """The requests that hold each key. It costs time for each block, so it is kept only at need."""
+        """How many requests hold each key. Keeping this costs time per block, so it is built on demand."""
         if self._holders is None:
             self._holders = PrefixCounts(chain.from_iterable(entry.keys for entry in self.entries))
         return self._holders

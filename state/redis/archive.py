@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.link import Argument, RedisLink, StoreError
-from kvrouter.state.redis.records import RecordError, damaged, seal, unseal
+from kvrouter.state.redis.records import RecordError, damaged, decode_record, encode_record
 from kvrouter.state.store import RankId
 
 LEASE_MS = 5000
-_BEAT_S = 0.5
+_RENEW_EVERY_S = 0.5
 # Nobody deletes the keys of a worker that leaves the configuration while no router runs.
 _RETENTION_MS = 7 * 24 * 3600 * 1000
 _PAGE_BYTES = 256 * 1024
@@ -24,16 +24,19 @@ NO_HISTORY = 2**53
 
 
 class Head(Struct, array_like=True, frozen=True):
-    """What the stored copy is. It is replaced together with each write, and is part of the format."""
+    """Describes the stored copy. Each write replaces it atomically. Its field order is part of the format."""
 
     generation: str
     """Random, and new with each checkpoint."""
     identity: str
+    """Names the worker: its URL, engine kind and model, and when it was added or last resynced."""
     start_time: float | None
     seq: int | None
     digest: int | None
     since: int | None
+    """The first batch from which the copy's history is unbroken."""
     parts: int
+    """The number of checkpoint records. `entries` counts the records of changes since."""
     part_bytes: int
     entries: int = 0
     entry_bytes: int = 0
@@ -49,8 +52,8 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class View:
-    """What one look at the keys showed."""
+class ArchiveView:
+    """The lease and the head, as one poll found them."""
 
     lease: Lease | None = None
     head: Head | None = None
@@ -75,7 +78,7 @@ redis.call('HINCRBY', KEYS[1], 'writes', 1)
 redis.call('PEXPIRE', KEYS[1], {LEASE_MS})
 """
 _RETAIN = f"for i = 2, 4 do redis.call('PEXPIRE', KEYS[i], {_RETENTION_MS}) end"
-_LOOK = f"""
+_POLL = f"""
 local function read(...)
   local reply = redis.pcall(...)
   if type(reply) == 'table' and reply.err then
@@ -162,19 +165,19 @@ class RankArchive:
         if outcome != 1:
             raise KeysLostError if outcome == -1 and self.lease_id else LeaseLostError
 
-    async def look(self) -> View:
-        """This also renews our lease."""
-        fields, record, parts, entries = await self._run(_LOOK)
+    async def poll(self) -> ArchiveView:
+        """Read the lease and the head. This also renews the lease if it is ours."""
+        fields, record, parts, entries = await self._run(_POLL)
         lease = _lease_of(fields)
         if record is None:
-            return View(lease)
+            return ArchiveView(lease)
         try:
-            head = unseal(record if isinstance(record, bytes) else b"", "head", _HEAD_DECODER)
+            head = decode_record(record if isinstance(record, bytes) else b"", "head", _HEAD_DECODER)
         except RecordError as error:
-            return View(lease, problem=error.problem)
+            return ArchiveView(lease, problem=error.problem)
         if (head.parts, head.entries) != (parts, entries):
-            return View(lease, problem=StoreProblem.DAMAGED_RECORD)
-        return View(lease, head)
+            return ArchiveView(lease, problem=StoreProblem.DAMAGED_RECORD)
+        return ArchiveView(lease, head)
 
     async def acquire(self, replacing: Lease | None, since: int | None) -> None:
         self.lease_id = secrets.token_hex(8)
@@ -186,34 +189,36 @@ class RankArchive:
             await self._link.call("EVAL", _RELEASE, 5, *self._keys, lease_id)
 
     @asynccontextmanager
-    async def showing_progress(self) -> AsyncIterator[None]:
-        """Keep the lease through work that writes nothing, or the others would take us for stalled."""
+    async def renewing_lease(self) -> AsyncIterator[None]:
+        """Renew the lease during work that writes nothing, or other replicas would think us stalled."""
 
-        async def beat() -> None:
+        async def renew() -> None:
             with suppress(StoreError):  # The next write will meet the same fault.
                 while True:
-                    await asyncio.sleep(_BEAT_S)
+                    await asyncio.sleep(_RENEW_EVERY_S)
                     await self._run(_FENCE)
 
-        beating = asyncio.create_task(beat())
+        renewing = asyncio.create_task(renew())
         try:
             yield
         finally:
-            beating.cancel()
+            renewing.cancel()
 
     async def replace(self, head: Head, parts: list[bytes]) -> None:
         """Readers see the old copy until the last part is in. The changes are then trimmed to none."""
         step = _page_length(head.parts, head.part_bytes)
         for start in range(0, len(parts), step):
             await self._write(_STAGE, start, *parts[start : start + step])
-        await self._write(_COMMIT, history_start(head.since), seal(head, "head"), len(parts))
+        await self._write(_COMMIT, history_start(head.since), encode_record(head, "head"), len(parts))
 
     async def extend(self, old: Head, new: Head, entry: bytes | None) -> None:
         change = () if entry is None else (new.entries, entry)
-        await self._write(_APPEND, history_start(new.since), seal(new, "head"), seal(old, "head"), *change)
+        await self._write(
+            _APPEND, history_start(new.since), encode_record(new, "head"), encode_record(old, "head"), *change
+        )
 
     async def discard(self) -> None:
-        """Free the memory of a copy that we cannot keep up, unless another replica has its lease."""
+        """Delete a copy that we cannot keep up to date, unless another replica has its lease."""
         await self._run(_DISCARD, self.replica)
 
     async def delete(self) -> None:

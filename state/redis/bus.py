@@ -8,18 +8,18 @@ import msgspec
 
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.state.reasons import StoreProblem
-from kvrouter.state.redis.bookings import Bookings, Message
+from kvrouter.state.redis.bookings import Bookings, BusMessage
+from kvrouter.state.redis.context import Hint, StoreContext
 from kvrouter.state.redis.link import RedisLink, StoreError
-from kvrouter.state.redis.records import RecordError, seal, unseal
-from kvrouter.state.redis.shared import Hint, Shared
+from kvrouter.state.redis.records import RecordError, decode_record, encode_record
 
 _GATHER_S = 0.002
 _PROGRESS_EVERY_S = 0.1
 _HEARTBEAT_S = 1.0
-_DEAF_AFTER_S = 3.0
+_ECHO_TIMEOUT_S = 3.0
 _RETRY_S = 0.25
 # A full Redis lets a script go on writing once it has begun with a command that frees memory. Bookings
-# matter more than any rank's copy, so they use that, with a shorter stream. It returns 1 if it had to.
+# matter more than any rank's copy, so they then trim the stream first. The script returns 1 if it did.
 _SEND = """
 if redis.call('TYPE', KEYS[1]).ok ~= 'stream' then redis.call('DEL', KEYS[1]) end
 local is_refused = type(redis.pcall('XADD', KEYS[1], 'MAXLEN', '~', 1000, '*', 'm', ARGV[1])) == 'table'
@@ -30,36 +30,36 @@ end
 redis.call('PEXPIRE', KEYS[1], 60000)
 return is_refused
 """
-_DECODER = msgspec.msgpack.Decoder(Message)
+_DECODER = msgspec.msgpack.Decoder(BusMessage)
 
 
 class Bus:
     def __init__(
-        self, shared: Shared, reader: RedisLink, bookings: Bookings, on_hint: Callable[[Hint], None]
+        self, context: StoreContext, reader: RedisLink, bookings: Bookings, on_hint: Callable[[Hint], None]
     ) -> None:
-        """`reader` is a link of its own, since reading blocks it."""
-        self.has_greeted = False
+        """`reader` is a link of its own, since XREAD blocks it."""
+        self.has_announced = False
         """Our first message has come back, so the others have had it too."""
-        self._shared = shared
+        self._context = context
         self._reader = reader
         self._bookings = bookings
         self._on_hint = on_hint
-        self._key = f"{shared.prefix}bookings"
+        self._key = f"{context.prefix}bookings"
         self._wake = asyncio.Event()
         self._sent_at = 0.0
 
-    def notice_news(self) -> None:
+    def wake_if_pending(self) -> None:
         if self._bookings.has_news:
             self._wake.set()
 
     async def send(self, is_leaving: bool = False) -> None:
         self._sent_at = time.monotonic()
         try:
-            message = seal(self._bookings.next_message(is_leaving), "bookings")
-            if await self._shared.link.call("EVAL", _SEND, 1, self._key, message):
-                self._shared.lacks_room(StoreProblem.OUT_OF_MEMORY)
+            message = encode_record(self._bookings.next_message(is_leaving), "bookings")
+            if await self._context.link.call("EVAL", _SEND, 1, self._key, message):
+                self._context.note_memory_shortage(StoreProblem.OUT_OF_MEMORY)
         except StoreError as error:
-            self._shared.failed(error)  # The others will see the gap.
+            self._context.failed(error)  # The others will see the gap.
 
     async def keep_sending(self) -> None:
         bookings, progress_at = self._bookings, 0.0
@@ -74,7 +74,7 @@ class Bus:
             if bookings.has_news or now > self._sent_at + _HEARTBEAT_S:
                 await self.send()
                 await asyncio.sleep(_GATHER_S)
-                self.notice_news()
+                self.wake_if_pending()
 
     async def keep_reading(self) -> None:
         while True:
@@ -82,7 +82,7 @@ class Bus:
                 await self._read()
             except StoreError as error:
                 if self._reader.error is None:
-                    self._shared.failed(error)
+                    self._context.failed(error)
             await asyncio.sleep(_RETRY_S)
 
     async def _read(self) -> None:
@@ -90,27 +90,27 @@ class Bus:
         await self._reader.check_primary()
         newest = await self._reader.call("XREVRANGE", self._key, "+", "-", "COUNT", 1)
         position = newest[0][0] if newest else b"0-0"
-        self._bookings.wants_all = True
-        self.notice_news()
-        heard_self_at = time.monotonic()
-        while time.monotonic() < heard_self_at + _DEAF_AFTER_S:
+        self._bookings.wants_resend = True
+        self.wake_if_pending()
+        echoed_at = time.monotonic()
+        while time.monotonic() < echoed_at + _ECHO_TIMEOUT_S:
             reply = await self._reader.call(
                 "XREAD", "COUNT", 32, "BLOCK", 500, "STREAMS", self._key, position
             )
             for position, fields in reply[0][1] if reply else ():  # noqa: B007 - the last one is kept
                 if self._take(fields[-1]):
-                    heard_self_at, self.has_greeted = time.monotonic(), True
-                await self._shared.slicer.pause()
-            self.notice_news()
+                    echoed_at, self.has_announced = time.monotonic(), True
+                await self._context.slicer.pause()
+            self.wake_if_pending()
 
     def _take(self, record: bytes) -> bool:
-        """True if it was our own."""
+        """Apply one message. True if it was our own."""
         try:
-            message = unseal(record, "bookings", _DECODER)
+            message = decode_record(record, "bookings", _DECODER)
         except RecordError as error:
-            self._shared.report(error.problem)
+            self._context.report(error.problem)
             return False
-        if message.replica == self._shared.replica:
+        if message.replica == self._context.replica:
             return True
         self._bookings.receive(message, time.monotonic())
         for hint in message.hints:

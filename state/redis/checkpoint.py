@@ -26,13 +26,13 @@ class Preamble(_Part, tag=1):
     geometry: Geometry
     follows_inactive: bool
     timed_tiers: list[Tier]
-    """Those that have never sent a removal."""
+    """The tiers that have never sent a removal, whose blocks expire."""
     last_seq: int | None
     digests: list[int]
 
 
 class Blocks(_Part, tag=2):
-    """Keys with their parents. With a tier, each has a copy there, which the hash beside it names."""
+    """Keys with their parents. If there is a tier, it holds each key under the hash at the same position."""
 
     tier: Tier | None
     hashes: list[int]
@@ -90,7 +90,7 @@ def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator
                 keys = [key for key in keys if key is not None]
             yield blocks(tier, hashes, keys)  # type: ignore[arg-type]
         yield from (ExtraCopies(tier, dict(items)) for items in _batched(table.extra_copies.items()))
-    yield from (blocks(None, [], keys) for keys in _batched(_unnamed_keys(state)))
+    yield from (blocks(None, [], keys) for keys in _batched(_unhashed_keys(state)))
     for tier, table in tables.tiers.items():
         yield from (Spans(tier, dict(items)) for items in _batched(table.spans.items(), _ROWS // 16))
     yield from map(Assumed, _batched(tree.assumed))
@@ -98,8 +98,8 @@ def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator
     yield from map(Active, _batched(state.load.ledger.announced))
 
 
-def _unnamed_keys(state: RankState) -> Iterator[int]:
-    """Nodes that no hash may name: holes, assumed ancestors, and the inner blocks of offloaded chunks."""
+def _unhashed_keys(state: RankState) -> Iterator[int]:
+    """Nodes that may have no hash: holes, assumed ancestors, and the inner blocks of offloaded chunks."""
     tree = state.index.tree
     yield from tree.holes
     yield from tree.assumed
@@ -112,7 +112,7 @@ def _unnamed_keys(state: RankState) -> Iterator[int]:
 def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
     """Fill a new state, a part at a time. Raises LookupError if the parts do not fit together."""
     tables, tree = state.index.blocks, state.index.tree
-    unnamed: list[list[int]] = []
+    unhashed: list[list[int]] = []
     uncounted: list[list[int | None]] = []
     for part in parts:
         match part:
@@ -123,18 +123,18 @@ def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
                 if part.follows_inactive:
                     state.load.ledger.follow_events({})
             case Blocks(tier=None):
-                uncounted.append(tree.plant(part.keys, part.branches, None))
-                unnamed.append(part.keys)
+                uncounted.append(tree.insert_nodes(part.keys, part.branches, None))
+                unhashed.append(part.keys)
             case Blocks(tier=Tier() as tier):
-                uncounted.append(tree.plant(part.keys, part.branches, tier))
-                yield  # Both tables may be due to grow, which is the longest step that there is.
+                uncounted.append(tree.insert_nodes(part.keys, part.branches, tier))
+                yield  # The tree and the hash table may both need a resize, which is the slowest step.
                 tables.tiers[tier].keys.update(zip(part.hashes, part.keys, strict=True))
                 tables.schedule_expiry(tier, part.hashes, now)
             case _:
                 _load_rows(part, state, now)
         yield
     yield from map(tree.count_children, uncounted)
-    yield from map(tree.find_holes, unnamed)
+    yield from map(tree.find_holes, unhashed)
 
 
 def _load_rows(part: Part, state: RankState, now: float) -> None:

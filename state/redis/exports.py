@@ -1,4 +1,4 @@
-"""Which replica's series count a rank's evictions: the one that writes their batch to Redis. No I/O here."""
+"""Decides which replica's metrics count a rank's evictions: the one that writes their batch to Redis."""
 
 import math
 from collections import deque
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from kvrouter.state.ages.tally import RankTallies, Tally
 
-_MAX_PARCELS = 32
+_MAX_RANGES = 32
 
 
 @dataclass
-class _Parcel:
+class _BatchRange:
     """The evictions of the batches after `after`, up to `last`."""
 
     after: int
@@ -18,38 +18,39 @@ class _Parcel:
     evictions: Tally
 
 
-class Exports:
-    def __init__(self, books: RankTallies) -> None:
-        books.is_shared = True
-        self._books = books
-        self._parcels: deque[_Parcel] = deque()
-        self._sealed = self._written = -1
+class EvictionExports:
+    def __init__(self, tallies: RankTallies) -> None:
+        tallies.is_shared = True
+        self._tallies = tallies
+        self._ranges: deque[_BatchRange] = deque()
+        self._collected = self._written = -1
 
-    def seal(self, last_seq: int | None) -> None:
-        after, self._sealed = self._sealed, -1 if last_seq is None else last_seq
-        if (evictions := self._books.take_unsettled()) is None:
+    def collect(self, last_seq: int | None) -> None:
+        """Set aside the evictions up to this batch, until we know which replica wrote it."""
+        after, self._collected = self._collected, -1 if last_seq is None else last_seq
+        if (evictions := self._tallies.take_unassigned()) is None:
             return
-        if len(self._parcels) < _MAX_PARCELS:
-            self._parcels.append(_Parcel(after, self._sealed, evictions))
+        if len(self._ranges) < _MAX_RANGES:
+            self._ranges.append(_BatchRange(after, self._collected, evictions))
         else:
-            self._parcels[-1].last = self._sealed
-            self._parcels[-1].evictions.merge(evictions)
+            self._ranges[-1].last = self._collected
+            self._ranges[-1].evictions.merge(evictions)
 
     def we_wrote(self, seq: int) -> None:
         self._written = seq
         self.claim(seq)
 
     def claim(self, up_to: float = math.inf) -> None:
-        while self._parcels and self._parcels[0].last <= up_to:
-            self._books.also_exported.merge(self._parcels.popleft().evictions)
+        while self._ranges and self._ranges[0].last <= up_to:
+            self._tallies.carried_over.merge(self._ranges.popleft().evictions)
 
     def found_stored(self, seq: int) -> None:
-        """Seen without the lease. What another has written in part is better lost than doubled."""
+        """Another replica wrote up to `seq`. Drop ranges that overlap that, so that none counts twice."""
         self.claim(self._written)
-        while seq != self._written and self._parcels and self._parcels[0].after < seq:
-            self._parcels.popleft()
+        while seq != self._written and self._ranges and self._ranges[0].after < seq:
+            self._ranges.popleft()
 
     def forget(self) -> None:
-        """The numbers may start again."""
-        self._parcels.clear()
-        self._sealed = self._written = -1
+        """The rank was cleared, and its sequence numbers may start again."""
+        self._ranges.clear()
+        self._collected = self._written = -1

@@ -30,7 +30,7 @@ class StoreFullError(StoreError):
 class RedisLink:
     def __init__(self, address: RedisAddress, prefix: str) -> None:
         self.error: str | None = None
-        """Why it is down."""
+        """Why the link is down."""
         self.on_read_only: Callable[[], None] = lambda: None
         self._pool = address.new_pool()
         # A write that changes nothing and needs no memory. Unlike ROLE, it needs no further rights in an ACL.

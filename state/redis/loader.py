@@ -1,4 +1,4 @@
-"""Takes a rank's stored copy into use, given proof that it is of the engine's present life."""
+"""Restores a rank from its stored copy, given proof that the engine has not restarted since."""
 
 import asyncio
 import logging
@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvrouter.events.sequence import SequenceTracker
-from kvrouter.events.stream import OrderedStream, Witness
+from kvrouter.events.stream import KnownBatch, OrderedStream
 from kvrouter.state.rank import RankState
 from kvrouter.state.reasons import RestoreOutcome
 from kvrouter.state.redis.archive import Head, RankArchive
+from kvrouter.state.redis.context import StoreContext
 from kvrouter.state.redis.link import StoreError
 from kvrouter.state.redis.records import RecordError
 from kvrouter.state.redis.restore import rebuild
-from kvrouter.state.redis.shared import Shared
 from kvrouter.state.store import RankId
 
 log = logging.getLogger(__name__)
 
 _TRAIL_TIMEOUT_S = 1.5
 _START_TIMEOUT_S = 3.0
-_LOOK_AGAIN_S = 0.02
+_POLL_EVERY_S = 0.02
 _TRIES = 3
 
 
@@ -31,10 +31,10 @@ class _RefusedError(Exception):
         self.outcome = outcome
 
 
-class Loader:
+class RankLoader:
     def __init__(
         self,
-        shared: Shared,
+        context: StoreContext,
         rank_id: RankId,
         archive: RankArchive,
         state: RankState,
@@ -43,35 +43,35 @@ class Loader:
     ) -> None:
         self.outcomes: Counter[RestoreOutcome] = Counter()
         self.started_cold: RestoreOutcome | None = None
-        self._shared = shared
+        self._context = context
         self._rank_id = rank_id
         self._archive = archive
         self._state = state
         self._stream = stream
         self._identity = identity
-        self._other_life: str | None = None
+        self._stale_generation: str | None = None
 
-    def same_incarnation(self, head: Head, witness: Witness | None = None) -> bool | None:
-        """By what we know without asking the engine. One sign against it outweighs any for it."""
-        if head.identity != self._identity() or head.generation == self._other_life:
+    def same_incarnation(self, head: Head, known_batch: KnownBatch | None = None) -> bool | None:
+        """Judged without asking the engine, and None without evidence. A single mismatch means False."""
+        if head.identity != self._identity() or head.generation == self._stale_generation:
             return False
         ours = None if head.seq is None else self._stream.sequence.digest_at(head.seq)
-        if witness and witness[0] == head.seq:
-            ours = witness[1]
+        if known_batch and known_batch[0] == head.seq:
+            ours = known_batch[1]
         pairs = [(head.start_time, self._stream.restart_detector.start_time), (head.digest, ours)]
-        signs = [stored == own for stored, own in pairs if stored is not None and own is not None]
-        return all(signs) if signs else None
+        evidence = [stored == own for stored, own in pairs if stored is not None and own is not None]
+        return all(evidence) if evidence else None
 
-    def disown(self, generation: str | None) -> None:
-        """This copy predates a restart of the engine."""
-        self._other_life = generation or self._other_life
+    def mark_stale(self, generation: str | None) -> None:
+        """Never load this generation: it predates a restart of the engine."""
+        self._stale_generation = generation or self._stale_generation
 
-    async def recover(self, needed: int | None, witness: Witness | None) -> RestoreOutcome:
-        """Returns the outcome. The caller holds the stream's lock."""
+    async def recover(self, needed: int | None, known_batch: KnownBatch | None) -> RestoreOutcome:
+        """Try to load a copy that reaches batch `needed`. The caller holds the stream's lock."""
         is_start = not self._stream.status.joined
         try:
-            await self._wait_for_facts()
-            outcome = await self._attempt(needed, witness)
+            await self._wait_for_evidence()
+            outcome = await self._attempt(needed, known_batch)
         except StoreError:
             outcome = RestoreOutcome.STORE_DOWN
         except RecordError as error:
@@ -86,74 +86,74 @@ class Loader:
                 in (RestoreOutcome.RESTORED, RestoreOutcome.NOTHING_STORED, RestoreOutcome.OTHER_INCARNATION)
                 else outcome
             )
-        if self.outcomes[outcome].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
+        if self.outcomes[outcome].bit_count() == 1:  # At powers of two, so as not to flood the log.
             facts = {**self._rank_id._asdict(), "outcome": outcome, "blocks": len(self._state.index.blocks)}
             log.info("looked for a rank's blocks in Redis", extra=facts)
         return outcome
 
-    async def _wait_for_facts(self) -> None:
-        """The start time and the identity that a proof compares come from other tasks."""
-        shared, deadline = self._shared, time.monotonic() + _START_TIMEOUT_S
-        while not (self._stream.restart_detector.is_probed and shared.registry.has_merged):
-            if shared.link.error or time.monotonic() > deadline:
+    async def _wait_for_evidence(self) -> None:
+        """Wait for the health probe's start time and the registry's identity, which the proof compares."""
+        context, deadline = self._context, time.monotonic() + _START_TIMEOUT_S
+        while not (self._stream.restart_detector.is_probed and context.registry.has_merged):
+            if context.link.error or time.monotonic() > deadline:
                 return
-            await asyncio.sleep(_LOOK_AGAIN_S / 4)
+            await asyncio.sleep(_POLL_EVERY_S / 4)
 
-    async def _attempt(self, needed: int | None, witness: Witness | None) -> RestoreOutcome:
+    async def _attempt(self, needed: int | None, known_batch: KnownBatch | None) -> RestoreOutcome:
         for _ in range(_TRIES):
-            head = await self._head_reaching(needed, witness)
+            head = await self._head_reaching(needed, known_batch)
             try:
-                await self._load(head, witness)
+                await self._load(head, known_batch)
             except RecordError as error:
-                now_stored = (await self._archive.look()).head
+                now_stored = (await self._archive.poll()).head
                 if now_stored is None or now_stored.generation == head.generation:
-                    self._shared.report(error.problem, self._rank_id, head.generation)
+                    self._context.report(error.problem, self._rank_id, head.generation)
                     raise
             else:
                 return RestoreOutcome.RESTORED
         return RestoreOutcome.KEPT_CHANGING
 
-    async def _head_reaching(self, needed: int | None, witness: Witness | None) -> Head:
+    async def _head_reaching(self, needed: int | None, known_batch: KnownBatch | None) -> Head:
         """The stored copy trails the live stream, so wait a little for whoever writes it."""
         deadline = time.monotonic() + _TRAIL_TIMEOUT_S
         while True:
-            view = await self._archive.look()
+            view = await self._archive.poll()
             head, outcome = view.head, RestoreOutcome(view.problem or RestoreOutcome.NOTHING_STORED)
             if head is not None and head.seq is not None:
-                same_incarnation = self.same_incarnation(head, witness)
-                # Without other proof, the copy must hold the witness itself.
-                goal = witness[0] if witness and same_incarnation is None else needed or 0
+                same_incarnation = self.same_incarnation(head, known_batch)
+                # Without other proof, the copy must include the known batch, so that the digests compare.
+                goal = known_batch[0] if known_batch and same_incarnation is None else needed or 0
                 if same_incarnation is not False and head.seq >= goal:
                     return head
                 outcome = (
                     RestoreOutcome.OTHER_INCARNATION if same_incarnation is False else RestoreOutcome.TOO_OLD
                 )
             is_held = view.lease is not None and view.lease.replica != self._archive.replica
-            if needed is None or not (is_held or self._shared.has_peers()) or time.monotonic() > deadline:
+            if needed is None or not (is_held or self._context.has_peers()) or time.monotonic() > deadline:
                 raise _RefusedError(outcome)
-            await asyncio.sleep(_LOOK_AGAIN_S)
+            await asyncio.sleep(_POLL_EVERY_S)
 
-    async def _load(self, head: Head, witness: Witness | None) -> None:
-        stream, slicer = self._stream, self._shared.slicer
+    async def _load(self, head: Head, known_batch: KnownBatch | None) -> None:
+        stream, slicer = self._stream, self._context.slicer
         replay_agrees = None
-        if not self.same_incarnation(head, witness) and head.seq is not None and head.digest is not None:
+        if not self.same_incarnation(head, known_batch) and head.seq is not None and head.digest is not None:
             replay_agrees = await stream.replay_agrees(head.seq, head.digest)
         own = stream.sequence
-        witnesses = [witness] if witness else []
-        if own.last is not None and not stream.restart_detector.in_doubt:
-            witnesses.append((own.last, own.digests[-1]))
-        if replay_agrees is False or not witnesses:
-            self._demand_proof(head, [replay_agrees, self.same_incarnation(head)])
+        known_batches = [known_batch] if known_batch else []
+        if own.last is not None and not stream.restart_detector.is_unverified:
+            known_batches.append((own.last, own.digests[-1]))
+        if replay_agrees is False or not known_batches:
+            self._require_proof(head, [replay_agrees, self.same_incarnation(head)])
 
         restored, sequence = RankState(self._state.dialect), SequenceTracker()
         try:
             await slicer.run(rebuild(head, *await self._archive.read(head), restored, sequence))
-            stored = [(sequence.digest_at(seq), digest) for seq, digest in witnesses]
-            signs = [found == digest for found, digest in stored if found is not None]
+            stored = [(sequence.digest_at(seq), digest) for seq, digest in known_batches]
+            evidence = [found == digest for found, digest in stored if found is not None]
             # The engine may have restarted while we loaded, so ask again.
-            if stream.restart_detector.verdict:
+            if stream.restart_detector.pending_reset:
                 raise _RefusedError(RestoreOutcome.KEPT_CHANGING)
-            self._demand_proof(head, [replay_agrees, self.same_incarnation(head), *signs])
+            self._require_proof(head, [replay_agrees, self.same_incarnation(head), *evidence])
         except (RecordError, _RefusedError):
             await slicer.run(restored.reset(new_incarnation=True))
             raise
@@ -161,9 +161,9 @@ class Loader:
         stream.restart_detector.restored()
         await slicer.run(self._state.restore_from(restored))
 
-    def _demand_proof(self, head: Head, signs: list[bool | None]) -> None:
-        if False in signs:
-            self._other_life = head.generation
+    def _require_proof(self, head: Head, evidence: list[bool | None]) -> None:
+        if False in evidence:
+            self._stale_generation = head.generation
             raise _RefusedError(RestoreOutcome.OTHER_INCARNATION)
-        if True not in signs:
+        if True not in evidence:
             raise _RefusedError(RestoreOutcome.UNPROVEN)

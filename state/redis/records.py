@@ -23,13 +23,13 @@ def damaged() -> RecordError:
     return RecordError(StoreProblem.DAMAGED_RECORD)
 
 
-def seal(content: object, place: str) -> bytes:
-    """The checksum also covers where the record belongs, so one that is out of place reads as damaged."""
+def encode_record(content: object, place: str) -> bytes:
+    """The checksum also covers the record's place in Redis, so a misplaced record reads as damaged."""
     body = msgspec.msgpack.encode(content)
     return b"%c%b%b" % (FORMAT, _checksum(body, place), body)
 
 
-def unseal(record: bytes, place: str, decoder: msgspec.msgpack.Decoder[Content]) -> Content:
+def decode_record(record: bytes, place: str, decoder: msgspec.msgpack.Decoder[Content]) -> Content:
     body = memoryview(record)[_HEADER_BYTES:]
     if len(record) > _HEADER_BYTES and FORMAT < record[0] < ord(" "):
         raise RecordError(StoreProblem.NEWER_RECORD)

@@ -1,4 +1,4 @@
-"""Merges the registry with its Redis hash, both ways: an emptied Redis is refilled, and removes nothing."""
+"""Merges the registry with its Redis hash, both ways. An emptied Redis is refilled, and deletes nothing."""
 
 import asyncio
 import secrets
@@ -10,16 +10,16 @@ from msgspec import Struct
 
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.state.reasons import StoreProblem
+from kvrouter.state.redis.context import HintKind, StoreContext
 from kvrouter.state.redis.link import StoreError
 from kvrouter.state.redis.records import FORMAT
-from kvrouter.state.redis.shared import Shared
-from kvrouter.state.registry import Setting
+from kvrouter.state.registry import RegistryValue
 
 _SYNC_EVERY_S = 0.5
 _SAVE_TIMEOUT_S = 1.0
 _REVISION = "revision"
-# A revision keeps its first characters for as long as the hash exists.
-_BIRTH_CHARACTERS = 8
+# A revision keeps its first characters for as long as the hash exists, so new ones show an emptied Redis.
+_EPOCH_CHARACTERS = 8
 
 # ARGV: the revision that we know, a new one, then names with their records. An empty one prunes a deletion.
 _SYNC = f"""
@@ -39,8 +39,8 @@ for i = 3, #ARGV, 2 do
   end
 end
 if not revision or #ARGV > 2 then
-  local birth = string.sub(revision or ARGV[2], 1, {_BIRTH_CHARACTERS})
-  redis.call('HSET', KEYS[1], '{_REVISION}', birth .. ARGV[2])
+  local epoch = string.sub(revision or ARGV[2], 1, {_EPOCH_CHARACTERS})
+  redis.call('HSET', KEYS[1], '{_REVISION}', epoch .. ARGV[2])
 end
 return redis.call('HGETALL', KEYS[1])
 """
@@ -56,16 +56,16 @@ class _Record(_Versioned):
 
 
 class RegistrySync:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self._key = f"{shared.prefix}workers"
+    def __init__(self, context: StoreContext) -> None:
+        self._context = context
+        self._key = f"{context.prefix}workers"
         self._revision = b""
-        self._stored: dict[str, Setting] = {}
+        self._stored: dict[str, RegistryValue] = {}
         self._skipped: dict[str, StoreProblem] = {}
         self._wake = asyncio.Event()
         self._turn = asyncio.Lock()
 
-    def look_now(self) -> None:
+    def poll_now(self) -> None:
         self._wake.set()
 
     async def save(self) -> None:
@@ -84,20 +84,20 @@ class RegistrySync:
             writes = self._writes()
             arguments = (self._revision, secrets.token_hex(8), *writes)
             try:
-                reply = await self._shared.link.call("EVAL", _SYNC, 1, self._key, *arguments)
+                reply = await self._context.link.call("EVAL", _SYNC, 1, self._key, *arguments)
             except StoreError as error:
-                self._shared.failed(error)
+                self._context.failed(error)
                 return
             if reply is not None:
                 self._take(reply)
             if writes:
-                self._shared.hint(("registry", None, ""))
+                self._context.hint((HintKind.REGISTRY_CHANGED, None, ""))
             elif self._writes():
-                self.look_now()
+                self.poll_now()
 
     def _writes(self) -> list[str | bytes]:
         writes: list[str | bytes] = []
-        own = self._shared.registry.settings
+        own = self._context.registry.settings
         for name, setting in own.items():
             is_news = name not in self._stored or self._stored[name].time < setting.time
             if is_news and self._skipped.get(name) != StoreProblem.NEWER_RECORD:
@@ -110,9 +110,9 @@ class RegistrySync:
         records = {
             name.decode(errors="replace"): record for name, record in zip(flat[::2], flat[1::2], strict=True)
         }
-        birth, self._revision = self._revision[:_BIRTH_CHARACTERS], records.pop(_REVISION)
-        if not self._revision.startswith(birth):
-            self._shared.report(StoreProblem.EMPTIED)
+        epoch, self._revision = self._revision[:_EPOCH_CHARACTERS], records.pop(_REVISION)
+        if not self._revision.startswith(epoch):
+            self._context.report(StoreProblem.EMPTIED)
         self._stored, skipped = {}, {}
         for name, raw in records.items():
             try:
@@ -120,10 +120,10 @@ class RegistrySync:
                     skipped[name] = StoreProblem.NEWER_RECORD
                 else:
                     record = msgspec.json.decode(raw, type=_Record)
-                    self._stored[name] = Setting(record.time, record.value)
+                    self._stored[name] = RegistryValue(record.time, record.value)
             except (msgspec.DecodeError, UnicodeError, RecursionError):
                 skipped[name] = StoreProblem.DAMAGED_RECORD
         for _, problem in skipped.items() - self._skipped.items():
-            self._shared.report(problem)
+            self._context.report(problem)
         self._skipped = skipped
-        self._shared.registry.merge(self._stored)
+        self._context.registry.merge(self._stored)

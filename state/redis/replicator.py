@@ -1,4 +1,4 @@
-"""Keeps one rank and its stored copy in step: it writes as the lease's holder, and otherwise watches."""
+"""Keeps one rank and its copy in Redis in step: it writes while it holds the lease, and otherwise polls."""
 
 import asyncio
 import logging
@@ -8,26 +8,26 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvrouter.events.reasons import ResetReason
-from kvrouter.events.stream import OrderedStream, Witness
+from kvrouter.events.stream import KnownBatch, OrderedStream
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.state.rank import RankState
 from kvrouter.state.reasons import RestoreOutcome, StoreProblem
-from kvrouter.state.redis.archive import Head, KeysLostError, LeaseLostError, RankArchive, View
-from kvrouter.state.redis.claims import Move, Standing, decide
-from kvrouter.state.redis.exports import Exports
+from kvrouter.state.redis.archive import ArchiveView, Head, KeysLostError, LeaseLostError, RankArchive
+from kvrouter.state.redis.context import HintKind, StoreContext
+from kvrouter.state.redis.exports import EvictionExports
+from kvrouter.state.redis.lease_policy import LeaseAction, LocalCopy, decide
 from kvrouter.state.redis.link import StoreError, StoreFullError
-from kvrouter.state.redis.loader import Loader
+from kvrouter.state.redis.loader import RankLoader
 from kvrouter.state.redis.pressure import RECENT_S
-from kvrouter.state.redis.shared import Shared
-from kvrouter.state.redis.writer import Writer
+from kvrouter.state.redis.writer import RankWriter
 from kvrouter.state.store import RankId, StoredRank
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 0.5
+_POLL_EVERY_S = 0.5
 _FLUSH_EVERY_S = 0.1
 _STALLED_AFTER_S = 2.0
-_FAREWELL_S = 1.0
+_CLOSE_TIMEOUT_S = 1.0
 # When a copy is worth loading again, by the outcome of the last try. After any other, it never is.
 _RELOAD_AGAIN_S = {
     RestoreOutcome.RESTORED: 0.0,
@@ -40,28 +40,28 @@ _RELOAD_AGAIN_S = {
 class RankReplicator:
     def __init__(
         self,
-        shared: Shared,
+        context: StoreContext,
         rank_id: RankId,
         state: RankState,
         stream: OrderedStream,
         identity: Callable[[], str],
     ) -> None:
-        self._shared = shared
+        self._context = context
         self._rank_id = rank_id
         self._stream = stream
-        self._archive = archive = RankArchive(shared.link, shared.prefix, rank_id, shared.replica)
-        self._writer = Writer(archive, state, stream, shared.slicer, identity)
-        self._loader = Loader(shared, rank_id, archive, state, stream, identity)
+        self._archive = archive = RankArchive(context.link, context.prefix, rank_id, context.replica)
+        self._writer = RankWriter(archive, state, stream, context.slicer, identity)
+        self._loader = RankLoader(context, rank_id, archive, state, stream, identity)
         self._wake = asyncio.Event()
-        self._view = View()
-        self._look_at = 0.0
-        self._last_when_looked: tuple[float, int | None] = (0.0, None)
+        self._view = ArchiveView()
+        self._poll_at = 0.0
+        self._last_at_poll: tuple[float, int | None] = (0.0, None)
         self._holder_moved_at = 0.0
         self._behind_since: float | None = None
         self._identity = identity
         self._failed_reload: tuple[str, bool] | None = None
         self._reload_again_at = 0.0
-        self._exports = Exports(state.ages.tallies)
+        self._exports = EvictionExports(state.ages.tallies)
         self._was_alone = False
         self._saw_copy = False
         self._lost_at = -math.inf
@@ -86,10 +86,10 @@ class RankReplicator:
 
     def status(self) -> StoredRank:
         head, lease = self._head, self._view.lease
-        holder = self._shared.replica if self._writer.head else lease.replica if lease else None
-        is_theirs = holder not in (None, self._shared.replica)
+        holder = self._context.replica if self._writer.head else lease.replica if lease else None
+        is_theirs = holder not in (None, self._context.replica)
         return StoredRank(
-            lease_holder=None if self._shared.link.error else holder,
+            lease_holder=None if self._context.link.error else holder,
             stored_seq=head.seq if head else None,
             lag_seconds=self.lag_seconds,
             stored_bytes=head.part_bytes + head.entry_bytes if head else 0,
@@ -110,44 +110,44 @@ class RankReplicator:
 
     def cleared(self, reason: ResetReason) -> None:
         if reason == ResetReason.RESTART:
-            self._loader.disown(self._writer.last_generation)
-        # The loss may be ours alone, so the right to write must be claimed anew.
+            self._loader.mark_stale(self._writer.last_generation)
+        # Other replicas may still have the blocks, so we must compete for the lease again.
         self._step_down()
         self._export_if_alone()
         self._exports.forget()
-        self.look_now()
+        self.poll_now()
 
-    async def recover(self, needed: int | None, witness: Witness | None) -> bool:
+    async def recover(self, needed: int | None, known_batch: KnownBatch | None) -> bool:
         if self._archive.lease_id is not None and self._stream.sequence.last is not None:
-            if not self._shared.has_peers():
+            if not self._context.has_peers():
                 return False  # The stored copy is our own.
             await self._hand_over()
-        if await self._loader.recover(needed, witness) != RestoreOutcome.RESTORED:
+        if await self._loader.recover(needed, known_batch) != RestoreOutcome.RESTORED:
             return False
         self._step_down()
         self._behind_since = None
-        self._exports.seal(self._stream.sequence.last)
+        self._exports.collect(self._stream.sequence.last)
         return True
 
     # Called by the store
 
-    def look_now(self) -> None:
-        self._look_at = 0.0
+    def poll_now(self) -> None:
+        self._poll_at = 0.0
         self._wake.set()
 
     def found_unreadable(self, generation: str) -> None:
         if self._writer.head and self._writer.head.generation == generation:
             self._writer.stop()
-            self.look_now()
+            self.poll_now()
 
     async def run(self) -> None:
         try:
             while True:
                 await self._guarded_step()
-                await wait_at_most(self._wake, max(0.0, self._look_at - time.monotonic()))
+                await wait_at_most(self._wake, max(0.0, self._poll_at - time.monotonic()))
         finally:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_FAREWELL_S):
+                async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                     await self._hand_over(flush=True)
             self._step_down()
 
@@ -160,7 +160,7 @@ class RankReplicator:
         except LeaseLostError:
             self._step_down()
         except StoreError as error:
-            self._shared.failed(error)
+            self._context.failed(error)
             self._step_down()
             self._export_if_alone()
             self._saw_copy = False  # A server that comes back empty has evicted nothing.
@@ -168,20 +168,20 @@ class RankReplicator:
                 await self._make_room()
         except Exception:
             log.exception("storing a rank failed", extra=self._rank_id._asdict())
-            self._shared.report(StoreProblem.INTERNAL_ERROR, self._rank_id)
+            self._context.report(StoreProblem.INTERNAL_ERROR, self._rank_id)
             self._step_down()
 
     async def _keys_lost(self) -> None:
-        """A first loss may be an emptied Redis. A second is eviction, which a rewrite would only pass on."""
+        """One loss may be an emptied Redis. A second is eviction, and a rewrite would evict others."""
         self._step_down()
         now, before = time.monotonic(), self._lost_at
         self._lost_at, self._saw_copy = now, False
-        if now < before + RECENT_S or self._shared.pressure.is_recent(now):
-            self._shared.lacks_room(StoreProblem.EVICTED)
+        if now < before + RECENT_S or self._context.pressure.is_recent(now):
+            self._context.note_memory_shortage(StoreProblem.EVICTED)
             self._export_if_alone()
             await self._make_room()
         else:
-            self.look_now()
+            self.poll_now()
 
     async def _make_room(self) -> None:
         if self._view.problem != StoreProblem.NEWER_RECORD:
@@ -190,18 +190,18 @@ class RankReplicator:
 
     async def _step(self) -> None:
         writer = self._writer
-        if time.monotonic() >= self._look_at:
-            await self._look()
+        if time.monotonic() >= self._poll_at:
+            await self._poll()
         if self._archive.lease_id is None:
             return
         if not self._stream.status.linked:
-            await self._hand_over(flush=True)  # Another replica may still hear the engine.
+            await self._hand_over(flush=True)  # Another replica may still get the engine's events.
             return
         began_at, was_busy = time.monotonic(), writer.has_pending
         await writer.flush()
-        is_my_turn = not self._shared.checkpointing.locked() and self._stream.is_settled
+        is_my_turn = not self._context.checkpointing.locked() and self._stream.is_settled
         if is_my_turn and writer.is_due_for_checkpoint:
-            async with self._shared.checkpointing:
+            async with self._context.checkpointing:
                 await writer.checkpoint()
         self._note_written()
         if writer.head is not None:
@@ -209,21 +209,21 @@ class RankReplicator:
         if was_busy:
             await asyncio.sleep(_until_next(_FLUSH_EVERY_S))  # Let batches gather.
 
-    async def _look(self) -> None:
-        self._look_at = time.monotonic() + _LOOK_EVERY_S / 2 + _until_next(_LOOK_EVERY_S / 2)
+    async def _poll(self) -> None:
+        self._poll_at = time.monotonic() + _POLL_EVERY_S / 2 + _until_next(_POLL_EVERY_S / 2)
         before, expected = self._view, self._writer.head
-        view = self._view = await self._archive.look()
+        view = self._view = await self._archive.poll()
         now, last = time.monotonic(), self._stream.sequence.last
         if view.problem and view.problem != before.problem:
-            self._shared.report(view.problem, self._rank_id)
+            self._context.report(view.problem, self._rank_id)
         is_ours = view.lease is not None and view.lease.id == self._archive.lease_id
         had_copy = self._saw_copy or expected is not None
         self._saw_copy = view.head is not None or view.problem == StoreProblem.NEWER_RECORD
         if (had_copy and not self._saw_copy) or (self._archive.lease_id and view.lease is None):
             raise KeysLostError
-        self._was_alone = not self._shared.has_peers()
-        self._sort_evictions(None if is_ours else view.head)
-        # A holder with nothing to write is not stalled, or the first batch after a lull could oust it.
+        self._was_alone = not self._context.has_peers()
+        self._assign_evictions(None if is_ours else view.head)
+        # A holder with nothing to write is not stalled, or it would lose its lease after each idle period.
         if view.lease != before.lease or _seq_of(view) == (-math.inf if last is None else last):
             self._holder_moved_at = now
         if is_ours:
@@ -231,21 +231,21 @@ class RankReplicator:
                 self._writer.stop()
             return
         if self._archive.lease_id is not None:
-            self._shared.report(StoreProblem.LEASE_LOST, self._rank_id)
+            self._context.report(StoreProblem.LEASE_LOST, self._rank_id)
             self._step_down()
 
-        (looked_at, last_before), self._last_when_looked = self._last_when_looked, (now, last)
+        (polled_at, last_before), self._last_at_poll = self._last_at_poll, (now, last)
         stored_seq = _seq_of(view)
         if last is None or stored_seq >= last:
             self._behind_since = None
         elif last_before is not None and stored_seq >= last_before:
-            self._behind_since = looked_at
+            self._behind_since = polled_at
         is_stuck = last == last_before and _seq_of(before) > (-1 if last is None else last)
         await self._claim(is_stuck)
 
-    def _sort_evictions(self, foreign: Head | None) -> None:
+    def _assign_evictions(self, foreign: Head | None) -> None:
         """`foreign` is the stored head, unless we are writing it."""
-        self._exports.seal(self._stream.sequence.last)
+        self._exports.collect(self._stream.sequence.last)
         if foreign and foreign.seq is not None and self._loader.same_incarnation(foreign) is not False:
             self._exports.found_stored(foreign.seq)
 
@@ -255,39 +255,41 @@ class RankReplicator:
 
     def _export_if_alone(self) -> None:
         if self._was_alone:
-            self._exports.seal(self._stream.sequence.last)
+            self._exports.collect(self._stream.sequence.last)
             self._exports.claim()
 
     async def _claim(self, is_stuck: bool) -> None:
-        move = self._next_move(self._view, is_stuck)
-        if move is Move.RELOAD and (head := self._view.head) is not None:
+        action = self._next_action(self._view, is_stuck)
+        if action is LeaseAction.RELOAD and (head := self._view.head) is not None:
             async with self._stream.lock:
                 last = self._stream.sequence.last
                 outcome = await self._loader.recover(last, None)
                 self._failed_reload = head.generation, last is None
                 self._reload_again_at = time.monotonic() + _RELOAD_AGAIN_S.get(outcome, math.inf)
-        elif move is Move.WRITE:
-            async with self._shared.checkpointing:
-                self._view = await self._archive.look()  # We may have waited long for our turn.
-                if self._next_move(self._view, is_stuck) is Move.WRITE:
+        elif action is LeaseAction.WRITE:
+            async with self._context.checkpointing:
+                self._view = await self._archive.poll()  # We may have waited long for our turn.
+                if self._next_action(self._view, is_stuck) is LeaseAction.WRITE:
                     await self._archive.acquire(self._view.lease, self._stream.sequence.since)
-                    # A holder that we have ousted may have written until just now.
-                    latest = await self._archive.look() if self._view.lease else self._view
-                    self._sort_evictions(latest.head)
+                    # The previous holder may have written until just now.
+                    latest = await self._archive.poll() if self._view.lease else self._view
+                    self._assign_evictions(latest.head)
                     await self._writer.checkpoint()
-            self.look_now()
+            self.poll_now()
 
-    def _next_move(self, view: View, is_stuck: bool) -> Move:
+    def _next_action(self, view: ArchiveView, is_stuck: bool) -> LeaseAction:
         stream, head = self._stream, view.head
-        if not (stream.is_settled and stream.restart_detector.is_probed and self._shared.registry.has_merged):
-            return Move.WAIT
+        if not (
+            stream.is_settled and stream.restart_detector.is_probed and self._context.registry.has_merged
+        ):
+            return LeaseAction.WAIT
         now, last = time.monotonic(), stream.sequence.last
-        if head is None and self._shared.pressure.is_paused(now):
-            return Move.WAIT
+        if head is None and self._context.pressure.is_paused(now):
+            return LeaseAction.WAIT
         # A copy that was unproven while we had no batch is worth another try once we have one.
         has_failed = head is not None and self._failed_reload == (head.generation, last is None)
-        standing = Standing(
-            replica=self._shared.replica,
+        local = LocalCopy(
+            replica=self._context.replica,
             last=last,
             since=stream.sequence.since,
             same_incarnation=self._loader.same_incarnation(head) if head else None,
@@ -296,7 +298,7 @@ class RankReplicator:
             holder_is_stalled=now > self._holder_moved_at + _STALLED_AFTER_S,
             is_other_worker=head is not None and head.identity != self._identity(),
         )
-        return decide(view, standing)
+        return decide(view, local)
 
     def _step_down(self) -> None:
         self._note_written()
@@ -312,13 +314,13 @@ class RankReplicator:
         self._writer.stop()
         with suppress(StoreError):
             await self._archive.release()
-            self._shared.hint(("lease_free", self._rank_id, ""))
+            self._context.hint((HintKind.LEASE_FREE, self._rank_id, ""))
 
 
-def _seq_of(view: View) -> float:
+def _seq_of(view: ArchiveView) -> float:
     return -math.inf if view.head is None or view.head.seq is None else view.head.seq
 
 
 def _until_next(period_s: float) -> float:
-    """All ranks keep the same beat, so that their calls share a round trip."""
+    """All ranks wake at the same multiples of the period, so that their calls share a round trip."""
     return period_s - time.monotonic() % period_s

@@ -18,17 +18,17 @@ from kvrouter.state.redis.address import RedisAddress
 from kvrouter.state.redis.archive import RankArchive
 from kvrouter.state.redis.bookings import Bookings
 from kvrouter.state.redis.bus import Bus
+from kvrouter.state.redis.context import Hint, HintKind, StoreContext
 from kvrouter.state.redis.link import READ_ONLY, RedisLink, StoreError
 from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.redis.registry_sync import RegistrySync
 from kvrouter.state.redis.replicator import RankReplicator
-from kvrouter.state.redis.shared import Hint, Shared
 from kvrouter.state.store import MemoryStore, RankId, StoredRank, StoreStatus
 
 log = logging.getLogger(__name__)
 
-_GREETING_TIMEOUT_S = 3.0
-_FAREWELL_S = 1.0
+_START_TIMEOUT_S = 3.0
+_CLOSE_TIMEOUT_S = 1.0
 _WATCH_EVERY_S = 0.25
 _MAX_HINTS = 8192
 
@@ -44,7 +44,7 @@ class RedisStore(MemoryStore):
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks)
         prefix = f"kvrouter:v{FORMAT}:{fleet}:"
-        self._shared = Shared(
+        self._context = StoreContext(
             RedisLink(address, prefix),
             prefix,
             replica,
@@ -53,18 +53,20 @@ class RedisStore(MemoryStore):
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
         )
-        self._shared.link.on_read_only = lambda: self._shared.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
+        self._context.link.on_read_only = lambda: self._context.report(
+            StoreProblem.READ_ONLY, cause=READ_ONLY
+        )
         self._reader = RedisLink(address, prefix)
-        self._bus = Bus(self._shared, self._reader, self._bookings, self._take_hint)
-        self._registry_sync = RegistrySync(self._shared)
+        self._bus = Bus(self._context, self._reader, self._bookings, self._take_hint)
+        self._registry_sync = RegistrySync(self._context)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
         self._tasks = [asyncio.create_task(self._keep_running(job)) for job in jobs]
 
     @property
     def is_starting(self) -> bool:
-        age, shared = time.monotonic() - self._started_at, self._shared
-        is_greeting = not (self.registry.has_merged and self._bus.has_greeted)
-        return is_greeting and shared.error is None and age < _GREETING_TIMEOUT_S
+        age, context = time.monotonic() - self._started_at, self._context
+        is_joining = not (self.registry.has_merged and self._bus.has_announced)
+        return is_joining and context.error is None and age < _START_TIMEOUT_S
 
     @property
     def has_peers(self) -> bool:
@@ -72,11 +74,11 @@ class RedisStore(MemoryStore):
 
     @property
     def is_checkpointing(self) -> bool:
-        return self._shared.checkpointing.locked()
+        return self._context.checkpointing.locked()
 
     @property
     def _error(self) -> str | None:
-        return self._shared.error or self._reader.error
+        return self._context.error or self._reader.error
 
     @property
     def is_down(self) -> bool:
@@ -86,12 +88,12 @@ class RedisStore(MemoryStore):
         if self.is_down or len(self._bookings.hints) >= _MAX_HINTS:
             return False
         # Equal hints merge, and each TP rank sends the same notice.
-        self._send_hint(("notice", None, f"{next(self._notice_numbers)} {transfer_id}"))
+        self._send_hint((HintKind.TRANSFER_NOTICE, None, f"{next(self._notice_numbers)} {transfer_id}"))
         return True
 
     def status(self) -> StoreStatus:
-        shared, replicators = self._shared, self._replicators.values()
-        shortage = shared.pressure.cause(time.monotonic())
+        context, replicators = self._context, self._replicators.values()
+        shortage = context.pressure.cause(time.monotonic())
         if self._error:
             state = StoreState.DOWN
         elif shortage:
@@ -111,9 +113,9 @@ class RedisStore(MemoryStore):
             fleet=self._fleet,
             error=self._error or shortage,
             lag_seconds=max((replicator.lag_seconds for replicator in replicators), default=0.0),
-            replica=shared.replica,
-            replicas=sorted([shared.replica, *self._bookings.peers]),
-            problems=dict(shared.problems),
+            replica=context.replica,
+            replicas=sorted([context.replica, *self._bookings.peers]),
+            problems=dict(context.problems),
         )
 
     def rank_status(self, rank_id: RankId) -> StoredRank | None:
@@ -122,31 +124,31 @@ class RedisStore(MemoryStore):
     def open(self, rank_id: RankId, state: RankState) -> None:
         def on_entry_change(entry: Entry) -> None:
             self._bookings.entry_changed(rank_id, state, entry)
-            self._bus.notice_news()
+            self._bus.wake_if_pending()
 
         super().open(rank_id, state)
         state.load.on_entry_change = on_entry_change
-        # We passed over the others' bookings while we did not know this rank.
-        self._bookings.wants_all = True
-        self._bus.notice_news()
+        # We ignored the other replicas' bookings on this rank until now.
+        self._bookings.wants_resend = True
+        self._bus.wake_if_pending()
 
     async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
-        replicator = RankReplicator(self._shared, rank_id, self.ranks[rank_id], subscriber.stream, identity)
+        replicator = RankReplicator(self._context, rank_id, self.ranks[rank_id], subscriber.stream, identity)
         self._replicators[rank_id] = subscriber.stream.archive = replicator
-        keeping = asyncio.create_task(replicator.run())
+        replicating = asyncio.create_task(replicator.run())
         try:
             await subscriber.run()
         finally:
             del self._replicators[rank_id]
-            await end_tasks(keeping)
+            await end_tasks(replicating)
 
     async def close_rank(self, rank_id: RankId, forget: bool) -> None:
         await super().close_rank(rank_id, forget)
         if forget:
-            # If this fails, the keys expire by themselves, and their identity is void meanwhile.
+            # If this fails, the keys expire by themselves. Until then their identity matches no worker.
             with suppress(StoreError):
                 await RankArchive(
-                    self._shared.link, self._shared.prefix, rank_id, self._shared.replica
+                    self._context.link, self._context.prefix, rank_id, self._context.replica
                 ).delete()
 
     async def save_registry(self) -> None:
@@ -155,26 +157,26 @@ class RedisStore(MemoryStore):
     async def close(self) -> None:
         await end_tasks(*self._tasks)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._bus.send(is_leaving=True)
-        await self._shared.link.close()
+        await self._context.link.close()
         await self._reader.close()
         await super().close()
 
     def _send_hint(self, hint: Hint) -> None:
         self._bookings.hints[hint] = None
-        self._bus.notice_news()
+        self._bus.wake_if_pending()
 
     def _take_hint(self, hint: Hint) -> None:
-        what, rank_id, detail = hint
+        kind, rank_id, detail = hint
         replicator = self._replicators.get(rank_id) if rank_id else None
-        if what == "registry":
-            self._registry_sync.look_now()
-        elif what == "notice":
+        if kind == HintKind.REGISTRY_CHANGED:
+            self._registry_sync.poll_now()
+        elif kind == HintKind.TRANSFER_NOTICE:
             self.on_notice(detail.partition(" ")[2])
-        elif replicator and what == "lease_free":
-            replicator.look_now()
-        elif replicator and what == "unreadable":
+        elif replicator and kind == HintKind.LEASE_FREE:
+            replicator.poll_now()
+        elif replicator and kind == HintKind.COPY_UNREADABLE:
             replicator.found_unreadable(detail)
 
     async def _log_outages(self) -> None:
@@ -183,7 +185,7 @@ class RedisStore(MemoryStore):
             await asyncio.sleep(_WATCH_EVERY_S)
             error = self._error
             if error and not was_down:
-                self._shared.problems[StoreProblem.OUTAGE] += 1
+                self._context.problems[StoreProblem.OUTAGE] += 1
                 log.warning("Redis is down; routing goes on from memory", extra={"cause": error})
             elif was_down and not error:
                 log.info("Redis is back")
@@ -195,5 +197,5 @@ class RedisStore(MemoryStore):
                 await job()
             except Exception:
                 log.exception("a task of the Redis store failed")
-                self._shared.report(StoreProblem.INTERNAL_ERROR)
+                self._context.report(StoreProblem.INTERNAL_ERROR)
                 await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""Writes a rank behind its events, while this replica holds its lease."""
+"""Writes a rank's checkpoints and changes to Redis in the background, while this replica holds its lease."""
 
 import secrets
 from collections import deque
@@ -13,12 +13,12 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
 from kvrouter.state.redis.checkpoint import dump
-from kvrouter.state.redis.records import seal
+from kvrouter.state.redis.records import encode_record
 
 _STORED_DIGESTS = 1024
 _ENTRY_BYTES = 30_000
 _MAX_PENDING_BYTES = 32 * 2**20
-# A checkpoint takes about 18 bytes a block. With its changes it may reach this before the next is written.
+# A checkpoint takes about 18 bytes a block. A new one is due when it and its changes together pass this.
 _BYTES_PER_BLOCK = 32
 _LEAST_CHANGE_BYTES = 64 * 1024
 _LEAST_CHANGE_SHARE = 0.3
@@ -28,7 +28,7 @@ _MAX_ENTRIES = 10_000
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Writer:
+class RankWriter:
     def __init__(
         self,
         archive: RankArchive,
@@ -99,7 +99,7 @@ class Writer:
             batches.append(Raw(packed))
             size += len(packed)
         self._pending_bytes -= size
-        entry = seal(batches, entry_place(head.generation, head.entries + 1))
+        entry = encode_record(batches, entry_place(head.generation, head.entries + 1))
         since, entry_bytes = self._stream.sequence.since, head.entry_bytes + len(entry)
         return replace(
             head, seq=seq, digest=digest, since=since, entries=head.entries + 1, entry_bytes=entry_bytes
@@ -109,7 +109,7 @@ class Writer:
         """Events wait only while the parts are packed, never for Redis."""
         stream, state = self._stream, self._state
         generation, parts = secrets.token_hex(8), list[bytes]()
-        async with self._archive.showing_progress(), stream.lock:
+        async with self._archive.renewing_lease(), stream.lock:
             if self._archive.lease_id is None or not stream.is_settled:
                 raise LeaseLostError
             sequence, identity, start_time = (
@@ -122,7 +122,7 @@ class Writer:
             state.index.is_being_copied = True
             try:
                 for part in dump(state, sequence.last, digests):
-                    parts.append(seal(part, part_place(generation, len(parts))))
+                    parts.append(encode_record(part, part_place(generation, len(parts))))
                     await self._slicer.pause()
             finally:
                 state.index.is_being_copied = False

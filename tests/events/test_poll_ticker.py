@@ -1,14 +1,14 @@
 import asyncio
 from types import SimpleNamespace
 
-from kvrouter.events import poll_ticker as beat
+from kvrouter.events import poll_ticker
 from tests.support.waiting import eventually
 
 
-async def test_subscribers_wait_for_the_beat_only_while_batches_are_many(monkeypatch):
+async def test_subscribers_wait_for_the_tick_only_while_batches_are_many(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(beat, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    shared = beat.PollTicker()
+    monkeypatch.setattr(poll_ticker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    shared = poll_ticker.PollTicker()
 
     async def wakes_at_once(batches_in_a_second):
         shared.batches, subscribers = batches_in_a_second, [asyncio.Event(), asyncio.Event()]

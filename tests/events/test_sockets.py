@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrouter.events.addresses import needs_ipv6, without_name
+from kvrouter.events.addresses import needs_ipv6, resolve_host
 from tests.events.test_subscriber import follow, root
 from tests.support.rig import free_port, tokens, warm
 
@@ -83,7 +83,7 @@ async def test_a_name_with_both_versions_is_dialled_on_ipv4(rig, ipv6, names):
     [("tcp://*:7500", True), ("tcp://[::]:7500", True), ("tcp://0.0.0.0:7500", False), ("ipc://[a]", False)],
 )
 async def test_a_wildcard_listens_in_both_versions(endpoint, expected):
-    assert needs_ipv6(await without_name(endpoint)) is expected
+    assert needs_ipv6(await resolve_host(endpoint)) is expected
 
 
 async def test_lmcache_notices_arrive_on_ipv6(rig, ipv6):

@@ -1,4 +1,4 @@
-"""Stream discipline over real ZMQ sockets."""
+"""Ordering, gaps and restarts, over real ZMQ sockets."""
 
 import asyncio
 import random
@@ -200,7 +200,7 @@ async def test_a_restart_clears_the_rank_once_whoever_notices_first(rig, first_t
     assert (following.hashes, following.status.resets) == ({2, 3}, {"restart": 1})
 
 
-async def test_a_broken_link_with_no_proof_of_the_same_life_clears_the_rank(rig):
+async def test_a_broken_link_with_no_proof_of_the_same_incarnation_clears_the_rank(rig):
     publisher = rig.publisher(replay=False)
     following = await follow(rig, publisher)
     publisher.send(root(1), inactive(1))
@@ -212,7 +212,7 @@ async def test_a_broken_link_with_no_proof_of_the_same_life_clears_the_rank(rig)
     assert following.status.resets == {"link_lost": 1}
 
 
-async def test_a_broken_link_to_the_same_life_keeps_the_blocks_and_catches_up(rig):
+async def test_a_broken_link_to_the_same_incarnation_keeps_the_blocks_and_catches_up(rig):
     publisher = rig.publisher()
     following = await follow(rig, publisher)
     publisher.send(root(1))

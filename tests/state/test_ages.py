@@ -153,7 +153,7 @@ def test_an_offloaded_chunk_counts_as_its_blocks_and_its_time_limit_is_no_evicti
     assert (list(tally.dropped), list(tally.misses)) == ([], [DEVICE])
 
 
-def test_a_flush_is_no_eviction_and_leaves_the_host_undated():
+def test_a_flush_is_no_eviction_and_leaves_the_host_without_ages():
     rank = new_rank("vllm")
     feed(rank, stored([1, 2, 3, 4], TEXT), stored([1, 2], [], medium="CPU"))
     pending = send(rank, TEXT, now=1)
@@ -176,14 +176,14 @@ def test_replayed_history_has_no_age_and_its_evictions_are_not_counted():
     assert read_removals(tally.dropped[DEVICE]) == (({5: 8, "undated": 4}, 6), ({"undated": 12}, 0), ({}, 0))
 
 
-def test_a_replayed_batch_is_dated_from_the_last_live_one_whatever_the_engines_clock_says():
+def test_a_replayed_batch_is_timed_from_the_last_live_one_whatever_the_engines_clock_says():
     def sent_at(time):
         return msgspec.msgpack.encode([time, [], 0])
 
-    dates = EventClock()
-    assert dates.late_s(sent_at(5000.0), now=10) == math.inf
-    dates.note_live(sent_at(5000.0), now=10)
-    late_s = [dates.late_s(sent_at(time), now=40) for time in (5004.0, 6000.0, 4000.0, math.nan, None)]
+    clock = EventClock()
+    assert clock.late_s(sent_at(5000.0), now=10) == math.inf
+    clock.note_live(sent_at(5000.0), now=10)
+    late_s = [clock.late_s(sent_at(time), now=40) for time in (5004.0, 6000.0, 4000.0, math.nan, None)]
     assert late_s == [26, 0, math.inf, math.inf, math.inf]
 
 

@@ -37,7 +37,7 @@ def test_the_device_is_bounded_and_the_lower_tiers_are_kept(capacity_tokens, lim
     assert rank.index.status.skipped["over_capacity"] + rank.index.cached_blocks() == 2490
     assert held(rank, tokens_of(249)) == (0 if parent else 40, 0, 0)
     assert held(rank, tokens_of(9999)) == (0, 40, 0)
-    assert copy.restore().index.device == rank.index.blocks.device
+    assert copy.restore().index.blocks.device == rank.index.blocks.device
 
 
 def test_a_rank_that_removes_is_never_cleared():
@@ -79,7 +79,7 @@ def test_the_lower_tiers_are_bounded_and_the_device_is_kept(event):
         ("host and storage", 1000),
         (40, 0, 0),
     )
-    assert copy.restore().index.tiers[Tier.HOST].keys == rank.index.blocks.tiers[Tier.HOST].keys
+    assert copy.restore().index.blocks.tiers[Tier.HOST].keys == rank.index.blocks.tiers[Tier.HOST].keys
     rank.tick(UNREMOVED_TIER_TTL_S + 1)
     assert rank.index.blocks.lower_tier_blocks == 0
 

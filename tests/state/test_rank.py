@@ -1,4 +1,4 @@
-"""Offloads, geometry, guesses and load, on one rank."""
+"""Offloads, geometry, provisional blocks and load, on one rank."""
 
 import pytest
 

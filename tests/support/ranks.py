@@ -10,7 +10,7 @@ from kvrouter.state.index.keys import Prompt
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, entry_place, part_place
 from kvrouter.state.redis.checkpoint import dump
-from kvrouter.state.redis.records import seal
+from kvrouter.state.redis.records import encode_record
 from kvrouter.state.redis.restore import rebuild
 from tests.support.publisher import payload
 
@@ -47,11 +47,13 @@ class StoredCopy:
 
     def __init__(self, state):
         self._state = state
-        self._parts = [seal(part, part_place("g", at)) for at, part in enumerate(dump(state, None, []))]
+        self._parts = [
+            encode_record(part, part_place("g", at)) for at, part in enumerate(dump(state, None, []))
+        ]
         state.index.journal = []
 
     def restore(self):
-        entry = seal([(0, 0, self._state.index.journal)], entry_place("g", 1))
+        entry = encode_record([(0, 0, self._state.index.journal)], entry_place("g", 1))
         head = Head("g", "", None, 0, 0, 0, len(self._parts), 0, 1, 0)
         restored = RankState(self._state.dialect)
         restored.index.has_live_events = True

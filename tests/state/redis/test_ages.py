@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from kvrouter.state.ages.tally import RankTallies, Tally
-from kvrouter.state.redis.bookings import Message, Opening
-from kvrouter.state.redis.exports import Exports
+from kvrouter.state.redis.bookings import BookingStart, BusMessage
+from kvrouter.state.redis.exports import EvictionExports
 from tests.state.redis.test_bookings import RANK, Replica, talk
 from tests.support.publisher import removed, stored
 from tests.support.ranks import feed, new_rank, prompt
@@ -57,7 +57,7 @@ async def test_sums_count_each_hit_and_eviction_once_and_a_restore_has_no_age(ri
         dated = await total(both, "kv_age_tokens_total", event="evict")
         return dated + await total(both, "kv_undated_tokens_total", event="evict")
 
-    # The lease may pass at any time. Both look at Redis twice a second, and would have counted by then.
+    # The lease may pass at any time. Both poll Redis twice a second, and would have counted by then.
     await eventually(evicted)
     await asyncio.sleep(1)
     assert await evicted() == 16
@@ -65,12 +65,12 @@ async def test_sums_count_each_hit_and_eviction_once_and_a_restore_has_no_age(ri
 
 def test_evictions_are_exported_by_whoever_writes_them_also_when_the_lease_passes():
     first, second = ranks = new_rank(), new_rank()
-    exports = {rank: Exports(rank.ages.tallies) for rank in ranks}
+    exports = {rank: EvictionExports(rank.ages.tallies) for rank in ranks}
 
     def evict_in(seq):
         for rank in ranks:
             feed(rank, stored([seq + 1], [seq] * 4), removed(seq + 1))
-            exports[rank].seal(seq)
+            exports[rank].collect(seq)
 
     def blocks(view):
         totals = [Tally() for _ in ranks]
@@ -116,7 +116,7 @@ def test_a_peers_request_hits_what_it_hit_there_and_only_once_however_often_it_i
     theirs.rank.load.prefilled(entry, 5)
     feed(ours.rank, stored([2, 3, 4], TEXT[4:], parent=1), now=5)  # Its own stores outrun the booking.
     talk(replicas, now=5)
-    theirs.speak(now=6)  # This one is lost, so all is told again.
+    theirs.speak(now=6)  # This one is lost, so every booking is sent again.
     talk(replicas, now=6)
     feed(ours.rank, removed(4, 3, 2, 1), now=8)
 
@@ -129,4 +129,4 @@ def test_a_peers_request_hits_what_it_hit_there_and_only_once_however_often_it_i
 def test_a_booking_from_a_replica_that_tells_no_hits_is_still_read():
     opening = [RANK, [1, 2], 9, 4, None]
     packed = msgspec.msgpack.encode(["old", 1, [[0, opening, 1, None, False, False]], [], False])
-    assert msgspec.msgpack.decode(packed, type=Message).updates[0].opening == Opening(*opening)
+    assert msgspec.msgpack.decode(packed, type=BusMessage).updates[0].start == BookingStart(*opening)

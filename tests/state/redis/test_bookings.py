@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from kvrouter.state.load.backlog import PrefillEnd
-from kvrouter.state.redis.bookings import PEER_EXPIRY_S, Bookings, Message
+from kvrouter.state.redis.bookings import PEER_EXPIRY_S, Bookings, BusMessage
 from kvrouter.state.store import RankId
 from tests.support.ranks import new_rank, prompt
 from tests.support.rig import tokens
@@ -25,7 +25,7 @@ class Replica:
         self.bookings.note_progress()
         message = msgspec.msgpack.encode(self.bookings.next_message())
         for listener in listeners:
-            listener.bookings.receive(msgspec.msgpack.decode(message, type=Message), now)
+            listener.bookings.receive(msgspec.msgpack.decode(message, type=BusMessage), now)
 
     @property
     def load(self):

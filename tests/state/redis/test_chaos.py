@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 class Chaos:
-    """One engine has replay, one's history only the replicas and Redis have, and one's gets lost."""
+    """Three engines: one has replay, one's history is only in the replicas and Redis, and one's gets lost."""
 
     @classmethod
     async def start(cls, rig, redis, seed):

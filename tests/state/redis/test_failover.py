@@ -15,7 +15,7 @@ OLD_WORDING = (
 
 
 class Endpoint:
-    """Leads each new connection to the server that it names now, which it gives the words of 6.2."""
+    """A proxy that sends each new connection to the current server, and rewords its errors as Redis 6.2."""
 
     def __init__(self, server):
         self.server = server

@@ -20,7 +20,7 @@ from kvrouter.router.workers.worker import Worker
 from kvrouter.state.redis.address import RedisAddress
 from kvrouter.state.redis.archive import part_place
 from kvrouter.state.redis.checkpoint import Blocks
-from kvrouter.state.redis.records import seal
+from kvrouter.state.redis.records import encode_record
 from kvrouter.state.redis.store import RedisStore
 from kvrouter.state.store import RankId
 from tests.support.publisher import removed, stored
@@ -34,7 +34,7 @@ START_TIME = 1_700_000_000.25
 
 
 class Opened:
-    """A store that follows one of the sample's workers, whose engine is still in the same life."""
+    """A store that follows one of the sample's workers, whose engine is still in the same incarnation."""
 
     @classmethod
     async def start(cls, rig, redis, name):
@@ -161,7 +161,7 @@ async def damage(redis, how):
     if how == "parts that do not fit":
         generation = record[11:27].decode()
         return await redis.call(
-            "LSET", parts, 1, seal(Blocks(Tier.DEVICE, [1], [5], {0: 4}), part_place(generation, 1))
+            "LSET", parts, 1, encode_record(Blocks(Tier.DEVICE, [1], [5], {0: 4}), part_place(generation, 1))
         )
     for command in commands[how]:
         await redis.call(*command)

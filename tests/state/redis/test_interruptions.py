@@ -94,19 +94,19 @@ async def test_a_holder_that_is_cut_off_from_its_engine_lets_go_of_the_lease(pai
     await pair.reader.until_stored()
 
 
-async def test_a_lull_does_not_count_towards_a_holders_stall(pair, monkeypatch):
-    decide, standings, skipped = replicator.decide, [], []
-    monkeypatch.setattr(replicator, "decide", lambda view, own: standings.append(own) or decide(view, own))
+async def test_an_idle_period_does_not_count_towards_a_holders_stall(pair, monkeypatch):
+    decide, decisions, skipped = replicator.decide, [], []
+    monkeypatch.setattr(replicator, "decide", lambda view, own: decisions.append(own) or decide(view, own))
     monkeypatch.setattr(
         replicator, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
     )
     monkeypatch.setattr(replicator, "_STALLED_AFTER_S", 1000)
-    await eventually(lambda: len(standings) > 1)  # By now it has seen the holder's last write.
+    await eventually(lambda: len(decisions) > 1)  # By now it has seen the holder's last write.
     skipped.append(2000)
-    standings.clear()
-    await eventually(lambda: standings)
+    decisions.clear()
+    await eventually(lambda: decisions)
     seq = pair.send(stored([5], range(4)), heard_by=(False, True))
-    first_ahead = await eventually(lambda: next((own for own in standings if own.last == seq), None))
+    first_ahead = await eventually(lambda: next((own for own in decisions if own.last == seq), None))
     assert not first_ahead.holder_is_stalled
 
     skipped.append(2000)

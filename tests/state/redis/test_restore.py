@@ -1,4 +1,4 @@
-"""A new router gets its blocks back from Redis, but only those of the engine's present life."""
+"""A new router gets its blocks back from Redis, but only those of the engine's current incarnation."""
 
 import pytest
 
@@ -79,7 +79,7 @@ async def test_tiers_copies_active_state_and_hashes_come_back_whole(rig, redis, 
 @pytest.mark.parametrize(
     "proof", [{"replay": False}, {"start_time": False}, {"replay": False, "start_time": False}], ids=str
 )
-async def test_no_block_of_an_earlier_life_comes_back(rig, redis, proof, new_batches):
+async def test_no_block_of_an_earlier_incarnation_comes_back(rig, redis, proof, new_batches):
     engine = await rig.engine(**proof)
     first = await rig.router(engine)
     await fill(first, engine, 0, 1, 2)

@@ -57,7 +57,7 @@ async def ask_on_new_connections(url):
 
 
 async def ask_about_the_archive(url, question):
-    """Nobody asks about these during the restart, and there is no replay: only Redis can tell of them."""
+    """Nobody asks about these during the restart, and there is no replay: only Redis has their blocks."""
     async with http_client(url, headers={"connection": "close"}) as client:
         return [await ask(client, document, question, 1) for document in range(18)]
 

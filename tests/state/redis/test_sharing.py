@@ -128,13 +128,13 @@ async def test_every_write_is_fenced_by_the_lease(rig, redis):
     await old.acquire(None, 0)
     with pytest.raises(LeaseLostError):
         await new.acquire(None, 0)
-    await new.acquire((await new.look()).lease, 0)
+    await new.acquire((await new.poll()).lease, 0)
     await new.replace(head, [b"part"])
     for write in (old.replace(other, [b"stale"]), old.extend(head, other, b"stale")):
         with pytest.raises(LeaseLostError):
             await write
     await old.release()
-    view = await old.look()
+    view = await old.poll()
     assert (view.head, view.lease.replica, await old.read(head)) == (head, "new", ([b"part"], []))
 
 

@@ -1,4 +1,4 @@
-"""What the parts of one Redis store have in common."""
+"""What the parts of one Redis store share: the connection, the key prefix and the problem counters."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.reasons import StoreProblem
@@ -18,12 +19,22 @@ log = logging.getLogger(__name__)
 
 _REFUSAL_SHOWN_S = 2.0
 
+
+class HintKind(StrEnum):
+    """The values are part of the format."""
+
+    REGISTRY_CHANGED = "registry"
+    TRANSFER_NOTICE = "notice"
+    LEASE_FREE = "lease_free"
+    COPY_UNREADABLE = "unreadable"
+
+
 Hint = tuple[str, RankId | None, str]
-"""A reason for the other replicas to look at Redis now: what happened, to which rank, and a detail."""
+"""Asks the other replicas to act now: a HintKind, the rank, and a detail. Unknown kinds are ignored."""
 
 
 @dataclass
-class Shared:
+class StoreContext:
     link: RedisLink
     prefix: str
     replica: str
@@ -45,12 +56,12 @@ class Shared:
 
     def failed(self, error: StoreError) -> None:
         if isinstance(error, StoreFullError):
-            self.lacks_room(StoreProblem.OUT_OF_MEMORY)
+            self.note_memory_shortage(StoreProblem.OUT_OF_MEMORY)
         elif self.link.error is None:
             self._refusal = time.monotonic() + _REFUSAL_SHOWN_S, str(error)
             self.report(StoreProblem.REFUSED_COMMAND, cause=str(error))
 
-    def lacks_room(self, problem: StoreProblem) -> None:
+    def note_memory_shortage(self, problem: StoreProblem) -> None:
         now = time.monotonic()
         if self.pressure.note(problem, now):
             self.report(problem, cause=self.pressure.cause(now))
@@ -63,10 +74,10 @@ class Shared:
         cause: str | None = None,
     ) -> None:
         self.problems[problem] += 1
-        if self.problems[problem].bit_count() == 1:  # Ever more rarely, so that this cannot flood the log.
+        if self.problems[problem].bit_count() == 1:  # At powers of two, so as not to flood the log.
             facts = (rank_id._asdict() if rank_id else {}) | ({"cause": cause} if cause else {})
             log.warning(
                 "a problem with Redis", extra={"problem": problem, "times": self.problems[problem], **facts}
             )
         if generation is not None:
-            self.hint(("unreadable", rank_id, generation))
+            self.hint((HintKind.COPY_UNREADABLE, rank_id, generation))

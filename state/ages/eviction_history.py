@@ -1,4 +1,4 @@
-"""What one tier has evicted, in order. A larger tier would still hold the latest of it."""
+"""What one tier has evicted, in order: a ghost list, which shows what a larger tier would still hold."""
 
 from operator import attrgetter
 from typing import Any
@@ -16,7 +16,7 @@ _keys_of = attrgetter("keys")
 _runs_of = attrgetter("runs")
 
 
-class Evicted:
+class EvictionHistory:
     def __init__(self, runs: Runs[Any], level: int) -> None:
         self.newest = Cohort()
         self.room = 0
@@ -27,7 +27,7 @@ class Evicted:
         self._level = level
 
     def open_cohort(self, held_keys: int) -> None:
-        """The most that a tier has held when it had to evict is taken for its capacity."""
+        """Start a cohort, and drop the oldest. The most that the tier has held counts as its capacity."""
         self._capacity = capacity = max(self._capacity, held_keys)
         self._cohorts = cohorts = list(filter(_runs_of, self._cohorts))
         keys, runs = sum(map(_keys_of, cohorts)), sum(map(len, map(_runs_of, cohorts)))
@@ -40,7 +40,7 @@ class Evicted:
             keys, runs = keys - oldest.keys, runs - len(oldest.runs)
             for run in list(oldest.runs):
                 self._runs.leave(run, self._level)
-                self._runs.tidy(run)
+                self._runs.prune(run)
         self.newest, self.room = Cohort(), max(1, capacity // _COHORTS_PER_CAPACITY)
         cohorts.append(self.newest)
 

@@ -1,4 +1,4 @@
-"""A quick way through the usual batch: device blocks of plain text, as current engines send them.
+"""Decodes the common batch quickly: device blocks of plain text, in the format of current engines.
 
 The types below admit nothing else, so msgspec does the checking. `wire.py` reads every other batch.
 """
@@ -53,10 +53,10 @@ class _Batch(msgspec.Struct, array_like=True, gc=False):
 _decode = msgspec.msgpack.Decoder(_Batch).decode
 
 
-def decode_plain(payload: bytes) -> list[Event]:
+def decode_fast(payload: bytes) -> list[Event]:
     """Raises msgspec.DecodeError, ValueError or struct.error for any other batch."""
     events: list[BlockStored | BlockRemoved | BlockInactive] = []
-    run: list[int] | None = None  # vLLM sends one removal per block; the index takes a run of them at once.
+    run: list[int] | None = None  # vLLM sends one removal per block; merged ones are faster to apply.
     group = None
     for raw in _decode(payload).events:
         if type(raw) is _Removed:

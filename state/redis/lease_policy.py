@@ -1,37 +1,37 @@
-"""What a replica without a rank's lease should do about the stored copy. The fuller history always wins."""
+"""What a replica without a rank's lease should do about the stored copy. The longer history always wins."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvrouter.state.reasons import StoreProblem
-from kvrouter.state.redis.archive import View, history_start
+from kvrouter.state.redis.archive import ArchiveView, history_start
 
 
-class Move(Enum):
+class LeaseAction(Enum):
     WAIT = auto()
     RELOAD = auto()
     WRITE = auto()
 
 
 @dataclass(frozen=True)
-class Standing:
-    """This replica's own copy, beside the stored one."""
+class LocalCopy:
+    """This replica's own index, as compared with the stored copy."""
 
     replica: str
     last: int | None
     since: int | None
     same_incarnation: bool | None
-    """None while there is no proof either way."""
+    """Whether the stored copy is of the engine's current incarnation. None without proof either way."""
     can_load: bool
     """Loading this copy has not failed before."""
     is_stuck: bool
-    """The stored copy was ahead at the last look too, and we have not moved."""
+    """The stored copy was ahead at the last poll too, and we have applied no batch since."""
     holder_is_stalled: bool
     is_other_worker: bool
     """The copy is of another worker by the same name, as during a change of configuration."""
 
 
-def decide(view: View, own: Standing) -> Move:
+def decide(view: ArchiveView, own: LocalCopy) -> LeaseAction:
     lease = view.lease if view.lease and view.lease.replica != own.replica else None
     head = view.head
     stored_seq = head.seq if head and own.same_incarnation is not False else None
@@ -41,16 +41,16 @@ def decide(view: View, own: Standing) -> Move:
         # A copy that trails ours is of use only while somebody brings it up to date.
         is_fuller = history_start(head.since) < own_since and (lease is not None or stored_seq >= own_seq)
         if is_fuller or (stored_seq > own_seq and own.is_stuck):
-            return Move.RELOAD
+            return LeaseAction.RELOAD
         if stored_seq > own_seq:
-            return Move.WAIT
+            return LeaseAction.WAIT
     if stored_seq is not None and own.last is None:
-        return Move.WAIT  # We know nothing, and the first batch may yet prove that copy good.
+        return LeaseAction.WAIT  # We have no batch yet, and the first one may prove the stored copy valid.
     if lease is None:
-        return Move.WRITE
+        return LeaseAction.WRITE
     if view.problem == StoreProblem.NEWER_RECORD or own.is_other_worker:
-        return Move.WAIT
+        return LeaseAction.WAIT
     is_ahead = own_seq > (-1 if stored_seq is None else stored_seq)
-    # The holder has lost history that we have, or has died, or has missed the last batch before a lull.
+    # The holder has lost history that we have, or has died, or has missed the latest batch.
     takes_over = own_since < lease.since or (own.holder_is_stalled and is_ahead and own_since == lease.since)
-    return Move.WRITE if takes_over else Move.WAIT
+    return LeaseAction.WRITE if takes_over else LeaseAction.WAIT

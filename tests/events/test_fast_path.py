@@ -1,4 +1,4 @@
-"""The quick decoder either declines a batch, or reads it as the general one does."""
+"""The fast decoder either declines a batch, or reads it as the general one does."""
 
 import struct
 from collections import Counter
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrouter.events.dialect import EventDialect
-from kvrouter.events.plain import decode_plain
+from kvrouter.events.fast_path import decode_fast
 from kvrouter.events.wire import decode_any
 from kvrouter.router.engines.registry import profiles
 from tests.events.test_shapes import FRAMES
@@ -29,7 +29,7 @@ _VALUES = [None, True, 0, 4, -4, 1.5, "", "GPU", "CPU", "mamba", [], [5], [b"5"]
 
 def declines_or_agrees(data):
     try:
-        events = decode_plain(data)
+        events = decode_fast(data)
     except (msgspec.DecodeError, ValueError, struct.error):
         return
     for engine in profiles().values():
@@ -39,12 +39,12 @@ def declines_or_agrees(data):
 
 def test_it_takes_the_usual_events():
     data = payload(*_USUAL)
-    assert decode_plain(data) == decode_any(data, EventDialect(), Counter())
+    assert decode_fast(data) == decode_any(data, EventDialect(), Counter())
 
 
 @pytest.mark.parametrize("scenario", ["store-chain", "remove"])
 def test_it_takes_what_a_current_vllm_sends(scenario):
-    assert decode_plain(FRAMES[f"vllm-0.33.0/{scenario}"])
+    assert decode_fast(FRAMES[f"vllm-0.33.0/{scenario}"])
 
 
 def test_golden_frames():
@@ -64,4 +64,4 @@ def test_any_one_field_changed():
 @given(st.lists(st.sampled_from(_USUAL), max_size=6))
 def test_any_order_of_events(events):
     data = payload(*events)
-    assert decode_plain(data) == decode_any(data, EventDialect(), Counter())
+    assert decode_fast(data) == decode_any(data, EventDialect(), Counter())
