@@ -94,9 +94,9 @@ class Leg:
         self.is_stream = False
         self.first = b""
         """The whole reply, or a stream's events up to and including its first output."""
+        self.reader: StreamReader  # Only a stream has a reader and a first chunk.
         self.first_chunk: Chunk
-        """The same events as `reader` saw them. Only a stream has these two."""
-        self.reader: StreamReader
+        """`first`, with what the reader found in it."""
         self._reply = reply
         self._span = span
 
@@ -109,22 +109,27 @@ class Leg:
     async def begin(self, uses_our_key: bool) -> None:
         """Wait for the first output. If anything else comes, close the leg and raise LegError."""
         try:
-            await self._read_first_output(uses_our_key)
+            await self._read_first()
+            self._check_reply(uses_our_key)
         except BaseException:
             with self:
                 raise
+        self.rank.progress.output_began(self._reply, time.monotonic())
 
-    async def _read_first_output(self, uses_our_key: bool) -> None:
+    async def _read_first(self) -> None:
         response = self.response
         try:
             await response.wait_for_head()
-            content_type = response.header(b"content-type")
-            self.is_stream = response.status == 200 and content_type.startswith(b"text/event-stream")
-            self.first = await (
-                self._first_events() if self.is_stream else response.read_all(_MAX_REPLY_BYTES)
-            )
+            if response.status == 200 and response.header(b"content-type").startswith(b"text/event-stream"):
+                self.is_stream = True
+                self.first = await self._first_events()
+            else:
+                self.first = await response.read_all(_MAX_REPLY_BYTES)
         except UpstreamError as error:
             raise LegError.of(self.rank, error) from error
+
+    def _check_reply(self, uses_our_key: bool) -> None:
+        response = self.response
         if response.status in (401, 403) and uses_our_key:
             raise LegError(
                 self.rank, Fault.SERVER_ERROR, f"it answered {response.status} to the router's key"
@@ -137,7 +142,6 @@ class Leg:
             raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
         if not self.is_stream and (failure := error_despite_200(self.first)):
             raise LegError.reported(self.rank, failure)
-        self.rank.progress.output_began(self._reply, time.monotonic())
 
     async def _first_events(self) -> bytes:
         reader = self.reader = StreamReader()
@@ -151,7 +155,7 @@ class Leg:
         raise UpstreamError("its stream ended before any output")
 
     async def more(self) -> bytes:
-        """The next whole events of a stream that no client gets, or b"" at the end of any reply.
+        """The stream's next whole events, or b"" at the end of the reply. For a leg that is not relayed.
 
         Raises LegError if the stream breaks or has an error event.
         """
@@ -168,6 +172,7 @@ class Leg:
         return b""
 
     def note_output(self, now: float) -> None:
+        """Tells the stall detector that this reply, and so its rank, is making progress."""
         self._reply.heard_at = self.rank.progress.progress_at = now
 
     def note_resumed(self, now: float) -> None:

@@ -40,7 +40,7 @@ class EngineError(NamedTuple):
     message: str
 
 
-class _Choice(Struct, gc=False):
+class _OutputChoice(Struct, gc=False):
     text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
@@ -67,7 +67,7 @@ class Output(Struct, gc=False):
     object: str | None = None
     code: Any = None
     # Chat and completions
-    choices: list[_Choice] | None = None
+    choices: list[_OutputChoice] | None = None
     # Responses
     response: "Output | None" = None
     status: str | None = None

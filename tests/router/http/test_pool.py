@@ -27,7 +27,7 @@ async def fetch(pool, stub, path="/health"):
     return await pool.fetch(Address.parse(stub.url), path, [])
 
 
-async def test_fault_28_a_connection_is_reused_but_expires_before_the_engine_closes_it(rig, pool):
+async def test_a_connection_is_reused_but_expires_before_the_engine_closes_it(rig, pool):
     stub = await rig.stub()
     for _ in range(3):
         await fetch(pool, stub)
@@ -122,7 +122,7 @@ async def test_ipv6_and_a_base_path(rig, pool):
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
-def test_fault_25_at_any_two_cuts_the_framer_yields_exactly_the_complete_events(newline):
+def test_at_any_two_cuts_the_framer_yields_exactly_the_complete_events(newline):
     events = [
         line + newline * 2 for line in ("data: é🙂".encode(), b"event: a" + newline + b"data: b", b": c")
     ]
