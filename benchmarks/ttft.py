@@ -18,7 +18,7 @@ from kvrouter.router.cli.bench_runs import client_for
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
 from kvrouter.simulator.loadgen.client import ClientOptions
-from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.load import LoadGenerator
 from kvrouter.simulator.loadgen.summary import WARM_UP_SHARE, hit_rate, split_warm_up
 from kvrouter.simulator.workloads.parameters import NO_LIMIT
 from kvrouter.simulator.workloads.stage import Stage
@@ -115,7 +115,9 @@ async def run(is_ours, name, rate, seed):
             router = await start_peer(stack, prefill, decode, "sim")
         client = client_for(stack.enter_context(closing(ConnectionPool())), router.address, _SHORT_REPLIES)
         await client.discover_model()
-        load = Load(client, [Stage(workload, setting.requests, max_concurrent_requests=NO_LIMIT)], seed)
+        load = LoadGenerator(
+            client, [Stage(workload, setting.requests, max_concurrent_requests=NO_LIMIT)], seed
+        )
         await load.run()
     return result_of(load.outcomes, setting.time_scale, case.ttft_target_s)
 

@@ -16,7 +16,7 @@ from kvrouter.router.virtual import runner
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.simulator.loadgen import terminal
 from kvrouter.simulator.loadgen.client import Client, ClientOptions, Http
-from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.load import LoadGenerator
 from kvrouter.simulator.loadgen.outcome import Outcome
 from kvrouter.simulator.loadgen.results import Method, Run, finished_run
 from kvrouter.simulator.loadgen.stream import ReplyError
@@ -51,7 +51,7 @@ def against_urls(
                 raise click.ClickException(f"{address.url}: {error}") from None
         for client, (label, address) in zip(clients, servers, strict=True):
             if not stop.is_set():
-                load = Load(client, plan.stages, method.seed, method.duration_s)
+                load = LoadGenerator(client, plan.stages, method.seed, method.duration_s)
                 with _progress(label, plan, method) as on_progress:
                     await load.run(on_progress, stop)
                 subject = {"url": address.url, "model": client.model, "prompt_format": options.prompt_format}

@@ -5,6 +5,7 @@ from itertools import product
 from kvrouter.events.reasons import GapOutcome, ResetReason
 from kvrouter.router.handoff.leg import Fault
 from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.scheduling.shedding import ShedReason
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.tokenize.counters import TokenSource
 
@@ -12,7 +13,7 @@ GAP_OUTCOMES = tuple(GapOutcome)
 RESET_REASONS = tuple(ResetReason)
 FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.REFUSED)
 TOKEN_SOURCES = tuple(TokenSource)
-SHED_REASONS = ("ttft_target", "decode_full", "queue_full")
+SHED_REASONS = tuple(ShedReason)
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "abort", "error", "other")
 HANDOFF_FALLBACKS = tuple(HandoffFallback)
 REQUEST_OUTCOMES = (

@@ -25,12 +25,12 @@ class Candidate:
         "cached_tokens",
         "cost",
         "credit",
-        "held_tokens",
         "is_whole",
         "match",
         "prompt",
         "rank",
         "reference_s",
+        "stored_tokens",
         "terms",
     )
 
@@ -42,9 +42,9 @@ class Candidate:
         """This rank would both prefill and decode."""
         self.match = match = state.index.match(prompt)
         provisional, recorded = state.index.provisional_tokens(prompt)
-        self.held_tokens = held = max(match.device + match.host + match.storage, recorded)
+        self.stored_tokens = stored = max(match.device + match.host + match.storage, recorded)
         """Leading tokens that are in some tier of the cache now."""
-        self.cached_tokens = max(held, provisional)
+        self.cached_tokens = max(stored, provisional)
         """The same, counting also the prompts that were just sent here and are not yet stored."""
         weighted = match.device + HOST_CREDIT * match.host + STORAGE_CREDIT * match.storage
         self.credit = credit = max(weighted, provisional, recorded)

@@ -17,7 +17,7 @@ _GIVE_UP_AFTER_FAILURES = 10
 _TIMER_RESOLUTION_S = 0.001
 
 
-class Load:
+class LoadGenerator:
     """One run. `outcomes` grows as requests end, so it is there however the run ends."""
 
     def __init__(

@@ -37,7 +37,7 @@ _MISSING_BLOCK_WEIGHT = 0.5
 _cost = attrgetter("cost")
 _cost_then_turn = attrgetter("cost", "rank.last_turn")
 _cached_tokens = attrgetter("cached_tokens")
-_held_tokens = attrgetter("held_tokens")
+_stored_tokens = attrgetter("stored_tokens")
 _ALWAYS_SHOWN = ("wait", "prefill", "work_price")
 
 
@@ -88,9 +88,9 @@ def _set_prefill_cost(
     if wait and load.backlog.is_stalled(context.now):
         # Traffic leaves a hung rank long before the stall detector is sure of it.
         stalled = (work_price - 1) * wait
-    if wait and candidate.cached_tokens > candidate.held_tokens:
+    if wait and candidate.cached_tokens > candidate.stored_tokens:
         # Waiting while the rank computes this very prefix is no loss: another would have to compute it too.
-        in_flight = -min(wait, scale * _compute_s(candidate.held_tokens, candidate.cached_tokens))
+        in_flight = -min(wait, scale * _compute_s(candidate.stored_tokens, candidate.cached_tokens))
     if copy:
         shared = -work_price * copy.weight * copy.split_s(candidate)[1]
     candidate.cost = (
@@ -135,22 +135,22 @@ class _PrefixCopy:
         """None if there is nothing to copy or the fleet is busy, as it is if the request was held."""
         if context.waited_s or context.utilisation >= _HEAVY_UTILISATION:
             return None
-        holder = max(candidates, key=_held_tokens)
-        if not holder.held_tokens:
+        holder = max(candidates, key=_stored_tokens)
+        if not holder.stored_tokens:
             return None
         fewest = min(map(_cached_tokens, candidates))
-        return cls(holder, context) if fewest + MIN_PREFIX_TOKENS <= holder.held_tokens else None
+        return cls(holder, context) if fewest + MIN_PREFIX_TOKENS <= holder.stored_tokens else None
 
     def is_hot(self, candidate: Candidate) -> bool:
         """Whether load is light, and all that the candidate has cached of the prompt is widely shared."""
         cached = candidate.cached_tokens
-        if not (self.weight == 1 and MIN_PREFIX_TOKENS <= cached <= self._holder.held_tokens):
+        if not (self.weight == 1 and MIN_PREFIX_TOKENS <= cached <= self._holder.stored_tokens):
             return False
         return self._stats.popularity.sharers(self._holder.prompt, cached) >= _HOT_PREFIX_SHARERS
 
     def split_s(self, candidate: Candidate) -> tuple[float, float]:
         """The time of a copy to this candidate, as this prompt's share and the other prompts'."""
-        start, end = candidate.cached_tokens, self._holder.held_tokens
+        start, end = candidate.cached_tokens, self._holder.stored_tokens
         if start >= end:
             return 0.0, 0.0
         if (own := self._own_shares.get(start)) is None:
@@ -165,7 +165,7 @@ class _PrefixCopy:
 
     @cached_property
     def _is_shared_by_most(self) -> bool:
-        return self._stats.popularity.is_shared_by_most(self._holder.prompt, self._holder.held_tokens)
+        return self._stats.popularity.is_shared_by_most(self._holder.prompt, self._holder.stored_tokens)
 
 
 def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:

@@ -32,7 +32,7 @@ def pool_of(*roles):
     return Catalog(workers).pool("m")
 
 
-def job(length, seed, **options):
+def shape_of(length, seed, **options):
     return RequestShape({"vllm": prompt(tokens(length, seed))}, **options)
 
 
@@ -42,14 +42,14 @@ def scheduler():
 
 
 def terms(scheduler, pool, now, length=1000):
-    asked = job(length, 999)
+    asked = shape_of(length, 999)
     return scheduler.explain(asked, pool, scheduler.context(asked, pool, now)).prefill.terms
 
 
 def test_the_wait_is_the_backlog_and_an_overdue_rank_is_not_free(scheduler):
     pool = pool_of("prefill", "decode")
     assert terms(scheduler, pool, 0) == {"wait": 0, "prefill": pytest.approx(COLD_1000), "work_price": 0}
-    first, _ = (scheduler.book(job(1000, seed), pool, 0) for seed in range(2))
+    first, _ = (scheduler.book(shape_of(1000, seed), pool, 0) for seed in range(2))
     assert terms(scheduler, pool, 0.01)["wait"] == pytest.approx(2 * COLD_1000 - 0.01)
     assert terms(scheduler, pool, 2 * COLD_1000 + 1)["wait"] == pytest.approx(1.031)
     first.prefill_ended(2)
@@ -59,7 +59,7 @@ def test_the_wait_is_the_backlog_and_an_overdue_rank_is_not_free(scheduler):
 @pytest.mark.parametrize("slowness", [0.01, 100])
 def test_the_speed_is_learnt_without_counting_time_in_the_queue(scheduler, slowness):
     pool = pool_of("prefill", "decode")
-    bookings = [scheduler.book(job(1000, seed), pool, 0) for seed in range(5)]
+    bookings = [scheduler.book(shape_of(1000, seed), pool, 0) for seed in range(5)]
     for finished, booking in enumerate(bookings, 1):
         booking.prefill_ended(finished * slowness * COLD_1000)
     assert terms(scheduler, pool, 100)["prefill"] == pytest.approx(slowness * COLD_1000)
@@ -68,7 +68,7 @@ def test_the_speed_is_learnt_without_counting_time_in_the_queue(scheduler, slown
 def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
     pool = pool_of("prefill", "decode")
     for seed in range(12):
-        scheduler.book(job(30_000, seed), pool, 0)
+        scheduler.book(shape_of(30_000, seed), pool, 0)
     priced = terms(scheduler, pool, 0)
     assert priced["work_price"] == pytest.approx(20 * COLD_1000)
     assert priced["missed_target"] == 10
@@ -77,14 +77,14 @@ def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
 def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
     pool = pool_of("worker")
     for seed in range(2):
-        scheduler.book(job(1000, seed), pool, 0)
+        scheduler.book(shape_of(1000, seed), pool, 0)
     expected = 0.25 * COLD_1000 * 2 + 100 * (26e-9 * 2000 + 60e-6 * 2)
     assert terms(scheduler, pool, 0)["decoding"] == pytest.approx(expected)
 
 
 def test_a_prefill_that_shows_no_end_ends_at_its_estimate(scheduler):
     pool = pool_of("worker")
-    booking = scheduler.book(job(1000, 0, is_streamed=False), pool, 0)
+    booking = scheduler.book(shape_of(1000, 0, is_streamed=False), pool, 0)
     scheduler.tick(COLD_1000 / 2, ["m"])
     assert pool.unsplit[0].state.load.backlog.pending_tokens == 1000
     scheduler.tick(COLD_1000 * 2, ["m"])

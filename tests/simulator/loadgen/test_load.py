@@ -9,7 +9,7 @@ from kvrouter.router.cli.bench_runs import client_for
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.simulator.loadgen.client import ClientOptions
-from kvrouter.simulator.loadgen.load import Load
+from kvrouter.simulator.loadgen.load import LoadGenerator
 from kvrouter.simulator.loadgen.outcome import Outcome
 from kvrouter.simulator.loadgen.stream import ReplyError, StreamReader
 from kvrouter.simulator.workloads.rag import RAGWorkload
@@ -40,7 +40,7 @@ def load_on(rig):
             rig.stack.enter_context(closing(ConnectionPool())), Address.parse(url), ClientOptions(**options)
         )
         await client.discover_model()
-        return Load(client, [Stage(ONE_PROMPT, requests, max_concurrent_requests=cap)], seed=0)
+        return LoadGenerator(client, [Stage(ONE_PROMPT, requests, max_concurrent_requests=cap)], seed=0)
 
     return load_on
 
