@@ -9,7 +9,7 @@ from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
 from kvrouter.router.config import values
 from kvrouter.router.config.plugins import POLICY_PACKAGE, module_names, module_of
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
-from kvrouter.router.config.yaml_file import Given
+from kvrouter.router.config.yaml_file import RawValue
 from kvrouter.router.protocol.body import DEFAULT_DEPTH
 from kvrouter.state.redis.address import RedisAddress
 
@@ -17,6 +17,7 @@ ANY_MODEL = "*"
 
 
 def _setting(default: object, parse: Callable[[str], object], metavar: str, about: str) -> Any:
+    """A field with its parser and help text. `repr=False` marks a secret."""
     metadata = {"parse": parse, "metavar": metavar, "about": about}
     return field(default=default, metadata=metadata, repr=parse is not values.secret)
 
@@ -27,12 +28,12 @@ class Origin:
 
     path: Path
     content: bytes
-    overrides: dict[str, Given]
-    """Flags and variables."""
+    overrides: dict[str, RawValue]
+    """Flags and variables, which take precedence over the file."""
     environ: dict[str, str] = field(repr=False)
-    """For the file's references to variables."""
+    """For expanding `${NAME}` in the file."""
     lists_workers: bool
-    """It names some, or has an empty list of them."""
+    """Whether the file has a list of workers, even an empty one."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,12 @@ class Settings:
     prefill_selector: str | None = _setting(
         None, values.label_selector, "LABELS", "Kubernetes pods with these labels are prefill workers."
     )
-    decode_selector: str | None = _setting(None, values.label_selector, "LABELS", "The same for decode.")
-    worker_selector: str | None = _setting(None, values.label_selector, "LABELS", "The same for unsplit.")
+    decode_selector: str | None = _setting(
+        None, values.label_selector, "LABELS", "Pods with these labels are decode workers."
+    )
+    worker_selector: str | None = _setting(
+        None, values.label_selector, "LABELS", "Pods with these labels are unsplit workers."
+    )
     namespace: str | None = _setting(
         None, values.namespace, "NAME", "Where those pods are, if not in the router's own namespace."
     )
@@ -68,7 +73,9 @@ class Settings:
         f"How to place requests: {', '.join(module_names(POLICY_PACKAGE))}.",
     )
     ttft_target: float = _setting(5.0, values.seconds, "SECONDS", "Time to first token to aim for.")
-    shed: bool = _setting(False, values.switch, "[true|false]", "Answer 429 when that target cannot be met.")
+    shed: bool = _setting(
+        False, values.switch, "[true|false]", "Answer 429 when the TTFT target cannot be met."
+    )
     bypass: str = _setting(
         "never",
         values.one_of("never", "auto"),
@@ -79,7 +86,7 @@ class Settings:
     admin_key: str | None = _setting(None, values.secret, "KEY", "Bearer token for the admin API.")
     worker_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that we send to workers.")
     probe_interval: float = _setting(1.0, values.seconds, "SECONDS", "Time between checks of each worker.")
-    request_timeout: float = _setting(3600.0, values.seconds, "SECONDS", "Longest life of one request.")
+    request_timeout: float = _setting(3600.0, values.seconds, "SECONDS", "Time limit for one request.")
     max_retries: int = _setting(3, values.count_or_zero, "N", "Further attempts at a request that failed.")
     hang_timeout: float = _setting(
         20.0, values.seconds, "SECONDS", "A rank with no progress for this long gets no new work."
@@ -88,7 +95,7 @@ class Settings:
         360.0,
         values.seconds,
         "SECONDS",
-        "Longest silence of a request's rank or stream, or pause of its reader.",
+        "End a request if its rank, its stream or its client is stalled for this long.",
     )
     keep_alive_interval: float = _setting(
         25.0, values.seconds, "SECONDS", "A stream that has had nothing for this long gets an SSE comment."
@@ -96,12 +103,12 @@ class Settings:
     lmcache_notify: str | None = _setting(
         None, values.listening_address, "tcp://HOST:PORT", "Receive LMCache's transfer notices here."
     )
-    lmcache_timeout: float = _setting(5.0, values.seconds, "SECONDS", "Longest wait for those notices.")
+    lmcache_timeout: float = _setting(5.0, values.seconds, "SECONDS", "Longest wait for LMCache's notices.")
     shutdown_delay: float = _setting(
         2.0, values.seconds_or_zero, "SECONDS", "How long new requests are still served after SIGTERM."
     )
     shutdown_grace: float = _setting(
-        600.0, values.seconds_or_zero, "SECONDS", "Longest that running requests then get to finish."
+        600.0, values.seconds_or_zero, "SECONDS", "Time that running requests then get to finish."
     )
     max_body_bytes: int = _setting(64 * 2**20, values.size, "BYTES", "Largest request body.")
     max_json_depth: int = _setting(DEFAULT_DEPTH, values.count, "N", "Deepest nesting in a request body.")
@@ -109,7 +116,7 @@ class Settings:
         60.0, values.seconds, "SECONDS", "Time allowed for a request's headers, and for each MiB of its body."
     )
     max_open_requests: int = _setting(16_384, values.count, "N", "Most inference requests open at once.")
-    max_open_bytes: int = _setting(2**30, values.size, "BYTES", "Most that their bodies may take together.")
+    max_open_bytes: int = _setting(2**30, values.size, "BYTES", "Most memory for all open requests' bodies.")
     max_event_bytes: int = _setting(DEFAULT_FRAME_BYTES, values.size, "BYTES", "Largest batch of KV events.")
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
@@ -121,3 +128,4 @@ class Settings:
 
 
 SCALARS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+"""The single-valued settings: all but the workers and the tokenizers."""

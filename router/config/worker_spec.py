@@ -36,9 +36,9 @@ class WorkerSpec:
     nodes: tuple[str, ...] = ()
     """The hosts of a multi-node server's other nodes, in order."""
     group_hosts: tuple[str, ...] = ()
-    """Those of the other pods in its LeaderWorkerSet group, which may also be servers of their own."""
+    """The hosts of the other pods in its LeaderWorkerSet group: its nodes, or separate servers."""
     ipv4_host: str | None = None
-    """The other address of a pod whose first is IPv6."""
+    """The IPv4 address of a dual-stack pod whose primary address is IPv6."""
     pod_uid: str | None = None
     defined_in: str | None = field(default=None, compare=False)
     """The flag, variable, file or pod that owns this worker. None if it came through the admin API."""
@@ -51,7 +51,7 @@ class WorkerSpec:
 
     @property
     def claims(self) -> tuple[str, Address]:
-        """What no two workers may share."""
+        """The id and the address, each of which must be unique in the fleet."""
         return self.id, self.address
 
 
@@ -60,7 +60,7 @@ def parse_role(text: str) -> Role:
 
 
 def split_specs(text: str) -> list[dict[str, str]]:
-    """The keys of each worker in a text. A new URL, after a comma, semicolon or space, starts the next."""
+    """Splits a text into each worker's keys. A URL after a comma, semicolon or space starts a new worker."""
     specs: list[dict[str, str]] = []
     for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
         key, equals, value = item.partition("=")

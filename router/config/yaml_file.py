@@ -1,5 +1,6 @@
-"""Reads the config file into text values that remember their line."""
+"""Parses the config file into text values, each with its line number for error messages."""
 
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,17 +16,30 @@ _PLAIN_TAGS = {
 }
 _NEEDS_QUOTES = "put quotes around a value that starts with ! or *; a variable is written as ${NAME}"
 
-Value = str | list["Given"] | dict[str, "Given"]
+Value = str | list["RawValue"] | dict[str, "RawValue"]
 
 
 @dataclass(frozen=True)
-class Given:
-    """A value, and where it was written."""
+class RawValue:
+    """A setting before it is parsed, from a flag, a variable or the file."""
 
     value: Value
     where: str
+    """The flag, the variable, or the file and line, for error messages."""
     written: str | None = None
-    """The text before its variables were filled in, if it has any."""
+    """The text before `${NAME}` was expanded, if it was. Errors quote this, as the value may be secret."""
+
+
+class _Loader(yaml.SafeLoader):
+    def scan_plain(self) -> yaml.ScalarToken:
+        """Refuses invisible characters in unquoted text, where they would become part of a key or value."""
+        token: yaml.ScalarToken = super().scan_plain()
+        for each in token.value.replace("\n", ""):
+            if not each.isprintable():
+                name = f"U+{ord(each):04X} ({unicodedata.name(each, 'unnamed').lower()})"
+                problem = f"remove the invisible character {name}, or type a space in its place"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
 
 def read_file(path: Path) -> bytes:
@@ -39,59 +53,51 @@ def read_file(path: Path) -> bytes:
     return raw
 
 
-def parse_yaml(raw: bytes, path: Path) -> dict[str, Given]:
-    """Scalars stay text: YAML would read the ports `53:10` as a number, and a key `0123` as octal."""
-    text = _decode(raw, path)
+def parse_yaml(raw: bytes, path: Path) -> dict[str, RawValue]:
+    """Scalars stay text: YAML would read the ports `53:10` as one number, and an API key `0123` as octal."""
+    raw = b"\n".join(line.rstrip(b" \t\r") for line in raw.split(b"\n"))  # PyYAML refuses a trailing tab.
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = yaml.compose(raw, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_syntax_error(error, text, path)) from None
-    except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{path} is not a YAML text file") from None
+        raise ConfigError(_syntax_error(error, path)) from None
+    except yaml.reader.ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
     content = "" if root is None else _convert(root, path, 0).value
     if content and not isinstance(content, dict):
         raise ConfigError(f"{path} must hold 'key: value' lines, with a space after the colon")
     return content if isinstance(content, dict) else {}
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
-    # Text copied from a web page brings non-breaking spaces, and YAML refuses a tab at a line's end.
-    return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
-
-
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
-    # The library's own message quotes the line, which may hold a key.
-    mark = error.problem_mark
-    if mark is None:
-        return f"{path}: {error.problem}"
-    problem = error.problem
-    if text[mark.index :].startswith("\t"):
+def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> str:
+    # The library's own message quotes the line, which may hold a secret.
+    mark, problem = error.problem_mark, error.problem
+    if mark is None or mark.buffer is None:
+        return f"{path}: {problem}"
+    if mark.buffer.startswith("\t", mark.pointer):
         problem = "YAML allows no tabs here; use spaces"
-    elif text[: mark.index + 1].endswith("${"):
+    elif mark.buffer.endswith("${", 0, mark.pointer + 1):
         problem = "inside [ ] or { }, put quotes around a value that holds ${NAME}"
-    elif text[mark.index :].startswith(("*", "!")):
+    elif mark.buffer.startswith(("*", "!"), mark.pointer):
         problem = _NEEDS_QUOTES
     return f"{path}, line {mark.line + 1}: {problem}"
 
 
-def _convert(node: yaml.Node, path: Path, depth: int) -> Given:
+def _convert(node: yaml.Node, path: Path, depth: int) -> RawValue:
     where = f"{path}, line {node.start_mark.line + 1}"
     if depth > _MAX_DEPTH:
         raise ConfigError(f"{where}: nested too deeply")
-    if node.tag not in _PLAIN_TAGS:  # Or `!env KEY` would be read as the text KEY.
+    if node.tag not in _PLAIN_TAGS:  # Otherwise `!env KEY` would be read as the text KEY.
         raise ConfigError(f"{where}: {_NEEDS_QUOTES}")
     if isinstance(node, yaml.ScalarNode):
-        return Given("" if node.tag.endswith(":null") else node.value, where)
+        return RawValue("" if node.tag.endswith(":null") else node.value, where)
     if isinstance(node, yaml.SequenceNode):
-        return Given([_convert(item, path, depth + 1) for item in node.value], where)
+        return RawValue([_convert(item, path, depth + 1) for item in node.value], where)
 
-    merged: dict[str, Given] = {}
-    entries: dict[str, Given] = {}
+    merged: dict[str, RawValue] = {}
+    entries: dict[str, RawValue] = {}
     for key_node, value_node in node.value:
         key = _convert(key_node, path, depth + 1)
         value = _convert(value_node, path, depth + 1).value
@@ -102,5 +108,5 @@ def _convert(node: yaml.Node, path: Path, depth: int) -> Given:
         if key.value == "<<" and isinstance(value, dict):
             merged = value
         else:
-            entries[key.value] = Given(value, key.where)
-    return Given(merged | entries, where)
+            entries[key.value] = RawValue(value, key.where)
+    return RawValue(merged | entries, where)
