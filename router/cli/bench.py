@@ -67,7 +67,7 @@ def _plan(given: dict[str, Any]) -> Plan:
 
 def _measure_servers(given: dict[str, Any], plan: Plan, method: Method) -> tuple[list[Run], bool]:
     labels = _labels(given["labels"], [address.authority + address.base_path for address in given["urls"]])
-    # Such a run can take hours, so this cannot wait for its report.
+    # A run against servers can take hours, so warn now and not only in the report.
     for warm_up in warm_ups(plan.stages, planned_requests(plan.stages, method.duration_s)):
         if warm_up.is_too_short:
             terminal.console(stderr=True).print(
@@ -100,7 +100,7 @@ def _labels(chosen: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
 
 
 def _check_outputs(json_file: Path | None, html_file: Path | None) -> None:
-    """Before the run, so that a slip in a path does not lose it."""
+    """Called before the run, so that a mistyped path does not lose its results."""
     if json_file and json_file == html_file:
         raise click.UsageError("--json and --html need different files")
     for flag, path in (("--json", json_file), ("--html", html_file)):

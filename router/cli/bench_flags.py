@@ -1,4 +1,4 @@
-"""The flags of `kvrouter bench`. Those of workloads and fleets are made from their parameters."""
+"""The flags of `kvrouter bench`. Workload and fleet flags are generated from their parameters."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -34,6 +34,8 @@ class _Flag(click.Option):
 
 
 class SectionedCommand(click.Command):
+    """Groups the flags in --help under headings."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         flags = [each for each in self.params if isinstance(each, _Flag)]
         for section in dict.fromkeys(each.section for each in flags):
@@ -90,7 +92,7 @@ def _url_flags() -> Iterator[_Flag]:
     )
     yield _Flag(_ONLY_URL, "--extra-body", "Fields to add; null drops one.", "JSON", type=_json_object)
     yield _time_flag(
-        _ONLY_URL, "--request-timeout", "Longest life of a request.", ClientOptions.request_timeout_s
+        _ONLY_URL, "--request-timeout", "Time limit for one request.", ClientOptions.request_timeout_s
     )
 
 
@@ -117,7 +119,7 @@ def _result_flags() -> Iterator[_Flag]:
         "--warm-up-share",
         "The first requests, left out of the figures.",
         "X",
-        type=_ruled(Rule(float, "", most=0.99)),
+        type=_checked_by(Rule(float, "", most=0.99)),
         default=Method.warm_up_share,
         show_default=True,
     )
@@ -137,27 +139,27 @@ def _time_flag(section: str, name: str, about: str, default: float) -> _Flag:
 
 def _parameter_flag(section: str, name: str) -> _Flag:
     rule, flag = PARAMETERS[name], name.replace("_", "-")
-    owners: dict[Any, list[str]] = {}
-    for short, part in (*WORKLOADS.items(), ("default", Stage), ("default", FleetShape)):
+    workloads_by_default: dict[Any, list[str]] = {}
+    for workload, part in (*WORKLOADS.items(), ("default", Stage), ("default", FleetShape)):
         if name in rules(part):
-            owners.setdefault(getattr(part, name), []).append(short)
+            workloads_by_default.setdefault(getattr(part, name), []).append(workload)
     defaults = [
-        ", ".join(shorts) + ("" if default in (None, "") else f": {default}")
-        for default, shorts in owners.items()
-        if (default, shorts) != (None, ["default"])
+        ", ".join(workloads) + ("" if default in (None, "") else f": {default}")
+        for default, workloads in workloads_by_default.items()
+        if (default, workloads) != (None, ["default"])
     ]
     about = rule.help + " -1 is no limit." * rule.is_limit + f"  [{'; '.join(defaults)}]" * bool(defaults)
     if rule.kind is bool:
         return _Flag(section, f"--{flag}/--no-{flag}", about, default=None)
     metavar = _METAVARS.get(rule.kind) or "|".join(rule.choices) or "FILE"
-    return _Flag(section, f"--{flag}", about, metavar, type=_ruled(rule))
+    return _Flag(section, f"--{flag}", about, metavar, type=_checked_by(rule))
 
 
 def _parsed(parse: Callable[[str], object]) -> Callable[[object], object]:
     return lambda given: parse(str(given).strip())
 
 
-def _ruled(rule: Rule) -> Callable[[object], object]:
+def _checked_by(rule: Rule) -> Callable[[object], object]:
     def parse(given: object) -> object:
         if not rule.allows(value := coerced(given, rule)):
             raise ValueError(f"must be {rule.expected}, not '{given}'")

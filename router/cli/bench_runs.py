@@ -1,14 +1,13 @@
 """The two ways in which `kvrouter bench` runs a plan: against servers, and in virtual time."""
 
 import asyncio
-import resource
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 
 import click
 
-from kvrouter.router.cli.running import run_until_signalled
+from kvrouter.router.cli.running import raise_file_limit, run_until_signalled
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import UpstreamError
 from kvrouter.router.http.pool import ConnectionPool
@@ -23,7 +22,6 @@ from kvrouter.simulator.loadgen.stream import ReplyError
 from kvrouter.simulator.workloads.plan import Plan
 from kvrouter.simulator.workloads.warm_up import planned_requests
 
-_OPEN_FILES = 65536
 _LENGTH_HINT = "The prompts seem too long for this model: choose smaller sizes, or another workload."
 _FORMAT_HINT = (
     "If the server takes no token ids, try --prompt-format text or chat. "
@@ -38,7 +36,7 @@ def client_for(pool: ConnectionPool, address: Address, options: ClientOptions) -
 def against_urls(
     servers: list[tuple[str, Address]], options: ClientOptions, plan: Plan, method: Method
 ) -> tuple[list[Run], bool]:
-    """One run after another, and whether they were interrupted."""
+    """Runs the plan against each server in turn. Returns the runs, and whether a signal cut them short."""
     runs: list[Run] = []
     interrupted = False
 
@@ -66,7 +64,7 @@ def against_urls(
             await drive(pool, stop)
         interrupted = stop.is_set()
 
-    _allow_many_connections()
+    raise_file_limit()
     run_until_signalled(main)
     return runs, interrupted
 
@@ -74,7 +72,7 @@ def against_urls(
 def in_virtual_time(
     policies: list[tuple[str, str]], shed: bool, plan: Plan, method: Method
 ) -> tuple[list[Run], bool]:
-    """One run after another, and whether they were interrupted."""
+    """Runs the plan under each policy in turn. Returns the runs, and whether a signal cut them short."""
     prefill, decode, workers = counts = plan.fleet.counts
     sizes = {"block_size": plan.fleet.block_size, "num_blocks": plan.fleet.num_blocks}
     shape = {"prefill": prefill, "decode": decode, "workers": workers, **sizes}
@@ -140,12 +138,3 @@ def _url_warnings(outcomes: list[Outcome], plan: Plan) -> Iterator[str]:
         yield _LENGTH_HINT if "length" in (outcomes[0].error or "") else _FORMAT_HINT
     if plan.kvc_tiers:
         yield "kvc_tiers had no effect: it describes simulated engines, and a server has its own caches."
-
-
-def _allow_many_connections() -> None:
-    """Each running request holds a socket. If this fails, the requests that get none say so."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -18,15 +18,16 @@ from kvrouter.router.cli.simulate import simulated_fleet
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.http.address import Address
+from kvrouter.router.protocol import sse
 from kvrouter.simulator.traffic import Conversation, conversations
 from kvrouter.simulator.words import COMMON_WORDS
 
 _WORKERS = {"prefill-1": "prefill", "prefill-2": "prefill", "decode-1": "decode", "decode-2": "decode"}
-# Too few for all the system prompts and conversations, so that the dashboard soon has evictions to judge.
+# Too few to hold all the conversations, so that the dashboard soon shows evictions.
 _NUM_BLOCKS = 320
 _USERS = 12
 _ATTACHED_WORDS = 700
-_THINKING_S = (0.5, 7.0)
+_THINK_TIME_S = (0.5, 7.0)
 _ARRIVAL_GAP_S = 0.15
 _ROWS_PER_HEADING = 20
 _START_TIMEOUT_S = 60
@@ -47,7 +48,7 @@ Look inside:
 
 The API is described at {url}/docs. Ctrl-C stops the demo."""
 _HEADING = "\nUSER TURN  PREFILL    DECODE     PROMPT  PREDICTED  CACHED  HIT RATE SO FAR    {url}"
-# Only a stream shows the time between tokens.
+# Requests are streamed, so that the dashboard has inter-token latencies to show.
 _STREAMED = {"model": "sim", "stream": True, "stream_options": {"include_usage": True}}
 _EXAMPLE = {
     "model": "sim",
@@ -59,7 +60,7 @@ _EXAMPLE = {
 
 @dataclass
 class _Table:
-    """Prints a row for each reply. The heading recurs, since it has the dashboard's address."""
+    """Prints a row for each reply. The heading is repeated, to keep the dashboard's URL on screen."""
 
     dashboard_url: str
     rows: int = 0
@@ -117,17 +118,17 @@ async def _run(port: int, duration: float | None, stop: asyncio.Event) -> None:
             if duration is not None:
                 asyncio.get_running_loop().call_later(duration, stop.set)
             script, table = enumerate(conversations(seed=0), 1), _Table(f"{running.url}/dashboard")
-            users = [tasks.create_task(_chat(client, script, table, seat)) for seat in range(_USERS)]
+            users = [tasks.create_task(_chat(client, script, table, slot)) for slot in range(_USERS)]
             await stop.wait()
             for user in users:
                 user.cancel()
 
 
 async def _chat(
-    client: httpx.AsyncClient, script: Iterator[tuple[int, Conversation]], table: _Table, seat: int
+    client: httpx.AsyncClient, script: Iterator[tuple[int, Conversation]], table: _Table, slot: int
 ) -> None:
-    random = Random(seat)
-    await asyncio.sleep(seat * _ARRIVAL_GAP_S)
+    random = Random(slot)
+    await asyncio.sleep(slot * _ARRIVAL_GAP_S)
     for user, conversation in script:
         attachment = " ".join(random.choices(sorted(COMMON_WORDS), k=_ATTACHED_WORDS))
         messages = [
@@ -137,17 +138,16 @@ async def _chat(
             messages.append({"role": "user", "content": question})
             reply = await client.post("/v1/chat/completions", json={**_STREAMED, "messages": messages})
             *deltas, last = _events(reply)
-            if "error" in last:  # Someone has drained the workers, say.
+            if "error" in last:  # For example, the workers have been drained.
                 table.add(user, turn, f"{reply.status_code} {last['error']['message']}")
             else:
                 table.add_served(user, turn, reply.headers, last["usage"])
                 text = "".join(each["choices"][0]["delta"].get("content") or "" for each in deltas)
                 messages.append({"role": "assistant", "content": text})
-            await asyncio.sleep(random.uniform(*_THINKING_S))
+            await asyncio.sleep(random.uniform(*_THINK_TIME_S))
 
 
 def _events(reply: httpx.Response) -> list[dict[str, Any]]:
     if reply.status_code != 200:
         return [reply.json()]
-    lines = reply.text.split("\n")
-    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+    return [json.loads(each) for each in sse.payloads(reply.content) if each.strip() != b"[DONE]"]

@@ -11,10 +11,10 @@ import click
 from rich.console import Console
 
 from kvrouter.router.cli.logs import configure_logs
-from kvrouter.router.cli.running import SettingsError, run_until_signalled
-from kvrouter.router.cli.serve import describe, raise_file_limit, setting_options
+from kvrouter.router.cli.running import SettingsError, raise_file_limit, run_until_signalled
+from kvrouter.router.cli.settings_flags import describe, settings_flags, settings_from
 from kvrouter.router.config import values
-from kvrouter.router.config.load import load_settings, stray_variables
+from kvrouter.router.config.load import stray_variables
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.doctor import bundle
 from kvrouter.router.doctor.examination import Examination, Options
@@ -24,8 +24,8 @@ from kvrouter.router.doctor.report import Report
 from kvrouter.router.doctor.verdicts import judge
 
 _DEFAULT = Options()
-# It takes the others too, so that one command line fits both commands.
-_LISTED = (
+# The other flags of `serve` are accepted but hidden, so that one command line fits both commands.
+_SHOWN_IN_HELP = (
     *("prefill", "decode", "worker", "config", "tokenizer", "worker_key"),
     *("lmcache_notify", "lmcache_timeout", "hang_timeout"),
     *("prefill_selector", "decode_selector", "worker_selector", "namespace", "kubeconfig"),
@@ -33,11 +33,10 @@ _LISTED = (
 
 
 def _flags_of_serve() -> list[click.Parameter]:
-    options = setting_options()
-    for option in options:
-        if isinstance(option, click.Option):
-            option.hidden = option.name not in _LISTED
-    return options
+    flags = settings_flags()
+    for flag in flags:
+        flag.hidden = flag.name not in _SHOWN_IN_HELP
+    return [*flags]
 
 
 @click.command(params=_flags_of_serve())
@@ -84,23 +83,20 @@ def doctor(
     all the flags, variables and config of serve, and may be run while a router serves the same workers.
     It exits with 1 if a check fails, or if no request was served.
     """
-    try:
-        settings = load_settings(flags, os.environ)
-    except values.ConfigError as error:
-        raise SettingsError(str(error)) from None
+    settings = settings_from(flags)
     for warning in stray_variables(os.environ):
         click.echo(warning, err=True)
-    named = [_engine_log(each, settings) for each in logs]
-    options = Options(timeout, prompt_tokens, model, named, keeps_documents=bundle_path is not None)
+    engine_logs = [_engine_log(each, settings) for each in logs]
+    options = Options(timeout, prompt_tokens, model, engine_logs, keeps_documents=bundle_path is not None)
     reports: list[Report] = []
     with ExitStack() as stack:
-        target = stack.enter_context(_create(bundle_path)) if bundle_path else None
-        # The router's warnings come back as checks.
+        bundle_file = stack.enter_context(_create_bundle_file(bundle_path)) if bundle_path else None
+        # The router's warnings are reported as checks, so they are not logged as well.
         configure_logs("debug" if settings.log_level == "debug" else "error")
         raise_file_limit()
 
         async def main(stop: asyncio.Event) -> None:
-            reports.append(await examine(settings, options, stop, target))
+            reports.append(await examine(settings, options, stop, bundle_file))
 
         if not as_json and (progress := Console(stderr=True)).is_terminal:
             stack.enter_context(progress.status("Checking the fleet. Ctrl-C prints what is known so far."))
@@ -118,27 +114,28 @@ def doctor(
 
 
 async def examine(
-    settings: Settings, options: Options, stop: asyncio.Event, target: IO[bytes] | None
+    settings: Settings, options: Options, stop: asyncio.Event, bundle_file: IO[bytes] | None
 ) -> Report:
-    seen = Examination(settings, options)
+    examination = Examination(settings, options)
     try:
-        await seen.run(stop)
-        checks = judge(seen)
-        files = bundle.gather(seen, json.loads(describe(settings))) if target else {}
+        await examination.run(stop)
+        checks = judge(examination)
+        files = bundle.gather(examination, json.loads(describe(settings))) if bundle_file else {}
         redactor = Redactor(settings, os.environ)
         redactor.learn([list(files.values()), [check.detail for check in checks]])
-        report = Report.of(checks, seen.workers, redactor)
+        report = Report.of(checks, examination.workers, redactor)
     finally:
-        await seen.router.close()
-    if target:
+        await examination.router.close()
+    if bundle_file:
         try:
-            bundle.write(target, files, report, redactor)
+            bundle.write(bundle_file, files, report, redactor)
         except OSError as error:
             raise values.ConfigError(f"--bundle: cannot write it: {error.strerror}") from None
     return report
 
 
 def _engine_log(given: str, settings: Settings) -> EngineLog:
+    """Parses one `--log [WORKER=]FILE`."""
     name, _, path = given.partition("=")
     if os.path.exists(given) or not path:
         name, path = "", given
@@ -158,8 +155,8 @@ def _engine_log(given: str, settings: Settings) -> EngineLog:
     return EngineLog(file, ids.get(name, name))
 
 
-def _create(path: Path) -> IO[bytes]:
-    """Before any request is sent, so that a wrong path costs no run."""
+def _create_bundle_file(path: Path) -> IO[bytes]:
+    """Called before the checks, so that a wrong path does not waste a run."""
     try:
         return open(path, "wb", buffering=0, opener=lambda name, mode: os.open(name, mode, 0o600))
     except OSError as error:

@@ -7,6 +7,6 @@ from pathlib import Path
 
 
 def program_name() -> str:
-    """Its whole path, unless PATH leads to it. Under `make demo` it does not."""
+    """`kvrouter` if PATH finds this very program, and otherwise its full path, as under `make demo`."""
     own, on_path = Path(sys.argv[0]).resolve(), shutil.which("kvrouter")
     return "kvrouter" if on_path and Path(on_path).resolve() == own else shlex.quote(str(own))

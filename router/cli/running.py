@@ -1,8 +1,10 @@
-"""What the long-running commands share."""
+"""Process set-up for the long-running commands: the event loop, signals and the limit on open files."""
 
 import asyncio
+import resource
 import signal
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -10,8 +12,12 @@ import uvloop
 
 from kvrouter.router.config.values import ConfigError
 
+_OPEN_FILES_IF_UNLIMITED = 65536
+
 
 class SettingsError(click.ClickException):
+    """A mistake in the flags or the config. It is printed without the usage text."""
+
     exit_code = 2
 
 
@@ -35,3 +41,12 @@ def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, None
         uvloop.run(run())
     except ConfigError as error:
         raise SettingsError(str(error)) from None
+
+
+def raise_file_limit() -> None:
+    """Each request in flight holds sockets, and the usual soft limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES_IF_UNLIMITED if hard == resource.RLIM_INFINITY else hard
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -23,7 +23,7 @@ _COUNT = click.IntRange(0, 1024)
 
 
 def _address_of(_context: click.Context, _option: click.Parameter, host: str) -> str:
-    """Engines bind and announce this address, and ZMQ binds no names."""
+    """Resolves --host, because ZMQ binds only to an IP address."""
     if host == "localhost":
         return _DEFAULT.host
     try:
@@ -86,7 +86,7 @@ def simulate(prefill: int, decode: int, workers: int, port: int, **options: Any)
             click.echo(" ".join([program_name(), "serve", *flags]))
             await stop.wait()
 
-    # A full collection over the pools would hold up every engine's step.
+    # Collect garbage rarely: a full pass over the block pools would stall every engine.
     gc.set_threshold(50_000, 50, 100)
     run_until_signalled(main)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrouter.router.cli.serve import describe
+from kvrouter.router.cli.settings_flags import describe
 from kvrouter.router.config.load import load_settings, reload_settings, stray_variables
 from kvrouter.router.config.values import ConfigError
 
@@ -44,10 +44,9 @@ def workers_of(settings):
         "\ufeff" + FILE.replace("\n", "\r\n"),
         FILE.encode("utf-16"),
         FILE.replace("\n", " \t\n"),
-        FILE.replace(": ", ":\xa0"),
         FILE.replace("port: 9000", "PORT: '9000'").replace("Decode", "DECODE"),
     ],
-    ids=["plain", "bom and crlf", "utf-16", "trailing blanks", "non-breaking spaces", "letter case"],
+    ids=["plain", "bom and crlf", "utf-16", "trailing blanks", "letter case"],
 )
 def test_a_file_means_the_same_however_it_was_saved(load_file, content):
     settings = load_file(content)
@@ -120,6 +119,10 @@ def test_urls(typed, url):
         ("worker:\n\t- a:1", "line 2: YAML allows no tabs"),
         ("port:9000", "with a space after the colon"),
         (b"port: 1\n# caf\xe9", "line 2: not UTF-8"),
+        ("port: 1\nhost:\xa0a\nshed: no", "line 2: remove the invisible character U+00A0 (no-break space)"),
+        ("tokenizer:\n\xa0\xa0small: org/small", "line 2: remove the invisible character U+00A0"),
+        ("tokenizer: org/small\u200b", "line 1: remove the invisible character U+200B"),
+        ("port: 1".encode("utf-16-le"), "line 1: not UTF-8"),
         ("a: &a [*a]", "nested too deeply"),
         ("worker: a:1,evnts=5557", "worker: unknown key 'evnts'; did you mean 'events'?"),
         ("worker: a:1,events=http://a:1", "events: 'http://a:1' is not a ZMQ address"),
