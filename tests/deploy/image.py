@@ -60,6 +60,9 @@ def build(folder):
 def _copy(source, target):
     assert f"!{source}" in (CHECKOUT / ".dockerignore").read_text().split(), f"{source} is not in the context"
     if (CHECKOUT / source).is_dir():
-        shutil.copytree(CHECKOUT / source, target, ignore=shutil.ignore_patterns("__pycache__"))
+        # COPY keeps a link as a link.
+        shutil.copytree(
+            CHECKOUT / source, target, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     else:
         shutil.copy(CHECKOUT / source, target)
