@@ -1,4 +1,4 @@
-"""Legs that must finish although no client waits for them."""
+"""Work that must finish after its client has gone, such as a leg that frees KV on an engine."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ class BackgroundTasks:
         return len(self._tasks)
 
     def adopt(self, work: asyncio.Task[Any] | Coroutine[Any, Any, Any], timeout_s: float) -> None:
-        """It is cancelled when its time is up, or on its first wait if there are too many."""
+        """Run `work` for at most `timeout_s`. With too many tasks, it is cancelled at its first await."""
         task = work if isinstance(work, asyncio.Task) else asyncio.create_task(work)
         loop = asyncio.get_running_loop()
         timer = loop.call_later(timeout_s if len(self._tasks) < _MAX_TASKS else 0, task.cancel)

@@ -1,4 +1,4 @@
-"""One attempt at a request, as a hand-off sees it."""
+"""One attempt at a request: the ranks that it was given, and how to send a leg to each."""
 
 import asyncio
 import random
@@ -33,18 +33,21 @@ def new_id(size: int) -> bytes:
 
 @dataclass(slots=True)
 class Services:
-    """What all attempts share."""
+    """The long-lived parts that every attempt uses."""
 
     connections: ConnectionPool
     stall_detector: StallDetector
     notices: Notices
     uses_our_key: bool
+    """Workers get the router's key and not the client's, so a 401 from one is not the client's fault."""
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
     fallbacks: Counter[HandoffFallback] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
 class Request:
+    """A client's request. It stays the same over all attempts."""
+
     api: Api
     headers: Headers
     body: Body
@@ -55,6 +58,8 @@ class Request:
 
 
 class Exchange:
+    """What a connector works with. `prefill` and `decode` are one rank if that serves the whole request."""
+
     __slots__ = (
         "booking",
         "can_move",
@@ -77,7 +82,7 @@ class Exchange:
         is_retry: bool,
         can_move: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Unless `can_move` says that another rank would take the request, it waits for a hung one."""
+        """`can_move` says whether another rank could take the request. If none can, a hang is waited out."""
         self.can_move = can_move
         self.services = services
         self.request = request
@@ -87,6 +92,7 @@ class Exchange:
         self.decode = booking.decode.rank
         self.hits = Hits(booking.prefill, services.fallbacks)
         self.last_reached: Rank | None = None
+        """The rank to which a leg was last written."""
         self.prefilled_at: float | None = None
         """When the prefill worker of a pair replied."""
         self.id = request.id
@@ -104,8 +110,8 @@ class Exchange:
     ) -> Leg:
         """Returns at the leg's first output, or raises LegError. The caller must close the leg.
 
-        With `awaits_push`, the engine would never notice if the prefill worker were lost.
-        With `is_leased`, prefill frees the KV if this rank stops renewing its lease.
+        `awaits_push`: decode waits for prefill to send the KV, and would never notice if prefill died.
+        `is_leased`: prefill frees the KV if this rank stops renewing its lease.
         """
         services, api = self.services, self.request.api
         headers = [*self.request.headers, (REQUEST_ID, self.id)]
@@ -114,14 +120,14 @@ class Exchange:
         if span := self.request.span and self._span_for(self.request.span, rank):
             headers = span.carried_by(headers)
         try:
-            # A retry takes a new connection, since the idle ones may all be as dead as the last.
+            # A retry takes a new connection, since the pooled ones may be broken like the one that failed.
             response = await services.connections.send(
                 rank.worker.spec.address, "POST", api.path, headers, body, self.is_retry
             )
         except (UpstreamError, asyncio.CancelledError) as error:
             if span:
                 span.end(getattr(_not_sent(rank, error), "fault", "not_sent"))
-            raise _not_sent(rank, error) from None  # In a variable, it would form a cycle with this frame.
+            raise _not_sent(rank, error) from None  # A variable would make a reference cycle.
         self.last_reached = rank
         on_sent()
         reply = OpenReply(response, time.monotonic(), self.booking.estimate_s, self.can_move, is_leased)
@@ -131,8 +137,7 @@ class Exchange:
             services.stall_detector.await_push(reply, self.prefill)
         try:
             await leg.begin(services.uses_our_key)
-        except BaseException as error:
-            leg.close(error.fault if isinstance(error, LegError) else None)
+        except LegError as error:
             if isinstance(error.__cause__, SenderLostError):
                 raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
             raise
@@ -143,12 +148,6 @@ class Exchange:
     def prefill_ended(self) -> None:
         self.prefilled_at = time.monotonic()
         self.booking.prefill_ended(self.prefilled_at)
-
-    async def decode_alone(self, reason: HandoffFallback) -> Leg:
-        """Prefill has left nothing to fetch, so decode computes the prompt itself."""
-        self.services.fallbacks[reason] += 1
-        self.hits = Hits(self.booking.decode, self.services.fallbacks)
-        return await self.send(self.decode, self.request.body.raw)
 
     def _span_for(self, parent: Span, rank: Rank) -> Span:
         name = "generate" if self.booking.is_whole else "prefill" if rank is self.prefill else "decode"

@@ -1,4 +1,7 @@
-"""LMCache's notices that a transfer has ended. Prefill sends them to one replica, which passes them on."""
+"""Receives the ZMQ message with which an LMCache prefill worker announces the end of a transfer.
+
+A worker sends all its notices to one address. The replica there forwards the others' notices through Redis.
+"""
 
 import asyncio
 import logging
@@ -7,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 import msgspec
 import zmq
@@ -26,9 +30,19 @@ log = logging.getLogger(__name__)
 
 _ID_PREFIX = "kvrouter-"
 _MAX_NOTICE_BYTES = 4096
-# For a notice that may have no way to reach us. The transfer has mostly ended when prefill replies.
+# The wait when no notice can reach us. A transfer has usually ended by the time that prefill replies.
 _SHORT_TIMEOUT_S = 0.25
-_BIND_AGAIN_S = 1.0
+_BIND_RETRY_S = 1.0
+
+
+class NoticeOutcome(StrEnum):
+    """The labels of `lmcache_notices_total`."""
+
+    RECEIVED = auto()
+    LATE = auto()
+    PASSED_ON = auto()
+    UNKNOWN = auto()
+    MALFORMED = auto()
 
 
 class _Notice(Struct):
@@ -39,6 +53,7 @@ class _Notice(Struct):
 class Transfer:
     id: str
     missing: int
+    """Notices still to come. Each tensor-parallel rank sends one."""
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -55,7 +70,7 @@ class Notices:
         store.on_notice = self._take_passed_on
 
     def listen(self) -> None:
-        """With a shared store, another replica may hold the address. We then take it when that one ends."""
+        """With Redis, another replica may have bound the address. We then keep trying until it is free."""
         if self._endpoint is None:
             return
         self._context, self._wake = new_context(), asyncio.Event()
@@ -77,7 +92,7 @@ class Notices:
 
     @contextmanager
     def expecting(self, count: int) -> Iterator[Transfer]:
-        """Begin before the prefill leg, since notices can overtake its reply."""
+        """Enter this before sending the prefill leg, since notices can arrive before its reply."""
         transfer = Transfer(self._own_prefix + secrets.token_hex(8), count)
         self._awaited[transfer.id] = transfer
         try:
@@ -86,14 +101,14 @@ class Notices:
             del self._awaited[transfer.id]
 
     async def wait(self, transfer: Transfer, sender: Worker) -> HandoffFallback | None:
-        """Returns why not all of them came, if they did not."""
-        timeout_s, lapse = self._timeout_s, HandoffFallback.NOTICE_TIMEOUT
+        """Wait for all of the transfer's notices. Returns None if they came, and otherwise why not."""
+        timeout_s, fallback = self._timeout_s, HandoffFallback.NOTICE_TIMEOUT
         advice = "check that its pd_proxy_host and pd_proxy_port lead to --lmcache-notify"
         if self._store.is_down:
-            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_STORE_DOWN
+            timeout_s, fallback = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_STORE_DOWN
             advice = "they cannot pass between replicas while Redis is down"
         elif self._endpoint is None and not self._store.has_peers:
-            timeout_s, lapse = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_UNHEARD
+            timeout_s, fallback = min(timeout_s, _SHORT_TIMEOUT_S), HandoffFallback.NOTICE_UNHEARD
             advice = "give --lmcache-notify"
         await wait_at_most(transfer.arrived, timeout_s)
         if transfer.arrived.is_set():
@@ -102,7 +117,7 @@ class Notices:
         sender.warn(
             WorkerWarning.NOTICES, f"its transfer notices did not arrive, so decode may recompute; {advice}"
         )
-        return lapse
+        return fallback
 
     def _bind(self, endpoint: str) -> None:
         try:
@@ -113,7 +128,7 @@ class Notices:
 
     async def _read(self, endpoint: str) -> None:
         while self._bind_error:
-            await asyncio.sleep(_BIND_AGAIN_S)
+            await asyncio.sleep(_BIND_RETRY_S)
             self._bind(endpoint)
         while True:
             self._wake.clear()
@@ -123,25 +138,25 @@ class Notices:
                 self.counts[self._take_frame(frames[-1])] += 1
                 await self._store.slicer.pause()
 
-    def _take_frame(self, frame: bytes) -> str:
+    def _take_frame(self, frame: bytes) -> NoticeOutcome:
         try:
             transfer_id = msgspec.msgpack.decode(frame, type=_Notice).req_id
         except UNREADABLE:
-            return "malformed"
+            return NoticeOutcome.MALFORMED
         if transfer_id.startswith(self._own_prefix):
             return self._take(transfer_id)
         is_for_a_replica = transfer_id.startswith(_ID_PREFIX) and self._store.pass_on_notice(transfer_id)
-        return "passed_on" if is_for_a_replica else "unknown"
+        return NoticeOutcome.PASSED_ON if is_for_a_replica else NoticeOutcome.UNKNOWN
 
     def _take_passed_on(self, transfer_id: str) -> None:
         if transfer_id.startswith(self._own_prefix):
             self.counts[self._take(transfer_id)] += 1
 
-    def _take(self, transfer_id: str) -> str:
+    def _take(self, transfer_id: str) -> NoticeOutcome:
         transfer = self._awaited.get(transfer_id)
         if transfer is None:
-            return "late"
+            return NoticeOutcome.LATE
         transfer.missing -= 1
         if transfer.missing <= 0:
             transfer.arrived.set()
-        return "received"
+        return NoticeOutcome.RECEIVED

@@ -1,6 +1,6 @@
-"""Joins the legs' `routed_experts`: one row for each token that ran through the model, in base64.
+"""Merges the `routed_experts` of the two legs: in base64, one row for each token that the model ran.
 
-Only prefill has run the prompt. Its rows can be tens of megabytes, so they are never decoded.
+Only prefill has the prompt's rows. They can be tens of megabytes, so we append to them without decoding them.
 """
 
 import re
@@ -23,8 +23,8 @@ from kvrouter.router.workers.worker import Worker
 
 _NAME = b'"routed_experts"'
 _FIELD = re.compile(_NAME + rb': ?"')
-_OF_PROMPT = "prompt_routed_experts"  # vLLM 0.21 has the prompt's rows apart, as a list.
-_LIST_OF_PROMPT = re.compile(rb'"%b": ?\[' % _OF_PROMPT.encode())
+_PROMPT_FIELD = "prompt_routed_experts"  # vLLM 0.21 lists the prompt's rows in this field.
+_PROMPT_FIELD_AS_LIST = re.compile(rb'"%b": ?\[' % _PROMPT_FIELD.encode())
 _VLLM_START = "routed_experts_prompt_start"
 _FIRST_SGLANG_TO_SKIP_PROMPT = (1, 0, 0)
 # The header of NumPy's format. Its padding leaves room for the number of rows to grow.
@@ -34,34 +34,35 @@ _NPY_HEADER_CHARS = 256
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def rows_in(payload: bytes) -> bytes | None:
+def routed_experts_in(payload: bytes) -> bytes | None:
+    """The field's value in a reply or event, still in base64."""
     field = _FIELD.search(payload)
     return field and payload[field.end() : payload.find(b'"', field.end())]
 
 
-class VllmRows:
-    """What a prefill reply has of them, which is mostly nothing."""
+class VllmRoutedExperts:
+    """The rows in a prefill reply, as a NumPy array. Most requests ask for none."""
 
     def __init__(self, prefill_reply: bytes, body: Body, fallbacks: Counter[HandoffFallback]) -> None:
         self._fallbacks = fallbacks
         self._reply = prefill_reply
-        self._rows = rows_in(prefill_reply) or b""
+        self._rows = routed_experts_in(prefill_reply) or b""
         self._header = _header_of(self._rows)
-        self.for_decode: dict[str, object] = {}
-        """Unless decode is told to skip these rows, it drops the transfer and runs the prompt to get them."""
+        self.decode_fields: dict[str, object] = {}
+        """Tells decode to skip the prompt's rows. Otherwise it ignores the KV and computes them."""
         if self._header:
-            self.for_decode[_VLLM_START] = (body.count(_VLLM_START) or 0) + int(self._header[2])
+            self.decode_fields[_VLLM_START] = (body.count(_VLLM_START) or 0) + int(self._header[2])
 
-    def put_into(self, leg: Leg) -> Leg:
-        """vLLM's streams carry none."""
+    def merge_into(self, leg: Leg) -> Leg:
+        """Add the prompt's rows to decode's reply. vLLM's streams carry no rows."""
         if leg.is_stream:
             return leg
         if self._header:
             header, reply = self._header, leg.first
             leg.first = _replaced(reply, lambda own: self._joined(header, own, reply), self._fallbacks)
-        elif _LIST_OF_PROMPT.search(self._reply):
+        elif _PROMPT_FIELD_AS_LIST.search(self._reply):
             with suppress(*UNREADABLE, KeyError):
-                leg.first = _with_field(leg.first, _OF_PROMPT, _decode_fields(self._reply)[_OF_PROMPT])
+                leg.first = _with_field(leg.first, _PROMPT_FIELD, _decode_fields(self._reply)[_PROMPT_FIELD])
         return leg
 
     def _joined(self, header: re.Match[bytes], own: bytes, reply: bytes) -> bytes:
@@ -71,7 +72,7 @@ class VllmRows:
         prompt_rows, own_rows = int(header[2]), int(own_header[2])
         data, usage = b64decode(own)[own_header.end() :], read_output(reply).usage
         if own_rows and (not usage or own_rows >= usage.prompt_tokens + (usage.output_tokens or 0) - 1):
-            # It has skipped nothing, and has zeros for the tokens that it received.
+            # Decode did not skip the prompt, and has rows of zeros for the tokens whose KV it received.
             data, own_rows = data[len(data) // own_rows * prompt_rows :], max(0, own_rows - prompt_rows)
         joined = _appended(self._rows, data)
         head = (header[1] + b"%d" % (prompt_rows + own_rows) + header[3]).ljust(header.end() - 1) + b"\n"
@@ -79,8 +80,8 @@ class VllmRows:
         return b64encode(head + start[header.end() :]) + joined[_NPY_HEADER_CHARS:]
 
 
-class SglangRows:
-    """SGLang's are bare numbers, with no header."""
+class SglangRoutedExperts:
+    """The rows in a prefill reply, as bare numbers with no header."""
 
     def __init__(
         self, prompt_rows: bytes | None, decode: Worker, fallbacks: Counter[HandoffFallback]
@@ -90,10 +91,10 @@ class SglangRows:
         release = release_of(decode.facts.version) or _FIRST_SGLANG_TO_SKIP_PROMPT
         self._decode_skips_prompt = release >= _FIRST_SGLANG_TO_SKIP_PROMPT
 
-    def put_into(self, leg: Leg, hits: Hits) -> None:
+    def merge_into(self, leg: Leg, hits: Hits) -> None:
         if leg.is_stream:
             hits.edit_events(_NAME, self._completed)
-        elif rows_in(leg.first) is not None:
+        elif routed_experts_in(leg.first) is not None:
             leg.first = self._completed(leg.first)
         elif self._rows:  # After one token, decode has no row and leaves the field out.
             with suppress(*UNREADABLE):
@@ -117,11 +118,12 @@ def _header_of(rows: bytes) -> re.Match[bytes] | None:
 
 
 def _appended(rows: bytes, data: bytes) -> bytes:
+    """Only the last four base64 characters can hold padding, so only they are decoded."""
     return rows[:-4] + b64encode(b64decode(rows[-4:]) + data)
 
 
 def _replaced(payload: bytes, join: Callable[[bytes], bytes], fallbacks: Counter[HandoffFallback]) -> bytes:
-    """If the rows cannot be joined, the field is null: rows at the wrong positions would go unnoticed."""
+    """If `join` fails, the field becomes null, since a client would not notice misplaced rows."""
     if (field := _FIELD.search(payload)) is None:
         return payload
     start, end = field.end(), payload.find(b'"', field.end())

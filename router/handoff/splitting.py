@@ -1,4 +1,4 @@
-"""Which requests one worker must serve whole."""
+"""Which requests cannot be split between a prefill and a decode worker."""
 
 from typing import NamedTuple
 
@@ -7,27 +7,29 @@ from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.workers.worker import Worker
 
-_TELLING_FIELDS = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
+_FIELDS_THAT_MAY_PREVENT_SPLIT = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
 
 
 class Obstacle(NamedTuple):
+    """What keeps a request from being split, and the field that asks for it. Both go into the 400."""
+
     what: str
     param: str | None = None
 
 
 def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
-    """A hand-off describes one sample of one prompt, and decode never sees the prompt's logits."""
+    """Why one worker must serve it all. A hand-off carries one sequence, and not the prompt's logits."""
     if api is EMBEDDINGS:
         return Obstacle("an embedding")
     if api in (RESPONSES, MESSAGES) and not all(
         connector_of(each).carries(api, each) for each in workers if each.can_pair
     ):
         return Obstacle(f"{api.path} on these engines")
-    return _in_body(body) if body.has_any(_TELLING_FIELDS) else None
+    return _in_body(body) if body.has_any(_FIELDS_THAT_MAY_PREVENT_SPLIT) else None
 
 
 def has_several_outputs(body: Body) -> bool:
-    return body.has_any(_TELLING_FIELDS) and _several_outputs(body) is not None
+    return body.has_any(_FIELDS_THAT_MAY_PREVENT_SPLIT) and _several_outputs(body) is not None
 
 
 def _several_outputs(body: Body) -> Obstacle | None:

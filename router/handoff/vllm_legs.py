@@ -1,4 +1,4 @@
-"""What the hand-offs of vLLM's connectors have in common."""
+"""The steps that vLLM's connectors share: a prefill leg limited to one token, then a decode leg."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -9,8 +9,9 @@ from msgspec import Raw, Struct
 
 from kvrouter.router.handoff.connector import Advice, connector_of
 from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.hits import Hits
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
-from kvrouter.router.handoff.routed_experts import VllmRows
+from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
 from kvrouter.router.protocol.body import Payload
@@ -22,19 +23,19 @@ from kvrouter.router.workers.worker import Worker
 NULL = Raw(b"null")
 _RELEASE_TIMEOUT_S = 30.0
 _MISSES_TO_WARN = 3
-_NOT_FOR_PREFILL = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
+_REMOVED_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
 
 OnReply = Callable[[bytes], object]
 
 
-class _Choice(Struct):
+class _PrefillChoice(Struct):
     finish_reason: str | None = None
 
 
 class PrefillReply(Struct):
-    """In the shape of any API."""
+    """The fields that we read, of whichever API the request used."""
 
-    choices: list[_Choice] | None = None
+    choices: list[_PrefillChoice] | None = None
     stop_reason: str | None = None
     status: str | None = None
     usage: Figures | None = None
@@ -46,22 +47,25 @@ class PrefillReply(Struct):
         return finish in ("length", "max_tokens", "incomplete")
 
 
-class Prefilled(NamedTuple):
+class PrefillResult(NamedTuple):
     reply: PrefillReply
-    rows: VllmRows
+    experts: VllmRoutedExperts
 
 
 _decode_reply = msgspec.json.Decoder(PrefillReply).decode
 
 
 def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> Payload:
-    """Stop conditions go, since most connectors hand over only a request that ended on its limit."""
+    """Without stop conditions, since most connectors keep the KV only if a request ends on its limit."""
     api, body = exchange.request.api, exchange.request.body
     limits = {name: 1 for name in api.limits if name == api.limits[0] or name in body}
-    return body.edited({**limits, "stream": False, **_identity(exchange), **changes}, _NOT_FOR_PREFILL)
+    return body.edited(
+        {**limits, "stream": False, **_request_id_field(exchange), **changes}, _REMOVED_FOR_ONE_TOKEN
+    )
 
 
-async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Prefilled:
+async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> PrefillResult:
+    """Have prefill compute the prompt. `changes` are set in the request's body."""
     leg = await exchange.send(exchange.prefill, _one_token_body(exchange, changes))
     leg.close()
     try:
@@ -72,16 +76,21 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
         raise LegError(exchange.prefill, Fault.BROKEN, "its reply is not a completion")
     exchange.prefill_ended()
     exchange.hits.prefill_reported(reply.usage.usage() if reply.usage else None)
-    return Prefilled(reply, VllmRows(leg.first, exchange.request.body, exchange.services.fallbacks))
+    return PrefillResult(
+        reply, VllmRoutedExperts(leg.first, exchange.request.body, exchange.services.fallbacks)
+    )
 
 
 async def serve_without_handoff(exchange: Exchange) -> Leg:
+    """Prefill has left no KV to fetch, so decode computes the prompt itself."""
     _note_handoff_data(exchange.prefill.worker, has_data=False)
-    return await exchange.decode_alone(HandoffFallback.NO_HANDOFF_DATA)
+    exchange.services.fallbacks[HandoffFallback.NO_HANDOFF_DATA] += 1
+    exchange.hits = Hits(exchange.booking.decode, exchange.services.fallbacks)
+    return await exchange.send(exchange.decode, exchange.request.body.raw)
 
 
 def _note_handoff_data(worker: Worker, has_data: bool) -> None:
-    """Clients notice no miss. One can come by chance, when the first token ends the reply."""
+    """Warn only of repeated misses. One is normal when the first token happens to end the reply."""
     recent = worker.handoffs.had_data
     recent.append(has_data)
     finding = None
@@ -93,46 +102,52 @@ def _note_handoff_data(worker: Worker, has_data: bool) -> None:
     worker.warn(WorkerWarning.NO_HANDOFF_DATA, finding)
 
 
-async def hand_over(
+async def run_decode(
     exchange: Exchange,
-    rows: VllmRows,
+    experts: VllmRoutedExperts,
     params: object,
     is_pushed: bool,
     only_fetches: bool = False,
-    on_consumed: OnReply | None = None,
+    on_drained: OnReply | None = None,
 ) -> Leg:
-    """Call it at once: no one renews prefill's hold on the blocks until decode has the request."""
+    """Send decode the request with `params` as its kv_transfer_params.
+
+    Call this right after prefill replies: nothing renews the lease on the KV until decode has the request.
+    With `only_fetches`, decode generates just one token. `on_drained` gets the reply of a clean-up leg.
+    """
     _note_handoff_data(exchange.prefill.worker, has_data=True)
-    handed = {**_identity(exchange), **rows.for_decode, "kv_transfer_params": params}
+    changes = {**_request_id_field(exchange), **experts.decode_fields, "kv_transfer_params": params}
     if only_fetches:
-        body = _one_token_body(exchange, handed | _without_thinking_budget(exchange))
+        body = _one_token_body(exchange, changes | _without_thinking_budget(exchange))
     else:
-        body = exchange.request.body.edited(handed)
+        body = exchange.request.body.edited(changes)
     try:
         is_leased = connector_of(exchange.prefill.worker).has_lease
         leg = await exchange.send(exchange.decode, body, is_pushed, is_leased)
     except LegError:
-        # No call releases the blocks, and the params must never be sent twice.
+        # vLLM has no route that frees prefill's blocks, and the params are not safe to send twice.
         exchange.services.fallbacks[HandoffFallback.STRANDED_BLOCKS] += 1
         raise
     except asyncio.CancelledError:
-        # Decode releases them if it has the request. If it has not, the params are still unused.
+        # The client left. If decode has the request it frees the blocks, and if not the params are unused.
         if exchange.last_reached is not exchange.decode:
-            exchange.services.background.adopt(consume(exchange, handed, on_consumed), _RELEASE_TIMEOUT_S)
+            exchange.services.background.adopt(drain(exchange, changes, on_drained), _RELEASE_TIMEOUT_S)
         raise
-    return rows.put_into(leg)
+    return experts.merge_into(leg)
 
 
-async def run_plain_decode(exchange: Exchange, rows: VllmRows, changes: Mapping[str, object]) -> Leg:
-    """For a decode worker that finds the KV by the prompt's content."""
-    body, changes = exchange.request.body, {**rows.for_decode, **changes}
+async def run_plain_decode(
+    exchange: Exchange, experts: VllmRoutedExperts, changes: Mapping[str, object]
+) -> Leg:
+    """Send decode the request without hand-off data. It finds the KV by the prompt's tokens."""
+    body, changes = exchange.request.body, {**experts.decode_fields, **changes}
     leg = await exchange.send(exchange.decode, body.edited(changes) if changes else body.raw)
-    return rows.put_into(leg)
+    return experts.merge_into(leg)
 
 
-async def consume(exchange: Exchange, changes: Mapping[str, object], on_reply: OnReply | None = None) -> None:
-    """Frees KV that no client waits for, by having decode read it."""
-    if has_thinking_budget(exchange):  # Closing the stream at its first token does as well.
+async def drain(exchange: Exchange, changes: Mapping[str, object], on_reply: OnReply | None = None) -> None:
+    """Free KV that no client waits for, by having decode read it."""
+    if has_thinking_budget(exchange):  # Stream instead, and close at the first token.
         body = exchange.request.body.edited({**changes, "stream": True})
     else:
         body = _one_token_body(exchange, changes)
@@ -147,7 +162,7 @@ async def consume(exchange: Exchange, changes: Mapping[str, object], on_reply: O
 
 
 def has_thinking_budget(exchange: Exchange) -> bool:
-    """vLLM then refuses a limit of one token, unless the request has `do_remote_decode`."""
+    """vLLM refuses a limit of one token with such a budget, unless the request has `do_remote_decode`."""
     return exchange.request.api is MESSAGES and "thinking" in exchange.request.body
 
 
@@ -158,8 +173,8 @@ def _without_thinking_budget(exchange: Exchange) -> dict[str, object]:
     return {"thinking": {"type": "adaptive"}} if is_fixed else {}
 
 
-def _identity(exchange: Exchange) -> dict[str, str]:
-    # The Responses route takes no notice of the request id header.
+def _request_id_field(exchange: Exchange) -> dict[str, str]:
+    # The Responses route ignores the request id header.
     return {"request_id": f"resp_{exchange.id.decode()}"} if exchange.request.api is RESPONSES else {}
 
 

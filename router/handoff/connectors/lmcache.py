@@ -1,6 +1,6 @@
-"""LMCache: prefill writes the KV into decode's buffer and sends us notices. Decode finds it by content.
+"""LMCache: prefill writes the KV into decode's buffer and sends us a notice. Decode finds it by its tokens.
 
-`ret_first_tok` is left out: with it, aborting the prefill leg takes the engine down.
+We do not set `ret_first_tok`, because with it an aborted prefill leg crashes the engine.
 """
 
 import asyncio
@@ -15,36 +15,36 @@ from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
-from kvrouter.router.handoff.routed_experts import VllmRows
-from kvrouter.router.handoff.vllm_legs import consume, has_thinking_budget, run_plain_decode, run_prefill
+from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
+from kvrouter.router.handoff.vllm_legs import drain, has_thinking_budget, run_plain_decode, run_prefill
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _CLEAN_UP_TIMEOUT_S = 600.0
 _LATE_NOTICE_TIMEOUT_S = 60.0
-# A tag is part of each chunk's key, so with one that no sender uses, decode finds none.
+# A tag is part of each chunk's key, so a tag that no sender uses makes decode compute the prompt itself.
 _READ_NO_CHUNKS = {"kv_transfer_params": {"lmcache.tag.kvrouter": "unfinished"}}
 
 
-class _Sent(NamedTuple):
-    rows: VllmRows
+class _SendResult(NamedTuple):
+    experts: VllmRoutedExperts
     is_unfinished: bool = False
-    """Decode's buffer lists chunks before they are written. Reading them gives wrong text, and a 200."""
+    """Decode must not read the chunks: its buffer lists them before they are written, giving wrong text."""
 
 
 async def run(exchange: Exchange) -> Leg:
     transferring = asyncio.create_task(_transfer(exchange))
     try:
-        rows, is_unfinished = await asyncio.shield(transferring)
-        return await run_plain_decode(exchange, rows, _READ_NO_CHUNKS if is_unfinished else {})
+        experts, is_unfinished = await asyncio.shield(transferring)
+        return await run_plain_decode(exchange, experts, _READ_NO_CHUNKS if is_unfinished else {})
     except BaseException as error:
         if _may_have_sent(error, exchange):
-            exchange.services.background.adopt(_empty_buffer(exchange, transferring), _CLEAN_UP_TIMEOUT_S)
+            exchange.services.background.adopt(_drain_buffer(exchange, transferring), _CLEAN_UP_TIMEOUT_S)
         raise
 
 
-async def _transfer(exchange: Exchange) -> _Sent:
+async def _transfer(exchange: Exchange) -> _SendResult:
     receiver, notices = exchange.decode.worker.spec, exchange.services.notices
-    # Prefill blocks on a hung receiver, which must then be found as well.
+    # Prefill blocks if decode hangs, so the stall detector must watch decode from now on.
     exchange.services.stall_detector.watch(exchange.decode).expect(time.monotonic())
     with ExitStack() as listening:
         transfer = listening.enter_context(notices.expecting(len(receiver.init_port)))
@@ -54,19 +54,20 @@ async def _transfer(exchange: Exchange) -> _Sent:
             "receiver_init_port": receiver.init_port,
             "receiver_alloc_port": receiver.alloc_port,
         }
+        # This key only makes vLLM accept a limit of one token.
         waiver = {"do_remote_decode": True} if has_thinking_budget(exchange) else {}
-        _, rows = await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
+        _, experts = await run_prefill(exchange, {"kv_transfer_params": {"disagg_spec": spec, **waiver}})
         sender = exchange.prefill.worker
-        if (lapse := await notices.wait(transfer, sender)) is None:
+        if (fallback := await notices.wait(transfer, sender)) is None:
             sender.handoffs.sends_notices = True
-            return _Sent(rows)
-        exchange.services.fallbacks[lapse] += 1
-        # If its notices have no way to reach us, their absence says nothing about the transfer.
-        if lapse != HandoffFallback.NOTICE_TIMEOUT or not sender.handoffs.sends_notices:
-            return _Sent(rows)
-        emptying = _empty_buffer_later(exchange, rows, transfer.arrived, listening.pop_all())
-        exchange.services.background.adopt(emptying, _CLEAN_UP_TIMEOUT_S)
-        return _Sent(rows, is_unfinished=True)
+            return _SendResult(experts)
+        exchange.services.fallbacks[fallback] += 1
+        # A missing notice means an unfinished transfer only if this sender's notices can reach us.
+        if fallback != HandoffFallback.NOTICE_TIMEOUT or not sender.handoffs.sends_notices:
+            return _SendResult(experts)
+        draining = _drain_buffer_after_notice(exchange, experts, transfer.arrived, listening.pop_all())
+        exchange.services.background.adopt(draining, _CLEAN_UP_TIMEOUT_S)
+        return _SendResult(experts, is_unfinished=True)
 
 
 def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
@@ -74,26 +75,27 @@ def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
     return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
 
 
-async def _empty_buffer(exchange: Exchange, transferring: asyncio.Task[_Sent]) -> None:
+async def _drain_buffer(exchange: Exchange, transferring: asyncio.Task[_SendResult]) -> None:
     """Only a request that reads the chunks frees them, and a full buffer blocks every later transfer."""
     changes: dict[str, object] = {}
     try:
         sent = await transferring
         if sent.is_unfinished:
             return
-        changes = sent.rows.for_decode
+        changes = sent.experts.decode_fields
     except LegError as error:
         drop_tracebacks(error)
-    await consume(exchange, changes)
+    await drain(exchange, changes)
 
 
-async def _empty_buffer_later(
-    exchange: Exchange, rows: VllmRows, notice: asyncio.Event, listening: ExitStack
+async def _drain_buffer_after_notice(
+    exchange: Exchange, experts: VllmRoutedExperts, notice: asyncio.Event, listening: ExitStack
 ) -> None:
     with listening:
         await wait_at_most(notice, _LATE_NOTICE_TIMEOUT_S)
-    # LMCache ignores the salt. It makes decode read chunks that it has cached since, and hides what it reads.
-    await consume(exchange, {**rows.for_decode, "cache_salt": new_id(16).decode()})
+    # A new salt makes decode miss its own cache and read the chunks, whose keys have no salt. It also keeps
+    # later requests from hitting those blocks, which may be incomplete.
+    await drain(exchange, {**experts.decode_fields, "cache_salt": new_id(16).decode()})
 
 
 def _spec_problem(spec: WorkerSpec) -> str | None:

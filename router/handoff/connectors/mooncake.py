@@ -1,7 +1,7 @@
-"""vLLM's Mooncake connector: the legs share a transfer id, and decode asks prefill to send.
+"""vLLM's Mooncake connector: the legs share a transfer id, and decode asks prefill to send the KV.
 
-They could go together, but a decode worker whose prefill then fails or is aborted keeps its blocks for
-minutes, even after its own leg is closed.
+We send the legs one after the other, although the engines would take both at once: if prefill failed or was
+aborted, decode would keep its blocks for minutes, even after its own leg was closed.
 """
 
 import asyncio
@@ -16,8 +16,8 @@ from kvrouter.router.handoff.connector import Connector
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.vllm_legs import (
-    hand_over,
     kv_transfer_advice,
+    run_decode,
     run_prefill,
     serve_without_handoff,
 )
@@ -28,20 +28,20 @@ from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
 # An engine's id changes when it restarts, which takes far longer than this.
-_ENGINE_ID_LIFE_S = 2.0
+_ENGINE_ID_TTL_S = 2.0
 _QUERY_TIMEOUT_S = 5.0
 _FIRST_TO_PIN_RESPONSES = (0, 33, 0)
 
 
-class _Engine(Struct):
+class _BootstrapEntry(Struct):
     engine_id: str
 
 
 async def run(exchange: Exchange) -> Leg:
     worker, transfer_id = exchange.prefill.worker, exchange.id.decode()
     bootstrap = replace(worker.spec.address, scheme="http", port=worker.bootstrap_port, base_path="")
-    for_prefill = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
-    for_decode = {
+    prefill_params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
+    decode_params = {
         "do_remote_decode": False,
         "do_remote_prefill": True,
         "transfer_id": transfer_id,
@@ -49,32 +49,35 @@ async def run(exchange: Exchange) -> Leg:
         "remote_bootstrap_addr": bootstrap.url,
     }
     try:
-        reply, rows = await run_prefill(exchange, {"ignore_eos": True, "kv_transfer_params": for_prefill})
-        if not reply.reached_limit:  # It then keeps no blocks. /v1/messages has no ignore_eos.
+        reply, experts = await run_prefill(
+            exchange, {"ignore_eos": True, "kv_transfer_params": prefill_params}
+        )
+        if not reply.reached_limit:  # Prefill then keeps no KV. /v1/messages lacks ignore_eos.
             return await serve_without_handoff(exchange)
-        return await hand_over(exchange, rows, for_decode, is_pushed=True)
+        return await run_decode(exchange, experts, decode_params, is_pushed=True)
     except LegError:
         exchange.prefill.engine_id = None
         raise
 
 
 async def _engine_id(exchange: Exchange, bootstrap: Address) -> str:
+    """The prefill rank's id, as its bootstrap server lists it. It is cached on the rank."""
     rank = exchange.prefill
     if rank.engine_id is not None and time.monotonic() < rank.engine_id[1]:
         return rank.engine_id[0]
     try:
         async with asyncio.timeout(_QUERY_TIMEOUT_S):
             _, reply = await exchange.services.connections.fetch(bootstrap, "/query", [])
-        engine_id = msgspec.json.decode(reply, type=dict[int, _Engine])[rank.number].engine_id
+        engine_id = msgspec.json.decode(reply, type=dict[int, _BootstrapEntry])[rank.number].engine_id
     except (TimeoutError, UpstreamError, KeyError, *UNREADABLE) as error:
         cause = str(error) if isinstance(error, UpstreamError) else "it did not name the engine"
         finding = f"no Mooncake bootstrap server answers on port {bootstrap.port} ({cause})"
         rank.worker.warn(WorkerWarning.BOOTSTRAP, f"{finding}; check bootstrap_port")
-        if isinstance(error, TimeoutError):  # It may only be paused, and it has been sent no work.
+        if isinstance(error, TimeoutError):  # The worker may only be paused, and has been sent nothing.
             raise LegError.of(rank, MaybeUnreachableError(finding)) from None
         raise LegError(rank, Fault.BROKEN, finding) from None
     rank.worker.warn(WorkerWarning.BOOTSTRAP, None)
-    rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_LIFE_S
+    rank.engine_id = engine_id, time.monotonic() + _ENGINE_ID_TTL_S
     return engine_id
 
 

@@ -1,4 +1,4 @@
-"""vLLM's NIXL pull: prefill computes and holds the KV, then decode fetches it from where prefill says."""
+"""vLLM's NIXL connector in pull mode: prefill holds the KV, and its reply tells decode where to read it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +12,8 @@ from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.vllm_legs import (
     NULL,
-    hand_over,
     kv_transfer_advice,
+    run_decode,
     run_prefill,
     serve_without_handoff,
 )
@@ -31,8 +31,8 @@ _HOLD_FOR_DECODE = {
 }
 
 
-class Params(Struct):
-    """The part that we read. They are all passed on, since their keys grow with every release."""
+class NixlParams(Struct):
+    """The kv_transfer_params that we read. Decode gets them all, since each release adds keys."""
 
     remote_block_ids: Raw = NULL
     remote_engine_id: str | None = None
@@ -44,7 +44,7 @@ class Params(Struct):
     remote_prefill_cached_tokens: int | None = None
 
 
-_decode_params = msgspec.json.Decoder(Params | None).decode
+_decode_params = msgspec.json.Decoder(NixlParams | None).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -52,27 +52,30 @@ async def run(exchange: Exchange) -> Leg:
     return await prefill_then_decode(exchange, "nixl", lambda params: params.remote_block_ids != NULL)
 
 
-async def prefill_then_decode(exchange: Exchange, connector: str, is_usable: Callable[[Params], bool]) -> Leg:
-    # Push needs it from vLLM 0.36 on. Pull ignores it, and its worker may turn out to push.
+async def prefill_then_decode(
+    exchange: Exchange, connector: str, is_usable: Callable[[NixlParams], bool]
+) -> Leg:
+    # Push mode needs this id from vLLM 0.36 on. Pull ignores it, but the worker may turn out to push.
     transfer = {"transfer_id": exchange.id.decode()}
-    reply, rows = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE | transfer})
+    reply, experts = await run_prefill(exchange, {"kv_transfer_params": _HOLD_FOR_DECODE | transfer})
     try:
-        params: Params | None = _decode_params(reply.kv_transfer_params)
+        params: NixlParams | None = _decode_params(reply.kv_transfer_params)
         is_pushed = params is not None and params.transfer_mode == "push"
         fields = _decode_fields(reply.kv_transfer_params) if is_pushed else {}
     except UNREADABLE:
         raise LegError(exchange.prefill, Fault.BROKEN, "its kv_transfer_params are not valid") from None
     if params is None or not (params.remote_engine_id and params.remote_host and is_usable(params)):
         return await serve_without_handoff(exchange)
-    _check_setup(exchange, connector, params)
+    _warn_of_misconfiguration(exchange, connector, params)
     if params.remote_prefill_cached_tokens is not None:
         exchange.hits.prefill_hit = params.remote_prefill_cached_tokens
-    if is_pushed:  # Prefill does not repeat the id.
-        return await hand_over(exchange, rows, {**fields, **transfer}, is_pushed=True)
-    return await bidirectional.hand_over_unpinned(exchange, rows, reply.kv_transfer_params)
+    if is_pushed:  # Prefill's reply leaves the transfer id out.
+        return await run_decode(exchange, experts, {**fields, **transfer}, is_pushed=True)
+    return await bidirectional.run_decode_and_unpin(exchange, experts, reply.kv_transfer_params)
 
 
-def _check_setup(exchange: Exchange, connector: str, params: Params) -> None:
+def _warn_of_misconfiguration(exchange: Exchange, connector: str, params: NixlParams) -> None:
+    """Warn if prefill runs the other mode, or gives an address that decode cannot reach."""
     worker, peer = exchange.prefill.worker, exchange.decode.worker
     actual = "nixl_push" if params.transfer_mode == "push" else "nixl"
     worker.warn(WorkerWarning.TRANSFER_MODE, None if actual == connector else f"give it connector={actual}")

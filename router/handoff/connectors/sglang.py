@@ -1,4 +1,7 @@
-"""SGLang's bootstrap: both workers get the whole request at once, and meet in a room on prefill's server."""
+"""SGLang's disaggregation: both workers get the request at once.
+
+They find each other by a random number, the bootstrap room, on prefill's bootstrap server.
+"""
 
 import asyncio
 import math
@@ -10,7 +13,7 @@ from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
-from kvrouter.router.handoff.routed_experts import SglangRows, rows_in
+from kvrouter.router.handoff.routed_experts import SglangRoutedExperts, routed_experts_in
 from kvrouter.router.http.address import bracketed
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Payload
@@ -24,33 +27,35 @@ _FIRST_TO_CARRY = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
 
 async def run(exchange: Exchange) -> Leg:
     prefill, body = exchange.prefill, exchange.request.body
-    meeting = {
+    bootstrap = {
         "bootstrap_host": bracketed(prefill.worker.spec.address.host),
         "bootstrap_port": prefill.worker.bootstrap_port,
         "bootstrap_room": _new_room(prefill, exchange.decode),
     }
-    where = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
+    prefill_rank = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
     prefill_sent = asyncio.Event()
-    prefilling = asyncio.create_task(_prefill(exchange, body.edited(meeting), prefill_sent))
-    decoding = asyncio.create_task(_decode(exchange, body.edited(meeting | where), prefill_sent))
+    prefilling = asyncio.create_task(_prefill(exchange, body.edited(bootstrap), prefill_sent))
+    decoding = asyncio.create_task(_decode(exchange, body.edited(bootstrap | prefill_rank), prefill_sent))
     try:
         await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
         if prefilling.done() and not _has_succeeded(decoding):
-            prefilling.result()  # Its failure comes first, since decode's would only be the consequence.
+            prefilling.result()  # Raise prefill's failure, which is the cause of any of decode's.
         leg = await decoding
         if body.get("return_routed_experts"):
             await asyncio.wait([prefilling], timeout=_PREFILL_TAIL_S)
             rows = prefilling.result() if _has_succeeded(prefilling) else None
-            SglangRows(rows, exchange.decode.worker, exchange.services.fallbacks).put_into(leg, exchange.hits)
+            SglangRoutedExperts(rows, exchange.decode.worker, exchange.services.fallbacks).merge_into(
+                leg, exchange.hits
+            )
         return leg
     except BaseException:
-        # Either would wait five minutes for the other.
+        # A leg that is left alone would wait five minutes for the other.
         prefilling.cancel()
         decoding.cancel()
         decoding.add_done_callback(_close_if_open)
         raise
     finally:
-        # Its reply can trail decode's first token by a whole batch.
+        # Prefill's reply can end a whole batch later than decode's first token.
         exchange.services.background.adopt(prefilling, _PREFILL_TAIL_S)
 
 
@@ -66,7 +71,7 @@ def _close_if_open(decoding: asyncio.Task[Leg]) -> None:
 
 
 async def _decode(exchange: Exchange, body: Payload, prefill_sent: asyncio.Event) -> Leg:
-    # Decode reserves blocks at once. If it is then aborted, and prefill is gone, it holds them for 30 s.
+    # Decode reserves blocks at once, and after an abort holds them for 30 s if prefill is unreachable.
     await prefill_sent.wait()
     return await exchange.send(exchange.decode, body)
 
@@ -77,15 +82,18 @@ async def _prefill(exchange: Exchange, body: Payload, sent: asyncio.Event) -> by
     Returns the prompt's routed experts, if it has them.
     """
     with await exchange.send(exchange.prefill, body, on_sent=sent.set) as leg:
-        rows = rows_in(leg.first)
+        rows = routed_experts_in(leg.first)
         while events := await leg.more():
-            rows = rows or rows_in(events)
+            rows = rows or routed_experts_in(events)
     exchange.prefill_ended()
     return rows
 
 
 def _new_room(prefill: Rank, decode: Rank) -> int:
-    """A room's remainder picks prefill's rank. In old releases it also picks decode's, where it can."""
+    """SGLang takes the room modulo its ranks as prefill's rank, and in old releases as decode's too.
+
+    So choose a room that gives prefill's booked rank and, if one exists, decode's as well.
+    """
     prefill_ranks, decode_ranks = len(prefill.worker.facts.ranks), len(decode.worker.facts.ranks)
     period = math.lcm(prefill_ranks, decode_ranks)
     for_prefill = range(prefill.pin or 0, period, prefill_ranks)
