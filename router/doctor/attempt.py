@@ -14,9 +14,9 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.connector import run_legs
 from kvrouter.router.handoff.exchange import Exchange, Request, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
+from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.headers import bearer, for_engine
 from kvrouter.router.protocol.apis import COMPLETIONS
-from kvrouter.router.protocol.body import Payload
 from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.protocol.usage import Usage
 from kvrouter.router.scheduling.booking import Booking, Decision

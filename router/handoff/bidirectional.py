@@ -10,15 +10,16 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from kvrouter.router.engines.facts import release_of
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
-from kvrouter.router.handoff.vllm_legs import NULL, run_decode, run_plain_decode
+from kvrouter.router.handoff.vllm_legs import run_decode, run_plain_decode
 from kvrouter.router.http.errors import UNREADABLE, UpstreamError
 from kvrouter.router.protocol.apis import COMPLETIONS, MESSAGES, RESPONSES
+from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _PINNED_BLOCKS_MARK = b'"remote_request_id"'
@@ -31,16 +32,6 @@ _RELEASE_TIMEOUT_S = 30.0
 _REFUSED_REQUEST = {"model": "kvrouter-releases-blocks", "prompt": [0], "max_tokens": 2**31 - 1}
 _REFUSALS = (400, 404)
 
-
-class _WithParams(Struct):
-    kv_transfer_params: Raw = NULL
-
-
-class _ReplyOrEvent(_WithParams):
-    response: _WithParams | None = None
-
-
-_decode_payload = msgspec.json.Decoder(_ReplyOrEvent).decode
 _decode_params = msgspec.json.Decoder(dict[str, Any] | None).decode
 
 
@@ -97,9 +88,9 @@ async def _fetch_then_decode(
 
 
 def _pinned_blocks_in(payload: bytes) -> tuple[Raw, dict[str, Any]] | None:
+    output = read_output(payload)
+    raw = (output.response or output).kv_transfer_params
     try:
-        outer = _decode_payload(payload)
-        raw = (outer.response or outer).kv_transfer_params
         params = _decode_params(raw)
     except UNREADABLE:
         return None

@@ -13,11 +13,12 @@ from kvrouter.router.handoff.hits import Hits
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.notices import Notices
 from kvrouter.router.health.stall_detector import StallDetector
+from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
 from kvrouter.router.http.headers import REQUEST_ID, Headers
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.protocol.apis import Api
-from kvrouter.router.protocol.body import Body, Payload
+from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import Booking
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.spans import Span
@@ -118,7 +119,7 @@ class Exchange:
         if rank.pin is not None:
             headers.append((rank.worker.engine.rank_header, b"%d" % rank.pin))
         if span := self.request.span and self._span_for(self.request.span, rank):
-            headers = span.carried_by(headers)
+            headers = span.inject(headers)
         try:
             # A retry takes a new connection, since the pooled ones may be broken like the one that failed.
             response = await services.connections.send(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvrouter.router.handoff.connector import connector_of
-from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.workers.worker import Worker
 
@@ -19,8 +19,8 @@ class Obstacle(NamedTuple):
 
 def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
     """Why one worker must serve it all. A hand-off carries one sequence, and not the prompt's logits."""
-    if api is EMBEDDINGS:
-        return Obstacle("an embedding")
+    if not api.can_split:
+        return Obstacle(f"a request to {api.path}")
     if api in (RESPONSES, MESSAGES) and not all(
         connector_of(each).carries(api, each) for each in workers if each.can_pair
     ):

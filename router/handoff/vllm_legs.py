@@ -4,23 +4,18 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import msgspec
-from msgspec import Raw, Struct
-
 from kvrouter.router.handoff.connector import Advice, connector_of
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.hits import Hits
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
-from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.http.connection import Payload
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
-from kvrouter.router.protocol.body import Payload
-from kvrouter.router.protocol.usage import Figures
+from kvrouter.router.protocol.outputs import Output, read_output
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
-NULL = Raw(b"null")
 _RELEASE_TIMEOUT_S = 30.0
 _MISSES_TO_WARN = 3
 _REMOVED_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
@@ -28,31 +23,9 @@ _REMOVED_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "stop", "stop_token_id
 OnReply = Callable[[bytes], object]
 
 
-class _PrefillChoice(Struct):
-    finish_reason: str | None = None
-
-
-class PrefillReply(Struct):
-    """The fields that we read, of whichever API the request used."""
-
-    choices: list[_PrefillChoice] | None = None
-    stop_reason: str | None = None
-    status: str | None = None
-    usage: Figures | None = None
-    kv_transfer_params: Raw = NULL
-
-    @property
-    def reached_limit(self) -> bool:
-        finish = self.choices[0].finish_reason if self.choices else self.stop_reason or self.status
-        return finish in ("length", "max_tokens", "incomplete")
-
-
 class PrefillResult(NamedTuple):
-    reply: PrefillReply
+    reply: Output
     experts: VllmRoutedExperts
-
-
-_decode_reply = msgspec.json.Decoder(PrefillReply).decode
 
 
 def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> Payload:
@@ -68,14 +41,11 @@ async def run_prefill(exchange: Exchange, changes: Mapping[str, object]) -> Pref
     """Have prefill compute the prompt. `changes` are set in the request's body."""
     leg = await exchange.send(exchange.prefill, _one_token_body(exchange, changes))
     leg.close()
-    try:
-        reply = _decode_reply(leg.first)
-    except UNREADABLE:
-        reply = PrefillReply()
+    reply = read_output(leg.first)
     if reply.choices is None and not reply.stop_reason and reply.status in (None, "failed"):
         raise LegError(exchange.prefill, Fault.BROKEN, "its reply is not a completion")
     exchange.prefill_ended()
-    exchange.hits.prefill_reported(reply.usage.usage() if reply.usage else None)
+    exchange.hits.prefill_reported(reply.usage)
     return PrefillResult(
         reply, VllmRoutedExperts(leg.first, exchange.request.body, exchange.services.fallbacks)
     )

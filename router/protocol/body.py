@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.errors import ApiError
-from kvrouter.router.http.connection import Payload as Payload
+from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
 from kvrouter.router.protocol.surrogates import replace_lone_surrogates

@@ -29,6 +29,7 @@ _STATUS_OF_ERROR_TYPE = {
     "rate_limit_error": 429,
     "overloaded_error": 503,
 }
+NULL = Raw(b"null")
 _WEB_PAGE = re.compile(rb"\s*<(!doctype )?html", re.I)
 _ERROR_BODY = re.compile(rb'\s*\{\s*("error"|"(object|type)":\s*"error")')
 
@@ -66,6 +67,7 @@ class Output(Struct, gc=False):
     type: str | None = None
     object: str | None = None
     code: Any = None
+    kv_transfer_params: Raw = NULL
     # Chat and completions
     choices: list[_OutputChoice] | None = None
     # Responses

@@ -9,9 +9,9 @@ Attributes = Mapping[str, str | int | float]
 
 
 class Span(Protocol):
-    def child(self, name: str, attributes: Attributes | None = None, calls_out: bool = False) -> "Span": ...
+    def child(self, name: str, attributes: Attributes | None = None, is_client: bool = False) -> "Span": ...
 
-    def carried_by(self, headers: Headers) -> Headers:
+    def inject(self, headers: Headers) -> Headers:
         """The headers plus this span's trace context, which makes it the parent of the engine's spans."""
 
     def note(self, attributes: Attributes) -> None: ...

@@ -25,12 +25,12 @@ class OtelSpan:
         self._tracer = tracer
         self._span = span
 
-    def child(self, name: str, attributes: Attributes | None = None, calls_out: bool = False) -> "OtelSpan":
-        kind = trace.SpanKind.CLIENT if calls_out else trace.SpanKind.INTERNAL
+    def child(self, name: str, attributes: Attributes | None = None, is_client: bool = False) -> "OtelSpan":
+        kind = trace.SpanKind.CLIENT if is_client else trace.SpanKind.INTERNAL
         parent = trace.set_span_in_context(self._span)
         return OtelSpan(self._tracer, self._tracer.start_span(name, parent, kind, attributes))
 
-    def carried_by(self, headers: Headers) -> Headers:
+    def inject(self, headers: Headers) -> Headers:
         ours: dict[str, str] = {}
         _W3C.inject(ours, trace.set_span_in_context(self._span))
         kept = [header for header in headers if header[0] not in _CONTEXT_HEADERS]

@@ -52,7 +52,7 @@ async def run(exchange: Exchange) -> Leg:
         reply, experts = await run_prefill(
             exchange, {"ignore_eos": True, "kv_transfer_params": prefill_params}
         )
-        if not reply.reached_limit:  # Prefill then keeps no KV. /v1/messages lacks ignore_eos.
+        if "length" not in reply.finish_reasons:  # Prefill then keeps no KV. /v1/messages lacks ignore_eos.
             return await serve_without_handoff(exchange)
         return await run_decode(exchange, experts, decode_params, is_pushed=True)
     except LegError:

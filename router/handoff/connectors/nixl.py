@@ -11,7 +11,6 @@ from kvrouter.router.handoff.connector import Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.vllm_legs import (
-    NULL,
     kv_transfer_advice,
     run_decode,
     run_prefill,
@@ -19,6 +18,7 @@ from kvrouter.router.handoff.vllm_legs import (
 )
 from kvrouter.router.http.address import is_loopback
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.protocol.outputs import NULL
 from kvrouter.router.stats.warnings import WorkerWarning
 
 _HOLD_FOR_DECODE = {

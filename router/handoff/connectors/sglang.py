@@ -15,8 +15,8 @@ from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import SglangRoutedExperts, routed_experts_in
 from kvrouter.router.http.address import bracketed
+from kvrouter.router.http.connection import Payload
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
-from kvrouter.router.protocol.body import Payload
 from kvrouter.router.workers.worker import Rank, Worker
 
 _ROOMS = 2**63
