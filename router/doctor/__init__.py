@@ -1,1 +1,3 @@
-"""`kvrouter doctor`: a private router observes a fleet, and synchronous code judges what it saw."""
+"""`kvrouter doctor`. `examination` tests a fleet through a router of its own, `verdicts` turns what
+happened into checks, and `report` prints them.
+"""

@@ -8,11 +8,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvrouter.router.app.router import Router
-from kvrouter.router.doctor.prompts import Question
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.doctor.pairs import RankPair
+from kvrouter.router.doctor.samples import SampleRequest
 from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.connector import run_legs
-from kvrouter.router.handoff.exchange import Exchange, Request, new_id
+from kvrouter.router.handoff.exchange import Exchange, Request, Services, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.headers import bearer, for_engine
@@ -36,7 +37,7 @@ class SentLeg:
     rank: Rank
     body: bytes
     is_clean_up: bool
-    """It was sent after the attempt had ended, to free what that left behind."""
+    """Sent after the attempt had ended, to free the KV that it left on an engine."""
     sent_at: float = field(default_factory=time.time)
     seconds: float | None = None
     status: int | None = None
@@ -58,10 +59,11 @@ class Attempt:
     is_served: bool = False
     error: ApiError | None = None
     silent: list[Rank] = field(default_factory=list)
-    """Those that owed a reply when its time ran out."""
+    """The ranks that had not replied when the time ran out."""
     timeout_s: float = 0.0
+    """Grows while the engines show progress."""
     length: int = 0
-    """As the engine counted it."""
+    """The prompt's tokens, as the engine counted them."""
     hit: int | None = None
     """The first rank's cache hit, if the replies tell it."""
 
@@ -89,26 +91,27 @@ class _RecordedExchange(Exchange):
         return leg
 
 
-async def run(
-    attempt: Attempt, router: Router, question: Question, prefill: Rank, decode: Rank, timeout_s: float
+async def send(
+    attempt: Attempt, sample: SampleRequest, pair: RankPair, services: Services, settings: Settings
 ) -> None:
-    """Fills `attempt` as it goes, so that one cut short still shows how far it came."""
-    first = Candidate(prefill, question.prompt, is_whole=prefill is decode)
-    decision = Decision(first, first if first.is_whole else Candidate(decode, question.prompt))
-    speed = SpeedModel(router.settings.ttft_target)
-    booking = Booking(question.job, decision, speed, time.monotonic(), on_release=lambda _: None)
-    headers = for_engine([], bearer(router.settings.worker_key))
-    request = Request(COMPLETIONS, headers, question.body, b"doctor-" + new_id(8))
-    services = replace(router.services, fallbacks=attempt.fallbacks)
+    """Fills in `attempt` as it goes, so that an interrupted one still shows how far it got."""
+    prefill, decode = pair.prefill, pair.decode
+    first = Candidate(prefill, sample.prompt, is_whole=prefill is decode)
+    decision = Decision(first, first if first.is_whole else Candidate(decode, sample.prompt))
+    speed = SpeedModel(settings.ttft_target)
+    booking = Booking(sample.shape, decision, speed, time.monotonic(), on_release=lambda _: None)
+    headers = for_engine([], bearer(settings.worker_key))
+    request = Request(COMPLETIONS, headers, sample.body, b"doctor-" + new_id(8))
+    services = replace(services, fallbacks=attempt.fallbacks)
     exchange = _RecordedExchange(services, request, booking, is_retry=True)
-    exchange.attempt, attempt.id, attempt.timeout_s = attempt, exchange.id.decode(), timeout_s
+    exchange.attempt, attempt.id = attempt, exchange.id.decode()
     try:
         async with _deadline(attempt, (prefill, decode)):
             leg = await run_legs(exchange)
     except ApiError as error:
         attempt.error = error
     except TimeoutError:
-        # With no leg open, it was waiting for prefill's bootstrap server or its notice.
+        # With no leg open, the connector was waiting for prefill's bootstrap server or notice.
         attempt.silent = [each.rank for each in attempt.legs if each.status is None] or [prefill]
     else:
         leg.close()
@@ -121,7 +124,7 @@ async def run(
 
 @asynccontextmanager
 async def _deadline(attempt: Attempt, ranks: tuple[Rank, Rank]) -> AsyncIterator[None]:
-    """It is put off a few times while the engines' counters show that they work."""
+    """A timeout that is extended a few times while the engines' counters show progress."""
     period_s = attempt.timeout_s
 
     async def expire(deadline: asyncio.Timeout) -> None:

@@ -1,4 +1,4 @@
-"""Everything that a bug report needs, as a tarball whose names are the same on every run."""
+"""Writes everything that a bug report needs into a tarball, with the same file names on every run."""
 
 import io
 import json
@@ -14,9 +14,9 @@ from typing import IO, Any
 
 from kvrouter.router.api.views import worker_view
 from kvrouter.router.doctor.examination import Examination
+from kvrouter.router.doctor.pair_runs import PairRun
 from kvrouter.router.doctor.redaction import Redactor
 from kvrouter.router.doctor.report import Report
-from kvrouter.router.doctor.visits import Visit
 from kvrouter.router.errors import ApiError
 from kvrouter.router.protocol.body import DEFAULT_DEPTH, checks
 from kvrouter.router.workers.worker import Rank
@@ -29,30 +29,36 @@ Files = dict[str, Any]
 """By name: a text, a JSON value, or for `.jsonl` a list of them."""
 
 
-def gather(seen: Examination, config: Any) -> Files:
-    """These still have their secrets."""
-    legs = [(each.id, leg) for visit in seen.visits for each in visit.attempts for leg in each.legs]
+def gather(exam: Examination, config: Any) -> Files:
+    """The files before redaction, so with their secrets."""
+    legs = [(each.id, leg) for run in exam.runs for each in run.attempts for leg in each.legs]
     files: Files = {
         "config.json": config,
-        "versions.json": _versions(seen),
-        "workers.json": [asdict(worker_view(worker, seen.router.store)) for worker in seen.workers],
+        "versions.json": _versions(exam),
+        "workers.json": [asdict(worker_view(worker, exam.router.store)) for worker in exam.workers],
         "requests.jsonl": [
-            {"id": name, **_where(leg.rank), "time": leg.sent_at, "body": _parsed(leg.body)}
+            {"id": name, **_location(leg.rank), "time": leg.sent_at, "body": _parsed(leg.body)}
             for name, leg in legs
         ],
         "replies.jsonl": [
-            {"id": name, **_where(leg.rank), "seconds": leg.seconds, "status": leg.status, "error": leg.error}
+            {
+                "id": name,
+                **_location(leg.rank),
+                "seconds": leg.seconds,
+                "status": leg.status,
+                "error": leg.error,
+            }
             | {"body": _parsed(leg.reply)}
             for name, leg in legs
         ],
-        "events.jsonl": [event for visit in seen.visits for event in _events(visit)],
+        "events.jsonl": [event for run in exam.runs for event in _events(run)],
     }
-    for when, readings in (("before", seen.before), ("after", seen.after)):
+    for when, readings in (("before", exam.before), ("after", exam.after)):
         for worker, counters in readings.items():
             files[f"workers/{_file_name(worker.id)}/metrics-{when}.txt"] = counters.text
-    for (worker, path), document in seen.documents.items():
+    for (worker, path), document in exam.documents.items():
         files[f"workers/{_file_name(worker.id)}/{path.rpartition('/')[2]}.json"] = _parsed(document)
-    for number, log in enumerate(seen.options.logs, 1):
+    for number, log in enumerate(exam.options.logs, 1):
         files[f"logs/{number}-{_file_name(log.worker or 'engine')}.log"] = log.text
     return files
 
@@ -80,36 +86,36 @@ def _file_name(worker_id: str) -> str:
     return re.sub(r"[^\w.-]|^\.", "_", worker_id)
 
 
-def _where(rank: Rank) -> dict[str, object]:
+def _location(rank: Rank) -> dict[str, object]:
     return {"worker": rank.worker.id, "rank": rank.number}
 
 
 def _parsed(body: bytes) -> Any:
     text = body.decode(errors="replace")
-    # The redactor walks a value, so one that may be nested deeply stays text.
+    # The redactor is recursive, so deeply nested JSON stays text.
     with suppress(ValueError, RecursionError, ApiError):
         list(checks(body, DEFAULT_DEPTH))
         return json.loads(text)
     return text
 
 
-def _versions(seen: Examination) -> dict[str, Any]:
+def _versions(exam: Examination) -> dict[str, Any]:
     versions: dict[str, Any] = {"python": platform.python_version(), "platform": platform.platform()}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    engines = {each.id: f"{each.facts.kind} {each.facts.version}" for each in seen.workers if each.ranks}
+    engines = {each.id: f"{each.facts.kind} {each.facts.version}" for each in exam.workers if each.ranks}
     return versions | {"engines": engines}
 
 
-def _events(visit: Visit) -> Iterator[dict[str, object]]:
-    """Events carry the tokens of other people's prompts, so of theirs we keep only the shape."""
-    for rank, changes in visit.changes.items():
-        ours = {key for each in visit.attempts for key in each.prompt.positions(rank.state.index.block_size)}
+def _events(run: PairRun) -> Iterator[dict[str, object]]:
+    """Events also describe other people's prompts, so we keep no tokens, and only our own hashes."""
+    for rank, changes in run.changes.items():
+        ours = {key for each in run.attempts for key in each.prompt.positions(rank.state.index.block_size)}
         for change in changes:
             is_ours = isinstance(change, Stored) and not ours.isdisjoint(change.keys)
             hashes = getattr(change, "hashes", ())
-            yield _where(rank) | {
+            yield _location(rank) | {
                 "event": type(change).__name__,
                 "tier": getattr(change, "tier", None),
                 "blocks": len(hashes),

@@ -1,4 +1,4 @@
-"""What doctor finds. The fields of a check are part of the public interface."""
+"""One finding of doctor. The fields of `Check` are public, through --json."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,8 +50,8 @@ class Check:
     ran: bool = True
 
 
-class Stage:
-    """Makes the check of one stage for one worker or rank."""
+class CheckStage:
+    """Builds the `Check` of one stage, for one worker or rank or for the fleet."""
 
     def __init__(self, name: str, subject: Rank | Worker | None = None, peer: Rank | None = None) -> None:
         worker = subject.worker if isinstance(subject, Rank) else subject
@@ -70,7 +70,7 @@ class Stage:
         return self._check(Status.FAIL, detail, fix)
 
     def skipped(self, why: str, fix: str = "") -> Check:
-        """Without a `fix`, another check has the cause."""
+        """Give no `fix` if another check reports the cause."""
         return self._check(Status.WARN, f"not checked: {why}", fix, ran=False)
 
     def _check(self, status: Status, detail: str, fix: str, ran: bool = True) -> Check:
@@ -78,18 +78,18 @@ class Stage:
 
 
 def finding_in(warning: str) -> str:
-    """One of the router's own warnings, without its short advice."""
+    """The router's warnings read 'finding; advice'. This is the finding."""
     return warning.rpartition("; ")[0] or warning
 
 
 def advice_in(warning: str) -> str:
-    """That advice as a sentence. Empty if it has none."""
+    """A warning's advice as a sentence, or empty if it has none."""
     finding, _, advice = warning.rpartition("; ")
     return finding and f"{advice[:1].upper()}{advice[1:]}."
 
 
 def merged(checks: Iterable[Check], worker_ids: list[str]) -> list[Check]:
-    """In order. A rank may be in several pairs: its faults all stay, or else one check of each stage."""
+    """Sort the checks. Of a rank tested in several pairs, keep every fault, or else one check per stage."""
     alike: dict[tuple[str, str, int | None], list[Check]] = {}
     for check in dict.fromkeys(checks):
         alike.setdefault((check.worker, check.name, check.rank), []).append(check)

@@ -1,4 +1,4 @@
-"""What a worker's own metrics say about where its prompt tokens came from, and how it is set up."""
+"""Reads from a worker's /metrics where its prompt tokens came from, and whether it caches prefixes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +22,7 @@ class Counters:
 
     @classmethod
     async def of(cls, client: WorkerClient) -> Self:
-        """Empty if the worker gives none."""
+        """Scrape a worker. The result is empty if that fails."""
         with suppress(ProbeError):
             return cls((await client.call("/metrics") or b"").decode(errors="replace"))
         return cls()
@@ -52,6 +52,7 @@ class Counters:
         return sum(values) if values else None
 
     def gain(self, before: "Counters", rank: Rank, *names: str, **labels: str) -> int | None:
+        """The increase since `before`. None if it is unknown, or if the counter was reset."""
         now = self.total(rank, *names, **labels)
         if now is None or not before.text:
             return None
@@ -59,5 +60,5 @@ class Counters:
         return int(gained) if 0 <= gained < 2**53 else None
 
     @property
-    def denies_prefix_caching(self) -> bool:
+    def has_prefix_caching_off(self) -> bool:
         return any(own.get("enable_prefix_caching") == "False" for own, _ in self._samples(_CACHE_CONFIG))

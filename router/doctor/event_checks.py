@@ -8,10 +8,10 @@ from kvrouter.events.reasons import SkipReason
 from kvrouter.events.sockets import Attach
 from kvrouter.router.config.worker_spec import EVENTS_OFF, Role
 from kvrouter.router.doctor import fixes
-from kvrouter.router.doctor.checks import Check, Stage, finding_in
-from kvrouter.router.doctor.prompts import enough
+from kvrouter.router.doctor.checks import Check, CheckStage, finding_in
+from kvrouter.router.doctor.pair_runs import EVENTS_TIMEOUT_S, PairRun
+from kvrouter.router.doctor.samples import min_cached_tokens
 from kvrouter.router.doctor.setup_checks import accepts
-from kvrouter.router.doctor.visits import EVENTS_TIMEOUT_S, Visit
 from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.health.diagnosis import events_unreachable
 from kvrouter.router.workers.worker import Rank, Worker
@@ -22,13 +22,12 @@ _OWN_PORT = "Check that events= in its SPEC is this engine's own port, and that 
 
 
 def publishes(worker: Worker) -> bool:
-    """An SGLang decode worker usually keeps no prefix cache, so nothing is expected of it."""
-    is_sglang_decode = not worker.engine.has_prefix_cache(worker.spec.role)
-    return not is_sglang_decode or any(rank.subscriber for rank in worker.ranks)
+    """Whether to expect KV events. Some engines' decode workers usually keep no prefix cache."""
+    return worker.engine.has_prefix_cache(worker.spec.role) or any(rank.subscriber for rank in worker.ranks)
 
 
-async def is_overheard(rank: Rank) -> bool:
-    """Its publisher connects out, and another process, such as a running router, has that address."""
+async def has_other_listener(rank: Rank) -> bool:
+    """Whether the rank's publisher connects to an address that another process has bound."""
     if rank.subscriber is None or rank.subscriber.status.linked or rank.subscriber.status.bound:
         return False
     source = rank.subscriber.source
@@ -40,8 +39,8 @@ async def is_overheard(rank: Rank) -> bool:
     )
 
 
-def event_socket(rank: Rank, overheard: bool) -> Check:
-    stage, worker = Stage("event_socket", rank), rank.worker
+def event_socket(rank: Rank, events_taken: bool) -> Check:
+    stage, worker = CheckStage("event_socket", rank), rank.worker
     if worker.spec.events == EVENTS_OFF:
         return stage.skipped("it is given with events=off", "Leave that out, so that routing sees its cache.")
     if rank.subscriber is None and not worker.facts.keeps_cache:
@@ -57,7 +56,7 @@ def event_socket(rank: Rank, overheard: bool) -> Check:
         return stage.passed(
             f"its publisher connected to {endpoint}" if status.bound else f"linked to {endpoint}"
         )
-    if overheard:
+    if events_taken:
         fix = 'To let several processes hear it, give the engine "endpoint":"tcp://*:PORT".'
         return stage.skipped(f"it connects out to {endpoint}, where another process listens", fix)
     finding = finding_in(events_unreachable(rank, math.inf) or "")
@@ -71,7 +70,7 @@ def event_socket(rank: Rank, overheard: bool) -> Check:
 
 
 def replay(rank: Rank, was_asked: bool) -> Check:
-    stage, subscriber = Stage("replay", rank), rank.subscriber
+    stage, subscriber = CheckStage("replay", rank), rank.subscriber
     if subscriber is None:
         return stage.skipped("it has no event stream")
     if subscriber.source.replay is None:
@@ -93,7 +92,7 @@ def replay(rank: Rank, was_asked: bool) -> Check:
 
 
 def block_size(rank: Rank) -> Check:
-    stage, state = Stage("block_size", rank), rank.state
+    stage, state = CheckStage("block_size", rank), rank.state
     if not state.index.geometry.confirmed:
         return stage.skipped("no event has shown it")
     if state.index.reported_block_size in (None, state.index.block_size):
@@ -106,30 +105,30 @@ def block_size(rank: Rank) -> Check:
     )
 
 
-def paired_block_sizes(visit: Visit) -> Iterator[Check]:
-    prefill, decode = visit.route.prefill, visit.route.decode
+def paired_block_sizes(run: PairRun) -> Iterator[Check]:
+    prefill, decode = run.pair.prefill, run.pair.decode
     ours, theirs = (rank.state.index.geometry.block_size for rank in (decode, prefill))
     connector = connector_of(decode.worker)
     if ours and theirs and ours != theirs and not connector.moves_chunks:
-        stage = Stage("block_size", decode, prefill)
+        stage = CheckStage("block_size", decode, prefill)
         judge = stage.failed if connector.needs_equal_block_sizes else stage.warned
         fix = f"Give both engines the same {decode.worker.engine.block_size_flag}."
         yield judge(f"its blocks have {ours} tokens, but those of {prefill.worker.id} have {theirs}", fix)
 
 
-def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
-    stage, worker = Stage("events", rank), rank.worker
-    served = next((each for each in visit.attempts if each.is_served and each.leg_to(rank)), None)
+def events(run: PairRun, rank: Rank, caches_prefixes: bool) -> Check:
+    stage, worker = CheckStage("events", rank), rank.worker
+    served = next((each for each in run.attempts if each.is_served and each.leg_to(rank)), None)
     if served is None:
         return stage.skipped("it served no prompt")
-    if rank.subscriber is None or rank not in visit.announced:
+    if rank.subscriber is None or rank not in run.announced:
         return stage.skipped("its events could not be followed")
     if not served.prompt.tokens:
         return stage.skipped("the prompt's tokens are unknown", "Give --tokenizer.")
     if served.length <= rank.state.index.block_size:
         return stage.skipped("its context is shorter than a block", "Give the engine a longer context.")
-    announced, status = visit.announced[rank], rank.subscriber.status
-    if announced >= enough(served.length, rank):
+    announced, status = run.announced[rank], rank.subscriber.status
+    if announced >= min_cached_tokens(served.length, rank):
         how = "" if status.linked else ", as read through replay"
         return stage.passed(f"its events announced {announced} of the prompt's {served.length} tokens{how}")
     if not caches_prefixes:
@@ -138,17 +137,17 @@ def events(visit: Visit, rank: Rank, caches_prefixes: bool) -> Check:
             "its prefix cache is off, so it announces no blocks", worker.engine.how_to_cache_prefixes
         )
     return stage.failed(
-        *_cause(visit, rank, served.length, status.skipped[SkipReason.CORRUPT_BATCH] > status.batches)
+        *_cause(run, rank, served.length, status.skipped[SkipReason.CORRUPT_BATCH] > status.batches)
     )
 
 
-def _cause(visit: Visit, rank: Rank, length: int, is_garbled: bool) -> tuple[str, str]:
+def _cause(run: PairRun, rank: Rank, length: int, is_garbled: bool) -> tuple[str, str]:
     if is_garbled:
         return "what arrives on its event socket is not KV events", _OWN_PORT
-    if announced := visit.announced[rank]:
+    if announced := run.announced[rank]:
         fix = "Give it more KV memory. A sliding-window or hybrid model may announce no more than this."
         return f"its events announced only {announced} of the prompt's {length} tokens", fix
-    if any(isinstance(change, Stored) for change in visit.changes.get(rank, ())):
+    if any(isinstance(change, Stored) for change in run.changes.get(rank, ())):
         return "its events announce blocks, but not the prompt's", f"Check --tokenizer. {_OWN_PORT}"
     fix = f'{_OWN_PORT} The engine needs "publisher":"zmq" in --kv-events-config, and its prefix cache on.'
     return f"no events arrived within {EVENTS_TIMEOUT_S:g} s of its prompts", fix

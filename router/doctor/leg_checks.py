@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor import fixes
 from kvrouter.router.doctor.attempt import Attempt
-from kvrouter.router.doctor.checks import Check, Stage
-from kvrouter.router.doctor.visits import NO_COMPLETIONS, Visit
+from kvrouter.router.doctor.checks import Check, CheckStage
+from kvrouter.router.doctor.pair_runs import NO_COMPLETIONS, PairRun
 from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.handoff.leg import Fault, LegError
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 
-_OF_TRANSFERS = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
+_MENTIONS_TRANSFER = re.compile(r"transfer|handshake|bootstrap", re.IGNORECASE)
 _ALONE = "a request without a hand-off"
 
 
 def stages_of(worker: Worker) -> tuple[str, ...]:
-    """Those that take a request to check."""
+    """The stages that only a request can check."""
     if worker.spec.role is Role.WORKER:
         return ("request", "cache")
     if worker.spec.role is Role.DECODE:
@@ -30,33 +30,33 @@ def stages_of(worker: Worker) -> tuple[str, ...]:
     return ("prefill", "notice" if connector.sends_notices else "handoff", "cache")
 
 
-def legs(visit: Visit) -> Iterator[Check]:
-    """A stage that the visit did not reach has no check here."""
-    route, attempt = visit.route, visit.failure or visit.cold
+def legs(run: PairRun) -> Iterator[Check]:
+    """A stage that the run did not reach has no check here."""
+    pair, attempt = run.pair, run.failure or run.cold
     if attempt is None:
         return
-    if visit.embeds:
-        yield Stage("request", route.decode).passed(
+    if run.embeds:
+        yield CheckStage("request", pair.decode).passed(
             "it serves no completions, but answered an embedding request"
         )
-    elif route.is_whole:
-        is_unsplit = route.decode.worker.spec.role is Role.WORKER
+    elif pair.is_whole:
+        is_unsplit = pair.decode.worker.spec.role is Role.WORKER
         name, what = ("request", "the request") if is_unsplit else ("decode", _ALONE)
-        yield from _leg(Stage(name, route.decode), attempt, route.decode, what)
-    elif connector_of(route.prefill.worker).legs_are_concurrent:
-        yield from _together(attempt, route.prefill, route.decode)
+        yield from _leg(CheckStage(name, pair.decode), attempt, pair.decode, what)
+    elif connector_of(pair.prefill.worker).legs_are_concurrent:
+        yield from _concurrent_legs(attempt, pair.prefill, pair.decode)
     else:
-        yield from _leg(Stage("prefill", route.prefill), attempt, route.prefill, "its prefill leg")
-        if not connector_of(route.prefill.worker).sends_notices:
-            yield from _handoff(attempt, route.prefill, route.decode)
-        yield from _decode(visit, attempt)
+        yield from _leg(CheckStage("prefill", pair.prefill), attempt, pair.prefill, "its prefill leg")
+        if not connector_of(pair.prefill.worker).sends_notices:
+            yield from _handoff(attempt, pair.prefill, pair.decode)
+        yield from _decode(run, attempt)
 
 
-def _leg(stage: Stage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Check]:
+def _leg(stage: CheckStage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Check]:
     leg, error = attempt.leg_to(rank), attempt.error
     if rank in attempt.silent:
         yield stage.failed(f"{what} got no reply within {attempt.timeout_s:g} s", fixes.HUNG)
-    elif isinstance(error, LegError) and error.rank is rank and leg and not _is_of_params(error):
+    elif isinstance(error, LegError) and error.rank is rank and leg and not _is_about_handoff_data(error):
         yield _refusal(stage, error, what, leg.status)
     elif leg and leg.status == 200:
         yield stage.passed(f"{what} was served in {leg.seconds:.2f} s")
@@ -64,8 +64,8 @@ def _leg(stage: Stage, attempt: Attempt, rank: Rank, what: str) -> Iterator[Chec
         yield stage.skipped(str(error), "Run doctor again.")
 
 
-def _refusal(stage: Stage, error: LegError, what: str, status: int | None) -> Check:
-    worker, said = error.rank.worker, _said(error)
+def _refusal(stage: CheckStage, error: LegError, what: str, status: int | None) -> Check:
+    worker, said = error.rank.worker, _engine_message(error)
     if error.fault is Fault.BUSY:
         return stage.skipped(f"it is busy ({said})", "Run doctor again when it has less load.")
     if status in NO_COMPLETIONS and worker.spec.role is Role.WORKER:
@@ -83,22 +83,22 @@ def _refusal(stage: Stage, error: LegError, what: str, status: int | None) -> Ch
     return stage.failed(f"{what} failed: {said}", fix)
 
 
-def _said(error: LegError) -> str:
+def _engine_message(error: LegError) -> str:
     body = error.answer[1].decode(errors="replace") if error.answer else ""
     message = re.search(r'"message": ?"((?:[^"\\]|\\.)*)"', body[:65536])
     return ": ".join(filter(None, [error.cause, message[1] if message else body[:65536]]))
 
 
-def _is_of_params(error: LegError) -> bool:
+def _is_about_handoff_data(error: LegError) -> bool:
     return error.answer is None and "kv_transfer_params" in error.cause
 
 
 def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
-    stage, worker, error = Stage("handoff", prefill), prefill.worker, attempt.error
+    stage, worker, error = CheckStage("handoff", prefill), prefill.worker, attempt.error
     advice = connector_of(worker).advice
     if isinstance(error, LegError) and not attempt.legs:
         yield stage.failed(error.cause, f"{advice.setup_failed} {advice.no_handoff_data}")
-    elif isinstance(error, LegError) and _is_of_params(error):
+    elif isinstance(error, LegError) and _is_about_handoff_data(error):
         yield stage.failed(error.cause, advice.no_handoff_data)
     elif HandoffFallback.NO_HANDOFF_DATA in attempt.fallbacks:
         yield stage.failed(
@@ -113,35 +113,41 @@ def _handoff(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
         yield stage.passed("it gave decode what it needs to get the KV")
 
 
-def _decode(visit: Visit, attempt: Attempt) -> Iterator[Check]:
-    prefill, decode = visit.route.prefill, visit.route.decode
-    stage = Stage("decode", decode)
-    if visit.alone is None:
+def _decode(run: PairRun, attempt: Attempt) -> Iterator[Check]:
+    prefill, decode = run.pair.prefill, run.pair.decode
+    stage = CheckStage("decode", decode)
+    if run.alone is None:
         yield from _leg(stage, attempt, decode, "its decode leg")
         return
-    yield from _leg(stage, visit.alone, decode, _ALONE)
-    if visit.alone.is_served:
+    yield from _leg(stage, run.alone, decode, _ALONE)
+    if run.alone.is_served:
         yield _broken_transfer(attempt, prefill, decode, "it serves alone, but not after a hand-off from")
 
 
-def _together(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
-    """Neither can serve alone, so only its words tell an engine's own failure from a transfer's."""
+def _concurrent_legs(attempt: Attempt, prefill: Rank, decode: Rank) -> Iterator[Check]:
+    """Neither worker can be tested alone, so only the error's text shows whether the transfer failed."""
     error = attempt.error
-    if len(attempt.silent) > 1 or (isinstance(error, LegError) and _OF_TRANSFERS.search(_said(error))):
+    if len(attempt.silent) > 1 or (
+        isinstance(error, LegError) and _MENTIONS_TRANSFER.search(_engine_message(error))
+    ):
         yield _broken_transfer(attempt, prefill, decode, "it did not get the KV from")
         return
-    if attempt.is_served:  # Prefill's own reply may trail.
-        yield Stage("prefill", prefill).passed("it computed the prompt for decode")
+    if attempt.is_served:  # Prefill's own reply may not have ended yet.
+        yield CheckStage("prefill", prefill).passed("it computed the prompt for decode")
     else:
-        yield from _leg(Stage("prefill", prefill), attempt, prefill, "its prefill leg")
-    yield from _leg(Stage("decode", decode), attempt, decode, "its decode leg")
+        yield from _leg(CheckStage("prefill", prefill), attempt, prefill, "its prefill leg")
+    yield from _leg(CheckStage("decode", decode), attempt, decode, "its decode leg")
 
 
 def _broken_transfer(attempt: Attempt, prefill: Rank, decode: Rank, finding: str) -> Check:
-    stage, error = Stage("transfer", decode, prefill), attempt.error
+    stage, error = CheckStage("transfer", decode, prefill), attempt.error
     if isinstance(error, LegError) and error.fault is Fault.BUSY:
-        return stage.skipped(f"it was busy ({_said(error)})", "Run doctor again when it has less load.")
-    said = _said(error) if isinstance(error, LegError) else f"no reply within {attempt.timeout_s:g} s"
+        return stage.skipped(
+            f"it was busy ({_engine_message(error)})", "Run doctor again when it has less load."
+        )
+    said = (
+        _engine_message(error) if isinstance(error, LegError) else f"no reply within {attempt.timeout_s:g} s"
+    )
     fix = connector_of(decode.worker).advice.transfer_failed
     if len(attempt.silent) > 1:
         fix += f" If that is so already, one of the two hangs. {fixes.HUNG}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvrouter.router.doctor.checks import Check, Stage, Status
+from kvrouter.router.doctor.checks import Check, CheckStage, Status
 from kvrouter.router.handoff.connector import LogFault, all_connectors
 from kvrouter.router.tokenize.threads import in_daemon_thread
 
@@ -28,7 +28,7 @@ class EngineLog:
     worker: str = ""
     """Empty if the user did not say whose it is."""
     start: int = 0
-    """Its size before our first request."""
+    """The file's size before our first request. `older` is the text up to there, and `newer` the rest."""
     older: str = ""
     newer: str = ""
     error: str | None = "it was not read in time"
@@ -57,13 +57,13 @@ class EngineLog:
             text = file.read(_TAIL_BYTES)
             while is_pipe and (more := file.read(_TAIL_BYTES)):
                 first, text = first + len(more), text[len(more) :] + more
-        if flaw := _flaw_of(text):
+        if flaw := _why_unusable(text):
             self.error = flaw
             return
-        if first:  # It begins in the middle of a line.
+        if first:  # The tail begins in the middle of a line.
             whole = text.partition(b"\n")[2]
             first, text = first + len(text) - len(whole), whole
-        # A pipe's lines cannot be dated. A file that has shrunk was rotated, and is all new.
+        # A pipe's lines all count as older. A file that has shrunk was rotated, so its lines are all newer.
         was_rotated = self.start > first + len(text)
         border = len(text) if is_pipe else 0 if was_rotated else max(0, self.start - first)
         self.older, self.newer = (
@@ -77,8 +77,8 @@ class EngineLog:
         return self.older + self.newer
 
 
-def _flaw_of(text: bytes) -> str | None:
-    """Why finding no fault in it would prove nothing."""
+def _why_unusable(text: bytes) -> str | None:
+    """Finding no fault in an empty or binary log would prove nothing."""
     if not text.strip():
         return "it is empty"
     undecodable = text.decode(errors="replace").count("\N{REPLACEMENT CHARACTER}")
@@ -88,7 +88,7 @@ def _flaw_of(text: bytes) -> str | None:
 def logged_hit(
     logs: list[EngineLog], pattern: re.Pattern[str], request_id: str, worker_id: str
 ) -> int | None:
-    """What decode logged for one request. Prefill logs a 0 for it, so an unnamed log's 0 means nothing."""
+    """The hit that decode logged for a request. Prefill logs 0, so 0 counts only in decode's own log."""
     hits = [
         int(found[1])
         for log in logs
@@ -100,14 +100,13 @@ def logged_hit(
 
 
 def explained(checks: list[Check], logs: list[EngineLog]) -> list[Check]:
-    """The checks, with the fix that a log points to in each failure that it explains, and the logs' own."""
+    """Add a log's fault and fix to each failed check that it explains, and add checks of the logs."""
     own: list[Check] = []
     faults = [fault for each in all_connectors().values() for fault in each.advice.log_faults]
     for log in logs:
         found = [known for known in (*faults, _OUT_OF_MEMORY) if known.text in log.text]
-        own += (replace(check, worker=log.worker) for check in _judge(log, found, checks))
+        own += (replace(check, worker=log.worker) for check in _checks_of_log(log, found, checks))
         for known in found:
-            # An old line may be of a fault that has been mended, so the check's own advice stays too.
             checks = [
                 _with_cause(each, log, known) if _explains(log, known, each) else each for each in checks
             ]
@@ -115,18 +114,19 @@ def explained(checks: list[Check], logs: list[EngineLog]) -> list[Check]:
 
 
 def _explains(log: EngineLog, known: LogFault, check: Check) -> bool:
-    is_its = log.worker in ("", check.worker, check.peer)
-    return is_its and check.status is Status.FAIL and check.name in known.stages
+    is_same_worker = log.worker in ("", check.worker, check.peer)
+    return is_same_worker and check.status is Status.FAIL and check.name in known.stages
 
 
 def _with_cause(check: Check, log: EngineLog, known: LogFault) -> Check:
+    # An older line may be of a fault that has since been mended, so the check's own advice then stays too.
     is_certain = known.text in log.newer and log.worker
     fix = known.fix if is_certain else check.fix if known.fix in check.fix else f"{known.fix} {check.fix}"
     return replace(check, detail=f'{log.path.name} has "{known.text}", and {check.detail}', fix=fix)
 
 
-def _judge(log: EngineLog, found: list[LogFault], checks: list[Check]) -> Iterator[Check]:
-    stage = Stage("logs")
+def _checks_of_log(log: EngineLog, found: list[LogFault], checks: list[Check]) -> Iterator[Check]:
+    stage = CheckStage("logs")
     if log.error:
         yield stage.skipped(f"{log.path}: {log.error}", "Give --log the engine's output, as readable text.")
     elif not found:

@@ -1,4 +1,4 @@
-"""Takes secrets out of text. A value that is seen to be one in any place is then removed from all."""
+"""Takes secrets out of text. A value that is recognised as a secret anywhere is masked everywhere."""
 
 import json
 import re
@@ -34,7 +34,7 @@ _PATTERNS = [
         r"(?<![\w-])(?P<value>eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)",
     )
 ]
-# Each match of those has one of these. A large fleet's metrics would otherwise take minutes to search.
+# Only lines with one of these can match a pattern. Searching all of a large fleet's metrics takes minutes.
 _HINTS = (
     *("key", "secret", "pass", "pwd", "credential", "authorization", "cookie", "headers", "bearer", "@"),
     *("sk-", "hf_", "ghp_", "akia", "eyj", *(f"token{after}" for after in "=:\\\"' \t")),
@@ -51,7 +51,7 @@ _USER_TEXT = re.compile(rf"""(\b(?:{_USER_FIELDS})\\?["']?(?:=|: ?))(?:\\?["']|[
 _NOT_SECRETS = {"none", "null", "true", "false", "", "(set)", MASK, "***"}
 # A shorter value would be found inside other words.
 _DISTINCT_LENGTH = 8
-_MAX_LEARNT = 1000
+_MAX_SECRETS = 1000
 
 
 class Redactor:
@@ -65,7 +65,7 @@ class Redactor:
         self._learn_values(value for name, value in environ.items() if _IS_SECRET_NAME(name))
 
     def learn(self, value: Any, is_secret: bool = False) -> None:
-        """Takes a text, or any JSON value."""
+        """Remember the secrets in a text or any JSON value, to mask them wherever they appear."""
         if isinstance(value, dict):
             for name, each in value.items():
                 self.learn(each, is_secret or bool(_IS_SECRET_NAME(name)))
@@ -105,7 +105,7 @@ class Redactor:
 
     def _learn_values(self, values: Iterable[str]) -> None:
         for value in values:
-            if len(self._secrets) < _MAX_LEARNT and _DISTINCT_LENGTH <= len(value) <= 4096:
+            if len(self._secrets) < _MAX_SECRETS and _DISTINCT_LENGTH <= len(value) <= 4096:
                 self._add([value])
 
     def _add(self, secrets: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""The checks as a person or a program reads them."""
+"""Prints the checks, as text or as JSON."""
 
 import io
 from collections import Counter
@@ -30,7 +30,7 @@ class Report:
 
     @classmethod
     def of(cls, checks: list[Check], workers: list[Worker], redactor: Redactor) -> "Report":
-        """Engines wrote parts of it, so it loses its secrets and whatever a terminal would obey."""
+        """Checks quote the engines, so secrets and terminal control characters are removed."""
 
         def safe(text: str) -> str:
             text = _printable(redactor.text(text))
@@ -63,7 +63,7 @@ class Report:
         return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
     def _print(self, console: Console, verbose: bool) -> None:
-        """What needs doing comes last, where the prompt returns."""
+        """The fixes come last, so that they stay on the screen."""
         in_full = verbose or len(self.headings) <= _WORKERS_IN_FULL
         for own in _grouped(self.checks, lambda check: check.worker):
             name = own[0].worker
@@ -71,10 +71,10 @@ class Report:
             if in_full:
                 console.print(title, Padding(_table(own, self._has_ranks(name)), (0, 0, 1, 2), expand=False))
             else:
-                console.print(Text.assemble(_mark(min(own, key=_gravity)), "  ", title, "  ", _tally(own)))
+                console.print(Text.assemble(_mark(min(own, key=_severity)), "  ", title, "  ", _tally(own)))
         if not in_full:
             console.print("--verbose lists every check.\n", style="dim")
-        # A log's fault that explains a failure is quoted in that one.
+        # Leave out a log's fault if a failed check already quotes it.
         quoted = {check.detail.partition(", and ")[0] for check in self.checks if check.name != "logs"}
         advised = [
             check
@@ -123,7 +123,7 @@ def _label(check: Check) -> str:
     )
 
 
-def _gravity(check: Check) -> int:
+def _severity(check: Check) -> int:
     return list(_TALLIES).index(_label(check))
 
 
@@ -166,7 +166,7 @@ def _table(checks: list[Check], has_ranks: bool) -> Table:
 
 
 def _detail(same: list[Check], with_ranks: bool) -> str:
-    """The first stands for all."""
+    """The first check's detail, with a count of the other ranks that have the same finding."""
     ranks = list(dict.fromkeys(check.rank for check in same if check.rank is not None))
     if not with_ranks or not ranks:
         return same[0].detail

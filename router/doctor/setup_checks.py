@@ -7,9 +7,8 @@ from contextlib import suppress
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from kvrouter.router.app.router import Router
 from kvrouter.router.config.worker_spec import Role
-from kvrouter.router.doctor.checks import Check, Stage, advice_in, finding_in
+from kvrouter.router.doctor.checks import Check, CheckStage, advice_in, finding_in
 from kvrouter.router.engines.prompts.chat import Json
 from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -20,20 +19,24 @@ from kvrouter.router.workers.worker import Worker
 from kvrouter.state.redis.address import RedisAddress
 
 DOWN_FIXES = {
-    "unreachable": "Check the URL, that the engine has started, and that its --host is not loopback.",
-    "unauthorized": "Give the engine's --api-key as --worker-key.",
-    "unhealthy": "The engine is still starting, or has lost its scheduler; see its log.",
-    "unexpected_reply": "Give the URL of the engine's own HTTP port.",
-    "no_routes": "Give only the first node of a multi-node server as a worker, and the others as its nodes=.",
-    "asleep": "Wake it with POST /wake_up.",
-    "out_of_sockets": "Raise this shell's limit on open files (ulimit -n).",
+    WorkerWarning.UNREACHABLE: (
+        "Check the URL, that the engine has started, and that its --host is not loopback."
+    ),
+    WorkerWarning.UNAUTHORIZED: "Give the engine's --api-key as --worker-key.",
+    WorkerWarning.UNHEALTHY: "The engine is still starting, or has lost its scheduler; see its log.",
+    WorkerWarning.UNEXPECTED_REPLY: "Give the URL of the engine's own HTTP port.",
+    WorkerWarning.NO_ROUTES: (
+        "Give only the first node of a multi-node server as a worker, and the others as its nodes=."
+    ),
+    WorkerWarning.ASLEEP: "Wake it with POST /wake_up.",
+    WorkerWarning.OUT_OF_SOCKETS: "Raise this shell's limit on open files (ulimit -n).",
 }
 _CONNECT_TIMEOUT_S = 3.0
 _GIVE_TOKENIZER = "Give --tokenizer a folder with the engine's own tokenizer.json and chat template."
 
 
 async def redis(address: RedisAddress) -> Check:
-    stage = Stage("redis")
+    stage = CheckStage("redis")
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S), Redis.from_pool(address.new_pool()) as client:
             await client.ping()
@@ -44,7 +47,7 @@ async def redis(address: RedisAddress) -> Check:
 
 
 def reachable(worker: Worker) -> Check:
-    stage, url = Stage("reachable", worker), worker.spec.address.url
+    stage, url = CheckStage("reachable", worker), worker.spec.address.url
     if worker.healthy:
         return stage.passed(f"{url} is healthy")
     if WorkerWarning.NO_ROUTES in worker.warnings and worker.spec.pod_uid:
@@ -53,11 +56,11 @@ def reachable(worker: Worker) -> Check:
     for reason, finding in worker.warnings.items():
         if fix := DOWN_FIXES.get(reason, ""):
             return stage.failed(f"{url}: {finding_in(finding)}", fix)
-    return stage.failed(f"{url} did not finish answering its probe", DOWN_FIXES["unreachable"])
+    return stage.failed(f"{url} did not finish answering its probe", DOWN_FIXES[WorkerWarning.UNREACHABLE])
 
 
 def model(worker: Worker, fleet: list[Worker], expected: str | None) -> Check:
-    stage, facts = Stage("model", worker), worker.facts
+    stage, facts = CheckStage("model", worker), worker.facts
     rename = "Start them on the same model, with the same --served-model-name."
     if not facts.models:
         fix = "Check that the URL is the engine's own, and that a proxy before it passes /v1/models."
@@ -66,7 +69,7 @@ def model(worker: Worker, fleet: list[Worker], expected: str | None) -> Check:
     if expected and expected not in (*facts.models, *facts.adapters):
         fix = "Check the URL, and the engine's model and --served-model-name."
         return stage.failed(f"{serves}, not '{expected}'", fix)
-    peers = [each for each in _peers(worker, fleet) if each.ranks]
+    peers = [each for each in _of_other_role(worker, fleet) if each.ranks]
     if peers and not expected and not any(_share_a_name(worker, each) for each in peers):
         names = sorted({f"'{each.facts.base_model}'" for each in peers})
         theirs = ", ".join(names[:3]) + (" and others" if names[3:] else "")
@@ -79,7 +82,7 @@ def model(worker: Worker, fleet: list[Worker], expected: str | None) -> Check:
     return stage.passed(serves)
 
 
-def _peers(worker: Worker, fleet: list[Worker]) -> Iterator[Worker]:
+def _of_other_role(worker: Worker, fleet: list[Worker]) -> Iterator[Worker]:
     other_role = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}.get(worker.spec.role)
     return (each for each in fleet if each.spec.role is other_role)
 
@@ -89,9 +92,9 @@ def _share_a_name(one: Worker, other: Worker) -> bool:
     return not (names and others) or not set(names).isdisjoint(others)
 
 
-async def misfit(worker: Worker) -> Check | None:
-    """A failure if it is not what its SPEC says. A request could then kill or block an engine."""
-    stage, spec = Stage("connector", worker), worker.spec
+async def spec_mismatch(worker: Worker) -> Check | None:
+    """A failed check if the engine contradicts its SPEC, since a request could then crash or block it."""
+    stage, spec = CheckStage("connector", worker), worker.spec
     if problem := worker.role_problem:
         return stage.failed(finding_in(problem), advice_in(problem))
     if problem := worker.connector_problem:
@@ -115,7 +118,7 @@ async def accepts(host: str, port: int) -> bool:
 
 
 def pairing(worker: Worker, fleet: list[Worker]) -> Check:
-    stage, peers = Stage("connector", worker), list(_peers(worker, fleet))
+    stage, peers = CheckStage("connector", worker), list(_of_other_role(worker, fleet))
     if not peers:
         other_role = Role.DECODE if worker.spec.role is Role.PREFILL else Role.PREFILL
         judge = stage.warned if can_serve_whole(worker) else stage.failed
@@ -131,9 +134,9 @@ def pairing(worker: Worker, fleet: list[Worker]) -> Check:
     return stage.passed(f"it pairs over {worker.connector}")
 
 
-async def tokenizer(worker: Worker, router: Router) -> Check:
-    """The router asks any one worker. We ask each."""
-    stage, ours = Stage("tokenizer", worker), router.prompts.tokenizer_for(worker.facts)
+async def tokenizer(worker: Worker, ours: ModelTokenizer) -> Check:
+    """Compare our tokens with this worker's. The router itself compares with only one worker per model."""
+    stage = CheckStage("tokenizer", worker)
     verdicts: dict[str, bool | None] = {}
     refusal = ""
     for probe in PROBES:

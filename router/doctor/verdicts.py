@@ -1,49 +1,60 @@
-"""From what an examination saw to its checks. Each stage that it did not reach is listed as such."""
+"""Turns what an examination recorded into checks. A stage that it did not reach is listed as skipped."""
 
 from collections.abc import Iterator
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor import event_checks, fixes, kv_checks, leg_checks
-from kvrouter.router.doctor.checks import Check, Stage, Status, merged
+from kvrouter.router.doctor.checks import Check, CheckStage, Status, merged
 from kvrouter.router.doctor.examination import Examination
 from kvrouter.router.doctor.logs import explained
+from kvrouter.router.doctor.pair_runs import PairRun
 from kvrouter.router.doctor.setup_checks import DOWN_FIXES
-from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Rank, Worker
 
-# The router's warnings that a check has covered already.
-_COVERED = {
-    *("role", "connector", "tokenizer", "block_size", "transfer_mode", "bootstrap", "notices", "hung"),
-    *("no_events", "events_unreachable", "replay_failing", "no_match", "no_handoff_data"),
+_HAVE_THEIR_OWN_CHECK = {
+    WorkerWarning.ROLE,
+    WorkerWarning.CONNECTOR,
+    WorkerWarning.TOKENIZER,
+    WorkerWarning.BLOCK_SIZE,
+    WorkerWarning.TRANSFER_MODE,
+    WorkerWarning.BOOTSTRAP,
+    WorkerWarning.NOTICES,
+    WorkerWarning.HUNG,
+    WorkerWarning.NO_EVENTS,
+    WorkerWarning.EVENTS_UNREACHABLE,
+    WorkerWarning.REPLAY_FAILING,
+    WorkerWarning.NO_MATCH,
+    WorkerWarning.NO_HANDOFF_DATA,
 }
 _SEE_MANUAL = "The router would warn of this too; docs/warnings.md says what it means."
 
 
-def judge(seen: Examination) -> list[Check]:
-    checks = [*seen.setup]
-    for visit in seen.visits:
-        checks += _of_visit(seen, visit)
-    for worker in seen.workers:
-        checks += _of_worker(seen, worker)
+def judge(exam: Examination) -> list[Check]:
+    checks = [*exam.setup]
+    for run in exam.runs:
+        checks += _of_run(exam, run)
+    for worker in exam.workers:
+        checks += _of_worker(exam, worker)
     done = {(check.worker, check.name, check.rank) for check in checks}
-    for worker in seen.workers:
+    for worker in exam.workers:
         checks += (
-            each for each in _unreached(seen, worker) if (each.worker, each.name, each.rank) not in done
+            each for each in _unreached(exam, worker) if (each.worker, each.name, each.rank) not in done
         )
-    checks += _of_discovery(seen)
-    if seen.cut_short:
-        checks.append(Stage("deadline").failed(seen.cut_short, fixes.MORE_TIME))
-    is_proven = any(visit.embeds or any(each.is_served for each in visit.attempts) for visit in seen.visits)
+    checks += _of_discovery(exam)
+    if exam.cut_short:
+        checks.append(CheckStage("deadline").failed(exam.cut_short, fixes.MORE_TIME))
+    is_proven = any(run.embeds or any(each.is_served for each in run.attempts) for run in exam.runs)
     if not is_proven and not any(check.status is Status.FAIL for check in checks):
         fix = "Remove what kept each request from being checked, and run doctor again."
         checks.append(
-            Stage("request").failed("no request was served, so nothing shows that the fleet works", fix)
+            CheckStage("request").failed("no request was served, so nothing shows that the fleet works", fix)
         )
-    return merged(explained(checks, seen.options.logs), [worker.id for worker in seen.workers])
+    return merged(explained(checks, exam.options.logs), [worker.id for worker in exam.workers])
 
 
-def _of_discovery(seen: Examination) -> Iterator[Check]:
-    stage, status = Stage("workers"), seen.router.discovery.status()
+def _of_discovery(exam: Examination) -> Iterator[Check]:
+    stage, status = CheckStage("workers"), exam.router.discovery.status()
     for source in status.sources:
         if source.state != "ok" and source.source.endswith("selector"):
             detail = f"the pods of '{source.target}' could not be listed: {source.last_error or 'no answer'}"
@@ -51,68 +62,72 @@ def _of_discovery(seen: Examination) -> Iterator[Check]:
     for pod in status.skipped_pods:
         fix = "Check the pod's readiness, labels and annotations; see docs/discovery.md."
         yield stage.warned(f"pod {pod.pod} is skipped: {pod.detail}", fix)
-    if not seen.workers:
+    if not exam.workers:
         yield stage.failed(
             "there are none", "Give --prefill and --decode, --worker, or selectors that match pods."
         )
 
 
-def _of_visit(seen: Examination, visit: Visit) -> Iterator[Check]:
-    yield from leg_checks.legs(visit)
-    yield from kv_checks.transfer(visit, seen.options.logs, seen.unheard)
-    yield from event_checks.paired_block_sizes(visit)
-    first = visit.route.prefill.worker
+def _of_run(exam: Examination, run: PairRun) -> Iterator[Check]:
+    yield from leg_checks.legs(run)
+    yield from kv_checks.transfer(run, exam.options.logs, exam.no_listener)
+    yield from event_checks.paired_block_sizes(run)
+    first = run.pair.prefill.worker
     if first.spec.role is not Role.DECODE:
-        yield from kv_checks.cache(visit, seen.caches_prefixes(first))
-    for rank in visit.route.ranks:
+        yield from kv_checks.cache(run, exam.caches_prefixes(first))
+    for rank in run.pair.ranks:
         if event_checks.publishes(rank.worker):
-            yield event_checks.events(visit, rank, seen.caches_prefixes(rank.worker))
+            yield event_checks.events(run, rank, exam.caches_prefixes(rank.worker))
 
 
-def _of_worker(seen: Examination, worker: Worker) -> Iterator[Check]:
-    if worker not in seen.before:
+def _of_worker(exam: Examination, worker: Worker) -> Iterator[Check]:
+    if worker not in exam.before:
         return
     for rank in worker.ranks if event_checks.publishes(worker) else ():
-        yield event_checks.event_socket(rank, rank in seen.overheard)
-        yield event_checks.replay(rank, rank in seen.replayed)
+        yield event_checks.event_socket(rank, rank in exam.events_taken)
+        yield event_checks.replay(rank, rank in exam.replayed)
         yield event_checks.block_size(rank)
     for reason, message in worker.warnings.items():
         if reason in DOWN_FIXES and not worker.healthy:
-            yield Stage("reachable", worker).failed(
+            yield CheckStage("reachable", worker).failed(
                 f"it went down during the checks: {message}", fixes.SEE_LOG
             )
-        elif reason not in _COVERED:
-            yield Stage("router", worker).warned(f"{reason}: {message}", _SEE_MANUAL)
+        elif reason not in _HAVE_THEIR_OWN_CHECK:
+            yield CheckStage("router", worker).warned(f"{reason}: {message}", _SEE_MANUAL)
 
 
-def _unreached(seen: Examination, worker: Worker) -> Iterator[Check]:
+def _unreached(exam: Examination, worker: Worker) -> Iterator[Check]:
     is_split = worker.spec.role is not Role.WORKER
     for name in ("reachable", "model", *["connector"] * is_split, "tokenizer"):
-        yield Stage(name, worker).skipped(_why(seen, worker, None))
+        yield CheckStage(name, worker).skipped(_why_unreached(exam, worker, None))
     subjects: list[Rank | Worker] = [*worker.ranks] or [worker]
     for subject in subjects:
-        why = _why(seen, worker, subject if isinstance(subject, Rank) else None)
+        why = _why_unreached(exam, worker, subject if isinstance(subject, Rank) else None)
         for name in (
             *(event_checks.STAGES if event_checks.publishes(worker) else ()),
             *leg_checks.stages_of(worker),
         ):
-            yield Stage(name, subject).skipped(why)
+            yield CheckStage(name, subject).skipped(why)
 
 
-def _why(seen: Examination, worker: Worker, rank: Rank | None) -> str:
-    visits = [visit for visit in seen.visits if rank in visit.route.ranks]
-    if any(visit.failure for visit in visits):
+def _why_unreached(exam: Examination, worker: Worker, rank: Rank | None) -> str:
+    runs = [run for run in exam.runs if rank in run.pair.ranks]
+    if any(run.failure for run in runs):
         return "the request did not get that far"
-    if obstacle := next((visit.obstacle for visit in visits if visit.obstacle), None):
+    if obstacle := next((run.obstacle for run in runs if run.obstacle), None):
         return obstacle
-    if seen.cut_short:
-        return seen.cut_short
-    if worker not in seen.before:
-        return "it takes no requests" if "no_routes" in worker.warnings else "it could not be reached"
+    if exam.cut_short:
+        return exam.cut_short
+    if worker not in exam.before:
+        return (
+            "it takes no requests"
+            if WorkerWarning.NO_ROUTES in worker.warnings
+            else "it could not be reached"
+        )
     if worker.state != "ready":
         return f"it is {worker.state}"
-    if worker not in seen.fit:
+    if worker not in exam.usable:
         return "it is not what its SPEC says, so a request is not safe"
-    if not visits or visits[0].route.is_whole:
+    if not runs or runs[0].pair.is_whole:
         return "it has no usable peer"
     return "there was no hand-off"

@@ -14,9 +14,9 @@ from kvrouter.router.doctor import kv_checks
 from kvrouter.router.doctor.attempt import Attempt, SentLeg
 from kvrouter.router.doctor.counters import BY_SOURCE, Counters
 from kvrouter.router.doctor.logs import EngineLog, explained
-from kvrouter.router.doctor.prompts import filler
-from kvrouter.router.doctor.routes import Route
-from kvrouter.router.doctor.visits import Visit
+from kvrouter.router.doctor.pair_runs import PairRun
+from kvrouter.router.doctor.pairs import RankPair
+from kvrouter.router.doctor.samples import filler
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.simulator.tokenizer import encode
 from kvrouter.state.index.keys import Prompt
@@ -43,10 +43,10 @@ def verdict(connector, cached=None, gained=None, logs=()):
     body = b'{"remote_prefill_cached_tokens":0}' if connector == "nixl" else b"{}"
     leg = SentLeg(decode, body, False, status=200, reply=json.dumps({"usage": usage}).encode())
     cold = Attempt(Prompt(b""), "doctor-1", [leg], is_served=True, length=PROMPT)
-    visit = Visit(
-        Route("m", prefill, decode), cold, around_cold=gained and (counters(0, 0), counters(*gained))
+    run = PairRun(
+        RankPair("m", prefill, decode), cold, decode_counters=gained and (counters(0, 0), counters(*gained))
     )
-    *_, check = kv_checks.transfer(visit, list(logs), None)
+    *_, check = kv_checks.transfer(run, list(logs), None)
     return check.status if check.ran else "unknown"
 
 

@@ -1,4 +1,4 @@
-"""Chooses the fewest pairs that cover every rank. No I/O here."""
+"""Chooses the fewest prefill and decode pairs that together test every rank."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -11,7 +11,7 @@ from kvrouter.router.workers.model_pool import can_serve_whole
 from kvrouter.router.workers.worker import Rank, Worker
 
 
-class Route(NamedTuple):
+class RankPair(NamedTuple):
     model: str
     prefill: Rank
     decode: Rank
@@ -26,7 +26,7 @@ class Route(NamedTuple):
         return [self.prefill] if self.is_whole else [self.prefill, self.decode]
 
 
-class Group(NamedTuple):
+class PairingGroup(NamedTuple):
     """Ranks that the router would pair with each other."""
 
     model: str
@@ -34,51 +34,56 @@ class Group(NamedTuple):
     decode: list[Rank]
 
 
-def groups_of(workers: list[Worker]) -> Iterator[Group]:
+def pairing_groups(workers: list[Worker]) -> Iterator[PairingGroup]:
     catalog = Catalog(workers)
     for model in dict.fromkeys(name for worker in workers for name in worker.facts.models or [""]):
         with suppress(ApiError):
             pool = catalog.pool(model)
             for pairing, decode in pool.decode.items():
                 if prefill := [rank for rank in pool.prefill if pool.pairing(rank.worker) == pairing]:
-                    yield Group(model, prefill, decode)
+                    yield PairingGroup(model, prefill, decode)
 
 
-def covering(workers: list[Worker], groups: list[Group]) -> list[Route]:
-    routes: list[Route] = []
+def covering_pairs(workers: list[Worker], groups: list[PairingGroup]) -> list[RankPair]:
+    pairs: list[RankPair] = []
     covered: set[Rank] = set()
     for group in groups:
         if not covered.issuperset(group.prefill + group.decode):  # A model may have several names.
             turns = range(max(len(group.prefill), len(group.decode)))
-            pairs = zip(cycle(group.prefill), cycle(group.decode), turns)
-            routes += [Route(group.model, prefill, decode) for prefill, decode, _ in pairs]
+            matched = zip(cycle(group.prefill), cycle(group.decode), turns)
+            pairs += [RankPair(group.model, prefill, decode) for prefill, decode, _ in matched]
             covered.update(group.prefill + group.decode)
-    return routes + alone(workers, covered)
+    return pairs + unpaired(workers, covered)
 
 
-def alone(workers: list[Worker], covered: Collection[Rank]) -> list[Route]:
-    """Never a prefill worker, since a plain request kills one that runs LMCache."""
+def unpaired(workers: list[Worker], covered: Collection[Rank]) -> list[RankPair]:
+    """Each rank that no pair covers, by itself. Never a prefill rank, which a plain request may crash."""
     ranks = (
         rank for worker in filter(can_serve_whole, workers) for rank in worker.ranks if rank not in covered
     )
-    return [Route(rank.worker.facts.base_model, rank, rank) for rank in ranks]
+    return [RankPair(rank.worker.facts.base_model, rank, rank) for rank in ranks]
 
 
-def second_chances(
-    groups: list[Group], tried: Collection[Route], sound: Collection[Rank], faulty: Collection[Rank]
-) -> list[Route]:
-    """Another peer for each rank that may only have failed through the one that it had."""
-    routes: list[Route] = []
-    had = {(route.prefill, route.decode) for route in tried}
-    settled = {*sound, *faulty}
+def retries_with_other_peers(
+    groups: list[PairingGroup],
+    tried: Collection[RankPair],
+    working: Collection[Rank],
+    faulty: Collection[Rank],
+) -> list[RankPair]:
+    """A new pair for each rank whose failure may have been its peer's fault."""
+    pairs: list[RankPair] = []
+    tried_ranks = {(pair.prefill, pair.decode) for pair in tried}
+    decided = {*working, *faulty}
     for group in groups:
         for own, others in ((group.prefill, group.decode), (group.decode, group.prefill)):
             peers = sorted(
-                (each for each in others if each not in faulty), key=lambda each: each not in sound
+                (each for each in others if each not in faulty), key=lambda each: each not in working
             )
             for rank in own:
-                pairs = ((rank, peer) if own is group.prefill else (peer, rank) for peer in peers)
-                if rank not in settled and (pair := next((each for each in pairs if each not in had), None)):
-                    routes.append(Route(group.model, *pair))
-                    settled.update(pair)
-    return routes
+                options = ((rank, peer) if own is group.prefill else (peer, rank) for peer in peers)
+                if rank not in decided and (
+                    pair := next((each for each in options if each not in tried_ranks), None)
+                ):
+                    pairs.append(RankPair(group.model, *pair))
+                    decided.update(pair)
+    return pairs

@@ -1,22 +1,23 @@
-"""Two long prompts that share a prefix, and that no cache has seen."""
+"""Doctor's test requests: two long prompts that share a prefix, and that no cache has seen."""
 
 import random
 import secrets
+from collections.abc import Awaitable, Callable
 from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
 
 from kvrouter.events.types import TOKEN_BYTES
-from kvrouter.router.app.router import Router
-from kvrouter.router.protocol.apis import COMPLETIONS
+from kvrouter.router.http.headers import Headers
+from kvrouter.router.protocol.apis import COMPLETIONS, Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt, stride_of
 
 _WORDS = "the old river ran past a small town where people sold bread and fish at night".split()  # noqa: SIM905
-# Their next word is so certain that two engines with the same KV agree on it.
+# The word after each is so predictable that two engines with the same KV agree on it.
 _ENDINGS = (
     ". Count: one, two, three, four, five, six, seven,",
     ", and the days: Monday, Tuesday, Wednesday, Thursday,",
@@ -27,15 +28,20 @@ _SPARE_TOKENS = 64
 _REPLY_TOKENS = 4
 _TRIES_FOR_TOKENS = 2
 
+ShapeOf = Callable[[Api, Body, Headers], Awaitable[RequestShape]]
+"""The router's own tokenizing of a request."""
 
-class Question(NamedTuple):
+
+class SampleRequest(NamedTuple):
     body: Body
-    job: RequestShape
+    shape: RequestShape
     prompt: Prompt
 
 
-async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) -> list[Question]:
-    """About `tokens` long, or as the ranks' blocks and context demand. Raises ApiError as a request would."""
+async def sample_requests(
+    shape_of: ShapeOf, model: str, ranks: list[Rank], tokens: int
+) -> list[SampleRequest]:
+    """About `tokens` long, within the ranks' limits. Raises ApiError if the router would refuse them."""
     limits = [
         each for rank in ranks for each in (rank.worker.facts.max_model_len, rank.state.index.capacity_tokens)
     ]
@@ -43,7 +49,7 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
     wanted = max(1, min([wanted, *(limit - _SPARE_TOKENS for limit in limits if limit)]))
     opening, words = secrets.token_hex(4), filler(wanted)
 
-    async def ask(count: int, ending: str) -> Question:
+    async def sample_of(count: int, ending: str) -> SampleRequest:
         fields = {
             **({"model": model} if model else {}),
             "prompt": " ".join([opening, *words[:count]]) + ending,
@@ -53,19 +59,19 @@ async def questions(router: Router, model: str, ranks: list[Rank], tokens: int) 
         }
         body = Body(msgspec.json.encode(fields))
         for _ in range(_TRIES_FOR_TOKENS):  # A busy worker may miss the router's short deadline.
-            job = await router.job_for(COMPLETIONS, body, [])
-            if (prompt := job.prompts.get(ranks[0].worker.facts.kind) or Prompt(b"")).tokens:
+            shape = await shape_of(COMPLETIONS, body, [])
+            if (prompt := shape.prompts.get(ranks[0].worker.facts.kind) or Prompt(b"")).tokens:
                 break
-        return Question(body, job, prompt)
+        return SampleRequest(body, shape, prompt)
 
-    # Half of them fit any context, and show how many tokens a word takes.
+    # Tokenize half of the words first, to learn how many tokens a word takes.
     half = wanted // 2
-    count = half * wanted // max(1, (await ask(half, "")).prompt.length)
-    return [await ask(count, ending) for ending in _ENDINGS]
+    count = half * wanted // max(1, (await sample_of(half, "")).prompt.length)
+    return [await sample_of(count, ending) for ending in _ENDINGS]
 
 
 def filler(count: int) -> list[str]:
-    """Each word is as frequent as the next, so that the first half tells how many tokens the whole takes."""
+    """Random words, all equally frequent, so that half of them predict the token count of the whole."""
     rounds = (random.sample(_WORDS, len(_WORDS)) for _ in range(0, count, len(_WORDS)))
     return [word for each in rounds for word in each][:count]
 
@@ -77,7 +83,7 @@ def shared_tokens(first: Prompt, second: Prompt, served_length: int) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) // TOKEN_BYTES
 
 
-def enough(tokens: int, rank: Rank) -> int:
-    """The least of so many tokens that a working cache holds. Some models drop a hit's last block."""
+def min_cached_tokens(tokens: int, rank: Rank) -> int:
+    """How many of `tokens` a working cache must hold. Some models drop the last block of a hit."""
     stride = stride_of(rank.state.index.block_size)
     return max(1, (tokens - 1) // stride - 1) * stride
