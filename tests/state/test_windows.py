@@ -35,7 +35,7 @@ def test_only_the_last_window_of_a_prompt_is_named_over_several_steps():
     feed(rank, stored([8, 9], range(24, 36), parent=6, **WINDOW))
     for each in (rank, copy.restore(), StoredCopy(rank).restore()):
         assert [held(each, range(length))[0] for length in (40, 36, 32, 12)] == [36, 36, 0, 0]
-        assert (each.cached_blocks(), each.orphans) == (2, 0)
+        assert (each.index.cached_blocks(), each.index.status.orphans) == (2, 0)
     feed(rank, removed(8, 9, group_idx=0))
     assert len(rank.index.tree) == 0
 
