@@ -224,6 +224,13 @@ def test_redis_urls(typed, shown):
     assert (str(settings.redis), "hunter2" in repr(settings)) == (shown, False)
 
 
+@pytest.mark.parametrize("typed", ["a+b/c#d?e", "a%2Bb%2Fc%23d%3Fe"])
+def test_passwords_in_a_redis_url_are_read_whole_whether_or_not_they_are_escaped(typed):
+    url = f"redis+sentinel://me:{typed}@cache/group?sentinel_password={typed}"
+    options = load_settings({"redis": url}, {}).redis.options
+    assert options["password"] == options["sentinel_password"] == "a+b/c#d?e"
+
+
 @pytest.mark.parametrize(
     ("typed", "words"),
     [
