@@ -76,12 +76,12 @@ def test_golden_frame(name):
     skipped = feed_payload(rank, FRAMES[name])
 
     assert held(rank, TWELVE, **namespace) == tiers
-    assert rank.cached_blocks() == blocks
-    assert skipped + rank.skipped == SKIPPED.get(scenario, {})
+    assert rank.index.cached_blocks() == blocks
+    assert skipped + rank.index.status.skipped == SKIPPED.get(scenario, {})
     if namespace:
         assert held(rank, TWELVE) == (0, 0, 0)
     if "inactive" in scenario:
-        assert rank.active_blocks == 1
+        assert rank.load.active_blocks == 1
 
 
 def test_placeholder_tokens_do_not_match_blocks_that_hold_an_image():
@@ -160,5 +160,5 @@ def test_sglangs_wide_image_tokens_leave_the_text_before_them_and_the_chain_afte
     first = stored(hashes, [*range(16), *[image] * 16], block_size=block_size)
     after = stored([99], [5] * block_size, parent=hashes[-1], block_size=block_size)
     assert not feed(rank, first, after)
-    assert (rank.cached_blocks(), rank.orphans) == (len(hashes) + 1, 0)
+    assert (rank.index.cached_blocks(), rank.index.status.orphans) == (len(hashes) + 1, 0)
     assert held(rank, [*range(16), *[image % 2**31] * 16]) == (16, 0, 0)
