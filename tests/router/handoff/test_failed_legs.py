@@ -163,7 +163,7 @@ async def test_one_dead_prefill_and_one_failing_decode_worker_lose_no_request(ri
 
 
 @pytest.mark.parametrize("connector", ["nixl", "nixl_push"])
-async def test_a_prefill_worker_whose_transfers_fail_is_the_one_to_be_blamed(rig, connector):
+async def test_a_prefill_worker_whose_transfers_fail_has_the_failure_counted(rig, connector):
     params = {"remote_engine_id": "gone", "remote_request_id": "r", "remote_block_ids": [[1]], "tp_size": 1}
     params |= {"remote_host": "127.0.0.1", "remote_port": free_port(), "do_remote_prefill": True}
     broken = await rig.stub(routes={"/v1/completions": reply({"choices": [], "kv_transfer_params": params})})
