@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
-class Segment:
+class ChainSegment:
     """A node of the tree: `keys[start:end]`, which the same chains all pass through."""
 
     keys: list[int]
     start: int
     end: int
-    parent: "Segment | None"
+    parent: "ChainSegment | None"
     chains: int = 0
-    children: dict[int, "Segment"] = field(default_factory=dict)
+    children: dict[int, "ChainSegment"] = field(default_factory=dict)
 
     def shared_end(self, keys: list[int], limit: int) -> int:
         """Where `keys` diverges from the segment. Equal keys have equal ancestors, so it bisects."""
@@ -31,7 +31,7 @@ class Segment:
 class Chains:
     def __init__(self) -> None:
         self.distinct_keys = 0
-        self._root = Segment([], 0, 0, None)
+        self._root = ChainSegment([], 0, 0, None)
 
     def depth(self, keys: list[int], limit: int) -> int:
         """How many leading keys, at most `limit`, some chain has."""
@@ -40,24 +40,28 @@ class Chains:
             segment, depth = child, child.shared_end(keys, limit)
         return depth
 
-    def add(self, keys: list[int]) -> Segment:
+    def add(self, keys: list[int]) -> ChainSegment:
         """Returns the chain's last segment, which is the handle for `remove`."""
         segment = self._root
         while segment.end < len(keys):
             child = segment.children.get(keys[segment.end])
             if child is None:
-                child = segment.children[keys[segment.end]] = Segment(keys, segment.end, len(keys), segment)
+                child = segment.children[keys[segment.end]] = ChainSegment(
+                    keys, segment.end, len(keys), segment
+                )
                 self.distinct_keys += child.end - child.start
             elif (end := child.shared_end(keys, len(keys))) < child.end:
                 # The lower part stays the same object, since a chain may end in it.
-                upper = Segment(child.keys, child.start, end, segment, child.chains, {child.keys[end]: child})
+                upper = ChainSegment(
+                    child.keys, child.start, end, segment, child.chains, {child.keys[end]: child}
+                )
                 child.start, child.parent = end, upper
                 child = segment.children[keys[segment.end]] = upper
             child.chains += 1
             segment = child
         return segment
 
-    def remove(self, segment: Segment) -> None:
+    def remove(self, segment: ChainSegment) -> None:
         while (parent := segment.parent) is not None:
             segment.chains -= 1
             if not segment.chains:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from kvrouter.events.types import TOKEN_BYTES, BlockStored, Tier
-from kvrouter.state.index.chains import Chains, Segment
+from kvrouter.state.index.chains import Chains, ChainSegment
 from kvrouter.state.index.keys import Prompt, chain, stride_of
 from kvrouter.state.index.prefixes import known_depth
 from kvrouter.state.index.tree import PrefixTree
@@ -30,7 +30,7 @@ class ProvisionalBlocks:
     """A prompt stays here until an event announces its last block, or its time runs out."""
 
     def __init__(self) -> None:
-        self._open: dict[ProvisionalEntry, Segment] = {}
+        self._open: dict[ProvisionalEntry, ChainSegment] = {}
         # When each expires, soonest first.
         self._before_prefill: dict[ProvisionalEntry, float] = {}
         self._after_prefill: dict[ProvisionalEntry, float] = {}

@@ -23,6 +23,9 @@ class PrefillEnd(IntEnum):
     """The engine rejected the request without computing anything."""
 
 
+_SEEN, _UNSEEN, _REFUSED = PrefillEnd  # Python 3.11 is slow to look up an enum's member.
+
+
 @dataclass(eq=False, slots=True)
 class Prefill:
     tokens: int
@@ -96,18 +99,18 @@ class Backlog:
         return prefill
 
     def end(self, prefill: Prefill, how: PrefillEnd, now: float) -> None:
-        if how is PrefillEnd.UNSEEN and prefill is next(iter(self.prefills)):
+        if how is _UNSEEN and prefill is next(iter(self.prefills)):
             self._last_finish_at = now  # The next one has only waited until now.
         del self.prefills[prefill]
         self._own_count -= prefill.is_ours
         self._pending_s = self._pending_s - prefill.estimate_s if self.prefills else 0.0
         self.pending_tokens -= prefill.tokens
-        if how is PrefillEnd.SEEN:
+        if how is _SEEN:
             self._last_finish_at, self.free_at = now, now + self._pending_s
         else:
             # Such an end says nothing about the progress of the other prefills.
             self.free_at = min(self.free_at, now + self._pending_s)
-        if how is PrefillEnd.REFUSED:
+        if how is _REFUSED:
             counted = prefill.estimate_s * math.exp((prefill.sent_at - now) / self.horizon_s)
             self._work_s, self._work_at = max(0.0, self.recent_work(now) - counted), now
         self._note_change()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from kvrouter.state.index.chains import Chains, Segment
+from kvrouter.state.index.chains import Chains, ChainSegment
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.index.prefixes import PrefixCounts
 from kvrouter.state.index.provisional import ProvisionalEntry
@@ -38,7 +38,7 @@ class Ledger:
     """Counts active blocks from the bookings, or from events once the engine has sent a BlockInactive."""
 
     def __init__(self) -> None:
-        self.entries: dict[Entry, Segment] = {}
+        self.entries: dict[Entry, ChainSegment] = {}
         self.prompt_tokens = 0
         self.chains = Chains()
         self._holders: PrefixCounts | None = None

@@ -89,7 +89,8 @@ class RankLoad:
     def release(self, entry: Entry, now: float) -> None:
         if entry not in self.ledger.entries:
             return
-        self.end_prefill(entry, PrefillEnd.UNSEEN, now)
+        if entry.prefill is not None:
+            self.end_prefill(entry, PrefillEnd.UNSEEN, now)
         self.ledger.close(entry)
         if not entry.is_prefilled:
             self.on_outcome(entry)
