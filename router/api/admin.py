@@ -2,119 +2,134 @@
 
 import re
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.security import HTTPBearer
 
 from kvrouter.events.types import Tier
 from kvrouter.router.api import views
-from kvrouter.router.api.access import check_admin
-from kvrouter.router.app.router import Router
+from kvrouter.router.api.openapi import ADMIN_KEY, takes_json
+from kvrouter.router.api.parts import (
+    AdmissionDep,
+    DiscoveryDep,
+    FleetDep,
+    OpenRequestsDep,
+    PlannerDep,
+    ReconcilerDep,
+    SettingsDep,
+    StoreDep,
+    StoreStatusDep,
+)
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.errors import ApiError
-from kvrouter.router.http.headers import Headers
+from kvrouter.router.pipeline.access import check_admin
+from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
-from kvrouter.router.protocol.body import Body
 from kvrouter.state.listing import BlockInfo, scan_blocks
 from kvrouter.state.store import StoreStatus
 
-_API_OF_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
+_MAX_SPEC_BYTES = 2**16
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
 
 
-async def _authorized_router(request: Request) -> Router:
-    router: Router = request.app.state.router
-    check_admin(request.scope["call"], router.settings)
-    return router
-
-
-def _takes(example: dict[str, Any]) -> dict[str, Any]:
-    """Documents a body that the route reads by itself, so that curl needs no content-type."""
-    content = {"application/json": {"schema": {"type": "object"}, "example": example}}
-    return {"requestBody": {"required": True, "content": content}}
+async def _check_admin(request: Request, settings: SettingsDep) -> None:
+    check_admin(request.scope["headers"], request.scope["http_version"], settings)
 
 
 def admin_routes() -> APIRouter:
-    # HTTPBearer only gives /docs its field for the key.
-    return APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+    return APIRouter(
+        prefix="/admin", tags=["admin"], dependencies=[Depends(ADMIN_KEY), Depends(_check_admin)]
+    )
 
 
-Authorized = Annotated[Router, Depends(_authorized_router)]
 admin = admin_routes()
 
 
 @admin.get("/workers", response_model=views.WorkerList)
-async def list_workers(router: Authorized) -> Response:
-    workers, store = [], router.store
-    for worker in router.fleet.workers:
+async def list_workers(
+    fleet: FleetDep,
+    store: StoreDep,
+    settings: SettingsDep,
+    store_status: StoreStatusDep,
+    discovery: DiscoveryDep,
+) -> Response:
+    workers = []
+    for worker in fleet.workers:
         workers.append(views.worker_view(worker, store))
         await store.slicer.pause()
-    policy, discovery = router.settings.policy, router.discovery.status()
-    return views.as_json(views.WorkerList(workers, policy, router.store_status(), discovery))
+    return views.as_json(views.WorkerList(workers, settings.policy, store_status(), discovery.status()))
 
 
 @admin.get("/store")
-async def show_store(router: Authorized) -> StoreStatus:
+async def show_store(store_status: StoreStatusDep) -> StoreStatus:
     """The store's state and lag, and the live replicas. /admin/workers names each lease's holder."""
-    return router.store_status()
+    return store_status()
 
 
 @admin.get("/discovery")
-async def show_discovery(router: Authorized) -> DiscoveryStatus:
-    """How each selector and the config file stand, and the pods that match but are not workers."""
-    return router.discovery.status()
+async def show_discovery(discovery: DiscoveryDep) -> DiscoveryStatus:
+    """The state of each selector and of the config file, and the pods that match but are not workers."""
+    return discovery.status()
 
 
-@admin.post("/workers", status_code=201, openapi_extra=_takes({"url": "http://host:8000", "role": "decode"}))
-async def add_worker(router: Authorized, request: Request) -> views.WorkerView:
+@admin.post(
+    "/workers", status_code=201, openapi_extra=takes_json({"url": "http://host:8000", "role": "decode"})
+)
+async def add_worker(
+    open_requests: OpenRequestsDep, reconciler: ReconcilerDep, store: StoreDep, request: Request
+) -> views.WorkerView:
     """Takes `url`, `role` and any key of a worker SPEC. The worker need not be up yet."""
-    with (call := request.scope["call"]):
-        raw = await call.body(2**16)
+    call = Call(request.scope, request.receive)
+    try:
+        with call:
+            raw = await open_requests.read_bytes(call, _MAX_SPEC_BYTES)
+    finally:
+        open_requests.leave(call)
     try:
         keys = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, str | int | list[int] | None])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(
             400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
         ) from None
-    monitor = await router.reconciler.add({key: _as_text(value) for key, value in keys.items()})
-    await router.reconciler.until_probed([monitor.worker.spec])
-    return views.worker_view(monitor.worker, router.store)
+    monitor = await reconciler.add({key: _as_text(value) for key, value in keys.items()})
+    await reconciler.until_probed([monitor.worker.spec])
+    return views.worker_view(monitor.worker, store)
 
 
 @admin.get("/workers/{worker_id}")
-async def show_worker(router: Authorized, worker_id: str) -> views.WorkerView:
-    return views.worker_view(router.fleet.monitor(worker_id).worker, router.store)
+async def show_worker(fleet: FleetDep, store: StoreDep, worker_id: str) -> views.WorkerView:
+    return views.worker_view(fleet.monitor(worker_id).worker, store)
 
 
 @admin.delete("/workers/{worker_id}")
-async def remove_worker(router: Authorized, worker_id: str) -> dict[str, str]:
+async def remove_worker(reconciler: ReconcilerDep, worker_id: str) -> dict[str, str]:
     """Requests that it is serving run to their end."""
-    await router.reconciler.remove(worker_id)
+    await reconciler.remove(worker_id)
     return {"removed": worker_id}
 
 
 @admin.post("/workers/{worker_id}/drain")
-async def drain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+async def drain_worker(reconciler: ReconcilerDep, store: StoreDep, worker_id: str) -> views.WorkerView:
     """Send it no new requests. It is idle once `inflight_requests` is 0."""
-    return views.worker_view(await router.reconciler.set_draining(worker_id, True), router.store)
+    return views.worker_view(await reconciler.set_draining(worker_id, True), store)
 
 
 @admin.delete("/workers/{worker_id}/drain")
-async def undrain_worker(router: Authorized, worker_id: str) -> views.WorkerView:
-    return views.worker_view(await router.reconciler.set_draining(worker_id, False), router.store)
+async def undrain_worker(reconciler: ReconcilerDep, store: StoreDep, worker_id: str) -> views.WorkerView:
+    return views.worker_view(await reconciler.set_draining(worker_id, False), store)
 
 
 @admin.post("/workers/{worker_id}/resync")
-async def resync_worker(router: Authorized, worker_id: str) -> views.WorkerView:
+async def resync_worker(reconciler: ReconcilerDep, store: StoreDep, worker_id: str) -> views.WorkerView:
     """Forget its blocks, probe it again, and read what the engine can replay."""
-    return views.worker_view(await router.reconciler.resync(worker_id), router.store)
+    return views.worker_view(await reconciler.resync(worker_id), store)
 
 
 @admin.get("/workers/{worker_id}/blocks")
 async def list_blocks(
-    router: Authorized,
+    fleet: FleetDep,
+    store: StoreDep,
     worker_id: str,
     state: Literal["active", "inactive", ""] = "",
     tier: Literal["device", "host", "storage", ""] = "",
@@ -130,35 +145,35 @@ async def list_blocks(
     first_rank, last_hash = (int(position[1]), int(position[2], 16)) if position else (0, -1)
     active = state == "active" if state else None
     blocks: list[views.BlockView] = []
-    for rank in router.fleet.monitor(worker_id).worker.ranks:
+    for rank in fleet.monitor(worker_id).worker.ranks:
         if rank.number >= first_rank and len(blocks) <= limit:
             page: list[BlockInfo] = []
             after = last_hash if rank.number == first_rank else -1
             room, only_tier = limit + 1 - len(blocks), Tier(tier) if tier else None
-            await router.store.slicer.run(scan_blocks(rank.state, page, room, after, only_tier, active))
+            await store.slicer.run(scan_blocks(rank.state, page, room, after, only_tier, active))
             blocks += [views.block_view(rank, block) for block in page]
     last = blocks[limit - 1] if len(blocks) > limit else None
     return views.BlockPage(blocks[:limit], f"{last.rank}:{last.hash}" if last else None)
 
 
-@admin.post("/explain", openapi_extra=_takes({"messages": [{"role": "user", "content": "Hello"}]}))
-async def explain(router: Authorized, request: Request) -> views.Explanation:
+@admin.post("/explain", openapi_extra=takes_json({"messages": [{"role": "user", "content": "Hello"}]}))
+async def explain(
+    request: Request, open_requests: OpenRequestsDep, planner: PlannerDep, admission: AdmissionDep
+) -> views.Explanation:
     """Where a completion, chat or Responses request would go, and why. It books nothing."""
+    call = Call(request.scope, request.receive)
     try:
-        with (call := request.scope["call"]):
-            body = await router.open_requests.read_body(call)
-        return await _explanation(router, body, call.headers)
+        with call:
+            body = await open_requests.read_body(call)
+        api = next((api for api in (CHAT, COMPLETIONS, RESPONSES) if api.prompt_field in body), None)
+        if api is None:
+            raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
+        shape = await planner.shape_of(api, body, call.headers)
+        return views.explanation(
+            admission.dispatcher.forecast(shape, planner.pool_for(shape, body), time.monotonic())
+        )
     finally:
-        router.open_requests.leave(call)
-
-
-async def _explanation(router: Router, body: Body, headers: Headers) -> views.Explanation:
-    api = next((api for field, api in _API_OF_FIELD.items() if field in body), None)
-    if api is None:
-        raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
-    job = await router.job_for(api, body, headers)
-    pool = router.pool_for(job, body)
-    return views.explanation(router.admission.dispatcher.forecast(job, pool, time.monotonic()))
+        open_requests.leave(call)
 
 
 def _as_text(value: str | int | list[int] | None) -> str:

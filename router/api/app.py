@@ -1,109 +1,85 @@
-"""The routes that FastAPI serves: all but inference."""
+"""Builds the FastAPI application of one port, with errors in the shape of the client's API."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.openapi.utils import get_openapi
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrouter.router.api.access import check_client
 from kvrouter.router.api.admin import admin
 from kvrouter.router.api.cache import cache
 from kvrouter.router.api.dashboard.routes import dashboard
-from kvrouter.router.api.engine_metrics import engine_metrics
+from kvrouter.router.api.inference import inference
+from kvrouter.router.api.metrics import metrics
+from kvrouter.router.api.models import models
+from kvrouter.router.api.probes import probes
 from kvrouter.router.api.traffic import traffic
-from kvrouter.router.app.router import Router
 from kvrouter.router.errors import ApiError, drop_tracebacks
-from kvrouter.router.exporters.exposition import as_text, own_families
 from kvrouter.router.pipeline.call import ClientLeftError
-from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.pipeline.outcomes import as_api_error
+from kvrouter.router.pipeline.traffic_stats import OTHER_ROUTE, TrafficStats
 from kvrouter.router.protocol.apis import APIS, api_near
 
-probes = APIRouter(tags=["probes"])
-models = APIRouter(tags=["front door"])
-metrics = APIRouter(tags=["metrics"])
+_CLIENT_ROUTES = [*inference.routes, *models.routes]
+_OPERATOR_ROUTES = [route for each in (admin, cache, traffic, metrics, dashboard) for route in each.routes]
 
 
-@probes.get("/health")
-async def health() -> dict[str, str]:
-    """The process lives."""
-    return {"status": "ok"}
-
-
-@probes.get("/ready")
-async def ready(request: Request) -> dict[str, str]:
-    """Some model can be served, and start-up has ended."""
-    if reason := request.app.state.router.why_not_ready():
-        raise ApiError(503, "not_ready", f"Not ready: {reason}.")
-    return {"status": "ready"}
-
-
-@models.get("/v1/models")
-async def list_models(request: Request) -> Response:
-    router: Router = request.app.state.router
-    check_client(request.scope["call"], router.settings)
-    return JSONResponse({"object": "list", "data": list(router.fleet.catalog.cards.values())})
-
-
-@models.get("/v1/models/{model:path}")
-async def show_model(request: Request, model: str) -> Response:
-    router: Router = request.app.state.router
-    check_client(request.scope["call"], router.settings)
-    if model not in router.fleet.catalog.cards:
-        raise router.fleet.catalog.unknown_model(model)
-    return JSONResponse(router.fleet.catalog.cards[model])
-
-
-@metrics.get("/metrics", response_class=Response)
-async def scrape(request: Request) -> Response:
-    families = await own_families(request.app.state.router, request.app.state.stats)
-    return Response(await as_text(families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def build_app(router: Router, stats: TrafficStats, front_door: bool, operations: bool) -> ASGIApp:
-    if operations:  # The admin key is typed into /docs, so that page must not run a CDN's script.
+def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) -> ASGIApp:
+    """`parts` has a value for each of `PART_NAMES`."""
+    if for_operators:  # Keys are typed into /docs, so that page must not run a CDN's script.
         app = FastAPIOffline(
             title="kvrouter", version=version("kvrouter"), redoc_url=None, static_url="/docs/assets"
         )
     else:
         app = FastAPI(openapi_url=None)
-    app.state.router, app.state.stats = router, stats
+    for name, part in parts.items():
+        setattr(app.state, name, part)
     app.state.directions = " ".join(
         (
-            f"POST to {', '.join(APIS)}." if front_door else "/v1 is on the main port.",
-            "See /dashboard and /docs." if operations else "Operators' routes are on the admin port.",
+            f"POST to {', '.join(APIS)}." if for_clients else "/v1 is on the main port.",
+            "See /dashboard and /docs." if for_operators else "Operators' routes are on the admin port.",
         )
     )
-    for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError):
-        app.add_exception_handler(kind, _in_our_shape)
-    # `include_router` would build every route's schemas again, on the event loop, at the first request.
-    app.router.routes += probes.routes
-    if operations:
-        for each in (admin, cache, traffic, metrics, engine_metrics, dashboard):
-            app.router.routes += each.routes
-    if front_door:
-        app.router.routes += models.routes
-        for path in APIS:
-            app.router.add_route(
-                path,
-                _only_post,
-                methods=["GET", "PUT", "PATCH", "DELETE", "OPTIONS"],
-                include_in_schema=False,
-            )
-    return app
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientLeftError, Exception):
+        app.add_exception_handler(kind, _error_reply)
+    # Routes are tried in order, so inference comes first. `include_router` would build every route's
+    # schemas again, on the event loop, at the first request.
+    app.router.routes[:0] = _CLIENT_ROUTES if for_clients else []
+    app.router.routes += [*probes.routes, *(_OPERATOR_ROUTES if for_operators else ())]
+    if for_operators and not for_clients:
+        app.openapi = lambda: get_openapi(  # type: ignore[method-assign]
+            title=app.title,
+            version=app.version,
+            description="The /v1 routes are on the main port, so this page cannot call them.",
+            routes=[*_CLIENT_ROUTES, *app.routes],
+        )
+    return _counting_requests(app, parts["stats"], for_clients)
 
 
-async def _only_post(request: Request) -> Response:
-    """A POST to an inference route never comes this way, since the framework would cost it too much."""
-    raise HTTPException(405, headers={"allow": "POST"})
+def _counting_requests(app: ASGIApp, stats: TrafficStats, serves_inference: bool) -> ASGIApp:
+    """Counts by route and status. The pipeline counts its own requests, which can fail after a 200."""
+
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        if serves_inference and scope["method"] == "POST" and scope["path"] in APIS:
+            return await app(scope, receive, send)
+
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = scope["route"].path if "route" in scope else OTHER_ROUTE
+                stats.http_requests[route, message["status"]] += 1
+            await send(message)
+
+        return await app(scope, receive, count_and_send)
+
+    return counted
 
 
-async def _in_our_shape(request: Request, error: Exception) -> Response:
-    drop_tracebacks(error)
+async def _error_reply(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         code = {404: "unknown_route", 405: "wrong_method"}.get(error.status_code, "invalid_request")
@@ -111,16 +87,16 @@ async def _in_our_shape(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         if error.status_code == 404:  # Most often a base URL without /v1, or the other port.
             message += f". {request.app.state.directions}"
-        error = ApiError(error.status_code, code, message)
+        failure = ApiError(error.status_code, code, message)
     elif isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        error = ApiError(
-            400, "invalid_parameter", f"{first['loc'][-1]}: {first['msg']}.", str(first["loc"][-1])
-        )
-    elif not isinstance(error, ApiError):
-        error = ApiError(400, "client_left", "The request ended early.")
-    if error.retry_after_s is not None:
-        headers = {"retry-after": str(error.retry_after_s)}
-    return Response(
-        api_near(request.scope["path"]).errors.body(error), error.status, headers, "application/json"
-    )
+        name, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+        failure = ApiError(400, "invalid_parameter", f"{name}: {problem}.", str(name))
+    elif isinstance(error, ClientLeftError):
+        failure = ApiError(400, "client_left", "The request ended early.")
+    else:
+        failure = as_api_error(error)
+    drop_tracebacks(error)
+    if failure.retry_after_s is not None:
+        headers = {"retry-after": str(failure.retry_after_s)}
+    body = api_near(request.scope["path"]).errors.body(failure)
+    return Response(body, failure.status, headers, "application/json")

@@ -2,7 +2,8 @@
 
 from fastapi import Response
 
-from kvrouter.router.api.admin import Authorized, admin_routes
+from kvrouter.router.api.admin import admin_routes
+from kvrouter.router.api.parts import FleetDep, StoreDep
 from kvrouter.router.api.views import as_json
 from kvrouter.router.exporters.cache_report import CacheReport, fill_report
 
@@ -10,8 +11,8 @@ cache = admin_routes()
 
 
 @cache.get("/cache", response_model=CacheReport)
-async def show_cache(router: Authorized) -> Response:
+async def show_cache(store: StoreDep, fleet: FleetDep) -> Response:
     """The ages of hits and evictions in each tier, what a larger tier would gain, and a verdict."""
     report = CacheReport()
-    await router.store.slicer.run(fill_report(report, router.fleet.workers))
+    await store.slicer.run(fill_report(report, fleet.workers))
     return as_json(report)

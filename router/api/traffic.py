@@ -1,14 +1,12 @@
-"""What this replica's requests have met: totals for the dashboard, and the latest decisions."""
+"""This replica's own traffic: totals for the dashboard, and the latest routing decisions."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fastapi import Request
-
-from kvrouter.router.api.admin import Authorized, admin_routes
+from kvrouter.router.api.admin import admin_routes
+from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, SettingsDep, StatsDep
 from kvrouter.router.pipeline.decisions import Choice, PastDecision
-from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from kvrouter.router.workers.worker import Worker
 
@@ -41,25 +39,29 @@ class DecisionList:
 
 
 @traffic.get("/traffic")
-async def show_traffic(router: Authorized, request: Request) -> TrafficView:
+async def show_traffic(
+    stats: StatsDep,
+    settings: SettingsDep,
+    open_requests: OpenRequestsDep,
+    admission: AdmissionDep,
+    fleet: FleetDep,
+) -> TrafficView:
     """Totals since this replica started, over all models. The last bucket has no upper bound."""
-    stats: TrafficStats = request.app.state.stats
     return TrafficView(
         time.monotonic() - stats.started_at,
-        router.settings.ttft_target,
-        dict(router.outcomes),
-        len(router.open_requests),
-        router.admission.dispatcher.held,
+        settings.ttft_target,
+        dict(stats.outcomes),
+        len(open_requests),
+        admission.dispatcher.held,
         list(BOUNDS_S),
         {name: _merged(each[name] for each in stats.latencies.values()) for name in MEASURES},
-        [_hits_of(worker) for worker in router.fleet.workers],
+        [_hits_of(worker) for worker in fleet.workers],
     )
 
 
 @traffic.get("/decisions")
-async def list_decisions(router: Authorized, request: Request) -> DecisionList:
+async def list_decisions(stats: StatsDep) -> DecisionList:
     """This replica's latest, newest first. Each retry is a decision of its own."""
-    stats: TrafficStats = request.app.state.stats
     return DecisionList(
         [
             replace(each, prefill=_brief(each.prefill), decode=each.decode and _brief(each.decode))

@@ -46,7 +46,7 @@ def serve(check: bool, **flags: Any) -> None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, running.router.discovery.reload)
             await stop.wait()
             # Load balancers go on sending until they have seen /ready fail.
-            running.router.is_stopping = True
+            running.router.begin_stopping()
             await asyncio.sleep(settings.shutdown_delay)
 
     run_until_signalled(main)

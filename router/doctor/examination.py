@@ -71,7 +71,7 @@ class Examination:
         self._runner = PairRunner(
             self.router.fleet,
             self.router.services,
-            self.router.job_for,
+            self.router.planner.shape_of,
             settings,
             options.prompt_tokens,
             timeout_s,

@@ -1,7 +1,7 @@
 """Reads our series into metric families, a few at a time."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -10,12 +10,19 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from kvrouter.router.app.router import Router
+from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters import metrics
 from kvrouter.router.exporters.cache_ages import CacheAgeFamilies
 from kvrouter.router.exporters.metrics import Series, Subject
+from kvrouter.router.handoff.exchange import Services
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.stats.latency import BOUNDS_S, MEASURES
+from kvrouter.router.tokenize.reader import PromptReader
+from kvrouter.state.store import Store, StoreStatus
 
 _PROCESS = ProcessCollector(registry=None)
 _BOUND_LABELS = [*map(floatToGoString, BOUNDS_S), "+Inf"]
@@ -33,34 +40,55 @@ async def as_text(families: list[Metric]) -> bytes:
     return await asyncio.to_thread(generate_latest, _Collected(families))
 
 
-async def own_families(router: Router, stats: TrafficStats) -> list[Metric]:
-    families = []
-    for family in _read_all(router, stats):
-        families.append(family)
-        await asyncio.sleep(0)
-    ages = CacheAgeFamilies()
-    await router.store.slicer.run(map(ages.add, router.fleet.workers))
-    return families + ages.families
+@dataclass
+class OwnMetrics:
+    """The parts that /metrics reads."""
 
+    fleet: Fleet
+    store: Store
+    store_status: Callable[[], StoreStatus]
+    discovery: Discovery
+    open_requests: OpenRequests
+    services: Services
+    prompts: PromptReader
+    admission: AdmissionQueue
+    scheduler: Scheduler
+    stats: TrafficStats
 
-def _read_all(router: Router, stats: TrafficStats) -> Iterator[Metric]:
-    workers = [([worker.id, worker.spec.role.value], worker) for worker in router.fleet.workers]
-    ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
-    stored = [(names, status) for names, rank in ranks if (status := router.store.rank_status(rank.id))]
-    yield from _read(metrics.RANK_SERIES, ("worker", "role", "rank"), ranks)
-    yield from _read(metrics.STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
-    yield from _read(metrics.STORE_SERIES, (), [([], router.store_status())])
-    yield from _read(metrics.WORKER_SERIES, ("worker", "role"), workers)
-    discovery = router.discovery.status()
-    yield from _read(
-        metrics.SOURCE_SERIES, ("source",), [([each.source], each) for each in discovery.sources]
-    )
-    yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
-    yield from _read(metrics.ROUTER_SERIES, (), [([], router)])
-    yield from _read(metrics.TRAFFIC_SERIES, (), [([], stats)])
-    stats.keep_only(router.fleet.catalog.base_models)
-    yield from _latencies(stats)
-    yield from _PROCESS.collect()
+    async def families(self) -> list[Metric]:
+        families = []
+        for family in self._read_all():
+            families.append(family)
+            await asyncio.sleep(0)
+        ages = CacheAgeFamilies()
+        await self.store.slicer.run(map(ages.add, self.fleet.workers))
+        return families + ages.families
+
+    def _read_all(self) -> Iterator[Metric]:
+        workers = [([worker.id, worker.spec.role.value], worker) for worker in self.fleet.workers]
+        ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
+        stored = [(names, status) for names, rank in ranks if (status := self.store.rank_status(rank.id))]
+        yield from _read(metrics.RANK_SERIES, ("worker", "role", "rank"), ranks)
+        yield from _read(metrics.STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
+        yield from _read(metrics.STORE_SERIES, (), [([], self.store_status())])
+        yield from _read(metrics.WORKER_SERIES, ("worker", "role"), workers)
+        discovery = self.discovery.status()
+        yield from _read(
+            metrics.SOURCE_SERIES, ("source",), [([each.source], each) for each in discovery.sources]
+        )
+        yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
+        yield from _read(metrics.OPEN_REQUEST_SERIES, (), [([], self.open_requests)])
+        yield from _read(metrics.SERVICE_SERIES, (), [([], self.services)])
+        yield from _read(metrics.TOKENIZE_SERIES, (), [([], self.prompts)])
+        yield from _read(
+            metrics.FALLBACK_SERIES, (), [([], self.services.fallbacks + self.scheduler.bypasses)]
+        )
+        yield from _read(metrics.ADMISSION_SERIES, (), [([], self.admission)])
+        yield from _read(metrics.SCHEDULER_SERIES, (), [([], self.scheduler)])
+        yield from _read(metrics.TRAFFIC_SERIES, (), [([], self.stats)])
+        self.stats.keep_only(self.fleet.catalog.base_models)
+        yield from _latencies(self.stats)
+        yield from _PROCESS.collect()
 
 
 def _read(

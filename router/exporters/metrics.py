@@ -1,5 +1,6 @@
 """Our Prometheus series. They are read afresh at each scrape, so they leave with their worker."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -7,11 +8,16 @@ from typing import Any, Generic, TypeVar
 
 from kvrouter.events.stream import StreamStatus
 from kvrouter.events.types import Tier
-from kvrouter.router.app.router import Router
 from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, SourceStatus
 from kvrouter.router.exporters import label_values
+from kvrouter.router.handoff.exchange import Services
+from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.request_types import REQUEST_TYPES
+from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
+from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.reasons import StoreState
 from kvrouter.state.store import StoredRank, StoreStatus
@@ -175,81 +181,89 @@ DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
     ),
     Series("config_needs_restart", "Changed settings that await a restart.", lambda d: len(d.needs_restart)),
 ]
-ROUTER_SERIES: list[Series[Router]] = [
-    Series(
-        "requests_total",
-        "Inference requests that have ended.",
-        lambda r: r.outcomes,
-        ("outcome",),
-        label_values.REQUEST_OUTCOMES,
-    ),
-    Series("open_requests", "Inference requests open on this replica.", lambda r: len(r.open_requests)),
-    Series(
-        "retries_total",
-        "Further attempts at a request.",
-        lambda r: r.retries,
-        ("reason",),
-        label_values.FAULTS,
-    ),
-    Series("retries_refused_total", "Failures that were final.", lambda r: r.retries_refused, ("reason",)),
+OPEN_REQUEST_SERIES: list[Series[OpenRequests]] = [
+    Series("open_requests", "Inference requests open on this replica.", len),
+]
+SERVICE_SERIES: list[Series[Services]] = [
     Series(
         "watchdog_findings_total",
         "Silences looked into.",
-        lambda r: r.services.stall_detector.findings,
+        lambda s: s.stall_detector.findings,
         ("finding",),
     ),
-    Series("lmcache_notices_total", "Transfer notices.", lambda r: r.services.notices.counts, ("outcome",)),
+    Series("lmcache_notices_total", "Transfer notices.", lambda s: s.notices.counts, ("outcome",)),
+]
+TOKENIZE_SERIES: list[Series[PromptReader]] = [
     Series(
         "tokenized_total",
         "Prompts by where their tokens came from.",
-        lambda r: r.prompts.sources,
+        lambda p: p.sources,
         ("source",),
         label_values.TOKEN_SOURCES,
     ),
     Series(
         "tokenize_fallbacks_total",
         "Prompts tokenized by a worker, tokenized approximately, or routed by load alone.",
-        lambda r: r.prompts.fallbacks,
+        lambda p: p.fallbacks,
         ("fallback", "reason"),
     ),
+]
+FALLBACK_SERIES: list[Series[Counter[HandoffFallback]]] = [
     Series(
         "handoff_fallbacks_total",
         "Requests to a split fleet that were not split, or left blocks behind.",
-        lambda r: {why.value: n for why, n in (r.services.fallbacks + r.scheduler.bypasses).items()},
+        lambda counts: {reason.value: count for reason, count in counts.items()},
         ("reason",),
         label_values.HANDOFF_FALLBACKS,
     ),
-    Series(
-        "held_requests", "Requests that wait in the router for a rank.", lambda r: r.admission.dispatcher.held
-    ),
+]
+ADMISSION_SERIES: list[Series[AdmissionQueue]] = [
+    Series("held_requests", "Requests that wait in the router for a rank.", lambda a: a.dispatcher.held),
     Series(
         "holds_total",
         "Waits in the router that have ended.",
-        lambda r: r.admission.dispatcher.holds,
+        lambda a: a.dispatcher.holds,
         ("outcome",),
     ),
-    Series("held_seconds_total", "The sum of those waits.", lambda r: r.admission.dispatcher.held_s),
+    Series("held_seconds_total", "The sum of those waits.", lambda a: a.dispatcher.held_s),
     Series(
         "shed_total",
         "Requests refused by --shed.",
-        lambda r: r.admission.dispatcher.shed,
+        lambda a: a.dispatcher.shed,
         ("reason",),
         label_values.SHED_REASONS,
     ),
+]
+SCHEDULER_SERIES: list[Series[Scheduler]] = [
     Series(
         "dispatch_lead_seconds",
         "How long before a rank is free its next request is sent.",
-        lambda r: {model: each.speed.lead_s for model, each in r.scheduler.stats.items()},
+        lambda s: {model: each.speed.lead_s for model, each in s.stats.items()},
         ("model",),
     ),
     Series(
         "prefill_time_scale",
         "Observed prefill time over the reference model's.",
-        lambda r: {model: each.speed.prefill_scale.value for model, each in r.scheduler.stats.items()},
+        lambda s: {model: each.speed.prefill_scale.value for model, each in s.stats.items()},
         ("model",),
     ),
 ]
 TRAFFIC_SERIES: list[Series[TrafficStats]] = [
+    Series(
+        "requests_total",
+        "Inference requests that have ended.",
+        lambda t: t.outcomes,
+        ("outcome",),
+        label_values.REQUEST_OUTCOMES,
+    ),
+    Series(
+        "retries_total",
+        "Further attempts at a request.",
+        lambda t: t.retries,
+        ("reason",),
+        label_values.FAULTS,
+    ),
+    Series("retries_refused_total", "Failures that were final.", lambda t: t.retries_refused, ("reason",)),
     Series(
         "http_requests_total",
         "Requests that have ended, on any route.",

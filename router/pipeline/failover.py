@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from enum import StrEnum, auto
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.handoff.leg import Fault, LegError
@@ -20,6 +21,15 @@ _BUDGET = 50
 _EARNED_PER_REQUEST = 0.1
 _EARNED_PER_SECOND = 1.0
 _WORKING_FLEET_S = 5.0
+
+
+class NoRetry(StrEnum):
+    """Why a failure was final."""
+
+    OUTPUT_SENT = auto()
+    MAX_RETRIES = auto()
+    BUDGET = auto()
+    NO_OTHER_WORKER = auto()
 
 
 class RetryBudget:
@@ -52,7 +62,7 @@ class Failover:
         self._spent: set[Worker] = set()
         budget.add(_EARNED_PER_REQUEST)
 
-    def failed(self, error: LegError, prefill: Worker | None, now: float) -> str | None:
+    def failed(self, error: LegError, prefill: Worker | None, now: float) -> NoRetry | None:
         """`prefill` is None unless it was a hand-off. Returns why there is no retry, if there is none."""
         worker = error.rank.worker
         if self.errors and self.errors[-1].fault in _BUDGETED:
@@ -68,15 +78,18 @@ class Failover:
         # An attempt that reached no engine cost nothing, and one that we ended for its lease did not fail.
         self._retries_left -= error.fault is not Fault.UNREACHABLE and error.kind is not LeaseLapsingError
         if self._retries_left < 0:
-            return "max_retries"
+            return NoRetry.MAX_RETRIES
         if error.fault not in _BUDGETED or self._budget.has_room(now):
             return None
         # While others are being served, it is bad prompts that have emptied the budget, and not an outage.
         is_first_fault = len(self.errors) == 1 and error.fault is not Fault.BUSY
-        return None if is_first_fault and now < self._budget.served_at + _WORKING_FLEET_S else "budget"
+        return None if is_first_fault and now < self._budget.served_at + _WORKING_FLEET_S else NoRetry.BUDGET
 
-    def succeeded(self, workers: set[Worker]) -> set[Worker]:
+    def succeeded(self, workers: set[Worker], now: float) -> set[Worker]:
         """Returns those to blame. Only success elsewhere shows that the request was not at fault."""
+        self._budget.served_at = now
+        if not self.errors:
+            return set()
         self._budget.add(self._wasted)
         blamed = {error.rank.worker for error in self.errors if error.fault in _COUNTED}
         # A transfer's failure is the sender's, once one of its receivers has shown that it works.

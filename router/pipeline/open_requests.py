@@ -18,14 +18,17 @@ _POLL_S = 0.005
 
 
 class OpenRequests:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, descriptors: Descriptors) -> None:
+        self.is_stopping = False
+        """The router has been told to stop, though it may still take requests for a while."""
+        self._upload_timeout_s = settings.upload_timeout
         self._limit = settings.max_open_requests
         self._timeout_s = settings.request_timeout
         self._max_body_bytes = min(settings.max_body_bytes, settings.max_open_bytes)
         self._max_json_depth = settings.max_json_depth
         self._slicer = TimeSlicer()
         self.bodies = BodyBudget(settings.max_open_bytes)
-        self.descriptors = Descriptors()
+        self._descriptors = descriptors
         self._due_at: dict[Call, float] = {}
         """Oldest first."""
         self._shares: dict[Call, Share] = {}
@@ -38,39 +41,43 @@ class OpenRequests:
         return len(self._due_at)
 
     def enter(self, call: Call) -> None:
-        # No balancer can move a connection that is already open. This reply tells its client to close it.
-        if self._is_closed and not (self._is_in_grace and call.reuses_connection):
+        # A load balancer cannot move an open connection, so it gets one more reply, which closes it.
+        if self._is_closed and not (self._is_in_grace and call.connection.is_reused):
             raise ApiError(503, "shutting_down", "The router is shutting down.")
-        if len(self._due_at) >= self.descriptors.max_requests:
-            call.keeps_alive = False  # The next client needs its descriptor.
-            message = f"The router's limit of {self.descriptors.limit} open files allows no more requests."
+        if len(self._due_at) >= self._descriptors.max_requests:
+            call.connection.close_after_reply()  # The next client needs its descriptor.
+            message = f"The router's limit of {self._descriptors.limit} open files allows no more requests."
             raise ApiError(503, "out_of_sockets", message)
         if len(self._due_at) >= self._limit:
             message = f"The router is at its limit of {self._limit} open requests."
             raise ApiError(503, "too_many_requests", message)
         self._due_at[call] = time.monotonic() + self._timeout_s
 
-    async def read_body(self, call: Call) -> Body:
-        """It counts against `max_open_bytes` until it is released, or the call leaves."""
+    async def read_bytes(self, call: Call, limit: int) -> bytes:
+        """The body counts against `max_open_bytes` until `leave`."""
         share = self._shares[call] = Share(self.bodies)
-        raw = await call.body(self._max_body_bytes, share)
-        return await Body.read(raw, self._max_json_depth, self._slicer, share.release)
+        return await call.read_body(limit, self._upload_timeout_s, share, self._slicer)
 
-    def leave(self, call: Call, is_stopping: bool = False) -> None:
+    async def read_body(self, call: Call) -> Body:
+        """A stream's body gives its bytes back earlier, once no retry can need it."""
+        raw = await self.read_bytes(call, self._max_body_bytes)
+        return await Body.read(raw, self._max_json_depth, self._slicer, self._shares[call].release)
+
+    def leave(self, call: Call) -> None:
         self._due_at.pop(call, None)
         if share := self._shares.pop(call, None):
             share.release()
-        if is_stopping and call.keeps_alive and call.is_answered:
+        if self.is_stopping and call.is_answered and call.connection.keeps_alive:
             self._left_open_at = time.monotonic()
 
     def enforce(self, now: float) -> None:
         for call, _ in takewhile(lambda each: each[1] < now, self._due_at.items()):
             call.interrupt(ApiError(504, "timeout", f"No complete answer within {self._timeout_s:g} s."))
         self.bodies.tick(now)
-        self.descriptors.read_limit()
+        self._descriptors.read_limit()
 
     async def close(self, grace_s: float) -> None:
-        """Take no more, and wait for the rest. Those that outlast the grace end in an error."""
+        """Refuse new requests, and wait for the open ones. Those that outlast the grace end in an error."""
         self._is_closed = self._is_in_grace = True
         give_up_at = time.monotonic() + grace_s
         while self._expects_more() and time.monotonic() < give_up_at:  # noqa: ASYNC110
@@ -80,5 +87,5 @@ class OpenRequests:
             call.interrupt(ApiError(503, "shutting_down", "The router shut down before the reply ended."))
 
     def _expects_more(self) -> bool:
-        """A client often asks again as soon as its reply ends, and would not see us hang up in time."""
+        """A client often sends its next request as soon as a reply ends, before it could see us close."""
         return bool(self._due_at) or time.monotonic() < self._left_open_at + _LINGER_S

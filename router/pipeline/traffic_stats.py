@@ -17,6 +17,9 @@ OTHER_ROUTE = "other"
 class TrafficStats:
     def __init__(self) -> None:
         self.started_at = time.monotonic()
+        self.outcomes: Counter[str] = Counter()
+        self.retries: Counter[str] = Counter()
+        self.retries_refused: Counter[str] = Counter()
         self.http_requests: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: Counter[str] = Counter()
         self.request_types: Counter[str] = Counter()

@@ -6,13 +6,13 @@ import math
 import os
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Callable
 
 from opentelemetry.sdk.metrics import export as otlp
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from prometheus_client import Metric
 
 from kvrouter.events.time_slicer import wait_at_most
-from kvrouter.router.exporters.otel.export import Collect
 from kvrouter.router.exporters.otel.points import as_otlp
 from kvrouter.router.exporters.otel.resource import own_resource
 
@@ -24,7 +24,12 @@ _POINTS_PER_MESSAGE = 4000
 
 
 class MetricsPusher:
-    def __init__(self, over_grpc: bool, collect: Collect, problems: Counter[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        over_grpc: bool,
+        collect: Callable[[], AsyncIterator[list[Metric]]],
+        problems: Counter[tuple[str, str]],
+    ) -> None:
         self._interval_s = _interval_s()
         self._exporter = _exporter(over_grpc)
         self._collect = collect

@@ -2,14 +2,13 @@
 
 import socket
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
-from kvrouter.router.api.access import check_admin, check_client
 from kvrouter.router.app import run as server
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.errors import ApiError
+from kvrouter.router.pipeline.access import check_admin, check_client
 from tests.support.publisher import inactive, removed, stored
 from tests.support.raw_client import RawClient, head
 from tests.support.rig import tokens
@@ -243,7 +242,7 @@ async def test_without_a_key_v1_refuses_other_sites_pages_but_no_other_client(ri
 
 def test_behind_an_ingress_a_page_of_the_same_site_may_call_v1():
     def check(headers):
-        check_client(SimpleNamespace(header=headers.get), replace(Settings(), host="0.0.0.0"))
+        check_client(list(headers.items()), replace(Settings(), host="0.0.0.0"))
 
     page = {b"origin": b"https://llm.example"}
     check(page | {b"host": b"llm.example"})
@@ -275,10 +274,10 @@ async def test_a_503_from_any_route_says_when_to_try_again(rig):
 
 
 async def test_without_a_key_the_admin_api_is_closed_off_loopback():
-    call = SimpleNamespace(is_modern=True, header={b"host": b"localhost:8080"}.get)
-    check_admin(call, Settings())
+    headers = [(b"host", b"localhost:8080")]
+    check_admin(headers, "1.1", Settings())
     with pytest.raises(ApiError, match="--admin-key"):
-        check_admin(call, replace(Settings(), host="0.0.0.0"))
+        check_admin(headers, "1.1", replace(Settings(), host="0.0.0.0"))
 
 
 async def test_an_admin_port_takes_the_operators_routes_off_the_front_door(rig):

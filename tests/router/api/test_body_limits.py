@@ -1,15 +1,16 @@
 """`max_open_bytes`, and the turns that large bodies take."""
 
 import asyncio
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
 
+from kvrouter.router.app.http_protocol import LimitedProtocol
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.errors import ApiError
 from kvrouter.router.pipeline.body_budget import BodyBudget, Share
-from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.nesting import measure
 from tests.support.bodies import body_for
 from tests.support.raw_client import RawClient, head, request
@@ -94,14 +95,16 @@ def test_an_upload_that_stalls_keeps_only_what_it_has_sent():
 
 async def test_one_turn_of_the_loop_reads_little_however_many_uploads_there_are(rig, monkeypatch):
     gateway = await rig.router(ready=False)
-    take_body, turns = Call.take_body, [0]
+    on_body, turns, arrived = LimitedProtocol.on_body, [0], Counter()
 
-    def counted(call, data):
-        if call.body_bytes > MB // 2:  # Before that, it has not shown itself to be large.
+    def counted(connection, data):
+        if arrived[connection] > MB // 2:  # Before that, it has not shown itself to be large.
             turns[-1] += len(data)
-        take_body(call, data)
+        arrived[connection] += len(data)
+        on_body(connection, data)
 
-    monkeypatch.setattr(Call, "take_body", counted)
+    monkeypatch.setattr(LimitedProtocol, "on_body", counted)
+    monkeypatch.setattr("kvrouter.events.time_slicer._TIME_SLICE_S", 0)
     data = chat(3 * MB)
     sending = asyncio.gather(*(RawClient.open(rig, gateway, data) for _ in range(16)))
     while sum(turns) < 16 * 2 * MB:

@@ -70,7 +70,7 @@ async def test_a_stream_that_outlasts_the_grace_ends_in_an_error_event(rig):
 
 
 async def test_a_finished_reply_is_read_to_its_end_however_slowly(rig, monkeypatch):
-    monkeypatch.setattr("kvrouter.router.app.listener._LAST_WORDS_S", 0)
+    monkeypatch.setattr("kvrouter.router.app.server._LAST_READ_S", 0)
     stub = await rig.stub(routes={"/v1/completions": reply(b" " * 2**24)})
     gateway = await rig.router(stub.url)
     client = await RawClient.open(rig, gateway, request("/v1/completions", {"prompt": [1]}))

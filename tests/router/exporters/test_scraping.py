@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvrouter.router.api import engine_metrics
+from kvrouter.router.api import metrics as engine_metrics
 from kvrouter.router.engines import scrapes
 from kvrouter.router.exporters import scrape_parser
 from tests.support.fleets import split_engines

@@ -79,6 +79,7 @@ async def leaves_after_its_first_token(fleet):
     client = await fleet.open()
     assert (await client.reply()).status_code == 200
     client.leave()
+    await eventually(lambda: not any(engine.open_requests for engine in fleet.decode))
 
 
 async def leaves_before_any_output(fleet):

@@ -1,0 +1,43 @@
+"""The router's parts, as FastAPI dependencies. A route names those that it needs in its signature."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.discovery.reconciler import WorkerReconciler
+from kvrouter.router.discovery.sources import Discovery
+from kvrouter.router.exporters.exposition import OwnMetrics
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.pipeline.open_requests import OpenRequests
+from kvrouter.router.pipeline.planner import Planner
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.state.store import Store, StoreStatus
+
+PART_NAMES = ["pipeline"]
+"""The attributes of `app.state` that routes read. Each dependency below adds its own."""
+
+
+def _part(name: str) -> Any:
+    PART_NAMES.append(name)
+
+    async def find(request: Request) -> object:
+        return getattr(request.app.state, name)
+
+    return Depends(find)
+
+
+SettingsDep = Annotated[Settings, _part("settings")]
+FleetDep = Annotated[Fleet, _part("fleet")]
+StoreDep = Annotated[Store, _part("store")]
+ReconcilerDep = Annotated[WorkerReconciler, _part("reconciler")]
+DiscoveryDep = Annotated[Discovery, _part("discovery")]
+OpenRequestsDep = Annotated[OpenRequests, _part("open_requests")]
+PlannerDep = Annotated[Planner, _part("planner")]
+AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
+StatsDep = Annotated[TrafficStats, _part("stats")]
+OwnMetricsDep = Annotated[OwnMetrics, _part("own_metrics")]
+StoreStatusDep = Annotated[Callable[[], StoreStatus], _part("store_status")]
+WhyNotReadyDep = Annotated[Callable[[], str | None], _part("why_not_ready")]

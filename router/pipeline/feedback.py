@@ -1,0 +1,68 @@
+"""Tells the fleet what each attempt has shown about its workers, and decides whether to try again."""
+
+import time
+
+from kvrouter.router.handoff.exchange import Exchange
+from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.http.errors import MaybeUnreachableError
+from kvrouter.router.pipeline.failover import Failover, NoRetry
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.stats.warnings import WorkerWarning
+
+# The engine did none of the prefill that we had booked on it.
+_NO_WORK_DONE = (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
+# Probes and canaries decide when such a worker is back, so outlier detection leaves it alone.
+_WATCHED_BY_PROBES = (Fault.UNREACHABLE, Fault.HUNG)
+
+
+class Feedback:
+    def __init__(self, fleet: Fleet, stats: TrafficStats) -> None:
+        self._fleet = fleet
+        self._stats = stats
+
+    def output_began(self, exchange: Exchange, failover: Failover) -> None:
+        """The request is sound, so the failures of its earlier attempts were those of their workers."""
+        prefill, decode, now = exchange.prefill.worker, exchange.decode.worker, time.monotonic()
+        prefill.outliers.failures_in_a_row = decode.outliers.failures_in_a_row = 0
+        for worker in failover.succeeded({prefill, decode}, now):
+            self._fleet.count_failure(worker, now)
+        if not exchange.booking.is_whole:
+            prefill.outliers.served()
+            decode.warn(WorkerWarning.TRANSFERS_FAILING, None)
+        elif any(decode is receiver for _, receiver in failover.transfers):
+            cause = failover.errors[-1].cause
+            decode.warn(
+                WorkerWarning.TRANSFERS_FAILING, f"it serves alone, but not after a hand-off: {cause}"
+            )
+
+    def reply_ended(self, exchange: Exchange, was_aborted: bool) -> None:
+        if was_aborted:
+            self._fleet.count_failure(exchange.decode.worker, time.monotonic())
+        else:
+            exchange.decode.worker.outliers.served()
+        exchange.hits.count(self._stats.predictions)
+
+    def leg_failed(self, error: LegError, exchange: Exchange, failover: Failover, has_output: bool) -> bool:
+        """Returns whether the request gets another attempt."""
+        worker, now = error.rank.worker, time.monotonic()
+        if error.fault in _NO_WORK_DONE:
+            exchange.booking.refused(now)
+        if error.fault is Fault.REFUSED:  # The request is at fault, and any worker would refuse it.
+            return False
+        worker.faults[error.fault] += 1
+        if error.fault is Fault.UNREACHABLE:
+            self._fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
+        if has_output:  # The worker had accepted the request, so the failure is its own.
+            self._fleet.count_failure(worker, now)
+            obstacle: NoRetry | None = NoRetry.OUTPUT_SENT
+        else:
+            if error.fault not in _WATCHED_BY_PROBES:
+                worker.outliers.failures_in_a_row += 1
+                self._fleet.limit_if_on_probation(worker, now)
+            obstacle = failover.failed(
+                error, None if exchange.booking.is_whole else exchange.prefill.worker, now
+            )
+        if obstacle:
+            self._stats.retries_refused[obstacle] += 1
+        return obstacle is None

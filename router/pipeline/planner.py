@@ -1,0 +1,103 @@
+"""Turns a request into the shape that the scheduler needs, and finds the ranks that could serve it."""
+
+from kvrouter.router.config.settings import Settings
+from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.exchange import Request
+from kvrouter.router.handoff.splitting import has_several_outputs, why_whole
+from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.health.model_lookup import ModelLookup
+from kvrouter.router.http.headers import Headers, bearer, for_engine
+from kvrouter.router.pipeline.outcomes import RequestRecord
+from kvrouter.router.pipeline.traffic_stats import TrafficStats
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.request_types import types_of
+from kvrouter.router.scheduling.booking import RequestShape
+from kvrouter.router.scheduling.priority import priority_of
+from kvrouter.router.tokenize.reader import PromptReader
+from kvrouter.router.workers.model_pool import ModelPool
+
+# A reply with no limit of its own would be cut off where a short context ends, so we look for this much room.
+_USUAL_REPLY_TOKENS = 1024
+_MAX_CHOICES = 1024
+
+
+class Planner:
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        model_lookup: ModelLookup,
+        prompts: PromptReader,
+        stats: TrafficStats,
+    ) -> None:
+        # With no key of our own, the client's passes through to the engines.
+        self._credentials = bearer(settings.worker_key) if settings.worker_key or settings.api_key else None
+        self._fleet = fleet
+        self._model_lookup = model_lookup
+        self._prompts = prompts
+        self._stats = stats
+
+    def parse(self, record: RequestRecord, body: Body) -> Request:
+        """The request as engines will get it. Raises ApiError if it needs state that we do not keep."""
+        for name in record.api.stateful_fields:
+            if body.get(name):
+                message = f"{name} is not supported: no responses are kept. Send the whole history as input."
+                raise ApiError(400, "stateful_request", message, name)
+        for kind in types_of(body):
+            self._stats.request_types[kind] += 1
+        headers = for_engine(record.call.headers, self._credentials)
+        return Request(record.api, headers, body, record.id, record.arrived_at, record.span)
+
+    async def plan(self, request: Request) -> RequestShape:
+        span = request.span and request.span.child("tokenize")
+        try:
+            shape = await self.shape_of(request.api, request.body, request.headers)
+        finally:
+            if span:
+                span.end()
+        request.is_one_sequence = not has_several_outputs(request.body)
+        request.body.drop_decoded()
+        return shape
+
+    async def shape_of(self, api: Api, body: Body, headers: Headers) -> RequestShape:
+        """Tokenizes the prompt. Raises ApiError if the fleet cannot serve the request."""
+        model = body.text("model")
+        if model and not self._fleet.catalog.serves(model):
+            await self._model_lookup.refresh()
+        pool = self._fleet.catalog.pool(model)
+        obstacle = why_whole(api, body, pool.members)
+        if obstacle and pool.must_split:
+            message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
+            raise ApiError(400, "cannot_split", message, obstacle.param)
+        return RequestShape(
+            prompts=await self._prompts.read(body, api, pool),
+            is_streamed=bool(body.get("stream")),
+            can_split=obstacle is None,
+            choices=min(max(body.count("n") or 1, body.count("best_of") or 1), _MAX_CHOICES),
+            max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
+            priority=priority_of(headers, body, pool),
+        )
+
+    def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:
+        """The model's ranks whose context holds the request. Raises ApiError if none is up."""
+        pool = self._fleet.catalog.pool(body.text("model"))
+        if len(pool.context_lengths) < 2:
+            return pool
+        is_exact = all(each.is_exact for each in shape.prompts.values())
+        # A prompt that we could not count has at most one token for each byte.
+        length = max([each.length for each in shape.prompts.values()] + ([] if is_exact else [len(body.raw)]))
+        needed = length + (shape.max_tokens or 1)
+        fitting = pool.fitting(needed)
+        for each in (pool.fitting(length + (shape.max_tokens or _USUAL_REPLY_TOKENS)), fitting):
+            if each.serves(shape.can_split):
+                return each
+        if (
+            is_exact
+            and needed <= pool.context_lengths[-1]
+            and not all(each.is_up for each in fitting.members)
+        ):
+            raise ApiError(
+                503, "no_worker", "No worker with a context long enough for this request is ready."
+            )
+        return pool
