@@ -131,8 +131,8 @@ def test_every_container_has_a_read_only_file_system_and_requests():
 def test_the_kubelet_waits_for_the_whole_shutdown(values, tmp_path):
     manifests = render(values)
     settings = settings_of(manifests, tmp_path)
-    patience = manifests.pod()["spec"]["terminationGracePeriodSeconds"]
-    assert patience == settings.shutdown_delay + settings.shutdown_grace + 10
+    grace_s = manifests.pod()["spec"]["terminationGracePeriodSeconds"]
+    assert grace_s == settings.shutdown_delay + settings.shutdown_grace + 10
 
 
 def test_times_and_sizes_may_have_units(tmp_path):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from kvrouter.router.discovery import credentials, pod_api
-from tests.kubernetes.line import Line
+from tests.kubernetes.relay import Relay
 from tests.support.pods import pod_object, pod_status, replace_file, write_kubeconfig
 from tests.support.process import Command
 from tests.support.rig import prefill_of, tokens, until_only_stored
@@ -35,14 +35,14 @@ async def space(new_namespace, rig, tmp_path, monkeypatch):
     space.first_token = await space.token(space.account, "first")
     await until_answered(space, space.first_token, 200)
 
-    space.line = await rig.stack.enter_async_context(Line(space.plane.port))
+    space.relay = await rig.stack.enter_async_context(Relay(space.plane.port))
     shutil.copy(space.plane.folder / "ca.crt", tmp_path)
     (tmp_path / "namespace").write_text(space.name)
     (tmp_path / "token").write_text(space.first_token)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(space.line.port))
-    # No periodic list unless a test asks for one, so that only the watch can bring news.
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(space.relay.port))
+    # No periodic list unless a test asks for one, so that only the watch can report changes.
     rig.default_flags |= {"worker_selector": SELECTORS["workerSelector"], "relist_interval": "600"}
     return space
 
@@ -151,12 +151,12 @@ async def test_a_new_pod_at_an_old_address_starts_empty_on_every_replica(space, 
     second = await watching(rig, redis=redis.url)
     assert await second.cached(PROMPT) == [48]
 
-    space.line.hold()
-    space.line.cut()
+    space.relay.hold()
+    space.relay.cut()
     # A name is free only once its pod is gone, but an address is reused while the old pod still shows it.
     await space.delete_pod("engine-0", grace_s=0 if successor == "engine-0" else 300)
     uid = await space.run_pod(pod_object(successor, engine))
-    space.line.release()
+    space.relay.release()
     for gateway in (first, second):
         await gateway.until("pod_uid", [uid])
         await gateway.until_states({successor: "ready"})
@@ -176,15 +176,15 @@ async def test_fault_30_pods_that_go_behind_a_silent_watch_are_removed(space, ri
     for position in range(len(names)):
         await gateway.until_stored(position)
 
-    space.line.hold()
-    space.line.silence()
+    space.relay.hold()
+    space.relay.silence()
     await space.delete_pod("deleted")
     await space.set_status("evicted", pod_status(phase="Failed", ready=False))
     await space.set_status("no-ip", pod_status(ip=""))
     await space.patch_pod("relabelled", {"metadata": {"labels": {"paused": "yes"}}})
-    await eventually(lambda: space.line.held)
+    await eventually(lambda: space.relay.held)
     assert await gateway.each("state") == ["ready"] * len(names)
-    space.line.release()
+    space.relay.release()
 
     await gateway.until_states({"stays": "ready"})
     await eventually(lambda: [name for name in names if engines[name].ranks[0].subscribers] == ["stays"])
@@ -198,7 +198,7 @@ async def test_a_rotated_token_is_picked_up(space, rig, tmp_path):
     gateway = await watching(rig)
     await space.call("DELETE", space.path("secrets/first"))
     await until_answered(space, space.first_token, 401)
-    space.line.cut()
+    space.relay.cut()
     await gateway.until_source("failing", "unauthorized")
     await gateway.complete(PROMPT)
 
@@ -210,14 +210,14 @@ async def test_a_rotated_token_is_picked_up(space, rig, tmp_path):
 async def test_an_expired_watch_is_followed_by_a_list(space, rig, monkeypatch):
     monkeypatch.setattr(pod_api, "_TIMEOUT_S", 300)
     await space.run_pod(pod_object("first", await rig.engine()))
-    space.line.hold(after=1)
+    space.relay.hold(after=1)
     gateway = await rig.router()
-    await eventually(lambda: space.line.held)
+    await eventually(lambda: space.relay.held)
     # The watch is on its way. A new API server has no history from before its start.
     await space.run_pod(pod_object("second", await rig.engine()))
     space.plane.kill("kube-apiserver")
     await asyncio.to_thread(space.plane.start_api_server)
-    space.line.release()
+    space.relay.release()
     await gateway.until_states({"first": "ready", "second": "ready"})
     assert (await gateway.until_source("ok"))["errors"] == {"expired": 1}
 

@@ -15,7 +15,7 @@ def short_intervals_outside_any_cluster(monkeypatch, tmp_path):
 
 @pytest.fixture
 async def kube(rig, tmp_path):
-    """Routers get no periodic list unless a test asks for one, so only the watch can tell them news."""
+    """Routers get no periodic list unless a test asks for one, so only the watch reports changes."""
     stub = await KubeStub.start(rig, tmp_path)
     rig.default_flags |= {
         "kubeconfig": stub.kubeconfig,

@@ -225,8 +225,8 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
     kube.create(pod_object("only", await rig.engine()))
     gateway = await rig.router()
 
-    async def shorten_patience():
-        """And wait for the end of any call that began with the long one."""
+    async def shorten_timeout():
+        """Also waits for the end of any call that began with the long timeout."""
         monkeypatch.setattr("kvrouter.router.discovery.pod_api._TIMEOUT_S", 0.2)
         before = await gateway.metric("discovery_errors_total")
 
@@ -246,7 +246,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
         ("list", None, "no answer within"),
     ]:
         if answer is None:
-            await shorten_patience()
+            await shorten_timeout()
         kube.answers = {verb: answer}
         kube.server.drop_connections()
         await gateway.until_source("failing", words)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 
-class Line:
+class Relay:
     def __init__(self, far_port):
         self._far_port = far_port
         self._writers, self._silenced = set(), set()
