@@ -1,5 +1,5 @@
 # For `promtool test rules`. A step is a minute. Each check lists all the alerts that fire at its time.
-rule_files: [../../charts/kvrouter/files/alerts.yaml]
+rule_files: [../../../charts/kvrouter/files/alerts.yaml]
 tests:
   - name: no replica is scraped
     interval: 1m
