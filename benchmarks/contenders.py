@@ -20,9 +20,9 @@ class Contender:
     address: Address
 
 
-async def start_ours(stack, prefill, decode, *flags):
+async def start_ours(stack, prefill, decode, *flags, program=KVROUTER):
     workers = [f"--prefill={url}" for url in prefill] + [f"--decode={url}" for url in decode]
-    return await _start(stack, "/ready", KVROUTER, "serve", *workers, *flags)
+    return await _start(stack, "/ready", program, "serve", *workers, *flags)
 
 
 async def start_peer(stack, prefill, decode, model):

@@ -1,4 +1,4 @@
-"""CPU per request and per streamed chunk, against vllm-router: python -m benchmarks.request_cost"""
+"""CPU per request and per streamed chunk, against a peer: python -m benchmarks.request_cost"""
 
 import argparse
 import asyncio
@@ -77,24 +77,26 @@ async def microseconds_a_chunk(pool, router):
 
 
 ROWS = {
-    "1 KB chat request, 16 in flight": (requests(2000, [], 16), 1.0),
-    "1 KB chat request, one at a time": (requests(1000, [], 1), 1.0),
-    "64 KB chat request with a recurring system prompt": (requests(200, [LONG_SYSTEM_PROMPT], 16), 0.5),
-    f"Streamed chunk, {_STREAMS} paced streams": (microseconds_a_chunk, 1.5),
+    "1 KB chat request, 16 in flight": requests(2000, [], 16),
+    "1 KB chat request, one at a time": requests(1000, [], 1),
+    "64 KB chat request with a recurring system prompt": requests(200, [LONG_SYSTEM_PROMPT], 16),
+    f"Streamed chunk, {_STREAMS} paced streams": microseconds_a_chunk,
 }
 
 
-async def compare(pool, ours, peer, options):
-    print("| CPU per | Ours, µs | vllm-router, µs | Ratio | Target |\n|---|---|---|---|---|", flush=True)
-    for label, (measure, target) in ROWS.items():
+async def compare(pool, ours, rivals, options):
+    """The routers take turns at each row, so that a change in the machine's speed meets them all."""
+    print("| CPU per | Ours, µs |", *(f"{name}, µs | Ratio |" for name in rivals))
+    print("|---|---|" + "---|---|" * len(rivals), flush=True)
+    for label, measure in ROWS.items():
         if options.only in label:
-            pairs = [[await measure(pool, each) for each in (ours, peer)] for _ in range(1 + options.repeats)]
-            mine, theirs = zip(*pairs[1:], strict=True)  # The first turn only warms up.
-            ratios = [a / b for a, b in pairs[1:]]
-            print(
-                f"| {label} | {spread(mine, 0)} | {spread(theirs, 0)} | {spread(ratios, 2)} | {target} |",
-                flush=True,
-            )
+            routers = ours, *rivals.values()
+            turns = [[await measure(pool, each) for each in routers] for _ in range(1 + options.repeats)]
+            mine, *others = zip(*turns[1:], strict=True)  # The first turn only warms up.
+            cells = [spread(mine, 0)]
+            for theirs in others:
+                cells += spread(theirs, 0), spread([a / b for a, b in zip(mine, theirs, strict=True)], 2)
+            print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 async def replica_rates(stack, pool, prefill, decode, repeats):
@@ -121,18 +123,18 @@ async def main(options):
         fleet = await spawn(stack, sys.executable, "-m", "benchmarks.instant_fleet", options.tokenizer)
         workers = json.loads(await fleet.stdout.readline())
         prefill, decode = dict(workers[:2]), dict(workers[2:])
-        if VLLM_ROUTER.exists():
-            async with AsyncExitStack() as routers:
-                ours = await start_ours(routers, prefill, decode)
-                peer = await start_peer(routers, prefill, decode, MODEL)
-                await compare(pool, ours, peer, options)
-                gateway = await Rig(routers, None).gateway(ours.address.url)
-                if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric(
-                    "cached_blocks"
-                ):
-                    raise RuntimeError("our router did not tokenize locally and follow the events")
-        else:
-            print(NO_PEER)
+        async with AsyncExitStack() as routers:
+            ours, rivals = await start_ours(routers, prefill, decode), {}
+            if VLLM_ROUTER.exists():
+                rivals["vllm-router"] = await start_peer(routers, prefill, decode, MODEL)
+            else:
+                print(NO_PEER)
+            if options.baseline:
+                rivals["Baseline"] = await start_ours(routers, prefill, decode, program=options.baseline)
+            await compare(pool, ours, rivals, options)
+            gateway = await Rig(routers, None).gateway(ours.address.url)
+            if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric("cached_blocks"):
+                raise RuntimeError("our router did not tokenize locally and follow the events")
         if not options.only:
             await replica_rates(stack, pool, prefill, decode, options.repeats)
 
@@ -140,6 +142,7 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
+    parser.add_argument("--baseline", help="the kvrouter command of another release, to compare with")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", default="", help="measure only the rows that have this text")
     uvloop.run(main(parser.parse_args()))

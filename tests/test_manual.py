@@ -3,10 +3,24 @@
 import re
 from pathlib import Path
 
+import pytest
+
+from kvrouter.events.reasons import GapOutcome, ResetReason, SkipReason
 from kvrouter.router.config.load import KEYS
+from kvrouter.router.discovery.status import ErrorReason, PodSkipReason
+from kvrouter.router.engines.scrapes import ScrapeProblem
 from kvrouter.router.exporters import metrics
+from kvrouter.router.handoff.notices import NoticeOutcome
+from kvrouter.router.health.stall_detector import StallFinding
+from kvrouter.router.pipeline.failover import NoRetry
+from kvrouter.router.scheduling.dispatcher import HoldOutcome
 from kvrouter.router.scheduling.policies import least_loaded
+from kvrouter.router.scheduling.shedding import ShedReason
+from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.latency import MEASURES
+from kvrouter.router.stats.warnings import WorkerWarning
+from kvrouter.router.tokenize.counters import TokenizeFallback, TokenizeReason, TokenSource
+from kvrouter.state.reasons import RestoreOutcome, StoreProblem, StoreState
 from tests.support.rig import prefill_of, tokens
 
 ROOT = Path(__file__).parents[1]
@@ -63,3 +77,24 @@ async def test_the_example_policy_follows_the_cache(rig, monkeypatch):
     replies = [await gateway.complete(tokens(64, seed)) for seed in (1, 1, 2, 2)]
     first, again, other, other_again = map(prefill_of, replies)
     assert first == again != other == other_again
+
+
+def test_the_warnings_are_those_documented():
+    section = (ROOT / "docs/warnings.md").read_text().partition("## Worker warnings")[2].partition("\n## ")[0]
+    cells = [row.split("|")[1] for row in section.splitlines() if row.startswith("| `")]
+    assert {name for cell in cells for name in re.findall(r"`(\w+)`", cell)} == set(WorkerWarning)
+
+
+@pytest.mark.parametrize(
+    ("page", "reasons"),
+    [
+        ("metrics.md", [HandoffFallback, NoRetry, NoticeOutcome, StallFinding, HoldOutcome, ShedReason]),
+        ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
+        ("metrics.md", [StoreState, StoreProblem, RestoreOutcome]),
+        ("engine-metrics.md", [ScrapeProblem]),
+        ("warnings.md", [ErrorReason, PodSkipReason]),
+    ],
+)
+def test_every_reason_is_documented(page, reasons):
+    text = (ROOT / "docs" / page).read_text()
+    assert [each for kind in reasons for each in kind if f"`{each}`" not in text] == []

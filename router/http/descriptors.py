@@ -20,7 +20,7 @@ _IDLE_AFTER_S = 0.1
 _TURN_S = 0.005
 
 
-class ClientConnection(Protocol):
+class ClosableConnection(Protocol):
     @property
     def idle_since(self) -> float:
         """Infinite while it has a request to be answered, or a reply to be sent."""
@@ -30,7 +30,7 @@ class ClientConnection(Protocol):
 
 class Descriptors:
     def __init__(self) -> None:
-        self.listeners: list[Collection[ClientConnection]] = []
+        self.listeners: list[Collection[ClosableConnection]] = []
         """The live connections of each."""
         self.read_limit()
 

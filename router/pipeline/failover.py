@@ -11,11 +11,12 @@ from kvrouter.router.http.errors import LeaseLapsingError, MovedError, SilenceEr
 from kvrouter.router.workers.model_pool import Avoided, ModelPool
 from kvrouter.router.workers.worker import Worker
 
-# Only a worker that answers can be stormed. One that is gone or hung is avoided, which ends its retries.
+# Retries after these faults draw on the budget, since they add load to workers that may be overloaded.
 _BUDGETED = (Fault.BUSY, Fault.SERVER_ERROR, Fault.BROKEN, Fault.NOT_FOUND)
+# These count against a worker, once another worker has served the request.
 _COUNTED = (Fault.SERVER_ERROR, Fault.BROKEN, Fault.NO_REPLY)
-# A transfer that fails shows on decode in these ways, whichever side is at fault.
-_OF_TRANSFERS = (Fault.SERVER_ERROR, Fault.BROKEN)
+# A failed KV transfer shows on decode as one of these, whichever side is at fault.
+_TRANSFER_FAULTS = (Fault.SERVER_ERROR, Fault.BROKEN)
 _TRIES_PER_WORKER = 2
 _BUDGET = 50
 _EARNED_PER_REQUEST = 0.1
@@ -33,7 +34,7 @@ class NoRetry(StrEnum):
 
 
 class RetryBudget:
-    """Pays for retries that fail too. Those that save a request are free, however many there are."""
+    """Limits the retries that fail in their turn. A retry that saves its request costs nothing."""
 
     def __init__(self) -> None:
         self.served_at = -math.inf
@@ -50,7 +51,7 @@ class RetryBudget:
 
 
 class Failover:
-    """The attempts of one request."""
+    """The failed attempts of one request, and the workers that its next attempt should avoid."""
 
     def __init__(self, budget: RetryBudget, max_retries: int) -> None:
         self.errors: list[LegError] = []
@@ -58,51 +59,51 @@ class Failover:
         """The prefill and decode workers of each attempt that may have failed in its transfer."""
         self._budget = budget
         self._retries_left = max_retries
-        self._wasted = 0
-        self._spent: set[Worker] = set()
+        self._failed_retries = 0
+        self._ruled_out: set[Worker] = set()
         budget.add(_EARNED_PER_REQUEST)
 
     def failed(self, error: LegError, prefill: Worker | None, now: float) -> NoRetry | None:
         """`prefill` is None unless it was a hand-off. Returns why there is no retry, if there is none."""
         worker = error.rank.worker
         if self.errors and self.errors[-1].fault in _BUDGETED:
-            self._wasted += 1
+            self._failed_retries += 1
             self._budget.add(-1)
         self.errors.append(error)
-        if prefill is not None and prefill is not worker and error.fault in _OF_TRANSFERS:
+        if prefill is not None and prefill is not worker and error.fault in _TRANSFER_FAULTS:
             self.transfers.append((prefill, worker))
-        # A hand-off can fail through its peer, and a connection by chance. Anything else would repeat.
+        # A failed hand-off may be the other worker's fault, and a lost connection bad luck. Not so these.
         would_repeat = error.fault in (Fault.BUSY, Fault.NOT_FOUND) or error.kind is SilenceError
         if would_repeat or (prefill is None and error.fault is Fault.SERVER_ERROR):
-            self._spent.add(worker)
+            self._ruled_out.add(worker)
         # An attempt that reached no engine cost nothing, and one that we ended for its lease did not fail.
         self._retries_left -= error.fault is not Fault.UNREACHABLE and error.kind is not LeaseLapsingError
         if self._retries_left < 0:
             return NoRetry.MAX_RETRIES
         if error.fault not in _BUDGETED or self._budget.has_room(now):
             return None
-        # While others are being served, it is bad prompts that have emptied the budget, and not an outage.
+        # If other requests are being served, bad prompts have emptied the budget and there is no outage.
         is_first_fault = len(self.errors) == 1 and error.fault is not Fault.BUSY
         return None if is_first_fault and now < self._budget.served_at + _WORKING_FLEET_S else NoRetry.BUDGET
 
     def succeeded(self, workers: set[Worker], now: float) -> set[Worker]:
-        """Returns those to blame. Only success elsewhere shows that the request was not at fault."""
+        """`workers` have served the request. Returns the workers whose earlier failures were their own."""
         self._budget.served_at = now
         if not self.errors:
             return set()
-        self._budget.add(self._wasted)
-        blamed = {error.rank.worker for error in self.errors if error.fault in _COUNTED}
+        self._budget.add(self._failed_retries)
+        at_fault = {error.rank.worker for error in self.errors if error.fault in _COUNTED}
         # A transfer's failure is the sender's, once one of its receivers has shown that it works.
         senders = {
             prefill
             for prefill, decode in self.transfers
             if prefill not in workers and not decode.outliers.failures_in_a_row
         }
-        blamed = blamed - {decode for prefill, decode in self.transfers if prefill in senders} | senders
-        return blamed - workers
+        at_fault = at_fault - {decode for prefill, decode in self.transfers if prefill in senders} | senders
+        return at_fault - workers
 
     def narrow(self, pool: ModelPool, can_split: bool) -> ModelPool | None:
-        """The part of the offer that the next attempt should use. None if nothing is worth trying."""
+        """The part of the pool that the next attempt should use. None if nothing is worth trying."""
         if not self.errors and pool.serves(can_split):
             return pool
         narrowed = self._best(pool, can_split, pool.suspects)
@@ -127,33 +128,34 @@ class Failover:
 
     @property
     def _must_stay_split(self) -> bool:
-        """A busy prefill worker is holding back the fleet, and one lost connection means nothing."""
+        """Decode must not take over from a prefill worker that is only overloaded, or lost one connection."""
         faults = [error.fault for error in self.errors if error.rank.worker.spec.role is Role.PREFILL]
         return Fault.BUSY in faults or faults == [Fault.NO_REPLY]
 
     def _worth_avoiding(self, pool: ModelPool) -> Iterator[set[Worker]]:
-        """From the most that we would like to avoid, to the least that we must."""
+        """Sets of workers to leave out, strictest first. The first that leaves a way to serve is used."""
         # A rank that the request was moved from is avoided as a suspect, and only while it is one.
         tries = Counter(error.rank.worker for error in self.errors if error.kind is not MovedError)
-        # These may be as slow again, which is harmless without a transfer.
+        # A decode worker that let a lease lapse may do so again, so it may only serve the request alone.
         too_slow = {error.rank.worker for error in self.errors if error.kind is LeaseLapsingError}
         used_up = (
-            self._spent | too_slow | {each for each, count in tries.items() if count >= _TRIES_PER_WORKER}
+            self._ruled_out | too_slow | {each for each, count in tries.items() if count >= _TRIES_PER_WORKER}
         )
         receivers = too_slow | {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
         all_prefill = {worker for worker in pool.members if worker.spec.role is Role.PREFILL}
-        without_transfer = all_prefill | self._spent | (used_up - receivers)
-        if self._retries_left == 0 and len(self.transfers) > 1:
+        without_transfer = all_prefill | self._ruled_out | (used_up - receivers)
+        if self._retries_left == 0 and len(self.transfers) > 1:  # The last attempt does without a transfer.
             yield all_prefill | tries.keys()
             yield without_transfer
-        unlikely = self._suspect_senders | tries.keys()
-        shunned = {worker for worker in pool.members if worker.is_ejected}
-        failing = shunned | {worker for worker in pool.members if worker.outliers.failures_in_a_row}
+        tried = self._suspect_senders | tries.keys()
+        ejected = {worker for worker in pool.members if worker.is_ejected}
+        failing = ejected | {worker for worker in pool.members if worker.outliers.failures_in_a_row}
         if len(self.errors) > 1:  # Workers that fail look the idlest, so go where replies are running.
-            yield unlikely | failing | {worker for worker in pool.members if _is_idle(worker)}
-        yield unlikely | failing
-        yield unlikely | shunned
-        yield unlikely
+            yield tried | failing | {worker for worker in pool.members if _is_idle(worker)}
+        yield tried | failing
+        yield tried | ejected
+        yield tried
+        # Only workers that have failed this request are left, so one gets a second try.
         senders = {prefill for prefill, _ in self.transfers}
         if pool.without(used_up | senders).prefill:
             yield used_up | senders

@@ -136,7 +136,7 @@ class Body:
             self._on_release()
 
     def _load(self, raw: bytes, max_depth: int) -> Iterator[None]:
-        self.raw = raw
+        self.raw = raw = raw.removeprefix(codecs.BOM_UTF8)  # vLLM accepts one, and PowerShell writes one.
         yield from checks(raw, max_depth)
         try:
             fields = _decode_fields(raw)

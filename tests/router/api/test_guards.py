@@ -385,6 +385,13 @@ async def test_malformed_json_and_utf_8_reach_no_engine(rig):
     assert served(stub) == []
 
 
+async def test_a_body_saved_with_a_byte_order_mark_is_served(rig):
+    gateway, stub = await stubbed(rig)
+    body = json.dumps(body_for(CHAT))
+    assert (await gateway.http.post(CHAT, content=body.encode("utf-8-sig"))).status_code == 200
+    assert served(stub)[0].body == body.encode()
+
+
 async def test_utf_8_is_checked_all_through_a_large_body(rig):
     gateway, stub = await stubbed(rig)
     valid = with_field(CHAT, b'"a": "%b"' % ("€".encode() * 2**20))
