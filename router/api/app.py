@@ -22,8 +22,8 @@ from kvrouter.router.api.traffic import traffic
 from kvrouter.router.errors import ApiError, drop_tracebacks
 from kvrouter.router.pipeline.call import ClientLeftError
 from kvrouter.router.pipeline.outcomes import as_api_error
-from kvrouter.router.pipeline.traffic_stats import OTHER_ROUTE, TrafficStats
-from kvrouter.router.protocol.apis import APIS, api_near
+from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, OTHER_ROUTE, TrafficStats
+from kvrouter.router.protocol.apis import APIS, error_api_for
 
 _CLIENT_ROUTES = [*inference.routes, *models.routes]
 _OPERATOR_ROUTES = [route for each in (admin, cache, traffic, metrics, dashboard) for route in each.routes]
@@ -39,7 +39,7 @@ def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) 
         app = FastAPI(openapi_url=None)
     for name, part in parts.items():
         setattr(app.state, name, part)
-    app.state.directions = " ".join(
+    app.state.not_found_hint = " ".join(
         (
             f"POST to {', '.join(APIS)}." if for_clients else "/v1 is on the main port.",
             "See /dashboard and /docs." if for_operators else "Operators' routes are on the admin port.",
@@ -86,17 +86,17 @@ async def _error_reply(request: Request, error: Exception) -> Response:
         headers = error.headers
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         if error.status_code == 404:  # Most often a base URL without /v1, or the other port.
-            message += f". {request.app.state.directions}"
+            message += f". {request.app.state.not_found_hint}"
         failure = ApiError(error.status_code, code, message)
     elif isinstance(error, RequestValidationError):
         name, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
         failure = ApiError(400, "invalid_parameter", f"{name}: {problem}.", str(name))
     elif isinstance(error, ClientLeftError):
-        failure = ApiError(400, "client_left", "The request ended early.")
+        failure = ApiError(CLIENT_LEFT, "client_left", "The request ended early.")
     else:
         failure = as_api_error(error)
     drop_tracebacks(error)
     if failure.retry_after_s is not None:
         headers = {"retry-after": str(failure.retry_after_s)}
-    body = api_near(request.scope["path"]).errors.body(failure)
+    body = error_api_for(request.scope["path"]).errors.body(failure)
     return Response(body, failure.status, headers, "application/json")

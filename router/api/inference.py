@@ -10,7 +10,7 @@ from kvrouter.router.protocol.apis import APIS
 
 
 class _InferenceRoute(APIRoute):
-    """Skips FastAPI's parsing and dependency injection. The body must reach the engine as it came."""
+    """Skips FastAPI's parsing and dependency injection. The pipeline reads the body and checks the key."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
@@ -23,7 +23,8 @@ async def _documented_only() -> None:
     """The reply is the engine's own. With `"stream": true`, it is a stream of server-sent events."""
 
 
-inference = APIRouter(tags=["front door"], route_class=_InferenceRoute, dependencies=[Depends(CLIENT_KEY)])
+# The dependency is for /docs only.
+inference = APIRouter(tags=["inference"], route_class=_InferenceRoute, dependencies=[Depends(CLIENT_KEY)])
 for _api in APIS.values():
     inference.add_api_route(
         _api.path,

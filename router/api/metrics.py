@@ -9,11 +9,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from kvrouter.router.api.parts import FleetDep, OwnMetricsDep
 from kvrouter.router.exporters.engine_series import unified_text
-from kvrouter.router.exporters.exposition import as_text
+from kvrouter.router.exporters.own_metrics import as_text
 from kvrouter.router.workers.worker import Worker
 
 metrics = APIRouter(tags=["metrics"])
 
+# Matches gzip, unless it is given q=0.
 _GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?![.0]*[1-9]))", re.IGNORECASE)
 
 

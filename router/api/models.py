@@ -12,7 +12,7 @@ async def _check_client(request: Request, settings: SettingsDep) -> None:
     check_client(request.scope["headers"], settings)
 
 
-models = APIRouter(tags=["front door"], dependencies=[Depends(CLIENT_KEY), Depends(_check_client)])
+models = APIRouter(tags=["inference"], dependencies=[Depends(CLIENT_KEY), Depends(_check_client)])
 
 
 @models.get("/v1/models")

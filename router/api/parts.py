@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery
-from kvrouter.router.exporters.exposition import OwnMetrics
+from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.planner import Planner
@@ -17,7 +17,7 @@ from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.state.store import Store, StoreStatus
 
 PART_NAMES = ["pipeline"]
-"""The attributes of `app.state` that routes read. Each dependency below adds its own."""
+"""Attributes of `Router` that app/run.py copies to `app.state`. Each dependency below adds its name."""
 
 
 def _part(name: str) -> Any:

@@ -46,7 +46,7 @@ async def show_traffic(
     admission: AdmissionDep,
     fleet: FleetDep,
 ) -> TrafficView:
-    """Totals since this replica started, over all models. The last bucket has no upper bound."""
+    """Totals over the served models since this replica started. The last bucket has no upper bound."""
     return TrafficView(
         time.monotonic() - stats.started_at,
         settings.ttft_target,
@@ -64,7 +64,11 @@ async def list_decisions(stats: StatsDep) -> DecisionList:
     """This replica's latest, newest first. Each retry is a decision of its own."""
     return DecisionList(
         [
-            replace(each, prefill=_brief(each.prefill), decode=each.decode and _brief(each.decode))
+            replace(
+                each,
+                prefill=_without_zero_terms(each.prefill),
+                decode=each.decode and _without_zero_terms(each.decode),
+            )
             for each in stats.decisions.newest_first
         ]
     )
@@ -88,5 +92,5 @@ def _hits_of(worker: Worker) -> WorkerHits:
     )
 
 
-def _brief(choice: Choice) -> Choice:
+def _without_zero_terms(choice: Choice) -> Choice:
     return replace(choice, terms={name: value for name, value in choice.terms.items() if value})

@@ -13,12 +13,12 @@ from typing import Any, cast
 
 import httptools
 from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from kvrouter.router.errors import ApiError
 from kvrouter.router.pipeline.call import ClientLeftError
-from kvrouter.router.protocol.apis import api_near
+from kvrouter.router.protocol.apis import error_api_for
 
 # Longer than load balancers and clients keep an idle connection, so that they close it and we do not.
 IDLE_TIMEOUT_S = 650
@@ -42,7 +42,13 @@ class LimitedProtocol(HttpToolsProtocol):
     interruption: Exception | None = None
     on_interruption: Callable[[Exception], None] | None = None
     is_reused = False
-    _is_in_head = _is_in_body = _is_discarding = False
+    _running: RequestResponseCycle
+    """The request that is being served. uvicorn's `cycle` is the last one read, which may still wait in
+    `pipeline`, its queue of pipelined requests."""
+    _is_in_head = _is_in_body = False
+    """Where the parser is."""
+    _is_discarding = False
+    """We take no more requests, and read only so that our last reply is not lost to a reset."""
     _head_bytes = 0
     """Bytes of a head or of trailers that the parser is holding."""
     _unsent_bytes = 0
@@ -55,17 +61,17 @@ class LimitedProtocol(HttpToolsProtocol):
 
     @property
     def keeps_alive(self) -> bool:
-        return self.cycle.keep_alive
+        return self._running.keep_alive
 
     def close_after_reply(self) -> None:
-        self.cycle.keep_alive = False
+        self._running.keep_alive = False
 
     @property
     def idle_since(self) -> float:
         is_busy = self._is_serving or self.transport.is_closing() or self.transport.get_write_buffer_size()
         return math.inf if is_busy else self._used_at
 
-    def give_way(self) -> None:
+    def close_to_free_descriptor(self) -> None:
         """Free this idle connection's file descriptor."""
         if not self.is_reused:  # Its first request may be on its way.
             self._refuse(ApiError(503, "out_of_sockets", "The router has no room for an idle connection."))
@@ -100,11 +106,10 @@ class LimitedProtocol(HttpToolsProtocol):
         super().connection_made(cast(asyncio.Transport, _Transport(transport, self._close_gently)))
 
     def eof_received(self) -> None:
-        self._interrupt(ClientLeftError())  # At once, since `connection_lost` waits for our unsent bytes.
+        self._client_left()  # At once, since `connection_lost` waits for our unsent bytes.
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._interrupt(ClientLeftError())
-        self.pipeline.clear()
+        self._client_left()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -136,13 +141,15 @@ class LimitedProtocol(HttpToolsProtocol):
             or len(self.pipeline) >= _MAX_PIPELINED
             or self.parser.get_method() == b"CONNECT"
         ):
-            raise ValueError("refused")
+            raise ValueError("not served")  # `data_received` then refuses it as invalid HTTP.
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            if not self.pipeline:
+                self._running = self.cycle
             self._is_in_head, self._is_in_body, self._head_bytes = False, True, 0
             self.headers = []  # Trailers go here, and so never become the request's headers.
             if self._rules.is_stopping():  # The client's next request should find another replica.
-                self.close_after_reply()
+                self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -161,6 +168,8 @@ class LimitedProtocol(HttpToolsProtocol):
             self._deadline = self._used_at + (
                 self._rules.head_timeout_s if self._is_in_head else IDLE_TIMEOUT_S
             )
+        if self.pipeline:
+            self._running = self.pipeline[-1][0]
         super().on_response_complete()
 
     @property
@@ -171,18 +180,24 @@ class LimitedProtocol(HttpToolsProtocol):
         if size > _MAX_HEAD_BYTES:
             self._refuse(ApiError(431, "headers_too_large", f"Headers may take {_MAX_HEAD_BYTES} bytes."))
 
+    def _client_left(self) -> None:
+        self.pipeline.clear()
+        if self._is_serving:  # Otherwise uvicorn would log the unfinished reply as an error of ours.
+            self._running.disconnected = True
+        self._interrupt(ClientLeftError())
+
     def _interrupt(self, error: Exception) -> None:
         self.interruption = error
         if self.on_interruption:
             self.on_interruption(error)
 
     def _refuse(self, error: ApiError) -> None:
-        """Read no more requests. A running one gives the answer, since the bad bytes may be its body."""
+        """Read no more requests. A running one gets the error, since it may have understated its length."""
         if self._is_discarding:
             return
         self._is_discarding = True
         if self._is_serving:
-            self.close_after_reply()
+            self.cycle.keep_alive = False
             if not (self.pipeline or self.cycle.response_started):
                 self._interrupt(error)
             return
@@ -207,7 +222,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
 
 class _Transport:
-    """The socket's transport, with another `close`."""
+    """Wraps the socket's transport, so that uvicorn's `close()` calls `_close_gently`."""
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self._transport = transport
@@ -218,7 +233,7 @@ class _Transport:
 
 
 def _whole_reply(error: ApiError, path: str) -> bytes:
-    body = api_near(path).errors.body(error)
+    body = error_api_for(path).errors.body(error)
     retry_after = b"retry-after: %d\r\n" % error.retry_after_s if error.retry_after_s else b""
     head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
     return STATUS_LINE[error.status] + retry_after + head + body

@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery, pod_namespace
-from kvrouter.router.exporters.exposition import OwnMetrics
+from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.handoff.notices import Notices
@@ -72,6 +72,7 @@ class Router:
             settings, self.open_requests, self.planner, placer, Feedback(self.fleet, stats), Outcomes(stats)
         )
         self.stop_by = 0.0
+        """When the grace for running requests ends, once the router is stopping."""
         self._has_started = False
         self.reconciler = WorkerReconciler(self.fleet, settings.workers)
         self.discovery = Discovery(settings, namespace, self.reconciler, self.store.slicer)
@@ -87,9 +88,10 @@ class Router:
             self.scheduler,
             stats,
         )
-        self._clock = asyncio.create_task(self._keep_time())
+        self._housekeeper = asyncio.create_task(self._housekeeping())
 
     def why_not_ready(self) -> str | None:
+        """Once start-up has been seen to end, its conditions are not checked again."""
         if self.open_requests.is_stopping:
             return "the router is stopping"
         if self.discovery.is_starting:
@@ -120,7 +122,7 @@ class Router:
         await self.open_requests.close(self.settings.shutdown_grace)
 
     async def close(self) -> None:
-        self._clock.cancel()
+        self._housekeeper.cancel()
         await self.services.background.close(_BACKGROUND_GRACE_S)
         await self.services.notices.close()
         await self.services.stall_detector.close()
@@ -133,7 +135,7 @@ class Router:
         await self.store.close()
         self.connections.close()
 
-    async def _keep_time(self) -> None:
+    async def _housekeeping(self) -> None:
         catalog = self.fleet.catalog
         while True:
             await asyncio.sleep(_TICK_S)
@@ -146,6 +148,7 @@ class Router:
                 if catalog is not self.fleet.catalog:
                     catalog = self.fleet.catalog
                     self.admission.dispatcher.follow_fleet(now)
+                    self.stats.keep_only(catalog.base_models)
                 self.prompts.follow_fleet()
                 self.connections.expire_idle(now)
             except Exception:

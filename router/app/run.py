@@ -37,20 +37,20 @@ class Running:
 @asynccontextmanager
 async def run_router(settings: Settings) -> AsyncIterator[Running]:
     async with AsyncExitStack() as stack:
-        front = stack.enter_context(_listen(settings.host, settings.port, "port"))
-        back = front
+        main_socket = stack.enter_context(_listen(settings.host, settings.port, "port"))
+        admin_socket = main_socket
         if settings.admin_port is not None:
-            back = stack.enter_context(_listen(settings.host, settings.admin_port, "admin_port"))
+            admin_socket = stack.enter_context(_listen(settings.host, settings.admin_port, "admin_port"))
         router = Router(settings)
         stack.push_async_callback(router.close)
         router.services.notices.listen()
         await stack.enter_async_context(exporting(router.stats, partial(_all_families, router)))
-        running = Running(router, _url(settings.host, front), _url(settings.host, back))
-        if back is not front:
+        running = Running(router, _url(settings.host, main_socket), _url(settings.host, admin_socket))
+        if admin_socket is not main_socket:
             admin_server = _server(router, for_clients=False, for_operators=True)
-            await stack.enter_async_context(admin_server.serving(back, lambda: 0.0))
-        server = _server(router, for_clients=True, for_operators=back is front)
-        await stack.enter_async_context(server.serving(front, lambda: router.stop_by))
+            await stack.enter_async_context(admin_server.serving(admin_socket, lambda: 0.0))
+        server = _server(router, for_clients=True, for_operators=admin_socket is main_socket)
+        await stack.enter_async_context(server.serving(main_socket, lambda: router.stop_by))
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
         if not (settings.api_key or is_loopback(settings.host)):
             log.warning("/v1 is open to anyone who can reach this port; set --api-key to close it")

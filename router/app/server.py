@@ -43,7 +43,7 @@ class HttpServer:
         self._rules = rules
         self._descriptors = descriptors
         self._connections = cast(set[LimitedProtocol], self._uvicorn.server_state.connections)
-        descriptors.listeners.append(self._connections)
+        descriptors.connections_by_port.append(self._connections)
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket, stop_by: Callable[[], float]) -> AsyncIterator[None]:
@@ -52,11 +52,13 @@ class HttpServer:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setblocking(False)
         accepting = asyncio.create_task(self._accept(listener))
+        # uvicorn's main loop only keeps the Date header current.
         clocks = [asyncio.create_task(each) for each in (self._uvicorn.main_loop(), self._enforce_timeouts())]
         try:
             yield
         finally:
             await end_tasks(accepting)
+            listener.close()  # A client that is refused can go elsewhere at once.
             await self._close_connections(max(stop_by(), time.monotonic() + _LAST_READ_S))
             await end_tasks(*clocks, *self._uvicorn.server_state.tasks)
 

@@ -89,7 +89,10 @@ class Settings:
     request_timeout: float = _setting(3600.0, values.seconds, "SECONDS", "Time limit for one request.")
     max_retries: int = _setting(3, values.count_or_zero, "N", "Further attempts at a request that failed.")
     hang_timeout: float = _setting(
-        20.0, values.seconds, "SECONDS", "A rank with no progress for this long gets no new work."
+        20.0,
+        values.seconds,
+        "SECONDS",
+        "A rank with no progress for this long is hung, and its waiting requests move.",
     )
     stall_timeout: float = _setting(
         360.0,

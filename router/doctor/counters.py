@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from kvrouter.router.engines.client import ProbeError, WorkerClient
-from kvrouter.router.exporters.scrape_parser import Exposition, Family
+from kvrouter.router.exporters.scrape_parser import Family, ParsedScrape
 from kvrouter.router.workers.worker import Rank
 
 BY_SOURCE = "vllm:prompt_tokens_by_source_total"
@@ -33,7 +33,7 @@ class Counters:
 
     @cached_property
     def _families(self) -> dict[str, Family]:
-        exposition = Exposition({})
+        exposition = ParsedScrape({})
         list(exposition.read(self.trimmed().text.encode()))
         return exposition.families
 

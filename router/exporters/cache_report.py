@@ -83,7 +83,7 @@ class _Group:
         evicted = list(map(add, demoted.ages.tokens, dropped.ages.tokens))
         by_reuses = list(map(add, demoted.reuses.tokens, dropped.reuses.tokens))
         never_reused_share = by_reuses[0] / sum(by_reuses) if any(by_reuses) else None
-        # A worker answers for what it evicted even if the request went elsewhere, so this needs a cap.
+        # A miss is charged to the worker that evicted the block, so a gain is capped at 1 - hit rate.
         room = 1 - sum(hits) / asked if tally.prompt_tokens else 0.0
         gains = [
             Gain(factor, min(room, (recomputed + loaded) / asked), min(room, recomputed / asked))
@@ -121,7 +121,7 @@ class _Group:
 
 
 def fill_report(report: CacheReport, workers: Sequence[Worker]) -> Iterator[None]:
-    """Takes a step for each worker, and is done when its result has been iterated."""
+    """A generator with one step for each worker. Iterate it to fill `report`."""
     fleet, has_prefill = _Group(), any(worker.spec.role is Role.PREFILL for worker in workers)
     for worker in workers:
         own = _Group()

@@ -81,9 +81,10 @@ def _finding(seen: Evidence) -> tuple[Code, str]:
     if not seen.evicted or seen.evicted < _LEAST_TURNOVER * seen.held:
         if seen.hit_rate < _HALF:
             return "too_little_data", f"Too little data on {name}: it has evicted too little to judge by."
+        evicted = "little but blocks that were not asked for again" if seen.evicted else "nothing"
         return "evicts_finished", (
             f"The {seen.tier} tier is large enough so far: it serves {seen.hit_rate:.0%} of prompt tokens, "
-            f"and has evicted {'little but finished content' if seen.evicted else 'nothing'}.{ages}"
+            f"and has evicted {evicted}.{ages}"
         )
     larger = (
         f"At {CAPACITY_FACTORS[-1]:g} times the size it would serve {loss:.1%} more of the prompt tokens."
@@ -129,4 +130,4 @@ def _describe_ages(late_hits: int | None, evictions: int | None) -> str:
 def _age(bucket: int) -> str:
     seconds = AGE_BOUNDS_S[min(bucket, len(AGE_BOUNDS_S) - 1)]
     length = f"{seconds} s" if seconds < 60 else f"{seconds // 60} min"
-    return f"{length} or less" if bucket < len(AGE_BOUNDS_S) else f"up to {length} and beyond"
+    return f"{length} or less" if bucket < len(AGE_BOUNDS_S) else f"over {length}"

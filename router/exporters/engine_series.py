@@ -11,8 +11,8 @@ from kvrouter.router.exporters.renaming import Heading, Renamer
 from kvrouter.router.exporters.scrape_parser import (
     LINES_PER_STEP,
     WORKER_LABELS,
-    Exposition,
     Labels,
+    ParsedScrape,
     Row,
     escaped,
 )
@@ -87,7 +87,7 @@ async def _batches(
         worker_labels = Labels.of(
             dict(zip(WORKER_LABELS, (worker.id, worker.spec.role.value, kind), strict=True))
         )
-        exposition = Exposition(renamer.source_types)
+        exposition = ParsedScrape(renamer.source_types)
         await slicer.run(exposition.read(scrape.body))
         for renamed in renamer.rename(exposition.families, kind, exposition.skipped):
             for start in range(0, len(renamed.family.rows), LINES_PER_STEP):

@@ -1,4 +1,4 @@
-"""The label values with which counters start at 0. `rate` cannot see the step with which a series appears."""
+"""The label values with which counters start at 0. `rate()` misses a first increment otherwise."""
 
 from itertools import product
 
@@ -11,7 +11,7 @@ from kvrouter.router.tokenize.counters import TokenSource
 
 GAP_OUTCOMES = tuple(GapOutcome)
 RESET_REASONS = tuple(ResetReason)
-FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.REFUSED)
+FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.BAD_REQUEST)
 TOKEN_SOURCES = tuple(TokenSource)
 SHED_REASONS = tuple(ShedReason)
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "abort", "error", "other")

@@ -67,8 +67,12 @@ RANK_SERIES: list[Series[Rank]] = [
     ),
     Series("routed_requests_total", "Requests sent to the rank.", lambda r: r.routed_requests),
     Series("prompt_tokens_total", "Prompt tokens of requests whose hit is known.", lambda r: r.prompt_tokens),
-    Series("cached_tokens_total", "Those of them that were cached at prefill.", lambda r: r.cached_tokens),
-    Series("predicted_cached_tokens_total", "Those that we expected to be.", lambda r: r.predicted_tokens),
+    Series("cached_tokens_total", "Prompt tokens that were cached at prefill.", lambda r: r.cached_tokens),
+    Series(
+        "predicted_cached_tokens_total",
+        "Prompt tokens that the router predicted to be cached.",
+        lambda r: r.predicted_tokens,
+    ),
     Series(
         "unseen_blocks",
         "Active blocks that only the engine's gauge shows.",
@@ -169,7 +173,11 @@ SOURCE_SERIES: list[Series[SourceStatus]] = [
     Series("discovery_up", "1 while the selector or config file is followed.", lambda s: s.state == "ok"),
     Series("discovery_found", "The pods that match, or the workers configured.", lambda s: s.found),
     Series("discovery_reads_total", "Full lists, or versions of the file taken.", lambda s: s.reads),
-    Series("discovery_last_read_timestamp_seconds", "The time of the last.", lambda s: s.last_read_at or 0),
+    Series(
+        "discovery_last_read_timestamp_seconds",
+        "When the pods or the config file were last read.",
+        lambda s: s.last_read_at or 0,
+    ),
     Series("discovery_errors_total", "Failed lists, watches and reloads.", lambda s: s.errors, ("reason",)),
 ]
 DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
@@ -187,7 +195,7 @@ OPEN_REQUEST_SERIES: list[Series[OpenRequests]] = [
 SERVICE_SERIES: list[Series[Services]] = [
     Series(
         "watchdog_findings_total",
-        "Silences looked into.",
+        "What the stall detector has found.",
         lambda s: s.stall_detector.findings,
         ("finding",),
     ),
@@ -225,7 +233,9 @@ ADMISSION_SERIES: list[Series[AdmissionQueue]] = [
         lambda a: a.dispatcher.holds,
         ("outcome",),
     ),
-    Series("held_seconds_total", "The sum of those waits.", lambda a: a.dispatcher.held_s),
+    Series(
+        "held_seconds_total", "Time that requests have waited in the router.", lambda a: a.dispatcher.held_s
+    ),
     Series(
         "shed_total",
         "Requests refused by --shed.",

@@ -69,7 +69,7 @@ class _SampleName(NamedTuple):
     """The label sets read so far, to drop duplicates."""
 
 
-class Exposition:
+class ParsedScrape:
     def __init__(self, assumed_types: Mapping[str, str]) -> None:
         """`assumed_types` gives the types of names that have no TYPE line."""
         self.families: dict[str, Family] = {}

@@ -36,7 +36,7 @@ class Fault(StrEnum):
     BUSY = "busy"
     NOT_FOUND = "not_found"
     """The worker lacks a model or a route that we thought it had."""
-    REFUSED = "refused"
+    BAD_REQUEST = "refused"
     """The request is at fault, not the worker."""
 
 
@@ -80,7 +80,7 @@ def _fault_of_status(status: int) -> Fault:
         return Fault.BUSY
     if status == 404:
         return Fault.NOT_FOUND
-    return Fault.SERVER_ERROR if status >= 500 and status != 501 else Fault.REFUSED
+    return Fault.SERVER_ERROR if status >= 500 and status != 501 else Fault.BAD_REQUEST
 
 
 class Leg:

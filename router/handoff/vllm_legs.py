@@ -31,7 +31,7 @@ class PrefillResult(NamedTuple):
 def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> Payload:
     """Without stop conditions, since most connectors keep the KV only if a request ends on its limit."""
     api, body = exchange.request.api, exchange.request.body
-    limits = {name: 1 for name in api.limits if name == api.limits[0] or name in body}
+    limits = {name: 1 for name in api.max_tokens_fields if name == api.max_tokens_fields[0] or name in body}
     return body.edited(
         {**limits, "stream": False, **_request_id_field(exchange), **changes}, _REMOVED_FOR_ONE_TOKEN
     )
@@ -101,7 +101,9 @@ async def run_decode(
     except asyncio.CancelledError:
         # The client left. If decode has the request it frees the blocks, and if not the params are unused.
         if exchange.last_reached is not exchange.decode:
-            exchange.services.background.adopt(drain(exchange, changes, on_drained), _RELEASE_TIMEOUT_S)
+            exchange.services.background.adopt(
+                free_unclaimed_kv(exchange, changes, on_drained), _RELEASE_TIMEOUT_S
+            )
         raise
     return experts.merge_into(leg)
 
@@ -115,7 +117,9 @@ async def run_plain_decode(
     return experts.merge_into(leg)
 
 
-async def drain(exchange: Exchange, changes: Mapping[str, object], on_reply: OnReply | None = None) -> None:
+async def free_unclaimed_kv(
+    exchange: Exchange, changes: Mapping[str, object], on_reply: OnReply | None = None
+) -> None:
     """Free KV that no client waits for, by having decode read it."""
     if has_thinking_budget(exchange):  # Stream instead, and close at the first token.
         body = exchange.request.body.edited({**changes, "stream": True})

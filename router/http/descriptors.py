@@ -25,13 +25,13 @@ class ClosableConnection(Protocol):
     def idle_since(self) -> float:
         """Infinite while it has a request to be answered, or a reply to be sent."""
 
-    def give_way(self) -> None: ...
+    def close_to_free_descriptor(self) -> None: ...
 
 
 class Descriptors:
     def __init__(self) -> None:
-        self.listeners: list[Collection[ClosableConnection]] = []
-        """The live connections of each."""
+        self.connections_by_port: list[Collection[ClosableConnection]] = []
+        """The open client connections of each port."""
         self.read_limit()
 
     def read_limit(self) -> None:
@@ -49,7 +49,7 @@ class Descriptors:
 
     def room_for_clients(self) -> int:
         """How many more connections may be accepted now."""
-        by_count = self._max_clients - sum(map(len, self.listeners))
+        by_count = self._max_clients - sum(map(len, self.connections_by_port))
         return min(by_count, self._client_ceiling - self._lowest_free())
 
     def has_room_for_leg(self) -> bool:
@@ -59,9 +59,14 @@ class Descriptors:
         """Close some of those that have been idle longest, and wait for their descriptors."""
         idle_by = time.monotonic() - _IDLE_AFTER_S
         await asyncio.sleep(_TURN_S)  # A request that has already come is read meanwhile.
-        idle = [each for connections in self.listeners for each in connections if each.idle_since < idle_by]
+        idle = [
+            each
+            for connections in self.connections_by_port
+            for each in connections
+            if each.idle_since < idle_by
+        ]
         for connection in heapq.nsmallest(self._spare, idle, key=lambda each: each.idle_since):
-            connection.give_way()
+            connection.close_to_free_descriptor()
         await asyncio.sleep(_TURN_S)
 
     def _lowest_free(self) -> int:

@@ -36,11 +36,11 @@ class BodyBudget:
 class Share:
     """One body's part of the budget."""
 
-    __slots__ = ("_arrived", "_budget", "_due", "_held")
+    __slots__ = ("_arrived", "_budget", "_expected", "_held")
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
-        self._held = self._arrived = self._due = 0
+        self._held = self._arrived = self._expected = 0
 
     def reserve(self, declared: int) -> None:
         """Take room for the whole body first, so that a refusal comes before the upload and not during it."""
@@ -55,10 +55,10 @@ class Share:
 
     def check_progress(self) -> None:
         """An upload that stalls keeps only what it has sent, and must find room for the rest as it comes."""
-        if self._arrived < self._due:
+        if self._arrived < self._expected:
             self._budget.uploads.discard(self)
             self._resize(self._arrived)
-        self._due = self._arrived + _LEAST_PROGRESS_BYTES
+        self._expected = self._arrived + _LEAST_PROGRESS_BYTES
 
     def release(self) -> None:
         """Safe to repeat."""

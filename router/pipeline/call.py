@@ -21,7 +21,7 @@ class ClientLeftError(Exception):
 
 
 class ClientConnection(Protocol):
-    """What the server tells us beyond ASGI, where only a task for each request could see a client leave."""
+    """What the server tells us beyond ASGI, which needs an extra task per request to see a disconnect."""
 
     interruption: Exception | None
     """Why no request on this connection can go on: the client has left, or has sent invalid HTTP."""
@@ -62,8 +62,10 @@ class Call:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None
-        if task and self._interruption and not task.uncancel() and kind is asyncio.CancelledError:
-            raise self._interruption from None
+        if task and self._interruption:  # Turn our own cancellation of the task into its cause.
+            other_cancellations = task.uncancel()
+            if kind is asyncio.CancelledError and not other_cancellations:
+                raise self._interruption from None
 
     def interrupt(self, error: Exception) -> None:
         if self._interruption is None and not self.is_answered:
@@ -79,6 +81,7 @@ class Call:
 
     async def read_body(self, limit: int, timeout_s: float, share: Share, slicer: TimeSlicer) -> bytes:
         """Raises ApiError if it is over `limit` or the budget, or if a MiB of it takes over `timeout_s`."""
+        # HTTP allows any number of leading zeros, and `int` refuses a very long text.
         declared = int(self.header(b"content-length", b"").lstrip(b"0") or 0)
         _check_size(declared, limit)
         share.reserve(declared)
@@ -91,7 +94,7 @@ class Call:
                     share.arrived(body.tell())
                     if not message["more_body"]:
                         return body.getvalue()
-                    if body.tell() % _MIB < added:
+                    if body.tell() % _MIB < added:  # Another MiB is complete.
                         timeout.reschedule(asyncio.get_running_loop().time() + timeout_s)
                     await slicer.pause()  # Many large uploads would otherwise fill a turn of the loop.
         except TimeoutError:
@@ -118,7 +121,7 @@ class Call:
         self.is_answered = True
         self._send_or_keep({"type": "http.response.body", "body": data})
 
-    async def until_uncongested(self) -> None:
+    async def flush(self) -> None:
         while self.is_congested and not self.client_has_left:
             await self._send(self._unsent[0])
             self._unsent.popleft()
@@ -129,10 +132,14 @@ class Call:
         self._send_or_keep({"type": "http.response.start", "status": status, "headers": headers})
 
     def _send_or_keep(self, message: Message) -> None:
-        """uvicorn's `send` suspends only to wait for a full socket, and does so before it writes anything."""
+        """Runs the `send` coroutine by hand, since it nearly always finishes without suspending.
+
+        uvicorn's suspends only for a full socket, and before it writes anything. So if it does suspend, it
+        is closed, and `flush` sends the message later.
+        """
         if self.is_congested:
             self._unsent.append(message)
-        elif self.connection.interruption is None or not self.client_has_left:
+        elif not self.client_has_left:
             sending = self._send(message)
             try:
                 sending.send(None)

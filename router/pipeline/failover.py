@@ -34,7 +34,7 @@ class NoRetry(StrEnum):
 
 
 class RetryBudget:
-    """Limits the retries that fail in their turn. A retry that saves its request costs nothing."""
+    """Only a retry that also fails uses the budget. One that saves its request is free."""
 
     def __init__(self) -> None:
         self.served_at = -math.inf
@@ -72,12 +72,13 @@ class Failover:
         self.errors.append(error)
         if prefill is not None and prefill is not worker and error.fault in _TRANSFER_FAULTS:
             self.transfers.append((prefill, worker))
-        # A failed hand-off may be the other worker's fault, and a lost connection bad luck. Not so these.
+        # These would repeat on the same worker, unlike a lost connection or a failed transfer.
         would_repeat = error.fault in (Fault.BUSY, Fault.NOT_FOUND) or error.kind is SilenceError
         if would_repeat or (prefill is None and error.fault is Fault.SERVER_ERROR):
             self._ruled_out.add(worker)
-        # An attempt that reached no engine cost nothing, and one that we ended for its lease did not fail.
-        self._retries_left -= error.fault is not Fault.UNREACHABLE and error.kind is not LeaseLapsingError
+        # An attempt is free if it reached no engine, or if we ended it because its KV lease was lapsing.
+        if error.fault is not Fault.UNREACHABLE and error.kind is not LeaseLapsingError:
+            self._retries_left -= 1
         if self._retries_left < 0:
             return NoRetry.MAX_RETRIES
         if error.fault not in _BUDGETED or self._budget.has_room(now):
@@ -99,8 +100,8 @@ class Failover:
             for prefill, decode in self.transfers
             if prefill not in workers and not decode.outliers.failures_in_a_row
         }
-        at_fault = at_fault - {decode for prefill, decode in self.transfers if prefill in senders} | senders
-        return at_fault - workers
+        receivers = {decode for prefill, decode in self.transfers if prefill in senders}
+        return ((at_fault - receivers) | senders) - workers
 
     def narrow(self, pool: ModelPool, can_split: bool) -> ModelPool | None:
         """The part of the pool that the next attempt should use. None if nothing is worth trying."""
@@ -133,10 +134,18 @@ class Failover:
         return Fault.BUSY in faults or faults == [Fault.NO_REPLY]
 
     def _worth_avoiding(self, pool: ModelPool) -> Iterator[set[Worker]]:
-        """Sets of workers to leave out, strictest first. The first that leaves a way to serve is used."""
+        """Sets of workers to leave out, strictest first. The first that leaves a way to serve is used.
+
+        In effect, the next attempt goes to:
+
+        1. a decode worker alone, if it is the last attempt and transfers keep failing;
+        2. a worker that this request has not tried, preferably one with no recent failure;
+        3. a worker that has failed this request once, in a way that need not repeat;
+        4. a decode worker alone, if only its transfers have failed.
+        """
         # A rank that the request was moved from is avoided as a suspect, and only while it is one.
         tries = Counter(error.rank.worker for error in self.errors if error.kind is not MovedError)
-        # A decode worker that let a lease lapse may do so again, so it may only serve the request alone.
+        # A decode worker that let a KV lease lapse may do so again, so it may only serve the request alone.
         too_slow = {error.rank.worker for error in self.errors if error.kind is LeaseLapsingError}
         used_up = (
             self._ruled_out | too_slow | {each for each, count in tries.items() if count >= _TRIES_PER_WORKER}
@@ -144,7 +153,7 @@ class Failover:
         receivers = too_slow | {decode for _, decode in self.transfers if tries[decode] == _TRIES_PER_WORKER}
         all_prefill = {worker for worker in pool.members if worker.spec.role is Role.PREFILL}
         without_transfer = all_prefill | self._ruled_out | (used_up - receivers)
-        if self._retries_left == 0 and len(self.transfers) > 1:  # The last attempt does without a transfer.
+        if self._retries_left == 0 and len(self.transfers) > 1:
             yield all_prefill | tries.keys()
             yield without_transfer
         tried = self._suspect_senders | tries.keys()

@@ -11,7 +11,7 @@ from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.stats.warnings import WorkerWarning
 
 # The engine did none of the prefill that we had booked on it.
-_NO_WORK_DONE = (Fault.REFUSED, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
+_NO_WORK_DONE = (Fault.BAD_REQUEST, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
 # Probes and canaries decide when such a worker is back, so outlier detection leaves it alone.
 _WATCHED_BY_PROBES = (Fault.UNREACHABLE, Fault.HUNG)
 
@@ -22,7 +22,7 @@ class Feedback:
         self._stats = stats
 
     def output_began(self, exchange: Exchange, failover: Failover) -> None:
-        """The request is sound, so the failures of its earlier attempts were those of their workers."""
+        """The request has got output, so its earlier failures were the workers' fault."""
         prefill, decode, now = exchange.prefill.worker, exchange.decode.worker, time.monotonic()
         prefill.outliers.failures_in_a_row = decode.outliers.failures_in_a_row = 0
         for worker in failover.succeeded({prefill, decode}, now):
@@ -48,21 +48,21 @@ class Feedback:
         worker, now = error.rank.worker, time.monotonic()
         if error.fault in _NO_WORK_DONE:
             exchange.booking.refused(now)
-        if error.fault is Fault.REFUSED:  # The request is at fault, and any worker would refuse it.
+        if error.fault is Fault.BAD_REQUEST:  # The request is at fault, and any worker would refuse it.
             return False
         worker.faults[error.fault] += 1
         if error.fault is Fault.UNREACHABLE:
             self._fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
         if has_output:  # The worker had accepted the request, so the failure is its own.
             self._fleet.count_failure(worker, now)
-            obstacle: NoRetry | None = NoRetry.OUTPUT_SENT
+            why_final: NoRetry | None = NoRetry.OUTPUT_SENT
         else:
             if error.fault not in _WATCHED_BY_PROBES:
                 worker.outliers.failures_in_a_row += 1
                 self._fleet.limit_if_on_probation(worker, now)
-            obstacle = failover.failed(
+            why_final = failover.failed(
                 error, None if exchange.booking.is_whole else exchange.prefill.worker, now
             )
-        if obstacle:
-            self._stats.retries_refused[obstacle] += 1
-        return obstacle is None
+        if why_final:
+            self._stats.retries_refused[why_final] += 1
+        return why_final is None

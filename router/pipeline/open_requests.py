@@ -59,7 +59,7 @@ class OpenRequests:
         return await call.read_body(limit, self._upload_timeout_s, share, self._slicer)
 
     async def read_body(self, call: Call) -> Body:
-        """A stream's body gives its bytes back earlier, once no retry can need it."""
+        """A stream releases its share of `max_open_bytes` earlier, once no retry can need the body."""
         raw = await self.read_bytes(call, self._max_body_bytes)
         return await Body.read(raw, self._max_json_depth, self._slicer, self._shares[call].release)
 

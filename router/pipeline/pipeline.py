@@ -38,18 +38,19 @@ class Pipeline:
     async def serve(self, call: Call, api: Api) -> None:
         try:
             # The record turns any error into the client's reply, and counts and logs how the request ended.
-            with self._outcomes.record(call, api) as record, call:
+            record = self._outcomes.record(call, api)
+            with record, call:
                 # 1. Identify the client, and apply the limits on open requests.
                 check_client(call.headers, self._settings)
                 self._open_requests.enter(call)
                 # 2. Parse the body.
                 request = self._planner.parse(record, await self._open_requests.read_body(call))
-                if request.api.limits and request.body.get("stream") is True:
+                if api.generates_text and request.body.get("stream") is True:
                     record.reply.keep_alive(self._settings.keep_alive_interval)
                 await self._generate(request, record.reply)
         finally:
             self._open_requests.leave(call)
-        await call.until_uncongested()
+        await call.flush()
 
     async def _generate(self, request: Request, reply: Reply) -> None:
         # 3. Tokenize the prompt.

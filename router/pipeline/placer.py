@@ -49,7 +49,7 @@ class Placer:
     async def place(
         self, request: Request, shape: RequestShape, failover: Failover, reply: Reply
     ) -> tuple[Exchange, Stopwatch]:
-        """Raises ApiError if no rank is left to try. The caller must release the exchange's booking."""
+        """The caller must release the booking. With no rank left, raises the last error or a 503."""
         errors = failover.errors
         if errors and errors[-1].fault is Fault.NOT_FOUND:  # An adapter may have moved to another worker.
             await self._model_lookup.refresh()

@@ -75,7 +75,7 @@ class Planner:
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), _MAX_CHOICES),
-            max_tokens=next(filter(None, map(body.count, reversed(api.limits))), None) if api.limits else 1,
+            max_tokens=_max_tokens(api, body),
             priority=priority_of(headers, body, pool),
         )
 
@@ -101,3 +101,10 @@ class Planner:
                 503, "no_worker", "No worker with a context long enough for this request is ready."
             )
         return pool
+
+
+def _max_tokens(api: Api, body: Body) -> int | None:
+    """Of the fields that are set, the API's last wins."""
+    if not api.generates_text:
+        return 1
+    return next(filter(None, map(body.count, reversed(api.max_tokens_fields))), None)

@@ -109,7 +109,7 @@ class Reply:
             exchange.request.body.release()
         try:
             while not await leg.response.forward(on_data):
-                await call.until_uncongested()
+                await call.flush()
                 leg.note_resumed(time.monotonic())
         except UpstreamError as error:
             if not stream.has_final_event:

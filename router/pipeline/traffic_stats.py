@@ -10,7 +10,7 @@ from kvrouter.router.stats.latency import MEASURES, Histogram, Latencies
 from kvrouter.router.stats.spans import Tracer
 
 CLIENT_LEFT = 499
-"""The status of a request that got none, as nginx has it."""
+"""nginx's status for a client that left before any reply."""
 OTHER_ROUTE = "other"
 
 
@@ -36,4 +36,4 @@ class TrafficStats:
         return latencies
 
     def keep_only(self, models: Collection[str]) -> None:
-        self.latencies = {model: self.latencies_of(model) for model in models}
+        self.latencies = {model: each for model, each in self.latencies.items() if model in models}

@@ -32,7 +32,7 @@ class Api:
     prompt_form: PromptForm = PromptForm.CHAT
     count_path: str | None = None
     """The API's route that counts a request's prompt tokens without running it."""
-    limits: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
+    max_tokens_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
     """The fields that limit the output. Every engine knows the first, and a later one takes precedence.
 
     An API with none generates no text.
@@ -42,6 +42,10 @@ class Api:
     stateful_fields: tuple[str, ...] = ()
     """Fields that we refuse, because they use or create state that only one worker would have."""
     errors: ErrorFormat = field(default_factory=ErrorFormat)
+
+    @property
+    def generates_text(self) -> bool:
+        return bool(self.max_tokens_fields)
 
 
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -68,7 +72,7 @@ RESPONSES = Api(
     example={"input": "Hello", "max_output_tokens": 16},
     prompt_field="input",
     prompt_form=PromptForm.CONVERTED,
-    limits=("max_output_tokens",),
+    max_tokens_fields=("max_output_tokens",),
     stateful_fields=("previous_response_id", "conversation", "background"),
     errors=ResponsesErrorFormat(),
 )
@@ -80,7 +84,7 @@ MESSAGES = Api(
     prompt_field="messages",
     prompt_form=PromptForm.CONVERTED,
     count_path="/v1/messages/count_tokens",
-    limits=("max_tokens",),
+    max_tokens_fields=("max_tokens",),
     errors=AnthropicErrorFormat(),
 )
 EMBEDDINGS = Api(
@@ -90,13 +94,13 @@ EMBEDDINGS = Api(
     example={"input": "Hello"},
     prompt_field="input",
     prompt_form=PromptForm.TEXT_OR_CHAT,
-    limits=(),
+    max_tokens_fields=(),
     can_split=False,
 )
 
 APIS = {api.path: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)}
 
 
-def api_near(path: str) -> Api:
+def error_api_for(path: str) -> Api:
     """The API whose error format a client expects on this path, which need not be a route."""
     return MESSAGES if path.startswith(MESSAGES.path) else CHAT

@@ -16,7 +16,12 @@ from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange, new_id
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
-from kvrouter.router.handoff.vllm_legs import drain, has_thinking_budget, run_plain_decode, run_prefill
+from kvrouter.router.handoff.vllm_legs import (
+    free_unclaimed_kv,
+    has_thinking_budget,
+    run_plain_decode,
+    run_prefill,
+)
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 
 _CLEAN_UP_TIMEOUT_S = 600.0
@@ -71,7 +76,7 @@ async def _transfer(exchange: Exchange) -> _SendResult:
 
 
 def _may_have_sent(error: BaseException, exchange: Exchange) -> bool:
-    never_ran = (Fault.UNREACHABLE, Fault.BUSY, Fault.REFUSED, Fault.NOT_FOUND)
+    never_ran = (Fault.UNREACHABLE, Fault.BUSY, Fault.BAD_REQUEST, Fault.NOT_FOUND)
     return not (isinstance(error, LegError) and error.rank is exchange.prefill and error.fault in never_ran)
 
 
@@ -85,7 +90,7 @@ async def _drain_buffer(exchange: Exchange, transferring: asyncio.Task[_SendResu
         changes = sent.experts.decode_fields
     except LegError as error:
         drop_tracebacks(error)
-    await drain(exchange, changes)
+    await free_unclaimed_kv(exchange, changes)
 
 
 async def _drain_buffer_after_notice(
@@ -95,7 +100,7 @@ async def _drain_buffer_after_notice(
         await wait_at_most(notice, _LATE_NOTICE_TIMEOUT_S)
     # A new salt makes decode miss its own cache and read the chunks, whose keys have no salt. It also keeps
     # later requests from hitting those blocks, which may be incomplete.
-    await drain(exchange, {**experts.decode_fields, "cache_salt": new_id(16).decode()})
+    await free_unclaimed_kv(exchange, {**experts.decode_fields, "cache_salt": new_id(16).decode()})
 
 
 def _spec_problem(spec: WorkerSpec) -> str | None:

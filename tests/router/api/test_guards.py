@@ -470,6 +470,19 @@ async def test_a_client_that_leaves_with_a_second_request_queued_ends_its_first(
     assert len(engine.requests) == 1
 
 
+@pytest.mark.parametrize("requests", [1, 2])
+@pytest.mark.parametrize("has_output", [False, True])
+async def test_a_client_that_leaves_is_no_error_in_the_log(rig, caplog, requests, has_output):
+    engine = await rig.engine()
+    gateway = await rig.router(engine)
+    engine.faults.stall_after_chunks = 3 * has_output
+    client = await RawClient.open(rig, gateway, request(CHAT, body_for(CHAT, stream=True)) * requests)
+    await (client.reply() if has_output else eventually(lambda: engine.open_requests))
+    client.leave()
+    await eventually(lambda: gateway.metric("requests_total", outcome="client_left"))
+    assert [each.message for each in caplog.records if each.levelname == "ERROR"] == []
+
+
 async def test_nothing_that_a_client_sends_becomes_a_label(rig):
     gateway, stub = await stubbed(rig)
     stub.routes["/v1/models"] = reply({}, 404)

@@ -125,8 +125,8 @@ async def test_a_silent_metrics_route_holds_up_neither_sglangs_checks_nor_a_read
 
 
 async def test_nothing_is_parsed_until_somebody_asks(rig, monkeypatch):
-    parsed, read = [], scrape_parser.Exposition.read
-    monkeypatch.setattr(scrape_parser.Exposition, "read", lambda *both: parsed.append(1) or read(*both))
+    parsed, read = [], scrape_parser.ParsedScrape.read
+    monkeypatch.setattr(scrape_parser.ParsedScrape, "read", lambda *both: parsed.append(1) or read(*both))
     stubs = [await rig.stub(kind, routes={"/metrics": reply("x 1\nbad\n")}) for kind in KINDS]
     gateway = await rig.router(*(stub.url for stub in stubs), probe_interval="0.02")
     await eventually(lambda: len(stubs[1].calls_to("/metrics")) >= 3 <= len(stubs[0].calls_to("/metrics")))

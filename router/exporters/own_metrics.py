@@ -1,7 +1,7 @@
 """Reads our series into metric families, a few at a time."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -20,7 +20,7 @@ from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.stats.latency import BOUNDS_S, MEASURES
+from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.state.store import Store, StoreStatus
 
@@ -86,8 +86,7 @@ class OwnMetrics:
         yield from _read(metrics.ADMISSION_SERIES, (), [([], self.admission)])
         yield from _read(metrics.SCHEDULER_SERIES, (), [([], self.scheduler)])
         yield from _read(metrics.TRAFFIC_SERIES, (), [([], self.stats)])
-        self.stats.keep_only(self.fleet.catalog.base_models)
-        yield from _latencies(self.stats)
+        yield from _latencies(self.stats, self.fleet.catalog.base_models)
         yield from _PROCESS.collect()
 
 
@@ -106,11 +105,11 @@ def _read(
         yield family
 
 
-def _latencies(stats: TrafficStats) -> Iterator[Metric]:
+def _latencies(stats: TrafficStats, models: Collection[str]) -> Iterator[Metric]:
     for name, about in MEASURES.items():
         family = HistogramMetricFamily(f"kvrouter_{name}_seconds", about, labels=("model",))
-        for model, latencies in stats.latencies.items():
-            histogram = latencies[name]
+        for model in models:
+            histogram = stats.latencies[model][name] if model in stats.latencies else Histogram()
             family.add_metric(
                 [model], list(zip(_BOUND_LABELS, accumulate(histogram.counts), strict=True)), histogram.sum
             )
