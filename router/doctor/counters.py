@@ -5,15 +5,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
+from kvrouter.router.engines.cache_series import Series
 from kvrouter.router.engines.client import ProbeError, WorkerClient
+from kvrouter.router.engines.registry import profiles
 from kvrouter.router.exporters.scrape_parser import Family, ParsedScrape
 from kvrouter.router.workers.worker import Rank
-
-BY_SOURCE = "vllm:prompt_tokens_by_source_total"
-LOCAL_HITS = ("vllm:prefix_cache_hits_total", "sglang:cached_tokens_total")
-PROMPT_TOKENS = ("vllm:prompt_tokens_total", "sglang:prompt_tokens_total")
-_CACHE_CONFIG = "vllm:cache_config_info"
-_WANTED = (BY_SOURCE, *LOCAL_HITS, *PROMPT_TOKENS, _CACHE_CONFIG)
 
 
 class Counters:
@@ -29,7 +25,8 @@ class Counters:
 
     def trimmed(self) -> "Counters":
         """With only the series that we read."""
-        return Counters("\n".join(line for line in self.text.splitlines() if line.startswith(_WANTED)))
+        wanted = tuple(each.name for engine in profiles().values() for each in engine.cache_series if each)
+        return Counters("\n".join(line for line in self.text.splitlines() if line.startswith(wanted)))
 
     @cached_property
     def _families(self) -> dict[str, Family]:
@@ -37,28 +34,25 @@ class Counters:
         list(exposition.read(self.trimmed().text.encode()))
         return exposition.families
 
-    def _samples(self, *names: str) -> Iterator[tuple[Mapping[str, str], float]]:
-        for name in self._families.keys() & names:
-            yield from ((labels.values, value) for _, labels, value in self._families[name].rows)
+    def _samples(self, series: Series | None) -> Iterator[tuple[Mapping[str, str], float]]:
+        if series and (family := self._families.get(series.name)):
+            for _, labels, value in family.rows:
+                if not series.where or series.where in labels.values.items():
+                    yield labels.values, value
 
-    def total(self, rank: Rank, *names: str, **labels: str) -> float | None:
+    def has(self, series: Series | None) -> bool:
+        return any(self._samples(series))
+
+    def total(self, rank: Rank, series: Series | None) -> float | None:
         """None if there is no such series. SGLang counts for all its ranks together."""
         number = str(rank.number)
-        values = [
-            value
-            for own, value in self._samples(*names)
-            if own.get("engine", number) == number and labels.items() <= own.items()
-        ]
+        values = [value for labels, value in self._samples(series) if labels.get("engine", number) == number]
         return sum(values) if values else None
 
-    def gain(self, before: "Counters", rank: Rank, *names: str, **labels: str) -> int | None:
+    def gain(self, before: "Counters", rank: Rank, series: Series | None) -> int | None:
         """The increase since `before`. None if it is unknown, or if the counter was reset."""
-        now = self.total(rank, *names, **labels)
+        now = self.total(rank, series)
         if now is None or not before.text:
             return None
-        gained = now - (before.total(rank, *names, **labels) or 0)
+        gained = now - (before.total(rank, series) or 0)
         return int(gained) if 0 <= gained < 2**53 else None
-
-    @property
-    def has_prefix_caching_off(self) -> bool:
-        return any(own.get("enable_prefix_caching") == "False" for own, _ in self._samples(_CACHE_CONFIG))

@@ -83,7 +83,8 @@ class Examination:
         return self._runner.runs
 
     def caches_prefixes(self, worker: Worker) -> bool:
-        return worker.facts.keeps_cache and not self.before.get(worker, Counters()).has_prefix_caching_off
+        is_off = self.before.get(worker, Counters()).has(worker.engine.cache_series.prefix_caching_off)
+        return worker.facts.keeps_cache and not is_off
 
     async def run(self, stop: asyncio.Event) -> None:
         observing, stopped = asyncio.create_task(self._observe()), asyncio.create_task(stop.wait())

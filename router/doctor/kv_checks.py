@@ -7,7 +7,6 @@ import msgspec
 
 from kvrouter.router.doctor.attempt import Attempt, SentLeg
 from kvrouter.router.doctor.checks import Check, CheckStage
-from kvrouter.router.doctor.counters import BY_SOURCE, LOCAL_HITS
 from kvrouter.router.doctor.logs import EngineLog, logged_hit
 from kvrouter.router.doctor.pair_runs import PairRun
 from kvrouter.router.doctor.samples import min_cached_tokens, shared_tokens
@@ -112,8 +111,9 @@ def _transfer_evidence(run: PairRun, cold: Attempt, logs: list[EngineLog]) -> _T
     if run.decode_counters is None:
         return None
     before, after = run.decode_counters
-    fetched = after.gain(before, decode, BY_SOURCE, source="external_kv_transfer")
-    computed = after.gain(before, decode, BY_SOURCE, source="local_compute")
+    series = decode.worker.engine.cache_series
+    fetched = after.gain(before, decode, series.transferred_tokens)
+    computed = after.gain(before, decode, series.computed_tokens)
     if fetched is None or computed is None:
         return None
     # Other traffic can only raise these counters, so a low value is proof and a high one is not.
@@ -149,7 +149,7 @@ def cache(run: PairRun, caches_prefixes: bool) -> Iterator[Check]:
     shared = shared_tokens(cold.prompt, warm.prompt, cold.length)
     needed, hit = min_cached_tokens(shared, rank), _prefill_hit(run, warm)
     counted = (
-        run.prefill_counters[1].gain(run.prefill_counters[0], rank, *LOCAL_HITS)
+        run.prefill_counters[1].gain(run.prefill_counters[0], rank, worker.engine.cache_series.cached_tokens)
         if run.prefill_counters
         else None
     )

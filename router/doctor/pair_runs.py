@@ -11,7 +11,7 @@ from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor import attempt
 from kvrouter.router.doctor.attempt import Attempt
-from kvrouter.router.doctor.counters import PROMPT_TOKENS, Counters
+from kvrouter.router.doctor.counters import Counters
 from kvrouter.router.doctor.pairs import RankPair
 from kvrouter.router.doctor.samples import SampleRequest, ShapeOf, min_cached_tokens, sample_requests
 from kvrouter.router.engines.client import ProbeError
@@ -154,13 +154,14 @@ class PairRunner:
     ) -> tuple[Counters, Counters] | None:
         """Make the attempt. Returns `watched`'s metrics from before it, and from once they count it."""
         client = self._fleet.monitor(watched.worker.id).client
+        prompt_tokens = watched.worker.engine.cache_series.prompt_tokens
         before = after = (await Counters.of(client)).trimmed()
         await attempt.send(record, sample, pair, self._services, self._settings)
 
         async def counts_attempt() -> bool:
             nonlocal after
             after = (await Counters.of(client)).trimmed()
-            return (after.gain(before, watched, *PROMPT_TOKENS) or 0) >= record.length
+            return (after.gain(before, watched, prompt_tokens) or 0) >= record.length
 
         has_counters = record.is_served and bool(before.text)
         return (before, after) if has_counters and await _until(counts_attempt, _COUNTERS_TIMEOUT_S) else None

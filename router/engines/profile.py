@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from kvrouter.events.dialect import EventDialect
 from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.engines.cache_series import CacheSeries
 from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.facts import EngineFacts, HealthReading
 from kvrouter.router.engines.metric_source import MetricSource
@@ -54,7 +55,7 @@ class EngineProfile(ABC):
     prompt_rules = PromptRules()
     """How it builds a prompt's tokens. By default, the router asks a worker for them."""
     rank_header = b"x-data-parallel-rank"
-    """The request header that selects one data-parallel rank."""
+    """The request header that selects one data-parallel rank. `http.headers` must drop a client's copy."""
     lower_priority_goes_first = False
     """How the engine reads the `priority` field of a request."""
 
@@ -74,6 +75,7 @@ class EngineProfile(ABC):
 
     metric_sources: Sequence[MetricSource] = ()
     """The engine's series that feed a unified series. Any other is served without its `KIND:` prefix."""
+    cache_series = CacheSeries()
 
     # Words for warnings, doctor and the cache report
 

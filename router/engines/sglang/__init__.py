@@ -37,6 +37,7 @@ class Sglang(EngineProfile):
         return role is not Role.DECODE
 
     metric_sources = metrics.SOURCES
+    cache_series = metrics.CACHE_SERIES
 
     config_routes = ("/model_info", "/server_info")
     role_flag = "--disaggregation-mode"

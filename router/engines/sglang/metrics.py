@@ -1,11 +1,13 @@
-"""The series of SGLang that /metrics/engines renames. Where two give one name, the preferred is first."""
+"""The series of SGLang that /metrics/engines renames, and those that doctor reads."""
 
 from fractions import Fraction
 
+from kvrouter.router.engines.cache_series import CacheSeries, Series
 from kvrouter.router.engines.metric_source import MetricSource
 
 _MS, _MIB, _GIB = Fraction(1, 1000), Fraction(2**20), Fraction(2**30)
 
+# Where two give one name, the preferred is first.
 SOURCES = (
     MetricSource("num_requests_running", "sglang:num_running_reqs"),
     MetricSource("num_requests_waiting", "sglang:num_queue_reqs"),
@@ -55,4 +57,8 @@ SOURCES = (
     MetricSource("kv_cache_memory_usage_bytes", "sglang:kv_cache_memory_usage_gb", _GIB),
     MetricSource("graph_memory_usage_bytes", "sglang:graph_memory_usage_gb", _GIB),
     MetricSource("startup_available_gpu_memory_bytes", "sglang:startup_available_gpu_memory_gb", _GIB),
+)
+
+CACHE_SERIES = CacheSeries(
+    prompt_tokens=Series("sglang:prompt_tokens_total"), cached_tokens=Series("sglang:cached_tokens_total")
 )

@@ -21,6 +21,7 @@ class Vllm(EngineProfile):
     event_dialect = EventDialect(announces_copies=True, clear_keeps_lower_tiers=True)
 
     metric_sources = metrics.SOURCES
+    cache_series = metrics.CACHE_SERIES
 
     config_routes = ("/kv_event_sources", "/server_info")
     events_flag = "--kv-events-config"

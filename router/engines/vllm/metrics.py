@@ -1,9 +1,11 @@
-"""The series of vLLM that /metrics/engines renames. Where two give one name, the preferred is first."""
+"""The series of vLLM that /metrics/engines renames, and those that doctor reads."""
 
+from kvrouter.router.engines.cache_series import CacheSeries, Series
 from kvrouter.router.engines.metric_source import MetricSource
 
 _NIXL, _MOONCAKE = ("connector", "nixl"), ("connector", "mooncake")
 
+# Where two give one name, the preferred is first.
 SOURCES = (
     MetricSource("num_requests_running", "vllm:num_requests_running"),
     MetricSource("num_requests_waiting", "vllm:num_requests_waiting"),
@@ -47,4 +49,12 @@ SOURCES = (
         "kv_transfer_expired_requests_total", "vllm:mooncake_num_kv_expired_reqs_total", adds=_MOONCAKE
     ),
     MetricSource("iteration_tokens", "vllm:iteration_tokens_total"),
+)
+
+CACHE_SERIES = CacheSeries(
+    prompt_tokens=Series("vllm:prompt_tokens_total"),
+    cached_tokens=Series("vllm:prefix_cache_hits_total"),
+    transferred_tokens=Series("vllm:prompt_tokens_by_source_total", ("source", "external_kv_transfer")),
+    computed_tokens=Series("vllm:prompt_tokens_by_source_total", ("source", "local_compute")),
+    prefix_caching_off=Series("vllm:cache_config_info", ("enable_prefix_caching", "False")),
 )

@@ -12,7 +12,7 @@ from kvrouter.events.dialect import EventDialect
 from kvrouter.router.config.worker_spec import Role, parse_spec
 from kvrouter.router.doctor import kv_checks
 from kvrouter.router.doctor.attempt import Attempt, SentLeg
-from kvrouter.router.doctor.counters import BY_SOURCE, Counters
+from kvrouter.router.doctor.counters import Counters
 from kvrouter.router.doctor.logs import EngineLog, explained
 from kvrouter.router.doctor.pair_runs import PairRun
 from kvrouter.router.doctor.pairs import RankPair
@@ -23,6 +23,7 @@ from kvrouter.state.index.keys import Prompt
 from kvrouter.state.rank import RankState
 
 PROMPT = 546
+BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 DECODER_LINE = "Reqid: cmpl-doctor-1-0, Total tokens 546, LMCache hit tokens: {}, need to load: 512\n"
 
 
