@@ -19,6 +19,7 @@ grep -E '^(hypothesis|pytest|pytest-(asyncio|timeout|xdist)|trustme)==' constrai
 .venv/bin/python -m venv --without-pip "$scratch/env"
 .venv/bin/pip --python "$scratch/env/bin/python" install --quiet --no-compile -r "$scratch/lowest.txt" --editable .
 "$scratch/env/bin/pytest" -q -n 2 -p no:cacheprovider \
-  tests/router/{api/test_admin,cli/test_cli,config/test_config,discovery/test_credentials,exporters/test_otel}.py \
+  tests/router/{api/test_admin,api/test_guards,app/test_shutdown}.py \
+  tests/router/{cli/test_cli,config/test_config,discovery/test_credentials,exporters/test_otel}.py \
   tests/router/tokenize/test_{api_prompts,tokenizing}.py tests/router/engines/test_chat_rules.py \
   tests/simulator/loadgen/test_files.py tests/events/test_shapes.py tests/state/redis/test_{failover,format}.py
