@@ -82,6 +82,12 @@ class Settings:
         "never|auto",
         "With auto, a decode worker that holds most of a prompt serves it alone.",
     )
+    resume: str = _setting(
+        "auto",
+        values.one_of("auto", "never"),
+        "auto|never",
+        "With auto, a stream whose worker fails is continued on another.",
+    )
     api_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that clients must send.")
     admin_key: str | None = _setting(None, values.secret, "KEY", "Bearer token for the admin API.")
     worker_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that we send to workers.")
