@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.cache_ages import ReuseHistory
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.load.backlog import PrefillEnd
@@ -31,6 +32,10 @@ class RequestShape:
     """Higher goes first."""
     reuse_history: ReuseHistory = field(default_factory=ReuseHistory)
     """Where earlier attempts went, so that a retry counts no cache hit twice."""
+    session_hint: str | None = None
+    """The client's own name for the conversation, from a header or `prompt_cache_key`."""
+    home: Rank | None = None
+    """The rank that the request's conversation has been admitted to."""
 
 
 @dataclass(slots=True)
@@ -56,12 +61,13 @@ class Booking:
         self.prefill = prefill = decision.prefill
         self.decode = decode = decision.decode
         self.is_whole = prefill is decode
+        self.generated_tokens = 0
+        """Over all choices. It is an estimate until the reply has reported its length."""
         self._shape = shape
         self._speed = speed
         self._on_release = on_release
         self._prefill_load = prefill.rank.state.load
         self._decode_load = decode.rank.state.load
-        self._generated = 0
         self._decoding_since: float | None = None
         self._has_streamed = False
         speed.watch(prefill.rank, now)
@@ -90,7 +96,7 @@ class Booking:
             self._has_streamed, self._decoding_since = True, now
             self.prefill_ended(now)
             self._decode_load.prefilled(self._decode_entry, now)
-        self._generated += tokens
+        self.generated_tokens += tokens
         self._decode_load.ledger.grow(self._decode_entry, tokens)
 
     def completed(self, tokens: int | None, now: float) -> None:
@@ -99,7 +105,9 @@ class Booking:
             # The prefill leg's own reply may still be on its way, but its work must have been done.
             self._prefill_load.prefilled(self._prefill_entry, now)
             self._decode_load.prefilled(self._decode_entry, now)
-        per_choice = (self._generated if self._shape.is_streamed else tokens or 0) / self._shape.choices
+        counted = self.generated_tokens if self._shape.is_streamed else tokens or 0
+        self.generated_tokens = tokens or self.generated_tokens
+        per_choice = counted / self._shape.choices
         if per_choice >= _MIN_TOKENS_TO_LEARN_FROM:
             self._speed.reply_tokens.observe(per_choice, 1)
             if self._prefill_entry.prefill_end is PrefillEnd.SEEN and self._decoding_since is not None:
@@ -120,8 +128,8 @@ class Booking:
             room = max_model_len - self.decode.prompt.length
             per_choice = int((now - self._decoding_since) / self._speed.token_gap_s.value)
             per_choice = min(per_choice, self._shape.max_tokens or room, room)
-            new_tokens = max(0, per_choice * self._shape.choices - self._generated)
-            self._generated += new_tokens
+            new_tokens = max(0, per_choice * self._shape.choices - self.generated_tokens)
+            self.generated_tokens += new_tokens
             self._decode_load.ledger.grow(self._decode_entry, new_tokens)
 
     def release(self, now: float) -> None:

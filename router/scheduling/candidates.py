@@ -1,6 +1,6 @@
 """The interface of a policy: the candidates and the scheduling context that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -83,9 +83,16 @@ class SchedulingContext:
     """How long the request has been held."""
     held_ahead_s: dict[Rank, float] = field(default_factory=dict)
     """The prefill time of the requests ahead of it in the queue, by the rank that they wait for."""
+    evicts_s: Mapping[Rank, float] = field(default_factory=dict)
+    """By rank, the future prefill time of other conversations that placing the request there would undo."""
 
     def prefill_s(self, candidate: Candidate) -> float:
         return self.stats.speed.scale_of(candidate.rank) * candidate.reference_s
+
+    def decode_step_s(self, rank: Rank) -> float:
+        """The time of one decode step over the requests that the rank has now."""
+        ledger = rank.state.load.ledger
+        return self.stats.speed.decode_step_s(ledger.requests, ledger.prompt_tokens)
 
 
 class Policy(Protocol):

@@ -22,6 +22,8 @@ _NOMINAL_REPLY_STEPS = 100
 _TOLERATED_STALL_REPLIES = 3
 # A reply that has run for this many times the usual length may go on for any time, so nothing waits for it.
 _MAX_DRAIN_REPLIES = 2
+# In a shortlist, recent work only breaks ties between ranks with the same wait.
+_TIE_WEIGHT = 1e-6
 
 
 def utilisation(ranks: Sequence[Rank], now: float) -> float:
@@ -43,6 +45,13 @@ def decode_step_s(state: RankState) -> float:
 def decode_slowdown_s(state: RankState) -> float:
     """How much longer a reply takes beside the rank's requests than alone, on the reference model."""
     return _NOMINAL_REPLY_STEPS * (decode_step_s(state) - STEP_S)
+
+
+def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> float:
+    """What the rank's load adds to any prompt's cost. A large fleet's shortlist is ordered by this."""
+    backlog, now = rank.state.load.backlog, context.now
+    decoding_s = context.stats.speed.prefill_scale.value * decode_slowdown_s(rank.state) if is_whole else 0.0
+    return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
 
 
 def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:

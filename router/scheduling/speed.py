@@ -1,5 +1,6 @@
 """Time estimates: a fixed reference model, times a scale that is learnt from the requests that finish."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +14,8 @@ STEP_S = 0.010  # Any engine step.
 TOKEN_S = 60e-6  # Each token computed in the step.
 _ATTENTION_PAIR_S = 2.1e-9  # In prefill, each pair of a token and an earlier one.
 CONTEXT_TOKEN_S = 26e-9  # In decode, each token of context that the step reads.
+_TRANSFER_S = 0.005
+_TRANSFER_TOKEN_S = 5e-6
 
 PREFILL_DEADLINE_TARGETS = 0.9
 """Prefill must end by then, since the first token also needs the KV transfer and a decode step."""
@@ -73,6 +76,22 @@ class SpeedModel:
     @property
     def is_learnt(self) -> bool:
         return self.prefill_scale.samples > 0
+
+    def prefill_s(self, cached: float, missing: float) -> float:
+        """The time to compute `missing` tokens that follow `cached` ones, on a typical rank."""
+        return self.prefill_scale.value * reference_prefill_s(cached, missing)
+
+    def decode_step_s(self, requests: float, context_tokens: float) -> float:
+        """The time of one decode step over so many requests, whose contexts add up to `context_tokens`."""
+        return self.prefill_scale.value * (STEP_S + TOKEN_S * requests + CONTEXT_TOKEN_S * context_tokens)
+
+    def transfer_s(self, tokens: float) -> float:
+        """What a split adds to the first token's time, if the decode rank lacks `tokens` of the prompt."""
+        return self.prefill_scale.value * (_TRANSFER_S + _TRANSFER_TOKEN_S * tokens)
+
+    def speed_class(self, rank: Rank) -> int | None:
+        """Equal for ranks of about the same speed."""
+        return round(math.log2(self.rank_scales[rank])) if rank in self.rank_scales else None
 
     def scale_of(self, rank: Rank) -> float:
         return self.rank_scales.get(rank, self.prefill_scale.value)

@@ -93,9 +93,6 @@ def _set_prefill_cost(
         in_flight = -min(wait, scale * _compute_s(candidate.stored_tokens, candidate.cached_tokens))
     if copy:
         shared = -work_price * copy.weight * copy.split_s(candidate)[1]
-    candidate.cost = (
-        wait + held_ahead + drain + work_price * prefill + missed + stalled + in_flight + shared + decoding
-    )
     candidate.terms = terms = {
         "wait": wait,
         "held_ahead": held_ahead,
@@ -107,7 +104,9 @@ def _set_prefill_cost(
         "prefix_in_flight": in_flight,
         "shared_prefix": shared,
         "decoding": decoding,
+        "evicts": work_price * context.evicts_s.get(rank, 0.0),
     }
+    candidate.cost = sum(terms.values())
     if context.explains:
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
 
@@ -171,6 +170,8 @@ class _PrefixCopy:
 def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
     """Costs are in blocks, of the smallest size among the candidates. Ties go to the least recently used."""
     unit = min([each.rank.state.index.block_size for each in candidates])
+    speed = context.stats.speed
+    block_s = speed.reply_tokens.value * (speed.decode_step_s(0, unit) - speed.decode_step_s(0, 0))
     for candidate in candidates:
         state = candidate.rank.state
         size = state.index.block_size
@@ -180,6 +181,9 @@ def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -
         requests = REQUEST_TOKENS * state.load.ledger.requests / unit
         candidate.cost = missing + active + requests
         candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
+        if evicts_s := context.evicts_s.get(candidate.rank):
+            candidate.terms["evicts"] = evicts_s / block_s
+            candidate.cost += evicts_s / block_s
     best = min(candidates, key=_cost_then_turn)
     if has_kv_room(best) and not context.explains:
         return best
