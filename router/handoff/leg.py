@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Self
 
 from kvrouter.router.errors import ApiError
+from kvrouter.router.health.fleet import DrainedError
 from kvrouter.router.http.connection import Response
 from kvrouter.router.http.errors import (
     LeaseLapsingError,
@@ -32,6 +33,8 @@ class Fault(StrEnum):
     NO_REPLY = "no_reply"
     BROKEN = "broken_reply"
     HUNG = "hung"
+    DRAINED = "drained"
+    """The router moved the request off a worker that is about to go. Nothing is at fault."""
     SERVER_ERROR = "server_error"
     BUSY = "busy"
     NOT_FOUND = "not_found"
@@ -47,6 +50,7 @@ _FAULT_OF_ERROR = {
     SilenceError: Fault.HUNG,
     MovedError: Fault.HUNG,
     LeaseLapsingError: Fault.HUNG,
+    DrainedError: Fault.DRAINED,
 }
 
 

@@ -12,8 +12,8 @@ from kvrouter.router.stats.warnings import WorkerWarning
 
 # The engine did none of the prefill that we had booked on it.
 _NO_WORK_DONE = (Fault.BAD_REQUEST, Fault.BUSY, Fault.UNREACHABLE, Fault.NOT_FOUND)
-# Probes and canaries decide when such a worker is back, so outlier detection leaves it alone.
-_WATCHED_BY_PROBES = (Fault.UNREACHABLE, Fault.HUNG)
+# Probes, canaries or the operator decide when such a worker is back, so outlier detection leaves it alone.
+_NOT_FOR_OUTLIERS = (Fault.UNREACHABLE, Fault.HUNG, Fault.DRAINED)
 
 
 class Feedback:
@@ -50,14 +50,15 @@ class Feedback:
             exchange.booking.refused(now)
         if error.fault is Fault.BAD_REQUEST:  # The request is at fault, and any worker would refuse it.
             return False
-        worker.faults[error.fault] += 1
+        if error.fault is not Fault.DRAINED:
+            worker.faults[error.fault] += 1
         if error.fault is Fault.UNREACHABLE:
             self._fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
         if has_output:  # The worker had accepted the request, so the failure is its own.
             self._fleet.count_failure(worker, now)
             why_final: NoRetry | None = NoRetry.OUTPUT_SENT
         else:
-            if error.fault not in _WATCHED_BY_PROBES:
+            if error.fault not in _NOT_FOR_OUTLIERS:
                 worker.outliers.failures_in_a_row += 1
                 self._fleet.limit_if_on_probation(worker, now)
             why_final = failover.failed(

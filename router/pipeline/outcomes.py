@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _USABLE_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _WORKER_HEADERS = {b"x-kvrouter-prefill": "prefill", b"x-kvrouter-decode": "decode"}
 # With any other fault, the cause may be the engine's own words, which can quote the prompt.
-_FAULTS_IN_OUR_WORDS = (Fault.UNREACHABLE, Fault.NO_REPLY, Fault.BROKEN, Fault.HUNG)
+_FAULTS_IN_OUR_WORDS = (Fault.UNREACHABLE, Fault.NO_REPLY, Fault.BROKEN, Fault.HUNG, Fault.DRAINED)
 
 
 class Ending(NamedTuple):

@@ -293,7 +293,7 @@ class Rig:
         life = await self.stack.enter_async_context(AsyncExitStack())
         running = await life.enter_async_context(run_router(load_settings(flags, {})))
         gateway = await self.gateway(running.url, running.admin_url, flags.get("admin_key"))
-        gateway.stop = life.aclose
+        gateway.stop, gateway.router = life.aclose, running.router
         if ready:
             await gateway.ready()
         return gateway
