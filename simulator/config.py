@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, TimingProfile
+
 CONNECTORS = ("nixl", "nixl_push", "mooncake", "lmcache", "sglang")
 
 DEFAULT_RELEASES = {"vllm": "0.32.0", "sglang": "1.0.1"}
@@ -76,6 +78,7 @@ class EngineConfig:
     num_blocks: int = 4096
     max_model_len: int = 32768
     max_running: int = 256
+    profile: TimingProfile = DEFAULT_PROFILE
     time_scale: float = 1.0
     sliding_window: int = 0
     """vLLM: every layer attends only to this many tokens. 0 means full attention."""

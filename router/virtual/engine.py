@@ -13,11 +13,11 @@ from random import Random
 from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.legs import VirtualLeg, placeholder_tokens
 from kvrouter.simulator.config import EngineConfig
-from kvrouter.simulator.core import timing
 from kvrouter.simulator.core.changes import Change
 from kvrouter.simulator.core.pool import BlockPool
 from kvrouter.simulator.core.scheduler import PREFILL_CHUNK, PREFILL_CHUNK_BESIDE_DECODING
 from kvrouter.simulator.core.tiers import Tier
+from kvrouter.simulator.core.timing import prefill_step_seconds
 
 
 class VirtualEngine:
@@ -84,9 +84,9 @@ class VirtualEngine:
 
     def _decode_s(self, steps: int) -> float:
         """The time of the next `steps` decode steps, in each of which every context grows by a token."""
-        batch = len(self._decoding)
+        batch, profile = len(self._decoding), self.config.profile
         context = self._context_tokens + batch * (steps - 1) / 2
-        step_s = timing.STEP_SECONDS + timing.TOKEN_SECONDS * batch + timing.CONTEXT_TOKEN_SECONDS * context
+        step_s = profile.decode_step_s + profile.batch_seconds(batch, context)
         return steps * step_s * self.config.time_scale
 
     def _plan(self) -> None:
@@ -100,15 +100,12 @@ class VirtualEngine:
         self._admit(work, budget)
         now, self._is_stepping = self._clock.now, bool(work or self._decoding)
         if work:
-            compute_s = sum(
-                tokens * (timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (leg.computed + tokens / 2))
-                for leg, tokens in work
-            )
-            variation = self._random.uniform(1 - timing.PREFILL_VARIATION, 1 + timing.PREFILL_VARIATION)
-            load_s = sum(leg.load_seconds for leg, _ in work[continued:]) * self.config.time_scale
-            self._schedule_completion(
-                now + load_s + (self._decode_s(1) + compute_s * self.config.time_scale) * variation, 1, work
-            )
+            profile = self.config.profile
+            work_s = profile.batch_seconds(len(self._decoding), self._context_tokens)
+            work_s += sum(profile.compute_seconds(tokens, leg.computed) for leg, tokens in work)
+            load_s = sum(leg.load_seconds for leg, _ in work[continued:])
+            step_s = load_s + prefill_step_seconds(profile, work_s, self._random)
+            self._schedule_completion(now + step_s * self.config.time_scale, 1, work)
         elif self._decoding:
             steps = self._decoding[0][0] - self._step
             self._decode_run = now, steps

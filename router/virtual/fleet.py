@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrouter.simulator.config import EngineConfig
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, TimingProfile
 from kvrouter.simulator.workloads.fleet import CacheTier
 
 _HOP_S = 0.002  # One way between a router and an engine.
@@ -27,6 +28,7 @@ class VirtualFleet:
     replica_lag_s: float = 0.005
     tiers: tuple[CacheTier, ...] = ()
     """The caches below the device. Decode engines have none."""
+    profile: TimingProfile = DEFAULT_PROFILE
 
     def __post_init__(self) -> None:
         if min(self.prefill, self.decode, self.unsplit) < 0 or not (self.decode or self.unsplit):
@@ -57,6 +59,7 @@ class VirtualFleet:
                 block_size=self.block_size,
                 num_blocks=self.blocks,
                 max_model_len=max(8, self.blocks * self.block_size),
+                profile=self.profile,
                 time_scale=self.time_scale * self.slowness[number % len(self.slowness)],
                 **({} if role == "decode" else tiers),
             )

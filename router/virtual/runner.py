@@ -14,7 +14,6 @@ from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.legs import PackedPrompt, VirtualLeg, as_events, prompt_of
 from kvrouter.router.virtual.replica import VirtualReplica
 from kvrouter.router.workers.worker import Worker
-from kvrouter.simulator.core import timing
 from kvrouter.simulator.core.changes import Change
 from kvrouter.simulator.core.tiers import storage_for
 from kvrouter.simulator.loadgen.outcome import Outcome
@@ -178,9 +177,8 @@ class _VirtualRequest:
         self._send(self._decode_engine, leg)
 
     def _fetch(self, prefill_leg: VirtualLeg, leg: VirtualLeg) -> None:
-        landed_at = (
-            self._clock.now + timing.transfer_seconds(leg.uncomputed) * self._simulation.fleet.time_scale
-        )
+        fleet = self._simulation.fleet
+        landed_at = self._clock.now + fleet.profile.transfer_seconds(leg.uncomputed) * fleet.time_scale
         self._clock.at(landed_at, self._decode_engine.receive, leg)
         self._clock.at(landed_at, self._prefill_engine.free, prefill_leg)
 
@@ -205,7 +203,6 @@ class _VirtualRequest:
         tiers = ["device", *(tier.name for tier in self._simulation.fleet.tiers)]
         outcome.cached_tokens = cached
         outcome.cached_by_tier = {tier: leg.cached_by_tier[tier] for tier in tiers}
-        missing = outcome.prompt_tokens - cached
-        token_s = timing.TOKEN_SECONDS + timing.ATTENTION_PAIR_SECONDS * (cached + missing / 2)
-        outcome.prefill_s = (timing.STEP_SECONDS + missing * token_s) * self._prefill_engine.config.time_scale
-        outcome.prefill_s += leg.load_seconds * self._prefill_engine.config.time_scale
+        config = self._prefill_engine.config
+        prefill_s = config.profile.prefill_seconds(outcome.prompt_tokens, cached) + leg.load_seconds
+        outcome.prefill_s = prefill_s * config.time_scale

@@ -148,7 +148,7 @@ class Scheduler:
             budget -= self._schedule(step, sequence, budget)
         self._admit(step, budget)
         if step.work:
-            step.seconds += step_seconds(step.work, self._random)
+            step.seconds += step_seconds(self._config.profile, step.work, self._random)
         return step
 
     def complete(self, step: Step) -> list[Sequence]:

@@ -1,35 +1,34 @@
-"""How long work takes: a 32B dense model in FP8 on two H100s, estimated and never fitted to a GPU."""
+"""How long a step takes, and a load from a lower tier."""
 
 from collections.abc import Iterable
 from random import Random
 
 from kvrouter.simulator.core.sequence import Sequence
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, TimingProfile
 
-STEP_SECONDS = 10e-3
-TOKEN_SECONDS = 60e-6
-ATTENTION_PAIR_SECONDS = 2.1e-9
-CONTEXT_TOKEN_SECONDS = 26e-9
-PREFILL_VARIATION = 0.1
-TRANSFER_SECONDS = 5e-3
-TRANSFER_TOKEN_SECONDS = 5e-6
 KV_BYTES_PER_TOKEN = 128 * 1024
 
+STEP_SECONDS = DEFAULT_PROFILE.prefill_step_s
+TOKEN_SECONDS = DEFAULT_PROFILE.prefill_token_s
+ATTENTION_PAIR_SECONDS = DEFAULT_PROFILE.attention_pair_s
+transfer_seconds = DEFAULT_PROFILE.transfer_seconds
 
-def step_seconds(work: Iterable[tuple[Sequence, int]], random: Random) -> float:
+
+def step_seconds(profile: TimingProfile, work: Iterable[tuple[Sequence, int]], random: Random) -> float:
     """The length of a step that computes the given number of tokens of each sequence."""
-    seconds, prefills = STEP_SECONDS, False
+    seconds, prefills = 0.0, False
     for sequence, tokens in work:
-        seconds += TOKEN_SECONDS * tokens
         if sequence.decoding:
-            seconds += CONTEXT_TOKEN_SECONDS * sequence.computed
+            seconds += profile.batch_seconds(1, sequence.computed)
         else:
-            seconds += ATTENTION_PAIR_SECONDS * tokens * (sequence.computed + tokens / 2)
+            seconds += profile.compute_seconds(tokens, sequence.computed)
             prefills = True
-    return seconds * random.uniform(1 - PREFILL_VARIATION, 1 + PREFILL_VARIATION) if prefills else seconds
+    return prefill_step_seconds(profile, seconds, random) if prefills else profile.decode_step_s + seconds
 
 
-def transfer_seconds(tokens: int) -> float:
-    return TRANSFER_SECONDS + TRANSFER_TOKEN_SECONDS * tokens
+def prefill_step_seconds(profile: TimingProfile, work_s: float, random: Random) -> float:
+    variation = profile.prefill_variation
+    return (profile.prefill_step_s + work_s) * random.uniform(1 - variation, 1 + variation)
 
 
 def load_seconds(tokens: int, gb_per_sec: float) -> float:

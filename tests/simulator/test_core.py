@@ -1,6 +1,7 @@
 """The synchronous core, run in virtual time."""
 
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -10,7 +11,7 @@ from kvrouter.simulator.core.changes import Inactive, Removed, Stored, short_has
 from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.core.scheduler import Scheduler
 from kvrouter.simulator.core.sequence import Sequence
-from kvrouter.simulator.core.timing import transfer_seconds
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, PROFILES
 from tests.simulator.clients import ids
 
 
@@ -44,7 +45,15 @@ def test_steps_take_the_modelled_time():
     assert first.seconds == pytest.approx(0.010 + 8192 * 60e-6 + 2.1e-9 * 8192 * 4096, rel=0.1)
     assert second.seconds == pytest.approx(0.010 + 1808 * 60e-6 + 2.1e-9 * 1808 * (8192 + 904), rel=0.1)
     assert decode.seconds == pytest.approx(0.010 + 60e-6 + 26e-9 * 10000)
-    assert transfer_seconds(1000) == pytest.approx(0.010)
+    assert DEFAULT_PROFILE.transfer_seconds(1000) == pytest.approx(0.010)
+
+
+def test_another_profile_has_its_own_fixed_steps_and_terms():
+    scheduler = scheduler_with(profile=replace(PROFILES["h200-8b"], prefill_variation=0))
+    submit(scheduler, ids(8000), max_tokens=2)
+    prefill, decode = drain(scheduler)
+    assert prefill.seconds == pytest.approx(18.6e-3 + 14.1e-6 * 8000 + 0.98e-9 * 8000**2 / 2)
+    assert decode.seconds == pytest.approx(4.45e-3 + 22e-6 + 31.6e-9 * 8000)
 
 
 def test_prefill_chunks_shrink_beside_decoding():

@@ -14,6 +14,7 @@ from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.core.scheduler import Scheduler
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.loadgen.summary import summarize
+from kvrouter.simulator.profiles import PROFILES
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
@@ -49,9 +50,12 @@ def stepped_times(config, requests):
     return [each for sequence in sequences for each in times[sequence]], scheduler.totals
 
 
-@pytest.mark.parametrize(("blocks", "is_cramped"), [(800, False), (75, True)])
-def test_the_lean_engine_gives_the_simulators_hits_and_times(blocks, is_cramped):
-    config = EngineConfig(block_size=64, num_blocks=blocks)
+@pytest.mark.parametrize(
+    ("profile", "blocks", "is_cramped"),
+    [("dense-32b", 800, False), ("dense-32b", 75, True), ("large-moe", 800, False)],
+)
+def test_the_lean_engine_gives_the_simulators_hits_and_times(profile, blocks, is_cramped):
+    config = EngineConfig(block_size=64, num_blocks=blocks, profile=PROFILES[profile])
     workload = ZipfWorkload(
         request_rate=1.5,
         arrivals="poisson",
