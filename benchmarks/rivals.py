@@ -103,9 +103,8 @@ class MinTtft(Rival):
     """Mooncake's Conductor, without its copying of hot blocks: the lowest predicted wait plus prefill."""
 
     def choose_prefill(self, candidates, context):
-        scale = context.stats.speed.prefill_scale.value
         return _lowest(
-            candidates, lambda each: each.rank.state.load.backlog.wait(context.now) + scale * each.reference_s
+            candidates, lambda each: each.rank.state.load.backlog.wait(context.now) + context.prefill_s(each)
         )
 
 

@@ -29,6 +29,8 @@ class VirtualFleet:
     tiers: tuple[CacheTier, ...] = ()
     """The caches below the device. Decode engines have none."""
     profile: TimingProfile = DEFAULT_PROFILE
+    session_hints: bool = False
+    """Whether agents send the id of their conversation."""
 
     def __post_init__(self) -> None:
         if min(self.prefill, self.decode, self.unsplit) < 0 or not (self.decode or self.unsplit):

@@ -33,12 +33,13 @@ def run(
     on_progress: Callable[[Outcome], None] | None = None,
     duration_s: float | None = None,
     on_end: Callable[[list[Worker]], None] | None = None,
+    bypass: bool = False,
 ) -> list[Outcome]:
     """The outcomes in order of arrival. `on_progress` is given each as its request ends.
 
     `on_end` is given the first replica's workers, with their indexes and cache ages.
     """
-    schedulers = [Scheduler(policy, ttft_target_s) for _ in range(fleet.replicas)]
+    schedulers = [Scheduler(policy, ttft_target_s, bypass) for _ in range(fleet.replicas)]
     simulation = _Simulation(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
     simulation.clock.run()
     if on_end:
@@ -86,9 +87,9 @@ class _Simulation:
         self._is_ticking = False
         clock.at(0.0, self._send_due)
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, arrival: Arrival, outcome: Outcome) -> None:
         outcome.end_s = self.clock.now
-        self._feed.release()
+        self._feed.release(arrival, self.clock.now, outcome.completed)
         self.clock.at(self.clock.now, self._send_due)
         if self._on_progress:
             self._on_progress(outcome)
@@ -120,6 +121,7 @@ class _VirtualRequest:
 
     def __init__(self, simulation: _Simulation, replica: VirtualReplica, arrival: Arrival) -> None:
         self._simulation, self._clock, self._hop_s = simulation, simulation.clock, simulation.fleet.hop_s
+        self._arrival = arrival
         self._prompt = prompt = prompt_of(arrival.request)
         self._output_tokens = arrival.request.output_tokens
         self._outcome = outcome = Outcome(
@@ -127,13 +129,15 @@ class _VirtualRequest:
             sent_s=simulation.clock.now,
             prompt_tokens=prompt.length,
             stage=arrival.stage,
+            agent=arrival.agent,
         )
         simulation.outcomes.append(outcome)
         if prompt.length + self._output_tokens > simulation.longest_sequence:
             outcome.status, outcome.error = 400, "longer than a worker's KV cache"
-            simulation.end(outcome)
+            simulation.end(arrival, outcome)
             return
-        shape = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens)
+        hint = arrival.request.session if simulation.fleet.session_hints else None
+        shape = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens, session_hint=hint)
         try:
             result = replica.dispatcher.submit(shape, lambda: replica.pool, self._clock.now)
         except ApiError as error:
@@ -148,7 +152,7 @@ class _VirtualRequest:
         simulation, outcome = self._simulation, self._outcome
         if isinstance(booking, ApiError):
             outcome.status, outcome.shed = booking.status, booking.status == 429
-            simulation.end(outcome)
+            simulation.end(self._arrival, outcome)
             return
         self._booking = booking
         outcome.prefill_worker = booking.prefill.rank.worker.id
@@ -196,7 +200,7 @@ class _VirtualRequest:
         if is_last:
             self._booking.completed(None, now)
             self._booking.release(now)
-            self._simulation.end(outcome)
+            self._simulation.end(self._arrival, outcome)
 
     def _note_prefill(self, leg: VirtualLeg) -> None:
         outcome, cached = self._outcome, leg.cached_tokens or 0

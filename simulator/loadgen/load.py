@@ -108,6 +108,7 @@ class LoadGenerator:
             prompt_tokens=request.prompt_tokens,
             status=None,
             stage=arrival.stage,
+            agent=arrival.agent,
         )
         self.lateness_s.append(outcome.sent_s - due_s)
         await self._client.send(payload, outcome, self._now)
@@ -116,9 +117,10 @@ class LoadGenerator:
         self._first_failures += number < _GIVE_UP_AFTER_FAILURES and outcome.error is not None
         if self._first_failures == _GIVE_UP_AFTER_FAILURES:
             self._stop(f"its first {_GIVE_UP_AFTER_FAILURES} requests all failed")
-        if self._feed.wake_s is None:
+        if was_blocked := self._feed.wake_s is None:
             self._unblocked_s = self._now()
+        self._feed.release(arrival, self._now(), outcome.completed)
+        if was_blocked or arrival.agent is not None:
             self._changed.set()
-        self._feed.release()
         if on_progress:
             on_progress(outcome)

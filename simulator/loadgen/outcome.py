@@ -29,6 +29,7 @@ class Outcome:
     """The cause of a failure, worded the same for similar failures."""
     shed: bool = False
     stage: int = 0
+    agent: int | None = None
 
     @property
     def completed(self) -> bool:

@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import count
 from typing import NamedTuple
 
 from kvrouter.simulator.workloads.parameters import WorkloadError, unlimited_as_infinity
 from kvrouter.simulator.workloads.request import Request
 from kvrouter.simulator.workloads.stage import Stage
+
+# Otherwise an agent with no pauses would spin against a server that refuses at once.
+_LEAST_PAUSE_AFTER_FAILURE_S = 1.0
 
 
 class Arrival(NamedTuple):
@@ -14,6 +19,8 @@ class Arrival(NamedTuple):
     arrival_s: float
     """Seconds after the run began."""
     stage: int
+    agent: int | None = None
+    """Whose turn it is, in a closed loop."""
 
 
 def require_an_end(stages: Sequence[Stage], duration_s: float | None) -> None:
@@ -37,48 +44,64 @@ class Feed:
         self._stages = list(enumerate(stages))
         self._seed = seed
         self._run_end_s = math.inf if duration_s is None else duration_s
-        self._number, self._start_s, self._end_s, self._cap = 0, 0.0, 0.0, 0.0
+        self._number, self._start_s, self._end_s, self._cap, self._left = 0, 0.0, 0.0, 0.0, 0.0
         self._requests: Iterator[Request] = iter(())
-        self._next: Arrival | None = None
+        self._loops: list[Iterator[Request]] = []
+        self._due: list[tuple[float, int, Arrival]] = []
+        """A heap of the next timed request and of each pausing agent's next turn."""
+        self._order = count()
 
     @property
     def done(self) -> bool:
-        return not (self._next or self.running or self._stages)
+        return not (self._due or self.running or self._stages)
 
     @property
     def wake_s(self) -> float | None:
         """When the next request is due, or None if only a `release` can change anything."""
-        return self._next.arrival_s if self._next and self.running < self._cap else None
+        return self._due[0][0] if self._due and self.running < self._cap else None
 
     def take(self, now: float) -> Arrival | None:
         if now >= self._end_s:
-            self._next = None
-        while not (self._next or self.running) and self._stages:
+            self._due.clear()
+        while not (self._due or self.running) and self._stages:
             self._begin_stage(now)
-        arrival = self._next
-        if arrival is None or arrival.arrival_s > now or self.running >= self._cap:
+        if (wake_s := self.wake_s) is None or wake_s > now:
             return None
+        arrival = heappop(self._due)[2]
         self.running += 1
-        self._advance()
+        self._left -= 1
+        if not self._left:
+            self._due.clear()
+        elif arrival.agent is None:
+            self._queue(self._requests, self._start_s)
         return arrival
 
-    def release(self) -> None:
+    def release(self, arrival: Arrival, now: float, completed: bool) -> None:
+        """The request has ended. An agent goes on to its next turn, even after a failure."""
         self.running -= 1
+        if arrival.agent is not None and self._left:
+            paused_at = now if completed else now + _LEAST_PAUSE_AFTER_FAILURE_S
+            self._queue(self._loops[arrival.agent], paused_at, arrival.agent)
 
     def _begin_stage(self, now: float) -> None:
         self._number, stage = self._stages.pop(0)
         self._start_s = now
         self._end_s = min(self._run_end_s, now + unlimited_as_infinity(stage.time_duration_sec))
-        self._cap = unlimited_as_infinity(stage.max_concurrent_requests)
+        self._left = stage.most_requests or math.inf
         self._requests = stage.requests(self._seed, self._number)
-        self._advance()
+        self._loops = stage.workload.loops(self._seed, self._number)
+        self._cap = math.inf if self._loops else unlimited_as_infinity(stage.max_concurrent_requests)
+        self._queue(self._requests, now)
+        for agent, loop in enumerate(self._loops):
+            self._queue(loop, now, agent)
 
-    def _advance(self) -> None:
-        request, self._next = next(self._requests, None), None
-        if request is None:
+    def _queue(self, requests: Iterator[Request], after_s: float, agent: int | None = None) -> None:
+        if (request := next(requests, None)) is None:
             return
-        arrival_s = self._start_s + request.arrival_s
+        arrival_s = after_s + request.arrival_s
         if arrival_s < self._end_s:
-            self._next = Arrival(request, arrival_s, self._number)
-        elif arrival_s >= self._run_end_s:
+            heappush(
+                self._due, (arrival_s, next(self._order), Arrival(request, arrival_s, self._number, agent))
+            )
+        elif arrival_s >= self._run_end_s and (not self._loops or self._end_s == self._run_end_s):
             self._stages.clear()  # The run's time ended within this stage, so no later stage runs.

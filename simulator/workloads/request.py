@@ -27,9 +27,11 @@ class Segment(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Request:
     arrival_s: float
-    """Seconds after its stage began."""
+    """Seconds after its stage began or, in a closed loop, after its agent's previous reply ended."""
     output_tokens: int
     segments: tuple[Segment, ...]
+    session: str | None = None
+    """The id of an agent's conversation."""
 
     @property
     def prompt_tokens(self) -> int:

@@ -1,45 +1,68 @@
-"""Mooncake's trace format: one JSON object a line."""
+"""Mooncake's trace format, one JSON object a line, and its extension to conversations."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from kvrouter.simulator.workloads.parameters import WorkloadError
 from kvrouter.simulator.workloads.text_file import read_text
 
+_Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 
-class TraceLine(msgspec.Struct, frozen=True, gc=False):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]
-    """Milliseconds."""
+
+class _Line(msgspec.Struct, frozen=True, gc=False):
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)]
     hash_ids: tuple[int, ...]
 
 
-_DECODER = msgspec.json.Decoder(TraceLine, strict=False)
+class TraceLine(_Line, frozen=True, gc=False):
+    timestamp: _Milliseconds
+
+
+class TurnLine(_Line, frozen=True, gc=False):
+    session_id: int | str
+    think_ms: _Milliseconds = 0
+    """The pause between the end of the previous reply and this request."""
+
+
+Conversation = tuple[TurnLine, ...]
+_Kind = TypeVar("_Kind", bound=_Line)
 
 
 def read_trace(path: Path, block_size: int) -> tuple[TraceLine, ...]:
     """The trace's requests, in order of time."""
-    lines = []
+    return tuple(sorted(_read_lines(path, block_size, TraceLine), key=lambda line: line.timestamp))
+
+
+def read_conversations(path: Path, block_size: int) -> tuple[Conversation, ...]:
+    """In the order of their first lines. The lines of different conversations may be mixed."""
+    conversations: dict[str, list[TurnLine]] = {}
+    for line in _read_lines(path, block_size, TurnLine):
+        conversations.setdefault(str(line.session_id), []).append(line)
+    return tuple(map(tuple, conversations.values()))
+
+
+def _read_lines(path: Path, block_size: int, kind: type[_Kind]) -> list[_Kind]:
+    lines, decoder = [], msgspec.json.Decoder(kind, strict=False)
     for number, raw in enumerate(read_text(path).split("\n"), 1):
         text = raw.strip()
         if text and not text.startswith(("#", "//")):
             try:
-                lines.append(_parse(text, block_size))
+                lines.append(_parse(text, block_size, decoder))
             except (WorkloadError, RecursionError) as error:
                 raise WorkloadError(f"{path}, line {number}: {error}") from None
     if not lines:
         raise WorkloadError(f"{path} holds no requests")
-    return tuple(sorted(lines, key=lambda line: line.timestamp))
+    return lines
 
 
-def _parse(text: str, block_size: int) -> TraceLine:
+def _parse(text: str, block_size: int, decoder: msgspec.json.Decoder[_Kind]) -> _Kind:
     if not text.startswith("{"):
         raise WorkloadError(f"expected one JSON object a line, with no list around them, not {text[:40]!r}")
     try:
-        line = _DECODER.decode(text)
+        line = decoder.decode(text)
     except msgspec.DecodeError as error:
         raise WorkloadError(f"{error}. The line begins {text[:80]!r}") from None
     needed = -(-line.input_length // block_size)

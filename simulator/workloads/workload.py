@@ -24,6 +24,10 @@ class Workload(Checked, ABC):
     def requests(self, seed: int, stage: int = 0) -> Iterator[Request]:
         """In order of arrival. Stages share a seed's documents and system prompts, but not its draws."""
 
+    def loops(self, seed: int, stage: int = 0) -> list[Iterator[Request]]:
+        """For each agent of a closed loop, its endless turns."""
+        return []
+
     @property
     @abstractmethod
     def mean_rate(self) -> float:

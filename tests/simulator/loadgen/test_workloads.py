@@ -89,13 +89,12 @@ def sends(stages, service_s, duration_s=None):
     while True:
         while arrival := feed.take(now):
             sent.append((arrival.stage, arrival.arrival_s, now))
-            ends.append(now + service_s)
+            ends.append((now + service_s, arrival))
         if feed.done:
             return sent
-        now = min([*ends, math.inf if feed.wake_s is None else feed.wake_s])
-        if now in ends:
-            ends.remove(now)
-            feed.release()
+        now = min(ends[0][0] if ends else math.inf, math.inf if feed.wake_s is None else feed.wake_s)
+        if ends and ends[0][0] == now:
+            feed.release(ends.pop(0)[1], now, completed=True)
 
 
 def test_arrivals_wait_at_the_cap_and_each_stage_has_its_own_limits():
