@@ -53,8 +53,8 @@ class HeldRequest:
                 self.candidates[place] = Candidate(each.rank, each.prompt, each.is_whole)
 
     def update_sort_key(self, context: SchedulingContext) -> None:
-        scale_of, target_s = context.stats.speed.scale_of, context.ttft_target_s
-        self.prefill_s = prefill_s = min([scale_of(each.rank) * each.reference_s for each in self.candidates])
+        target_s = context.ttft_target_s
+        self.prefill_s = prefill_s = min(map(context.prefill_s, self.candidates))
         is_late = context.now - self.arrived_at + prefill_s > target_s
         delay_s = _DELAY_PER_PREFILL_S * prefill_s + _LATE_DELAY_TARGETS * target_s * is_late
         delayed_arrival = self.arrived_at + min(delay_s, _MAX_DELAY_TARGETS * target_s)

@@ -4,9 +4,9 @@ A decision is `context`, `candidates`, `choose`, `pair` and `commit`, in that or
 load, so the dispatcher can stop after `choose` and hold the request.
 """
 
-import math
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from importlib import import_module
 from typing import cast
 
@@ -27,8 +27,6 @@ _BYPASS_MIN_CACHED_SHARE = 0.5
 _BYPASS_MAX_MISSING_TOKENS = 8192
 # Utilisation and recent work are averaged over this long, so that one long prompt does not look like load.
 _WORK_HORIZON_TARGETS = 6
-# In a shortlist, recent work only breaks ties between ranks with the same wait.
-_TIE_WEIGHT = 1e-6
 
 
 class Scheduler:
@@ -96,7 +94,7 @@ class Scheduler:
             return Decision(prefill, prefill)
         ranks = pool.decode[pool.pairing(prefill.rank.worker)]
         if self._needs_shortlist(ranks, context):
-            second = shortlist(ranks, shape.prompts, False, load.decode_load_tokens, _capacity)
+            second = shortlist(ranks, shape.prompts, False, context.decode_step_s, _capacity)
         else:
             second = _candidates(shape, ranks)
         if not second:
@@ -147,18 +145,8 @@ class Scheduler:
     ) -> list[Candidate]:
         if not self._needs_shortlist(ranks, context):
             return _candidates(shape, ranks, is_whole)
-        now, rank_scales = context.now, context.stats.speed.rank_scales
-        scale = context.stats.speed.prefill_scale.value
-
-        def busy_s(rank: Rank) -> float:
-            backlog = rank.state.load.backlog
-            decoding_s = scale * load.decode_slowdown_s(rank.state) if is_whole else 0.0
-            return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
-
-        def speed_class(rank: Rank) -> int | None:
-            return round(math.log2(rank_scales[rank])) if rank in rank_scales else None
-
-        return shortlist(ranks, shape.prompts, is_whole, busy_s, speed_class)
+        busy_s = partial(load.busy_s, context, is_whole)
+        return shortlist(ranks, shape.prompts, is_whole, busy_s, context.stats.speed.speed_class)
 
 
 def first_leg_ranks(shape: RequestShape, pool: ModelPool) -> list[Rank]:
