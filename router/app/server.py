@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import cast
 
 import uvicorn
@@ -66,18 +66,20 @@ class HttpServer:
         """uvicorn would accept until no descriptor is left for probes, and only one connection a turn."""
         loop = asyncio.get_running_loop()
         while True:
-            while self._descriptors.room_for_clients() <= 0:
+            # Room is looked for after the wait, which can be of any length.
+            await _until_readable(listener)
+            while (room := self._descriptors.room_for_clients()) <= 0:
                 await self._descriptors.close_idle_clients()
+            accepted: list[socket.socket] = []
             try:
-                accepted = [(await loop.sock_accept(listener))[0]]
-            except OSError as error:  # Out of file descriptors, most likely.
-                log.warning("cannot accept a connection", extra={"cause": error.strerror})
-                await asyncio.sleep(_ACCEPT_AGAIN_S)
-                continue
-            room = min(self._descriptors.room_for_clients(), _ACCEPTS_PER_TURN)
-            with suppress(OSError):
-                while len(accepted) < room:
+                while len(accepted) < min(room, _ACCEPTS_PER_TURN):
                     accepted.append(listener.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                pass
+            except OSError as error:  # Out of file descriptors, most likely.
+                if not accepted:
+                    log.warning("cannot accept a connection", extra={"cause": error.strerror})
+                    await asyncio.sleep(_ACCEPT_AGAIN_S)
             joining = (loop.connect_accepted_socket(self._new_protocol, each) for each in accepted)
             await asyncio.gather(*joining, return_exceptions=True)
 
@@ -100,3 +102,12 @@ class HttpServer:
         for connection in list(self._connections):
             connection.transport.abort()
         await asyncio.sleep(0)  # Their requests end as any do whose client has left.
+
+
+async def _until_readable(listener: socket.socket) -> None:
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(listener)

@@ -144,9 +144,12 @@ class Response:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
+    def __init__(
+        self, on_idle: Callable[["Connection"], None], on_closed: Callable[["Connection"], None]
+    ) -> None:
         self.is_open = False
         self._on_idle = on_idle
+        self._on_closed = on_closed
         self._parser = httptools.HttpResponseParser(self)
         self._response: Response | None = None
         self._head_bytes = 0
@@ -216,6 +219,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open = False
+        self._on_closed(self)
         response = self._response
         if response is None or response._error is not None:
             return

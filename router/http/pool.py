@@ -41,10 +41,8 @@ class ConnectionPool:
         """
         connection = None if fresh else self._take_idle(address)
         if connection is None:
-            # Health probes are GETs, and may use the file descriptors that are held in reserve.
-            if method == "POST" and not self.descriptors.has_room_for_leg():
-                await self._free_descriptors()
-            connection = await self._connect(address)
+            # Health probes are GETs, and use the file descriptors that their worker has reserved.
+            connection = await self._open(address, is_leg=method == "POST")
         lines = [f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.authority}\r\n".encode()]
         lines += [b"%b: %b\r\n" % header for header in headers]
         pieces = body if isinstance(body, list) else [body]
@@ -112,15 +110,31 @@ class ConnectionPool:
         idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
 
     async def _free_descriptors(self) -> None:
-        self.close()
+        for idle in self._idle.values():
+            for _, connection in idle:
+                if connection in self.descriptors.legs:
+                    connection.close()
         await self.descriptors.close_idle_clients()
         if not self.descriptors.has_room_for_leg():
-            raise OutOfSocketsError(f"it is near its limit of {self.descriptors.limit} open files")
+            raise OutOfSocketsError(self.descriptors.shortage)
 
-    async def _connect(self, address: Address) -> Connection:
+    async def _open(self, address: Address, is_leg: bool) -> Connection:
+        legs = self.descriptors.legs
+        connection = Connection(lambda idle: self._put_idle(address, idle), legs.discard)
+        if is_leg:
+            if not self.descriptors.has_room_for_leg():
+                await self._free_descriptors()
+            legs.add(connection)
+        try:
+            await self._connect(connection, address)
+        except BaseException:
+            legs.discard(connection)
+            raise
+        return connection
+
+    async def _connect(self, connection: Connection, address: Address) -> None:
         if address.scheme == "https" and self._tls is None:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
-        connection = Connection(lambda idle: self._put_idle(address, idle))
         tls = self._tls if address.scheme == "https" else None
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
@@ -135,4 +149,3 @@ class ConnectionPool:
         except OSError as error:
             kind = OutOfSocketsError if error.errno in _OUT_OF_SOCKETS_ERRNOS else UnreachableError
             raise kind(str(error) or type(error).__name__) from None
-        return connection
