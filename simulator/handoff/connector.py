@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.sequence import Sequence
-from kvrouter.simulator.core.timing import transfer_seconds
 from kvrouter.simulator.faults import Faults
 from kvrouter.simulator.handoff.channel import SideChannel, TransferError
 from kvrouter.simulator.http.body import Body, Json
@@ -166,7 +165,8 @@ class Leg:
 
     async def _wait_for_transfer(self, tokens: int) -> None:
         """Sleep for the time that the KV of this many tokens takes to arrive."""
-        await asyncio.sleep(transfer_seconds(tokens) * self._connector.config.time_scale)
+        config = self._connector.config
+        await asyncio.sleep(config.profile.transfer_seconds(tokens) * config.time_scale)
         await self.request.rank.wait_until_resumed()
         if self._connector.faults.fail_transfers:
             raise TransferError("injected failure")

@@ -14,7 +14,6 @@ import msgspec
 import zmq
 
 from kvrouter.simulator.core.prompt import Prompt
-from kvrouter.simulator.core.timing import transfer_seconds
 from kvrouter.simulator.handoff.channel import Link, TransferError
 from kvrouter.simulator.handoff.connector import Connector, CoreRequest, FatalLeg, Leg, reported_hit
 from kvrouter.simulator.http.body import Json
@@ -126,7 +125,7 @@ class LMCache(Connector):
         return None
 
     async def _send_shard(self, spec: Json, tp_rank: int, keys: list[str], tokens: int) -> None:
-        await asyncio.sleep(transfer_seconds(tokens) * self.config.time_scale)
+        await asyncio.sleep(self.config.profile.transfer_seconds(tokens) * self.config.time_scale)
         if self.faults.drop_notices:
             return
         host, (init_port, alloc_port) = spec["receiver_host"], (spec[key][tp_rank] for key in _PORT_KEYS)
