@@ -15,6 +15,7 @@ from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.reply import Reply
+from kvrouter.router.pipeline.resume.resumer import Resumer
 from kvrouter.router.protocol.apis import Api
 
 
@@ -27,6 +28,7 @@ class Pipeline:
         placer: Placer,
         feedback: Feedback,
         outcomes: Outcomes,
+        resumer: Resumer | None = None,
     ) -> None:
         self._settings = settings
         self._open_requests = open_requests
@@ -34,6 +36,7 @@ class Pipeline:
         self._placer = placer
         self._feedback = feedback
         self._outcomes = outcomes
+        self._resumer = resumer
 
     async def serve(self, call: Call, api: Api) -> None:
         try:

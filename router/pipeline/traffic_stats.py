@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from kvrouter.router.health.predictions import Predictions
 from kvrouter.router.pipeline.decisions import Decisions
+from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 from kvrouter.router.stats.latency import MEASURES, Histogram, Latencies
 from kvrouter.router.stats.spans import Tracer
 
@@ -20,6 +21,7 @@ class TrafficStats:
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
         self.retries_refused: Counter[str] = Counter()
+        self.resumed_streams: Counter[ResumeOutcome] = Counter()
         self.http_requests: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: Counter[str] = Counter()
         self.request_types: Counter[str] = Counter()
