@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
@@ -21,6 +22,7 @@ from kvrouter.router.api.parts import (
     StoreDep,
     StoreStatusDep,
 )
+from kvrouter.router.config import values
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.errors import ApiError
 from kvrouter.router.pipeline.access import check_admin
@@ -30,6 +32,7 @@ from kvrouter.state.listing import BlockInfo, scan_blocks
 from kvrouter.state.store import StoreStatus
 
 _MAX_SPEC_BYTES = 2**16
+_LONGEST_DEADLINE_S = 7 * 86_400  # More is likely to be a date in Unix seconds.
 _CURSOR = re.compile(r"(\d{1,9}):([0-9a-f]{16})")
 
 
@@ -110,9 +113,21 @@ async def remove_worker(reconciler: ReconcilerDep, worker_id: str) -> dict[str, 
 
 
 @admin.post("/workers/{worker_id}/drain")
-async def drain_worker(reconciler: ReconcilerDep, store: StoreDep, worker_id: str) -> views.WorkerView:
-    """Send it no new requests. It is idle once `inflight_requests` is 0."""
-    return views.worker_view(await reconciler.set_draining(worker_id, True), store)
+async def drain_worker(
+    reconciler: ReconcilerDep, store: StoreDep, request: Request, worker_id: str, deadline: str | None = None
+) -> views.WorkerView:
+    """Send it no new requests. It is idle once `inflight_requests` is 0.
+
+    After `deadline`, a time from now such as `30s`, `2m` or `0`, its running requests move to other workers.
+    """
+    # A deadline that was given in another way would be ignored, and the engine then stopped too soon.
+    if request.query_params.keys() - {"deadline"} or int(request.headers.get("content-length", 0)) > len(
+        "{}"
+    ):
+        message = "A drain takes no body, and no parameter but its deadline, as in drain?deadline=30s."
+        raise ApiError(400, "invalid_parameter", message, "deadline")
+    within_s = None if deadline is None else _seconds_until(deadline)
+    return views.worker_view(await reconciler.set_draining(worker_id, True, within_s), store)
 
 
 @admin.delete("/workers/{worker_id}/drain")
@@ -174,6 +189,14 @@ async def explain(
         )
     finally:
         open_requests.leave(call)
+
+
+def _seconds_until(deadline: str) -> float:
+    with suppress(ValueError):
+        if (seconds := values.seconds_or_zero(deadline)) <= _LONGEST_DEADLINE_S:
+            return seconds
+    message = f"deadline must be a time from now of 0 to 7 days, such as 30s or 2m, but is '{deadline[:40]}'."
+    raise ApiError(400, "invalid_parameter", message, "deadline")
 
 
 def _as_text(value: str | int | list[int] | None) -> str:

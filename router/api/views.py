@@ -60,6 +60,7 @@ class WorkerView:
     models: list[str]
     adapters: list[str]
     state: str
+    drain_deadline: float | None
     defined_in: str
     pod_uid: str | None
     cached_blocks: int
@@ -140,6 +141,7 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         models=[*worker.facts.models, *worker.facts.adapters],
         adapters=list(worker.facts.adapters),
         state=worker.state,
+        drain_deadline=worker.drain_deadline,
         defined_in=worker.spec.defined_in or "admin API",
         pod_uid=worker.spec.pod_uid,
         cached_blocks=sum(rank.cached_blocks for rank in ranks),

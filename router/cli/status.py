@@ -39,6 +39,8 @@ def status(url: str, admin_key: str | None, as_json: bool) -> None:
         for line, is_trouble in _discovery_lines(fleet["discovery"]):
             console.print(line, style="yellow" if is_trouble else None)
     for worker in fleet["workers"]:
+        if (deadline := worker.get("drain_deadline")) is not None:
+            console.print(f"{worker['id']}: {_deadline_line(deadline, worker['inflight_requests'])}")
         for warning in worker["warnings"]:
             console.print(f"{worker['id']}: {warning}", style="yellow")
 
@@ -109,6 +111,12 @@ def _discovery_lines(discovery: dict[str, Any]) -> Iterator[tuple[str, bool]]:
         yield f"pod {each['pod']} is skipped: {each['reason']}: {each['detail']}", True
     if discovery["needs_restart"]:
         yield f"changed in the file, and waiting for a restart: {', '.join(discovery['needs_restart'])}", True
+
+
+def _deadline_line(deadline: float, running: int) -> str:
+    if (left_s := deadline - time.time()) > 0:
+        return f"its requests move to other workers in {left_s:.0f} s"
+    return f"its drain deadline passed {_ago(deadline)}; requests that have not moved: {running}"
 
 
 def _ago(moment: float) -> str:

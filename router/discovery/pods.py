@@ -28,6 +28,8 @@ class _PodMetadata(Struct, rename="camel"):
     uid: str
     creation_timestamp: datetime
     deletion_timestamp: datetime | None = None
+    """When the grace period ends."""
+    deletion_grace_period_seconds: int = 30
     annotations: dict[str, str] = {}
     labels: dict[str, str] = {}
 
@@ -85,7 +87,8 @@ class Pod:
     uid: str
     created_at: float
     is_ready: bool
-    is_terminating: bool
+    drain_deadline: float | None
+    """None unless it is terminating."""
     uses_host_network: bool
     spec: WorkerSpec | None
     """None if the pod has no IP yet, or has a bad annotation."""
@@ -94,6 +97,10 @@ class Pod:
     more_specs: tuple[WorkerSpec, ...] = ()
     """One for each serving port after the first."""
     member: GroupMember | None = None
+
+    @property
+    def is_terminating(self) -> bool:
+        return self.drain_deadline is not None
 
 
 def read_pod(pod: PodObject, role: Role) -> Pod | None:
@@ -112,13 +119,20 @@ def read_pod(pod: PodObject, role: Role) -> Pod | None:
         uid=metadata.uid,
         created_at=metadata.creation_timestamp.timestamp(),
         is_ready=_PodCondition("Ready", "True") in status.conditions,
-        is_terminating=metadata.deletion_timestamp is not None,
+        drain_deadline=_drain_deadline(metadata),
         uses_host_network=pod.spec.host_network,
         spec=specs[0] if specs else None,
         problem=problem,
         more_specs=tuple(specs[1:]),
         member=_group_member(pod),
     )
+
+
+def _drain_deadline(metadata: _PodMetadata) -> float | None:
+    """Halfway through the grace period, since the engine is stopped as soon as its preStop hook ends."""
+    if metadata.deletion_timestamp is None:
+        return None
+    return metadata.deletion_timestamp.timestamp() - metadata.deletion_grace_period_seconds / 2
 
 
 def _group_member(pod: PodObject) -> GroupMember | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvrouter.events.time_slicer import end_tasks
 from kvrouter.router.config.worker_spec import MAX_WORKERS, WorkerSpec, parse_spec
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.fleet import Fleet
@@ -21,7 +22,8 @@ from kvrouter.router.workers.worker import Worker
 log = logging.getLogger(__name__)
 
 # A registry entry's name is one of these prefixes and a worker's id.
-_WORKER, _DRAIN, _RESYNC = "worker:", "drain:", "resync:"
+_WORKER, _DRAIN, _DEADLINE, _RESYNC = "worker:", "drain:", "deadline:", "resync:"
+_MOVE_EVERY_S = 0.1
 _FIRST_PROBE_TIMEOUT_S = 2.0
 
 
@@ -30,7 +32,16 @@ class Definition(NamedTuple):
 
     spec: WorkerSpec
     is_ready: bool = True
-    is_terminating: bool = False
+    drain_deadline: float | None = None
+    """A terminating pod has one."""
+
+
+class _StoredDeadline(msgspec.Struct):
+    """An entry of its own, since a replica of an earlier release knows only a drain's plain value."""
+
+    at: float
+    drain_time: int
+    """The time of the drain's entry. That replica can undo or repeat the drain, and leave this behind."""
 
 
 class WorkerReconciler:
@@ -46,7 +57,7 @@ class WorkerReconciler:
         self._started_at = time.time() * 1000
         self._lock = asyncio.Lock()
         self._needs_reconcile = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._tasks = [asyncio.create_task(each) for each in (self._run(), self._move_overdue_requests())]
 
     @property
     def is_busy(self) -> bool:
@@ -54,7 +65,7 @@ class WorkerReconciler:
 
     async def close(self) -> None:
         async with self._lock:
-            self._task.cancel()
+            await end_tasks(*self._tasks)
 
     def define(self, definitions: Iterable[Definition]) -> None:
         """Replaces all definitions. Departing workers start to drain at once; the rest happens in a task."""
@@ -98,25 +109,33 @@ class WorkerReconciler:
                 raise ApiError(409, "worker_is_configured", message)
             else:
                 self._clear_entries(worker_id)
-                await self._fleet.remove(worker_id)
+                await self._drop(self._fleet.monitor(worker_id).worker)
         self._needs_reconcile.set()  # A skipped worker may have been waiting for its name or address.
         await self._fleet.store.save_registry()
 
-    async def set_draining(self, worker_id: str, draining: bool) -> Worker:
-        return await self._set_flag(_DRAIN, worker_id, draining)
+    async def set_draining(self, worker_id: str, draining: bool, within_s: float | None = None) -> Worker:
+        """After `within_s`, the worker's running requests move to others."""
+        monitor, registry = self._fleet.monitor(worker_id), self._registry
+        registry.set(_DRAIN + worker_id, _flag_value(monitor.worker.spec) if draining else None)
+        if within_s is None:
+            self._clear_entries(worker_id, _DEADLINE)
+        else:
+            deadline = _StoredDeadline(round(time.time() + within_s, 3), registry.set_at(_DRAIN + worker_id))
+            registry.set(_DEADLINE + worker_id, msgspec.to_builtins(deadline))
+        return await self._apply_and_save(monitor)
 
     async def resync(self, worker_id: str) -> Worker:
-        return await self._set_flag(_RESYNC, worker_id, True)
-
-    async def _set_flag(self, prefix: str, worker_id: str, is_on: bool) -> Worker:
         monitor = self._fleet.monitor(worker_id)
-        self._registry.set(prefix + worker_id, _flag_value(monitor.worker.spec) if is_on else None)
+        self._registry.set(_RESYNC + worker_id, _flag_value(monitor.worker.spec))
+        return await self._apply_and_save(monitor)
+
+    async def _apply_and_save(self, monitor: Monitor) -> Worker:
         self._apply_flags(monitor, acts_on_resync=True)
         await self._fleet.store.save_registry()
         return monitor.worker
 
-    def _clear_entries(self, worker_id: str) -> None:
-        for prefix in (_WORKER, _DRAIN, _RESYNC):
+    def _clear_entries(self, worker_id: str, *prefixes: str) -> None:
+        for prefix in prefixes or (_WORKER, _DRAIN, _DEADLINE, _RESYNC):
             if self._registry.value(prefix + worker_id) is not None:
                 self._registry.set(prefix + worker_id, None)
 
@@ -132,20 +151,42 @@ class WorkerReconciler:
         worker, registry = monitor.worker, self._registry
         if worker.spec.defined_in is None and not worker.added_at:
             worker.added_at = registry.set_at(_WORKER + worker.id)
-        is_leaving = False
-        if worker.spec.defined_in:
-            definition = self._defined.get(worker.id)
-            if definition and definition.spec == worker.spec:
-                self._fleet.set_pod_state(worker, definition.is_ready, definition.is_terminating)
-                is_leaving = definition.is_terminating
-            else:
-                is_leaving = True
-        is_drained = registry.value(_DRAIN + worker.id) == _flag_value(worker.spec)
-        self._fleet.set_draining(worker, is_leaving or is_drained)
+        self._apply_drain(worker)
         resynced_at = registry.set_at(_RESYNC + worker.id)
         if acts_on_resync and resynced_at > worker.resynced_at:
             monitor.resync()
         worker.resynced_at = resynced_at
+
+    def _apply_drain(self, worker: Worker) -> None:
+        pod_deadline = None
+        if worker.spec.defined_in:
+            definition = self._defined.get(worker.id)
+            if not (definition and definition.spec == worker.spec):
+                self._fleet.set_draining(worker, True)
+                return
+            pod_deadline = definition.drain_deadline
+            self._fleet.set_pod_state(worker, definition.is_ready, is_terminating=pod_deadline is not None)
+        elif self._registry.value(_WORKER + worker.id) is None:
+            return  # Another replica has removed it. It keeps its drain until it leaves this fleet too.
+        is_drained = self._registry.value(_DRAIN + worker.id) == _flag_value(worker.spec)
+        deadlines = (pod_deadline, self._stored_deadline(worker.id) if is_drained else None)
+        worker.drain_deadline = min((each for each in deadlines if each is not None), default=None)
+        self._fleet.set_draining(worker, is_drained or pod_deadline is not None)
+
+    def _stored_deadline(self, worker_id: str) -> float | None:
+        try:
+            stored = msgspec.convert(self._registry.value(_DEADLINE + worker_id), _StoredDeadline)
+        except msgspec.ValidationError:
+            return None
+        return stored.at if stored.drain_time == self._registry.set_at(_DRAIN + worker_id) else None
+
+    async def _move_overdue_requests(self) -> None:
+        """Again and again, since a request stays until another worker can take it."""
+        while True:
+            await asyncio.sleep(_MOVE_EVERY_S)
+            for worker in self._fleet.workers:
+                if worker.drain_deadline is not None and worker.drain_deadline <= time.time():
+                    self._fleet.move_requests(worker)
 
     async def _run(self) -> None:
         while True:
@@ -184,10 +225,16 @@ class WorkerReconciler:
         uid, successor = worker.spec.pod_uid, self._defined.get(worker.id)
         if uid and not (successor and successor.spec.pod_uid == uid):
             # Clear a departed pod's drain and resync, or the registry would grow with every pod.
-            for name in (_DRAIN + worker.id, _RESYNC + worker.id):
-                if self._registry.value(name) == uid:
-                    self._registry.set(name, None)
+            if self._registry.value(_DRAIN + worker.id) in (uid, None):
+                self._clear_entries(worker.id, _DRAIN, _DEADLINE)
+            if self._registry.value(_RESYNC + worker.id) == uid:
+                self._clear_entries(worker.id, _RESYNC)
         log.info("worker left", extra={"worker": worker.id, "url": worker.spec.address.url})
+        await self._drop(worker)
+
+    async def _drop(self, worker: Worker) -> None:
+        if worker.drain_deadline is not None:  # Once it has left the fleet, nothing would move them.
+            self._fleet.move_requests(worker)
         await self._fleet.remove(worker.id)
 
     def _desired_workers(self) -> tuple[dict[str, tuple[WorkerSpec, int]], dict[str, str]]:

@@ -58,7 +58,7 @@ def select(
     room = max(0, MAX_WORKERS - len(configured))
     full = f"a fleet holds at most {MAX_WORKERS} workers"
     skipped += [SkippedPod(pod.name, PodSkipReason.FLEET_FULL, full) for pod, _ in usable[room:]]
-    chosen = [Definition(spec, pod.is_ready, pod.is_terminating) for pod, spec in usable[:room]]
+    chosen = [Definition(spec, pod.is_ready, pod.drain_deadline) for pod, spec in usable[:room]]
     return chosen, sorted(skipped, key=lambda each: each.pod)
 
 

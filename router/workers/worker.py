@@ -81,6 +81,8 @@ class Worker:
     is_shown_down: bool = False
     """Reported as down, because it is suspect or hung while another worker of its role is sound."""
     draining: bool = False
+    drain_deadline: float | None = None
+    """When its running requests begin to move to other workers, in Unix seconds."""
     is_unready_pod: bool = False
     outliers: OutlierDetector = field(default_factory=OutlierDetector)
     faults: Counter[str] = field(default_factory=Counter)

@@ -1,6 +1,7 @@
 # Two prefill engines and one decode engine, a GPU each, for sglang-values.yaml. They transfer over TCP, which
 # any cluster has; with RDMA, the backend is `mooncake`.
-# The router drains a pod as soon as it is deleted, and the preStop hook gives its streams time to end.
+# The router drains a pod as soon as it is deleted, and moves its streams halfway through the grace period. The
+# preStop hook keeps the engine running until after that.
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,5 +1,6 @@
 # Two prefill engines and one decode engine on NIXL, a GPU each, for vllm-values.yaml.
-# The router drains a pod as soon as it is deleted, and the preStop hook gives its streams time to end.
+# The router drains a pod as soon as it is deleted, and moves its streams halfway through the grace period. The
+# preStop hook keeps the engine running until after that.
 ---
 apiVersion: apps/v1
 kind: Deployment
