@@ -38,6 +38,7 @@ class Fleet:
         self._settings = settings
         self._connectors = connectors
         self._connections = ConnectionPool()
+        self.descriptors = self._connections.descriptors
         self._zmq_context = new_context(settings.max_event_bytes)
         self._catalog: Catalog | None = None
         self._awaited_models: dict[str, float] = {}
@@ -80,6 +81,7 @@ class Fleet:
             client,
             self.store,
             self._zmq_context,
+            self.descriptors,
             self._settings,
             self._connectors,
             self._invalidate_catalog,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from kvrouter.events.sockets import Context
 from kvrouter.events.time_slicer import end_tasks, wait_at_most
@@ -19,6 +20,7 @@ from kvrouter.router.engines.facts import HealthReading
 from kvrouter.router.engines.probe import discover
 from kvrouter.router.health.diagnosis import diagnose
 from kvrouter.router.health.subscriptions import RankSubscriptions
+from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.store import Store
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _CHECKS_PER_DISCOVERY = 10
 _CHECKS_UNTIL_USAGE_EXPIRES = 3
 _FAILURES_TO_GO_DOWN = 2
+_DESCRIPTORS = 2  # A health check and a scrape can run together.
 # How long start-up waits for a worker's event sockets to connect, and then for the replay of past events.
 _CONNECT_TIMEOUT_S = 3.0
 _REPLAY_TIMEOUT_S = 30.0
@@ -40,6 +43,7 @@ class Monitor:
         client: WorkerClient,
         store: Store,
         zmq_context: Context,
+        descriptors: Descriptors,
         settings: Settings,
         connectors: ConnectorTable,
         on_change: Callable[[], None],
@@ -64,10 +68,16 @@ class Monitor:
         self._discovery_backoff = 1
         """In checks. It doubles after each incomplete discovery, up to _CHECKS_PER_DISCOVERY."""
         self._subscriptions = RankSubscriptions(
-            worker, store, zmq_context, settings.max_event_bytes, on_change, self._probe_wanted.set
+            worker,
+            store,
+            zmq_context,
+            descriptors,
+            settings.max_event_bytes,
+            on_change,
+            self._probe_wanted.set,
         )
         self._scraping: asyncio.Task[None] | None = None
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._run(descriptors))
 
     @property
     def has_settled(self) -> bool:
@@ -112,7 +122,13 @@ class Monitor:
         self._set_probe_warning(error.reason, str(error))
         self._set_suspect(True)
 
-    async def _run(self) -> None:
+    async def _run(self, descriptors: Descriptors) -> None:
+        async with descriptors.reserved(
+            _DESCRIPTORS, partial(self.worker.warn, WorkerWarning.OUT_OF_SOCKETS)
+        ):
+            await self._probe_in_a_loop()
+
+    async def _probe_in_a_loop(self) -> None:
         while True:
             try:
                 await self._probe()

@@ -7,9 +7,13 @@ from kvrouter.events.sockets import Context, EventSource
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import end_tasks
 from kvrouter.router.engines.facts import EngineFacts
+from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.rank import RankState
 from kvrouter.state.store import Store
+
+# Seven ZMQ sockets take one each, and so do the links of events, heartbeats and replay.
+_DESCRIPTORS = 10
 
 
 class RankSubscriptions:
@@ -18,6 +22,7 @@ class RankSubscriptions:
         worker: Worker,
         store: Store,
         zmq_context: Context,
+        descriptors: Descriptors,
         max_batch_bytes: int,
         on_change: Callable[[], None],
         request_probe: Callable[[], None],
@@ -26,6 +31,7 @@ class RankSubscriptions:
         self._worker = worker
         self._store = store
         self._zmq_context = zmq_context
+        self._descriptors = descriptors
         self._max_batch_bytes = max_batch_bytes
         self._on_change = on_change
         self._request_probe = request_probe
@@ -86,8 +92,14 @@ class RankSubscriptions:
                 self._request_probe,
                 self._max_batch_bytes,
             )
-            following = store.follow(rank.id, rank.subscriber, self._worker.cache_identity)
-            self._tasks[rank] = asyncio.create_task(following)
+            self._tasks[rank] = asyncio.create_task(self._follow(rank, rank.subscriber))
+
+    async def _follow(self, rank: Rank, subscriber: Subscriber) -> None:
+        def show_problem(problem: str | None) -> None:
+            subscriber.status.socket_error = problem
+
+        async with self._descriptors.reserved(_DESCRIPTORS, show_problem):
+            await self._store.follow(rank.id, subscriber, self._worker.cache_identity)
 
     async def _unsubscribe(self, rank: Rank) -> None:
         rank.subscriber = None
