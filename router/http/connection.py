@@ -92,6 +92,12 @@ class Response:
         finally:
             self._consume = None
 
+    def interrupt(self) -> None:
+        """Makes a `forward` that is running return False. The body can still be read afterwards."""
+        if self._consume is not None:
+            self._consume = None
+            self._wake()
+
     def _deliver(self) -> None:
         """Hands what has just arrived to `forward`'s callback, or else wakes the task that reads."""
         consume, waiter = self._consume, self._waiter

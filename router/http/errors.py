@@ -38,5 +38,9 @@ class MovedError(UpstreamError):
     """The router cut a request to a hung engine early, because another worker can serve it."""
 
 
+class DrainedError(UpstreamError):
+    """The router moved a request off a sound worker that is about to go."""
+
+
 class LeaseLapsingError(UpstreamError):
     """A decode engine has been silent for so long that prefill may free the KV before it is read."""

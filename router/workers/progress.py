@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvrouter.router.http.connection import Response
+from kvrouter.router.http.errors import UpstreamError
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +19,8 @@ class OpenReply:
     """Whether the request could be retried on a rank that is not suspect."""
     is_leased: bool = False
     """The request's KV is held by a prefill worker, which frees it unless this rank renews the lease."""
+    move: Callable[[UpstreamError], None] | None = None
+    """Asks a stream that has begun to go on elsewhere, for this cause. One that cannot keeps running."""
 
 
 class ProgressTracker:
