@@ -1,6 +1,7 @@
 """Two prefill and two decode workers that compute nothing, so that a router's own cost can be measured.
 
-They tokenize for real. Each prefill worker announces the long system prompt once both routers listen.
+They tokenize for real, and stream vLLM's events, with token ids if they are asked for.
+Each prefill worker announces the long system prompt whenever another router listens.
 """
 
 import asyncio
@@ -16,17 +17,14 @@ from kvrouter.router.tokenize.local import load_tokenizers
 from tests.support.publisher import Publisher, stored
 from tests.support.rig import words
 from tests.support.stub import STREAM_HEAD, Stub, chunk, reply
-from tests.support.waiting import eventually
 
 MODEL = "m"
 PACE_S = 0.025
 LONG_SYSTEM_PROMPT = {"role": "system", "content": words(20_000, 0)[:63_000]}
 _BLOCK = 16
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": MODEL}
-_DELTA = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}
-_EVENT = chunk(
-    b"data: %b\n\n" % msgspec.json.encode({**_HEAD, "object": "chat.completion.chunk", "choices": [_DELTA]})
-)
+_CHUNK_HEAD = {**_HEAD, "object": "chat.completion.chunk"}
+_WORD_ID = 2229
 _ANSWER = {
     **_HEAD,
     "object": "chat.completion",
@@ -40,6 +38,12 @@ class _Asked(msgspec.Struct):
     stream: bool = False
     max_tokens: int = 1
     kv_transfer_params: dict | None = None
+    return_token_ids: bool = False
+
+
+def _event(delta, more_of_choice, **more):
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **more_of_choice}
+    return chunk(b"data: %b\n\n" % msgspec.json.encode({**_CHUNK_HEAD, "choices": [choice], **more}))
 
 
 async def start_worker(source, tokenizer, is_prefill):
@@ -55,19 +59,33 @@ async def start_worker(source, tokenizer, is_prefill):
         asked = msgspec.json.decode(call.body, type=_Asked)
         if not asked.kv_transfer_params:
             return reply("the request was not handed off", 400)
+        prompt_ids = None
+        if asked.return_token_ids:
+            prompt_ids = tokens_of(msgspec.json.decode(call.body))
         if not asked.stream:
-            return answer
-        call.writer.write(STREAM_HEAD)
-        for _ in range(asked.max_tokens):
-            call.writer.write(_EVENT)
+            return (
+                answer if prompt_ids is None else reply(_ANSWER | params | {"prompt_token_ids": prompt_ids})
+            )
+        opening = _event(
+            {"role": "assistant", "content": ""}, {}, prompt_token_ids=prompt_ids, prompt_text=None
+        )
+        call.writer.write(STREAM_HEAD + opening)
+        ids = {"token_ids": [_WORD_ID] if asked.return_token_ids else None}
+        event = _event({"content": " word"}, ids)
+        for _ in range(asked.max_tokens - 1):
+            call.writer.write(event)
             await asyncio.sleep(PACE_S)
-        return chunk(b"data: [DONE]\n\n") + chunk(b"")
+        last = _event({"content": " word"}, {"finish_reason": "length", "stop_reason": None, **ids})
+        return last + chunk(b"data: [DONE]\n\n") + chunk(b"")
 
     async def announce():
         ids = tokens_of({"messages": [LONG_SYSTEM_PROMPT]})[: -2 * _BLOCK]
         hashes = list(range(1, len(ids) // _BLOCK + 1))
-        await eventually(lambda: publisher.subscribers >= 2, within=300)
-        publisher.send(stored(hashes, ids[: len(hashes) * _BLOCK], block_size=_BLOCK, medium="GPU"))
+        told = 0
+        while True:
+            await asyncio.sleep(0.1)
+            if told < (told := publisher.subscribers):
+                publisher.send(stored(hashes, ids[: len(hashes) * _BLOCK], block_size=_BLOCK, medium="GPU"))
 
     params = {"kv_transfer_params": {**_PARAMS, "remote_block_ids": [list(range(16))]}} if is_prefill else {}
     answer, publisher = reply(_ANSWER | params), Publisher()
@@ -88,7 +106,7 @@ async def main(source):
     tokenizer = load_tokenizers(source, may_download=True)[0]
     workers = [await start_worker(source, tokenizer, is_prefill=number < 2) for number in range(4)]
     print(json.dumps([worker[:2] for worker in workers]), flush=True)
-    await asyncio.gather(*(announce() for _, _, announce in workers[:2]), asyncio.Event().wait())
+    await asyncio.gather(*(announce() for _, _, announce in workers[:2]))
 
 
 if __name__ == "__main__":

@@ -51,9 +51,9 @@ async def send_all(pool, addresses, bodies, in_flight):
     await asyncio.gather(*(client(addresses[seat % len(addresses)]) for seat in range(in_flight)))
 
 
-def requests(number, system, in_flight):
+def requests(number, system, in_flight, **more):
     async def microseconds_each(pool, router):
-        bodies = [chat_body(system, 940) for _ in range(number)]
+        bodies = [chat_body(system, 940, **more) for _ in range(number)]
         before = cpu_seconds(router.pid)
         await send_all(pool, [router.address], bodies, in_flight)
         return (cpu_seconds(router.pid) - before) / number * 1e6
@@ -80,6 +80,9 @@ ROWS = {
     "1 KB chat request, 16 in flight": requests(2000, [], 16),
     "1 KB chat request, one at a time": requests(1000, [], 1),
     "64 KB chat request with a recurring system prompt": requests(200, [LONG_SYSTEM_PROMPT], 16),
+    "64 KB chat request, streamed, of two tokens": requests(
+        200, [LONG_SYSTEM_PROMPT], 16, stream=True, max_tokens=2
+    ),
     f"Streamed chunk, {_STREAMS} paced streams": microseconds_a_chunk,
 }
 
@@ -129,8 +132,8 @@ async def main(options):
                 rivals["vllm-router"] = await start_peer(routers, prefill, decode, MODEL)
             else:
                 print(NO_PEER)
-            if options.baseline:
-                rivals["Baseline"] = await start_ours(routers, prefill, decode, program=options.baseline)
+            for program in options.baseline:
+                rivals[program] = await start_ours(routers, prefill, decode, program=program)
             await compare(pool, ours, rivals, options)
             gateway = await Rig(routers, None).gateway(ours.address.url)
             if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric("cached_blocks"):
@@ -142,7 +145,7 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
-    parser.add_argument("--baseline", help="the kvrouter command of another release, to compare with")
+    parser.add_argument("--baseline", nargs="+", default=(), help="other releases' commands, to compare with")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", default="", help="measure only the rows that have this text")
     uvloop.run(main(parser.parse_args()))
