@@ -15,7 +15,6 @@ from kvrouter.router.handoff.notices import Notices
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.health.stall_detector import StallDetector
-from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.open_requests import OpenRequests
@@ -48,7 +47,7 @@ class Router:
         self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
         self.admission = AdmissionQueue(self.scheduler, settings.shed)
         self.connections = ConnectionPool()
-        self.descriptors = self.connections.descriptors = Descriptors()
+        self.descriptors = self.connections.descriptors = self.fleet.descriptors
         self.stats = stats = TrafficStats()
         self.open_requests = OpenRequests(settings, self.descriptors)
         self.services = Services(
