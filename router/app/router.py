@@ -22,6 +22,7 @@ from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.pipeline import Pipeline
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
+from kvrouter.router.pipeline.resume.resumer import Resumer
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -67,8 +68,10 @@ class Router:
             stats,
             settings.max_retries,
         )
+        feedback = Feedback(self.fleet, stats)
+        resumer = Resumer(settings, placer, self.prompts, self.open_requests.bodies, stats)
         self.pipeline = Pipeline(
-            settings, self.open_requests, self.planner, placer, Feedback(self.fleet, stats), Outcomes(stats)
+            settings, self.open_requests, self.planner, placer, feedback, Outcomes(stats), resumer
         )
         self.stop_by = 0.0
         """When the grace for running requests ends, once the router is stopping."""

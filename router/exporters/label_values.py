@@ -5,6 +5,7 @@ from itertools import product
 from kvrouter.events.reasons import GapOutcome, ResetReason
 from kvrouter.router.handoff.leg import Fault
 from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 from kvrouter.router.scheduling.shedding import ShedReason
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.tokenize.counters import TokenSource
@@ -12,6 +13,8 @@ from kvrouter.router.tokenize.counters import TokenSource
 GAP_OUTCOMES = tuple(GapOutcome)
 RESET_REASONS = tuple(ResetReason)
 FAULTS = tuple(fault.value for fault in Fault if fault is not Fault.BAD_REQUEST)
+WORKER_FAULTS = tuple(fault for fault in FAULTS if fault != Fault.DRAINED)
+RESUME_OUTCOMES = tuple(ResumeOutcome)
 TOKEN_SOURCES = tuple(TokenSource)
 SHED_REASONS = tuple(ShedReason)
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "abort", "error", "other")

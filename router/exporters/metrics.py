@@ -132,7 +132,7 @@ WORKER_SERIES: list[Series[Worker]] = [
         "Legs that failed on the worker.",
         lambda w: w.faults,
         ("reason",),
-        label_values.FAULTS,
+        label_values.WORKER_FAULTS,
     ),
     Series(
         "engine_scrape_up",
@@ -274,6 +274,13 @@ TRAFFIC_SERIES: list[Series[TrafficStats]] = [
         label_values.FAULTS,
     ),
     Series("retries_refused_total", "Failures that were final.", lambda t: t.retries_refused, ("reason",)),
+    Series(
+        "resumed_streams_total",
+        "Streams that broke or had to move after their first output.",
+        lambda t: t.resumed_streams,
+        ("outcome",),
+        label_values.RESUME_OUTCOMES,
+    ),
     Series(
         "http_requests_total",
         "Requests that have ended, on any route.",
