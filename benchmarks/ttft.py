@@ -16,10 +16,10 @@ from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import spawn
 from kvrouter.router.cli.bench_runs import client_for
 from kvrouter.router.http.pool import ConnectionPool
-from kvrouter.simulator.core.timing import ATTENTION_PAIR_SECONDS, STEP_SECONDS, TOKEN_SECONDS
 from kvrouter.simulator.loadgen.client import ClientOptions
 from kvrouter.simulator.loadgen.load import LoadGenerator
 from kvrouter.simulator.loadgen.summary import WARM_UP_SHARE, hit_rate, split_warm_up
+from kvrouter.simulator.profiles import DEFAULT_PROFILE
 from kvrouter.simulator.workloads.parameters import NO_LIMIT
 from kvrouter.simulator.workloads.stage import Stage
 from tests.support.process import KVROUTER
@@ -65,9 +65,7 @@ class Result:
 
 
 def prefill_seconds(outcome):
-    cached = outcome.cached_tokens or 0
-    missing = outcome.prompt_tokens - cached
-    return STEP_SECONDS + missing * (TOKEN_SECONDS + ATTENTION_PAIR_SECONDS * (cached + missing / 2))
+    return DEFAULT_PROFILE.prefill_seconds(outcome.prompt_tokens, outcome.cached_tokens or 0)
 
 
 def result_of(outcomes, time_scale, target_s):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.decode_timer import DecodeTotals
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.cache_ages import ReuseHistory
@@ -14,6 +15,8 @@ from kvrouter.state.load.rank_load import PrefillWork
 
 # A shorter reply says little about the decode speed or the usual length of replies.
 _MIN_TOKENS_TO_LEARN_FROM = 8
+# A stream's gaps are learnt from once in so many tokens.
+_TOKENS_PER_SAMPLE = 64
 _ASSUMED_MAX_MODEL_LEN = 2**20
 
 
@@ -70,15 +73,20 @@ class Booking:
         self._decode_load = decode.rank.state.load
         self._decoding_since: float | None = None
         self._has_streamed = False
+        self._timed_from: tuple[int, DecodeTotals] | None = None
+        """The tokens so far and the decode rank's totals, when the current sample of token gaps began."""
         speed.watch(prefill.rank, now)
-        self.estimate_s = speed.scale_of(prefill.rank) * prefill.reference_s
+        self._decode_timer = speed.watch(decode.rank, now)
+        self.estimate_s = prefill.prefill_s(speed)
         """How long the prefill should take. A rank that is silent for less is not hung."""
         work = prefill.prompt.length - prefill.cached_tokens, self.estimate_s
         self._prefill_entry = entry = self._book(prefill, work, now)
         if pending := entry.prefill:
-            pending.reference_s = prefill.reference_s
+            pending.reloaded_tokens = prefill.cached_tokens - prefill.credit
             pending.may_end_unseen = self.is_whole and not shape.is_streamed
         self._decode_entry = entry if self.is_whole else self._book(decode, None, now)
+        if self.is_whole:
+            self._decode_timer.read(now)
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
@@ -89,15 +97,17 @@ class Booking:
         load.prefilled(entry, now)
         if not self.is_whole:
             load.release(entry, now)
+            if not self._shape.is_streamed and self._timed_from is None:
+                self._timed_from = 0, self._decode_timer.read(now)
 
     def streamed(self, tokens: int, now: float) -> None:
         """This many more tokens have come from the decode rank."""
-        if not self._has_streamed:
-            self._has_streamed, self._decoding_since = True, now
-            self.prefill_ended(now)
-            self._decode_load.prefilled(self._decode_entry, now)
         self.generated_tokens += tokens
         self._decode_load.ledger.grow(self._decode_entry, tokens)
+        if not self._has_streamed:
+            self._begin_stream(now)
+        elif self._timed_from and self.generated_tokens - self._timed_from[0] >= _TOKENS_PER_SAMPLE:
+            self._time_steps(self.generated_tokens, now)
 
     def completed(self, tokens: int | None, now: float) -> None:
         """The reply has ended without error. `tokens` is the length that an unstreamed reply reports."""
@@ -107,11 +117,9 @@ class Booking:
             self._decode_load.prefilled(self._decode_entry, now)
         counted = self.generated_tokens if self._shape.is_streamed else tokens or 0
         self.generated_tokens = tokens or self.generated_tokens
-        per_choice = counted / self._shape.choices
-        if per_choice >= _MIN_TOKENS_TO_LEARN_FROM:
-            self._speed.reply_tokens.observe(per_choice, 1)
-            if self._prefill_entry.prefill_end is PrefillEnd.SEEN and self._decoding_since is not None:
-                self._speed.token_gap_s.observe(now - self._decoding_since, per_choice)
+        if counted >= _MIN_TOKENS_TO_LEARN_FROM * self._shape.choices:
+            self._speed.reply_tokens.observe(counted / self._shape.choices, 1)
+            self._time_steps(counted, now)
 
     def refused(self, now: float) -> None:
         """The engine did none of the booked work, such as for an invalid request."""
@@ -123,10 +131,11 @@ class Booking:
         if self.is_whole and pending is not None and now >= pending.due_at:
             self._decoding_since = pending.due_at
             self._prefill_load.end_prefill(self._prefill_entry, PrefillEnd.UNSEEN, now)
+            self._decode_timer.read(now)
         if self._decoding_since is not None:
             max_model_len = self.decode.rank.worker.facts.max_model_len or _ASSUMED_MAX_MODEL_LEN
             room = max_model_len - self.decode.prompt.length
-            per_choice = int((now - self._decoding_since) / self._speed.token_gap_s.value)
+            per_choice = int((now - self._decoding_since) / self._speed.step_on_s(self.decode.rank))
             per_choice = min(per_choice, self._shape.max_tokens or room, room)
             new_tokens = max(0, per_choice * self._shape.choices - self.generated_tokens)
             self.generated_tokens += new_tokens
@@ -143,7 +152,27 @@ class Booking:
             self._prefill_load.backlog.on_relief()
         else:
             self._decode_load.release(self._decode_entry, now)
+        self._decode_timer.read(now)
         self._on_release(self)
+
+    def _begin_stream(self, now: float) -> None:
+        decode, self._has_streamed = self.decode, True
+        # If the decode rank is prefilling, the first token has waited for that too.
+        if self._decoding_since is not None and not self._decode_load.backlog.prefills:
+            self._speed.observe_transfer(decode.prompt.length - decode.credit, now - self._decoding_since)
+        self.prefill_ended(now)
+        self._decode_load.prefilled(self._decode_entry, now)
+        self._timed_from = self.generated_tokens, self._decode_timer.read(now)
+
+    def _time_steps(self, tokens: int, now: float) -> None:
+        """Learns from the token gaps since the last sample. The reply now has `tokens`."""
+        if self._timed_from is None:
+            return
+        earlier_tokens, before = self._timed_from
+        if (steps := (tokens - earlier_tokens) / self._shape.choices) >= _MIN_TOKENS_TO_LEARN_FROM:
+            after = self._decode_timer.read(now)
+            self._timed_from = tokens, after
+            self._speed.observe_decode(steps, before, after)
 
     def _book(self, candidate: Candidate, work: PrefillWork | None, now: float) -> Entry:
         state, history = candidate.rank.state, self._shape.reuse_history

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrouter.router.scheduling.popularity import PrefixPopularity
-from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.tracker import Evictors
 from kvrouter.state.index.keys import Prompt
@@ -29,7 +29,6 @@ class Candidate:
         "match",
         "prompt",
         "rank",
-        "reference_s",
         "stored_tokens",
         "terms",
     )
@@ -47,14 +46,15 @@ class Candidate:
         self.cached_tokens = max(stored, provisional)
         """The same, counting also the prompts that were just sent here and are not yet stored."""
         weighted = match.device + HOST_CREDIT * match.host + STORAGE_CREDIT * match.storage
-        self.credit = credit = max(weighted, provisional, recorded)
+        self.credit = max(weighted, provisional, recorded)
         """Cached tokens, with those in lower tiers counting for less."""
-        self.reference_s = reference_prefill_s(credit, prompt.length - credit)
-        """The prefill time on the reference model. `SchedulingContext.prefill_s` scales it to this rank."""
         self.backlog_version = state.load.backlog.changes
         self.cost = 0.0
         self.terms = _NO_TERMS
         """The parts of `cost` by name, as /admin/explain shows them."""
+
+    def prefill_s(self, speed: SpeedModel) -> float:
+        return speed.scale_of(self.rank) * speed.prefill_s(self.credit, self.prompt.length - self.credit)
 
 
 @dataclass(eq=False)
@@ -87,12 +87,11 @@ class SchedulingContext:
     """By rank, the future prefill time of other conversations that placing the request there would undo."""
 
     def prefill_s(self, candidate: Candidate) -> float:
-        return self.stats.speed.scale_of(candidate.rank) * candidate.reference_s
+        return candidate.prefill_s(self.stats.speed)
 
     def decode_step_s(self, rank: Rank) -> float:
         """The time of one decode step over the requests that the rank has now."""
-        ledger = rank.state.load.ledger
-        return self.stats.speed.decode_step_s(ledger.requests, ledger.prompt_tokens)
+        return self.stats.speed.step_on_s(rank)
 
 
 class Policy(Protocol):

@@ -4,12 +4,8 @@ from collections.abc import Sequence
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.speed import CONTEXT_TOKEN_S, STEP_S, TOKEN_S
 from kvrouter.router.workers.worker import Rank
-from kvrouter.state.rank import RankState
 
-REQUEST_TOKENS = 2300
-"""One more request slows a decode step as much as this many tokens of context: TOKEN_S / CONTEXT_TOKEN_S."""
 # Running replies need the rest of the KV cache to grow into, or the engine preempts some.
 _FULL_KV_SHARE = 0.95
 # An unsplit rank needs the rest of its time for decoding.
@@ -36,21 +32,16 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     return min(1.0, busy / (len(sample) or 1))
 
 
-def decode_step_s(state: RankState) -> float:
-    """The time of one decode step over the rank's requests, on the reference model."""
-    ledger = state.load.ledger
-    return STEP_S + CONTEXT_TOKEN_S * ledger.prompt_tokens + TOKEN_S * ledger.requests
-
-
-def decode_slowdown_s(state: RankState) -> float:
-    """How much longer a reply takes beside the rank's requests than alone, on the reference model."""
-    return _NOMINAL_REPLY_STEPS * (decode_step_s(state) - STEP_S)
+def decode_slowdown_s(rank: Rank, context: SchedulingContext) -> float:
+    """How much longer a reply takes beside the rank's requests than alone."""
+    speed = context.stats.speed
+    return _NOMINAL_REPLY_STEPS * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
 
 
 def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> float:
     """What the rank's load adds to any prompt's cost. A large fleet's shortlist is ordered by this."""
     backlog, now = rank.state.load.backlog, context.now
-    decoding_s = context.stats.speed.prefill_scale.value * decode_slowdown_s(rank.state) if is_whole else 0.0
+    decoding_s = decode_slowdown_s(rank, context) if is_whole else 0.0
     return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
 
 
@@ -58,15 +49,11 @@ def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:
     """How long a long prefill should wait for an unsplit rank's replies to finish. 0 if it need not."""
     state, speed = candidate.rank.state, context.stats.speed
     tokens = speed.reply_tokens.value
-    if not state.load.ledger.requests or candidate.reference_s < _TOLERATED_STALL_REPLIES * STEP_S * tokens:
+    tolerated_s = _TOLERATED_STALL_REPLIES * tokens * speed.decode_step_s(0, 0)
+    if not state.load.ledger.requests or candidate.prefill_s(speed) < tolerated_s:
         return 0.0
-    reply_s = tokens * speed.scale_of(candidate.rank) * decode_step_s(state)
+    reply_s = tokens * speed.step_on_s(candidate.rank)
     return reply_s if context.now < state.load.backlog.free_at + _MAX_DRAIN_REPLIES * reply_s else 0.0
-
-
-def decode_load_tokens(rank: Rank) -> float:
-    state = rank.state
-    return state.load.active_blocks * state.index.block_size + REQUEST_TOKENS * state.load.ledger.requests
 
 
 def has_kv_room(candidate: Candidate) -> bool:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Decision
 from kvrouter.router.scheduling.candidates import SchedulingContext
-from kvrouter.router.scheduling.load import decode_step_s, has_kv_room
+from kvrouter.router.scheduling.load import has_kv_room
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import first_leg_ranks
-from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, STEP_S
+from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS
 
-# On the reference model this is 48 ms a token, just within the usual aim of 20 tokens a second.
-_MAX_DECODE_SLOWDOWN = 4.8
+# Just within the usual aim of 20 tokens a second.
+_MAX_STEP_S = 0.048
+# A slow model is not shed for being slow, but only once its steps take this many times as long as alone.
+_MAX_DECODE_SLOWDOWN = 4
 _MAX_RETRY_AFTER_S = 60
 
 
@@ -58,15 +60,15 @@ def overload_if_sent(decision: Decision, is_queue_empty: bool, context: Scheduli
     """The check just before booking, when the request's ranks are known."""
     prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.stats.speed
     wait_s = prefill.rank.state.load.backlog.wait(context.now)
-    # A fast model may take more context than the reference model. A slow one is not shed for being slow.
-    is_slow = min(1.0, speed.prefill_scale.value) * decode_step_s(decoder) > _MAX_DECODE_SLOWDOWN * STEP_S
+    max_step_s = max(_MAX_STEP_S, _MAX_DECODE_SLOWDOWN * speed.decode_step_s(0, 0))
+    is_slow = speed.step_on_s(decision.decode.rank) > max_step_s
     if decoder.load.ledger.requests and (is_slow or not has_kv_room(decision.decode)):
         return Overload(ShedReason.DECODE_FULL, wait_s)
     # A prompt too long for the target would be refused for ever, so it is served when it delays nobody.
     if is_queue_empty and not wait_s:
         return None
     # A split fleet's speed is learnt from its first reply, so wait for that. An unsplit fleet that never
-    # streams is never measured, and is judged as the reference model.
+    # streams is never measured, and is judged by the prior.
     if not (speed.is_learnt or prefill.is_whole):
         return None
     if (

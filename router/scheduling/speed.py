@@ -1,32 +1,30 @@
-"""Time estimates: a fixed reference model, times a scale that is learnt from the requests that finish."""
+"""How long one model's prefills, decode steps and KV transfers take, as learnt from its requests."""
 
 import math
 from dataclasses import dataclass, field
 from functools import partial
+from operator import sub
 
-from kvrouter.router.scheduling.decaying_ratio import DECAY, DecayingRatio, RatioSample
-from kvrouter.router.scheduling.prefill_timer import PrefillTimer
+from kvrouter.router.scheduling.decaying_ratio import DecayingRatio
+from kvrouter.router.scheduling.decode_timer import DecodeTimer, DecodeTotals
+from kvrouter.router.scheduling.prefill_timer import BusyPeriod, PrefillTimer
+from kvrouter.router.scheduling.time_fit import TimeFit
 from kvrouter.router.workers.worker import Rank
-from kvrouter.state.load.backlog import Prefill, PrefillEnd
-
-# The reference is a 32B dense model on two H100s. Only its proportions matter, since the scale is learnt.
-STEP_S = 0.010  # Any engine step.
-TOKEN_S = 60e-6  # Each token computed in the step.
-_ATTENTION_PAIR_S = 2.1e-9  # In prefill, each pair of a token and an earlier one.
-CONTEXT_TOKEN_S = 26e-9  # In decode, each token of context that the step reads.
-_TRANSFER_S = 0.005
-_TRANSFER_TOKEN_S = 5e-6
+from kvrouter.state.load.backlog import BATCH_TOKENS, Prefill, PrefillEnd
 
 PREFILL_DEADLINE_TARGETS = 0.9
 """Prefill must end by then, since the first token also needs the KV transfer and a decode step."""
 
-# Assumed until a reply has been measured.
-_INITIAL_TOKEN_GAP_S = 0.025
+# Round guesses in seconds, for the time before the first reply. They describe no particular engine or GPU.
+# The trip is the network and the engine's front end, which only a prefill that finds its rank idle waits for.
+_PREFILL_PRIOR = {"prefill_fixed": 0.015, "prefill_token": 40e-6, "prefill_pair": 2e-9, "prefill_trip": 0.01}
+_DECODE_PRIOR = {"decode_fixed": 0.008, "decode_request": 40e-6, "decode_context_token": 40e-9}
+_TRANSFER_PRIOR = {"transfer_fixed": 0.02, "transfer_token": 3e-6}
 _INITIAL_REPLY_TOKENS = 512
-
-# A short prompt's time is mostly the network and the engine's front end, which say nothing of the GPU.
-_SHORT_PREFILL_S = 5 * STEP_S
-_MAX_OVERHEAD_S = 0.1
+# Decode steps vary less than prefills do.
+_DECODE_NOISE = 0.05
+# A transfer that looks slow is avoided, and so never timed again. After so many prefills it is learnt afresh.
+_TRANSFER_TTL_PREFILLS = 256
 
 # A rank gets a scale of its own only on clear evidence, since noise would move requests off their caches.
 _RANK_SCALE_MIN_SAMPLES = 3
@@ -36,137 +34,146 @@ _RANK_SCALE_MIN_DIFFERENCE_TARGETS = 0.4
 _RANK_SCALE_TTL_TARGETS = 12
 
 # Too short a lead idles the GPU. Too long a lead moves the queue back into the engine.
-_MIN_LEAD_STEPS = 3
 _MIN_LEAD_S = 0.005
 _MAX_LEAD_TARGETS = 0.2
 
-
-def reference_prefill_s(cached: float, missing: float) -> float:
-    return STEP_S + missing * (TOKEN_S + _ATTENTION_PAIR_S * (cached + missing / 2))
-
-
-def _work_s(prefill: Prefill) -> float:
-    """The reference time without the cost of a step, which the prefill may share with others."""
-    return (prefill.reference_s or reference_prefill_s(prefill.cached_tokens, prefill.tokens)) - STEP_S
+_ONE_BATCH = 1, BATCH_TOKENS, BATCH_TOKENS**2 / 2, 0
 
 
 @dataclass(slots=True)
 class _RankSpeed:
     seen_at: float
+    decode_timer: DecodeTimer
     scale: DecayingRatio = field(default_factory=lambda: DecayingRatio(1.0))
 
 
 class SpeedModel:
-    """How fast one model's workers are. A scale is observed prefill time over the reference model's."""
+    """Times are in seconds on the model's typical rank. `scale_of` says how another one's prefills differ."""
 
     def __init__(self, ttft_target_s: float) -> None:
-        self.prefill_scale = DecayingRatio(1.0)
-        self.token_gap_s = DecayingRatio(_INITIAL_TOKEN_GAP_S)
         self.reply_tokens = DecayingRatio(_INITIAL_REPLY_TOKENS)
-        self.rank_scales: dict[Rank, float] = {}
-        """Only for the ranks that are clearly slower or faster than the fleet."""
+        self.is_learnt = False
+        """Some prefill has been timed."""
         self._target_s = ttft_target_s
+        self._prefill = TimeFit([*_PREFILL_PRIOR.values()])
+        self._decode = TimeFit([*_DECODE_PRIOR.values()])
+        self._transfer = TimeFit([*_TRANSFER_PRIOR.values()])
+        self._prefills_since_transfer = 0
         self._ranks: dict[Rank, _RankSpeed] = {}
-        self._idle_scale = DecayingRatio(1.0)
-        self._idle_samples = 0.0
-        self._back_to_back_scale = DecayingRatio(1.0)
+        self._rank_scales: dict[Rank, float] = {}
+        """Only for the ranks that are clearly slower or faster than the fleet."""
         self.lead_s = self._estimate_lead_s()
         """How long before a rank is free its next request must be sent, for the GPU not to idle."""
 
     @property
-    def is_learnt(self) -> bool:
-        return self.prefill_scale.samples > 0
+    def prefill_time_scale(self) -> float:
+        """The learnt time of a full batch, over the prior's."""
+        return self._prefill.over_prior(_ONE_BATCH, self._prefill.predict(_ONE_BATCH))
 
     def prefill_s(self, cached: float, missing: float) -> float:
-        """The time to compute `missing` tokens that follow `cached` ones, on a typical rank."""
-        return self.prefill_scale.value * reference_prefill_s(cached, missing)
+        """The time to compute `missing` tokens that follow `cached` ones."""
+        fixed_s, token_s, pair_s, _ = self._prefill.terms
+        return fixed_s + missing * (token_s + pair_s * (cached + missing / 2))
 
     def decode_step_s(self, requests: float, context_tokens: float) -> float:
         """The time of one decode step over so many requests, whose contexts add up to `context_tokens`."""
-        return self.prefill_scale.value * (STEP_S + TOKEN_S * requests + CONTEXT_TOKEN_S * context_tokens)
+        fixed_s, request_s, context_token_s = self._decode.terms
+        return fixed_s + request_s * requests + context_token_s * context_tokens
+
+    def step_on_s(self, rank: Rank) -> float:
+        """The time of one decode step over the rank's requests, including any that bypass the router."""
+        load, size = rank.state.load, rank.state.index.block_size
+        # Active blocks include generated tokens, but count a shared prefix only once.
+        context_tokens = max(load.ledger.prompt_tokens + load.unseen_blocks * size, load.active_blocks * size)
+        return self.decode_step_s(load.ledger.requests, context_tokens)
 
     def transfer_s(self, tokens: float) -> float:
         """What a split adds to the first token's time, if the decode rank lacks `tokens` of the prompt."""
-        return self.prefill_scale.value * (_TRANSFER_S + _TRANSFER_TOKEN_S * tokens)
+        fixed_s, token_s = self._transfer.terms
+        return fixed_s + token_s * tokens
+
+    def scale_of(self, rank: Rank) -> float:
+        return self._rank_scales.get(rank, 1.0)
 
     def speed_class(self, rank: Rank) -> int | None:
         """Equal for ranks of about the same speed."""
-        return round(math.log2(self.rank_scales[rank])) if rank in self.rank_scales else None
+        return round(math.log2(self._rank_scales[rank])) if rank in self._rank_scales else None
 
-    def scale_of(self, rank: Rank) -> float:
-        return self.rank_scales.get(rank, self.prefill_scale.value)
+    def terms(self) -> dict[str, float]:
+        """Each term's seconds, by name."""
+        values = self._prefill.terms + self._decode.terms + self._transfer.terms
+        return dict(zip(_PREFILL_PRIOR | _DECODE_PRIOR | _TRANSFER_PRIOR, values, strict=True))
 
-    def watch(self, rank: Rank, now: float) -> None:
+    def watch(self, rank: Rank, now: float) -> DecodeTimer:
         """Learns from the prefills that end on this rank, whichever replica sent them."""
-        if rank not in self._ranks:
-            self._ranks[rank] = _RankSpeed(now)
-            rank.state.load.backlog.on_end = partial(self._note_end, rank, PrefillTimer(_work_s, STEP_S))
+        if (own := self._ranks.get(rank)) is None:
+            own = self._ranks[rank] = _RankSpeed(now, DecodeTimer(rank.state, now))
+            backlog = rank.state.load.backlog
+            backlog.on_end = partial(self._note_end, rank, PrefillTimer(backlog, self._prefill.predict))
+        return own.decode_timer
 
-    def _note_end(
-        self, rank: Rank, timer: PrefillTimer, prefill: Prefill, how: PrefillEnd, now: float
-    ) -> None:
-        if busy := timer.note_end(prefill, how, now, rank.state.load.backlog.prefills):
-            spent_s, queued_s = busy.ended_at - busy.began_at, busy.began_at - busy.earliest_start
-            self.observe_prefill(rank, spent_s, busy.reference_s, busy.was_idle, now, queued_s, busy.samples)
+    def observe_decode(self, steps: float, before: DecodeTotals, after: DecodeTotals) -> None:
+        """A reply grew by `steps` tokens between two readings of its rank's timer."""
+        decoding_s, prefilling_s, request_s, context_token_s = map(sub, after, before)
+        if decoding_s > 0:
+            # An unknown number of the steps were taken along with prefills.
+            noise = _DECODE_NOISE + prefilling_s / decoding_s
+            amounts = 1, request_s / decoding_s, context_token_s / decoding_s
+            self._decode.observe(amounts, decoding_s / steps, noise)
 
-    def observe_prefill(
-        self,
-        rank: Rank,
-        spent_s: float,
-        reference_s: float,
-        was_idle: bool,
-        now: float,
-        queued_s: float = 0.0,
-        samples: dict[DecayingRatio, RatioSample] | None = None,
-    ) -> None:
-        """`samples` were taken when only part of the same engine step had replied. They are replaced."""
-        taken = {} if samples is None else samples
-        if was_idle and not taken:
-            self._idle_samples = self._idle_samples * DECAY + 1
-        fleet, scale = self.prefill_scale, self.scale_of(rank)
-
-        # The lead is learnt from the overhead, so its samples keep that, and leave out the rank's own speed.
-        ratio = self._idle_scale if was_idle else self._back_to_back_scale
-        adjusted_s = reference_s * scale / fleet.value
-        taken[ratio] = ratio.observe(spent_s, adjusted_s, spent_s + queued_s, taken.get(ratio))
-
-        if reference_s < _SHORT_PREFILL_S:
-            spent_s = max(spent_s - _MAX_OVERHEAD_S, min(spent_s, scale * reference_s))
-        own = self._ranks.get(rank) or self._ranks.setdefault(rank, _RankSpeed(now))
-        own.seen_at = now
-        for ratio in (fleet, own.scale):
-            taken[ratio] = ratio.observe(spent_s, reference_s, spent_s + queued_s, taken.get(ratio))
-
-        self.lead_s = self._estimate_lead_s()
-        if self._differs_from_fleet(own.scale):
-            self.rank_scales[rank] = own.scale.value
-        else:
-            self.rank_scales.pop(rank, None)
+    def observe_transfer(self, tokens: float, spent_s: float) -> None:
+        if spent_s > 0:
+            self._prefills_since_transfer = 0
+            self._transfer.observe((1, tokens), spent_s)
 
     def forget_unused(self, now: float) -> None:
         cutoff = now - _RANK_SCALE_TTL_TARGETS * self._target_s
         for rank, own in list(self._ranks.items()):
             if own.seen_at < cutoff and not rank.state.load.backlog.prefills:
-                del self._ranks[rank]
-                self.rank_scales.pop(rank, None)
+                self._rank_scales.pop(rank, None)
+                own.scale = DecayingRatio(1.0)
+                if not rank.state.load.ledger.requests:
+                    del self._ranks[rank]
 
-    def _differs_from_fleet(self, own: DecayingRatio) -> bool:
-        fleet = self.prefill_scale.value
-        return (
-            own.samples >= _RANK_SCALE_MIN_SAMPLES
-            and not 1 / _RANK_SCALE_MIN_RATIO < own.value / fleet < _RANK_SCALE_MIN_RATIO
-            and abs(own.value - fleet) * own.denominator > _RANK_SCALE_MIN_DIFFERENCE_TARGETS * self._target_s
-        )
+    def _note_end(
+        self, rank: Rank, timer: PrefillTimer, prefill: Prefill, how: PrefillEnd, now: float
+    ) -> None:
+        if (period := timer.note_end(prefill, how, now)) is None:
+            return
+        fit, self.is_learnt = self._prefill, True
+        if period.is_complete:
+            fit.observe(period.amounts, period.spent_s)
+            if fit.is_warm and rank in self._ranks:
+                self._observe_rank(rank, period, now)
+        else:
+            fit.assume_scale(fit.over_prior(period.amounts, period.spent_s))
+        self.lead_s = self._estimate_lead_s()
+
+        self._prefills_since_transfer += 1
+        if self._prefills_since_transfer == _TRANSFER_TTL_PREFILLS:
+            self._transfer = TimeFit([*_TRANSFER_PRIOR.values()])
+        # Until they have been timed, decode steps and transfers are taken to be as fast as prefills are.
+        scale = self.prefill_time_scale
+        self._decode.assume_scale(scale)
+        self._transfer.assume_scale(scale)
+
+    def _observe_rank(self, rank: Rank, period: BusyPeriod, now: float) -> None:
+        own = self._ranks[rank]
+        own.seen_at, scale = now, own.scale
+        scale.observe(period.spent_s, self._prefill.predict(period.amounts))
+        if (
+            scale.samples >= _RANK_SCALE_MIN_SAMPLES
+            and not 1 / _RANK_SCALE_MIN_RATIO < scale.value < _RANK_SCALE_MIN_RATIO
+            and abs(scale.numerator - scale.denominator) > _RANK_SCALE_MIN_DIFFERENCE_TARGETS * self._target_s
+        ):
+            self._rank_scales[rank] = scale.value
+        else:
+            self._rank_scales.pop(rank, None)
 
     def _estimate_lead_s(self) -> float:
-        """A prefill sent to an idle rank takes longer than one sent back to back, by the trip and tokenizing.
+        """Twice what an empty prompt takes on an idle rank.
 
-        That difference can be no larger than the current lead, so it is doubled to let the lead grow.
+        The fit cannot always tell the trip from the fixed time, but it knows their sum.
         """
-        overhead_s = 0.0
-        if self._idle_samples and self._back_to_back_scale.samples:
-            idle = self._idle_scale
-            extra_s = idle.numerator - self._back_to_back_scale.value * idle.denominator
-            overhead_s = extra_s / self._idle_samples
-        lead_s = max(_MIN_LEAD_S, _MIN_LEAD_STEPS * STEP_S * self.prefill_scale.value, 2 * overhead_s)
-        return min(lead_s, _MAX_LEAD_TARGETS * self._target_s)
+        lead_s = 2 * self._prefill.predict((1, 0, 0, 1))
+        return min(max(_MIN_LEAD_S, lead_s), _MAX_LEAD_TARGETS * self._target_s)

@@ -38,7 +38,8 @@ class Prefill:
     cached_tokens: int
     may_end_unseen: bool
     """The rank may finish it without a sign, as for a reply that is not streamed or not ours."""
-    reference_s: float | None = None
+    reloaded_tokens: float = 0.0
+    """Loading its cached blocks from lower tiers takes as long as computing this many tokens."""
     is_timed: bool = False
     """Its work has been counted towards the rank's speed."""
 

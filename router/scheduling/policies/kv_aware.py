@@ -5,9 +5,9 @@ from functools import cached_property
 from operator import attrgetter
 
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.load import REQUEST_TOKENS, decode_drain_s, decode_slowdown_s, has_kv_room
+from kvrouter.router.scheduling.load import decode_drain_s, decode_slowdown_s, has_kv_room
 from kvrouter.router.scheduling.popularity import MIN_PREFIX_TOKENS
-from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, STEP_S, reference_prefill_s
+from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, SpeedModel
 
 WEIGHS_CACHE_AND_WAIT = True
 
@@ -30,9 +30,6 @@ _SMALL_COPY_TOKENS = 10_000
 # Copying fades out between these: on a busy fleet queues spread the load, and copies only use up cache.
 _LIGHT_UTILISATION = 0.5
 _HEAVY_UTILISATION = 0.8
-
-# A block that a decode rank lacks is transferred once, whereas an active block is read in every step.
-_MISSING_BLOCK_WEIGHT = 0.5
 
 _cost = attrgetter("cost")
 _cost_then_turn = attrgetter("cost", "rank.last_turn")
@@ -74,15 +71,15 @@ def _set_prefill_cost(
     candidate: Candidate, context: SchedulingContext, work_price: float, copy: "_PrefixCopy | None"
 ) -> None:
     rank, target_s = candidate.rank, context.ttft_target_s
-    load, scale = rank.state.load, context.stats.speed.scale_of(rank)
-    prefill = scale * candidate.reference_s
+    load, speed = rank.state.load, context.stats.speed
+    prefill = candidate.prefill_s(speed)
     wait = load.backlog.wait(context.now)
     held_ahead = context.held_ahead_s.get(rank, 0.0)
     drain = missed = stalled = in_flight = shared = decoding = 0.0
     if candidate.is_whole and (requests := load.ledger.requests):
         # On one rank, prefill and decode slow each other.
         drain = decode_drain_s(candidate, context)
-        decoding = _STALL_PER_REQUEST * prefill * requests + scale * decode_slowdown_s(rank.state)
+        decoding = _STALL_PER_REQUEST * prefill * requests + decode_slowdown_s(rank, context)
     if context.waited_s + wait + held_ahead + drain + prefill > PREFILL_DEADLINE_TARGETS * target_s:
         missed = _MISSED_TARGET_PENALTY_TARGETS * target_s
     if wait and load.backlog.is_stalled(context.now):
@@ -90,7 +87,7 @@ def _set_prefill_cost(
         stalled = (work_price - 1) * wait
     if wait and candidate.cached_tokens > candidate.stored_tokens:
         # Waiting while the rank computes this very prefix is no loss: another would have to compute it too.
-        in_flight = -min(wait, scale * _compute_s(candidate.stored_tokens, candidate.cached_tokens))
+        in_flight = -min(wait, _compute_s(candidate, speed, candidate.stored_tokens, candidate.cached_tokens))
     if copy:
         shared = -work_price * copy.weight * copy.split_s(candidate)[1]
     candidate.terms = terms = {
@@ -111,9 +108,9 @@ def _set_prefill_cost(
         candidate.terms = {name: value for name, value in terms.items() if value or name in _ALWAYS_SHOWN}
 
 
-def _compute_s(start: float, end: float) -> float:
-    """The reference time for a prompt's tokens from `start` to `end`."""
-    return reference_prefill_s(start, end - start) - STEP_S
+def _compute_s(candidate: Candidate, speed: SpeedModel, start: float, end: float) -> float:
+    """The rank's time for a prompt's tokens from `start` to `end`."""
+    return speed.scale_of(candidate.rank) * (speed.prefill_s(start, end - start) - speed.prefill_s(0, 0))
 
 
 class _PrefixCopy:
@@ -154,7 +151,7 @@ class _PrefixCopy:
             return 0.0, 0.0
         if (own := self._own_shares.get(start)) is None:
             own = self._own_shares[start] = self._own_share(start, end)
-        copy_s = self._stats.speed.scale_of(candidate.rank) * _compute_s(start, end)
+        copy_s = _compute_s(candidate, self._stats.speed, start, end)
         return own * copy_s, (1 - own) * copy_s
 
     def _own_share(self, start: int, end: int) -> float:
@@ -168,22 +165,14 @@ class _PrefixCopy:
 
 
 def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
-    """Costs are in blocks, of the smallest size among the candidates. Ties go to the least recently used."""
-    unit = min([each.rank.state.index.block_size for each in candidates])
+    """Costs are the seconds from prefill's end to the reply's. Ties go to the least recently used."""
     speed = context.stats.speed
-    block_s = speed.reply_tokens.value * (speed.decode_step_s(0, unit) - speed.decode_step_s(0, 0))
     for candidate in candidates:
-        state = candidate.rank.state
-        size = state.index.block_size
-        needed = -(-candidate.prompt.length // size) * size
-        missing = _MISSING_BLOCK_WEIGHT * (needed - candidate.credit) / unit
-        active = state.load.active_blocks * size / unit
-        requests = REQUEST_TOKENS * state.load.ledger.requests / unit
-        candidate.cost = missing + active + requests
-        candidate.terms = {"missing_blocks": missing, "active_blocks": active, "requests": requests}
-        if evicts_s := context.evicts_s.get(candidate.rank):
-            candidate.terms["evicts"] = evicts_s / block_s
-            candidate.cost += evicts_s / block_s
+        transfer = speed.transfer_s(candidate.prompt.length - candidate.credit)
+        decoding = speed.reply_tokens.value * speed.step_on_s(candidate.rank)
+        evicts = context.evicts_s.get(candidate.rank, 0.0)
+        candidate.cost = transfer + decoding + evicts
+        candidate.terms = {"transfer": transfer, "decoding": decoding, "evicts": evicts}
     best = min(candidates, key=_cost_then_turn)
     if has_kv_room(best) and not context.explains:
         return best

@@ -1,4 +1,4 @@
-"""The dispatcher and the speed model, with time handed to them."""
+"""The dispatcher, with time handed to it."""
 
 import random
 from collections import defaultdict
@@ -15,7 +15,7 @@ from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.scheduling.popularity import PrefixPopularity
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.scheduling.speed import SpeedModel, reference_prefill_s
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.loadgen.summary import summarize
@@ -25,6 +25,7 @@ from kvrouter.state.index.keys import Prompt
 from tests.router.scheduling.test_prefill_cost import pool_of
 
 TARGET_S = 5
+PRIOR = SpeedModel(TARGET_S)
 
 
 def text(length, seed):
@@ -63,16 +64,16 @@ def test_a_held_request_leaves_one_lead_before_the_rank_is_free_and_short_work_g
     manual = ManualDispatcher()
     for name, length in [("running", 10_000), ("long", 20_000), ("short", 3000)]:
         manual.submit(name, length, 0)
-    manual.dispatcher.advance(0.6)
+    manual.dispatcher.advance(0.4)
     assert list(manual.results) == ["running"]
-    assert manual.dispatcher.wake_at == pytest.approx(reference_prefill_s(0, 10_000) - 0.030)
+    assert manual.dispatcher.wake_at == pytest.approx(PRIOR.prefill_s(0, 10_000) - PRIOR.lead_s)
     manual.dispatcher.advance(manual.dispatcher.wake_at)
     assert list(manual.results) == ["running", "short"]
 
 
 @pytest.mark.parametrize(("length", "priority", "targets"), [(60_000, 0, 4), (3000, -1, 8)])
 def test_a_stream_of_better_requests_delays_another_only_so_long(length, priority, targets):
-    manual, step_s = ManualDispatcher(), reference_prefill_s(0, 3000)
+    manual, step_s = ManualDispatcher(), PRIOR.prefill_s(0, 3000)
     manual.submit(0, 3000, 0)
     manual.submit("loser", length, 0, priority=priority)
     turn = 0
@@ -90,7 +91,7 @@ def test_short_prompts_go_at_once_until_they_fill_a_batch():
 
 
 def test_a_hung_rank_is_soon_left_alone_and_the_other_carries_on():
-    manual, step_s = ManualDispatcher(prefill=2), reference_prefill_s(0, 4000)
+    manual, step_s = ManualDispatcher(prefill=2), PRIOR.prefill_s(0, 4000)
     hung, served = manual.pool.prefill[0], 0
     for turn in range(40):
         manual.submit(turn, 4000, turn * 1.1 * step_s)
@@ -126,7 +127,7 @@ def test_fault_17_a_rank_that_joins_a_busy_fleet_gets_its_share_of_a_burst(roles
     manual.dispatcher.advance(now)
     assert newcomer.routed_requests > 0
     while manual.results:
-        now += reference_prefill_s(0, 3000)
+        now += PRIOR.prefill_s(0, 3000)
         running = {booking.prefill.rank: user for user, booking in reversed(manual.results.items())}
         for user in running.values():
             manual.finish(user, now)
@@ -159,7 +160,7 @@ def test_a_walk_prices_few_requests_and_ranks_however_many_there_are(monkeypatch
     monkeypatch.setattr(
         kv_aware, "choose_prefill", lambda *given: priced.append(len(given[0])) or choose(*given)
     )
-    manual.finish(77, 0.1)
+    manual.finish(77, 0.06)
     assert manual.results[100].prefill.rank is manual.results[77].prefill.rank
     assert 0 < sum(priced) < 30
 
@@ -199,12 +200,12 @@ def test_replicas_take_turns_at_a_rank():
         manual.pool.prefill[0].state.load.backlog.add(9000, 0.2, 0, last_was_ours)
         manual.submit("held", 3000, 0)
         wakes.append(manual.dispatcher.wake_at)
-    assert wakes == pytest.approx([0.17, 0.16])
+    assert wakes == pytest.approx([0.2 - PRIOR.lead_s, 0.19 - PRIOR.lead_s])
 
 
 @pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
 def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
-    manual, prefill_s = ManualDispatcher(), reference_prefill_s(0, 100)
+    manual, prefill_s = ManualDispatcher(), PRIOR.prefill_s(0, 100)
     manual.pool = pool_of("worker")
     reply = manual.submit("reply", 100, 0)
     reply.streamed(1, prefill_s)
@@ -216,22 +217,6 @@ def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_o
         reply.release(sent_by_s)
     manual.dispatcher.advance(sent_by_s)
     assert "long" in manual.results
-
-
-def test_the_lead_grows_until_it_covers_the_engines_tokenizing():
-    speed, rank = SpeedModel(TARGET_S), pool_of("worker").unsplit[0]
-    for turn in range(300):
-        was_idle = turn < 5
-        speed.observe_prefill(rank, 1 + max(0, 0.2 - (0 if was_idle else speed.lead_s)), 1, was_idle, turn)
-    assert 0.2 <= speed.lead_s <= 0.41
-    assert speed.prefill_scale.value == pytest.approx(1, abs=0.01)
-
-
-def test_one_frozen_prefill_hardly_moves_the_learnt_speed():
-    speed, rank = SpeedModel(TARGET_S), pool_of("worker").unsplit[0]
-    for spent_s in [0.1] * 50 + [60]:
-        speed.observe_prefill(rank, spent_s, 0.1, True, 0)
-    assert 1 < speed.scale_of(rank) < 1.6
 
 
 def test_sharers_are_distinct_prompts_and_a_later_turn_replaces_its_earlier_one():
@@ -293,17 +278,6 @@ def test_the_shortlist_has_a_busy_rank_on_which_the_prefix_is_on_its_way():
     scheduler, asked = Scheduler("kv_aware", TARGET_S), RequestShape({"vllm": Prompt(document)})
     listed = scheduler.candidates(asked, pool, scheduler.context(asked, pool, 0))
     assert pool.prefill[7] in [each.rank for each in listed]
-
-
-def test_neither_overhead_nor_a_slow_start_is_taken_for_the_engines_speed():
-    [rank], short, long = pool_of("prefill", "decode").prefill, reference_prefill_s(0, 30), 0.5
-    with_overhead, cold, slow = SpeedModel(TARGET_S), SpeedModel(TARGET_S), SpeedModel(TARGET_S)
-    with_overhead.observe_prefill(rank, short + 0.04, short, True, 0)
-    cold.observe_prefill(rank, 8, short, True, 0)
-    cold.observe_prefill(rank, long, long, True, 9)
-    slow.observe_prefill(rank, 100 * short, short, True, 0)
-    scales = [each.prefill_scale.value for each in (with_overhead, cold, slow)]
-    assert scales == pytest.approx([1, 1, 100], rel=0.1)
 
 
 def test_only_streams_are_held_for_an_unsplit_rank():

@@ -1,18 +1,23 @@
-"""The prefill scale stays true under bursts and under replies that are not streamed. Time is virtual."""
+"""The learnt times match the engines', and stay true under bursts and outliers. Time is virtual."""
 
 import random
 
 import pytest
 
+from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.scheduling.speed import STEP_S, reference_prefill_s
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
+from kvrouter.simulator.profiles import PROFILES
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
 from kvrouter.state.load.backlog import PrefillEnd
 from tests.router.scheduling.test_dispatcher import shape_of
 from tests.router.scheduling.test_prefill_cost import pool_of
+
+prior_s = SpeedModel(5).prefill_s
+STEP_S = prior_s(0, 0)
 
 
 def burst(requests, tokens):
@@ -45,9 +50,12 @@ class OneRank:
         self._sent = 0
 
     @property
+    def speed(self):
+        return self.scheduler.stats["m"].speed
+
+    @property
     def scale(self):
-        [stats] = self.scheduler.stats.values()
-        return stats.speed.prefill_scale.value
+        return self.speed.prefill_s(0, 4000) / prior_s(0, 4000)
 
     def send(self, tokens, now, is_streamed=True):
         self._sent += 1
@@ -56,7 +64,7 @@ class OneRank:
     def step(self, count, tokens, now, slowness=1.0, reply_gap_s=1e-4):
         """So many prompts arrive at once and share one step. Returns when the last has been answered."""
         bookings = [self.send(tokens, now) for _ in range(count)]
-        now += slowness * (STEP_S + count * (reference_prefill_s(0, tokens) - STEP_S))
+        now += slowness * (STEP_S + count * (prior_s(0, tokens) - STEP_S))
         for booking in bookings:
             booking.streamed(1, now := now + reply_gap_s)
             booking.release(now)
@@ -83,13 +91,13 @@ def test_a_hit_that_we_did_not_expect_does_not_erase_the_first_samples():
     rank, now = OneRank(), 0
     for slowness in (1, 1, 1, 0.005):
         now = rank.step(1, 8000, now + 1, slowness)
-    assert rank.scale == pytest.approx(0.75, rel=0.1)
+    assert rank.scale == pytest.approx(1, rel=0.1)
 
 
 def test_a_router_that_stalls_between_two_replies_of_a_step_learns_the_same():
     rank = OneRank()
     first, *others = (rank.send(250, 0) for _ in range(32))
-    step_s = STEP_S + 32 * (reference_prefill_s(0, 250) - STEP_S)
+    step_s = STEP_S + 32 * (prior_s(0, 250) - STEP_S)
     first.streamed(1, step_s)
     for booking in others:
         booking.streamed(1, step_s + 0.06)
@@ -99,7 +107,7 @@ def test_a_router_that_stalls_between_two_replies_of_a_step_learns_the_same():
 @pytest.mark.parametrize("slowness", [0.1, 1, 5])
 @pytest.mark.parametrize("utilisation", [0.3, 0.9, 50])
 def test_replies_that_are_not_streamed_count_as_work_done(slowness, utilisation):
-    rank, chance, work_s = OneRank(), random.Random(0), slowness * reference_prefill_s(0, 3000)
+    rank, chance, work_s = OneRank(), random.Random(0), slowness * prior_s(0, 3000)
     sent_at = free_at = 0.0
     moments = []
     for number in range(120):
@@ -128,7 +136,7 @@ def test_an_unstreamed_request_that_was_given_up_is_not_work_done():
     rank = OneRank()
     given_up, served = rank.send(8000, 0, is_streamed=False), rank.send(8000, 0)
     given_up.release(0.1)
-    served.streamed(1, 0.1 + 2 * reference_prefill_s(0, 8000))
+    served.streamed(1, 0.1 + 2 * prior_s(0, 8000))
     assert rank.scale == pytest.approx(2)
 
 
@@ -136,8 +144,97 @@ def test_another_replicas_prompts_in_the_same_step_count_too():
     rank = OneRank()
     ours = rank.send(1000, 0)
     theirs = [rank.state.load.backlog.add(1000, 0.07, 0, is_ours=False) for _ in range(7)]
-    step_s = 2 * (STEP_S + 8 * (reference_prefill_s(0, 1000) - STEP_S))
+    step_s = 2 * (STEP_S + 8 * (prior_s(0, 1000) - STEP_S))
     ours.streamed(1, step_s)
     for prefill in theirs:
         rank.state.load.backlog.end(prefill, PrefillEnd.SEEN, step_s + 0.005)
     assert rank.scale == pytest.approx(2, rel=0.05)
+
+
+class Watched:
+    """The default policy, with a view of the speed model that it is given."""
+
+    WEIGHS_CACHE_AND_WAIT = True
+    choose_decode = staticmethod(kv_aware.choose_decode)
+
+    def choose_prefill(self, candidates, context):
+        self.speed = context.stats.speed
+        return kv_aware.choose_prefill(candidates, context)
+
+
+def learn_from(profile, sizes, time_scale=1.0, requests=120):
+    """Two prefill workers are kept half busy, and a reply lasts long enough to overlap the next few."""
+    mean_s = profile.prefill_seconds(sum(sizes) // 2) * time_scale
+    reply_tokens = int(2 * mean_s / time_scale / profile.decode_step_s)
+    workload = ZipfWorkload(
+        request_rate=1 / mean_s,
+        arrivals="poisson",
+        system_prompt_size=0,
+        min_question_size=sizes[0],
+        max_question_size=sizes[1],
+        min_output_tokens=reply_tokens // 4,
+        max_output_tokens=reply_tokens,
+    )
+    policy, fleet = Watched(), VirtualFleet(prefill=2, decode=1, profile=profile, time_scale=time_scale)
+    run(policy, fleet, [Stage(workload, requests, max_concurrent_requests=-1)], 10 * mean_s, seed=1)
+    return policy.speed
+
+
+@pytest.mark.parametrize(("name", "time_scale"), [*((name, 1) for name in PROFILES), ("h200-8b", 0.02)])
+def test_each_profile_is_learnt_to_within_a_fifth_from_120_requests(name, time_scale):
+    profile = PROFILES[name]
+    speed = learn_from(profile, (500, 80_000), time_scale)
+    learnt_and_true = [
+        (speed.prefill_s(0, 16_000), profile.prefill_seconds(16_000)),
+        (speed.prefill_s(0, 80_000), profile.prefill_seconds(80_000)),
+        (speed.prefill_s(72_000, 8000), profile.prefill_seconds(80_000, 72_000)),
+        (speed.decode_step_s(1, 2000), profile.decode_step_s + profile.batch_seconds(1, 2000)),
+        (speed.decode_step_s(4, 320_000), profile.decode_step_s + profile.batch_seconds(4, 320_000)),
+        # The decode engine then needs a step of its own for the first token.
+        (speed.transfer_s(60_000), profile.transfer_seconds(60_000) + profile.prefill_step_s),
+    ]
+    assert [learnt / true / time_scale for learnt, true in learnt_and_true] == pytest.approx([1] * 6, rel=0.2)
+
+
+def test_prompts_that_are_all_alike_are_predicted_and_leave_the_other_terms_sane():
+    profile = PROFILES["h200-8b"]
+    speed = learn_from(profile, (4000, 4000), requests=400)
+    assert speed.prefill_s(0, 4000) == pytest.approx(profile.prefill_seconds(4000), rel=0.1)
+    for tokens in (200, 60_000):
+        assert 0.4 < speed.prefill_s(0, tokens) / profile.prefill_seconds(tokens) < 2.5
+
+
+def test_many_short_prompts_do_not_erase_what_a_few_long_ones_taught():
+    rank, now = OneRank(), 0
+    for tokens, slowness in [(50_000, 3)] * 10 + [(100, 1)] * 300:
+        now = rank.step(1, tokens, now + 1, slowness)
+    assert rank.speed.prefill_s(0, 50_000) == pytest.approx(3 * prior_s(0, 50_000), rel=0.25)
+    assert rank.speed.prefill_s(0, 100) < 1.1 * prior_s(0, 100)
+
+
+@pytest.mark.parametrize(("slowness", "scale"), [([600], 1), ([0.01], 1), ([3] * 150, 3)])
+def test_one_outlier_hardly_moves_the_fit_but_a_lasting_change_does(slowness, scale):
+    rank, now = OneRank(), 0
+    for each in [1] * 50 + slowness:
+        now = rank.step(1, 4000, now + 1, each)
+    assert rank.scale == pytest.approx(scale, rel=0.15)
+
+
+def test_the_trip_to_an_idle_rank_lengthens_the_lead_and_not_the_prefill():
+    policy, fleet = Watched(), VirtualFleet(prefill=2, decode=1, tokenize_s=0.2)
+    sizes = {"system_prompt_size": 0, "min_question_size": 3000, "max_question_size": 12_000}
+    workload = ZipfWorkload(request_rate=3.4, arrivals="poisson", max_output_tokens=64, **sizes)
+    run(policy, fleet, [Stage(workload, 200, max_concurrent_requests=-1)], 5, seed=1)
+    assert 0.2 <= policy.speed.lead_s <= 0.5
+    assert policy.speed.prefill_s(0, 8000) == pytest.approx(fleet.profile.prefill_seconds(8000), rel=0.1)
+
+
+def test_a_transfer_that_looked_slow_is_forgotten_if_nothing_is_split_any_more():
+    rank, now = OneRank(), 0
+    now = rank.step(1, 1000, now)
+    usual_s = rank.speed.transfer_s(1000)
+    rank.speed.observe_transfer(1000, 5)
+    assert rank.speed.transfer_s(1000) == pytest.approx(5)
+    for _ in range(256):
+        now = rank.step(1, 1000, now + 1)
+    assert rank.speed.transfer_s(1000) == pytest.approx(usual_s, rel=0.1)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from kvrouter.router.scheduling.speed import SpeedModel
 from tests.support.rig import prefill_of, tokens, warm, words
 from tests.support.waiting import eventually
 
@@ -158,7 +159,7 @@ async def test_decode_avoids_a_rank_that_would_pass_95_percent(rig):
     assert "kv_full" in crowded["candidates"][1]["terms"]
 
 
-async def test_decode_cost_is_in_blocks_of_one_size_when_sizes_differ(rig):
+async def test_decode_cost_is_in_seconds_whatever_the_block_size(rig):
     engines = [
         await rig.engine(role=role, block_size=size)
         for role, size in [("prefill", 16), ("decode", 16), ("decode", 32)]
@@ -170,8 +171,10 @@ async def test_decode_cost_is_in_blocks_of_one_size_when_sizes_differ(rig):
     gateway.begin(tokens(320, 1))
     await gateway.until("inflight_requests", [1, 1, 0])
     _, loaded, holder = (await gateway.explain(tokens(640, 0)))["candidates"]
-    assert loaded["terms"] == {"missing_blocks": 20, "active_blocks": 20, "requests": 2300 / 16}
-    assert (loaded["cost"], holder["cost"]) == (40 + 2300 / 16, 10)
+    prior = SpeedModel(5)
+    for priced, missing, load in ((loaded, 640, (1, 320)), (holder, 320, (0, 0))):
+        assert priced["terms"]["transfer"] == pytest.approx(prior.transfer_s(missing))
+        assert priced["terms"]["decoding"] == pytest.approx(512 * prior.decode_step_s(*load))
 
 
 async def test_a_worker_without_events_is_routed_on_what_we_sent_it(rig):

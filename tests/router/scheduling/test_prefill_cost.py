@@ -14,7 +14,7 @@ from kvrouter.router.workers.worker import Rank, Worker
 from tests.support.ranks import new_rank, prompt
 from tests.support.rig import tokens
 
-COLD_1000 = 0.010 + 1000 * 60e-6 + 2.1e-9 * 1000 * 500
+COLD_1000 = 0.015 + 1000 * 40e-6 + 2e-9 * 1000 * 500
 
 
 def pool_of(*roles):
@@ -62,12 +62,12 @@ def test_the_speed_is_learnt_without_counting_time_in_the_queue(scheduler, slown
     bookings = [scheduler.book(shape_of(1000, seed), pool, 0) for seed in range(5)]
     for finished, booking in enumerate(bookings, 1):
         booking.prefill_ended(finished * slowness * COLD_1000)
-    assert terms(scheduler, pool, 100)["prefill"] == pytest.approx(slowness * COLD_1000)
+    assert terms(scheduler, pool, 100)["prefill"] == pytest.approx(slowness * COLD_1000, rel=0.05)
 
 
 def test_work_costs_21_times_as_much_on_a_full_fleet(scheduler):
     pool = pool_of("prefill", "decode")
-    for seed in range(12):
+    for seed in range(16):
         scheduler.book(shape_of(30_000, seed), pool, 0)
     priced = terms(scheduler, pool, 0)
     assert priced["work_price"] == pytest.approx(20 * COLD_1000)
@@ -78,7 +78,7 @@ def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
     pool = pool_of("worker")
     for seed in range(2):
         scheduler.book(shape_of(1000, seed), pool, 0)
-    expected = 0.25 * COLD_1000 * 2 + 100 * (26e-9 * 2000 + 60e-6 * 2)
+    expected = 0.25 * COLD_1000 * 2 + 100 * (40e-9 * 2 * 1008 + 40e-6 * 2)
     assert terms(scheduler, pool, 0)["decoding"] == pytest.approx(expected)
 
 

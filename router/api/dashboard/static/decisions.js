@@ -6,9 +6,6 @@ import { disclosure, empty, heading, note, table } from "./parts.js";
 
 const FIRST_ROWS = 8;
 const ALL = "all decisions";
-const PLAIN = { term: rounded, total: rounded };
-const IN_SECONDS = { term: duration, total: duration };
-const IN_BLOCKS = { term: rounded, total: (cost) => `${rounded(cost)} ${cost === 1 ? "block" : "blocks"}` };
 
 export function decisionsPanel({ decisions: { decisions }, fleet, choices }) {
   if (!decisions.length) return empty("No request has been routed yet.");
@@ -19,9 +16,9 @@ export function decisionsPanel({ decisions: { decisions }, fleet, choices }) {
   ];
   const showsAll = choices.opened.has(ALL);
   // Only this policy's costs have units.
-  const units = fleet?.policy === "kv_aware" ? [IN_SECONDS, IN_BLOCKS] : [PLAIN, PLAIN];
+  const format = fleet?.policy === "kv_aware" ? duration : rounded;
   const rows = (showsAll ? decisions : decisions.slice(0, FIRST_ROWS)).map((decision) =>
-    row(decision, units),
+    row(decision, format),
   );
   return [
     table("Decision table", headings, rows),
@@ -32,7 +29,7 @@ export function decisionsPanel({ decisions: { decisions }, fleet, choices }) {
   ];
 }
 
-function row(decision, [prefillUnit, decodeUnit]) {
+function row(decision, format) {
   const { prefill, decode, prompt_tokens: prompt, attempt } = decision;
   const about = [decision.model, decision.route, attempt > 1 && `attempt ${attempt}`]
     .filter(Boolean)
@@ -44,14 +41,14 @@ function row(decision, [prefillUnit, decodeUnit]) {
     el("td.num", whole(prompt)),
     el("td.num", whole(prefill.cached_tokens), el("div.terms", percent(prefill.cached_tokens / prompt))),
     el("td.num", duration(decision.queue_seconds)),
-    el("td", choice(prefill, prefillUnit)),
-    el("td", decode ? choice(decode, decodeUnit) : el("span.muted", "the same rank")),
+    el("td", choice(prefill, format)),
+    el("td", decode ? choice(decode, format) : el("span.muted", "the same rank")),
   );
 }
 
 const clipped = (selector, text) => el(`${selector}.clipped`, { title: text }, text);
 
-function choice({ id, rank, cost, terms }, unit) {
+function choice({ id, rank, cost, terms }, format) {
   const isPriced = Object.keys(terms).length > 0; // A rank without a rival is not.
   const largestFirst = Object.entries(terms).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
   return [
@@ -59,11 +56,11 @@ function choice({ id, rank, cost, terms }, unit) {
       "div",
       el("b", id),
       rank > 0 && ` rank ${rank}`,
-      isPriced && el("span.muted", ` · ${unit.total(cost)}`),
+      isPriced && el("span.muted", ` · ${format(cost)}`),
     ),
     el(
       "div.terms",
-      largestFirst.map(([name, value]) => [el("span.term", `${name} ${unit.term(value)}`), " "]),
+      largestFirst.map(([name, value]) => [el("span.term", `${name} ${format(value)}`), " "]),
     ),
   ];
 }
