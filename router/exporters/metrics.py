@@ -254,7 +254,7 @@ SCHEDULER_SERIES: list[Series[Scheduler]] = [
     Series(
         "prefill_time_scale",
         "Observed prefill time over the reference model's.",
-        lambda s: {model: each.speed.prefill_scale.value for model, each in s.stats.items()},
+        lambda s: {model: each.speed.prefill_time_scale for model, each in s.stats.items()},
         ("model",),
     ),
 ]

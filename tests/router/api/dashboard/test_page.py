@@ -20,7 +20,7 @@ async def test_the_demo_points_to_a_live_page_that_answers_the_three_questions(r
     await tab.shows("#routing-answer", re.compile(r"Predicted hits[1-9]\d?%Delivered hits[1-9]\d?%"))
     await tab.shows("#health-answer", "Prefill ready2 of 2Decode ready2 of 2")
     await tab.shows("#ages .legend", re.compile(r"^[1-9][\d.]*K tokens hit0 demoted[1-9][\d.]*K? dropped"))
-    await tab.shows("#decisions", re.compile(r"prefill-\d.*prefill [\d.]+ m?s.*decode-\d.* blocks"))
+    await tab.shows("#decisions", re.compile(r"prefill-\d.*prefill [\d.]+ m?s.*decode-\d.*transfer "))
     for kind in ("hit", "dropped"):
         await expect(tab.page.locator(f"#ages rect.{kind}:not([height='0'])").first).to_be_visible()
     workers = await tab.rows("#workers")
