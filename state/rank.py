@@ -30,10 +30,17 @@ class RankState:
         self._resolver = EventResolver(self.index)
 
     def book(
-        self, prompt: Prompt, now: float, work: PrefillWork | None = None, depths: HitDepths | None = None
+        self,
+        prompt: Prompt,
+        now: float,
+        work: PrefillWork | None = None,
+        depths: HitDepths | None = None,
+        session: int = 0,
+        held_s: float = 0.0,
     ) -> Entry:
         """Add a request to the load. It counts in the cache ages only if `depths` is given."""
         entry = self.load.new_entry(prompt)
+        entry.session, entry.held_s = session, held_s
         if depths:
             self.ages.track(entry, depths, now)
         self.load.open(entry, prompt, work, now)

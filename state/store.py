@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.load.waiting_list import WaitingList
 from kvrouter.state.rank import RankState
 from kvrouter.state.reasons import RestoreOutcome, StoreProblem, StoreState
 from kvrouter.state.registry import Registry
@@ -51,6 +52,7 @@ class StoredRank:
 class Store(Protocol):
     registry: Registry
     slicer: TimeSlicer
+    waiting: WaitingList
     on_notice: Callable[[str], None]
     """Called with the transfer id of each LMCache completion notice that another replica passes on."""
 
@@ -92,6 +94,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self.registry = Registry()
         self.slicer = TimeSlicer()
+        self.waiting = WaitingList()
         self.ranks: dict[RankId, RankState] = {}
         self.on_notice: Callable[[str], None] = lambda transfer_id: None
 

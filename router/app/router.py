@@ -45,7 +45,13 @@ class Router:
         self.fleet = Fleet(self.store, settings, all_connectors())
         self.model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
-        self.scheduler = Scheduler(settings.policy, settings.ttft_target, settings.bypass == "auto")
+        self.scheduler = Scheduler(
+            settings.policy,
+            settings.ttft_target,
+            bypass=settings.bypass == "auto",
+            working_set=settings.working_set == "auto",
+            waiting_list=self.store.waiting,
+        )
         self.admission = AdmissionQueue(self.scheduler, settings.shed)
         self.connections = ConnectionPool()
         self.descriptors = self.connections.descriptors = self.fleet.descriptors
@@ -138,7 +144,7 @@ class Router:
         self.connections.close()
 
     async def _housekeeping(self) -> None:
-        catalog = self.fleet.catalog
+        catalog = None
         while True:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
@@ -149,8 +155,10 @@ class Router:
                 self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1
                 if catalog is not self.fleet.catalog:
                     catalog = self.fleet.catalog
+                    self.scheduler.follow_fleet(self.fleet.workers)
                     self.admission.dispatcher.follow_fleet(now)
                     self.stats.keep_only(catalog.base_models)
+                self.admission.dispatcher.tick(now)
                 self.prompts.follow_fleet()
                 self.connections.expire_idle(now)
             except Exception:

@@ -77,10 +77,16 @@ class Settings:
         False, values.switch, "[true|false]", "Answer 429 when the TTFT target cannot be met."
     )
     bypass: str = _setting(
-        "never",
-        values.one_of("never", "auto"),
-        "never|auto",
-        "With auto, a decode worker that holds most of a prompt serves it alone.",
+        "auto",
+        values.one_of("auto", "never"),
+        "auto|never",
+        "With auto, a decode worker serves a request alone when that is cheaper.",
+    )
+    working_set: str = _setting(
+        "auto",
+        values.one_of("auto", "never"),
+        "auto|never",
+        "With auto, conversations take turns when they do not all fit in the caches.",
     )
     resume: str = _setting(
         "auto",

@@ -13,6 +13,7 @@ from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.request_types import types_of
 from kvrouter.router.scheduling.booking import RequestShape
+from kvrouter.router.scheduling.conversations.hints import session_of
 from kvrouter.router.scheduling.priority import priority_of
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.model_pool import ModelPool
@@ -77,6 +78,7 @@ class Planner:
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), _MAX_CHOICES),
             max_tokens=_max_tokens(api, body),
             priority=priority_of(headers, body, pool),
+            session=session_of(headers, body),
         )
 
     def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:

@@ -35,8 +35,10 @@ class RequestShape:
     """Higher goes first."""
     reuse_history: ReuseHistory = field(default_factory=ReuseHistory)
     """Where earlier attempts went, so that a retry counts no cache hit twice."""
-    session_hint: str | None = None
-    """The client's own name for the conversation, from a header or `prompt_cache_key`."""
+    session: int = 0
+    """A hash of the client's own name for the conversation, or 0."""
+    arrived_at: float | None = None
+    """When it was submitted to the dispatcher."""
     home: Rank | None = None
     """The rank that the request's conversation has been admitted to."""
 
@@ -177,6 +179,7 @@ class Booking:
     def _book(self, candidate: Candidate, work: PrefillWork | None, now: float) -> Entry:
         state, history = candidate.rank.state, self._shape.reuse_history
         depths = history.hit_depths(state.ages, candidate.prompt, is_first_leg=work is not None)
-        entry = state.book(candidate.prompt, now, work, depths)
+        held_s = now - (self._shape.arrived_at or now)
+        entry = state.book(candidate.prompt, now, work, depths, self._shape.session, held_s)
         history.remember(state.ages, entry)
         return entry

@@ -15,10 +15,12 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
 from kvrouter.router.scheduling.free_ranks import FreeRanks, can_send_now, reserve
+from kvrouter.router.scheduling.gate import WorkingSetGate
 from kvrouter.router.scheduling.load import utilisation
 from kvrouter.router.scheduling.queue import HeldRequest, ModelQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Overload, ShedReason, overload_if_held, overload_if_sent
+from kvrouter.router.scheduling.waiting_room import WaitingRoom, WaitOutcome
 from kvrouter.router.workers.model_pool import ModelPool
 
 MAX_HELD = 4096
@@ -70,6 +72,7 @@ class Dispatcher:
         self.held_s = 0.0
         self.holds: Counter[HoldOutcome] = Counter()
         self.shed: Counter[ShedReason] = Counter()
+        self.gate = WorkingSetGate(scheduler)
         self._scheduler = scheduler
         self._may_shed = shed
         self._on_change = on_change
@@ -81,9 +84,45 @@ class Dispatcher:
         self, shape: RequestShape, find_pool: Callable[[], ModelPool], now: float
     ) -> Booking | HeldRequest:
         """Books the request, holds it, or raises ApiError. A held request gets its `on_result` later."""
-        scheduler, pool = self._scheduler, find_pool()
-        context = scheduler.context(shape, pool, now)
-        candidates = scheduler.candidates(shape, pool, context)
+        pool, shape.arrived_at = find_pool(), now
+        context = self._scheduler.context(shape, pool, now)
+        request = HeldRequest(shape, find_pool, pool, [], now)
+        if (room := self._room_of(context)) and room.is_contended:
+            verdict = room.assess(shape, pool, now)
+            if not verdict.reason:
+                room.let_in(shape, verdict, now + _MAX_WAIT_TARGETS * context.ttft_target_s)
+            elif self.gate.is_full:
+                self.gate.outcomes[WaitOutcome.QUEUE_FULL] += 1
+            else:
+                room.seat(request, verdict, now)
+                return request
+        return self._book_or_hold(request, context)
+
+    def tick(self, now: float) -> None:
+        """Call periodically. It passes on the requests whose wait for room in the caches is over."""
+        target_s = self._scheduler.ttft_target_s
+        for request, outcome in self.gate.advance(target_s if self._may_shed else math.inf, now):
+            result: Booking | HeldRequest | ApiError
+            try:
+                if outcome is WaitOutcome.SHED:
+                    raise self._count_shed(Overload(ShedReason.TTFT_TARGET, target_s))
+                request.pool, request.arrived_at = request.find_pool(), now
+                result = self._book_or_hold(
+                    request, self._scheduler.context(request.shape, request.pool, now)
+                )
+            except ApiError as error:
+                result = error
+            if not isinstance(result, HeldRequest):
+                request.on_result(result)
+        self.gate.publish()
+
+    def _room_of(self, context: SchedulingContext) -> WaitingRoom | None:
+        residency = self._scheduler.residencies.get(context.stats)
+        return self.gate.rooms.get(residency) if residency else None
+
+    def _book_or_hold(self, request: HeldRequest, context: SchedulingContext) -> Booking | HeldRequest:
+        scheduler, shape, pool, now = self._scheduler, request.shape, request.pool, context.now
+        request.candidates = candidates = scheduler.candidates(shape, pool, context)
         queue, may_hold = self._queues.get(context.stats), self._may_hold(shape, pool, context)
         if queue is None or not may_hold:
             best = scheduler.choose(candidates, context)
@@ -95,7 +134,6 @@ class Dispatcher:
             if scheduler.pair(shape, pool, best, context).prefill is not best:
                 return self._book(shape, pool, best, context)
 
-        request = HeldRequest(shape, find_pool, pool, candidates, now)
         request.update_sort_key(context)
         if overload := self._overload_if_held(request, queue, context):
             raise self._count_shed(overload)
@@ -111,12 +149,15 @@ class Dispatcher:
 
     def withdraw(self, request: HeldRequest, now: float) -> None:
         """The client has left. Safe to repeat."""
+        self.gate.withdraw(request, now)
         if request.queue:
             self._dequeue(request, HoldOutcome.CLIENT_LEFT, now)
             self._note_change()
 
     def follow_fleet(self, now: float) -> None:
         """Workers have come or gone. A request's candidates are rebuilt later, when a pass reaches it."""
+        for room in self.gate.rooms.values():
+            room.follow_fleet()
         for queue in list(self._queues.values()):
             queue.forget_ranks()
             for request in list(queue.requests):

@@ -5,7 +5,7 @@ load, so the dispatcher can stop after `choose` and hold the request.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from importlib import import_module
 from typing import cast
@@ -14,23 +14,31 @@ from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling import load, policies
 from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
+from kvrouter.router.scheduling.bypass import cheaper_alone
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, Policy, SchedulingContext
+from kvrouter.router.scheduling.conversations.residency import Residency
 from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.model_pool import ModelPool
-from kvrouter.router.workers.worker import Rank
+from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.load.waiting_list import WaitingList
 
-# With --bypass, a decode rank that caches most of a prompt serves it whole. Prefilling the rest there stalls
-# the rank's streams, so only a little of that is worth the saved transfer.
-_BYPASS_MIN_CACHED_SHARE = 0.5
-_BYPASS_MAX_MISSING_TOKENS = 8192
 # Utilisation and recent work are averaged over this long, so that one long prompt does not look like load.
 _WORK_HORIZON_TARGETS = 6
 
 
 class Scheduler:
-    def __init__(self, policy: str | Policy, ttft_target_s: float, bypass: bool = False) -> None:
+    def __init__(
+        self,
+        policy: str | Policy,
+        ttft_target_s: float,
+        bypass: bool = False,
+        working_set: bool = True,
+        waiting_list: WaitingList | None = None,
+    ) -> None:
+        self.residencies: dict[ModelStats, Residency] = {}
+        self.waiting_list = waiting_list or WaitingList()
         self.stats: dict[str, ModelStats] = {}
         """By base model."""
         self.bypasses: Counter[HandoffFallback] = Counter()
@@ -42,6 +50,7 @@ class Scheduler:
         self.ttft_target_s = ttft_target_s
         self.replicas = 1
         self.may_bypass = bypass
+        self._follows_conversations = working_set and self.weighs_cache_and_wait
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
@@ -52,10 +61,12 @@ class Scheduler:
         # The real decision may have used a shortlist, so price all the ranks again.
         context.explains = True
         first = self.candidates(shape, pool, context)
+        self._price_evictions(first, context)
         self.policy.choose_prefill(first, context)
         second = []
         if decision.decode.rank not in first_leg_ranks(shape, pool):
             second = _candidates(shape, pool.decode[pool.pairing(decision.decode.rank.worker)])
+            self._price_evictions(second, context)
             self.policy.choose_decode(second, context)
         priced = {each.rank: each for each in first + second}
         return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
@@ -69,13 +80,17 @@ class Scheduler:
     def context(self, shape: RequestShape, pool: ModelPool, now: float) -> SchedulingContext:
         if not (ranks := first_leg_ranks(shape, pool)):
             raise _no_worker()
-        model = ranks[0].worker.facts.base_model
-        if (stats := self.stats.get(model)) is None:
-            stats = self.stats[model] = ModelStats(SpeedModel(self.ttft_target_s))
+        stats = self._stats_of(ranks[0].worker.facts.base_model)
         return SchedulingContext(now, self.ttft_target_s, stats, load.utilisation(ranks, now), self.replicas)
 
     def candidates(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
         """For the first leg. A prefill or decode rank serves a request whole only as a last resort."""
+        if (
+            shape.home
+            and not context.explains
+            and (found := self._candidates_for_home(shape, shape.home, pool, context))
+        ):
+            return found
         found = self._candidates_among(shape, pool.unsplit, context, is_whole=True) if pool.unsplit else []
         if shape.can_split and pool.prefill:
             found += self._candidates_among(shape, pool.prefill, context, is_whole=False)
@@ -84,7 +99,10 @@ class Scheduler:
         return found
 
     def choose(self, candidates: list[Candidate], context: SchedulingContext) -> Candidate:
-        return candidates[0] if len(candidates) == 1 else self.policy.choose_prefill(candidates, context)
+        if len(candidates) == 1:
+            return candidates[0]
+        self._price_evictions(candidates, context)
+        return self.policy.choose_prefill(candidates, context)
 
     def pair(
         self, shape: RequestShape, pool: ModelPool, prefill: Candidate, context: SchedulingContext
@@ -93,16 +111,22 @@ class Scheduler:
         if prefill.is_whole:
             return Decision(prefill, prefill)
         ranks = pool.decode[pool.pairing(prefill.rank.worker)]
+        if shape.home in ranks:
+            ranks = [shape.home]
         if self._needs_shortlist(ranks, context):
             second = shortlist(ranks, shape.prompts, False, context.decode_step_s, _capacity)
         else:
             second = _candidates(shape, ranks)
         if not second:
             raise _no_worker()
+        self._price_evictions(second, context)
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, context)
-        if self.may_bypass and _caches_most(decode) and decode.rank in pool.standalone:
-            decode.is_whole = True
-            return Decision(decode, decode)
+        if self.may_bypass and shape.home is not prefill.rank:
+            # A policy that ignores caches must not be given an affinity that it did not ask for.
+            others = second if self.weighs_cache_and_wait else [decode]
+            if alone := cheaper_alone(prefill, decode, others, pool.standalone, context):
+                alone.is_whole = True
+                return Decision(alone, alone)
         return Decision(prefill, decode)
 
     def commit(
@@ -133,9 +157,46 @@ class Scheduler:
         for booking in self._unstreamed:
             booking.estimate_progress(now)
         for model in self.stats.keys() - models:
-            del self.stats[model]
+            if residency := self.residencies.pop(self.stats.pop(model), None):
+                residency.ranks = []
         for stats in self.stats.values():
             stats.speed.forget_unused(now)
+
+    def follow_fleet(self, workers: Iterable[Worker]) -> None:
+        """Call when workers have come or gone. Conversations are followed on those that are up."""
+        if not self._follows_conversations:
+            return
+        for residency in self.residencies.values():
+            residency.ranks = []
+        for worker in workers:
+            if worker.is_up:
+                stats = self._stats_of(model := worker.facts.base_model)
+                if stats not in self.residencies:
+                    self.residencies[stats] = Residency(model, stats.speed, self.may_bypass)
+                self.residencies[stats].ranks += worker.ranks
+
+    def _stats_of(self, model: str) -> ModelStats:
+        if (stats := self.stats.get(model)) is None:
+            stats = self.stats[model] = ModelStats(SpeedModel(self.ttft_target_s))
+        return stats
+
+    def _price_evictions(self, candidates: list[Candidate], context: SchedulingContext) -> None:
+        if residency := self.residencies.get(context.stats):
+            context.evicts_s = residency.eviction_costs(candidates)
+
+    def _candidates_for_home(
+        self, shape: RequestShape, home: Rank, pool: ModelPool, context: SchedulingContext
+    ) -> list[Candidate]:
+        """The first legs that take the request to that rank. None if it has left the pool."""
+        if home in pool.unsplit:
+            return _candidates(shape, [home], is_whole=True)
+        if not (shape.can_split and pool.prefill):
+            return _candidates(shape, [home], is_whole=True) if home in pool.standalone else []
+        if home in pool.prefill:
+            return _candidates(shape, [home])
+        pairing = pool.pairing(home.worker)
+        partners = [rank for rank in pool.prefill if pool.pairing(rank.worker) == pairing]
+        return self._candidates_among(shape, partners, context, is_whole=False)
 
     def _needs_shortlist(self, ranks: list[Rank], context: SchedulingContext) -> bool:
         return len(ranks) > SMALL_FLEET and self.weighs_cache_and_wait and not context.explains
@@ -161,11 +222,6 @@ def _no_worker() -> ApiError:
 
 def _capacity(rank: Rank) -> int | None:
     return rank.state.index.capacity_tokens
-
-
-def _caches_most(decode: Candidate) -> bool:
-    length, cached = decode.prompt.length, decode.match.device
-    return cached > _BYPASS_MIN_CACHED_SHARE * length and length - cached <= _BYPASS_MAX_MISSING_TOKENS
 
 
 def _candidates(shape: RequestShape, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:

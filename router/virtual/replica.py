@@ -48,7 +48,10 @@ class VirtualReplica:
             worker.ranks.append(Rank(worker, 0, state))
             self.ranks[worker_name] = worker.ranks[0]
         self.pool = Catalog(rank.worker for rank in self.ranks.values()).pool(MODEL)
-        self._bookings = Bookings(name, {rank.id: rank.state for rank in self.ranks.values()})
+        self._bookings = Bookings(
+            name, {rank.id: rank.state for rank in self.ranks.values()}, scheduler.waiting_list
+        )
+        scheduler.follow_fleet([rank.worker for rank in self.ranks.values()])
 
     def join(self, peers: list["VirtualReplica"]) -> None:
         """Shares bookings with the peers, in the messages that would pass through Redis."""
@@ -67,6 +70,7 @@ class VirtualReplica:
         for rank in self.ranks.values():
             rank.state.tick(now)
         self.scheduler.tick(now, [MODEL])
+        self.dispatcher.tick(now)
         self._bookings.note_progress()
         self._broadcast()
 
@@ -87,6 +91,6 @@ class VirtualReplica:
 
     def _broadcast(self) -> None:
         while self._peers and self._bookings.has_news:
-            message, received_at = self._bookings.next_message(), self._clock.now + self._lag_s
+            message, received_at = self._bookings.next_message(self._clock.now), self._clock.now + self._lag_s
             for peer in self._peers:
                 self._clock.at(received_at, peer._bookings.receive, message, received_at)

@@ -7,6 +7,7 @@ from random import Random
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Policy
+from kvrouter.router.scheduling.conversations.hints import session_hash
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.engine import VirtualEngine
@@ -136,8 +137,12 @@ class _VirtualRequest:
             outcome.status, outcome.error = 400, "longer than a worker's KV cache"
             simulation.end(arrival, outcome)
             return
-        hint = arrival.request.session if simulation.fleet.session_hints else None
-        shape = RequestShape({"vllm": prompt}, max_tokens=self._output_tokens, session_hint=hint)
+        name = arrival.request.session if simulation.fleet.session_hints else None
+        shape = RequestShape(
+            {"vllm": prompt},
+            max_tokens=self._output_tokens,
+            session=session_hash(name.encode()) if name else 0,
+        )
         try:
             result = replica.dispatcher.submit(shape, lambda: replica.pool, self._clock.now)
         except ApiError as error:

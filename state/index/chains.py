@@ -40,6 +40,10 @@ class Chains:
             segment, depth = child, child.shared_end(keys, limit)
         return depth
 
+    def unshared(self, segment: ChainSegment) -> int:
+        """How many keys only the chain that ends in this segment has."""
+        return segment.end - segment.start if segment.chains == 1 else 0
+
     def add(self, keys: list[int]) -> ChainSegment:
         """Returns the chain's last segment, which is the handle for `remove`."""
         segment = self._root

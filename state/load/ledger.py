@@ -32,6 +32,10 @@ class Entry:
     provisional: ProvisionalEntry | None = None
     copied_keys: list[int] | None = None
     """Prompt blocks that the engine duplicated for this request."""
+    session: int = 0
+    """A hash of the client's name for its conversation, or 0."""
+    held_s: float = 0.0
+    """How long it waited in a router before it was booked."""
 
 
 class Ledger:

@@ -1,6 +1,7 @@
 """One rank's load: the requests booked on it, its prefill backlog, and traffic that bypasses the router."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from kvrouter.state.index.keys import Prompt, stride_of
 from kvrouter.state.index.rank_index import RankIndex
@@ -9,6 +10,14 @@ from kvrouter.state.load.ledger import Entry, Ledger
 
 PrefillWork = tuple[int, float]
 """Uncached tokens, and the estimated seconds to compute them."""
+
+
+class EntryObserver(Protocol):
+    """Is told of every replica's requests on one rank."""
+
+    def opened(self, entry: Entry, now: float) -> None: ...
+
+    def closed(self, entry: Entry, now: float) -> None: ...
 
 
 class RankLoad:
@@ -20,6 +29,7 @@ class RankLoad:
         self.on_entry_change: Callable[[Entry], None] = lambda entry: None
         self.on_outcome: Callable[[Entry], None] = lambda entry: None
         """Called when a request is prefilled, or released before that."""
+        self.observer: EntryObserver | None = None
         self._index = index
         self._unseen_until = 0.0
 
@@ -64,6 +74,8 @@ class RankLoad:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours, max(0, entry.prompt_tokens - work[0]))
         if index.keeps_cache and entry.keys and not index.tree.is_on_device(entry.keys[-1]):
             entry.provisional = index.provisional.add(prompt, entry.keys, now)
+        if self.observer:
+            self.observer.opened(entry, now)
         self.on_entry_change(entry)
 
     def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> None:
@@ -92,6 +104,8 @@ class RankLoad:
         if entry.prefill is not None:
             self.end_prefill(entry, PrefillEnd.UNSEEN, now)
         self.ledger.close(entry)
+        if self.observer:
+            self.observer.closed(entry, now)
         if not entry.is_prefilled:
             self.on_outcome(entry)
             if entry.provisional is not None:

@@ -1,7 +1,8 @@
 """Replicas tell each other of their requests, so that every ledger covers the whole fleet. No I/O here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from kvrouter.state.ages.reuse import HitDepths
 from kvrouter.state.load.backlog import PrefillEnd
 from kvrouter.state.load.ledger import Entry
 from kvrouter.state.load.rank_load import PrefillWork
+from kvrouter.state.load.waiting_list import Claim, WaitingList
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.context import Hint
 from kvrouter.state.store import RankId
@@ -17,6 +19,7 @@ from kvrouter.state.store import RankId
 PEER_EXPIRY_S = 5.0
 _MAX_PEERS = 256
 _KEYS_PER_MESSAGE = 16_384
+_MAX_CLAIMS = 4096
 
 
 class BookingStart(Struct, array_like=True, gc=False):
@@ -27,6 +30,8 @@ class BookingStart(Struct, array_like=True, gc=False):
     work: PrefillWork | None
     depths: HitDepths | None = None
     """The request's hits, as its router saw them. Its own store events may arrive before this message."""
+    session: int = 0
+    held_s: float = 0.0
 
 
 class BookingUpdate(Struct, array_like=True, gc=False):
@@ -47,6 +52,8 @@ class BusMessage(Struct, array_like=True):
     hints: list[Hint]
     wants_resend: bool
     is_leaving: bool = False
+    waiting: list[Claim] | None = None
+    """The sender's whole waiting list, if it has changed."""
 
 
 @dataclass(slots=True)
@@ -73,12 +80,13 @@ class _Peer:
 class Bookings:
     """Messages are numbered. A replica that misses one drops the sender's bookings, and asks for them all."""
 
-    def __init__(self, replica: str, ranks: dict[RankId, RankState]) -> None:
+    def __init__(self, replica: str, ranks: dict[RankId, RankState], waiting: WaitingList) -> None:
         self.peers: dict[str, _Peer] = {}
         self.wants_resend = True
         self.hints: dict[Hint, None] = {}
         self._replica = replica
         self._ranks = ranks
+        self._waiting = waiting
         self._ids = count()
         self._number = 0
         self._own: dict[Entry, _Own] = {}
@@ -86,7 +94,7 @@ class Bookings:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._changed or self.hints or self.wants_resend)
+        return bool(self._changed or self.hints or self.wants_resend or self._waiting.has_changed)
 
     # This replica's bookings
 
@@ -97,7 +105,16 @@ class Bookings:
             work = (entry.prefill.tokens, entry.prefill.estimate_s) if entry.prefill else None
             reuse = state.ages.pending.get(entry) if self.peers else None
             depths = reuse.depths if reuse else None
-            start = BookingStart(rank_id, entry.keys, entry.prompt_tokens, entry.block_size, work, depths)
+            start = BookingStart(
+                rank_id,
+                entry.keys,
+                entry.prompt_tokens,
+                entry.block_size,
+                work,
+                depths,
+                entry.session,
+                entry.held_s,
+            )
             self._own[entry] = _Own(next(self._ids), start, state)
         if self.peers:
             self._changed[entry] = None
@@ -113,7 +130,7 @@ class Bookings:
                 if own.sent_blocks != entry.own_blocks or entry.prefill:
                     self._changed[entry] = None
 
-    def next_message(self, is_leaving: bool = False) -> BusMessage:
+    def next_message(self, now: float, is_leaving: bool = False) -> BusMessage:
         updates: list[BookingUpdate] = []
         room = _KEYS_PER_MESSAGE
         for entry in list(self._changed):
@@ -126,6 +143,9 @@ class Bookings:
         message = BusMessage(
             self._replica, self._number, updates, list(self.hints), self.wants_resend, is_leaving
         )
+        if self._waiting.has_changed:
+            self._waiting.has_changed = False
+            message.waiting = _shifted(chain.from_iterable(self._waiting.own.values()), -now)
         self.hints, self.wants_resend = {}, False
         return message
 
@@ -141,6 +161,7 @@ class Bookings:
         )
 
     def _resend_all(self) -> None:
+        self._waiting.has_changed = True
         for entry, own in self._own.items():
             own.sent_blocks = None
             self._changed[entry] = None
@@ -162,12 +183,18 @@ class Bookings:
             self._resend_all()
         for update in message.updates:
             self._apply(peer, update, now)
+        if message.waiting is not None:
+            self._waiting.by_replica[message.replica] = _shifted(message.waiting, now)
         if message.is_leaving:
-            self.peers.pop(message.replica).release_all(now)
+            self._forget(message.replica, now)
 
     def expire_peers(self, now: float) -> None:
         for name in [name for name, peer in self.peers.items() if now > peer.heard_at + PEER_EXPIRY_S]:
-            self.peers.pop(name).release_all(now)
+            self._forget(name, now)
+
+    def _forget(self, replica: str, now: float) -> None:
+        self.peers.pop(replica).release_all(now)
+        self._waiting.by_replica.pop(replica, None)
 
     def _apply(self, peer: _Peer, update: BookingUpdate, now: float) -> None:
         if update.id not in peer.entries:
@@ -175,6 +202,7 @@ class Bookings:
             if start is None or start.rank_id not in self._ranks or start.block_size < 1:
                 return
             entry = Entry(start.keys, start.prompt_tokens, start.block_size, update.own_tokens, is_ours=False)
+            entry.session, entry.held_s = start.session, start.held_s
             state = self._ranks[start.rank_id]
             peer.entries[update.id] = state, entry
             if start.depths:
@@ -192,3 +220,8 @@ class Bookings:
             state.load.prefilled(entry, now)
         if update.has_ended:
             state.load.release(peer.entries.pop(update.id)[1], now)
+
+
+def _shifted(claims: Iterable[Claim], by_s: float) -> list[Claim]:
+    """Replicas' clocks differ, so times travel as ages."""
+    return [replace(claim, since=claim.since + by_s) for claim in islice(claims, _MAX_CLAIMS)]

@@ -55,7 +55,7 @@ class Bus:
     async def send(self, is_leaving: bool = False) -> None:
         self._sent_at = time.monotonic()
         try:
-            message = encode_record(self._bookings.next_message(is_leaving), "bookings")
+            message = encode_record(self._bookings.next_message(self._sent_at, is_leaving), "bookings")
             if await self._context.link.call("EVAL", _SEND, 1, self._key, message):
                 self._context.note_memory_shortage(StoreProblem.OUT_OF_MEMORY)
         except StoreError as error:

@@ -42,7 +42,7 @@ class RedisStore(MemoryStore):
         self._replicators: dict[RankId, RankReplicator] = {}
         self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
-        self._bookings = Bookings(replica, self.ranks)
+        self._bookings = Bookings(replica, self.ranks, self.waiting)
         prefix = f"kvrouter:v{FORMAT}:{fleet}:"
         self._context = StoreContext(
             RedisLink(address, prefix),

@@ -15,7 +15,7 @@ class Session:
     async def start(cls, rig, engines, flags):
         """The router may be up before its engines are, as in a cluster."""
         self = cls()
-        router = await Command.start(rig.stack, "serve", "--port", "0", *flags)
+        router = await Command.start(rig.stack, "serve", "--port", "0", "--bypass", "never", *flags)
         rig.stack.callback(_keep_log, router)
         self.gateway = await rig.gateway(await router.url())
         self.clients = Clients(rig.stack, self.gateway.url)

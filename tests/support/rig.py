@@ -260,7 +260,8 @@ class Gateway:
 class Rig:
     def __init__(self, stack, tokenizer_dir):
         self.stack = stack
-        self.default_flags = {"port": "0", "probe_interval": "0.1"}
+        # Whether a bypass pays depends on learnt times, so only the tests that ask for it get it.
+        self.default_flags = {"port": "0", "probe_interval": "0.1", "bypass": "never"}
         self._tokenizer_dir = tokenizer_dir
 
     async def engine(self, **config):
@@ -300,7 +301,8 @@ class Rig:
 
     async def router_process(self, *flags):
         """A router that can be killed or paused, through the gateway's `command`."""
-        command = await Command.start(self.stack, "serve", "--port", "0", "--probe-interval", "0.1", *flags)
+        defaults = "--port", "0", "--probe-interval", "0.1", "--bypass", "never"
+        command = await Command.start(self.stack, "serve", *defaults, *flags)
         gateway = await self.gateway(await command.url())
         gateway.command = command
         await gateway.ready()

@@ -177,12 +177,12 @@ async def test_mooncake_follows_a_restarted_prefill_worker_and_names_a_wrong_por
 
 
 @pytest.mark.parametrize(
-    ("bypass", "held", "is_alone"), [("auto", 640, True), ("auto", 320, False), ("never", 640, False)]
+    ("bypass", "held", "is_alone"), [("auto", 960, True), ("auto", 0, False), ("never", 960, False)]
 )
-async def test_bypass_needs_the_flag_and_most_of_the_prompt(rig, bypass, held, is_alone):
+async def test_decode_serves_alone_what_it_has_cached_unless_told_not_to(rig, bypass, held, is_alone):
     fleet = await split_fleet(rig, "nixl", flags={"bypass": bypass})
     prompt = tokens(1000, 0)
-    await warm(fleet.decode[0], prompt=prompt[:held])
+    await warm(fleet.decode[0], prompt=prompt[:held] or tokens(64, 1))
     await fleet.gateway.until_mirrors(fleet.engines)
     answer = await fleet.gateway.complete(prompt)
     assert len(fleet.prefill[0].requests) == (not is_alone)

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from kvrouter.state.load.backlog import PrefillEnd
+from kvrouter.state.load.waiting_list import WaitingList
 from kvrouter.state.redis.bookings import PEER_EXPIRY_S, Bookings, BusMessage
 from kvrouter.state.store import RankId
 from tests.support.ranks import new_rank, prompt
@@ -17,13 +18,13 @@ RANK = RankId("w", 0)
 class Replica:
     def __init__(self, name):
         self.rank = new_rank()
-        self.bookings = Bookings(name, {RANK: self.rank})
+        self.bookings = Bookings(name, {RANK: self.rank}, WaitingList())
         self.rank.load.on_entry_change = lambda entry: self.bookings.entry_changed(RANK, self.rank, entry)
         self.own = []
 
     def speak(self, *listeners, now=0.0):
         self.bookings.note_progress()
-        message = msgspec.msgpack.encode(self.bookings.next_message())
+        message = msgspec.msgpack.encode(self.bookings.next_message(0.0))
         for listener in listeners:
             listener.bookings.receive(msgspec.msgpack.decode(message, type=BusMessage), now)
 

@@ -1,0 +1,14 @@
+"""Admission by working set: keeps the conversations that use a rank's cache from outgrowing it.
+
+Engines evict the least recently used blocks. Once the live conversations need more than the cache, each is
+evicted just before its next turn, and nearly every prompt is computed from scratch. So some run from the
+cache while the others wait, and they swap places in long slices.
+
+- `table` recognises the conversation that a prompt continues, helped by the client's `hints`.
+- `pauses` learns when conversations come back, and so for how long an idle one is worth its room.
+- `working_set` follows what one rank must keep for those conversations.
+- `rotation` plans who is admitted next, and whose slice ends to make room.
+- `residency` keeps these up to date for one model.
+
+Every replica learns from the bookings of all, so only the lists of waiting requests need to be exchanged.
+"""

@@ -1,0 +1,183 @@
+"""Which of one model's conversations are resident on which rank, as the bookings of all replicas show."""
+
+import math
+from collections.abc import Iterable
+
+from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.conversations.pauses import Pauses
+from kvrouter.router.scheduling.conversations.table import Conversation, ConversationTable
+from kvrouter.router.scheduling.conversations.working_set import WorkingSet, capacity_of
+from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.workers.model_pool import can_serve_whole
+from kvrouter.router.workers.worker import Rank
+from kvrouter.state.index.keys import Prompt, stride_of
+from kvrouter.state.load.ledger import Entry
+
+# A prompt that takes less of a rank's cache than this is not followed as a conversation.
+_SMALLEST_SHARE = 1 / 256
+# Conversations live on the decode side, where swaps do not delay them, unless it has less than this share
+# of the prefill side's cache.
+_DECODE_SIDE_SHARE = 0.75
+# A turn that waits in another replica's queue looks like a longer pause.
+_KEEP_MARGIN = 1.25
+# Conversations grow, so the risk that a placement evicts one rises from this share of the cache on.
+_CROWDED = 0.5
+
+
+class Residency:
+    def __init__(self, model: str, speed: SpeedModel, may_bypass: bool) -> None:
+        self.model = model
+        self.speed = speed
+        self.table = ConversationTable()
+        self.working_sets: dict[Rank, WorkingSet] = {}
+        """For the ranks whose caches hold the conversations: unsplit ones, and one side of a split fleet."""
+        self.ranks: list[Rank] = []
+        self.evicted = 0
+        """Conversations that came back in time and found that some of their context had been evicted."""
+        self.thrashes_until = -math.inf
+        self._may_bypass = may_bypass
+        self._pauses = Pauses()
+        self._layouts: dict[tuple[str, int], int] = {}
+        """The least capacity for each engine kind and block size. Each has keys of its own."""
+
+    def refresh(self, now: float) -> None:
+        """Call periodically, and when `ranks` has changed."""
+        homes = _home_ranks(self.ranks, self._may_bypass)
+        for rank in self.working_sets.keys() - homes:
+            del self.working_sets[rank]
+            if isinstance(observer := rank.state.load.observer, _RankObserver):
+                observer.detach(now)
+        self._layouts = {}
+        for rank in homes:
+            if (working_set := self.working_sets.get(rank)) is None:
+                working_set = self.working_sets[rank] = WorkingSet(rank)
+                rank.state.load.observer = _RankObserver(self, working_set)
+            working_set.refresh(now)
+            layout = rank.worker.facts.kind, rank.state.index.block_size
+            self._layouts[layout] = min(working_set.capacity, self._layouts.get(layout, working_set.capacity))
+
+    def recognise(
+        self, prompts: dict[str, Prompt], session: int
+    ) -> tuple[Conversation | None, Prompt, int] | None:
+        """The conversation if it is known, with its prompt and block size. None if we would not follow it."""
+        found = None
+        for (kind, size), capacity in self._layouts.items():
+            if (prompt := prompts.get(kind)) and _is_followed(
+                prompt.keys(size), size, prompt.length, capacity
+            ):
+                found = self.table.find(prompt.keys(size), session), prompt, size
+                if found[0]:
+                    break
+        return found
+
+    def eviction_costs(self, candidates: Iterable[Candidate]) -> dict[Rank, float]:
+        """The time to compute again what each placement would push out of its rank's cache."""
+        costs = {}
+        for each in candidates:
+            working_set = self.working_sets.get(each.rank)
+            if not (working_set and working_set.contexts):
+                continue
+            added = working_set.added_by(
+                each.prompt.keys(each.rank.state.index.block_size), each.prompt.length
+            )
+            tokens = working_set.tokens
+            risk = min(1.0, ((tokens + added) / working_set.capacity - _CROWDED) / (1 - _CROWDED))
+            if risk > 0:
+                typical = tokens / len(working_set.contexts)
+                costs[each.rank] = risk * added * self.speed.prefill_s(0, typical) / typical
+        return costs
+
+    def refill_s(self, length: int, capacity: int) -> float:
+        return self.speed.prefill_s(0, length) * capacity / length
+
+    def began(self, entry: Entry, working_set: WorkingSet, now: float) -> Conversation:
+        conversation = self.table.find(entry.keys, entry.session) or Conversation()
+        if conversation.idle_since is not None:
+            self.note_return(conversation, entry.prompt_tokens, now - entry.held_s, now)
+        self.table.remember(conversation, entry.keys, entry.prompt_tokens, entry.session)
+        if conversation.waiting_since is not None:
+            working_set.loading = entry
+        if conversation.waiting_since is not None or conversation.rank is not working_set.rank:
+            conversation.resident_since = now
+        conversation.rank, conversation.waiting_since = working_set.rank, None
+        conversation.running += 1
+        conversation.keep_s = self._keep_s(conversation, working_set)
+        conversation.protected_until = math.inf if conversation.keep_s else -math.inf
+        return conversation
+
+    def ended(self, conversation: Conversation, entry: Entry, working_set: WorkingSet, now: float) -> None:
+        conversation.running -= 1
+        if conversation.running or conversation.waiting_since is not None:
+            return
+        if entry.is_prefilled:
+            self._pauses.replied(conversation)
+            conversation.idle_since = now
+        key = conversation.anchors[0]
+        conversation.stored_key = key if key in working_set.rank.state.index.tree else None
+        conversation.protected_until = now + conversation.keep_s
+
+    def note_return(self, conversation: Conversation, length: int, arrived_at: float, now: float) -> None:
+        """A prompt of this length matches an idle conversation."""
+        if conversation.idle_since is None:
+            return
+        pause_s, conversation.idle_since = arrived_at - conversation.idle_since, None
+        if length <= conversation.length:
+            conversation.turns = 0
+            return
+        self._pauses.came_back(conversation, pause_s)
+        conversation.turns += 1
+        working_set = conversation.rank and self.working_sets.get(conversation.rank)
+        if working_set and pause_s < conversation.keep_s and conversation.was_evicted:
+            self.evicted += 1
+            self.thrashes_until = now + self.refill_s(length, working_set.capacity)
+            working_set.remove(conversation)
+
+    def _keep_s(self, conversation: Conversation, working_set: WorkingSet) -> float:
+        refill_s = self.refill_s(conversation.length, working_set.capacity)
+        return _KEEP_MARGIN * self._pauses.worth_keeping_s(conversation, refill_s)
+
+
+class _RankObserver:
+    def __init__(self, residency: Residency, working_set: WorkingSet) -> None:
+        self._residency = residency
+        self._working_set = working_set
+        self._running: dict[Entry, Conversation] = {}
+
+    def opened(self, entry: Entry, now: float) -> None:
+        working_set = self._working_set
+        if _is_followed(entry.keys, entry.block_size, entry.prompt_tokens, working_set.capacity):
+            conversation = self._running[entry] = self._residency.began(entry, working_set, now)
+            working_set.use(conversation, entry)
+        elif working_set.contexts:
+            working_set.note_other(entry.prefill.tokens if entry.prefill else entry.prompt_tokens)
+
+    def closed(self, entry: Entry, now: float) -> None:
+        working_set = self._working_set
+        if conversation := self._running.pop(entry, None):
+            self._residency.ended(conversation, entry, working_set, now)
+            working_set.use(conversation, entry)
+        elif working_set.contexts:
+            prompt_in_blocks = len(entry.keys) * stride_of(entry.block_size)
+            working_set.note_other(entry.own_tokens + prompt_in_blocks - entry.prompt_tokens)
+
+    def detach(self, now: float) -> None:
+        self._working_set.rank.state.load.observer = None
+        for entry in list(self._running):
+            self.closed(entry, now)
+
+
+def _is_followed(keys: list[int], block_size: int, length: int, capacity: int) -> bool:
+    """Not if it is short, or if much of it has no keys, as after an image."""
+    known = len(keys) * stride_of(block_size)
+    return known >= max(_SMALLEST_SHARE * capacity, length / 2)
+
+
+def _home_ranks(ranks: list[Rank], may_bypass: bool) -> list[Rank]:
+    by_role: dict[Role, list[Rank]] = {role: [] for role in Role}
+    for rank in filter(capacity_of, ranks):
+        by_role[rank.worker.spec.role].append(rank)
+    prefill = by_role[Role.PREFILL]
+    decode = [rank for rank in by_role[Role.DECODE] if may_bypass and can_serve_whole(rank.worker)]
+    is_decode_enough = sum(map(capacity_of, decode)) >= _DECODE_SIDE_SHARE * sum(map(capacity_of, prefill))
+    return by_role[Role.WORKER] + (decode if is_decode_enough else prefill)
