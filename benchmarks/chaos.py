@@ -243,6 +243,7 @@ async def main(options):
         fleet = Fleet(stack, [f"--connector={options.connector}"])
         await asyncio.gather(*map(fleet.start, range(len(_ROLES))))
         flags = (f"--redis={(await rig.redis()).url}", f"--tokenizer={tokenizer}", "--probe-interval=1")
+        flags += (f"--bypass={options.bypass}",)
         replicas = [await rig.router_process(*fleet.flags, *flags) for _ in range(2)]
         await until_acquainted(*replicas)
         targets = {"kvrouter": ([Address.parse(each.url) for each in replicas], _ROUTES)}
@@ -271,5 +272,6 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=18, help="Requests a second.")
     parser.add_argument("--every", type=float, default=4, help="Seconds between kills.")
     parser.add_argument("--connector", choices=("nixl", "nixl_push", "sglang"), default="nixl")
+    parser.add_argument("--bypass", choices=("never", "auto"), default="never", help="The routers' setting.")
     parser.add_argument("--routes", nargs="+", choices=_ROUTES, default=_ROUTES)
     sys.exit(uvloop.run(main(parser.parse_args())))

@@ -186,7 +186,7 @@ async def main(seconds, rate):
         redis = await rig.redis()
         tokenizer = write_tokenizer(Path(stack.enter_context(TemporaryDirectory())))
         flags = ("--redis", redis.url, "--lmcache-notify", notify, "--tokenizer", str(tokenizer))
-        router = await Command.start(stack, "serve", "--port", "0", *flags)
+        router = await Command.start(stack, "serve", "--port", "0", "--bypass", "never", *flags)
         gateway = await rig.gateway(await router.url())
         fleet, traffic = Fleet(rig, gateway, notify), Traffic(gateway)
         for model in _MODELS:
