@@ -69,10 +69,11 @@ class ConfigReloader:
         if sign := sign_of_truncation(self._origin, settings.origin):
             raise SourceError(ErrorReason.INCOMPLETE, f"{self._origin.path} {sign}")
         self._origin = settings.origin
-        await self._apply(settings.workers)
+        # Before the workers change, so that whoever sees them change also sees a status that agrees.
         self.needs_restart = changed_keys(self._started_with, settings)
         self.status.record_read(len(settings.workers))
         self.status.mark_ok()
+        await self._apply(settings.workers)
         log.info("reloaded the config file", extra={"workers": len(settings.workers)})
         if self.needs_restart:
             log.warning("some changed settings need a restart", extra={"settings": self.needs_restart})
