@@ -51,7 +51,10 @@ async def rig(tokenizer_dir, tokenizer_loaded_once):
     from tests.support.rig import Rig
 
     async with AsyncExitStack() as stack:
-        yield Rig(stack, tokenizer_dir)
+        rig = Rig(stack, tokenizer_dir)
+        # Or on a slow machine, a paused engine would get canaries, and a held stream its headers too early.
+        rig.default_flags |= {"hang_timeout": "600", "keep_alive_interval": "600"}
+        yield rig
 
 
 @pytest.fixture(params=["memory", "redis"])

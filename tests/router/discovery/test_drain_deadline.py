@@ -5,7 +5,6 @@ import json
 import time
 from datetime import UTC, datetime
 
-import pytest
 from click.testing import CliRunner
 
 from kvrouter.router.cli.status import status
@@ -14,11 +13,6 @@ from tests.support.waiting import eventually
 
 DRAIN = "/admin/workers/leaving/drain"
 REGISTRY = "kvrouter:v1:default:workers"
-
-
-@pytest.fixture(autouse=True)
-def nothing_moves_on_suspicion(rig):
-    rig.default_flags["hang_timeout"] = "250"
 
 
 async def waiting_request(gateway, engine):
