@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 from itertools import product
 
-from benchmarks.rivals import RIVALS
+from benchmarks.agent_rivals import RIVALS, rivals_for, run_rival
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.loadgen.agent_summary import summarize_agents
@@ -34,9 +34,10 @@ class Trial:
         return replace(self, workload=replace(self.workload, agents=agents))
 
     def outcomes(self, contender):
-        policy = "kv_aware" if contender == OURS else RIVALS[contender]()
         stages = [Stage(self.workload, time_duration_sec=self.duration_s)]
-        return run(policy, self.fleet, stages, TTFT_TARGET_S, self.seed, bypass=contender == OURS)
+        if contender == OURS:
+            return run("kv_aware", self.fleet, stages, TTFT_TARGET_S, self.seed)
+        return run_rival(contender, self.fleet, stages, TTFT_TARGET_S, self.seed)
 
     def measure(self, contender):
         outcomes = self.outcomes(contender)
@@ -84,16 +85,18 @@ def main():
     workload = workload_of(parser, options)
     contenders = [name for each in options.contenders for name in (RIVALS if each == "rivals" else [each])]
     gc.set_threshold(200_000)
-    print(f"{'Simulated':49}{HEADINGS}  CPU, s")
+    print(f"{'Simulated':57}{HEADINGS}  CPU, s")
     for profile, shape, agents, contender, seed in product(
         options.profiles, options.fleets, options.agents, contenders, options.seeds
     ):
         fleet = replace(
             FLEETS[shape], profile=PROFILES[profile], replicas=options.replicas, session_hints=options.hints
         )
+        if contender != OURS and contender not in rivals_for(fleet):
+            continue
         began = time.process_time()
         summary = Trial(workload, fleet, options.duration, seed).with_agents(agents).measure(contender)
-        row = f"{profile:10}{shape:8}{agents:4} agents  {contender:18}{figures(summary)}"
+        row = f"{profile:10}{shape:8}{agents:4} agents  {contender:26}{figures(summary)}"
         print(f"{row}{time.process_time() - began:8.1f}", flush=True)
 
 

@@ -20,8 +20,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 import uvloop
 
-from benchmarks.contenders import NO_PEER
-from benchmarks.contenders import _start as start_router
+from benchmarks.contenders import NO_PEER, start_router
 from benchmarks.peers import VLLM_ROUTER
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import UpstreamError

@@ -22,22 +22,27 @@ class Contender:
 
 async def start_ours(stack, prefill, decode, *flags, program=KVROUTER):
     workers = [f"--prefill={url}" for url in prefill] + [f"--decode={url}" for url in decode]
-    return await _start(stack, "/ready", program, "serve", *workers, *flags)
+    return await start_router(stack, "/ready", program, "serve", *workers, *flags)
 
 
 async def start_peer(stack, prefill, decode, model):
     """`prefill` maps each URL to its event address. The peer's block size is fixed at 16."""
-    command = [VLLM_ROUTER, "--vllm-pd-disaggregation", "--kv-event-model", model]
+    command = ["--vllm-pd-disaggregation", "--kv-event-model", model]
     command += ["--prefill-policy", "kv_aware", "--decode-policy", "round_robin"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    command += ["--worker-startup-check-interval", "1"]
     for url, events in prefill.items():
         command += ["--prefill", url, "--pd-kv-events", f"{url}={events}"]
     command += [word for url in decode for word in ("--decode", url)]
-    return await _start(stack, "/readiness", *command)
+    return await start_vllm_router(stack, *command)
 
 
-async def _start(stack, ready_path, *command):
+async def start_vllm_router(stack, *flags):
+    metrics = ("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port())
+    return await start_router(
+        stack, "/readiness", VLLM_ROUTER, *flags, *metrics, "--worker-startup-check-interval", 1
+    )
+
+
+async def start_router(stack, ready_path, *command):
     port = free_port()
     listening = ("--host", "127.0.0.1", "--port", port, "--log-level", "error")
     process = await spawn(stack, *command, *listening, stdout=asyncio.subprocess.DEVNULL)

@@ -42,12 +42,12 @@ def bench(ctx: click.Context, /, **given: Any) -> None:
     _check_outputs(given["json_file"], given["html_file"])
     try:
         earlier = [run for path in given["beside"] for run in read_runs(path)]
-        plan = _plan(given)
-        require_an_end(plan.stages, method.duration_s)
+        plans = _plans(given)
+        require_an_end(plans[0].stages, method.duration_s)
     except WorkloadError as error:
         raise SettingsError(str(error)) from None
 
-    runs, interrupted = (_measure_servers if given["urls"] else _compare_policies)(given, plan, method)
+    runs, interrupted = (_measure_servers if given["urls"] else _compare_policies)(given, plans, method)
     if runs:
         _report([*earlier, *runs], given["json_file"], given["html_file"])
     if interrupted:
@@ -56,19 +56,28 @@ def bench(ctx: click.Context, /, **given: Any) -> None:
         raise click.ClickException("a run completed no request")
 
 
-def _plan(given: dict[str, Any]) -> Plan:
+def _plans(given: dict[str, Any]) -> list[Plan]:
+    """One for each number of agents."""
     parameters = {name: given[name] for name in PARAMETERS if given[name] is not None}
+    if not (counts := sorted(set().union(*parameters.pop("agents")))):
+        return [_plan(given, parameters)]
+    plan = _plan(given, parameters | {"agents": counts[0]})
+    return [plan.with_agents(count) for count in counts]
+
+
+def _plan(given: dict[str, Any], parameters: dict[str, Any]) -> Plan:
     if given["stages"] is None:
-        return plan_from_flags(given["workload"] or ("trace" if "trace" in parameters else "rag"), parameters)
+        implied = next(filter(parameters.__contains__, ("agents", "trace")), "rag")
+        return plan_from_flags(given["workload"] or implied, parameters)
     if given["workload"]:
         raise click.UsageError("give --workload or --stages, not both")
     return read_plan(given["stages"], parameters)
 
 
-def _measure_servers(given: dict[str, Any], plan: Plan, method: Method) -> tuple[list[Run], bool]:
+def _measure_servers(given: dict[str, Any], plans: list[Plan], method: Method) -> tuple[list[Run], bool]:
     labels = _labels(given["labels"], [address.authority + address.base_path for address in given["urls"]])
     # A run against servers can take hours, so warn now and not only in the report.
-    for warm_up in warm_ups(plan.stages, planned_requests(plan.stages, method.duration_s)):
+    for warm_up in warm_ups(plans[0].stages, planned_requests(plans[0].stages, method.duration_s)):
         if warm_up.is_too_short:
             terminal.console(stderr=True).print(
                 f"Warning: {warm_up.warning()}", style="yellow", soft_wrap=True
@@ -79,16 +88,17 @@ def _measure_servers(given: dict[str, Any], plan: Plan, method: Method) -> tuple
         given["prompt_format"],
         given["extra_body"] or {},
         given["request_timeout"],
+        given["session_header"],
     )
-    return against_urls(list(zip(labels, given["urls"], strict=True)), options, plan, method)
+    return against_urls(list(zip(labels, given["urls"], strict=True)), options, plans, method)
 
 
-def _compare_policies(given: dict[str, Any], plan: Plan, method: Method) -> tuple[list[Run], bool]:
+def _compare_policies(given: dict[str, Any], plans: list[Plan], method: Method) -> tuple[list[Run], bool]:
     policies = given["policies"] or POLICIES
     labelled = list(zip(_labels(given["labels"], policies), policies, strict=True))
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return in_virtual_time(labelled, given["shed"], plan, method)
+        return in_virtual_time(labelled, given["shed"], plans, method)
     finally:
         signal.signal(signal.SIGTERM, before)
 

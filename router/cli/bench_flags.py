@@ -1,6 +1,7 @@
 """The flags of `kvrouter bench`. Workload and fleet flags are generated from their parameters."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,9 @@ def flags() -> list[click.Parameter]:
 def _workload_flags() -> Iterator[_Flag]:
     section = "Workload (a flag overrides the stages file)"
     kinds = click.Choice(list(WORKLOADS), case_sensitive=False)
-    yield _Flag(section, "--workload", "The default is rag, or trace with --trace.", type=kinds)
+    yield _Flag(
+        section, "--workload", "The default is rag, agents with --agents, or trace with --trace.", type=kinds
+    )
     yield _Flag(section, "--stages", f"A stages file, or one of: {', '.join(sorted(SHIPPED))}.", "FILE")
     yield _Flag(section, "--duration", "Stop sending after so long.", "SECONDS", type=_parsed(values.seconds))
     yield _Flag(section, "--seed", "Another seed gives other prompts.", "N", default=0, show_default=True)
@@ -91,6 +94,9 @@ def _url_flags() -> Iterator[_Flag]:
         show_default=True,
     )
     yield _Flag(_ONLY_URL, "--extra-body", "Fields to add; null drops one.", "JSON", type=_json_object)
+    yield _Flag(
+        _ONLY_URL, "--session-header", "Agents send their conversation's id in it.", "NAME", type=_header_name
+    )
     yield _time_flag(
         _ONLY_URL, "--request-timeout", "Time limit for one request.", ClientOptions.request_timeout_s
     )
@@ -151,7 +157,9 @@ def _parameter_flag(section: str, name: str) -> _Flag:
     about = rule.help + " -1 is no limit." * rule.is_limit + f"  [{'; '.join(defaults)}]" * bool(defaults)
     if rule.kind is bool:
         return _Flag(section, f"--{flag}/--no-{flag}", about, default=None)
-    metavar = _METAVARS.get(rule.kind) or "|".join(rule.choices) or "FILE"
+    if name == "agents":
+        return _Flag(section, "--agents", about, "N,...", type=_list_of(_checked_by(rule)), multiple=True)
+    metavar = _METAVARS.get(rule.kind) or "|".join(rule.choices) or "NAME|" * (name == "profile") + "FILE"
     return _Flag(section, f"--{flag}", about, metavar, type=_checked_by(rule))
 
 
@@ -166,6 +174,19 @@ def _checked_by(rule: Rule) -> Callable[[object], object]:
         return value
 
     return parse
+
+
+def _list_of(parse: Callable[[object], object]) -> Callable[[object], object]:
+    def parse_all(given: object) -> object:
+        return [parse(each) for each in str(given).replace(",", " ").split() or [str(given)]]
+
+    return parse_all
+
+
+def _header_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
+        raise ValueError(f"must be a header's name, such as x-session-id, not '{text}'")
+    return text
 
 
 def _url(text: str) -> Address:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import product
 
 import click
 
@@ -34,9 +35,9 @@ def client_for(pool: ConnectionPool, address: Address, options: ClientOptions) -
 
 
 def against_urls(
-    servers: list[tuple[str, Address]], options: ClientOptions, plan: Plan, method: Method
+    servers: list[tuple[str, Address]], options: ClientOptions, plans: list[Plan], method: Method
 ) -> tuple[list[Run], bool]:
-    """Runs the plan against each server in turn. Returns the runs, and whether a signal cut them short."""
+    """Runs each plan against each server in turn. Returns the runs, and whether a signal cut them short."""
     runs: list[Run] = []
     interrupted = False
 
@@ -47,7 +48,7 @@ def against_urls(
                 await client.discover_model()
             except ReplyError as error:
                 raise click.ClickException(f"{address.url}: {error}") from None
-        for client, (label, address) in zip(clients, servers, strict=True):
+        for (client, (label, address)), plan in product(zip(clients, servers, strict=True), plans):
             if not stop.is_set():
                 load = LoadGenerator(client, plan.stages, method.seed, method.duration_s)
                 with _progress(label, plan, method) as on_progress:
@@ -70,12 +71,13 @@ def against_urls(
 
 
 def in_virtual_time(
-    policies: list[tuple[str, str]], shed: bool, plan: Plan, method: Method
+    policies: list[tuple[str, str]], shed: bool, plans: list[Plan], method: Method
 ) -> tuple[list[Run], bool]:
-    """Runs the plan under each policy in turn. Returns the runs, and whether a signal cut them short."""
+    """Runs each plan under each policy in turn. Returns the runs, and whether a signal cut them short."""
+    plan = plans[0]
     prefill, decode, workers = counts = plan.fleet.counts
     sizes = {"block_size": plan.fleet.block_size, "num_blocks": plan.fleet.num_blocks}
-    shape = {"prefill": prefill, "decode": decode, "workers": workers, **sizes}
+    shape = {"prefill": prefill, "decode": decode, "workers": workers, **sizes, "profile": plan.fleet.timing}
     fleet = VirtualFleet(
         prefill=prefill,
         decode=decode,
@@ -83,9 +85,10 @@ def in_virtual_time(
         block_size=plan.fleet.block_size,
         blocks=plan.fleet.num_blocks,
         tiers=plan.kvc_tiers,
+        profile=plan.fleet.timing,
     )
     runs: list[Run] = []
-    for label, policy in policies:
+    for (label, policy), plan in product(policies, plans):
         outcomes: list[Outcome] = []
         warnings: list[str] = []
         interrupted = False

@@ -17,6 +17,8 @@ from kvrouter.router.config.values import ConfigError
 from kvrouter.simulator.config import CONNECTORS, EngineConfig
 from kvrouter.simulator.engine import Engine
 from kvrouter.simulator.tokenizer import write_tokenizer
+from kvrouter.simulator.workloads.fleet import PROFILE_HELP
+from kvrouter.simulator.workloads.profile_file import read_profile
 
 _DEFAULT = EngineConfig()
 _COUNT = click.IntRange(0, 1024)
@@ -61,6 +63,9 @@ def _address_of(_context: click.Context, _option: click.Parameter, host: str) ->
     "--storage-blocks", default=_DEFAULT.storage_blocks, help="KV blocks in storage, shared by all."
 )
 @click.option("--storage-gb-per-sec", default=_DEFAULT.storage_gb_per_sec, help="How fast they load.")
+@click.option(
+    "--profile", default=_DEFAULT.profile.name, type=read_profile, metavar="NAME|FILE", help=PROFILE_HELP
+)
 @click.option("--time-scale", default=_DEFAULT.time_scale, help="Multiplies every modelled duration.")
 @click.option("--block-inactive", is_flag=True, help="Also publish BlockInactive.")
 @click.option("--events", type=click.Choice(["bind", "off"]), default="bind")

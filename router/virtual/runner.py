@@ -34,21 +34,23 @@ def run(
     on_progress: Callable[[Outcome], None] | None = None,
     duration_s: float | None = None,
     on_end: Callable[[list[Worker]], None] | None = None,
-    bypass: bool = False,
+    bypass: bool | None = None,
 ) -> list[Outcome]:
     """The outcomes in order of arrival. `on_progress` is given each as its request ends.
 
-    `on_end` is given the first replica's workers, with their indexes and cache ages.
+    `on_end` is given the first replica's workers, with their indexes and cache ages. `bypass` is on by
+    default for a policy given by name, as it is in the router, and off for a rule from elsewhere.
     """
+    bypass = isinstance(policy, str) if bypass is None else bypass
     schedulers = [Scheduler(policy, ttft_target_s, bypass) for _ in range(fleet.replicas)]
-    simulation = _Simulation(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
+    simulation = Simulation(fleet, schedulers, shed, Feed(stages, seed, duration_s), seed, on_progress)
     simulation.clock.run()
     if on_end:
         on_end(simulation.workers)
     return simulation.outcomes
 
 
-class _Simulation:
+class Simulation:
     """The engines, the replicas and the arrivals of one run."""
 
     def __init__(
@@ -58,7 +60,7 @@ class _Simulation:
         shed: bool,
         feed: Feed,
         seed: int,
-        on_progress: Callable[[Outcome], None] | None,
+        on_progress: Callable[[Outcome], None] | None = None,
     ) -> None:
         self.fleet = fleet
         self.clock = clock = VirtualClock()
@@ -87,6 +89,23 @@ class _Simulation:
         self._wake_s: float | None = None
         self._is_ticking = False
         clock.at(0.0, self._send_due)
+
+    def submit(
+        self,
+        arrival: Arrival,
+        shape: RequestShape,
+        replica: VirtualReplica,
+        on_result: Callable[[Booking | ApiError], None],
+    ) -> None:
+        try:
+            result = replica.dispatcher.submit(shape, lambda: replica.pool, self.clock.now)
+        except ApiError as error:
+            on_result(error)
+        else:
+            if isinstance(result, Booking):
+                on_result(result)
+            else:
+                result.on_result = on_result
 
     def end(self, arrival: Arrival, outcome: Outcome) -> None:
         outcome.end_s = self.clock.now
@@ -120,7 +139,7 @@ class _Simulation:
 class _VirtualRequest:
     """One request, from its arrival to its last token. It drives the booking as the real pipeline does."""
 
-    def __init__(self, simulation: _Simulation, replica: VirtualReplica, arrival: Arrival) -> None:
+    def __init__(self, simulation: Simulation, replica: VirtualReplica, arrival: Arrival) -> None:
         self._simulation, self._clock, self._hop_s = simulation, simulation.clock, simulation.fleet.hop_s
         self._arrival = arrival
         self._prompt = prompt = prompt_of(arrival.request)
@@ -143,15 +162,7 @@ class _VirtualRequest:
             max_tokens=self._output_tokens,
             session=session_hash(name.encode()) if name else 0,
         )
-        try:
-            result = replica.dispatcher.submit(shape, lambda: replica.pool, self._clock.now)
-        except ApiError as error:
-            self._dispatch(error)
-        else:
-            if isinstance(result, Booking):
-                self._dispatch(result)
-            else:
-                result.on_result = self._dispatch
+        simulation.submit(arrival, shape, replica, self._dispatch)
 
     def _dispatch(self, booking: Booking | ApiError) -> None:
         simulation, outcome = self._simulation, self._outcome

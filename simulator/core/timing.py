@@ -4,14 +4,9 @@ from collections.abc import Iterable
 from random import Random
 
 from kvrouter.simulator.core.sequence import Sequence
-from kvrouter.simulator.profiles import DEFAULT_PROFILE, TimingProfile
+from kvrouter.simulator.profiles import TimingProfile
 
 KV_BYTES_PER_TOKEN = 128 * 1024
-
-STEP_SECONDS = DEFAULT_PROFILE.prefill_step_s
-TOKEN_SECONDS = DEFAULT_PROFILE.prefill_token_s
-ATTENTION_PAIR_SECONDS = DEFAULT_PROFILE.attention_pair_s
-transfer_seconds = DEFAULT_PROFILE.transfer_seconds
 
 
 def step_seconds(profile: TimingProfile, work: Iterable[tuple[Sequence, int]], random: Random) -> float:

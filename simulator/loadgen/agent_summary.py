@@ -11,6 +11,7 @@ from kvrouter.simulator.loadgen.outcome import Outcome
 @dataclass(frozen=True, slots=True)
 class AgentSummary:
     agents: int
+    warm_up_s: float
     turns_per_s: float
     output_tokens_per_s: float
     hit_rate: float | None
@@ -53,6 +54,7 @@ def summarize_agents(
     in_target = [each.completed and (each.ttft_s or 0) <= ttft_target_s for each in chat]
     return AgentSummary(
         agents=len(agents),
+        warm_up_s=start_s - began_s,
         turns_per_s=len(done) / (end_s - start_s),
         output_tokens_per_s=sum(each.output_tokens for each in done) / (end_s - start_s),
         hit_rate=cached / prompts if prompts else None,

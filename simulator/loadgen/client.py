@@ -43,6 +43,7 @@ class ClientOptions:
     prompt_format: str = "tokens"
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     request_timeout_s: float = 600.0
+    session_header: str | None = None
 
 
 class _Model(msgspec.Struct):
@@ -86,12 +87,17 @@ class Client:
     def body(self, request: Request) -> bytes:
         return body(request, self.model, self._options.prompt_format, self._options.extra_body)
 
-    async def send(self, payload: bytes, outcome: Outcome, clock: Callable[[], float]) -> None:
+    async def send(
+        self, payload: bytes, outcome: Outcome, clock: Callable[[], float], session: str | None = None
+    ) -> None:
         """Fills in the outcome, whatever the server does."""
+        headers = self._headers
+        if session and self._options.session_header:
+            headers = [*headers, (self._options.session_header.encode(), session.encode())]
         try:
             async with asyncio.timeout(self._options.request_timeout_s):
                 path = PATHS[self._options.prompt_format]
-                reply = await self._http.request("POST", path, self._headers, payload)
+                reply = await self._http.request("POST", path, headers, payload)
                 try:
                     await _read(reply, outcome, clock)
                 finally:

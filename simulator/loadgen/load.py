@@ -111,7 +111,7 @@ class LoadGenerator:
             agent=arrival.agent,
         )
         self.lateness_s.append(outcome.sent_s - due_s)
-        await self._client.send(payload, outcome, self._now)
+        await self._client.send(payload, outcome, self._now, request.session)
         self.outcomes.append(outcome)
         self._short_replies += outcome.completed and outcome.output_tokens < request.output_tokens
         self._first_failures += number < _GIVE_UP_AFTER_FAILURES and outcome.error is not None

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from kvrouter.simulator.loadgen.agent_summary import AgentSummary
 from kvrouter.simulator.loadgen.outcome import Outcome
-from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.results import Run, is_sweep, titles
 from kvrouter.simulator.loadgen.summary import hit_rate, percentile, split_warm_up
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 500, 16, 236
@@ -36,9 +37,10 @@ class Plot:
     x: Axis
     y: Axis
     lines: list[Points]
-    """One for each run."""
+    """One for each of the report's `line_names`."""
     x_target: float | None = None
     y_target: float | None = None
+    has_dots: bool = False
 
     def across(self, value: float) -> float:
         return round(LEFT + self.x.share(value) * (RIGHT - LEFT), 1)
@@ -47,8 +49,40 @@ class Plot:
         return round(BOTTOM - self.y.share(value) * (BOTTOM - TOP), 1)
 
 
+def line_names(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(run.label for run in runs)) if is_sweep(runs) else titles(runs)
+
+
 def plots(runs: Sequence[Run]) -> Iterator[Plot]:
     """The plots for which at least one run has data."""
+    if is_sweep(runs) or any(len(run.agent_summaries) > 1 for run in runs):
+        yield from _against_agents(runs)
+    if not is_sweep(runs):
+        yield from _within_runs(runs)
+
+
+def _against_agents(runs: Sequence[Run]) -> Iterator[Plot]:
+    names = [run.label for run in runs] if is_sweep(runs) else titles(runs)
+    summaries: dict[str, list[AgentSummary]] = {name: [] for name in names}
+    for name, run in zip(names, runs, strict=True):
+        summaries[name] += run.agent_summaries
+    for title, field, y_title in (
+        ("Throughput against agents", "turns_per_s", "Turns per second"),
+        ("Hit rate against agents", "hit_rate", "Prompt tokens cached"),
+        ("Time per turn against agents", "mean_turn_s", "Mean seconds"),
+        ("Worst wait against agents", "worst_wait_s", "Longest seconds to a first token"),
+    ):
+        lines = [
+            sorted((float(each.agents), y) for each in own if (y := getattr(each, field)) is not None)
+            for own in summaries.values()
+        ]
+        if any(lines):
+            counts, values = zip(*(point for line in lines for point in line), strict=True)
+            y_axis = _share_axis(y_title) if field == "hit_rate" else _linear_axis(y_title, max(values))
+            yield Plot(title, _linear_axis("Agents", max(6, *counts)), y_axis, lines, has_dots=True)
+
+
+def _within_runs(runs: Sequence[Run]) -> Iterator[Plot]:
     method = runs[0].method
     yield from _distribution("Time to first token", runs, lambda each: each.ttft_s, method.ttft_target_s)
     yield from _distribution("Mean token gap", runs, lambda each: each.token_gap_s, method.gap_target_s)
@@ -107,8 +141,12 @@ def _time_label(value: float) -> str:
 
 
 def _run_axis(lines: list[Points]) -> Axis:
-    high = max(_SHORTEST_S, *(x for line in lines for x, _ in line))
+    return _linear_axis("Seconds into the run, warm-up included", max(x for line in lines for x, _ in line))
+
+
+def _linear_axis(title: str, high: float) -> Axis:
+    high = max(_SHORTEST_S, high)
     unit = 10.0 ** math.floor(math.log10(high / 6))
     step = next(step * unit for step in (1, 2, 5, 10) if high / (step * unit) <= 6)
     ticks = [step * at for at in range(math.ceil(high / step) + 1)]
-    return Axis("Seconds into the run, warm-up included", ticks, "{:,g}".format)
+    return Axis(title, ticks, "{:,g}".format)

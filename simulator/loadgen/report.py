@@ -8,7 +8,7 @@ import msgspec
 from jinja2 import Environment, StrictUndefined
 
 from kvrouter.simulator.loadgen import plots, table
-from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.results import Run, is_sweep, titles
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 
@@ -19,6 +19,9 @@ def as_html(runs: Sequence[Run]) -> bytes:
     )
     page = environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         runs=runs,
+        titles=titles(runs),
+        line_names=plots.line_names(runs),
+        is_sweep=is_sweep(runs),
         tables=list(table.tables(runs)),
         notes=table.notes(runs),
         warnings=table.warnings(runs),

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kvrouter.simulator.loadgen.agent_summary import AgentSummary
 from kvrouter.simulator.loadgen.outcome import TIERS
-from kvrouter.simulator.loadgen.results import Run
+from kvrouter.simulator.loadgen.results import Run, is_sweep, titles
 from kvrouter.simulator.loadgen.summary import Spread, Summary
 
 UNKNOWN = "-"
@@ -39,32 +40,50 @@ def percent(share: float | None) -> str:
 
 
 def tables(runs: Sequence[Run]) -> Iterator[Table]:
-    """The whole runs side by side, then each stage if there are several."""
-    yield _table("Whole run", [(run.label, run.summary) for run in runs])
+    """The agents' figures. Then, except in a sweep, the runs side by side: whole, and stage by stage."""
+    if any(run.agent_summaries for run in runs):
+        yield _agents_table(runs)
+        if is_sweep(runs):
+            return
+    named = list(zip(titles(runs), runs, strict=True))
+    yield _table("Whole run", [(title, run.summary) for title, run in named])
     for number in range(max(len(run.stage_summaries) for run in runs)):
-        staged = [run for run in runs if number < len(run.stage_summaries)]
-        yield _table(f"Stage {number + 1}", [(run.label, run.stage_summaries[number]) for run in staged])
+        staged = [(title, run) for title, run in named if number < len(run.stage_summaries)]
+        yield _table(f"Stage {number + 1}", [(title, run.stage_summaries[number]) for title, run in staged])
 
 
 def notes(runs: Sequence[Run]) -> list[str]:
-    return _shared_once(runs, _notes)
+    return _shared_once(runs, lambda run: _notes(run, is_sweep(runs)))
 
 
 def warnings(runs: Sequence[Run]) -> list[str]:
     found = _shared_once(runs, lambda run: run.warnings)
-    if any(run.stages != runs[0].stages or run.method != runs[0].method for run in runs):
+    if any(
+        _stages_apart_from_agents(run) != _stages_apart_from_agents(runs[0]) or run.method != runs[0].method
+        for run in runs
+    ):
         found.append("These runs differ in their stages, seed, duration, targets or warm-up share.")
     return found
 
 
-def _notes(run: Run) -> Iterator[str]:
+def _stages_apart_from_agents(run: Run) -> list[object]:
+    return [(stage["type"], stage["workload_params"] | {"agents": None}) for stage in run.stages]
+
+
+def _notes(run: Run, in_sweep: bool) -> Iterator[str]:
     method = run.method
     if run.virtual:
-        yield "Simulated in virtual time, with an engine model that was never fitted to a GPU."
-    yield (
-        f"In target: TTFT within {seconds(method.ttft_target_s)} and a mean token gap within "
-        f"{seconds(method.gap_target_s)}. The first {method.warm_up_share:.0%} of requests are left out."
-    )
+        yield "Simulated in virtual time, on a model of an engine and not on a GPU."
+    if run.agent_summaries:
+        yield (
+            f"Turns count if they end after the first {method.warm_up_share:.0%} of the time and before the "
+            "last is sent. Least served: the turns of the agent that got the fewest, over the mean."
+        )
+    if not in_sweep:
+        yield (
+            f"In target: TTFT within {seconds(method.ttft_target_s)} and a mean token gap within "
+            f"{seconds(method.gap_target_s)}. The first {method.warm_up_share:.0%} of requests are left out."
+        )
     yield from (each.description() for each in run.warm_up)
     if _was_held(run.summary):
         yield (
@@ -88,8 +107,8 @@ def _shared_once(runs: Sequence[Run], remarks: Callable[[Run], Iterable[str]]) -
     """A remark common to all runs appears once. Any other is prefixed with its run's label."""
     made = [list(remarks(run)) for run in runs]
     lines = (
-        line if all(line in other for other in made) else f"{run.label}: {line}"
-        for run, own in zip(runs, made, strict=True)
+        line if all(line in other for other in made) else f"{title}: {line}"
+        for title, own in zip(titles(runs), made, strict=True)
         for line in own
     )
     return list(dict.fromkeys(lines))
@@ -102,6 +121,29 @@ def _table(title: str, columns: list[tuple[str, Summary]]) -> Table:
         rows = [(name, [each[name] for each in cells]) for name in cells[0]]
         sections.append([(name, [each or UNKNOWN for each in row]) for name, row in rows if any(row)])
     return Table(title, [label for label, _ in columns], sections)
+
+
+def _agents_table(runs: Sequence[Run]) -> Table:
+    """A row for each run, since a sweep has too many for columns."""
+    rows = [(run.label, _agent_cells(each)) for run in runs for each in run.agent_summaries]
+    columns = [name for name in rows[0][1] if any(cells[name] for _, cells in rows)]
+    sections: dict[str, list[tuple[str, list[str]]]] = {}
+    for label, cells in rows:
+        sections.setdefault(label, []).append((label, [cells[name] or UNKNOWN for name in columns]))
+    return Table("Closed loop", columns, list(sections.values()))
+
+
+def _agent_cells(summary: AgentSummary) -> dict[str, str]:
+    return {
+        "Agents": f"{summary.agents:,}",
+        "Turns/s": figure(summary.turns_per_s),
+        "Hit rate": percent(summary.hit_rate),
+        "Mean turn": seconds(summary.mean_turn_s),
+        "Worst wait": seconds(summary.worst_wait_s),
+        "Least served": UNKNOWN if summary.least_served is None else f"{summary.least_served:.2f}",
+        "Chat in target": "" if summary.chat_in_target is None else percent(summary.chat_in_target),
+        "Failed": f"{summary.failed:,}",
+    }
 
 
 # A row is left out if all its cells are empty.

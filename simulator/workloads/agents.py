@@ -12,7 +12,7 @@ from kvrouter.simulator.workloads.chat import ChatWorkload
 from kvrouter.simulator.workloads.coding import coding_conversations
 from kvrouter.simulator.workloads.parameters import WorkloadError, parameter, unlimited_as_infinity
 from kvrouter.simulator.workloads.request import Request, Segment
-from kvrouter.simulator.workloads.trace_file import Conversation, read_conversations
+from kvrouter.simulator.workloads.trace_file import TRACE_HELP, Conversation, read_conversations
 from kvrouter.simulator.workloads.workload import Workload, token_count
 
 _HALVES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
@@ -21,8 +21,14 @@ _USUAL_TURN_S = 25
 
 @dataclass(frozen=True, kw_only=True)
 class AgentWorkload(Workload):
-    agents: int = parameter(32, int, "Agents at work at once.", least=1, most=10_000)
-    trace: str = parameter("", str, "A trace in Mooncake's format, plain or gzipped.")
+    agents: int = parameter(
+        32,
+        int,
+        "Agents at work at once. A list, such as 16,32,48, makes a run of each.",
+        least=1,
+        most=10_000,
+    )
+    trace: str = parameter("", str, TRACE_HELP)
     trace_block_size: int = token_count(512, "Tokens that one of hash_ids stands for.")
     conversations: str = parameter("all", str, "Which conversations to play.", choices=tuple(_HALVES))
     max_pause_sec: float = parameter(30.0, float, "The longest pause between two turns.", is_limit=True)
@@ -49,6 +55,11 @@ class AgentWorkload(Workload):
         """A guess, since it depends on the server."""
         return (self.agents / _USUAL_TURN_S + self.chat_rate) * (self.speedup or 1)
 
+    @property
+    def ramp_s(self) -> float:
+        """On the run's clock."""
+        return self._sped_up(self.ramp_sec)
+
     def requests(self, seed: int, stage: int = 0) -> Iterator[Request]:
         """The chat beside the agents."""
         if self.chat_rate:
@@ -70,7 +81,8 @@ class AgentWorkload(Workload):
             [turns] = random.choices(chosen, list(map(len, chosen)))
             turns, pause_s = turns[random.randrange(len(turns)) :], self.ramp_sec * agent / self.agents
             for playing in count():
-                played = self._play(turns, f"{seed}-{stage}-{agent}-{playing}", f"{seed}/agents", shared)
+                session = f"{seed}-{stage}-{self.agents}-{agent}-{playing}"
+                played = self._play(turns, session, f"{seed}/agents", shared)
                 yield replace(next(played), arrival_s=self._sped_up(pause_s))
                 yield from played
                 turns = random.choice(chosen)
@@ -90,7 +102,7 @@ class AgentWorkload(Workload):
             *full, last = map(segment, turn.hash_ids)
             last = last._replace(length=self._shrunk(turn.input_length) - size * len(full))
             pause_s, output_tokens = self._pause_s(turn.think_ms), max(1, self._shrunk(turn.output_length))
-            yield Request(self._sped_up(pause_s), output_tokens, (*full, last), session)
+            yield Request(self._sped_up(pause_s), output_tokens, (*full, last), session, turn is turns[-1])
 
     def _pause_s(self, think_ms: float) -> float:
         return min(think_ms / 1000, unlimited_as_infinity(self.max_pause_sec))

@@ -1,12 +1,15 @@
 """The simulated fleet that a stages file or the flags ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrouter.simulator.core.timing import KV_BYTES_PER_TOKEN
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, PROFILES, TimingProfile
 from kvrouter.simulator.workloads.parameters import Checked, WorkloadError, parameter
+from kvrouter.simulator.workloads.profile_file import read_profile
 
 _GB = 10**9
 _DEFAULT_WORKERS_PER_ROLE = 8
+PROFILE_HELP = f"How long work takes: a JSON file, or one of {', '.join(PROFILES)}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,8 @@ class FleetShape(Checked):
     workers: int | None = parameter(None, int, "Unsplit engines.", most=1024)
     block_size: int = parameter(512, int, "Tokens in a KV block.", least=2, most=65536)
     num_blocks: int = parameter(1536, int, "KV blocks on each engine's device.", least=2, most=1e7)
+    profile: str = parameter(DEFAULT_PROFILE.name, str, PROFILE_HELP)
+    timing: TimingProfile = field(default=DEFAULT_PROFILE, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -24,6 +29,7 @@ class FleetShape(Checked):
             raise WorkloadError("prefill and decode engines need each other: give a count above 0 for both")
         if not (prefill or workers):
             raise WorkloadError("the fleet is empty: give prefill and decode, or workers")
+        object.__setattr__(self, "timing", read_profile(self.profile))
 
     @property
     def counts(self) -> tuple[int, int, int]:

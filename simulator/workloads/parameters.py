@@ -39,6 +39,11 @@ class Rule:
             return False
         return bool(self.least <= value <= self.most or (self.is_limit and value == NO_LIMIT))
 
+    def checked(self, name: str, value: Any) -> Any:
+        if not self.allows(value):
+            raise WorkloadError(f"{name} must be {self.expected}, not {value!r:.60}")
+        return value
+
 
 def parameter(default: Any, kind: type, help: str, **bounds: Any) -> Any:
     return field(default=default, metadata={"rule": Rule(kind, help, **bounds)})
@@ -57,8 +62,8 @@ class Checked:
     def __post_init__(self) -> None:
         for each in fields(self):
             rule, value = each.metadata.get("rule"), getattr(self, each.name)
-            if rule and not rule.allows(value) and not (value is None and each.default is None):
-                raise WorkloadError(f"{each.name} must be {rule.expected}, not {value!r:.60}")
+            if rule and not (value is None and each.default is None):
+                rule.checked(each.name, value)
 
     def require_at_most(self, lower: str, upper: str) -> None:
         low, high = getattr(self, lower), getattr(self, upper)

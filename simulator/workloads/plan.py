@@ -1,17 +1,17 @@
 """A whole run, from a stages file or from flags."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.chat import ChatWorkload
 from kvrouter.simulator.workloads.fleet import DEFAULT_TIERS, CacheTier, FleetShape
 from kvrouter.simulator.workloads.parameters import Rule, WorkloadError, rules
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
-from kvrouter.simulator.workloads.text_file import read_text
+from kvrouter.simulator.workloads.text_file import is_path, read_json
 from kvrouter.simulator.workloads.trace import TraceWorkload
 from kvrouter.simulator.workloads.values import Pairs, inside, is_list, known_name, members, parameters
 from kvrouter.simulator.workloads.workload import Workload
@@ -22,6 +22,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "zipf": ZipfWorkload,
     "chat": ChatWorkload,
     "trace": TraceWorkload,
+    "agents": AgentWorkload,
 }
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.json"))}
 _TYPES = {kind.__name__: kind for kind in WORKLOADS.values()}
@@ -35,15 +36,28 @@ class Plan:
     fleet: FleetShape = field(default_factory=FleetShape)
     kvc_tiers: tuple[CacheTier, ...] = ()
 
+    def with_agents(self, agents: int) -> "Plan":
+        stages = (
+            replace(each, workload=replace(each.workload, agents=agents))
+            if isinstance(each.workload, AgentWorkload)
+            else each
+            for each in self.stages
+        )
+        return replace(self, stages=tuple(stages))
+
 
 def stage_rules(kind: type[Workload]) -> dict[str, Rule]:
-    return rules(kind) | rules(Stage)
+    found = rules(kind) | rules(Stage)
+    if kind is AgentWorkload:
+        del found["max_concurrent_requests"]  # The number of agents is the limit.
+    return found
 
 
 def stage_as_json(stage: Stage) -> dict[str, Any]:
     """The stage as a stages file would give it, with every default filled in."""
     given = {name: getattr(part, name) for part in (stage.workload, stage) for name in rules(part)}
-    return {"type": type(stage.workload).__name__, "workload_params": given}
+    kind = type(stage.workload)
+    return {"type": kind.__name__, "workload_params": _only(given, stage_rules(kind))}
 
 
 def plan_from_flags(workload: str, flags: Mapping[str, Any]) -> Plan:
@@ -54,18 +68,7 @@ def plan_from_flags(workload: str, flags: Mapping[str, Any]) -> Plan:
 def read_plan(source: str, flags: Mapping[str, Any]) -> Plan:
     """`source` is a path or a shipped name. A flag overrides its parameter in each stage that has it."""
     path = _locate(source)
-    text = read_text(path)
-    if not text.strip():
-        raise WorkloadError(f"{source} is empty")
-    try:
-        document = json.loads(text, object_pairs_hook=Pairs)
-    except json.JSONDecodeError as error:
-        place = f"{source}, line {error.lineno}, column {error.colno}"
-        hint = "JSON takes double quotes, and no comments or trailing commas"
-        near = text[error.pos :][:20].partition("\n")[0]
-        raise WorkloadError(f"{place}: not valid JSON at {near!r} ({error.msg}). {hint}") from None
-    except (ValueError, RecursionError):
-        raise WorkloadError(f"{source}: a value is too long or too deeply nested") from None
+    document = read_json(path)
     with inside(source):
         top = members(document, ("workload", "fleet", "kvc_tiers", "description"), required=["workload"])
         with inside("workload"):
@@ -77,16 +80,18 @@ def read_plan(source: str, flags: Mapping[str, Any]) -> Plan:
             with inside(f"stage {number}"):
                 stages.append(_read_stage(entry, path.parent, flags))
         with inside("fleet"):
-            fleet = _fleet(parameters(top.get("fleet") or Pairs(), rules(FleetShape)), flags)
+            given = parameters(top.get("fleet") or Pairs(), rules(FleetShape))
+            if is_path(str(given.get("profile"))):
+                _resolve_path(given, "profile", path.parent)
+            fleet = _fleet(given, flags)
         with inside("kvc_tiers"):
             tiers = _read_tiers(top.get("kvc_tiers"))
     return _reject_unused_flags(flags, Plan(tuple(stages), fleet, tiers))
 
 
 def _locate(source: str) -> Path:
-    path = Path(source)
-    if path.suffix or len(path.parts) > 1 or path.is_file():
-        return path
+    if is_path(source):
+        return Path(source)
     return SHIPPED[known_name(source, SHIPPED, "file or shipped configuration")]
 
 
@@ -94,9 +99,13 @@ def _read_stage(entry: Any, folder: Path, flags: Mapping[str, Any]) -> Stage:
     found = members(entry, ("type", "workload_params", "description"), required=["type"])
     kind = WORKLOADS.get(str(found["type"]).lower()) or _TYPES[known_name(found["type"], _TYPES, "type")]
     given = parameters(found.get("workload_params") or Pairs(), stage_rules(kind))
-    if isinstance(trace := given.get("trace"), str) and trace and not trace.startswith("~"):
-        given["trace"] = str(folder / trace)
+    _resolve_path(given, "trace", folder)
     return _stage(kind, given, flags)
+
+
+def _resolve_path(given: dict[str, Any], name: str, folder: Path) -> None:
+    if isinstance(path := given.get(name), str) and path and not path.startswith("~"):
+        given[name] = str(folder / path)
 
 
 def _stage(kind: type[Workload], given: Mapping[str, Any], flags: Mapping[str, Any]) -> Stage:
@@ -125,7 +134,8 @@ def _reject_unused_flags(flags: Mapping[str, Any], plan: Plan) -> Plan:
     for name in flags:
         owners = {short: kind for short, kind in WORKLOADS.items() if name in stage_rules(kind)}
         if owners and kinds.isdisjoint(owners.values()):
-            raise WorkloadError(f"--{name.replace('_', '-')} needs a {' or '.join(owners)} workload")
+            article = "an" if next(iter(owners)) == "agents" else "a"
+            raise WorkloadError(f"--{name.replace('_', '-')} needs {article} {' or '.join(owners)} workload")
     return plan
 
 

@@ -32,6 +32,7 @@ class Request:
     segments: tuple[Segment, ...]
     session: str | None = None
     """The id of an agent's conversation."""
+    ends_session: bool = False
 
     @property
     def prompt_tokens(self) -> int:

@@ -1,10 +1,14 @@
-"""Reads a UTF-8 text file, which may be gzipped."""
+"""Reads a UTF-8 text file, which may be gzipped, and may hold JSON."""
 
 import gzip
+import json
+import os
 import zlib
 from pathlib import Path
+from typing import Any
 
 from kvrouter.simulator.workloads.parameters import WorkloadError
+from kvrouter.simulator.workloads.values import Pairs
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -22,3 +26,24 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise WorkloadError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    if not text.strip():
+        raise WorkloadError(f"{path} is empty")
+    try:
+        return json.loads(text, object_pairs_hook=Pairs)
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        hint = "JSON takes double quotes, and no comments or trailing commas"
+        near = text[error.pos :][:20].partition("\n")[0]
+        raise WorkloadError(f"{place}: not valid JSON at {near!r} ({error.msg}). {hint}") from None
+    except (ValueError, RecursionError):
+        raise WorkloadError(f"{path}: a value is too long or too deeply nested") from None
+
+
+def is_path(source: str) -> bool:
+    """Whether it means a file, where the name of something built in may stand too."""
+    path = Path(source)
+    return bool(path.suffix) or len(path.parts) > 1 or os.path.isfile(path)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from kvrouter.simulator.workloads.parameters import WorkloadError, parameter
 from kvrouter.simulator.workloads.request import Request, Segment
-from kvrouter.simulator.workloads.trace_file import TraceLine, read_trace
+from kvrouter.simulator.workloads.trace_file import TRACE_HELP, TraceLine, read_trace
 from kvrouter.simulator.workloads.workload import Workload, token_count
 
 
 @dataclass(frozen=True, kw_only=True)
 class TraceWorkload(Workload):
-    trace: str = parameter("", str, "A trace in Mooncake's format, plain or gzipped.")
+    trace: str = parameter("", str, TRACE_HELP)
     request_rate: float | None = parameter(None, float, "Requests per second.", least=1e-6, most=1e6)
     speedup: float | None = parameter(None, float, "Replay so many times faster.", least=1e-6, most=1e6)
     spread_ticks: bool = parameter(True, bool, "Space out requests that share a timestamp.")

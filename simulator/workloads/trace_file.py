@@ -8,6 +8,8 @@ import msgspec
 from kvrouter.simulator.workloads.parameters import WorkloadError
 from kvrouter.simulator.workloads.text_file import read_text
 
+TRACE_HELP = "A trace in Mooncake's format, plain or gzipped. For agents, lines have a session_id."
+
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 
 

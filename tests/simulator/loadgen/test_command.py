@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from kvrouter.router.cli.bench import bench
 from kvrouter.router.cli.bench_flags import PARAMETERS
 from kvrouter.router.virtual import runner
+from kvrouter.simulator.profiles import PROFILES
 from tests.support.process import Command
 from tests.support.rig import free_port
 from tests.support.waiting import eventually
@@ -29,7 +30,7 @@ def test_policies_are_compared_in_virtual_time_and_a_seed_repeats(run):
     aware, blind = json.loads(result.stdout)["runs"]
     assert (result.exit_code, aware["label"], blind["label"]) == (0, "kv_aware", "round_robin")
     assert aware["summary"]["hit_rate"] > blind["summary"]["hit_rate"] > 0
-    assert len(blind["summary"]["prefill_requests"]) == 4
+    assert {f"prefill-{number}" for number in range(4)} <= blind["summary"]["prefill_requests"].keys()
     assert re.search(rf"Hit rate, device +{aware['summary']['hit_rate']:.1%}", result.stderr)
     assert "takes 2, 4 and 8 requests" in result.stderr
     assert "Warning" not in result.stderr
@@ -51,6 +52,22 @@ def test_the_report_stands_alone_and_shows_an_earlier_run_beside(run):
         assert [len(line) > 1 for line in lines] == [True, True]
         points = [tuple(map(float, point.split(","))) for line in lines for point in line]
         assert all(0 < x < 526 and 0 < y < 280 for x, y in points)
+
+
+def test_a_list_of_agents_is_plotted_as_a_line_for_each_policy(run):
+    small = "--workers 2 --shrink 64 --block-size 8 --ramp-sec 5 --duration 100 --profile h200-8b"
+    result = run(f"{small} --agents 8,2 --policy kv_aware --policy round_robin --json - --html report.html")
+    runs = json.loads(result.stdout)["runs"]
+    assert [each["label"] for each in runs] == ["kv_aware"] * 2 + ["round_robin"] * 2
+    few, many = (each["agent_summaries"][0] for each in runs[:2])
+    assert (few["agents"], many["agents"], many["turns_per_s"] > 2 * few["turns_per_s"]) == (2, 8, True)
+    assert re.search(rf"kv_aware +8 +{many['turns_per_s']:.3f}", result.stderr)
+    assert "Warning" not in result.stderr
+    first = runs[0]["outcomes"][0]
+    assert first["prefill_s"] == pytest.approx(PROFILES["h200-8b"].prefill_seconds(first["prompt_tokens"]))
+    plot = ElementTree.fromstring(re.search(r"<svg.*?</svg>", Path("report.html").read_text(), re.DOTALL)[0])
+    assert plot.get("aria-label") == "Throughput against agents"
+    assert [len(line.get("points").split()) for line in plot.iter("polyline")] == [2, 2]
 
 
 def test_each_stage_gets_its_own_figures(run):
@@ -96,6 +113,10 @@ def test_an_interrupted_comparison_still_reports(run, monkeypatch):
         ("--stages rag-hbm --model m", "--model needs --url"),
         ("--url 127.0.0.1:{port} --workers 2", "--workers is for virtual time"),
         ("--extra-body [1]", "must be a JSON object"),
+        ("--agents 4,x", "'--agents': must be a whole number from 1 to 10,000, not 'x'"),
+        ("--agents 4 --workload zipf", "--agents needs an agents workload"),
+        ("--agents 4 --max-concurrent-requests 2", "--max-concurrent-requests needs a rag or"),
+        ("--profile h200", "did you mean 'h200-8b'"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(run, line, message):
