@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.decode_timer import DecodeTotals
+from kvrouter.router.scheduling.load import has_kv_room
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.cache_ages import ReuseHistory
@@ -77,6 +78,7 @@ class Booking:
         self._has_streamed = False
         self._timed_from: tuple[int, DecodeTotals] | None = None
         """The tokens so far and the decode rank's totals, when the current sample of token gaps began."""
+        self._had_room = self.is_whole or has_kv_room(decode)
         speed.watch(prefill.rank, now)
         self._decode_timer = speed.watch(decode.rank, now)
         self.estimate_s = prefill.prefill_s(speed)
@@ -159,8 +161,8 @@ class Booking:
 
     def _begin_stream(self, now: float) -> None:
         decode, self._has_streamed = self.decode, True
-        # If the decode rank is prefilling, the first token has waited for that too.
-        if self._decoding_since is not None and not self._decode_load.backlog.prefills:
+        # If the decode rank is full or prefilling, the first token has waited for that too.
+        if self._decoding_since is not None and self._had_room and not self._decode_load.backlog.prefills:
             self._speed.observe_transfer(decode.prompt.length - decode.credit, now - self._decoding_since)
         self.prefill_ended(now)
         self._decode_load.prefilled(self._decode_entry, now)

@@ -165,11 +165,14 @@ class _PrefixCopy:
 
 
 def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
-    """Costs are the seconds from prefill's end to the reply's. Ties go to the least recently used."""
+    """Costs are in seconds. Ties go to the least recently used."""
     speed = context.stats.speed
     for candidate in candidates:
         transfer = speed.transfer_s(candidate.prompt.length - candidate.credit)
-        decoding = speed.reply_tokens.value * speed.step_on_s(candidate.rank)
+        # The request slows the rank's replies by about as much as they slow it.
+        decoding = (
+            2 * speed.reply_tokens.value * (speed.step_on_s(candidate.rank) - speed.decode_step_s(0, 0))
+        )
         evicts = context.evicts_s.get(candidate.rank, 0.0)
         candidate.cost = transfer + decoding + evicts
         candidate.terms = {"transfer": transfer, "decoding": decoding, "evicts": evicts}
