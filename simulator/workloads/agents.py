@@ -104,8 +104,8 @@ class AgentWorkload(Workload):
             pause_s, output_tokens = self._pause_s(turn.think_ms), max(1, self._shrunk(turn.output_length))
             yield Request(self._sped_up(pause_s), output_tokens, (*full, last), session, turn is turns[-1])
 
-    def _pause_s(self, think_ms: float) -> float:
-        return min(think_ms / 1000, unlimited_as_infinity(self.max_pause_sec))
+    def _pause_s(self, think_ms: float | None) -> float:
+        return min((think_ms or 0) / 1000, unlimited_as_infinity(self.max_pause_sec))
 
     def _sped_up(self, seconds: float) -> float:
         return seconds / (self.speedup or 1)

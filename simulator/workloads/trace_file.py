@@ -25,8 +25,8 @@ class TraceLine(_Line, frozen=True, gc=False):
 
 class TurnLine(_Line, frozen=True, gc=False):
     session_id: int | str
-    think_ms: _Milliseconds = 0
-    """The pause between the end of the previous reply and this request."""
+    think_ms: _Milliseconds | None = None
+    """The pause between the end of the previous reply and this request. A first turn needs none."""
 
 
 Conversation = tuple[TurnLine, ...]
@@ -42,7 +42,11 @@ def read_conversations(path: Path, block_size: int) -> tuple[Conversation, ...]:
     """In the order of their first lines. The lines of different conversations may be mixed."""
     conversations: dict[str, list[TurnLine]] = {}
     for line in _read_lines(path, block_size, TurnLine):
-        conversations.setdefault(str(line.session_id), []).append(line)
+        turns = conversations.setdefault(str(line.session_id), [])
+        turns.append(line)
+        if line.think_ms is None and len(turns) > 1:
+            place = f"turn {len(turns)} of session {line.session_id!r:.60}"
+            raise WorkloadError(f"{path}: {place} has no think_ms, the pause before it; give 0 for none")
     return tuple(map(tuple, conversations.values()))
 
 

@@ -29,7 +29,7 @@ def line(session, think_ms, *ids, **more):
 
 
 # Two conversations, with their lines mixed, that share block 0.
-LINES = [line("a", 0, 0, 1), line(7, 0, 0, 5), line("a", 2000, 0, 2, 3), line("a", 99_000, 0, 2, 4, 6)]
+LINES = [line("a", 0, 0, 1), line(7, None, 0, 5), line("a", 2000, 0, 2, 3), line("a", 99_000, 0, 2, 4, 6)]
 
 
 @pytest.fixture
@@ -79,6 +79,7 @@ def test_pauses_and_lengths_follow_the_parameters(workload, parameters, expected
     [
         (['{"input_length": 1, "output_length": 1, "hash_ids": [0]}'], {}, "line 1: .*missing.*session_id"),
         ([LINES[0], line("a", -5, 0)], {}, "line 2: .*think_ms"),
+        ([LINES[0], line("a", None, 0)], {}, "turn 2 of session 'a' has no think_ms"),
         ([line(None, 0, 0)], {}, "line 1: .*session_id"),
         (LINES[:1], {"conversations": "odd"}, "no odd ones"),
         (LINES, {"shrink": 5}, r"shrink \(5\) must divide"),
