@@ -22,6 +22,7 @@ class Turn:
     prompt: object
     pool: object
     send: Callable[[], None]
+    arrived_at: float
     uncached: int = 0
     """On the rank that had the most of it, when it arrived."""
 
@@ -168,10 +169,10 @@ class ThunderAgent(Gate, Dynamo):
 
     def __init__(self):
         super().__init__()
-        self._programs, self._arrived_at, self._ranks, self._tick_at = {}, {}, [], 0.0
+        self._programs, self._ranks, self._tick_at = {}, [], 0.0
 
     def arrive(self, turn, now):
-        self._ranks, self._arrived_at[turn] = turn.ranks, now
+        self._ranks = turn.ranks
         if turn.session:
             is_anyone_paused = any(each.rank is None for each in self._programs.values())
             program = self._programs.setdefault(turn.session, _Program())
@@ -187,7 +188,7 @@ class ThunderAgent(Gate, Dynamo):
             self._resume()
             self._pause()
             for turn in self.waiting:
-                if not self.may_send(turn) and now - self._arrived_at[turn] > self._FORCED_RESUME_S:
+                if not self.may_send(turn) and now - turn.arrived_at > self._FORCED_RESUME_S:
                     self._programs[turn.session].rank = min(self._ranks, key=self._used)
         super().poll(now)
 
@@ -270,7 +271,7 @@ class _GatedSimulation(Simulation):
 
     def submit(self, arrival, shape, replica, on_result):
         send = partial(super().submit, arrival, shape, replica, on_result)
-        turn = Turn(arrival.request.session, shape.prompts["vllm"], replica.pool, send)
+        turn = Turn(arrival.request.session, shape.prompts["vllm"], replica.pool, send, self.clock.now)
         turn.uncached = turn.prompt.length - max(
             Candidate(rank, turn.prompt).cached_tokens for rank in turn.ranks
         )

@@ -73,7 +73,7 @@ async def main(options, workload):
                 stack, "--policy", "round_robin", "--worker-urls", engines[1].url
             ),
         }
-        print(f"{'Real engines':25}{HEADINGS}", flush=True)
+        print(f"{'Real engines':25}{HEADINGS}  sent late, s", flush=True)
         for agents in options.agents:
             scaled = replace(workload, agents=agents, speedup=speedup)
             # Both at once, so that other work on the machine disturbs them alike.

@@ -5,15 +5,17 @@ time by the speedup, and the engines are slowed per token to match. The figures 
 """
 
 import argparse
-import asyncio
 import json
 import os
 import re
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import cycle, product
+from multiprocessing import Manager
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import uvloop
@@ -38,6 +40,7 @@ SHRINK = 32
 BLOCK_SIZE, BLOCKS = 512 // SHRINK, 1536
 OURS = {"ours": 1, "ours, 2 replicas": 2}
 PEERS = ("kv_aware", "kv_aware, affinity", "sticky_least_loaded", "program scheduling")
+_START_TIMEOUT_S = 300
 
 
 @dataclass(frozen=True)
@@ -166,25 +169,36 @@ async def measure(client, workload, duration_s, seed):
         worst_wait_s=found.worst_wait_s * speedup,
     )
     errors = Counter(each.error or "shed" for each in load.outcomes if not each.completed)
-    return figures(summary) + "".join(f"  {count} x {cause}" for cause, count in errors.most_common(1))
+    late_s = fmean(load.lateness_s) * speedup
+    return f"{figures(summary)}{late_s:14.1f}" + "".join(
+        f"  {count} x {cause}" for cause, count in errors.most_common(1)
+    )
 
 
-async def main(options, workload):
+async def contend(name, fleet, workload, options, all_ready):
+    async with AsyncExitStack() as stack:
+        client = await start(stack, name, fleet, options.speedup)
+        all_ready.wait(_START_TIMEOUT_S)
+        return await measure(client, workload, options.duration, options.seed)
+
+
+def contend_in_process(*arguments):
+    return uvloop.run(contend(*arguments))
+
+
+def main(options, workload):
     names = [name for name in options.contenders if name in OURS or VLLM_ROUTER.exists()]
     if names != options.contenders:
         print(NO_PEER)
-    print(f"{'Simulated engines':41}{HEADINGS}")
+    print(f"{'Simulated engines':41}{HEADINGS}  sent late, s")
     for shape, agents in product(options.fleets, options.agents):
         fleet = replace(FLEETS[shape], profile=PROFILES[options.profile])
-        async with AsyncExitStack() as stack:
-            clients = [await start(stack, name, fleet, options.speedup) for name in names]
-            # All at once, so that other work on the machine disturbs them alike.
-            runs = (
-                measure(each, replace(workload, agents=agents), options.duration, options.seed)
-                for each in clients
-            )
-            for name, row in zip(names, await asyncio.gather(*runs), strict=True):
-                print(f"{shape:8}{agents:4} agents  {name:20}{row}")
+        # All at once, so that other work on the machine disturbs them alike.
+        with Manager() as manager, ProcessPoolExecutor(len(names)) as processes:
+            shared = fleet, replace(workload, agents=agents), options, manager.Barrier(len(names))
+            runs = {name: processes.submit(contend_in_process, name, *shared) for name in names}
+            for name, run in runs.items():
+                print(f"{shape:8}{agents:4} agents  {name:20}{run.result()}")
         print(f"The machine's load was {os.getloadavg()[0]:.1f}.", flush=True)
 
 
@@ -199,4 +213,4 @@ if __name__ == "__main__":
     parser.add_argument("--speedup", type=float, default=20)
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    uvloop.run(main(given, workload_of(parser, given, shrink=SHRINK, speedup=given.speedup)))
+    main(given, workload_of(parser, given, shrink=SHRINK, speedup=given.speedup))
