@@ -10,8 +10,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(RUNNABLE)
 	$(BIN)/kvrouter demo $(ARGS)
 
+# Many tests wait on timers, so it takes three processes to fill two cores.
 test: $(INSTALLED) .tools/redis-server .tools/promtool .tools/chromium
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

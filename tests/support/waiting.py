@@ -4,13 +4,14 @@ import inspect
 
 async def eventually(condition, within=20.0):
     """Poll a sync or async condition until it is truthy, and return its value."""
-    deadline = asyncio.get_running_loop().time() + within
+    began_at = asyncio.get_running_loop().time()
     while True:
         value = condition()
         if inspect.isawaitable(value):
             value = await value
         if value:
             return value
-        if asyncio.get_running_loop().time() > deadline:
+        if (waited_s := asyncio.get_running_loop().time() - began_at) > within:
             raise AssertionError(f"still false after {within} s: {inspect.getsource(condition).strip()}")
-        await asyncio.sleep(0.005)
+        # A poll is often a scrape of the router, so a long wait would otherwise keep a core busy.
+        await asyncio.sleep(min(0.005 + waited_s / 10, 0.03))
