@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -67,12 +68,14 @@ def rows(results, trial, rivals):
         ours = results.of(at, OURS)
         found = {name: results.of(at, name) for name in rivals if name != EXPERIMENTAL}
         best, theirs = max(found.items(), key=lambda each: each[1].turns_per_s)
+        fair = max((each.turns_per_s for each in found.values() if each.least_served), default=math.nan)
         chat = is_over and results.of(replace(at, workload=replace(at.workload, chat_rate=LIGHT_CHAT)), OURS)
         beside = is_over and EXPERIMENTAL in rivals and results.of(at, EXPERIMENTAL)
         yield (
             at.workload.agents,
             f"{ours.turns_per_s:.2f} / {theirs.turns_per_s:.2f}",
-            f"{ours.turns_per_s / theirs.turns_per_s:.2f}",
+            f"{ours.turns_per_s / theirs.turns_per_s:.2f}"
+            + f" ({ours.turns_per_s / fair:.2f})" * (not theirs.least_served),
             f"{ours.turns_per_s / peak:.0%}" if is_over else "",
             f"{ours.mean_turn_s:.0f} / {theirs.mean_turn_s:.0f}",
             f"{ours.worst_wait_s:.0f} / {theirs.worst_wait_s:.0f}",
@@ -100,7 +103,8 @@ def main():
     if options.keep:
         options.keep.mkdir(exist_ok=True)
     gc.set_threshold(200_000)
-    print("Simulated. Each pair is ours / the best rival's.\n")
+    print("Simulated. Each pair is ours / the best rival's.")
+    print("If that gave some agent no turn, the ratio to the best that served all follows in brackets.\n")
     print(
         "| Profile | Fleet | Agents | Turns/s | Ratio | Of our peak | Mean turn, s | Worst wait, s | "
         f"Least served | Chat in target | Best rival | {EXPERIMENTAL}: turns/s, worst wait, least served |"

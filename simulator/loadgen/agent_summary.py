@@ -16,7 +16,7 @@ class AgentSummary:
     output_tokens_per_s: float
     hit_rate: float | None
     mean_turn_s: float | None
-    """From sending a turn to the end of its reply."""
+    """The time spent in turns, per completed turn. Unfinished ones add theirs, so starving an agent shows."""
     worst_wait_s: float
     """For a first token. A turn that still waits when the span ends counts with its wait so far."""
     least_served: float | None
@@ -50,6 +50,7 @@ def summarize_agents(
     )
     agents, served = {each.agent for each in turns}, Counter(each.agent for each in done)
     waits = [min(each.first_token_s or each.end_s or end_s, end_s) - each.sent_s for each in late]
+    in_turns_s = sum(min(each.end_s or end_s, end_s) - max(each.sent_s, start_s) for each in late)
     chat = [each for each in outcomes if each.agent is None and start_s <= each.sent_s <= end_s]
     in_target = [each.completed and (each.ttft_s or 0) <= ttft_target_s for each in chat]
     return AgentSummary(
@@ -58,7 +59,7 @@ def summarize_agents(
         turns_per_s=len(done) / (end_s - start_s),
         output_tokens_per_s=sum(each.output_tokens for each in done) / (end_s - start_s),
         hit_rate=cached / prompts if prompts else None,
-        mean_turn_s=fmean((each.end_s or 0) - each.sent_s for each in done) if done else None,
+        mean_turn_s=in_turns_s / len(done) if done else None,
         worst_wait_s=max(waits, default=0.0),
         least_served=min(served[agent] for agent in agents) * len(agents) / len(done) if done else None,
         failed=sum(not each.completed for each in late),

@@ -147,7 +147,7 @@ def test_the_figures_leave_out_the_warm_up_and_the_emptying_but_not_a_long_wait(
         *(turn(None, 50, 50 + wait_s, 60) for wait_s in (1, 2, 3, 6)),
     ]
     found = summarize_agents(outcomes, ttft_target_s=5, warm_up_share=0.2)
-    assert (found.turns_per_s, found.hit_rate, found.mean_turn_s) == (3 / 80, 0.7, 20)
+    assert (found.turns_per_s, found.hit_rate, found.mean_turn_s) == (3 / 80, 0.7, (5 + 20 + 1 + 15 + 60) / 3)
     assert (found.worst_wait_s, found.failed, found.chat_in_target) == (60, 1, 0.75)
     assert math.isclose(found.least_served, 1 / 1.5)
     assert summarize_agents(outcomes[:1], 5, 0.2) is summarize_agents(outcomes[-4:], 5, 0.2) is None
