@@ -1,6 +1,6 @@
 """Misbehaviour that can be switched on while an engine runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -17,6 +17,9 @@ class Faults:
     stall_after_chunks: int | None = None
     error_after_chunks: int | None = None
     end_after_chunks: int | None = None
+    abort_after_tokens: int | None = None
+    breaks_after_bytes: list[int] = field(default_factory=list)
+    """Each stream takes the first of these, and is cut after that many bytes, even inside an event."""
     reset_reused_connections: int = 0
     no_handoff_params: bool = False
     first_token_stops: bool = False

@@ -1,7 +1,7 @@
 """One request's sequences on their rank, from submission to release."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
 from kvrouter.simulator.handoff.channel import TransferError
 from kvrouter.simulator.handoff.connector import Connector, Leg
@@ -21,7 +21,7 @@ class Generation:
         """With several choices, this is the last one's only."""
         return self._legs[-1].reply_params
 
-    async def tokens(self) -> AsyncIterator[tuple[int, int]]:
+    async def tokens(self) -> AsyncGenerator[tuple[int, int], None]:
         """Run the sequences, and yield the choice index and position of each generated token."""
         await self._hand_off()
         sequences = [leg.request.sequence for leg in self._legs]

@@ -1,5 +1,6 @@
 """The stand-in for a model: the next word is a function of the tokens before it."""
 
+from collections.abc import Callable
 from functools import cache
 
 import xxhash
@@ -7,6 +8,8 @@ import xxhash
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.tokenizer import END_TOKEN, decode, encode
 from kvrouter.simulator.words import COMMON_WORDS, MULTI_BYTE_WORDS
+
+CUE = "<|im_start|>assistant\n"
 
 
 def sample_word(sequence: Sequence) -> int:
@@ -20,6 +23,20 @@ def sample_word(sequence: Sequence) -> int:
         return right
     others = (words[(draw + step) % len(words)] for step in range(1, len(words)))
     return next(other for other in others if not decode([other]).startswith(decode([right])))
+
+
+def reciting(script: list[int]) -> Callable[[Sequence], int]:
+    """A model that says these tokens after `CUE`, and then ends. Given any other start, it says words."""
+    cue = encode(CUE)
+
+    def sample(sequence: Sequence) -> int:
+        tokens = sequence.tokens
+        for said in range(min(len(script), len(tokens) - len(cue)), -1, -1):
+            if tokens[len(tokens) - said - len(cue) :] == cue + script[:said] and not sequence.corrupt:
+                return script[said] if said < len(script) else END_TOKEN
+        return sample_word(sequence)
+
+    return sample
 
 
 @cache

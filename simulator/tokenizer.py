@@ -7,7 +7,7 @@ from pathlib import Path
 from string import ascii_letters, ascii_lowercase, digits
 from typing import Any
 
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import CompiledTokenizer, DecodeStream, Tokenizer
 
 from kvrouter.simulator.words import COMMON_WORDS, FRAGMENTS, MULTI_BYTE_WORDS
 
@@ -15,6 +15,8 @@ VOCABULARY_LIMIT = 200_000
 IMAGE_PLACEHOLDER = "<|image_pad|>"
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", IMAGE_PLACEHOLDER)
 END_TOKEN = SPECIAL_TOKENS.index("<|im_end|>")
+MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+"""Each is one token, but shows in text, as for Qwen3."""
 
 CHAT_TEMPLATE = r"""
 {%- if tools %}
@@ -68,6 +70,10 @@ def decode(tokens: list[int]) -> str:
     return _compiled().decode(tokens)
 
 
+def decode_stream() -> DecodeStream:
+    return _compiled().decode_stream(skip_special_tokens=True)
+
+
 @cache
 def _compiled() -> CompiledTokenizer:
     return Tokenizer.from_str(_definition()).compile()
@@ -76,7 +82,7 @@ def _compiled() -> CompiledTokenizer:
 @cache
 def _definition() -> str:
     merges = _learn_merges()
-    pieces = dict.fromkeys([*SPECIAL_TOKENS, *_byte_alphabet(), *map("".join, merges)])
+    pieces = dict.fromkeys([*SPECIAL_TOKENS, *_byte_alphabet(), *map("".join, merges), *MARKUP])
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     model = {
         "type": "BPE",
@@ -86,7 +92,9 @@ def _definition() -> str:
     return json.dumps(
         {
             "version": "1.0",
-            "added_tokens": [_special(token, text) for token, text in enumerate(SPECIAL_TOKENS)],
+            "added_tokens": [
+                _added(token, text) for token, text in enumerate(pieces) if text in (*SPECIAL_TOKENS, *MARKUP)
+            ],
             "normalizer": None,
             "pre_tokenizer": byte_level,
             "post_processor": None,
@@ -96,9 +104,9 @@ def _definition() -> str:
     )
 
 
-def _special(token: int, text: str) -> dict[str, Any]:
+def _added(token: int, text: str) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token, "content": text, **flags, "special": True}
+    return {"id": token, "content": text, **flags, "special": text in SPECIAL_TOKENS}
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from kvrouter.simulator.api.output import Step
 from kvrouter.simulator.api.replies import Reply
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.handoff.connector import checksum
@@ -59,7 +60,7 @@ class EmbeddingsReply(Reply):
         }
         return {"id": self.id, "created": self._created, **reply} if self._config.kind == "vllm" else reply
 
-    def token_events(self, index: int, position: int) -> list[Json]:
+    def token_events(self, index: int, step: Step) -> list[Json]:
         return []
 
     def closing_events(self) -> list[Json]:

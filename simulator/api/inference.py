@@ -1,8 +1,11 @@
 """The five inference routes, from request to reply."""
 
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from itertools import cycle
 
 from kvrouter.simulator.api.endpoints import ENDPOINTS, Endpoint
+from kvrouter.simulator.api.output import Step
 from kvrouter.simulator.api.replies import Reply
 from kvrouter.simulator.api.stream import EventStream, StepError
 from kvrouter.simulator.api.validation import pinned_rank, sequences_for
@@ -96,6 +99,9 @@ class Inference:
             sequence.embeds = endpoint.embeds
             if stops:
                 sequence.stop_at_once()
+            if body.frequency_penalty or body.presence_penalty or body.response_format:
+                # Penalties and grammars see only generated tokens, so where the prompt ends matters.
+                sequence.checksum ^= len(sequence.prompt.tokens)
         return sequences
 
     def _choose_rank(self, pin: str | None, body: Body, sequences: int) -> Rank:
@@ -113,11 +119,23 @@ class Inference:
             raise ApiError("The request queue is full.", 503)
         return rank
 
+    async def _steps(self, generation: Generation, reply: Reply) -> AsyncIterator[tuple[int, Step]]:
+        """Each choice's steps up to its end, which a stop string or token may bring before its limit."""
+        abort_after, running = self._process.faults.abort_after_tokens, len(reply.outputs)
+        async with aclosing(generation.tokens()) as tokens:
+            async for index, position in tokens:
+                output = reply.outputs[index]
+                if not output.finish_reason:
+                    yield index, output.advance(aborts=position + 1 == abort_after)
+                    running -= bool(output.finish_reason)
+                if not running:
+                    return
+
     async def _answer_unstreamed(
         self, exchange: Exchange, record: ReceivedRequest, generation: Generation, reply: Reply
     ) -> None:
         try:
-            async for _ in generation.tokens():
+            async for _ in self._steps(generation, reply):
                 pass
         except TransferError as error:
             raise self._failure(error) from error
@@ -132,8 +150,8 @@ class Inference:
             if (opening := reply.opening_events()) is not None:
                 await stream.begin()
                 await stream.send(opening)
-            async for index, position in generation.tokens():
-                await stream.send(reply.token_events(index, position))
+            async for index, step in self._steps(generation, reply):
+                await stream.send(reply.token_events(index, step))
         except (TransferError, StepError) as error:
             record.outcome = "rejected"
             await stream.send(reply.error_events(self._failure(error)) or await exchange.cut())

@@ -1,17 +1,25 @@
 """`/v1/messages`: Anthropic's request as a chat request, and the reply in Anthropic's shape."""
 
 import uuid
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvrouter.simulator.api.replies import Reply, output_of, text_of
+from kvrouter.simulator.api.output import Part, Step, blocks_of
+from kvrouter.simulator.api.replies import Reply, new_call_id
 from kvrouter.simulator.http.body import Body, Json, carry_over, convert
 from kvrouter.simulator.http.errors import ApiError
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 # Neither kind has `ignore_eos` or a request id in this body.
 _CARRIED = ("model", "stream", "cache_salt", "chat_template_kwargs")
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "arguments": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens"}
 
 
 class _MessagesText(msgspec.Struct):
@@ -34,13 +42,14 @@ class _MessagesRequest(msgspec.Struct):
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     system: str | list[_MessagesText] | None = None
     thinking: _Thinking | None = None
+    stop_sequences: list[str] | None = None
 
 
 def parse_messages(document: Any, kind: str) -> Body:
     request = convert(document, _MessagesRequest)
     system = _system_text(request.system or "", kind)
     body = carry_over(document, _CARRIED)
-    body.max_tokens = request.max_tokens
+    body.max_tokens, body.stop = request.max_tokens, request.stop_sequences
     body.messages = [{"role": "system", "content": system}] if system else []
     body.messages += msgspec.to_builtins(request.messages)
     body.from_messages_api = True
@@ -59,33 +68,50 @@ def _system_text(system: str | list[_MessagesText], kind: str) -> str:
     return "\n".join(block.text for block in system if block.text)
 
 
+def _block(part: Part, name: str, text: str) -> Json:
+    if part != "name":
+        field = _DELTAS[part][1]
+        return {"type": field, field: text}
+    block = {"type": "tool_use", "id": new_call_id(), "name": name, "input": {}}
+    with suppress(msgspec.DecodeError):
+        block["input"] = msgspec.json.decode(text)
+    return block
+
+
 class _MessagesReply(Reply):
     names_events = True
+    _index = -1
+    _open_part: Part | None = None
 
     def whole(self, handoff: Json | None) -> Json:
-        sequence = self._sequences[0]
-        content = [{"type": "text", "text": text_of(output_of(sequence))}]
-        reply = self._message(content, self._usage(sequence.generated)) | {"stop_reason": self._stop_reason()}
+        output = self.outputs[0]
+        content = [_block(*block) for block in blocks_of(output.pieces)] or [_block("text", "", "")]
+        ending = {name: value for name, value in self._ending().items() if value}
+        reply = self._message(content, self._usage(len(output.tokens))) | ending
         return reply | {"kv_transfer_params": handoff} if handoff else reply
 
-    def token_events(self, index: int, position: int) -> list[Json]:
-        text = text_of([self._token(index, position)[0]])
-        events = [self._start(self._usage(0))] if position == 0 else []
-        if text and position == 0:
-            block = {"type": "text", "text": ""}
-            events.append({"type": "content_block_start", "index": 0, "content_block": block})
-        if text:
-            delta = {"type": "text_delta", "text": text}
-            events.append({"type": "content_block_delta", "index": 0, "delta": delta})
+    def token_events(self, index: int, step: Step) -> list[Json]:
+        events = [self._start(self._usage(0))] if step.is_first else []
+        for part, text in step.pieces:
+            if part == "name" or part not in (self._open_part, "arguments"):
+                events += self._stop_block()
+                self._index, self._open_part = self._index + 1, part
+                block = _block(part, text, "")
+                events.append({"type": "content_block_start", "index": self._index, "content_block": block})
+            if part != "name":
+                kind, field = _DELTAS[part]
+                events.append(self._delta({"type": kind, field: text}))
         return events
 
     def closing_events(self) -> list[Json]:
-        events: list[Json] = []
-        if not self._sequences[0].stops_at_once:
-            events.append({"type": "content_block_stop", "index": 0})
-        delta = {"stop_reason": self._stop_reason(), "stop_sequence": None}
-        events.append({"type": "message_delta", "delta": delta, "usage": self._final_usage()})
-        return [*events, {"type": "message_stop"}]
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._final_usage()}
+        return [*self._stop_block(), ending, {"type": "message_stop"}]
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _stop_block(self) -> list[Json]:
+        return [{"type": "content_block_stop", "index": self._index}] if self._open_part else []
 
     def _usage(self, generated: int) -> Json:
         """Here `input_tokens` leaves out what the cache fields count."""
@@ -99,7 +125,7 @@ class _MessagesReply(Reply):
         return {"cache_creation_input_tokens": created, "cache_read_input_tokens": cached}
 
     def _final_usage(self) -> Json:
-        return self._usage(self._sequences[0].generated)
+        return self._usage(len(self.outputs[0].tokens))
 
     def _start(self, usage: Json) -> Json:
         return {"type": "message_start", "message": self._message([], usage)}
@@ -108,11 +134,25 @@ class _MessagesReply(Reply):
         head = {"id": self.id, "type": "message", "role": "assistant"}
         return head | {"content": content, "model": self._body.model, "usage": usage}
 
-    def _stop_reason(self) -> str:
-        return "end_turn" if self._sequences[0].stops_at_once else "max_tokens"
+    def _ending(self) -> Json:
+        output = self.outputs[0]
+        is_call = output.finish_reason == "stop" and output.calls
+        reason = "tool_use" if is_call else _STOP_REASONS.get(output.finish_reason or "")
+        return {"stop_reason": reason, "stop_sequence": None}
 
 
 class VllmMessagesReply(_MessagesReply):
+    def _ending(self) -> Json:
+        ending, stop = super()._ending(), self.outputs[0].stop_string
+        is_named = stop and ending["stop_reason"] == "end_turn"
+        return {"stop_reason": "stop_sequence", "stop_sequence": stop} if is_named else ending
+
+    def _stop_block(self) -> list[Json]:
+        signature = self._delta({"type": "signature_delta", "signature": uuid.uuid4().hex})
+        return (
+            [signature, *super()._stop_block()] if self._open_part == "reasoning" else super()._stop_block()
+        )
+
     def error_events(self, error: ApiError) -> list[Json]:
         return [{"type": "error", "error": {"type": "internal_error", "message": str(error)}}]
 
@@ -136,7 +176,7 @@ class SglangMessagesReply(_MessagesReply):
         return {"cache_read_input_tokens": cached} if cached else {}
 
     def _final_usage(self) -> Json:
-        return {"output_tokens": self._sequences[0].generated}
+        return {"output_tokens": len(self.outputs[0].tokens)}
 
     def _make_id(self, request_id: str | None) -> str:
         return f"msg_{uuid.uuid4().hex}"

@@ -4,13 +4,13 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 
+from kvrouter.simulator.api.output import Output, Step, blocks_of
 from kvrouter.simulator.api.routed_experts import sglang_rows, vllm_rows
 from kvrouter.simulator.config import DEFAULT_RELEASES, EngineConfig
 from kvrouter.simulator.core.sequence import Sequence
 from kvrouter.simulator.handoff.connector import Leg
 from kvrouter.simulator.http.body import Body, Json
 from kvrouter.simulator.http.errors import ApiError
-from kvrouter.simulator.tokenizer import END_TOKEN, decode
 
 _FINGERPRINT = {"system_fingerprint": f"vllm-{DEFAULT_RELEASES['vllm']}-simulated"}
 
@@ -19,12 +19,8 @@ def _nulls(*names: str) -> Json:
     return dict.fromkeys(names)
 
 
-def text_of(tokens: list[int]) -> str:
-    return decode([token for token in tokens if token != END_TOKEN])
-
-
-def output_of(sequence: Sequence) -> list[int]:
-    return sequence.tokens[len(sequence.prompt.tokens) :]
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 class Reply(ABC):
@@ -37,13 +33,16 @@ class Reply(ABC):
         self._chat = body.messages is not None
         self._legs: list[Leg] = []
         self._sequences: list[Sequence] = []
+        self.outputs: list[Output] = []
         self._created = int(time.time())
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._streams_running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self.id = self._make_id(request_id)
 
     def attach(self, legs: list[Leg]) -> None:
         self._legs = legs
         self._sequences = [leg.request.sequence for leg in legs]
+        self.outputs = [Output(sequence, self._body, self._config.kind) for sequence in self._sequences]
 
     def opening_events(self) -> list[Json] | None:
         """What goes out with the headers, before any token. None holds the headers back too."""
@@ -59,8 +58,8 @@ class Reply(ABC):
         """The reply to a request that is not streamed."""
 
     @abstractmethod
-    def token_events(self, index: int, position: int) -> list[Json]:
-        """The events that go out with one choice's generated token at `position`."""
+    def token_events(self, index: int, step: Step) -> list[Json]:
+        """The events that go out with one choice's latest token."""
 
     @abstractmethod
     def closing_events(self) -> list[Json]:
@@ -81,7 +80,7 @@ class Reply(ABC):
 
     def _counts(self) -> Json:
         prompt = sum(len(sequence.prompt.tokens) for sequence in self._sequences if sequence.sample == 0)
-        generated = sum(sequence.generated for sequence in self._sequences)
+        generated = sum(len(output.tokens) for output in self.outputs)
         return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
 
     def _cache_counts(self) -> tuple[int, int]:
@@ -94,17 +93,50 @@ class Reply(ABC):
         return _hit(leg), cacheable - _hit(leg) if leg.cached_tokens is None else 0
 
     def _choice(self, index: int, content: Json, *, last: bool) -> Json:
-        reason = "stop" if self._sequences[index].stops_at_once else "length"
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason if last else None}
+        output = self.outputs[index]
+        reason = output.finish_reason if last else None
+        reason = "tool_calls" if reason == "stop" and output.calls else reason
+        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
 
-    def _token(self, index: int, position: int) -> tuple[int, bool]:
-        """A generated token, and whether it is its choice's last."""
-        sequence = self._sequences[index]
-        return sequence.tokens[len(sequence.prompt.tokens) + position], position + 1 == sequence.max_tokens
+    def _delta_of(self, index: int, step: Step, reasoning_field: str) -> Json:
+        delta: Json = {}
+        calls = (
+            self.outputs[index].calls if any(part in ("name", "arguments") for part, _ in step.pieces) else 0
+        )
+        calls -= sum(part == "name" for part, _ in step.pieces)
+        for part, text in step.pieces:
+            if part in ("reasoning", "text"):
+                name = "content" if part == "text" else reasoning_field
+                delta[name] = delta.get(name, "") + text
+                continue
+            calls += part == "name"
+            opening = {"id": new_call_id(), "type": "function"} if part == "name" else {}
+            delta.setdefault("tool_calls", []).append(
+                {**opening, "index": calls - 1, "function": {part: text}}
+            )
+        return delta
+
+    def _message_of(self, index: int, reasoning_field: str) -> Json:
+        output = self.outputs[index]
+        calls = [
+            {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": text}}
+            for part, name, text in blocks_of(output.pieces)
+            if part == "name"
+        ]
+        message = {"role": "assistant", "content": output.text_of("text")}
+        return (
+            message
+            | {reasoning_field: output.text_of("reasoning") or None}
+            | ({"tool_calls": calls} if calls else {})
+        )
 
 
 def _hit(leg: Leg) -> int:
     return (leg.request.sequence.cached_tokens or 0) if leg.cached_tokens is None else leg.cached_tokens
+
+
+def _text_in(step: Step) -> str:
+    return "".join(text for _, text in step.pieces)
 
 
 class VllmReply(Reply):
@@ -117,24 +149,28 @@ class VllmReply(Reply):
                 "multimodal_tokens": None,
             }
         reply = self._envelope(choices) | {"service_tier": None, **_FINGERPRINT}
-        reply["usage"] = usage | {"completion_tokens_details": None}
+        reply["usage"] = usage | {"completion_tokens_details": usage.get("completion_tokens_details")}
         if self._chat:
             reply |= {"prompt_logprobs": None, **self._prompt_ids(0), "prompt_text": None}
         return reply | {"kv_transfer_params": handoff, **_nulls("ec_transfer_params", "metrics")}
 
-    def token_events(self, index: int, position: int) -> list[Json]:
-        token, last = self._token(index, position)
-        events = []
+    def token_events(self, index: int, step: Step) -> list[Json]:
+        output, events = self.outputs[index], []
+        last, ending = bool(output.finish_reason), {"stop_reason": output.stop_string}
         if self._chat:
-            if position == 0:
+            if step.is_first:
                 role = self._choice(index, {"delta": {"role": "assistant", "content": ""}}, last=False)
                 events.append(self._envelope([role]) | self._prompt_ids(index) | {"prompt_text": None})
-            choice = self._choice(index, {"delta": {"content": text_of([token])}}, last=last)
-            choice |= _nulls("stop_reason") if last else {}
+            if not (step.pieces or last or self._body.return_token_ids):
+                return events
+            delta = self._delta_of(index, step, "reasoning") or ({"content": ""} if last else {})
+            choice = self._choice(index, {"delta": delta}, last=last) | (ending if last else {})
         else:
-            choice = self._choice(index, {"text": text_of([token])}, last=last) | _nulls("stop_reason")
-            choice |= _nulls("prompt_token_ids") if position else self._prompt_ids(index)
-        event = self._envelope([choice | self._token_ids([token])])
+            choice = self._choice(index, {"text": _text_in(step)}, last=last) | ending
+            choice |= self._prompt_ids(index) if step.is_first else _nulls("prompt_token_ids")
+        event = self._envelope([choice | self._token_ids([step.token])])
+        if self._streams_usage and self._streams_running_usage:
+            event["usage"] = self._counts()
         if self._config.release >= (0, 33):
             event["kv_transfer_params"] = self._legs[index].reply_params if last else None
         return [*events, event | _FINGERPRINT if last and not self._streams_usage else event]
@@ -147,13 +183,15 @@ class VllmReply(Reply):
         return f"chatcmpl-{name}" if self._chat else f"cmpl-{name}"
 
     def _whole_choice(self, index: int, sequence: Sequence) -> Json:
-        output = output_of(sequence)
-        ending = {"stop_reason": None, **self._token_ids(output)}
+        output = self.outputs[index]
+        ending = {"stop_reason": output.stop_string, **self._token_ids(output.tokens)}
         if self._chat:
-            unused = _nulls("refusal", "annotations", "audio", "function_call", "reasoning")
-            content: Json = {"message": {"role": "assistant", "content": text_of(output), **unused}}
+            unused = _nulls("refusal", "annotations", "audio", "function_call")
+            message = self._message_of(index, "reasoning")
+            reasoning = message.pop("reasoning")
+            content: Json = {"message": message | unused | {"reasoning": reasoning}}
         else:
-            content = {"text": text_of(output)}
+            content = {"text": output.text_of("text")}
             ending |= {"prompt_logprobs": None, **self._prompt_ids(index)}
         rows = vllm_rows(sequence, self._body) if self._config.routed_experts else None
         return self._choice(index, content, last=True) | ending | {"routed_experts": rows}
@@ -161,7 +199,10 @@ class VllmReply(Reply):
     def _usage(self) -> Json:
         cached, created = self._cache_counts()
         details = {"cached_tokens": cached, **({"created_cache_tokens": created} if self._chat else {})}
-        return self._counts() | ({"prompt_tokens_details": details} if self._config.cache_report else {})
+        usage = self._counts() | ({"prompt_tokens_details": details} if self._config.cache_report else {})
+        if (reasoning := self.outputs[0].reasoning_tokens) is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
     def _token_ids(self, tokens: list[int]) -> Json:
         return {"token_ids": tokens if self._body.return_token_ids else None}
@@ -177,22 +218,29 @@ class SglangReply(Reply):
 
     def whole(self, handoff: Json | None) -> Json:
         choices = []
-        for index, sequence in enumerate(self._sequences):
-            text = text_of(output_of(sequence))
-            message = {"role": "assistant", "content": text, "reasoning_content": None}
-            content: Json = {"message": message} if self._chat else {"text": text}
-            choices.append(self._choice(index, content, last=True) | _nulls("matched_stop"))
-        span = {"version": "default", "start": 0, "end": self._sequences[0].generated}
+        for index, output in enumerate(self.outputs):
+            message = self._message_of(index, "reasoning_content")
+            content: Json = {"message": message} if self._chat else {"text": output.text_of("text")}
+            choices.append(self._choice(index, content, last=True) | {"matched_stop": output.stop_string})
+        span = {"version": "default", "start": 0, "end": len(self.outputs[0].tokens)}
         metadata = {"weight_version": "default", "weight_versions": [span]}
         return self._envelope(choices) | {"usage": self._usage(), "metadata": metadata} | self._extension()
 
-    def token_events(self, index: int, position: int) -> list[Json]:
-        token, last = self._token(index, position)
+    def token_events(self, index: int, step: Step) -> list[Json]:
+        last = bool(self.outputs[index].finish_reason)
         if not self._chat:
-            return [self._event(index, {"text": text_of([token])}, last=last)]
-        events = [self._delta(index, {"role": "assistant", "content": ""})] if position == 0 else []
-        events.append(self._delta(index, {"content": text_of([token])}))
+            content: Json = {"text": _text_in(step)}
+            if self._body.return_token_ids:
+                content["token_ids"] = [step.token]
+                content |= {"prompt_token_ids": self._sequences[index].prompt.tokens} if step.is_first else {}
+            return [self._event(index, content, last=last) | self._running_usage()]
+        events = [self._delta(index, {"role": "assistant", "content": ""})] if step.is_first else []
+        if delta := self._delta_of(index, step, "reasoning_content"):
+            events.append(self._delta(index, delta) | self._running_usage())
         return [*events, self._delta(index, {}, last=True)] if last else events
+
+    def _running_usage(self) -> Json:
+        return {"usage": self._counts()} if self._streams_running_usage else {}
 
     def closing_events(self) -> list[Json]:
         usage = {"usage": self._usage()} if self._streams_usage else {}
@@ -225,12 +273,14 @@ class SglangReply(Reply):
         return self._event(index, {"delta": {"reasoning_content": None, **delta}}, last=last)
 
     def _event(self, index: int, content: Json, *, last: bool) -> Json:
-        return self._envelope([self._choice(index, content, last=last) | _nulls("matched_stop")])
+        matched = {"matched_stop": self.outputs[index].stop_string if last else None}
+        return self._envelope([self._choice(index, content, last=last) | matched])
 
     def _usage(self) -> Json:
         cached, _ = self._cache_counts()
+        reasoning = {"reasoning_tokens": self.outputs[0].reasoning_tokens or 0}
         return self._counts() | {
             "prompt_tokens_details": {"cached_tokens": cached} if self._config.cache_report else None,
-            "reasoning_tokens": 0,
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            **reasoning,
+            "completion_tokens_details": reasoning,
         }

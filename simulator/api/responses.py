@@ -7,11 +7,17 @@ from typing import Any, Literal
 
 import msgspec
 
-from kvrouter.simulator.api.replies import Reply, output_of, text_of
+from kvrouter.simulator.api.output import Part, Step, blocks_of
+from kvrouter.simulator.api.replies import Reply, new_call_id
 from kvrouter.simulator.http.body import Body, Json, carry_over, convert
 from kvrouter.simulator.http.errors import ApiError
 
-_CARRIED = ("model", "stream", "request_id", "cache_salt", "chat_template_kwargs")
+_CARRIED = (
+    *("model", "stream", "request_id", "cache_salt", "chat_template_kwargs"),
+    *("stop", "frequency_penalty", "presence_penalty"),
+)
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
+_STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
 class _ResponsesText(msgspec.Struct):
@@ -51,26 +57,52 @@ def _content(turn: _ResponsesTurn) -> str | list[Json]:
     return [{"type": "text", "text": part.text} for part in turn.content]
 
 
-def _part(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": None}
+def _part(part: Part, text: str) -> Json:
+    extras: Json = {"annotations": [], "logprobs": None} if part == "text" else {}
+    return {"type": _TEXT_EVENTS[part], "text": text, **extras}
+
+
+def _new_item(part: Part, name: str) -> Json:
+    item: Json
+    if part == "name":
+        prefix, item = (
+            "fc",
+            {"type": "function_call", "call_id": new_call_id(), "name": name, "arguments": ""},
+        )
+    elif part == "text":
+        prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
+    else:
+        prefix, item = "rs", {"type": "reasoning", "summary": []}
+    return {"id": f"{prefix}_{uuid.uuid4().hex[:16]}", **item, "status": "in_progress"}
+
+
+def _completed(item: Json, part: Part, text: str) -> Json:
+    filling = {"arguments": text} if part == "name" else {"content": [_part(part, text)]}
+    return item | filling | {"status": "completed"}
 
 
 class _ResponsesReply(Reply):
     names_events = True
+    _open_part: Part | None = None
 
     @cached_property
-    def _item_id(self) -> str:
-        return f"msg_{uuid.uuid4().hex[:16]}"
+    def _items(self) -> list[Json]:
+        """Those that have been streamed. The last may still be open."""
+        return []
 
     @cached_property
     def _numbers(self) -> "count[int]":
         return count()
 
     def whole(self, handoff: Json | None) -> Json:
-        stopped = self._sequences[0].stops_at_once
-        return self._response("completed" if stopped else "incomplete") | {
-            "output": [] if stopped else [self._item("completed", [_part(self._text())])],
-            "incomplete_details": None if stopped else {"reason": "max_output_tokens"},
+        output = self.outputs[0]
+        status = _STATUSES[output.finish_reason or "stop"]
+        items = self._items or [
+            _completed(_new_item(part, name), part, text) for part, name, text in blocks_of(output.pieces)
+        ]
+        return self._response(status) | {
+            "output": items,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": self._usage(),
         }
 
@@ -78,24 +110,43 @@ class _ResponsesReply(Reply):
         response = self._response("in_progress")
         return [self._event(name, response=response) for name in ("created", "in_progress")]
 
-    def token_events(self, index: int, position: int) -> list[Json]:
-        if self._sequences[0].stops_at_once:
-            return []
+    def token_events(self, index: int, step: Step) -> list[Json]:
         events = []
-        if position == 0:
-            events.append(
-                self._event("output_item.added", output_index=0, item=self._item("in_progress", []))
-            )
-            events.append(self._part_event("content_part.added", part=_part("")))
-        text = text_of([self._token(index, position)[0]])
-        return [*events, self._part_event("output_text.delta", delta=text, logprobs=[])]
+        for part, text in step.pieces:
+            if part == "name" or part not in (self._open_part, "arguments"):
+                events += self._close_item()
+                events += self._open_item(part, text)
+            if part == "arguments":
+                events.append(self._item_event("function_call_arguments.delta", delta=text))
+            elif part != "name":
+                events.append(self._text_event(part, "delta", delta=text))
+        return events
+
+    def _open_item(self, part: Part, name: str) -> list[Json]:
+        self._open_part = part
+        self._items.append(item := _new_item(part, name))
+        added = self._event("output_item.added", output_index=len(self._items) - 1, item=item)
+        if part == "name":
+            return [added]
+        return [added, self._item_event("content_part.added", content_index=0, part=_part(part, ""))]
+
+    def _close_item(self) -> list[Json]:
+        if not self._items:
+            return []
+        position = len(self._items) - 1
+        part, name, text = blocks_of(self.outputs[0].pieces)[position]
+        item = self._items[position] = _completed(self._items[position], part, text)
+        if part == "name":
+            events = [self._item_event("function_call_arguments.done", name=name, arguments=text)]
+        else:
+            events = [
+                self._text_event(part, "done", text=text),
+                self._item_event("content_part.done", content_index=0, part=item["content"][0]),
+            ]
+        return [*events, self._event("output_item.done", output_index=position, item=item)]
 
     def closing_events(self) -> list[Json]:
-        response, events = self.whole(self._legs[-1].reply_params), []
-        for item in response["output"]:
-            events.append(self._part_event("output_text.done", text=self._text(), logprobs=[]))
-            events.append(self._part_event("content_part.done", part=item["content"][0]))
-            events.append(self._event("output_item.done", output_index=0, item=item))
+        events, response = self._close_item(), self.whole(self._legs[-1].reply_params)
         # vLLM's last event has one name, whatever the status.
         name = "completed" if self._config.kind == "vllm" else response["status"]
         return [*events, self._event(name, response=response)]
@@ -103,9 +154,6 @@ class _ResponsesReply(Reply):
     def _make_id(self, request_id: str | None) -> str:
         # Neither kind reads `X-Request-Id` on this route.
         return self._body.request_id or f"resp_{uuid.uuid4().hex}"
-
-    def _text(self) -> str:
-        return text_of(output_of(self._sequences[0]))
 
     def _response(self, status: str) -> Json:
         return {
@@ -123,30 +171,25 @@ class _ResponsesReply(Reply):
             **dict.fromkeys(("incomplete_details", "previous_response_id", "usage")),
         }
 
-    def _item(self, status: str, content: list[Json]) -> Json:
-        return {
-            "id": self._item_id,
-            "type": "message",
-            "role": "assistant",
-            "status": status,
-            "content": content,
-        }
-
     def _usage(self) -> Json:
         counts, (cached, created) = self._counts(), self._cache_counts()
         return {
             "input_tokens": counts["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": created},
             "output_tokens": counts["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self.outputs[0].reasoning_tokens or 0},
             "total_tokens": counts["total_tokens"],
         }
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _part_event(self, name: str, **fields: Any) -> Json:
-        return self._event(name, item_id=self._item_id, output_index=0, content_index=0, **fields)
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
+        return self._event(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _text_event(self, part: Part, end: str, **fields: Any) -> Json:
+        logprobs: Json = {"logprobs": []} if part == "text" else {}
+        return self._item_event(f"{_TEXT_EVENTS[part]}.{end}", content_index=0, **fields, **logprobs)
 
 
 class VllmResponsesReply(_ResponsesReply):

@@ -1,5 +1,6 @@
 """Server-sent events, and the faults that end, cut or stall them."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ class EventStream:
         self._stall_after = faults.stall_after_chunks
         self._error_after = faults.error_after_chunks
         self._end_after = faults.end_after_chunks
+        self._bytes_left = faults.breaks_after_bytes.pop(0) if faults.breaks_after_bytes else math.inf
         self._named = named
         self._begun = False
         self._sent = 0
@@ -40,7 +42,12 @@ class EventStream:
 
     async def _write(self, event: bytes) -> None:
         await self.begin()
-        await self._exchange.write(event + b"\n\n")
+        event += b"\n\n"
+        if len(event) >= self._bytes_left:
+            await self._exchange.write(event[: int(self._bytes_left)])
+            await self._exchange.cut()
+        await self._exchange.write(event)
+        self._bytes_left -= len(event)
         self._sent += 1
         await self._inject_faults()
 

@@ -24,9 +24,9 @@ def sequences_for(body: Body, config: EngineConfig, *, chat: bool) -> list[Seque
     if is_vllm:
         _check_vllm_fields(body)
     adapter = adapter_for(body, config)
-    prompts = (
-        [chat_prompt(body, config.kind, config.builtin_encoder)] if chat else _completion_prompts(body.prompt)
-    )
+    if chat and not is_vllm and body.stream and body.return_token_ids:
+        raise ApiError("return_token_ids is not supported with streaming on /v1/chat/completions.")
+    prompts = [_chat_prompt(body, config)] if chat else _completion_prompts(body.prompt)
     if len(prompts) * (body.n or 1) > MAX_SEQUENCES:
         raise ApiError(f"A request may ask for at most {MAX_SEQUENCES} choices.")
     max_tokens = _max_tokens(body, config, prompts, chat=chat)
@@ -78,6 +78,16 @@ def _check_vllm_fields(body: Body) -> None:
         raise bad_parameter("Stream options can only be defined when `stream=True`.", "stream_options")
     if body.cache_salt == "":
         raise bad_parameter("Parameter 'cache_salt' must be a non-empty string if provided.", "cache_salt")
+
+
+def _chat_prompt(body: Body, config: EngineConfig) -> Prompt:
+    """vLLM takes token ids in the place of messages. It silently ignores them if it is old, or sees media."""
+    rendered = chat_prompt(body, config.kind, config.builtin_encoder)
+    given = (body.kv_transfer_params or {}).pop("prompt_token_ids", None)
+    is_used = (
+        given is not None and config.kind == "vllm" and config.release >= (0, 32) and not rendered.images
+    )
+    return Prompt(_tokens(given)) if is_used else rendered
 
 
 def _completion_prompts(given: str | list[Any] | None) -> list[Prompt]:

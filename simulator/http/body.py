@@ -23,6 +23,7 @@ _HANDOFF_FIELDS = (
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
 
 
 class Body(msgspec.Struct):
@@ -45,6 +46,9 @@ class Body(msgspec.Struct):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     n: Annotated[int, msgspec.Meta(ge=1)] | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None

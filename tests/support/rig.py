@@ -15,6 +15,7 @@ from kvrouter.router.app.run import run_router
 from kvrouter.router.config.load import load_settings
 from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.engine import Engine
+from kvrouter.simulator.sampler import sample_word
 from kvrouter.simulator.words import COMMON_WORDS
 from tests.support.process import Command
 from tests.support.publisher import Publisher, Relay
@@ -264,9 +265,9 @@ class Rig:
         self.default_flags = {"port": "0", "probe_interval": "0.1", "bypass": "never"}
         self._tokenizer_dir = tokenizer_dir
 
-    async def engine(self, **config):
+    async def engine(self, sampler=sample_word, **config):
         config = {"time_scale": 0, "tokenizer_dir": self._tokenizer_dir, **config}
-        return await self.stack.enter_async_context(Engine(EngineConfig(**config)))
+        return await self.stack.enter_async_context(Engine(EngineConfig(**config), sampler))
 
     async def engines(self, count, **config):
         return [await self.engine(**config) for _ in range(count)]
