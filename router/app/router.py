@@ -22,7 +22,7 @@ from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.pipeline import Pipeline
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
-from kvrouter.router.pipeline.resume.resumer import Resumer
+from kvrouter.router.pipeline.resumer import Resumer
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler

@@ -11,6 +11,7 @@ from kvrouter.router.engines.client import ProbeError, WorkerClient
 from kvrouter.router.engines.facts import EngineFacts, HealthReading
 from kvrouter.router.engines.metric_source import MetricSource
 from kvrouter.router.engines.prompts.rules import PromptRules
+from kvrouter.router.engines.resume_rules import ResumeRules
 from kvrouter.router.engines.scrapes import Scrapes
 
 
@@ -54,6 +55,7 @@ class EngineProfile(ABC):
 
     prompt_rules = PromptRules()
     """How it builds a prompt's tokens. By default, the router asks a worker for them."""
+    resume_rules = ResumeRules()
     rank_header = b"x-data-parallel-rank"
     """The request header that selects one data-parallel rank. `http.headers` must drop a client's copy."""
     lower_priority_goes_first = False

@@ -90,5 +90,5 @@ def connector_of(worker: Worker) -> Connector:
 def run_legs(exchange: Exchange) -> Awaitable[Leg]:
     """Send the request to its one rank, or through its pair. The caller must close the leg that it gets."""
     if exchange.booking.is_whole:
-        return exchange.send(exchange.decode, exchange.request.body.raw)
+        return exchange.send(exchange.decode, exchange.request.body.payload)
     return connector_of(exchange.prefill.worker).run(exchange)

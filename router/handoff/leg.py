@@ -1,13 +1,14 @@
 """A leg is one HTTP request to one rank. A split request has a prefill leg and a decode leg."""
 
 import time
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Self
 
 from kvrouter.router.errors import ApiError
-from kvrouter.router.health.fleet import DrainedError
 from kvrouter.router.http.connection import Response
 from kvrouter.router.http.errors import (
+    DrainedError,
     LeaseLapsingError,
     MaybeUnreachableError,
     MovedError,
@@ -183,7 +184,12 @@ class Leg:
         """A slow client made us stop reading, so the pause must not count as the engine's stall."""
         self._reply.heard_at = now
 
+    def on_move(self, move: Callable[[UpstreamError], None] | None) -> None:
+        """`move` is called again and again while the rank is hung, or its requests are to leave it."""
+        self._reply.move = move
+
     def close(self, fault: Fault | None = None) -> None:
+        self._reply.move = None
         self.rank.progress.closed(self._reply)
         self.response.close()
         if self._span:

@@ -1,8 +1,10 @@
 """The steps that vLLM's connectors share: a prefill leg limited to one token, then a decode leg."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
+
+import msgspec
 
 from kvrouter.router.handoff.connector import Advice, connector_of
 from kvrouter.router.handoff.exchange import Exchange
@@ -11,6 +13,7 @@ from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.handoff.routed_experts import VllmRoutedExperts
 from kvrouter.router.http.connection import Payload
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES
+from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.outputs import Output, read_output
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -18,7 +21,15 @@ from kvrouter.router.workers.worker import Worker
 
 _RELEASE_TIMEOUT_S = 30.0
 _MISSES_TO_WARN = 3
-_REMOVED_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "stop", "stop_token_ids", "stop_sequences")
+_REMOVED_FOR_ONE_TOKEN = (
+    "stream_options",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+    "stop_sequences",
+    "return_token_ids",
+)
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 OnReply = Callable[[bytes], object]
 
@@ -28,12 +39,20 @@ class PrefillResult(NamedTuple):
     experts: VllmRoutedExperts
 
 
+def _edited(body: Body, changes: Mapping[str, object], without: Collection[str] = ()) -> Payload:
+    """A continuation has its prompt in kv_transfer_params, and every leg needs that."""
+    if "kv_transfer_params" in body and "kv_transfer_params" in changes:
+        params = _decode_fields(msgspec.json.encode(changes["kv_transfer_params"]))
+        changes = {**changes, "kv_transfer_params": params | body.get("kv_transfer_params")}
+    return body.edited(changes, without)
+
+
 def _one_token_body(exchange: Exchange, changes: Mapping[str, object]) -> Payload:
     """Without stop conditions, since most connectors keep the KV only if a request ends on its limit."""
     api, body = exchange.request.api, exchange.request.body
     limits = {name: 1 for name in api.max_tokens_fields if name == api.max_tokens_fields[0] or name in body}
-    return body.edited(
-        {**limits, "stream": False, **_request_id_field(exchange), **changes}, _REMOVED_FOR_ONE_TOKEN
+    return _edited(
+        body, {**limits, "stream": False, **_request_id_field(exchange), **changes}, _REMOVED_FOR_ONE_TOKEN
     )
 
 
@@ -56,7 +75,7 @@ async def serve_without_handoff(exchange: Exchange) -> Leg:
     _note_handoff_data(exchange.prefill.worker, has_data=False)
     exchange.services.fallbacks[HandoffFallback.NO_HANDOFF_DATA] += 1
     exchange.hits = Hits(exchange.booking.decode, exchange.services.fallbacks)
-    return await exchange.send(exchange.decode, exchange.request.body.raw)
+    return await exchange.send(exchange.decode, exchange.request.body.payload)
 
 
 def _note_handoff_data(worker: Worker, has_data: bool) -> None:
@@ -90,7 +109,7 @@ async def run_decode(
     if only_fetches:
         body = _one_token_body(exchange, changes | _without_thinking_budget(exchange))
     else:
-        body = exchange.request.body.edited(changes)
+        body = _edited(exchange.request.body, changes)
     try:
         is_leased = connector_of(exchange.prefill.worker).has_lease
         leg = await exchange.send(exchange.decode, body, is_pushed, is_leased)
@@ -113,7 +132,7 @@ async def run_plain_decode(
 ) -> Leg:
     """Send decode the request without hand-off data. It finds the KV by the prompt's tokens."""
     body, changes = exchange.request.body, {**experts.decode_fields, **changes}
-    leg = await exchange.send(exchange.decode, body.edited(changes) if changes else body.raw)
+    leg = await exchange.send(exchange.decode, _edited(body, changes) if changes else body.payload)
     return experts.merge_into(leg)
 
 
@@ -122,7 +141,7 @@ async def free_unclaimed_kv(
 ) -> None:
     """Free KV that no client waits for, by having decode read it."""
     if has_thinking_budget(exchange):  # Stream instead, and close at the first token.
-        body = exchange.request.body.edited({**changes, "stream": True})
+        body = _edited(exchange.request.body, {**changes, "stream": True})
     else:
         body = _one_token_body(exchange, changes)
     try:

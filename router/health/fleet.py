@@ -12,7 +12,7 @@ from kvrouter.router.engines.registry import profiles
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.monitor import Monitor
 from kvrouter.router.http.address import Address
-from kvrouter.router.http.errors import UpstreamError
+from kvrouter.router.http.errors import DrainedError
 from kvrouter.router.http.headers import bearer
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -23,10 +23,6 @@ from kvrouter.state.store import Store
 # For this long after its last worker is removed, a model gets 503 and not 404: a rollout may be under way.
 _MODEL_AWAITED_S = 3600.0
 _MAX_AWAITED_MODELS = 4096
-
-
-class DrainedError(UpstreamError):
-    """The router cut a request to a sound worker that is about to go, because another can serve it."""
 
 
 class Fleet:
@@ -118,6 +114,9 @@ class Fleet:
                 # Unless it is awaited, output may have come that the request's task has yet to see.
                 if reply.response.is_awaited and reply.can_move():
                     reply.response.fail(DrainedError("it is being drained"))
+            for reply in rank.progress.streaming:
+                if reply.move:
+                    reply.move(DrainedError("it is being drained"))
 
     def set_pod_state(self, worker: Worker, is_ready: bool, is_terminating: bool) -> None:
         is_unready = not is_ready

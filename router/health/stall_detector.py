@@ -4,7 +4,7 @@ A silent rank may not be hung, since an engine can spend minutes on one step. So
 
 - After a quarter of `hang_timeout`, a canary tells a hang from a long reply that is not streamed.
 - After half, the rank is suspect, and gets only the new requests that no other rank can take.
-- After all of it, the rank is hung. Requests without output are retried, if another rank can take them.
+- After all of it, the rank is hung. Its requests are retried or resumed, if another rank can take them.
 - After `stall_timeout`, or once a hung engine says that it is dead, its other requests fail.
 """
 
@@ -166,6 +166,9 @@ class StallDetector:
         if not (rank.is_hung or silence_s > LEASE_OUTLASTS_SILENCE_S):
             return
         cause = f"it made no progress for {silence_s:.0f} s"
+        for reply in progress.streaming:
+            if rank.is_hung and reply.move:
+                reply.move(MovedError(cause))
         for reply in progress.waiting:
             waited_s = min(silence_s, now - reply.heard_at)
             if (

@@ -1,5 +1,7 @@
 """Limits the bytes that all open requests' bodies take together. No I/O here."""
 
+from collections.abc import Callable
+
 from kvrouter.router.errors import ApiError
 
 _SMALL_BYTES = 64 * 1024
@@ -15,6 +17,10 @@ class BodyBudget:
         self.used = 0
         self.uploads: set[Share] = set()
         """Those that hold room for bytes that have yet to come."""
+        self.kept = 0
+        """The bytes that streams keep in case they must be resumed. They make way for any new body."""
+        self.keepers: dict[Kept, Callable[[], None]] = {}
+        """Oldest first, each with what frees its memory."""
         self._check_at = 0.0
 
     def take(self, held: int, wanted: int) -> None:
@@ -25,6 +31,8 @@ class BodyBudget:
             message = f"The open requests' bodies are at their limit of {self.limit} bytes."
             raise ApiError(503, "too_many_requests", message)
         self.used = others + wanted
+        while self.kept and self.used + self.kept > self.limit:
+            next(reversed(self.keepers)).evict()  # The newest stream has the least to lose.
 
     def tick(self, now: float) -> None:
         if now >= self._check_at:
@@ -68,3 +76,41 @@ class Share:
     def _resize(self, size: int) -> None:
         self._budget.take(self._held, size)
         self._held = size
+
+
+class Kept:
+    """One stream's part of the budget. All streams together get at most half of it."""
+
+    __slots__ = ("_budget", "_size")
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._size = 0
+
+    @property
+    def is_held(self) -> bool:
+        return self in self._budget.keepers
+
+    def hold(self, size: int, on_evicted: Callable[[], None]) -> None:
+        self._budget.keepers[self] = on_evicted
+        self.grow(size)
+
+    def grow(self, size: int) -> None:
+        """If there is no room, it is evicted."""
+        if self.is_held:
+            budget = self._budget
+            self._size += size
+            budget.kept += size
+            if budget.kept > min(budget.limit // 2, budget.limit - budget.used):
+                self.evict()
+
+    def evict(self) -> None:
+        on_evicted = self._budget.keepers[self]
+        self.release()
+        on_evicted()
+
+    def release(self) -> None:
+        """Safe to repeat."""
+        self._budget.keepers.pop(self, None)
+        self._budget.kept -= self._size
+        self._size = 0

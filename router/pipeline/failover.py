@@ -53,11 +53,13 @@ class RetryBudget:
 class Failover:
     """The failed attempts of one request, and the workers that its next attempt should avoid."""
 
-    def __init__(self, budget: RetryBudget, max_retries: int) -> None:
+    def __init__(self, budget: RetryBudget, max_retries: int, kind: str | None = None) -> None:
+        """`kind` is the only kind of engine that can serve the request, if there is one."""
         self.errors: list[LegError] = []
         self.transfers: list[tuple[Worker, Worker]] = []
         """The prefill and decode workers of each attempt that may have failed in its transfer."""
         self._budget = budget
+        self._kind = kind
         self._retries_left = max_retries
         self._failed_retries = 0
         self._ruled_out: set[Worker] = set()
@@ -116,8 +118,9 @@ class Failover:
 
     def _best(self, pool: ModelPool, can_split: bool, suspects: Avoided) -> ModelPool | None:
         must_split = can_split and pool.prefill and self._must_stay_split
+        unfit = [each for each in pool.members if each.facts.kind != self._kind] if self._kind else []
         for avoided in self._worth_avoiding(pool):
-            narrowed = pool.without({*avoided, *suspects})
+            narrowed = pool.without({*avoided, *suspects, *unfit})
             if narrowed.serves(can_split) and not (must_split and narrowed.is_decode_alone):
                 return narrowed
         return None

@@ -43,8 +43,14 @@ class Feedback:
             exchange.decode.worker.outliers.served()
         exchange.hits.count(self._stats.predictions)
 
-    def leg_failed(self, error: LegError, exchange: Exchange, failover: Failover, has_output: bool) -> bool:
-        """Returns whether the request gets another attempt."""
+    def stream_failed(self, error: LegError) -> None:
+        """The client has had output, and gets this error. The worker had accepted the request."""
+        error.rank.worker.faults[error.fault] += 1
+        self._fleet.count_failure(error.rank.worker, time.monotonic())
+        self._stats.retries_refused[NoRetry.OUTPUT_SENT] += 1
+
+    def leg_failed(self, error: LegError, exchange: Exchange, failover: Failover) -> bool:
+        """An attempt has failed before it had output for the client. Returns whether another follows."""
         worker, now = error.rank.worker, time.monotonic()
         if error.fault in _NO_WORK_DONE:
             exchange.booking.refused(now)
@@ -54,16 +60,12 @@ class Feedback:
             worker.faults[error.fault] += 1
         if error.fault is Fault.UNREACHABLE:
             self._fleet.report_unreachable(worker, error.cause, error.kind is not MaybeUnreachableError)
-        if has_output:  # The worker had accepted the request, so the failure is its own.
-            self._fleet.count_failure(worker, now)
-            why_final: NoRetry | None = NoRetry.OUTPUT_SENT
-        else:
-            if error.fault not in _NOT_FOR_OUTLIERS:
-                worker.outliers.failures_in_a_row += 1
-                self._fleet.limit_if_on_probation(worker, now)
-            why_final = failover.failed(
-                error, None if exchange.booking.is_whole else exchange.prefill.worker, now
-            )
+        if error.fault not in _NOT_FOR_OUTLIERS:
+            worker.outliers.failures_in_a_row += 1
+            self._fleet.limit_if_on_probation(worker, now)
+        why_final = failover.failed(
+            error, None if exchange.booking.is_whole else exchange.prefill.worker, now
+        )
         if why_final:
             self._stats.retries_refused[why_final] += 1
         return why_final is None

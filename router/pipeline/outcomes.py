@@ -85,7 +85,7 @@ class RequestRecord:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.reply.end_keep_alive()
+        self.reply.close()
         if error is None:
             ending = _OK
         elif isinstance(error, ClientLeftError):

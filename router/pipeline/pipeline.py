@@ -1,7 +1,5 @@
 """One inference request, from its headers to the last byte of its reply. Start reading here."""
 
-import time
-
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.connector import run_legs
@@ -9,14 +7,17 @@ from kvrouter.router.handoff.exchange import Request
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.pipeline.access import check_client
 from kvrouter.router.pipeline.call import Call
+from kvrouter.router.pipeline.failover import Failover
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
+from kvrouter.router.pipeline.relay import Relay
 from kvrouter.router.pipeline.reply import Reply
-from kvrouter.router.pipeline.resume.resumer import Resumer
+from kvrouter.router.pipeline.resumer import Resumer
 from kvrouter.router.protocol.apis import Api
+from kvrouter.router.scheduling.booking import RequestShape
 
 
 class Pipeline:
@@ -28,7 +29,7 @@ class Pipeline:
         placer: Placer,
         feedback: Feedback,
         outcomes: Outcomes,
-        resumer: Resumer | None = None,
+        resumer: Resumer,
     ) -> None:
         self._settings = settings
         self._open_requests = open_requests
@@ -58,22 +59,36 @@ class Pipeline:
     async def _generate(self, request: Request, reply: Reply) -> None:
         # 3. Tokenize the prompt.
         shape = await self._planner.plan(request)
-        failover = self._placer.new_failover()
-        while True:  # One attempt a turn. A request is retried only until its first output.
+        reply.resumption = self._resumer.follow(request, shape)
+        relay = await self._start(request, shape, self._placer.new_failover(), reply)
+        try:
+            # 6. Relay the reply. If a stream breaks or must move, steps 4 and 5 run again for the rest of it.
+            while cause := await relay.run():
+                relay = await self._resumer.resume(relay, cause, reply, self._start)
+            self._feedback.reply_ended(relay.exchange, reply.was_aborted)
+        except LegError as error:
+            self._feedback.stream_failed(error)
+            relay.close(error)
+            raise
+        finally:
+            # 7. Release the load that was booked on the ranks.
+            relay.close()
+
+    async def _start(self, request: Request, shape: RequestShape, failover: Failover, reply: Reply) -> Relay:
+        while True:  # One attempt a turn, until one has output for the client.
             # 4. Wait for admission, and place the request on a prefill and a decode rank, or on one rank.
             exchange, stopwatch = await self._placer.place(request, shape, failover, reply)
+            relay = Relay(exchange, stopwatch, reply)
             try:
                 # 5. Hand off: run the legs as far as decode's first output.
-                with await run_legs(exchange) as leg:
-                    self._feedback.output_began(exchange, failover)
-                    # 6. Relay the reply.
-                    await reply.relay(leg, exchange, stopwatch)
-                self._feedback.reply_ended(exchange, reply.was_aborted)
-                return
-            except LegError as error:
-                if not self._feedback.leg_failed(error, exchange, failover, reply.has_output):
+                await relay.begin(await run_legs(exchange))
+                self._feedback.output_began(exchange, failover)
+                return relay
+            except BaseException as error:
+                is_retried = isinstance(error, LegError) and self._feedback.leg_failed(
+                    error, exchange, failover
+                )
+                relay.close(error)
+                if not is_retried:
                     raise
                 drop_tracebacks(error)
-            finally:
-                # 7. Release the load that was booked on the ranks.
-                exchange.booking.release(time.monotonic())

@@ -46,6 +46,10 @@ class Placer:
     def new_failover(self) -> Failover:
         return Failover(self._retry_budget, self._max_retries)
 
+    def failover_for_break(self, kind: str) -> Failover:
+        """For resuming a stream on this kind of engine. The break itself uses up no retry."""
+        return Failover(self._retry_budget, self._max_retries + 1, kind)
+
     async def place(
         self, request: Request, shape: RequestShape, failover: Failover, reply: Reply
     ) -> tuple[Exchange, Stopwatch]:
@@ -67,7 +71,7 @@ class Placer:
         else:
             latencies["request_queue_time"].observe(now - asked_at)
         stats.decisions.add(request.id, request.api.path, len(errors) + 1, now - asked_at, booking)
-        can_move = partial(self._can_move, request.body, shape, failover)
+        can_move = partial(self.can_move, request.body, shape, failover)
         return (
             Exchange(self._services, request, booking, bool(errors), can_move),
             Stopwatch(latencies, stats.finish_reasons, request.arrived_at, now),
@@ -101,7 +105,7 @@ class Placer:
         self._stats.retries_refused[NoRetry.NO_OTHER_WORKER] += 1
         raise failover.errors[-1]
 
-    def _can_move(self, body: Body, shape: RequestShape, failover: Failover) -> bool:
+    def can_move(self, body: Body, shape: RequestShape, failover: Failover) -> bool:
         try:
             return failover.can_move(self._planner.pool_for(shape, body), shape.can_split)
         except ApiError:

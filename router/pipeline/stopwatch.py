@@ -8,7 +8,7 @@ from kvrouter.router.stats.latency import Latencies
 
 
 class Stopwatch:
-    """Each attempt has its own, but only the attempt that answers the client records anything."""
+    """Each attempt has its own, but only the first to send the client output records anything."""
 
     def __init__(
         self, latencies: Latencies, finish_reasons: Counter[str], arrived_at: float, booked_at: float
@@ -19,6 +19,7 @@ class Stopwatch:
         self._booked_at = booked_at
         self._first_output_at = self._last_output_at = 0.0
         self._deltas = 0
+        self._ending: tuple[str, ...] = ()
         self._is_one_sequence = False
 
     def stream_began(self, now: float, prefilled_at: float | None, is_one_sequence: bool) -> None:
@@ -42,10 +43,15 @@ class Stopwatch:
             self._deltas += deltas
             self._last_output_at = now
         if chunk.finish_reasons:
-            self._count(chunk.finish_reasons)
+            self._ending += chunk.finish_reasons
+
+    def stream_resumed(self) -> None:
+        """The client was not sent the old engine's ending, if that had one."""
+        self._ending = ()
 
     def stream_ended(self, output_tokens: int | None, now: float) -> None:
         """`output_tokens` is from the stream's usage, if it had any."""
+        self._count(self._ending)
         latencies, tokens = self._latencies, max(output_tokens or 0, self._deltas)
         # Usage also counts tokens that show no text, such as the one that ends the sequence.
         decode_s = (now if tokens > self._deltas else self._last_output_at) - self._first_output_at

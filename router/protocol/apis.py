@@ -5,6 +5,10 @@ from enum import Enum, auto
 from typing import Any
 
 from kvrouter.router.protocol.error_formats import AnthropicErrorFormat, ErrorFormat, ResponsesErrorFormat
+from kvrouter.router.protocol.resume.choices import ChoicesStream
+from kvrouter.router.protocol.resume.client_stream import ClientStream
+from kvrouter.router.protocol.resume.messages import MessagesStream
+from kvrouter.router.protocol.resume.responses import ResponsesStream
 
 
 class PromptForm(Enum):
@@ -42,6 +46,11 @@ class Api:
     stateful_fields: tuple[str, ...] = ()
     """Fields that we refuse, because they use or create state that only one worker would have."""
     errors: ErrorFormat = field(default_factory=ErrorFormat)
+    client_stream: type[ClientStream] | None = None
+    """Reads and writes the events of its streams. Without one, a stream is never resumed."""
+    stop_field: str = "stop"
+    default_max_tokens: int | None = None
+    """The limit on the output of a request that has none of the `max_tokens_fields`."""
 
     @property
     def generates_text(self) -> bool:
@@ -56,6 +65,7 @@ CHAT = Api(
     summary="Continue a conversation (OpenAI Chat Completions)",
     example={"messages": _HELLO, "max_tokens": 16},
     prompt_field="messages",
+    client_stream=ChoicesStream,
 )
 COMPLETIONS = Api(
     name="completions",
@@ -64,6 +74,8 @@ COMPLETIONS = Api(
     example={"prompt": "Once upon a time", "max_tokens": 16},
     prompt_field="prompt",
     prompt_form=PromptForm.TEXT,
+    client_stream=ChoicesStream,
+    default_max_tokens=16,
 )
 RESPONSES = Api(
     name="responses",
@@ -75,6 +87,7 @@ RESPONSES = Api(
     max_tokens_fields=("max_output_tokens",),
     stateful_fields=("previous_response_id", "conversation", "background"),
     errors=ResponsesErrorFormat(),
+    client_stream=ResponsesStream,
 )
 MESSAGES = Api(
     name="messages",
@@ -86,6 +99,8 @@ MESSAGES = Api(
     count_path="/v1/messages/count_tokens",
     max_tokens_fields=("max_tokens",),
     errors=AnthropicErrorFormat(),
+    client_stream=MessagesStream,
+    stop_field="stop_sequences",
 )
 EMBEDDINGS = Api(
     name="embeddings",

@@ -96,7 +96,7 @@ def _top_level_fields(raw: bytes) -> dict[str, Raw]:
 
 
 class Body:
-    __slots__ = ("_complex", "_fields", "_on_release", "_values", "raw")
+    __slots__ = ("_complex", "_fields", "_is_amended", "_on_release", "_values", "raw")
 
     def __init__(self, raw: bytes = b"{}", max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
@@ -104,12 +104,13 @@ class Body:
         self._values: dict[str, Any] = {}
         self._complex: set[str] = set()
         self._on_release: Callable[[], None] | None = None
+        self._is_amended = False
         for _ in self._load(raw, max_depth):
             pass
 
     @classmethod
     async def read(
-        cls, raw: bytes, max_depth: int, slicer: TimeSlicer, on_release: Callable[[], None]
+        cls, raw: bytes, max_depth: int, slicer: TimeSlicer, on_release: Callable[[], None] | None
     ) -> "Body":
         """Like the constructor, but other requests run while a large body is parsed."""
         if len(raw) <= SLICE_BYTES:
@@ -122,6 +123,19 @@ class Body:
             await slicer.pause(_PAUSE_S if len(raw) > _SMALL_BYTES else 0)
         body._on_release = on_release
         return body
+
+    def amended(self, changes: Mapping[str, object]) -> "Body":
+        """A body with these fields set. It shares this one's bytes, but is released on its own."""
+        body = Body.__new__(Body)
+        body.raw, body._complex, body._on_release = self.raw, self._complex.difference(changes), None
+        body._fields = self._fields | {key: Raw(msgspec.json.encode(value)) for key, value in changes.items()}
+        body._values, body._is_amended = dict(changes), self._is_amended or bool(changes)
+        return body
+
+    @property
+    def payload(self) -> Payload:
+        """What to send. `raw` lacks any amendments."""
+        return self.edited({}) if self._is_amended else self.raw
 
     def drop_decoded(self) -> None:
         """Frees the cache of decoded values, which after tokenizing is only a second copy of the prompt."""

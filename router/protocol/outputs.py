@@ -23,6 +23,10 @@ _REASON_OF_WORD = {word: reason for reason, words in _FINISH_REASONS.items() for
 _TOOL_CALL_ITEMS = ("function_call", "custom_tool_call")
 # Engines send these before they have run the request, or just before they report that it failed.
 _PREAMBLE_TYPES = frozenset({"response.created", "response.queued", "response.in_progress", "message_start"})
+_PROSE_TYPES = frozenset(
+    {"text_delta", "thinking_delta"}
+    | {f"response.{name}.delta" for name in ("output_text", "reasoning_text", "reasoning_summary_text")}
+)
 _STATUS_OF_ERROR_TYPE = {
     "invalid_request_error": 400,
     "BadRequestError": 400,
@@ -99,6 +103,16 @@ class Output(Struct, gc=False):
         return int(self.delta is not None and self.type != "message_delta")
 
     @property
+    def is_prose(self) -> bool:
+        """Whether the event only adds text or reasoning."""
+        if self.choices:
+            first = self.choices[0]
+            return not (
+                first.finish_reason or self.own_error or (first.delta and first.delta.get("tool_calls"))
+            )
+        return (str(self.delta.get("type")) if isinstance(self.delta, dict) else self.type) in _PROSE_TYPES
+
+    @property
     def is_preamble(self) -> bool:
         """Whether the event only opens a stream, and so does not show that the request is running."""
         if self.choices:
@@ -111,7 +125,8 @@ class Output(Struct, gc=False):
         if self.choices:
             words = [choice.finish_reason for choice in self.choices]
         elif isinstance(self.delta, dict):
-            words = [self.delta.get("stop_reason")]
+            # vLLM's Messages route has no word for an abort, and sends null.
+            words = [self.delta["stop_reason"] or "abort"] if "stop_reason" in self.delta else []
         else:
             words = [self.stop_reason or (self.response or self)._final_status()]
         return [_REASON_OF_WORD.get(str(word), "other") for word in words if word]

@@ -19,6 +19,8 @@ class Chunk(Struct, gc=False):
     """Pieces of output, usually of one token each."""
     has_usage: bool = False
     finish_reasons: tuple[str, ...] = ()
+    is_tentative: bool = False
+    """It has more than text and reasoning, so a stream that broke here might not be resumable."""
 
     def extend(self, later: "Chunk") -> None:
         self.data += later.data
@@ -26,6 +28,7 @@ class Chunk(Struct, gc=False):
         self.deltas += later.deltas
         self.has_usage |= later.has_usage
         self.finish_reasons += later.finish_reasons
+        self.is_tentative |= later.is_tentative
 
 
 class StreamReader:
@@ -37,6 +40,8 @@ class StreamReader:
         self.has_final_event = False
         """A client would now know that nothing follows. An error event is final too."""
         self.error: EngineError | None = None
+        self.has_failed = False
+        """The engine has sent an error, or has aborted the request."""
         self.usage: Usage | None = None
         self.output_tokens: int | None = None
         """As the engine last reported it. SGLang's /v1/messages sends it apart from the rest of usage."""
@@ -72,6 +77,8 @@ class StreamReader:
             ):  # The hot path: one more token, even if it has no text of its own.
                 chunk.events += 1
                 chunk.deltas += 1
+                if (delta := choices[0].delta) and delta.get("tool_calls"):
+                    chunk.is_tentative = True
             elif event.type != "ping":
                 self.first_payload = self.first_payload or payload
                 self._note(event, chunk)
@@ -79,15 +86,18 @@ class StreamReader:
 
     def _note_done(self, chunk: Chunk) -> None:
         chunk.events += 1
-        self.has_final_event = True
+        self.has_final_event = chunk.is_tentative = True
         if not (self.has_output or self.error):
             self.error = EngineError(502, "its stream ended before any output")
 
     def _note(self, event: Output, chunk: Chunk) -> None:
         chunk.events += 1
+        if not event.is_prose:
+            chunk.is_tentative = True
         self.error = self.error or event.error
         if self.error or event.type in _FINAL_TYPES:
             self.has_final_event = True
+            self.has_failed |= self.error is not None
             self.has_response_failed |= event.type == "response.failed"
         if not (self.has_output or self.error):
             self.has_output = not event.is_preamble
@@ -97,6 +107,7 @@ class StreamReader:
         if reasons := event.finish_reasons:
             chunk.finish_reasons += tuple(reasons)
             self.finish_reasons.update(reasons)
+            self.has_failed |= "abort" in reasons
         if figures := event.figures:
             chunk.has_usage = True
             self.usage = figures.usage() or self.usage

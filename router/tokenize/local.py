@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ from kvrouter.router.tokenize import kimi
 from kvrouter.router.tokenize.turn_cache import TurnCache, turn_marker
 
 _VOCABULARIES = ("tokenizer.json", kimi.VOCABULARY_FILE)
+THINK_START, THINK_END = "<think>", "</think>"
+
+
+def unpack_tokens(tokens: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
 
 
 def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
@@ -63,6 +69,7 @@ class LocalTokenizer:
         self._tokenizer = tokenizer.compile()
         self.templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
+        self.think_end = self._tokenizer.token_to_id(THINK_END)
         self.has_template = "default" in templates
         marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None
         self._turns = TurnCache(self._tokenizer, marker) if marker else None
@@ -71,8 +78,12 @@ class LocalTokenizer:
         return pack_tokens(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decode(self, tokens: bytes) -> str:
-        ids = struct.unpack(f"<{len(tokens) // TOKEN_BYTES}I", tokens)
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.decode(unpack_tokens(tokens), skip_special_tokens=False)
+
+    def texts_of(self, ids: Sequence[int], context: Sequence[int], hides_special: bool) -> Iterator[str]:
+        """The text that each token adds after `context`. A character belongs to the token that ends it."""
+        stream = self._tokenizer.decode_stream(ids=list(context), skip_special_tokens=hides_special)
+        return (stream.step(each) or "" for each in ids)
 
     def encode(self, request: Json, rules: PromptRules) -> bytes:
         """The packed ids of a completion's `prompt` or a chat's `messages`, by an engine's rules."""

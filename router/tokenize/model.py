@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeReason, 
 from kvrouter.router.tokenize.errors import NoTokensError
 from kvrouter.router.tokenize.features import features_of
 from kvrouter.router.tokenize.learned_formats import LearnedFormats, is_plain
-from kvrouter.router.tokenize.local import LocalTokenizer, load_tokenizers
+from kvrouter.router.tokenize.local import THINK_END, THINK_START, LocalTokenizer, load_tokenizers
 from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
 from kvrouter.router.tokenize.spot_checks import SpotChecks
 from kvrouter.router.tokenize.threads import TokenizeThreads, in_daemon_thread
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_S = 20.0
 _RELOAD_AFTER_S = 300.0
+_INLINE_CHARACTERS = 64 * 1024
+_THINKING_OR_SPACE = re.compile(rf"{THINK_START}|{THINK_END}|\s")
 _PROBE_TEXT = "Grüße, 世界!  A tokenizer check:\n\t12345 + x_y = 🙂."
 PROBES: list[Json] = [{"prompt": _PROBE_TEXT}, {"messages": [{"role": "user", "content": _PROBE_TEXT}]}]
 
@@ -52,6 +55,7 @@ class ModelTokenizer:
         self._load_error = "the worker names none" if source is None else None
         self._checks = SpotChecks()
         self._formats = LearnedFormats()
+        self._wraps_answers: bool | None = None
         self._engine_has_chat = False
         """A worker has tokenized a chat. Until then a missing template is no problem: embedders have none."""
         self._loading = asyncio.create_task(self._load(source, may_download)) if source else None
@@ -84,6 +88,30 @@ class ModelTokenizer:
     @property
     def templates(self) -> dict[str, ChatTemplate]:
         return self._local.templates if self._local else {}
+
+    @property
+    def trusted_local(self) -> LocalTokenizer | None:
+        """The local tokenizer, unless it splits plain text otherwise than the engine."""
+        return None if features_of(PROBES[0]) in self._checks.disagreeing else self._local
+
+    async def encode_output(self, local: LocalTokenizer, text: str) -> bytes:
+        return await self._threads.run(partial(local.encode_rendered, text), len(text) > _INLINE_CHARACTERS)
+
+    async def wraps_answers(self, local: LocalTokenizer) -> bool:
+        """Whether the model writes markup of its own before an answer, as gpt-oss does, reasoning aside."""
+        if self._wraps_answers is None:
+            question, answer = (
+                {"role": "user", "content": "Why?"},
+                {"role": "assistant", "content": "Because."},
+            )
+            asked, answered = [
+                _THINKING_OR_SPACE.sub(
+                    "", local.decode(await self.encode({"messages": turns}, self.workers, False))
+                )
+                for turns in ([question], [question, answer, question])
+            ]
+            self._wraps_answers = not asked.startswith(answered.partition(answer["content"])[0])
+        return self._wraps_answers
 
     @property
     def _has_template(self) -> bool:

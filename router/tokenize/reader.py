@@ -6,7 +6,7 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.types import TOKEN_BYTES, pack_tokens
 from kvrouter.router.config.settings import ANY_MODEL
 from kvrouter.router.engines.facts import EngineFacts
-from kvrouter.router.engines.prompts.chat import Json
+from kvrouter.router.engines.prompts.chat import FROM_RESPONSES, Json
 from kvrouter.router.engines.prompts.embeddings_api import is_conversation
 from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.fleet import Fleet
@@ -182,6 +182,15 @@ class PromptReader:
             return _Tokens(packed, length, is_trusted)
         can_match = converter.tokenizer.rules.shares_text_before_media(workers[0].facts.version)
         return _Tokens(packed[: -_CLOSING_TOKENS * TOKEN_BYTES] if can_match else b"", length, is_exact=False)
+
+    async def as_chat(self, body: Body, api: Api, worker: Worker) -> Json:
+        """The fields of the chat that the worker makes of a request to another API. Raises NoTokensError."""
+        is_large = len(body.raw) > _INLINE_BYTES
+        chat = await self._converter_for(worker.facts).to_chat(
+            prompt_fields(body, api), api, [worker], is_large
+        )
+        chat.pop(FROM_RESPONSES, None)
+        return chat
 
     def tokenizer_for(self, facts: EngineFacts) -> ModelTokenizer:
         return self._converter_for(facts).tokenizer

@@ -6,6 +6,7 @@ from kvrouter.router.engines.facts import EngineFacts, release_of
 from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.sglang import cache_advice, metrics, probing
 from kvrouter.router.engines.sglang.prompts.rules import SglangPromptRules
+from kvrouter.router.engines.sglang.resume_rules import SglangResumeRules
 
 
 class Sglang(EngineProfile):
@@ -26,6 +27,7 @@ class Sglang(EngineProfile):
         return "/health_generate" if is_fragile else None
 
     prompt_rules = SglangPromptRules()
+    resume_rules = SglangResumeRules()
 
     def adapter_names(self, adapter: str, models: tuple[str, ...]) -> dict[str, str | None]:
         # It lists an adapter by its bare name, but serves that name with the base model.

@@ -4,6 +4,7 @@ from kvrouter.events.dialect import EventDialect
 from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.vllm import cache_advice, metrics, probing
 from kvrouter.router.engines.vllm.prompts.rules import VllmPromptRules
+from kvrouter.router.engines.vllm.resume_rules import VllmResumeRules
 
 
 class Vllm(EngineProfile):
@@ -16,6 +17,7 @@ class Vllm(EngineProfile):
     check = staticmethod(probing.check)
 
     prompt_rules = VllmPromptRules()
+    resume_rules = VllmResumeRules()
     lower_priority_goes_first = True
 
     event_dialect = EventDialect(announces_copies=True, clear_keeps_lower_tiers=True)

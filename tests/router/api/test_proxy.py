@@ -121,6 +121,7 @@ async def test_fault_7_prefill_is_one_unstreamed_token_and_decode_gets_the_clien
     )
     assert to_prefill == {"model": "sim", "messages": MESSAGES, "stream": False, **one_token}
     params = to_decode.pop("kv_transfer_params")
+    assert to_decode.pop("return_token_ids")
     assert (params["do_remote_prefill"], params["do_remote_decode"], to_decode) == (True, False, body)
 
 

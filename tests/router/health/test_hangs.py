@@ -57,7 +57,7 @@ async def test_fault_29_the_streams_of_a_hung_worker_move_and_it_returns_when_it
 
 async def test_a_silent_worker_gets_no_new_work_while_its_streams_wait_for_it(rig):
     paused, sound = await rig.engines(2, time_scale=0.2)
-    gateway = await rig.router(paused, sound, hang_timeout="0.5", policy="round_robin")
+    gateway = await rig.router(paused, sound, hang_timeout="0.5", policy="round_robin", resume="never")
     clients = await begin_flowing(gateway, 4)
     paused.pause()
     await gateway.until("state", ["down", "ready"])

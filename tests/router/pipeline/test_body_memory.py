@@ -105,7 +105,9 @@ async def fails_on_every_worker(fleet):
 
 async def breaks_off(fleet):
     set_faults(fleet.decode, break_after_chunks=3)
-    assert "worker_failed" in (await fleet.post()).text
+    answer = await fleet.gateway.http.post(CHAT, json=chat() | {"max_tokens": 100})
+    assert "worker_failed" in answer.text
+    assert await fleet.gateway.metric("resumed_streams_total", outcome="continued")
 
 
 async def is_served_by_a_retry(fleet):

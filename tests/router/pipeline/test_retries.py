@@ -153,7 +153,7 @@ async def test_fault_24_a_stream_that_ends_at_close_must_have_its_last_event(rig
 @pytest.mark.parametrize("fault", ["break_after_chunks", "stall_after_chunks"])
 async def test_fault_24_each_official_client_raises_on_a_stream_that_ends_early(rig, kind, fault):
     engines = await rig.engines(2, kind=kind)
-    gateway = await rig.router(*engines, stall_timeout="200ms" if "stall" in fault else "600")
+    gateway = await rig.router(*engines, stall_timeout="200ms" if "stall" in fault else "600", resume="never")
     for engine in engines:
         setattr(engine.faults, fault, 8)
     async with Clients(gateway) as clients:

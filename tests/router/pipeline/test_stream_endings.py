@@ -70,7 +70,7 @@ def events_of(answer):
 @pytest.mark.parametrize("fault", ["error_after_chunks", "end_after_chunks"])
 async def test_a_worker_whose_streams_all_fail_does_not_attract_traffic(rig, kind, fault):
     failing, sound = await rig.engines(2, kind=kind)
-    gateway = await rig.router(failing, sound)
+    gateway = await rig.router(failing, sound, resume="never")
     setattr(failing.faults, fault, 1)
     sound.pause()  # With this request on it, the failing worker always looks the idler.
     while not sound.open_requests:
@@ -87,7 +87,7 @@ async def test_a_worker_whose_streams_all_fail_does_not_attract_traffic(rig, kin
 @pytest.mark.parametrize("api", PATHS)
 async def test_a_body_that_ends_cleanly_in_the_middle_of_the_reply_is_an_error(rig, kind, api):
     engine = await rig.engine(kind=kind)
-    gateway = await rig.router(engine)
+    gateway = await rig.router(engine, resume="never")
     engine.faults.end_after_chunks = 6
     answer = await gateway.http.post(PATHS[api], json=body_for(PATHS[api], limit=30, stream=True))
     [error] = [each["error"] for each in events_of(answer) if "error" in each]
@@ -110,7 +110,8 @@ async def test_a_responses_stream_that_breaks_ends_in_response_failed(rig, kind,
     engine = await rig.engine(kind=kind)
     gateway = await rig.router(engine)
     setattr(engine.faults, fault, 6)
-    events = events_of(await gateway.http.post(RESPONSES, json=body_for(RESPONSES, limit=30, stream=True)))
+    body = body_for(RESPONSES, limit=30, stream=True, presence_penalty=1)  # So it cannot be resumed.
+    events = events_of(await gateway.http.post(RESPONSES, json=body))
     assert [each["type"] for each in events].index("response.failed") == len(events) - 1
     assert [each["sequence_number"] for each in events] == list(range(len(events)))
     created, failed = events[0]["response"], events[-1]["response"]
