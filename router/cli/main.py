@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 from importlib import import_module
 
 import click
@@ -14,9 +15,15 @@ class _LazyGroup(click.Group):
         return _COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return (
-            getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
-        )
+        if cmd_name not in _COMMANDS:
+            return None
+        gc.disable()  # Imports make little garbage, and looking for it took a fifth of their time.
+        try:
+            command: click.Command = getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name)
+        finally:
+            gc.freeze()
+            gc.enable()
+        return command
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
