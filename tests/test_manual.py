@@ -16,6 +16,7 @@ from kvrouter.router.pipeline.failover import NoRetry
 from kvrouter.router.scheduling.dispatcher import HoldOutcome
 from kvrouter.router.scheduling.policies import least_loaded
 from kvrouter.router.scheduling.shedding import ShedReason
+from kvrouter.router.scheduling.waiting_room import WaitOutcome, WaitReason
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.latency import MEASURES
 from kvrouter.router.stats.warnings import WorkerWarning
@@ -90,7 +91,7 @@ def test_the_warnings_are_those_documented():
     [
         ("metrics.md", [HandoffFallback, NoRetry, NoticeOutcome, StallFinding, HoldOutcome, ShedReason]),
         ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
-        ("metrics.md", [StoreState, StoreProblem, RestoreOutcome]),
+        ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome]),
         ("engine-metrics.md", [ScrapeProblem]),
         ("warnings.md", [ErrorReason, PodSkipReason]),
     ],

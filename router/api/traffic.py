@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvrouter.router.api.admin import admin_routes
 from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, SettingsDep, StatsDep
 from kvrouter.router.pipeline.decisions import Choice, PastDecision
+from kvrouter.router.scheduling.census import Census
 from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from kvrouter.router.workers.worker import Worker
 
@@ -31,6 +32,7 @@ class TrafficView:
     latency_bounds_seconds: list[float]
     latency: dict[str, Histogram]
     workers: list[WorkerHits]
+    conversations: list[Census]
 
 
 @dataclass
@@ -56,6 +58,7 @@ async def show_traffic(
         list(BOUNDS_S),
         {name: _merged(each[name] for each in stats.latencies.values()) for name in MEASURES},
         [_hits_of(worker) for worker in fleet.workers],
+        admission.dispatcher.gate.census(time.monotonic()),
     )
 
 

@@ -11,7 +11,9 @@ from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.dispatcher import Forecast
+from kvrouter.router.scheduling.waiting_room import WaitReason
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.listing import BlockInfo
 from kvrouter.state.store import Store, StoredRank, StoreStatus
@@ -112,6 +114,16 @@ class QueueView:
     priority: int
     requests_ahead: int
     lead_seconds: float
+    reason: WaitReason | Literal["rank_busy"] | None
+    wait_seconds: float | None
+
+
+@dataclass
+class ConversationView:
+    turns: int
+    worker: str | None
+    rank: int | None
+    kept_seconds: float
 
 
 @dataclass
@@ -121,6 +133,7 @@ class Explanation:
     prefill: str
     decode: str
     queue: QueueView
+    conversation: ConversationView | None
     candidates: list[CandidateView]
 
 
@@ -202,11 +215,24 @@ def explanation(forecast: Forecast) -> Explanation:
         tokens_known=bool(prompt.tokens),
         prefill=decision.prefill.rank.worker.id,
         decode=decision.decode.rank.worker.id,
-        queue=QueueView(forecast.action, forecast.priority, forecast.requests_ahead, forecast.lead_s),
+        queue=QueueView(
+            forecast.action,
+            forecast.priority,
+            forecast.requests_ahead,
+            forecast.lead_s,
+            forecast.wait_reason or ("rank_busy" if forecast.action == "hold" else None),
+            forecast.wait_s,
+        ),
+        conversation=_conversation_view(forecast.conversation) if forecast.conversation else None,
         candidates=[
             _candidate_view(each, each in (decision.prefill, decision.decode)) for each in decision.candidates
         ],
     )
+
+
+def _conversation_view(conversation: Conversation) -> ConversationView:
+    worker, rank = conversation.rank.id if conversation.rank else (None, None)
+    return ConversationView(conversation.turns + 1, worker, rank, conversation.keep_s)
 
 
 def _candidate_view(candidate: Candidate, chosen: bool) -> CandidateView:

@@ -15,6 +15,7 @@ from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.request_types import REQUEST_TYPES
 from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.router.scheduling.census import Census
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.tokenize.reader import PromptReader
@@ -237,6 +238,17 @@ ADMISSION_SERIES: list[Series[AdmissionQueue]] = [
         "held_seconds_total", "Time that requests have waited in the router.", lambda a: a.dispatcher.held_s
     ),
     Series(
+        "conversation_waits_total",
+        "Waits for room in the caches that have ended.",
+        lambda a: a.dispatcher.gate.outcomes,
+        ("outcome",),
+    ),
+    Series(
+        "conversation_wait_seconds_total",
+        "Time that requests have waited for room in the caches.",
+        lambda a: a.dispatcher.gate.waited_s,
+    ),
+    Series(
         "shed_total",
         "Requests refused by --shed.",
         lambda a: a.dispatcher.shed,
@@ -244,7 +256,29 @@ ADMISSION_SERIES: list[Series[AdmissionQueue]] = [
         label_values.SHED_REASONS,
     ),
 ]
+CONVERSATION_SERIES: list[Series[Census]] = [
+    Series("resident_conversations", "Conversations whose contexts are being kept.", lambda c: c.resident),
+    Series(
+        "waiting_conversations",
+        "Requests that wait on this replica for room in the caches.",
+        lambda c: c.waiting_here,
+        ("reason",),
+    ),
+    Series("working_set_tokens", "Tokens that the caches must keep.", lambda c: c.working_set_tokens),
+    Series("waiting_tokens", "Tokens of the conversations that wait.", lambda c: c.waiting_tokens),
+    Series("working_set_capacity_tokens", "Tokens that those caches can hold.", lambda c: c.capacity_tokens),
+]
 SCHEDULER_SERIES: list[Series[Scheduler]] = [
+    Series(
+        "cost_model_seconds",
+        "The learnt terms of the prefill, decode and transfer times.",
+        lambda s: {
+            (model, term): seconds
+            for model, each in s.stats.items()
+            for term, seconds in each.speed.terms().items()
+        },
+        ("model", "term"),
+    ),
     Series(
         "dispatch_lead_seconds",
         "How long before a rank is free its next request is sent.",

@@ -1,6 +1,7 @@
 """Reads our series into metric families, a few at a time."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -84,6 +85,8 @@ class OwnMetrics:
             metrics.FALLBACK_SERIES, (), [([], self.services.fallbacks + self.scheduler.bypasses)]
         )
         yield from _read(metrics.ADMISSION_SERIES, (), [([], self.admission)])
+        censuses = self.admission.dispatcher.gate.census(time.monotonic())
+        yield from _read(metrics.CONVERSATION_SERIES, ("model",), [([each.model], each) for each in censuses])
         yield from _read(metrics.SCHEDULER_SERIES, (), [([], self.scheduler)])
         yield from _read(metrics.TRAFFIC_SERIES, (), [([], self.stats)])
         yield from _latencies(self.stats, self.fleet.catalog.base_models)

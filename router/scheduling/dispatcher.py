@@ -14,13 +14,14 @@ from typing import Literal
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
+from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.free_ranks import FreeRanks, can_send_now, reserve
 from kvrouter.router.scheduling.gate import WorkingSetGate
 from kvrouter.router.scheduling.load import utilisation
 from kvrouter.router.scheduling.queue import HeldRequest, ModelQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Overload, ShedReason, overload_if_held, overload_if_sent
-from kvrouter.router.scheduling.waiting_room import WaitingRoom, WaitOutcome
+from kvrouter.router.scheduling.waiting_room import Seat, WaitOutcome, WaitReason
 from kvrouter.router.workers.model_pool import ModelPool
 
 MAX_HELD = 4096
@@ -61,6 +62,10 @@ class Forecast:
     priority: int
     requests_ahead: int
     lead_s: float
+    conversation: Conversation | None
+    wait_reason: WaitReason | None = None
+    """Why it would wait for room in the caches."""
+    wait_s: float | None = None
 
 
 class Dispatcher:
@@ -87,38 +92,29 @@ class Dispatcher:
         pool, shape.arrived_at = find_pool(), now
         context = self._scheduler.context(shape, pool, now)
         request = HeldRequest(shape, find_pool, pool, [], now)
-        if (room := self._room_of(context)) and room.is_contended:
-            verdict = room.assess(shape, pool, now)
-            if not verdict.reason:
-                room.let_in(shape, verdict, now + _MAX_WAIT_TARGETS * context.ttft_target_s)
-            elif self.gate.is_full:
-                self.gate.outcomes[WaitOutcome.QUEUE_FULL] += 1
-            else:
-                room.seat(request, verdict, now)
-                return request
+        if self.gate.holds(request, context.stats, now + _MAX_WAIT_TARGETS * context.ttft_target_s):
+            return request
         return self._book_or_hold(request, context)
 
     def tick(self, now: float) -> None:
         """Call periodically. It passes on the requests whose wait for room in the caches is over."""
-        target_s = self._scheduler.ttft_target_s
-        for request, outcome in self.gate.advance(target_s if self._may_shed else math.inf, now):
+        patience_s = self._scheduler.ttft_target_s if self._may_shed else math.inf
+        for request, outcome in self.gate.advance(patience_s, now):
             result: Booking | HeldRequest | ApiError
             try:
-                if outcome is WaitOutcome.SHED:
-                    raise self._count_shed(Overload(ShedReason.TTFT_TARGET, target_s))
-                request.pool, request.arrived_at = request.find_pool(), now
-                result = self._book_or_hold(
-                    request, self._scheduler.context(request.shape, request.pool, now)
-                )
+                result = self._after_wait(request, outcome, now)
             except ApiError as error:
                 result = error
             if not isinstance(result, HeldRequest):
                 request.on_result(result)
-        self.gate.publish()
 
-    def _room_of(self, context: SchedulingContext) -> WaitingRoom | None:
-        residency = self._scheduler.residencies.get(context.stats)
-        return self.gate.rooms.get(residency) if residency else None
+    def _after_wait(self, request: HeldRequest, outcome: WaitOutcome, now: float) -> Booking | HeldRequest:
+        if outcome is WaitOutcome.SHED:
+            raise self._count_shed(Overload(ShedReason.TTFT_TARGET, now - request.arrived_at))
+        request.pool, request.arrived_at = request.find_pool(), now
+        if request.shape.home:  # The other replicas learn from the booking that its room is taken.
+            return self._scheduler.book(request.shape, request.pool, now)
+        return self._book_or_hold(request, self._scheduler.context(request.shape, request.pool, now))
 
     def _book_or_hold(self, request: HeldRequest, context: SchedulingContext) -> Booking | HeldRequest:
         scheduler, shape, pool, now = self._scheduler, request.shape, request.pool, context.now
@@ -179,6 +175,18 @@ class Dispatcher:
         """What `submit` would do. It books nothing."""
         scheduler = self._scheduler
         context = scheduler.context(shape, pool, now)
+        room, lead_s = self.gate.rooms.get(context.stats), context.stats.speed.lead_s
+        found = room and room.residency.recognise(shape.prompts, shape.session)
+        known = found.conversation if found and found.conversation.anchors else None
+        if room:
+            verdict = room.assess(shape, pool, now)
+            if isinstance(verdict, Seat):
+                before = sum(each.priority >= shape.priority for each in room.waiters)
+                decision = scheduler.explain(shape, pool, context)
+                return Forecast(
+                    decision, "hold", shape.priority, before, lead_s, known, verdict.reason, room.plan.wait_s
+                )
+            shape.home = verdict.home
         request = HeldRequest(shape, lambda: pool, pool, scheduler.candidates(shape, pool, context), now)
         request.update_sort_key(context)
         may_hold = self._may_hold(shape, pool, context)
@@ -193,10 +201,11 @@ class Dispatcher:
             action = "shed" if self._overload_if_held(request, queue, context) else "hold"
         else:
             action = "shed" if self._may_shed and overload_if_sent(decision, not queue, context) else "send"
-        return Forecast(decision, action, shape.priority, len(ahead), context.stats.speed.lead_s)
+        return Forecast(decision, action, shape.priority, len(ahead), lead_s, known)
 
     def _may_hold(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> bool:
-        if not self._scheduler.weighs_cache_and_wait:
+        # A request with a home has no choice of rank, and its context would age while it is held.
+        if shape.home or not self._scheduler.weighs_cache_and_wait:
             return False
         if pool.unsplit:
             # Holding needs to know when prefills end, and on an unsplit worker only a stream shows that.

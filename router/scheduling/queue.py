@@ -110,7 +110,7 @@ class ModelQueue:
     def candidates_of(self, request: HeldRequest, free: Iterable[Rank]) -> list[Candidate]:
         request.refresh_candidates()
         usable = self.watch_ranks(request.shape, request.pool)
-        if len(usable) == len(request.candidates) or request.shape.home:
+        if len(usable) == len(request.candidates):
             return request.candidates
         # In a large fleet the candidates are a shortlist from its arrival, so add ranks that are free now.
         known, prompts = {each.rank for each in request.candidates}, request.shape.prompts

@@ -144,7 +144,9 @@ class Scheduler:
         else:
             prefill.rank.state.ages.share_evictions(stats.evictors)
         if whole_on is Role.PREFILL:
-            self.bypasses[HandoffFallback.NO_DECODE_WORKER] += 1
+            self.bypasses[
+                HandoffFallback.DECODE_CACHES_FULL if pool.prefill else HandoffFallback.NO_DECODE_WORKER
+            ] += 1
         prefill.rank.state.load.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         stats.popularity.add(prefill.prompt)
         booking = Booking(shape, decision, stats.speed, context.now, self._unstreamed.discard)
@@ -188,7 +190,9 @@ class Scheduler:
         self, shape: RequestShape, home: Rank, pool: ModelPool, context: SchedulingContext
     ) -> list[Candidate]:
         """The first legs that take the request to that rank. None if it has left the pool."""
-        if home in pool.unsplit:
+        residency = self.residencies.get(context.stats)
+        is_spread = residency and residency.homes.spare
+        if home in pool.unsplit or (is_spread and (home in pool.standalone or home in pool.prefill)):
             return _candidates(shape, [home], is_whole=True)
         if not (shape.can_split and pool.prefill):
             return _candidates(shape, [home], is_whole=True) if home in pool.standalone else []

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.candidates import Candidate
-from kvrouter.router.scheduling.conversations.residency import Residency
-from kvrouter.router.scheduling.conversations.rotation import Plan, Waiter, plan_rotation
+from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter
+from kvrouter.router.scheduling.conversations.residency import Recognised, Residency
+from kvrouter.router.scheduling.conversations.rotation import Plan, plan_rotation
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.workers.model_pool import ModelPool
@@ -18,7 +18,9 @@ from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.waiting_list import Claim, WaitingList
 
 # Nothing waits unless conversations want this share of the caches. Below it, other traffic is evicting them.
-_CONTENDED_SHARE = 0.7
+_CONTENDED_SHARE = 0.6
+# Above this share, thrashing would begin again if conversations were no longer kept in their places.
+_STILL_CONTENDED_SHARE = 0.9
 # A request is short, and never waits, if it adds less than this share of a typical conversation.
 _SHORT_SHARE = 0.2
 
@@ -42,19 +44,19 @@ class WaitOutcome(StrEnum):
 
 
 @dataclass(slots=True)
-class Verdict:
-    """What the waiting room makes of a request."""
+class Pass:
+    """The request need not wait."""
 
     conversation: Conversation | None = None
     home: Rank | None = None
-    """The rank to which it must go, if it need not wait."""
-    reason: WaitReason | None = None
-    waiter: Waiter | None = None
+    """The rank that has its context, if it must go there."""
 
 
 @dataclass(slots=True)
-class _Seat:
-    conversation: Conversation
+class Seat:
+    """The request must wait."""
+
+    recognised: Recognised
     waiter: Waiter
     reason: WaitReason
 
@@ -62,102 +64,61 @@ class _Seat:
 class WaitingRoom:
     def __init__(self, residency: Residency, shared: WaitingList) -> None:
         self.residency = residency
-        self.seats: dict[HeldRequest, _Seat] = {}
-        """A request keeps its seat after its admission, until it is booked or gone."""
+        self.seats: dict[HeldRequest, Seat] = {}
         self.plan = Plan()
+        self.contention: Contention | None = None
+        """None unless the model's conversations evict each other, or would if none waited."""
+        self.waiters: list[Waiter] = []
+        """On all replicas, as of the last plan."""
         self._shared = shared
-        self.is_contended = False
-        self._short_tokens = 0.0
 
-    def assess(self, shape: RequestShape, pool: ModelPool, now: float) -> Verdict:
+    def assess(self, shape: RequestShape, pool: ModelPool, now: float) -> Pass | Seat:
         """Changes nothing."""
-        if not (self.is_contended and (found := self.residency.recognise(shape.prompts, shape.session))):
-            return Verdict()
-        (conversation, prompt, _), homes = found, self._homes(shape, pool)
-        if prompt.length < self._short_tokens or not homes:
-            return Verdict(conversation)
+        if not (self.contention and (found := self.residency.recognise(shape.prompts, shape.session))):
+            return Pass()
+        conversation, length, short = found.conversation, found.prompt.length, self.contention.short_tokens
+        if length < short or not (homes := self._homes(shape, pool)):
+            return Pass(conversation)
         is_leaving = conversation in self.plan.leaving
-        has_waited = conversation is not None and conversation.waiting_since is not None
-        if (
-            conversation
-            and conversation.rank in homes
-            and not (has_waited or is_leaving or conversation.was_evicted)
-        ):
-            return Verdict(conversation, conversation.rank)
-        candidates = [Candidate(rank, shape.prompts[rank.worker.facts.kind]) for rank in homes]
-        holder = max(candidates, key=lambda each: each.cached_tokens)
-        if prompt.length - holder.cached_tokens < self._short_tokens and not (is_leaving or has_waited):
-            is_anywhere = prompt.length - min(each.cached_tokens for each in candidates) < self._short_tokens
-            return Verdict(conversation, None if is_anywhere else holder.rank)
-        # What is left of its own context will soon be evicted, so only what all ranks have can be counted on.
-        common = min(min(each.cached_tokens for each in candidates), int(self._short_tokens))
-        tokens = prompt.length - common
-        since = conversation and conversation.waiting_since
-        waiter = Waiter(
-            tokens, self.residency.speed.prefill_s(common, tokens), since or now, shape.priority, homes
-        )
-        return Verdict(
-            conversation, None, WaitReason.SLICE_OVER if is_leaving else WaitReason.NO_ROOM, waiter
-        )
+        has_turn = not is_leaving and conversation.waiting_since is None
+        if has_turn and conversation.rank in homes and not conversation.was_evicted:
+            return Pass(conversation, conversation.rank)
+        cached = {
+            rank: Candidate(rank, shape.prompts[rank.worker.facts.kind]).cached_tokens for rank in homes
+        }
+        holder, common = max(cached, key=cached.__getitem__), min(cached.values())
+        if has_turn and length - cached[holder] < short:
+            return Pass(conversation, None if length - common < short else holder)
+        # What is left of its own context will soon be evicted, so only a common prefix can be counted on.
+        common = min(common, int(short))
+        prefill_s = self.residency.speed.prefill_s(common, length - common)
+        waiter = Waiter(length - common, prefill_s, conversation.waiting_since or now, shape.priority, homes)
+        return Seat(found, waiter, WaitReason.SLICE_OVER if is_leaving else WaitReason.NO_ROOM)
 
-    def let_in(self, shape: RequestShape, verdict: Verdict, until: float) -> None:
-        """The request need not wait here. Its context must stay while it waits for its rank."""
-        shape.home = verdict.home
-        if (conversation := verdict.conversation) and conversation.keep_s:
-            conversation.protected_until = max(conversation.protected_until, until)
-
-    def seat(self, request: HeldRequest, verdict: Verdict, now: float) -> None:
-        shape, residency = request.shape, self.residency
-        found = residency.recognise(shape.prompts, shape.session)
-        assert found
-        assert verdict.waiter
-        assert verdict.reason
-        conversation, prompt, size = found
-        if conversation is None:
-            conversation = Conversation()
-            residency.table.remember(conversation, prompt.keys(size), prompt.length, shape.session)
-        residency.note_return(conversation, prompt.length, now, now)
-        conversation.waiting_since, conversation.protected_until = verdict.waiter.since, -math.inf
-        self.seats[request] = _Seat(conversation, verdict.waiter, verdict.reason)
+    def seat(self, request: HeldRequest, seat: Seat) -> None:
+        conversation, prompt, keys = seat.recognised
+        if not conversation.anchors:
+            self.residency.table.remember(conversation, keys, prompt.length, request.shape.session)
+        self._set_waiting(conversation, prompt.length, seat.waiter.since, request.arrived_at)
+        self.seats[request] = seat
 
     def advance(
         self, ttft_target_s: float, patience_s: float, now: float
     ) -> list[tuple[HeldRequest, WaitOutcome]]:
-        """Plans again, and returns the requests whose wait is over."""
-        residency = self.residency
-        residency.refresh(now)
-        self._drop_booked()
-        waiters = [*self._waiters_of_others(), *(seat.waiter for seat in self.seats.values())]
-        self._judge_contention(waiters, now)
-        if self.is_contended:
-            prefill_ranks = sum(rank.worker.spec.role is not Role.DECODE for rank in residency.ranks)
-            self.plan = plan_rotation(
-                residency.working_sets, waiters, self._short_tokens, prefill_ranks or 1, ttft_target_s, now
-            )
-        else:
-            self.plan = Plan()
-        admitted, leaving = dict(self.plan.admitted), []
+        """Plans again, and returns the requests whose wait is over. Those admitted have their `home` set."""
+        working_sets = self.residency.working_sets
+        self.residency.refresh(now)
+        self.waiters = [*self._waiters_of_others(now), *(seat.waiter for seat in self.seats.values())]
+        self.contention = contention = self._contention(ttft_target_s, now)
+        self.plan = plan_rotation(working_sets, self.waiters, contention, now) if contention else Plan()
+        leaving = []
         for request, seat in list(self.seats.items()):
-            waiter = seat.waiter
-            if waiter in admitted:
-                request.shape.home = waiter.rank = admitted[waiter]
-                leaving.append((request, WaitOutcome.ROOM_MADE if now < waiter.due_at else WaitOutcome.DUE))
-            elif not waiter.rank and (outcome := self._other_way_out(request, waiter, patience_s, now)):
-                del self.seats[request]
+            if outcome := self._way_out(seat.waiter, now > request.arrived_at + patience_s, now):
+                request.shape.home = self.plan.admitted.get(seat.waiter)
                 leaving.append((request, outcome))
+                del self.seats[request]
+        self._shared.publish(self.residency.model, list(map(self._claim, self.seats.values())))
         return leaving
-
-    def _other_way_out(
-        self, request: HeldRequest, waiter: Waiter, patience_s: float, now: float
-    ) -> WaitOutcome | None:
-        if self.residency.working_sets.keys().isdisjoint(waiter.ranks):
-            return WaitOutcome.FLEET_CHANGED
-        if not self.is_contended:
-            return WaitOutcome.CONTENTION_OVER
-        return WaitOutcome.SHED if now > request.arrived_at + patience_s else None
-
-    def _drop_booked(self) -> None:
-        self.seats = {each: seat for each, seat in self.seats.items() if each.queue or not seat.waiter.rank}
 
     def follow_fleet(self) -> None:
         for request, seat in self.seats.items():
@@ -166,39 +127,48 @@ class WaitingRoom:
             except ApiError:
                 seat.waiter.ranks = ()
 
-    def publish(self) -> None:
-        self._drop_booked()
-        self._shared.publish(self.residency.model, [self._claim(seat) for seat in self.seats.values()])
+    def _way_out(self, waiter: Waiter, is_late: bool, now: float) -> WaitOutcome | None:
+        if waiter in self.plan.admitted:
+            return WaitOutcome.ROOM_MADE if now < waiter.due_at else WaitOutcome.DUE
+        if self.residency.working_sets.keys().isdisjoint(waiter.ranks):
+            return WaitOutcome.FLEET_CHANGED
+        if not self.contention:
+            return WaitOutcome.CONTENTION_OVER
+        return WaitOutcome.SHED if is_late else None
 
-    def _claim(self, seat: _Seat) -> Claim:
-        each = seat.waiter
-        anchor, rank = seat.conversation.anchors[0], each.rank.id if each.rank else None
-        return Claim(
-            self.residency.model, anchor, each.tokens, each.prefill_s, each.priority, each.since, rank
-        )
+    def _set_waiting(self, conversation: Conversation, length: int, since: float, now: float) -> None:
+        self.residency.note_return(conversation, length, now, now)
+        conversation.waiting_since, conversation.protected_until = since, -math.inf
 
-    def _waiters_of_others(self) -> Iterator[Waiter]:
-        working_sets, by_id = self.residency.working_sets, None
-        for claim in self._shared.of_others(self.residency.model):
-            by_id = by_id or {tuple(rank.id): rank for rank in working_sets}
-            conversation = self.residency.table.at(claim.anchor)
-            if conversation and not (conversation.running or claim.admitted_to):
-                self.residency.note_return(conversation, conversation.length + 1, claim.since, claim.since)
-                conversation.waiting_since, conversation.protected_until = claim.since, -math.inf
-            rank = claim.admitted_to and by_id.get(claim.admitted_to)
-            yield Waiter(claim.tokens, claim.prefill_s, claim.since, claim.priority, working_sets, rank)
+    def _claim(self, seat: Seat) -> Claim:
+        anchor, each = seat.recognised.conversation.anchors[0], seat.waiter
+        return Claim(self.residency.model, anchor, each.tokens, each.prefill_s, each.priority, each.since)
 
-    def _judge_contention(self, waiters: list[Waiter], now: float) -> None:
-        residency, self.is_contended = self.residency, False
-        if not (waiters or now < residency.thrashes_until):
-            return
-        sizes = [each.length for ranked in residency.working_sets.values() for each in ranked.residents(now)]
-        sizes += [each.tokens for each in waiters]
-        capacity = sum([each.capacity for each in residency.working_sets.values()])
-        if sizes and capacity and sum(sizes) > _CONTENDED_SHARE * capacity:
-            self.is_contended = True
-            # Weighted by size, so that many small conversations do not hide the large ones.
-            self._short_tokens = _SHORT_SHARE * sum([size * size for size in sizes]) / sum(sizes)
+    def _waiters_of_others(self, now: float) -> Iterator[Waiter]:
+        residency = self.residency
+        for claim in self._shared.of_others(residency.model):
+            if conversation := residency.table.at(claim.anchor):
+                if conversation.running and conversation.resident_since > claim.since:
+                    continue  # Its booking has overtaken the new list.
+                self._set_waiting(conversation, conversation.length + 1, claim.since, now)
+            yield Waiter(claim.tokens, claim.prefill_s, claim.since, claim.priority, residency.working_sets)
+
+    def _contention(self, ttft_target_s: float, now: float) -> Contention | None:
+        residency = self.residency
+        is_thrashing = self.waiters or now < residency.thrashes_until
+        if not (is_thrashing or self.contention):
+            return None
+        sizes = [each.tokens for each in self.waiters]
+        for working_set in residency.working_sets.values():
+            sizes += map(working_set.tokens_of, working_set.residents(now))
+        capacity = sum([residency.working_sets[rank].capacity for rank in residency.homes.usual])
+        if not 0 < capacity * (_CONTENDED_SHARE if is_thrashing else _STILL_CONTENDED_SHARE) < sum(sizes):
+            return None
+        # Weighted by size, so that many small conversations do not hide the large ones.
+        typical = sum([size * size for size in sizes]) / sum(sizes)
+        ranks = residency.homes.prefill_ranks
+        thrashing_s = sum(sizes) / typical * residency.speed.prefill_s(0, typical) / ranks
+        return Contention(_SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s)
 
     def _homes(self, shape: RequestShape, pool: ModelPool) -> list[Rank]:
         ranks = pool.unsplit + pool.standalone + (pool.prefill if shape.can_split else [])

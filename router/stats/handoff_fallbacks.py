@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 class HandoffFallback(StrEnum):
     # One worker of a split fleet served the whole request.
     CACHED_ON_DECODE = auto()
+    DECODE_CACHES_FULL = auto()
     NO_PREFILL_WORKER = auto()
     NO_DECODE_WORKER = auto()
     CANNOT_SPLIT = auto()

@@ -20,6 +20,7 @@ from kvrouter.state.rank import RankState
 from kvrouter.state.redis.bookings import Bookings
 
 MODEL = "virtual"
+_CONNECTOR = "nixl"
 
 
 class VirtualReplica:
@@ -35,7 +36,12 @@ class VirtualReplica:
         self._lag_s = fleet.replica_lag_s
         self._peers: list[VirtualReplica] = []
         for port, (worker_name, config) in enumerate(fleet.engines().items(), 1):
-            spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(config.role), worker_name)
+            spec = WorkerSpec(
+                Address("http", "127.0.0.1", port),
+                Role(config.role),
+                worker_name,
+                connector=None if config.role == "worker" else _CONNECTOR,
+            )
             worker = Worker(
                 spec,
                 EngineFacts("vllm", (MODEL,), supported_connectors=connectors_for("vllm", all_connectors())),

@@ -16,8 +16,6 @@ class Claim(Struct, array_like=True, frozen=True, gc=False):
     priority: int
     since: float
     """By this replica's clock. In a message, it is relative to the time of sending."""
-    admitted_to: tuple[str, int] | None = None
-    """The worker and rank, from its admission until it is booked."""
 
 
 class WaitingList:

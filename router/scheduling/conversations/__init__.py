@@ -6,9 +6,9 @@ cache while the others wait, and they swap places in long slices.
 
 - `table` recognises the conversation that a prompt continues, helped by the client's `hints`.
 - `pauses` learns when conversations come back, and so for how long an idle one is worth its room.
-- `working_set` follows what one rank must keep for those conversations.
-- `rotation` plans who is admitted next, and whose slice ends to make room.
-- `residency` keeps these up to date for one model.
+- `homes` picks the ranks that hold conversations, and `working_set` follows what each of them must keep.
+- `residency` keeps all of that up to date for one model.
+- `due_times` sets how long each request waits, and `rotation` plans whose slice ends to make room for it.
 
 Every replica learns from the bookings of all, so only the lists of waiting requests need to be exchanged.
 """

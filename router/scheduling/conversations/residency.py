@@ -2,27 +2,31 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.conversations.homes import Homes, homes_among
 from kvrouter.router.scheduling.conversations.pauses import Pauses
 from kvrouter.router.scheduling.conversations.table import Conversation, ConversationTable
-from kvrouter.router.scheduling.conversations.working_set import WorkingSet, capacity_of
+from kvrouter.router.scheduling.conversations.working_set import WorkingSet
 from kvrouter.router.scheduling.speed import SpeedModel
-from kvrouter.router.workers.model_pool import can_serve_whole
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.keys import Prompt, stride_of
 from kvrouter.state.load.ledger import Entry
 
 # A prompt that takes less of a rank's cache than this is not followed as a conversation.
 _SMALLEST_SHARE = 1 / 256
-# Conversations live on the decode side, where swaps do not delay them, unless it has less than this share
-# of the prefill side's cache.
-_DECODE_SIDE_SHARE = 0.75
 # A turn that waits in another replica's queue looks like a longer pause.
 _KEEP_MARGIN = 1.25
 # Conversations grow, so the risk that a placement evicts one rises from this share of the cache on.
 _CROWDED = 0.5
+
+
+class Recognised(NamedTuple):
+    conversation: Conversation
+    """It has no anchors if it is new."""
+    prompt: Prompt
+    keys: list[int]
 
 
 class Residency:
@@ -31,11 +35,10 @@ class Residency:
         self.speed = speed
         self.table = ConversationTable()
         self.working_sets: dict[Rank, WorkingSet] = {}
-        """For the ranks whose caches hold the conversations: unsplit ones, and one side of a split fleet."""
+        self.homes = Homes()
         self.ranks: list[Rank] = []
-        self.evicted = 0
-        """Conversations that came back in time and found that some of their context had been evicted."""
         self.thrashes_until = -math.inf
+        """Set when a conversation comes back in time and finds that some of its context is gone."""
         self._may_bypass = may_bypass
         self._pauses = Pauses()
         self._layouts: dict[tuple[str, int], int] = {}
@@ -43,7 +46,8 @@ class Residency:
 
     def refresh(self, now: float) -> None:
         """Call periodically, and when `ranks` has changed."""
-        homes = _home_ranks(self.ranks, self._may_bypass)
+        self.homes = homes_among(self.ranks, self._may_bypass)
+        homes = self.homes.usual + self.homes.spare
         for rank in self.working_sets.keys() - homes:
             del self.working_sets[rank]
             if isinstance(observer := rank.state.load.observer, _RankObserver):
@@ -57,18 +61,15 @@ class Residency:
             layout = rank.worker.facts.kind, rank.state.index.block_size
             self._layouts[layout] = min(working_set.capacity, self._layouts.get(layout, working_set.capacity))
 
-    def recognise(
-        self, prompts: dict[str, Prompt], session: int
-    ) -> tuple[Conversation | None, Prompt, int] | None:
-        """The conversation if it is known, with its prompt and block size. None if we would not follow it."""
+    def recognise(self, prompts: dict[str, Prompt], session: int) -> Recognised | None:
+        """None if we would not follow the request as a conversation. Changes nothing."""
         found = None
         for (kind, size), capacity in self._layouts.items():
-            if (prompt := prompts.get(kind)) and _is_followed(
-                prompt.keys(size), size, prompt.length, capacity
-            ):
-                found = self.table.find(prompt.keys(size), session), prompt, size
-                if found[0]:
-                    break
+            prompt = prompts.get(kind)
+            if prompt and _is_followed(keys := prompt.keys(size), size, prompt.length, capacity):
+                if known := self.table.find(keys, session):
+                    return Recognised(known, prompt, keys)
+                found = Recognised(Conversation(), prompt, keys)
         return found
 
     def eviction_costs(self, candidates: Iterable[Candidate]) -> dict[Rank, float]:
@@ -99,7 +100,8 @@ class Residency:
         if conversation.waiting_since is not None:
             working_set.loading = entry
         if conversation.waiting_since is not None or conversation.rank is not working_set.rank:
-            conversation.resident_since = now
+            conversation.resident_since, conversation.turns_in_slice = now, 0
+        conversation.turns_in_slice += 1
         conversation.rank, conversation.waiting_since = working_set.rank, None
         conversation.running += 1
         conversation.keep_s = self._keep_s(conversation, working_set)
@@ -129,7 +131,6 @@ class Residency:
         conversation.turns += 1
         working_set = conversation.rank and self.working_sets.get(conversation.rank)
         if working_set and pause_s < conversation.keep_s and conversation.was_evicted:
-            self.evicted += 1
             self.thrashes_until = now + self.refill_s(length, working_set.capacity)
             working_set.remove(conversation)
 
@@ -171,13 +172,3 @@ def _is_followed(keys: list[int], block_size: int, length: int, capacity: int) -
     """Not if it is short, or if much of it has no keys, as after an image."""
     known = len(keys) * stride_of(block_size)
     return known >= max(_SMALLEST_SHARE * capacity, length / 2)
-
-
-def _home_ranks(ranks: list[Rank], may_bypass: bool) -> list[Rank]:
-    by_role: dict[Role, list[Rank]] = {role: [] for role in Role}
-    for rank in filter(capacity_of, ranks):
-        by_role[rank.worker.spec.role].append(rank)
-    prefill = by_role[Role.PREFILL]
-    decode = [rank for rank in by_role[Role.DECODE] if may_bypass and can_serve_whole(rank.worker)]
-    is_decode_enough = sum(map(capacity_of, decode)) >= _DECODE_SIDE_SHARE * sum(map(capacity_of, prefill))
-    return by_role[Role.WORKER] + (decode if is_decode_enough else prefill)

@@ -5,135 +5,131 @@ to the same plan, and each carries out the part that concerns its own requests.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter, set_due_times
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.conversations.working_set import WorkingSet
 from kvrouter.router.workers.worker import Rank
 
 # Slices end when a working set passes the first share of its cache. Admission stops at the second, which
 # leaves room to grow.
-_FULL = 0.99
+_FULL = 0.98
 _ADMIT_UP_TO = 0.95
-# Each admission computes a whole context. Waits are as long as it takes to keep that to this share of the
-# fleet's prefill time.
-_SWAP_SHARE = 0.1
-# The limit on a wait is under the 300 s after which clients commonly give up, and shrinks with the target.
-_MAX_WAIT_S = 285.0
-_MAX_WAIT_TARGETS = _MAX_WAIT_S / 5
-# Conversations that fall due together are spread out, so that their prefills take at most this share.
-_PEAK_SWAP_SHARE = 0.7
-# A context that has been idle for long is evicted soon, so its room is of use soon.
+# Whose slice ends: the one that has lasted longest for its size, since a small context is cheap to compute
+# again. Idle time counts for more, because the engine evicts an idle context sooner.
+_SIZE_EXPONENT = 8
 _IDLE_WEIGHT = 5.0
-_POWER = 4
-_LEAD = 0.5
-
-
-@dataclass(eq=False, slots=True)
-class Waiter:
-    """A request that waits for room, on this replica or another."""
-
-    tokens: int
-    prefill_s: float
-    since: float
-    priority: int
-    ranks: Collection[Rank]
-    """Those that could take it."""
-    rank: Rank | None = None
-    """Set from its admission until it is booked."""
-    due_at: float = 0.0
-    """When it is admitted even if no room has been made."""
+# So that small conversations get on too, those that have had fewer turns than this are spared if possible.
+_LEAST_TURNS = 2
+# A context takes about the longest pause to age out, so making room begins this share of that ahead.
+_LEAD_SHARE = 0.8
 
 
 @dataclass(slots=True)
 class Plan:
-    admitted: list[tuple[Waiter, Rank]] = field(default_factory=list)
+    admitted: dict[Waiter, Rank] = field(default_factory=dict)
     leaving: set[Conversation] = field(default_factory=set)
     """Residents whose slice is over. Their next request waits."""
-    slice_wait_s: float = 0.0
-    """How long a request that begins to wait now should expect to."""
+    wait_s: float = 0.0
+    """The longest that a request should wait, as things stand."""
 
 
 class _Room:
     """One rank while a plan is made."""
 
-    def __init__(self, rank: Rank, working_set: WorkingSet, short_tokens: float, now: float) -> None:
-        self.rank = rank
+    def __init__(self, working_set: WorkingSet, now: float) -> None:
         self.working_set = working_set
-        self.promised = 0
-        self.residents = [each for each in working_set.residents(now) if each.length >= short_tokens]
+        self.residents = working_set.residents(now)
+        self.waiters: list[Waiter] = []
+        """Those that it will take, in order."""
+        self.backlog_ends_at = self.free_at = now + working_set.rank.state.load.backlog.wait(now)
         gone = [each for each in working_set.contexts if each.keep_s and not working_set.keeps(each, now)]
-        self.kept = working_set.tokens - sum(map(working_set.tokens_of, gone))
-        """The working set, once those who have left it have aged out."""
-        self._now = now
-        self.residents.sort(key=self.seniority)
+        self._tokens = working_set.tokens - sum(map(working_set.tokens_of, gone))
+        """The working set once those who have left have aged out, and the waiters have come."""
+        self._by_turn: list[tuple[tuple[bool, float], Conversation]] = []
+        """The residents that may have to leave. The last goes first."""
 
-    def seniority(self, resident: Conversation) -> float:
-        idle_s = 0.0 if resident.idle_since is None else self._now - resident.idle_since
-        return (self._now - resident.resident_since + _IDLE_WEIGHT * idle_s) / math.pow(
-            resident.length, _POWER
-        )
+    def line_up(self, short_tokens: float, now: float) -> None:
+        for each in self.residents:
+            if each.length >= short_tokens:
+                slice_s, idle_s = now - each.resident_since, now - (each.idle_since or now)
+                seniority = (slice_s + _IDLE_WEIGHT * idle_s) / math.pow(each.length, _SIZE_EXPONENT)
+                self._by_turn.append(((each.turns_in_slice >= _LEAST_TURNS, seniority), each))
+        self._by_turn.sort(key=lambda pair: pair[0])
 
-    def spare(self, share: float) -> float:
-        return share * self.working_set.capacity - self.kept - self.promised
+    @property
+    def seniority(self) -> tuple[bool, float]:
+        return self._by_turn[-1][0] if self._by_turn else (False, -math.inf)
 
-    def shrink(self, share: float, tokens: int, leaving: set[Conversation]) -> None:
-        while self.residents and self.spare(share) < tokens:
-            leaving.add(resident := self.residents.pop())
-            self.kept -= self.working_set.tokens_of(resident)
+    @property
+    def spare(self) -> float:
+        return _ADMIT_UP_TO * self.working_set.capacity - self._tokens
+
+    def has_room_for(self, waiter: Waiter) -> bool:
+        return self.spare >= waiter.tokens or not (self.residents or self.waiters)
+
+    def shrink_to(self, share: float, leaving: set[Conversation]) -> None:
+        while self._by_turn and self._tokens > share * self.working_set.capacity:
+            leaving.add(resident := self._by_turn.pop()[1])
+            self._tokens -= self.working_set.tokens_of(resident)
+
+    def take(self, waiter: Waiter, leaving: set[Conversation]) -> None:
+        self.waiters.append(waiter)
+        self.free_at += waiter.prefill_s
+        self._tokens += waiter.tokens
+        self.shrink_to(_ADMIT_UP_TO, leaving)
+
+    def must_begin(self) -> bool:
+        """Whether one of its waiters would be late if the first were not admitted now."""
+        begin_by = math.inf
+        for waiter in reversed(self.waiters):
+            begin_by = min(waiter.due_at, begin_by - waiter.prefill_s)
+        return self.backlog_ends_at >= begin_by
+
+    def can_begin(self, leaving: set[Conversation], now: float) -> bool:
+        """Whether the first waiter would evict no resident."""
+        working_set = self.working_set
+        in_use = working_set.tokens_without(leaving, now)
+        fits = not in_use or in_use + self.waiters[0].tokens <= _FULL * working_set.capacity
+        return fits and not working_set.is_loading
 
 
 def plan_rotation(
-    working_sets: Mapping[Rank, WorkingSet],
-    waiters: list[Waiter],
-    short_tokens: float,
-    prefill_ranks: int,
-    ttft_target_s: float,
-    now: float,
+    working_sets: Mapping[Rank, WorkingSet], waiters: list[Waiter], contention: Contention, now: float
 ) -> Plan:
-    rooms = {rank: _Room(rank, each, short_tokens, now) for rank, each in working_sets.items()}
-    loading = {rank for rank, each in working_sets.items() if each.is_loading}
-    for waiter in waiters:
-        if waiter.rank in rooms:
-            rooms[waiter.rank].promised += waiter.tokens
-            loading.add(waiter.rank)
-    line = sorted([each for each in waiters if not each.rank], key=lambda each: (-each.priority, each.since))
-    plan = Plan(slice_wait_s=_set_due_times(line, prefill_ranks, ttft_target_s))
-    keep_s = max([each.keep_s for room in rooms.values() for each in room.residents], default=0.0)
+    line = sorted(waiters, key=lambda each: (-each.priority, each.since))
+    plan = Plan(wait_s=set_due_times(line, contention))
+    rooms = {rank: _Room(each, now) for rank, each in working_sets.items()}
     for room in rooms.values():
-        room.shrink(_FULL, 0, plan.leaving)
+        room.line_up(contention.short_tokens, now)
+        room.shrink_to(_FULL, plan.leaving)
 
+    lead_s = _LEAD_SHARE * max(
+        [each.keep_s for room in rooms.values() for each in room.residents], default=0.0
+    )
     for waiter in line:
-        if not (usable := [rooms[rank] for rank in waiter.ranks if rank in rooms]):
-            continue
-        room = max(usable, key=lambda each: each.spare(_ADMIT_UP_TO))
-        if room.spare(_ADMIT_UP_TO) < waiter.tokens and room.residents:
-            if now < waiter.due_at - _LEAD * keep_s:
+        if usable := [rooms[rank] for rank in waiter.ranks if rank in rooms]:
+            if not (chosen := _room_for(waiter, usable, is_urgent=now >= waiter.due_at - lead_s)):
                 break
-            room = max(
-                [each for each in usable if each.residents],
-                key=lambda each: (each.rank not in loading, each.seniority(each.residents[-1])),
-            )
-            room.shrink(_ADMIT_UP_TO, waiter.tokens, plan.leaving)
-        room.promised += waiter.tokens
-        in_use = room.working_set.tokens_without(plan.leaving, now)
-        fits = not in_use or in_use + room.promised <= _FULL * room.working_set.capacity
-        # One rank is kept free of long prefills, for short requests.
-        can_load = room.rank not in loading and len(loading) < max(1, prefill_ranks - 1)
-        if now >= waiter.due_at or (fits and can_load):
-            plan.admitted.append((waiter, room.rank))
-            loading.add(room.rank)
+            chosen.take(waiter, plan.leaving)
+
+    # One rank is kept free of long prefills for as long as can be, for the sake of short requests.
+    loads_left = max(1, contention.prefill_ranks - 1) - sum(each.is_loading for each in working_sets.values())
+    for room in sorted(
+        [each for each in rooms.values() if each.waiters], key=lambda each: each.waiters[0].due_at
+    ):
+        if room.must_begin() or (loads_left > 0 and room.can_begin(plan.leaving, now)):
+            plan.admitted[room.waiters[0]] = room.working_set.rank
+            loads_left -= 1
     return plan
 
 
-def _set_due_times(line: list[Waiter], prefill_ranks: int, ttft_target_s: float) -> float:
-    """Returns the wait that they are given."""
-    work_s = sum([each.prefill_s for each in line]) / prefill_ranks
-    limit_s = max(min(_MAX_WAIT_S, _MAX_WAIT_TARGETS * ttft_target_s), work_s / _PEAK_SWAP_SHARE)
-    wait_s, next_due_at = min(work_s / _SWAP_SHARE, limit_s), float("inf")
-    for waiter in reversed(line):
-        spacing_s = waiter.prefill_s / prefill_ranks / _PEAK_SWAP_SHARE
-        own_wait_s = min(wait_s, limit_s - 2 * waiter.prefill_s)
-        next_due_at = waiter.due_at = min(waiter.since + own_wait_s, next_due_at - spacing_s)
-    return wait_s
+def _room_for(waiter: Waiter, rooms: list[_Room], is_urgent: bool) -> _Room | None:
+    """One with room to spare or, if the waiter is soon due, one on which a slice should end."""
+    in_time = [room for room in rooms if room.free_at <= waiter.due_at]
+    rooms = in_time or [min(rooms, key=lambda room: room.free_at)]
+    if fitting := [room for room in rooms if room.has_room_for(waiter)]:
+        return max(fitting, key=lambda room: (-len(room.waiters), room.spare))
+    return max(rooms, key=lambda room: (-len(room.waiters), room.seniority)) if is_urgent else None

@@ -33,6 +33,7 @@ class Conversation:
     rank: Rank | None = None
     """The rank whose working set has its context."""
     resident_since: float = 0.0
+    turns_in_slice: int = 0
     waiting_since: float | None = None
     """This outlasts a request, so a client that times out and tries again keeps its place."""
 

@@ -10,7 +10,7 @@ from kvrouter.state.index.chains import Chains, ChainSegment
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.load.ledger import Entry
 
-_MAX_CONTEXTS = 4096
+_MAX_CONTEXTS = 1024
 
 
 def capacity_of(rank: Rank) -> int:
@@ -60,8 +60,9 @@ class WorkingSet:
 
     @property
     def is_loading(self) -> bool:
-        entry = self.loading
-        return bool(entry and not entry.is_prefilled and entry in self.rank.state.load.ledger.entries)
+        if (entry := self.loading) is None or entry not in self.rank.state.load.ledger.entries:
+            return False
+        return entry.prefill is not None if entry.is_first_leg else not entry.is_prefilled
 
     def keeps(self, conversation: Conversation, now: float) -> bool:
         return conversation.rank is self.rank and now < conversation.protected_until

@@ -2,6 +2,7 @@
 
 import { agesPanel, scopeOptions } from "./ages.js";
 import { choices, watchChoices } from "./choices.js";
+import { conversationsPanel } from "./conversations.js";
 import { decisionsPanel } from "./decisions.js";
 import { byId, show } from "./dom.js";
 import { Feed } from "./feed.js";
@@ -24,6 +25,7 @@ const PANELS = [
   ["health-answer", healthAnswer, ["fleet", "traffic", "readiness"]],
   ["problems", problemsPanel, ["fleet", "traffic", "readiness"]],
   ["tiles", tilesPanel, ["traffic"]],
+  ["conversations", conversationsPanel, ["traffic"]],
   ["ages", agesPanel, ["cache"]],
   ["latency", latencyPanel, ["traffic"]],
   ["workers", workersPanel, ["fleet"]],

@@ -4,6 +4,7 @@ import re
 
 from playwright.async_api import expect
 
+from tests.router.scheduling.conversations.test_served import overloaded
 from tests.support.prefix_proxy import PrefixProxy
 from tests.support.process import Command
 from tests.support.rig import tokens
@@ -138,3 +139,10 @@ async def test_an_empty_fleet_and_one_of_200_workers_are_both_readable(rig, tab)
     await router.admin.delete("/admin/workers/gpu-75/drain")
     await tab.press("Resume")
     await expect(tab.page.locator("#workers")).not_to_contain_text("draining")
+
+
+async def test_it_shows_conversations_that_take_turns(rig, tab):
+    gateway, _ = await overloaded(rig)
+    await tab.open(gateway.url, "/dashboard")
+    await tab.shows("#conversations", re.compile(r"simtaking turns\d+%.* of 7.2K.*outgrow the caches"))
+    assert await tab.fits(360)

@@ -1,0 +1,62 @@
+"""How long a conversation waits for room. Longer waits mean fewer swaps, and more work done."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kvrouter.router.workers.worker import Rank
+
+# Each admission computes a whole context. Waits are long enough to keep that to this share of prefill time.
+_SWAP_SHARE = 0.1
+# But the first token is due within the 300 s after which clients commonly give up, or sooner in proportion
+# if the target is below its default.
+_MAX_WAIT_S = 295.0
+_MAX_WAIT_TARGETS = _MAX_WAIT_S / 5
+# Swaps are spread out so that they never take more than this share, whatever that does to the waits.
+_PEAK_SWAP_SHARE = 0.7
+_PREFILL_MARGIN = 1.25
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """A request that waits for room, on this replica or another."""
+
+    tokens: int
+    prefill_s: float
+    since: float
+    priority: int
+    ranks: Collection[Rank]
+    """Those that could take it."""
+    due_at: float = math.inf
+    """When it is admitted even if no room has been made."""
+
+
+@dataclass(frozen=True, slots=True)
+class Contention:
+    """The state of a model whose conversations do not all fit."""
+
+    short_tokens: float
+    """A request that adds less than this never waits."""
+    prefill_ranks: int
+    thrashing_s: float
+    """What each turn would take if all were let in: the time to compute every conversation's context."""
+    ttft_target_s: float
+
+    @property
+    def max_wait_s(self) -> float:
+        """Where thrashing itself would break the limit, it rises smoothly to twice the time of thrashing."""
+        limit_s = min(_MAX_WAIT_S, _MAX_WAIT_TARGETS * self.ttft_target_s)
+        return max(limit_s, min(2 * self.thrashing_s, 4 * (self.thrashing_s - limit_s)))
+
+
+def set_due_times(line: list[Waiter], contention: Contention) -> float:
+    """Requests that would fall due together are spread out. Returns the longest wait."""
+    ranks = contention.prefill_ranks
+    work_s = sum([each.prefill_s for each in line]) / ranks
+    limit_s = max(contention.max_wait_s, work_s / _PEAK_SWAP_SHARE)
+    wait_s, next_due_at = min(work_s / _SWAP_SHARE, limit_s), math.inf
+    for waiter in reversed(line):
+        own_wait_s = min(wait_s, limit_s - _PREFILL_MARGIN * waiter.prefill_s)
+        spacing_s = waiter.prefill_s / ranks / _PEAK_SWAP_SHARE
+        next_due_at = waiter.due_at = min(waiter.since + own_wait_s, next_due_at - spacing_s)
+    return wait_s

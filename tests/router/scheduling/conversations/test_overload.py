@@ -1,0 +1,77 @@
+"""Agents in a closed loop, in virtual time, on caches that hold about a dozen of their conversations."""
+
+from dataclasses import replace
+
+import pytest
+
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.runner import Simulation
+from kvrouter.simulator.loadgen.agent_summary import summarize_agents
+from kvrouter.simulator.workloads.agents import AgentWorkload
+from kvrouter.simulator.workloads.feed import Feed
+from kvrouter.simulator.workloads.rag import RAGWorkload
+from kvrouter.simulator.workloads.stage import Stage
+
+UNSPLIT = VirtualFleet(unsplit=2, blocks=1024)
+SPLIT = VirtualFleet(prefill=1, decode=1, blocks=1024)
+DURATION_S = 800
+
+
+def play(workload, fleet, duration_s=DURATION_S, bypass=True, working_set=True):
+    schedulers = [Scheduler("kv_aware", 5, bypass, working_set) for _ in range(fleet.replicas)]
+    simulation = Simulation(
+        fleet, schedulers, False, Feed([Stage(workload, time_duration_sec=duration_s)], 1, None), 1, None
+    )
+    waited = []
+    schedulers[0].waiting_list.publish = _noting(schedulers[0].waiting_list.publish, waited)
+    simulation.clock.run()
+    return simulation.outcomes, schedulers[0], any(waited)
+
+
+def _noting(publish, waited):
+    def noted(model, claims):
+        waited.append(claims)
+        publish(model, claims)
+
+    return noted
+
+
+def summary_of(outcomes):
+    return summarize_agents(outcomes, 5, 0.3, DURATION_S)
+
+
+def test_admission_more_than_makes_up_for_its_waits_and_chat_does_not_wait():
+    workload = AgentWorkload(agents=22, ramp_sec=100, chat_rate=0.1)
+    ours = summary_of(play(workload, UNSPLIT)[0])
+    thrashing = summary_of(play(workload, UNSPLIT, working_set=False)[0])
+    assert ours.turns_per_s > 1.6 * thrashing.turns_per_s
+    assert ours.chat_in_target > 0.9
+
+
+@pytest.mark.parametrize(
+    ("fleet", "bypass", "agents"),
+    [(replace(UNSPLIT, replicas=2), True, 22), (SPLIT, True, 22), (SPLIT, False, 11)],
+    ids=["two replicas", "split", "split without bypass"],
+)
+def test_an_overloaded_fleet_keeps_its_hits_and_serves_every_agent(fleet, bypass, agents):
+    outcomes, _, has_waited = play(AgentWorkload(agents=agents, ramp_sec=100), fleet, bypass=bypass)
+    summary = summary_of(outcomes)
+    assert has_waited
+    assert summary.hit_rate > 0.85
+    assert summary.worst_wait_s < 300
+    assert (summary.failed, summary.least_served > 0.1) == (0, True)
+
+
+def test_prefill_workers_serve_conversations_only_once_the_decode_caches_are_full():
+    _, scheduler, has_waited = play(AgentWorkload(agents=4, ramp_sec=50), SPLIT, 400)
+    assert (has_waited, scheduler.bypasses["decode_caches_full"]) == (False, 0)
+    _, scheduler, _ = play(AgentWorkload(agents=10, ramp_sec=50), SPLIT, 400)
+    assert scheduler.bypasses["decode_caches_full"] > 20
+
+
+def test_documents_that_outgrow_the_caches_are_not_taken_for_conversations():
+    workload = RAGWorkload(num_documents=60, docs_per_request=1, document_size=32_768, request_rate=0.5)
+    outcomes, _, has_waited = play(workload, UNSPLIT, 400)
+    assert sum(each.cached_tokens < 2000 for each in outcomes) > len(outcomes) / 3
+    assert not has_waited
