@@ -57,6 +57,11 @@ class _Watch:
     last_silent_at: float = -math.inf
     canary: asyncio.Task[None] | None = None
 
+    def discount_router_stall(self, seconds: float) -> None:
+        """Or this rank would be hung before its peers, whose silence is discounted, could be suspect."""
+        if self.suspect_since is not None:
+            self.suspect_since += seconds
+
 
 class StallDetector:
     def __init__(self, fleet: Fleet, connections: ConnectionPool, settings: Settings) -> None:
@@ -95,6 +100,7 @@ class StallDetector:
                 # Judge every rank first, so that no request moves to a rank that this sweep finds silent.
                 for rank, watch in list(self._watches.items()):
                     rank.progress.discount_router_stall(now - due_at, now)
+                    watch.discount_router_stall(now - due_at)
                     self._judge(rank, watch, now)
                 for rank in self._watches:
                     self._fail_stalled_replies(rank, now)

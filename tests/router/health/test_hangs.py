@@ -88,6 +88,8 @@ async def test_a_fleet_wide_pause_ejects_nobody_and_loses_nothing(rig, kind):
         engine.pause()
     clients.append(gateway.begin([1], stream=True))
     states = set()
+    await until_found(gateway, "silent_rank")
+    time.sleep(0.5)  # noqa: ASYNC251 - the router's own stall must not hasten a verdict
 
     async def all_are_hung():
         states.update(await gateway.each("state"))
