@@ -7,13 +7,14 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 
 from benchmarks.figures import spread
 from benchmarks.rivals import RIVALS
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.loadgen.summary import GAP_TARGET_S, WARM_UP_SHARE, summarize
+from kvrouter.simulator.profiles import DEFAULT_PROFILE, PROFILES
 from kvrouter.simulator.workloads.parameters import NO_LIMIT, WorkloadError
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
@@ -22,8 +23,11 @@ from kvrouter.simulator.workloads.workload import Workload
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 FLEETS = {"pd": VirtualFleet(prefill=8, decode=8), "unsplit": VirtualFleet(unsplit=8)}
+SMALL_FLEETS = {"pd": VirtualFleet(prefill=4, decode=4), "unsplit": VirtualFleet(unsplit=4)}
 AIMS = {"pd": 1.15, "unsplit": 1.0, "shed": 0.85}
 WORKLOADS = ("Conv", "RAG-10", "RAG-20", "Zipf")
+SMALL_WORKLOADS = ("Conv-small", "RAG-small", "Zipf-small")
+"""These run on SMALL_FLEETS, in about a fifth of the time."""
 IN_TARGET_SHARE = 0.9
 P99_TARGETS = 6
 OVERLOAD = 1.5
@@ -36,12 +40,27 @@ class Case:
     workload: Workload
     requests: int
     ttft_target_s: float
-    first_rate: float
+    first_rate: float = 1.0
     """Where the search for the rivals' goodput begins, on a split fleet."""
-    first_ratios: tuple[float, float]
+    first_ratios: tuple[float, float] = (1.0, 1.0)
     """The first guess at our goodput over theirs, split and unsplit. A good guess only saves runs."""
     warm_up_rate: float | None = None
     """If given, the warm-up is a stage of its own that climbs to this rate, whatever rate is measured."""
+    gap_target_s: float = GAP_TARGET_S
+
+    def on(self, profile):
+        """With the targets and the first rates scaled by the profile's speed."""
+        slowness = prefill_slowness(profile)
+        return replace(
+            self,
+            ttft_target_s=self.ttft_target_s * slowness,
+            gap_target_s=self.gap_target_s * profile.decode_step_s / DEFAULT_PROFILE.decode_step_s,
+            first_rate=self.first_rate / slowness,
+            warm_up_rate=self.warm_up_rate and self.warm_up_rate / slowness,
+        )
+
+    def summary(self, outcomes):
+        return summarize(outcomes, self.ttft_target_s, gap_target_s=self.gap_target_s)
 
     @property
     def warm_up_requests(self):
@@ -60,8 +79,14 @@ class Case:
         ]
 
 
+def prefill_slowness(profile):
+    return profile.prefill_seconds(16_384) / DEFAULT_PROFILE.prefill_seconds(16_384)
+
+
 @cache
 def case_of(name):
+    if name == "Conv-small":
+        return replace(case_of("Conv"), requests=1800, first_rate=2.8)
     if name == "Conv":
         trace = TraceWorkload(trace=os.environ["TRACE"])
         return Case(trace, trace.length, 5, 6.6, (1.15, 1.02))
@@ -69,6 +94,14 @@ def case_of(name):
         "RAG-10": Case(RAGWorkload(arrivals="poisson"), 3000, 15, 10, (3, 1.25), warm_up_rate=6),
         "RAG-20": Case(RAGWorkload(arrivals="poisson", num_documents=20), 1500, 15, 1.1, (1.15, 1.65)),
         "Zipf": Case(ZipfWorkload(arrivals="poisson", ramp_requests=1200), 6000, 1, 44, (1.38, 1.1)),
+        "RAG-small": Case(RAGWorkload(arrivals="poisson", num_documents=14), 500, 15, 0.62, (1.2, 1.3)),
+        "Zipf-small": Case(
+            ZipfWorkload(arrivals="poisson", num_system_prompts=500, ramp_requests=400),
+            2000,
+            1,
+            19,
+            (1.2, 1.05),
+        ),
     }[name]
 
 
@@ -84,12 +117,12 @@ def sustains(policy, fleet, case, rate, seed):
     def give_up_early(outcome):
         nonlocal misses
         is_measured = outcome.stage == len(stages) - 1 and outcome.arrival_s > warm_until_s
-        misses += is_measured and not outcome.meets(target_s, GAP_TARGET_S)
+        misses += is_measured and not outcome.meets(target_s, case.gap_target_s)
         if misses > (1 - IN_TARGET_SHARE) * (case.requests - case.warm_up_requests) + 1:
             raise _TooManyMissesError
 
     try:
-        summary = summarize(run(policy, fleet, stages, target_s, seed, on_progress=give_up_early), target_s)
+        summary = case.summary(run(policy, fleet, stages, target_s, seed, on_progress=give_up_early))
     except _TooManyMissesError:
         return False
     finally:
@@ -151,7 +184,7 @@ def overloaded(fleet, case, seed, capacity):
 
     def served(load, shed=True):
         outcomes = run("kv_aware", fleet, case.stages(load * capacity), case.ttft_target_s, seed, shed)
-        return summarize(outcomes, case.ttft_target_s).goodput
+        return case.summary(outcomes).goodput
 
     shedding = [served(load) for load in ((1 + OVERLOAD) / 2, OVERLOAD)]
     return shedding[-1], max(served(1, shed=False), *shedding)
@@ -162,34 +195,41 @@ def ratios(rows, aim):
     return f"ratio {spread(values)}, aim {aim}: {'met' if statistics.median(values) >= aim else 'MISSED'}"
 
 
-def report(name, shape, seeds):
-    fleet, case = FLEETS[shape], case_of(name)
+def setting_of(name, shape, profile):
+    fleets = SMALL_FLEETS if name in SMALL_WORKLOADS else FLEETS
+    return replace(fleets[shape], profile=profile), case_of(name).on(profile)
+
+
+def report(name, shape, profile, seeds):
+    fleet, case = setting_of(name, shape, profile)
+    label = f"{profile.name:10}{name:11}"
     rows = compare(fleet, case, seeds)
     ours, theirs, leaders = zip(*rows, strict=True)
     rival = f"{' or '.join(dict.fromkeys(leaders))} {spread(theirs)}"
-    print(f"{name:7}{shape:8} ours {spread(ours)}, {rival}; {ratios(rows, AIMS[shape])}", flush=True)
+    print(f"{label}{shape:8} ours {spread(ours)}, {rival}; {ratios(rows, AIMS[shape])}", flush=True)
     if shape == "pd":
         rows = [overloaded(fleet, case, seed, capacity) for seed, capacity in zip(seeds, ours, strict=True)]
         shedding, peak = map(spread, zip(*rows, strict=True))
         figures = f"at {OVERLOAD}x {shedding}, peak {peak}"
-        print(f"{name:7}{'shed':8} {figures}; {ratios(rows, AIMS['shed'])}", flush=True)
+        print(f"{label}{'shed':8} {figures}; {ratios(rows, AIMS['shed'])}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS + SMALL_WORKLOADS, default=WORKLOADS)
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
+    parser.add_argument("--profiles", nargs="+", choices=PROFILES, default=[DEFAULT_PROFILE.name])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options = parser.parse_args()
     gc.set_threshold(200_000)
     print(f"Simulated goodput in requests per second: median (range) of {len(options.seeds)} seeds")
     for name in options.workloads:
-        if name == "Conv" and not os.environ.get("TRACE"):
-            print(f"Conv   skipped: set TRACE to a copy of {TRACE_SOURCE}", flush=True)
+        if name.startswith("Conv") and not os.environ.get("TRACE"):
+            print(f"{name} skipped: set TRACE to a copy of {TRACE_SOURCE}", flush=True)
             continue
         try:
-            for shape in options.fleets:
-                report(name, shape, options.seeds)
+            for profile, shape in product(options.profiles, options.fleets):
+                report(name, shape, PROFILES[profile], options.seeds)
         except WorkloadError as error:
             parser.error(str(error))
 

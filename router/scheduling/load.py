@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 
 # Running replies need the rest of the KV cache to grow into, or the engine preempts some.
@@ -12,14 +13,12 @@ _FULL_KV_SHARE = 0.95
 _UNSPLIT_PREFILL_SHARE = 0.5
 # Utilisation is computed for every request, so a large fleet is only sampled.
 _SAMPLED_RANKS = 32
-# The length of reply over which a slower decode step is priced.
-_NOMINAL_REPLY_STEPS = 100
+# A second that is spread over a reply's tokens counts as this share of one before the first token.
+_GAP_WEIGHT = 0.25
 # A prefill stalls an unsplit rank's streams. That is tolerated up to this many times a whole reply's time.
 _TOLERATED_STALL_REPLIES = 3
 # A reply that has run for this many times the usual length may go on for any time, so nothing waits for it.
 _MAX_DRAIN_REPLIES = 2
-# In a shortlist, recent work only breaks ties between ranks with the same wait.
-_TIE_WEIGHT = 1e-6
 
 
 def utilisation(ranks: Sequence[Rank], now: float) -> float:
@@ -32,17 +31,21 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     return min(1.0, busy / (len(sample) or 1))
 
 
-def decode_slowdown_s(rank: Rank, context: SchedulingContext) -> float:
-    """How much longer a reply takes beside the rank's requests than alone."""
-    speed = context.stats.speed
-    return _NOMINAL_REPLY_STEPS * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
+def decode_slowdown_s(rank: Rank, speed: SpeedModel) -> float:
+    """How much longer a usual reply takes beside the rank's requests than alone."""
+    return speed.reply_tokens.value * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
 
 
-def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> float:
-    """What the rank's load adds to any prompt's cost. A large fleet's shortlist is ordered by this."""
+def interference_s(rank: Rank, prefill_s: float, speed: SpeedModel) -> float:
+    """The price of serving a request whole: its prefill stalls the rank's replies, and they slow its own."""
+    return _GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + decode_slowdown_s(rank, speed))
+
+
+def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> tuple[float, float]:
+    """What the rank's load adds to any prompt's cost, then its recent work. This orders a shortlist."""
     backlog, now = rank.state.load.backlog, context.now
-    decoding_s = decode_slowdown_s(rank, context) if is_whole else 0.0
-    return backlog.wait(now) + decoding_s + _TIE_WEIGHT * backlog.recent_work(now)
+    decoding_s = interference_s(rank, 0.0, context.stats.speed) if is_whole else 0.0
+    return backlog.wait(now) + decoding_s, backlog.recent_work(now)
 
 
 def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:

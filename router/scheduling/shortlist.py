@@ -19,7 +19,7 @@ def shortlist(
     ranks: Sequence[Rank],
     prompts: Mapping[str, Prompt],
     is_whole: bool,
-    load: Callable[[Rank], float],
+    load: Callable[[Rank], float | tuple[float, float]],
     group_of: Callable[[Rank], Hashable],
 ) -> list[Candidate]:
     """The least loaded ranks, and each that caches more than every less loaded rank of its group.

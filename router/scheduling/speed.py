@@ -33,8 +33,7 @@ _RANK_SCALE_MIN_DIFFERENCE_TARGETS = 0.4
 # An unused rank loses its own scale, or one that once looked slow would never be tried again.
 _RANK_SCALE_TTL_TARGETS = 12
 
-# Too short a lead idles the GPU. Too long a lead moves the queue back into the engine.
-_MIN_LEAD_S = 0.005
+# Too long a lead moves the queue back into the engine.
 _MAX_LEAD_TARGETS = 0.2
 
 _ONE_BATCH = 1, BATCH_TOKENS, BATCH_TOKENS**2 / 2, 0
@@ -175,5 +174,4 @@ class SpeedModel:
 
         The fit cannot always tell the trip from the fixed time, but it knows their sum.
         """
-        lead_s = 2 * self._prefill.predict((1, 0, 0, 1))
-        return min(max(_MIN_LEAD_S, lead_s), _MAX_LEAD_TARGETS * self._target_s)
+        return min(2 * self._prefill.predict((1, 0, 0, 1)), _MAX_LEAD_TARGETS * self._target_s)

@@ -9,6 +9,8 @@ from math import exp, log, sqrt
 from operator import mul
 from statistics import median_low
 
+from kvrouter.router.scheduling.decaying_ratio import OUTLIER_RATIO
+
 _NOISE = 0.15
 """The usual relative error of one sample."""
 # How far each term may move between two samples. With that noise, this makes the fit span about the last 30.
@@ -17,7 +19,6 @@ _DRIFT = 0.005
 _OUTLIER_DEVIATIONS = 2
 # At first there is no fit to judge a sample by. So these are kept, and judged by their median.
 _WARM_UP_SAMPLES = 8
-_WARM_UP_OUTLIER_RATIO = 8
 # The variance of a term's logarithm at first: its proportion to the others is known to a factor of 3.
 _PRIOR_VARIANCE = 1.2
 
@@ -65,7 +66,7 @@ class TimeFit:
         self.terms = [median * term for term in self._prior]
         self._covariance = [[_PRIOR_VARIANCE * (row == column) for column in size] for row in size]
         for sample, scale in zip(self._warm_up, scales, strict=True):
-            if 1 / _WARM_UP_OUTLIER_RATIO < scale / median < _WARM_UP_OUTLIER_RATIO:
+            if 1 / OUTLIER_RATIO < scale / median < OUTLIER_RATIO:
                 self._update(*sample)
 
     def _update(self, amounts: Amounts, seconds: float, noise: float) -> None:

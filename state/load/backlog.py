@@ -7,8 +7,6 @@ from enum import IntEnum
 
 BATCH_TOKENS = 8192
 """What engines prefill in one step by default. Prompts that share a step all end with it."""
-# A rank that should have finished and has not is busy for some unknown time longer.
-_OVERDUE_WAIT_S = 0.031
 _STALLED_AFTER_ESTIMATES = 2
 
 
@@ -71,9 +69,10 @@ class Backlog:
         """Estimated seconds before a new prefill would start."""
         if not self.prefills:
             return 0.0
+        # A rank that is overdue is taken to need as long again.
         # A replica that has fallen silent must not make a rank look ever busier.
         overdue_s = (now if self._own_count else self.confirmed_at) - min(self.free_at, self._stalls_at)
-        return max(self.free_at - now, _OVERDUE_WAIT_S + overdue_s if overdue_s > 0 else 0.0)
+        return max(self.free_at - now, overdue_s, 0.0)
 
     def is_stalled(self, now: float) -> bool:
         """The oldest prefill is so late that estimates for the rest mean little."""

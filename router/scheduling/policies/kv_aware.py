@@ -1,11 +1,12 @@
 """The default policy: follow the cache, as far as load allows. The candidate with the lowest cost wins."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.load import decode_drain_s, decode_slowdown_s, has_kv_room
+from kvrouter.router.scheduling.load import decode_drain_s, decode_slowdown_s, has_kv_room, interference_s
 from kvrouter.router.scheduling.popularity import MIN_PREFIX_TOKENS
 from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, SpeedModel
 
@@ -16,10 +17,6 @@ WEIGHS_CACHE_AND_WAIT = True
 _WORK_PRICE_AT_FULL_LOAD = 20
 # This must outweigh the work price, or requests would miss the target for the sake of a cache hit.
 _MISSED_TARGET_PENALTY_TARGETS = 2
-# On an unsplit rank, a prefill stalls each running stream. This share of its time is charged for each.
-_STALL_PER_REQUEST = 0.25
-# On an idle fleet, costs within this share are a tie. The margin shrinks as the work price rises.
-_NEAR_TIE = 0.1
 
 # The first rank to cache a system prompt would get all its traffic. So under light load a prefix with this
 # many sharers is copied to a rank that has had less than this share of the holder's recent work.
@@ -27,9 +24,8 @@ _HOT_PREFIX_SHARERS = 8
 _COPY_BELOW_WORK_SHARE = 0.5
 # A larger copy evicts so much that only a prefix shared by most prompts is worth it.
 _SMALL_COPY_TOKENS = 10_000
-# Copying fades out between these: on a busy fleet queues spread the load, and copies only use up cache.
-_LIGHT_UTILISATION = 0.5
-_HEAVY_UTILISATION = 0.8
+# On a busier fleet queues spread the load, and copies only use up cache.
+_MAX_UTILISATION_TO_COPY = 0.65
 
 _cost = attrgetter("cost")
 _cost_then_turn = attrgetter("cost", "rank.last_turn")
@@ -39,32 +35,25 @@ _ALWAYS_SHOWN = ("wait", "prefill", "work_price")
 
 
 def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
-    """Costs are in seconds. Among near ties, the rank with the least recent work wins."""
-    now = context.now
+    """Costs are in seconds. Ties go to the rank with the least recent work."""
     work_price = 1 + _WORK_PRICE_AT_FULL_LOAD * context.utilisation**2
     copy = _PrefixCopy.among(candidates, context)
     for candidate in candidates:
         _set_prefill_cost(candidate, context, work_price, copy)
 
-    best = min(candidates, key=_cost)
-    limit = best.cost + _NEAR_TIE * abs(best.cost) / work_price**2
-    # A rank that caches less is never tied, so a conversation stays with its history.
-    tied = [each for each in candidates if each.cost <= limit and each.credit >= best.credit]
+    def recent_work(candidate: Candidate) -> float:
+        return candidate.rank.state.load.backlog.recent_work(context.now)
+
+    lowest = min(map(_cost, candidates))
+    tied = [each for each in candidates if each.cost == lowest]
+    best = min(tied, key=lambda each: (recent_work(each), each.rank.last_turn))
     if copy and copy.is_hot(best):
-        little_work = _COPY_BELOW_WORK_SHARE * min(_recent_work(each, now) for each in tied)
-        tied += [
-            each
-            for each in candidates
-            if _recent_work(each, now) < little_work
-            and each.cost - work_price * copy.split_s(each)[0] <= limit
-        ]
-    if len(tied) == 1:
-        return best
-    return min(tied, key=lambda each: (_recent_work(each, now), each.cost, each.rank.last_turn))
-
-
-def _recent_work(candidate: Candidate, now: float) -> float:
-    return candidate.rank.state.load.backlog.recent_work(now)
+        idlest = min(candidates, key=recent_work)
+        cost = idlest.cost - work_price * copy.split_s(idlest)[0]
+        is_as_good = cost < lowest or math.isclose(cost, lowest)
+        if is_as_good and recent_work(idlest) < _COPY_BELOW_WORK_SHARE * recent_work(best):
+            return idlest
+    return best
 
 
 def _set_prefill_cost(
@@ -75,21 +64,17 @@ def _set_prefill_cost(
     prefill = candidate.prefill_s(speed)
     wait = load.backlog.wait(context.now)
     held_ahead = context.held_ahead_s.get(rank, 0.0)
-    drain = missed = stalled = in_flight = shared = decoding = 0.0
-    if candidate.is_whole and (requests := load.ledger.requests):
-        # On one rank, prefill and decode slow each other.
+    drain = missed = in_flight = shared = decoding = 0.0
+    if candidate.is_whole and load.ledger.requests:
         drain = decode_drain_s(candidate, context)
-        decoding = _STALL_PER_REQUEST * prefill * requests + decode_slowdown_s(rank, context)
+        decoding = interference_s(rank, prefill, speed)
     if context.waited_s + wait + held_ahead + drain + prefill > PREFILL_DEADLINE_TARGETS * target_s:
         missed = _MISSED_TARGET_PENALTY_TARGETS * target_s
-    if wait and load.backlog.is_stalled(context.now):
-        # Traffic leaves a hung rank long before the stall detector is sure of it.
-        stalled = (work_price - 1) * wait
     if wait and candidate.cached_tokens > candidate.stored_tokens:
         # Waiting while the rank computes this very prefix is no loss: another would have to compute it too.
         in_flight = -min(wait, _compute_s(candidate, speed, candidate.stored_tokens, candidate.cached_tokens))
     if copy:
-        shared = -work_price * copy.weight * copy.split_s(candidate)[1]
+        shared = -work_price * copy.split_s(candidate)[1]
     candidate.terms = terms = {
         "wait": wait,
         "held_ahead": held_ahead,
@@ -97,7 +82,6 @@ def _set_prefill_cost(
         "prefill": prefill,
         "work_price": (work_price - 1) * prefill,
         "missed_target": missed,
-        "stalled": stalled,
         "prefix_in_flight": in_flight,
         "shared_prefix": shared,
         "decoding": decoding,
@@ -120,8 +104,6 @@ class _PrefixCopy:
     """
 
     def __init__(self, holder: Candidate, context: SchedulingContext) -> None:
-        headroom = (_HEAVY_UTILISATION - context.utilisation) / (_HEAVY_UTILISATION - _LIGHT_UTILISATION)
-        self.weight = min(1.0, headroom)
         self._holder = holder
         self._stats = context.stats
         self._own_shares: dict[int, float] = {}
@@ -129,7 +111,7 @@ class _PrefixCopy:
     @classmethod
     def among(cls, candidates: Sequence[Candidate], context: SchedulingContext) -> "_PrefixCopy | None":
         """None if there is nothing to copy or the fleet is busy, as it is if the request was held."""
-        if context.waited_s or context.utilisation >= _HEAVY_UTILISATION:
+        if context.waited_s or context.utilisation >= _MAX_UTILISATION_TO_COPY:
             return None
         holder = max(candidates, key=_stored_tokens)
         if not holder.stored_tokens:
@@ -138,9 +120,9 @@ class _PrefixCopy:
         return cls(holder, context) if fewest + MIN_PREFIX_TOKENS <= holder.stored_tokens else None
 
     def is_hot(self, candidate: Candidate) -> bool:
-        """Whether load is light, and all that the candidate has cached of the prompt is widely shared."""
+        """Whether all that the candidate has cached of the prompt is widely shared."""
         cached = candidate.cached_tokens
-        if not (self.weight == 1 and MIN_PREFIX_TOKENS <= cached <= self._holder.stored_tokens):
+        if not MIN_PREFIX_TOKENS <= cached <= self._holder.stored_tokens:
             return False
         return self._stats.popularity.sharers(self._holder.prompt, cached) >= _HOT_PREFIX_SHARERS
 
@@ -170,9 +152,7 @@ def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -
     for candidate in candidates:
         transfer = speed.transfer_s(candidate.prompt.length - candidate.credit)
         # The request slows the rank's replies by about as much as they slow it.
-        decoding = (
-            2 * speed.reply_tokens.value * (speed.step_on_s(candidate.rank) - speed.decode_step_s(0, 0))
-        )
+        decoding = 2 * decode_slowdown_s(candidate.rank, speed)
         evicts = context.evicts_s.get(candidate.rank, 0.0)
         candidate.cost = transfer + decoding + evicts
         candidate.terms = {"transfer": transfer, "decoding": decoding, "evicts": evicts}

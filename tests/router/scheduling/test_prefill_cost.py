@@ -51,7 +51,7 @@ def test_the_wait_is_the_backlog_and_an_overdue_rank_is_not_free(scheduler):
     assert terms(scheduler, pool, 0) == {"wait": 0, "prefill": pytest.approx(COLD_1000), "work_price": 0}
     first, _ = (scheduler.book(shape_of(1000, seed), pool, 0) for seed in range(2))
     assert terms(scheduler, pool, 0.01)["wait"] == pytest.approx(2 * COLD_1000 - 0.01)
-    assert terms(scheduler, pool, 2 * COLD_1000 + 1)["wait"] == pytest.approx(1.031)
+    assert terms(scheduler, pool, 2 * COLD_1000 + 1)["wait"] == pytest.approx(1)
     first.prefill_ended(2)
     assert terms(scheduler, pool, 2)["wait"] == pytest.approx(COLD_1000)
 
@@ -78,7 +78,7 @@ def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
     pool = pool_of("worker")
     for seed in range(2):
         scheduler.book(shape_of(1000, seed), pool, 0)
-    expected = 0.25 * COLD_1000 * 2 + 100 * (40e-9 * 2 * 1008 + 40e-6 * 2)
+    expected = 0.25 * (COLD_1000 * 2 + 512 * (40e-9 * 2 * 1008 + 40e-6 * 2))
     assert terms(scheduler, pool, 0)["decoding"] == pytest.approx(expected)
 
 
