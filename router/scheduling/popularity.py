@@ -12,8 +12,8 @@ _MAX_PROMPTS = 256
 _MAX_BYTES = 16 * 2**20
 _MAX_PROMPT_BYTES = 2**20
 _MAX_UNSORTED = 64
-# `own_share` samples its range by bisection, down to eighths.
-_BISECTIONS = 3
+# `own_share` samples its range by bisection, down to this share of it.
+_FINEST_RANGE = 1 / 8
 # The generation prompt that a chat template appends may not survive into the next turn.
 _GENERATION_PROMPT_BYTES = 4 * TOKEN_BYTES
 _AFTER_ANY_TOKEN = b"\xff" * TOKEN_BYTES
@@ -50,18 +50,21 @@ class PrefixPopularity:
 
     def own_share(self, prompt: Prompt, start: int, end: int) -> float:
         """This prompt's share of the tokens from `start` to `end`, if each is split among its sharers."""
-
-        def average(low: int, low_sharers: int, high: int, high_sharers: int, bisections: int) -> float:
-            if low_sharers == high_sharers or not bisections:
-                return (1 / low_sharers + 1 / high_sharers) / 2
-            middle = (low + high) // 2
-            sharers = self.sharers(prompt, middle)
-            first_half = average(low, low_sharers, middle, sharers, bisections - 1)
-            return (first_half + average(middle, sharers, high, high_sharers, bisections - 1)) / 2
-
         start = min(start + MIN_PREFIX_TOKENS, end)
         most = self.sharers(prompt, start)
-        return 1.0 if most == 1 else average(start, most, end, self.sharers(prompt, end), _BISECTIONS)
+        if most == 1:
+            return 1.0
+        share, ranges = 0.0, [(start, most, end, self.sharers(prompt, end), 1.0)]
+        while ranges:
+            low, low_sharers, high, high_sharers, width = ranges.pop()
+            if low_sharers == high_sharers or width <= _FINEST_RANGE:
+                share += width * (1 / low_sharers + 1 / high_sharers) / 2
+            else:
+                middle = (low + high) // 2
+                sharers = self.sharers(prompt, middle)
+                ranges.append((low, low_sharers, middle, sharers, width / 2))
+                ranges.append((middle, sharers, high, high_sharers, width / 2))
+        return share
 
     def _insert(self, root: int, tokens: bytes) -> None:
         prompts = self._by_root.setdefault(root, [])
