@@ -163,7 +163,9 @@ class Booking:
         decode, self._has_streamed = self.decode, True
         # If the decode rank is full or prefilling, the first token has waited for that too.
         if self._decoding_since is not None and self._had_room and not self._decode_load.backlog.prefills:
-            self._speed.observe_transfer(decode.prompt.length - decode.credit, now - self._decoding_since)
+            self._speed.observe_transfer(
+                decode.prompt.length - decode.credit, now - self._decoding_since, now
+            )
         self.prefill_ended(now)
         self._decode_load.prefilled(self._decode_entry, now)
         self._timed_from = self.generated_tokens, self._decode_timer.read(now)
@@ -176,7 +178,7 @@ class Booking:
         if (steps := (tokens - earlier_tokens) / self._shape.choices) >= _MIN_TOKENS_TO_LEARN_FROM:
             after = self._decode_timer.read(now)
             self._timed_from = tokens, after
-            self._speed.observe_decode(steps, before, after)
+            self._speed.observe_decode(steps, before, after, now)
 
     def _book(self, candidate: Candidate, work: PrefillWork | None, now: float) -> Entry:
         state, history = candidate.rank.state, self._shape.reuse_history

@@ -1,7 +1,7 @@
 """An exponentially weighted average that resists outliers."""
 
-# The weight that older samples keep at each new one, so the average spans about the last 50.
-_DECAY = 0.98
+DECAY = 0.98
+"""The weight that older samples keep at each new one, so the average spans about the last 50."""
 OUTLIER_RATIO = 8
 """A sample that is this many times the usual one is an outlier. Here, it counts as no more than that."""
 
@@ -16,7 +16,7 @@ class DecayingRatio:
 
     def observe(self, numerator: float, denominator: float) -> None:
         self.samples += 1
-        self.numerator = _DECAY * self.numerator + min(numerator, OUTLIER_RATIO * self.value * denominator)
-        self.denominator = _DECAY * self.denominator + denominator
+        self.numerator = DECAY * self.numerator + min(numerator, OUTLIER_RATIO * self.value * denominator)
+        self.denominator = DECAY * self.denominator + denominator
         if self.numerator > 0 and self.denominator > 0:
             self.value = self.numerator / self.denominator

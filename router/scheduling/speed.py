@@ -111,19 +111,19 @@ class SpeedModel:
             backlog.on_end = partial(self._note_end, rank, PrefillTimer(backlog, self._prefill.predict))
         return own.decode_timer
 
-    def observe_decode(self, steps: float, before: DecodeTotals, after: DecodeTotals) -> None:
+    def observe_decode(self, steps: float, before: DecodeTotals, after: DecodeTotals, now: float) -> None:
         """A reply grew by `steps` tokens between two readings of its rank's timer."""
         decoding_s, prefilling_s, request_s, context_token_s = map(sub, after, before)
         if decoding_s > 0:
             # An unknown number of the steps were taken along with prefills.
             noise = _DECODE_NOISE + prefilling_s / decoding_s
             amounts = 1, request_s / decoding_s, context_token_s / decoding_s
-            self._decode.observe(amounts, decoding_s / steps, noise)
+            self._decode.observe(amounts, decoding_s / steps, now, noise)
 
-    def observe_transfer(self, tokens: float, spent_s: float) -> None:
+    def observe_transfer(self, tokens: float, spent_s: float, now: float) -> None:
         if spent_s > 0:
             self._prefills_since_transfer = 0
-            self._transfer.observe((1, tokens), spent_s)
+            self._transfer.observe((1, tokens), spent_s, now)
 
     def forget_unused(self, now: float) -> None:
         cutoff = now - _RANK_SCALE_TTL_TARGETS * self._target_s
@@ -141,7 +141,7 @@ class SpeedModel:
             return
         fit, self.is_learnt = self._prefill, True
         if period.is_complete:
-            fit.observe(period.amounts, period.spent_s)
+            fit.observe(period.amounts, period.spent_s, now)
             if fit.is_warm and rank in self._ranks:
                 self._observe_rank(rank, period, now)
         else:

@@ -7,6 +7,7 @@ import pytest
 from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.scheduling.time_fit import TimeFit
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
 from kvrouter.simulator.profiles import PROFILES
@@ -233,8 +234,22 @@ def test_a_transfer_that_looked_slow_is_forgotten_if_nothing_is_split_any_more()
     rank, now = OneRank(), 0
     now = rank.step(1, 1000, now)
     usual_s = rank.speed.transfer_s(1000)
-    rank.speed.observe_transfer(1000, 5)
+    rank.speed.observe_transfer(1000, 5, now)
     assert rank.speed.transfer_s(1000) == pytest.approx(5)
     for _ in range(256):
         now = rank.step(1, 1000, now + 1)
     assert rank.speed.transfer_s(1000) == pytest.approx(usual_s, rel=0.1)
+
+
+def test_a_few_long_prompts_mend_a_fit_that_thousands_of_short_ones_have_bent():
+    """On a real GPU, a step takes the same time until its tokens fill the hardware."""
+    fit, chance, now = TimeFit([0.015, 40e-6, 2e-9]), random.Random(1), 0
+
+    def true_s(tokens):
+        return max(0.025, 16e-6 * tokens) + 1e-9 * tokens**2 / 2
+
+    for number in range(3200):
+        tokens = 80_000 if number >= 3000 and number % 20 == 0 else chance.randrange(50, 3000)
+        fit.observe((1, tokens, tokens**2 / 2), true_s(tokens), now := now + 1)
+    assert fit.predict((1, 80_000, 80_000**2 / 2)) == pytest.approx(true_s(80_000), rel=0.1)
+    assert fit.predict((1, 1000, 1000**2 / 2)) == pytest.approx(true_s(1000), rel=0.3)
