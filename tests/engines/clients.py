@@ -37,9 +37,9 @@ def story(seed, sentences=16):
 class Clients:
     def __init__(self, stack, url):
         self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=180)
-        self._anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none", max_retries=0, timeout=180)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none", max_retries=0, timeout=180)
         stack.push_async_callback(self.openai.close)
-        stack.push_async_callback(self._anthropic.close)
+        stack.push_async_callback(self.anthropic.close)
 
     async def ask(self, api, prompt, stream=False, **extra):
         """The prompt is a text or, except for completions, a list of messages."""
@@ -76,10 +76,10 @@ class Clients:
 
     async def _messages(self, stream, **request):
         if stream:
-            async with self._anthropic.messages.stream(**request) as events:
+            async with self.anthropic.messages.stream(**request) as events:
                 message, headers = await events.get_final_message(), events.response.headers
         else:
-            raw = await self._anthropic.messages.with_raw_response.create(**request)
+            raw = await self.anthropic.messages.with_raw_response.create(**request)
             message, headers = await raw.parse(), raw.headers
         usage = message.usage
         cached = usage.cache_read_input_tokens or 0

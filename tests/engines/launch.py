@@ -17,8 +17,9 @@ from tests.support.waiting import eventually
 
 HOME = Path(__file__).parents[2] / ".engines"
 MODEL = "smol"
+WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_COMMON_FLAGS = f"--model HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name {MODEL} --host 127.0.0.1"
+_COMMON_FLAGS = f"--model {WEIGHTS} --served-model-name {MODEL} --host 127.0.0.1"
 _VLLM = (
     "vllm.entrypoints.openai.api_server --dtype bfloat16 --enforce-eager --max-model-len 2048 "
     "--max-num-seqs 8 --block-size 32 --kv-cache-memory-bytes 268435456 --num-gpu-blocks-override 240 "
@@ -51,9 +52,9 @@ _ENVIRONMENT = {
 }
 
 
-def vllm(stack, name, transfer=None, events_endpoint="tcp://*:0", **environ):
+def vllm(stack, name, transfer=None, events_endpoint="tcp://*:0", flags="", **environ):
     """`tcp://*:0` binds VLLM_HOST_IP on a free port. A concrete address makes the engine connect."""
-    flags = [*_VLLM.split(), *_events(enable_kv_cache_events=True, endpoint=events_endpoint)]
+    flags = [*_VLLM.split(), *_events(enable_kv_cache_events=True, endpoint=events_endpoint), *flags.split()]
     if transfer:
         flags += ["--kv-transfer-config", json.dumps(transfer)]
     return RealEngine(stack, "vllm", name, flags, environ | {"VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()})
@@ -76,9 +77,10 @@ class RealEngine:
         port, programs = free_port(), HOME / kind / "bin"
         self.kind, self.url, self.log = kind, f"http://127.0.0.1:{port}", HOME / f"{name}.log"
         environ = environ | {"PATH": f"{programs}:{os.environ['PATH']}"}
+        module, *flags = arguments
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
-                [programs / "python", "-m", *arguments, *_COMMON_FLAGS.split(), "--port", str(port)],
+                [programs / "python", "-m", module, *_COMMON_FLAGS.split(), *flags, "--port", str(port)],
                 env=os.environ | _ENVIRONMENT | {key: str(value) for key, value in environ.items()},
                 stdout=log,
                 stderr=log,
@@ -133,6 +135,10 @@ class RealEngine:
 
     def resume(self):
         os.killpg(self._process.pid, signal.SIGCONT)
+
+    def terminate(self):
+        """As Kubernetes does at the start of a pod's grace period."""
+        self._process.terminate()
 
     def kill(self):
         with suppress(ProcessLookupError):
