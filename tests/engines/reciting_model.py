@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 # The next token depends only on the last, so each of these becomes a token, and none is said twice.
 THOUGHT = ["<think>", "\nOne", " wonders", " aloud", " briefly.\n", "</think>"]
 ANSWER = ["\n\nSkies", " look", " bright", "🌞", " so", " halt", " never", " ever."]
-CALL = ['\n{"name": "', "weather", '", "arguments": ', '{"city": ', '"Köln', ' Süd"', "}}\n", "</tool_call>"]
+CALL = ['\n{"name": "', "weather", '", "arguments": ', '{"city": ', '"Santa', ' Fe"', "}}\n", "</tool_call>"]
 SIZE = 128
 
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
