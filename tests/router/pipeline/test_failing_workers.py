@@ -31,15 +31,19 @@ async def beside_busy_workers(rig, answer, failing=1, sound=1):
     stubs = [await rig.stub(routes={COMPLETIONS: serve}) for _ in range(sound + failing)]
     gateway = await rig.router(*(each.url for each in stubs))
     await gateway.until("state", ["ready"] * len(stubs))
-    ids = (await gateway.each("id"))[sound:]
-    for each in ids:
-        await gateway.admin.post(f"/admin/workers/{each}/drain")
-    for seed in range(2 * sound):
-        gateway.begin(tokens(400, 500 + seed), max_tokens=NEVER_ENDS)
-    await gateway.until("inflight_requests", [2] * sound + [0] * failing)
-    for stub, each in zip(stubs[sound:], ids, strict=True):
+    drains = [f"/admin/workers/{each}/drain" for each in await gateway.each("id")]
+    for drain in drains:
+        await gateway.admin.post(drain)
+    for busy, drain in enumerate(drains[:sound], 1):  # Each is in turn the only worker that is up.
+        await gateway.admin.delete(drain)
+        for seed in range(2):
+            gateway.begin(tokens(400, 500 + 2 * busy + seed), max_tokens=NEVER_ENDS)
+        await gateway.until("inflight_requests", [2] * busy + [0] * (len(stubs) - busy))
+        await gateway.admin.post(drain)
+    for stub in stubs[sound:]:
         stub.routes[COMPLETIONS] = answer
-        await gateway.admin.delete(f"/admin/workers/{each}/drain")
+    for drain in drains:
+        await gateway.admin.delete(drain)
     return gateway, lambda: sum(len(each.calls_to(COMPLETIONS)) for each in stubs[sound:])
 
 

@@ -70,7 +70,7 @@ def events_of(answer):
 @pytest.mark.parametrize("fault", ["error_after_chunks", "end_after_chunks"])
 async def test_a_worker_whose_streams_all_fail_does_not_attract_traffic(rig, kind, fault):
     failing, sound = await rig.engines(2, kind=kind)
-    gateway = await rig.router(failing, sound, resume="never")
+    gateway = await rig.router(failing, sound, resume="never", policy="least_loaded")
     setattr(failing.faults, fault, 1)
     sound.pause()  # With this request on it, the failing worker always looks the idler.
     while not sound.open_requests:
