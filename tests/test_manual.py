@@ -13,6 +13,7 @@ from kvrouter.router.exporters import metrics
 from kvrouter.router.handoff.notices import NoticeOutcome
 from kvrouter.router.health.stall_detector import StallFinding
 from kvrouter.router.pipeline.failover import NoRetry
+from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 from kvrouter.router.scheduling.dispatcher import HoldOutcome
 from kvrouter.router.scheduling.policies import least_loaded
 from kvrouter.router.scheduling.shedding import ShedReason
@@ -92,6 +93,7 @@ def test_the_warnings_are_those_documented():
         ("metrics.md", [HandoffFallback, NoRetry, NoticeOutcome, StallFinding, HoldOutcome, ShedReason]),
         ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
         ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome]),
+        ("resuming.md", [ResumeOutcome]),
         ("engine-metrics.md", [ScrapeProblem]),
         ("warnings.md", [ErrorReason, PodSkipReason]),
     ],
