@@ -4,6 +4,7 @@ An engine serves its own queue in order of arrival. While a request waits in the
 be reordered, sent to another rank or shed.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Overload, ShedReason, overload_if_held, overload_if_sent
 from kvrouter.router.scheduling.waiting_room import Seat, WaitOutcome, WaitReason
 from kvrouter.router.workers.model_pool import ModelPool
+
+log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 # After the maximum wait a request is sent however busy its rank is, so low priorities cannot starve.
@@ -105,6 +108,9 @@ class Dispatcher:
                 result = self._after_wait(request, outcome, now)
             except ApiError as error:
                 result = error
+            except Exception:  # The others have left the waiting room too, and must not be lost.
+                log.exception("booking a request that had waited failed")
+                result = ApiError(500, "internal_error", "The router failed; its log has the cause.")
             if not isinstance(result, HeldRequest):
                 request.on_result(result)
 

@@ -46,10 +46,11 @@ class WorkingSetGate:
             self.rooms[stats] = WaitingRoom(scheduler.residencies[stats], scheduler.waiting_list)
         for stats, room in list(self.rooms.items()):
             leaving += room.advance(scheduler.ttft_target_s, patience_s, now)
-            if stats not in scheduler.residencies:  # It has no ranks, so all its requests have just left.
+            if stats not in scheduler.residencies and not room.seats:
                 del self.rooms[stats]
         ranks = sum([len(each.residency.working_sets) for each in self.rooms.values()])
-        self._next_plan_at = now + _PLAN_INTERVAL_PER_RANK_S * ranks
+        is_emptying = any(each.seats and not each.contention for each in self.rooms.values())
+        self._next_plan_at = now if is_emptying else now + _PLAN_INTERVAL_PER_RANK_S * ranks
         for request, outcome in leaving:
             self._count(request, outcome, now)
         return leaving

@@ -84,7 +84,7 @@ class Scheduler:
         return SchedulingContext(now, self.ttft_target_s, stats, load.utilisation(ranks, now), self.replicas)
 
     def candidates(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> list[Candidate]:
-        """For the first leg. A prefill or decode rank serves a request whole only as a last resort."""
+        """For the first leg. A prefill or decode rank serves whole only as its home, or as a last resort."""
         if (
             shape.home
             and not context.explains

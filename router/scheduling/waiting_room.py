@@ -1,7 +1,7 @@
 """Holds the requests whose contexts do not fit in a thrashing fleet's caches, until their turn comes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -23,6 +23,10 @@ _CONTENDED_SHARE = 0.6
 _STILL_CONTENDED_SHARE = 0.9
 # A request is short, and never waits, if it adds less than this share of a typical conversation.
 _SHORT_SHARE = 0.2
+# A request that leaves without a rank needs a whole decision, so only this many leave at a time.
+_MAX_UNPLACED_PER_PLAN = 16
+_MAX_POOLS = 256
+_MAX_PRIORITY = 2**62  # It must fit in a message to the other replicas.
 
 
 class WaitReason(StrEnum):
@@ -71,34 +75,54 @@ class WaitingRoom:
         self.waiters: list[Waiter] = []
         """On all replicas, as of the last plan."""
         self._shared = shared
+        self._ranks_by_pool: dict[Hashable, tuple[ModelPool, dict[Rank, None]]] = {}
+        """The pool is kept so that its id is not reused."""
 
     def assess(self, shape: RequestShape, pool: ModelPool, now: float) -> Pass | Seat:
         """Changes nothing."""
         if not (self.contention and (found := self.residency.recognise(shape.prompts, shape.session))):
             return Pass()
         conversation, length, short = found.conversation, found.prompt.length, self.contention.short_tokens
-        if length < short or not (homes := self._homes(shape, pool)):
+        if length < short:
             return Pass(conversation)
+        ranks, working_sets = self._ranks_for(shape, pool), self.residency.working_sets
+        since = conversation.waiting_since
+        since = since if since is not None and now - since < self._longest_s else None
         is_leaving = conversation in self.plan.leaving
-        has_turn = not is_leaving and conversation.waiting_since is None
-        if has_turn and conversation.rank in homes and not conversation.was_evicted:
+        has_turn = not is_leaving and since is None
+        # Many clients' requests on one long prefix look like a conversation that never grows or rests.
+        is_established = conversation.turns and not conversation.running
+        if (
+            has_turn
+            and is_established
+            and conversation.rank in ranks
+            and conversation.rank in working_sets
+            and not conversation.was_evicted
+        ):
             return Pass(conversation, conversation.rank)
         cached = {
-            rank: Candidate(rank, shape.prompts[rank.worker.facts.kind]).cached_tokens for rank in homes
+            rank: Candidate(rank, shape.prompts[rank.worker.facts.kind]).cached_tokens
+            for rank in ranks
+            if rank in working_sets
         }
+        if not cached:
+            return Pass(conversation)
         holder, common = max(cached, key=cached.__getitem__), min(cached.values())
-        if has_turn and length - cached[holder] < short:
-            return Pass(conversation, None if length - common < short else holder)
+        if (has_turn or conversation.running) and length - cached[holder] < short:
+            return Pass(conversation, None if conversation.running or length - common < short else holder)
         # What is left of its own context will soon be evicted, so only a common prefix can be counted on.
         common = min(common, int(short))
         prefill_s = self.residency.speed.prefill_s(common, length - common)
-        waiter = Waiter(length - common, prefill_s, conversation.waiting_since or now, shape.priority, homes)
+        priority = max(-_MAX_PRIORITY, min(int(shape.priority), _MAX_PRIORITY))
+        is_returning = bool(conversation.turns) or 0 < conversation.length < length
+        waiter = Waiter(length - common, prefill_s, since or now, priority, ranks, is_returning)
         return Seat(found, waiter, WaitReason.SLICE_OVER if is_leaving else WaitReason.NO_ROOM)
 
     def seat(self, request: HeldRequest, seat: Seat) -> None:
         conversation, prompt, keys = seat.recognised
         if not conversation.anchors:
             self.residency.table.remember(conversation, keys, prompt.length, request.shape.session)
+        seat.waiter = self._waiter_with_same_context(seat) or seat.waiter
         self._set_waiting(conversation, prompt.length, seat.waiter.since, request.arrived_at)
         self.seats[request] = seat
 
@@ -108,59 +132,90 @@ class WaitingRoom:
         """Plans again, and returns the requests whose wait is over. Those admitted have their `home` set."""
         working_sets = self.residency.working_sets
         self.residency.refresh(now)
-        self.waiters = [*self._waiters_of_others(now), *(seat.waiter for seat in self.seats.values())]
+        self.waiters = [*self._waiters_of_others(now), *self._own_waiters()]
         self.contention = contention = self._contention(ttft_target_s, now)
         self.plan = plan_rotation(working_sets, self.waiters, contention, now) if contention else Plan()
-        leaving = []
+        leaving, unplaced = [], 0
         for request, seat in list(self.seats.items()):
+            request.shape.home = self.plan.admitted.get(seat.waiter)
+            if not request.shape.home and unplaced == _MAX_UNPLACED_PER_PLAN:
+                continue
             if outcome := self._way_out(seat.waiter, now > request.arrived_at + patience_s, now):
-                request.shape.home = self.plan.admitted.get(seat.waiter)
+                unplaced += not request.shape.home
                 leaving.append((request, outcome))
                 del self.seats[request]
-        self._shared.publish(self.residency.model, list(map(self._claim, self.seats.values())))
+        self._shared.publish(self.residency.model, list(map(self._claim, self._own_waiters().values())))
         return leaving
 
     def follow_fleet(self) -> None:
+        self._ranks_by_pool.clear()
         for request, seat in self.seats.items():
             try:
-                seat.waiter.ranks = self._homes(request.shape, request.find_pool())
+                seat.waiter.ranks = self._ranks_for(request.shape, request.find_pool())
             except ApiError:
                 seat.waiter.ranks = ()
+
+    @property
+    def _longest_s(self) -> float:
+        """No request waits this long, so a place in the line that is older has been given up."""
+        return 2 * max(self.plan.wait_s, self.contention.max_wait_s) if self.contention else math.inf
 
     def _way_out(self, waiter: Waiter, is_late: bool, now: float) -> WaitOutcome | None:
         if waiter in self.plan.admitted:
             return WaitOutcome.ROOM_MADE if now < waiter.due_at else WaitOutcome.DUE
-        if self.residency.working_sets.keys().isdisjoint(waiter.ranks):
+        if not any(map(self.residency.working_sets.__contains__, waiter.ranks)):
             return WaitOutcome.FLEET_CHANGED
         if not self.contention:
             return WaitOutcome.CONTENTION_OVER
+        # The plan may have given its rank to a request that another replica does not send.
+        if now > waiter.due_at + self.contention.ttft_target_s:
+            return WaitOutcome.DUE
         return WaitOutcome.SHED if is_late else None
+
+    def _waiter_with_same_context(self, seat: Seat) -> Waiter | None:
+        """One whose prompt has all of this one's but a short part, as with questions about one document."""
+        _, prompt, keys = seat.recognised
+        short = self.contention.short_tokens if self.contention else 0
+        depth = int((len(keys) - 1) * max(0.0, 1 - short / prompt.length))
+        for other in self.seats.values():
+            if other.recognised.keys[depth : depth + 1] == keys[depth : depth + 1]:
+                return other.waiter if other.waiter.ranks is seat.waiter.ranks else None
+        return None
 
     def _set_waiting(self, conversation: Conversation, length: int, since: float, now: float) -> None:
         self.residency.note_return(conversation, length, now, now)
         conversation.waiting_since, conversation.protected_until = since, -math.inf
 
+    def _own_waiters(self) -> dict[Waiter, Seat]:
+        return {seat.waiter: seat for seat in self.seats.values()}
+
     def _claim(self, seat: Seat) -> Claim:
-        anchor, each = seat.recognised.conversation.anchors[0], seat.waiter
-        return Claim(self.residency.model, anchor, each.tokens, each.prefill_s, each.priority, each.since)
+        model, anchor, each = self.residency.model, seat.recognised.conversation.anchors[0], seat.waiter
+        return Claim(model, anchor, each.tokens, each.prefill_s, each.priority, each.since, each.is_returning)
 
     def _waiters_of_others(self, now: float) -> Iterator[Waiter]:
-        residency = self.residency
+        residency, given_up_at = self.residency, now - self._longest_s
         for claim in self._shared.of_others(residency.model):
-            if conversation := residency.table.at(claim.anchor):
-                if conversation.running and conversation.resident_since > claim.since:
-                    continue  # Its booking has overtaken the new list.
-                self._set_waiting(conversation, conversation.length + 1, claim.since, now)
-            yield Waiter(claim.tokens, claim.prefill_s, claim.since, claim.priority, residency.working_sets)
+            conversation = residency.table.at(claim.anchor)
+            # Its booking can overtake the new list.
+            is_booked = conversation and conversation.running and conversation.resident_since > claim.since
+            if is_booked or claim.since < given_up_at:
+                continue
+            if conversation:
+                self._set_waiting(conversation, conversation.length + claim.is_returning, claim.since, now)
+            ranks = residency.working_sets
+            yield Waiter(
+                claim.tokens, claim.prefill_s, claim.since, claim.priority, ranks, claim.is_returning
+            )
 
     def _contention(self, ttft_target_s: float, now: float) -> Contention | None:
         residency = self.residency
-        is_thrashing = self.waiters or now < residency.thrashes_until
+        sizes = [each.tokens for each in self.waiters if each.is_returning]
+        is_thrashing = bool(sizes) or now < residency.thrashes_until
         if not (is_thrashing or self.contention):
             return None
-        sizes = [each.tokens for each in self.waiters]
         for working_set in residency.working_sets.values():
-            sizes += map(working_set.tokens_of, working_set.residents(now))
+            sizes += [working_set.tokens_of(each) for each in working_set.residents(now) if each.turns]
         capacity = sum([residency.working_sets[rank].capacity for rank in residency.homes.usual])
         if not 0 < capacity * (_CONTENDED_SHARE if is_thrashing else _STILL_CONTENDED_SHARE) < sum(sizes):
             return None
@@ -170,7 +225,12 @@ class WaitingRoom:
         thrashing_s = sum(sizes) / typical * residency.speed.prefill_s(0, typical) / ranks
         return Contention(_SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s)
 
-    def _homes(self, shape: RequestShape, pool: ModelPool) -> list[Rank]:
-        ranks = pool.unsplit + pool.standalone + (pool.prefill if shape.can_split else [])
-        working_sets = self.residency.working_sets
-        return [rank for rank in ranks if rank in working_sets and rank.worker.facts.kind in shape.prompts]
+    def _ranks_for(self, shape: RequestShape, pool: ModelPool) -> dict[Rank, None]:
+        key = id(pool), shape.can_split, *shape.prompts
+        if key not in self._ranks_by_pool:
+            if len(self._ranks_by_pool) >= _MAX_POOLS:
+                self._ranks_by_pool.clear()
+            ranks = pool.unsplit + pool.standalone + (pool.prefill if shape.can_split else [])
+            usable = dict.fromkeys(rank for rank in ranks if rank.worker.facts.kind in shape.prompts)
+            self._ranks_by_pool[key] = pool, usable
+        return self._ranks_by_pool[key][1]

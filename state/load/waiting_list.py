@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Claim(Struct, array_like=True, frozen=True, gc=False):
-    """One waiting request."""
+    """One waiting context."""
 
     model: str
     anchor: int
@@ -16,6 +16,7 @@ class Claim(Struct, array_like=True, frozen=True, gc=False):
     priority: int
     since: float
     """By this replica's clock. In a message, it is relative to the time of sending."""
+    is_returning: bool
 
 
 class WaitingList:

@@ -19,14 +19,16 @@ _PREFILL_MARGIN = 1.25
 
 @dataclass(eq=False, slots=True)
 class Waiter:
-    """A request that waits for room, on this replica or another."""
+    """A context that waits for room, on this replica or another. Requests that share it wait as one."""
 
     tokens: int
     prefill_s: float
     since: float
     priority: int
     ranks: Collection[Rank]
-    """Those that could take it."""
+    """Those that could take it. Waiters with the same ranks share one object."""
+    is_returning: bool = True
+    """False for what may be a single request, which is no sign that conversations need the cache."""
     due_at: float = math.inf
     """When it is admitted even if no room has been made."""
 

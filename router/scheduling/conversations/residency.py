@@ -98,7 +98,7 @@ class Residency:
             self.note_return(conversation, entry.prompt_tokens, now - entry.held_s, now)
         self.table.remember(conversation, entry.keys, entry.prompt_tokens, entry.session)
         if conversation.waiting_since is not None:
-            working_set.loading = entry
+            working_set.swapped_in = entry
         if conversation.waiting_since is not None or conversation.rank is not working_set.rank:
             conversation.resident_since, conversation.turns_in_slice = now, 0
         conversation.turns_in_slice += 1
@@ -131,7 +131,8 @@ class Residency:
         conversation.turns += 1
         working_set = conversation.rank and self.working_sets.get(conversation.rank)
         if working_set and pause_s < conversation.keep_s and conversation.was_evicted:
-            self.thrashes_until = now + self.refill_s(length, working_set.capacity)
+            if working_set.is_cache_full:  # Otherwise the engine has restarted, or emptied its cache.
+                self.thrashes_until = now + self.refill_s(length, working_set.capacity)
             working_set.remove(conversation)
 
     def _keep_s(self, conversation: Conversation, working_set: WorkingSet) -> float:

@@ -5,8 +5,10 @@ to the same plan, and each carries out the part that concerns its own requests.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle, repeat
+from operator import attrgetter
 
 from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter, set_due_times
 from kvrouter.router.scheduling.conversations.table import Conversation
@@ -17,14 +19,17 @@ from kvrouter.router.workers.worker import Rank
 # leaves room to grow.
 _FULL = 0.98
 _ADMIT_UP_TO = 0.95
-# Whose slice ends: the one that has lasted longest for its size, since a small context is cheap to compute
-# again. Idle time counts for more, because the engine evicts an idle context sooner.
+# Whose slice ends: mostly the smallest's, since it is the cheapest to compute again. Among those of about one
+# size, the longest slice. Idle time counts for more, because the engine evicts an idle context sooner.
 _SIZE_EXPONENT = 8
 _IDLE_WEIGHT = 5.0
 # So that small conversations get on too, those that have had fewer turns than this are spared if possible.
 _LEAST_TURNS = 2
 # A context takes about the longest pause to age out, so making room begins this share of that ahead.
 _LEAD_SHARE = 0.8
+# These bound the time that a plan takes.
+_MAX_PLANNED_PER_RANK = 16
+_SHORTLIST = 4
 
 
 @dataclass(slots=True)
@@ -36,7 +41,7 @@ class Plan:
     """The longest that a request should wait, as things stand."""
 
 
-class _Room:
+class _RankPlan:
     """One rank while a plan is made."""
 
     def __init__(self, working_set: WorkingSet, now: float) -> None:
@@ -53,7 +58,7 @@ class _Room:
 
     def line_up(self, short_tokens: float, now: float) -> None:
         for each in self.residents:
-            if each.length >= short_tokens:
+            if each.turns and each.length >= short_tokens:
                 slice_s, idle_s = now - each.resident_since, now - (each.idle_since or now)
                 seniority = (slice_s + _IDLE_WEIGHT * idle_s) / math.pow(each.length, _SIZE_EXPONENT)
                 self._by_turn.append(((each.turns_in_slice >= _LEAST_TURNS, seniority), each))
@@ -93,7 +98,7 @@ class _Room:
         working_set = self.working_set
         in_use = working_set.tokens_without(leaving, now)
         fits = not in_use or in_use + self.waiters[0].tokens <= _FULL * working_set.capacity
-        return fits and not working_set.is_loading
+        return fits and not working_set.is_swapping
 
 
 def plan_rotation(
@@ -101,35 +106,59 @@ def plan_rotation(
 ) -> Plan:
     line = sorted(waiters, key=lambda each: (-each.priority, each.since))
     plan = Plan(wait_s=set_due_times(line, contention))
-    rooms = {rank: _Room(each, now) for rank, each in working_sets.items()}
-    for room in rooms.values():
-        room.line_up(contention.short_tokens, now)
-        room.shrink_to(_FULL, plan.leaving)
-
-    lead_s = _LEAD_SHARE * max(
-        [each.keep_s for room in rooms.values() for each in room.residents], default=0.0
-    )
-    for waiter in line:
-        if usable := [rooms[rank] for rank in waiter.ranks if rank in rooms]:
-            if not (chosen := _room_for(waiter, usable, is_urgent=now >= waiter.due_at - lead_s)):
-                break
-            chosen.take(waiter, plan.leaving)
+    ranks = {rank: _RankPlan(each, now) for rank, each in working_sets.items()}
+    for rank in ranks.values():
+        rank.line_up(contention.short_tokens, now)
+        rank.shrink_to(_FULL, plan.leaving)
+    _assign(line, ranks, plan.leaving, now)
 
     # One rank is kept free of long prefills for as long as can be, for the sake of short requests.
-    loads_left = max(1, contention.prefill_ranks - 1) - sum(each.is_loading for each in working_sets.values())
-    for room in sorted(
-        [each for each in rooms.values() if each.waiters], key=lambda each: each.waiters[0].due_at
-    ):
-        if room.must_begin() or (loads_left > 0 and room.can_begin(plan.leaving, now)):
-            plan.admitted[room.waiters[0]] = room.working_set.rank
-            loads_left -= 1
+    swaps_left = max(1, contention.prefill_ranks - 1) - sum(
+        each.is_swapping for each in working_sets.values()
+    )
+    taking = [each for each in ranks.values() if each.waiters]
+    for rank in sorted(taking, key=lambda each: each.waiters[0].due_at):
+        if rank.must_begin() or (swaps_left > 0 and rank.can_begin(plan.leaving, now)):
+            plan.admitted[rank.waiters[0]] = rank.working_set.rank
+            swaps_left -= 1
     return plan
 
 
-def _room_for(waiter: Waiter, rooms: list[_Room], is_urgent: bool) -> _Room | None:
+def _assign(line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conversation], now: float) -> None:
+    """Gives each waiter a rank, in order. One that gets none holds up only those that could use its ranks."""
+    keep_s = max([each.keep_s for rank in ranks.values() for each in rank.residents], default=0.0)
+    choices: dict[int, Iterator[list[_RankPlan]] | None] = {}
+    blocked: set[_RankPlan] = set()
+    for waiter in line[: _MAX_PLANNED_PER_RANK * len(ranks)]:
+        if (group := id(waiter.ranks)) not in choices:
+            choices[group] = _shortlists([ranks[each] for each in waiter.ranks if each in ranks])
+        if not (shortlists := choices[group]):
+            continue
+        usable = [each for each in next(shortlists) if each not in blocked]
+        if usable and (chosen := _rank_for(waiter, usable, now >= waiter.due_at - _LEAD_SHARE * keep_s)):
+            chosen.take(waiter, leaving)
+        else:
+            choices[group] = None
+            blocked.update(ranks[each] for each in waiter.ranks if each in ranks)
+
+
+def _shortlists(ranks: list[_RankPlan]) -> Iterator[list[_RankPlan]]:
+    """For each waiter in turn. In a large fleet, the next few by spare room and the next few by seniority."""
+    if len(ranks) <= 2 * _SHORTLIST:
+        yield from repeat(ranks)
+    orders = (
+        sorted(ranks, key=lambda each: -each.spare),
+        sorted(ranks, key=attrgetter("seniority"), reverse=True),
+    )
+    for start in cycle(range(len(ranks) - _SHORTLIST + 1)):
+        yield [each for order in orders for each in order[start : start + _SHORTLIST]]
+
+
+def _rank_for(waiter: Waiter, ranks: list[_RankPlan], is_urgent: bool) -> _RankPlan | None:
     """One with room to spare or, if the waiter is soon due, one on which a slice should end."""
-    in_time = [room for room in rooms if room.free_at <= waiter.due_at]
-    rooms = in_time or [min(rooms, key=lambda room: room.free_at)]
-    if fitting := [room for room in rooms if room.has_room_for(waiter)]:
-        return max(fitting, key=lambda room: (-len(room.waiters), room.spare))
-    return max(rooms, key=lambda room: (-len(room.waiters), room.seniority)) if is_urgent else None
+    ranks = [each for each in ranks if each.free_at <= waiter.due_at] or [
+        min(ranks, key=attrgetter("free_at"))
+    ]
+    if fitting := [each for each in ranks if each.has_room_for(waiter)]:
+        return max(fitting, key=lambda each: (-len(each.waiters), each.spare))
+    return max(ranks, key=lambda each: (-len(each.waiters), each.seniority)) if is_urgent else None

@@ -41,7 +41,7 @@ class WorkingSet:
         self.capacity = capacity_of(rank)
         self.contexts: dict[Conversation, _Context] = {}
         """The least recently used first."""
-        self.loading: Entry | None = None
+        self.swapped_in: Entry | None = None
         """The last request that was admitted here after a wait."""
         self._chains = Chains()
         self._tail_tokens = 0
@@ -59,10 +59,17 @@ class WorkingSet:
         return stride_of(self.rank.state.index.block_size)
 
     @property
-    def is_loading(self) -> bool:
-        if (entry := self.loading) is None or entry not in self.rank.state.load.ledger.entries:
+    def is_swapping(self) -> bool:
+        """Whether the context of the last request to be admitted is still being computed."""
+        if (entry := self.swapped_in) is None or entry not in self.rank.state.load.ledger.entries:
             return False
         return entry.prefill is not None if entry.is_first_leg else not entry.is_prefilled
+
+    @property
+    def is_cache_full(self) -> bool:
+        """Loosely, since blocks that running requests have not filled yet are not announced."""
+        index = self.rank.state.index
+        return 2 * index.cached_blocks() * index.block_size > (index.capacity_tokens or 0)
 
     def keeps(self, conversation: Conversation, now: float) -> bool:
         return conversation.rank is self.rank and now < conversation.protected_until

@@ -3,20 +3,24 @@
 import math
 from itertools import count, pairwise
 
+import msgspec
 import pytest
 
-from kvrouter.events.types import BlockRemoved, BlockStored, Tier
+from kvrouter.events.types import AllBlocksCleared, BlockRemoved, BlockStored, Tier
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling import gate
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter, set_due_times
-from kvrouter.router.scheduling.conversations.working_set import capacity_of
+from kvrouter.router.scheduling.conversations.rotation import plan_rotation
+from kvrouter.router.scheduling.conversations.working_set import WorkingSet, capacity_of
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.replica import VirtualReplica
+from kvrouter.router.workers.catalog import Catalog
 from kvrouter.state.index.keys import Prompt
+from kvrouter.state.load.waiting_list import Claim
 from tests.router.scheduling.conversations.test_recognition import text
 
 BLOCK = 512
@@ -44,11 +48,11 @@ class OneRank:
         self.dispatcher.tick(self.now)
         self.dispatcher.advance(self.now)
 
-    def submit(self, name, length=None, **options):
+    def submit(self, name, length=None, tokens=None, **options):
         length = length or self._lengths.get(name, SIZE) + 16
         self._lengths[name] = length
         shape = RequestShape(
-            {"vllm": Prompt(text(2 * SIZE, name)[: 4 * length])}, is_streamed=False, **options
+            {"vllm": Prompt(tokens or text(2 * SIZE, name)[: 4 * length])}, is_streamed=False, **options
         )
         result = self.results[name] = self.dispatcher.submit(shape, lambda: self.replica.pool, self.now)
         if isinstance(result, HeldRequest):
@@ -81,9 +85,9 @@ class OneRank:
         self.apply(BlockRemoved(self._stored.pop("a")))
         self.round("abcde")
 
-    def residents_run(self, until):
+    def residents_run(self, until, within_s=100):
         while not until():
-            assert self.now < 100
+            assert self.now < within_s
             self.round("abcde")
 
     @property
@@ -206,3 +210,91 @@ def test_the_wait_grows_with_the_line_up_to_its_limit(waiters, thrashing_s, targ
     assert max(each.due_at for each in line) <= wait_s
     gaps = [later.due_at - earlier.due_at for earlier, later in pairwise(line)]
     assert min(gaps, default=math.inf) > 10 / 4
+
+
+def test_requests_with_no_sequel_do_not_keep_each_other_waiting():
+    fleet = OneRank()
+    fleet.thrash()
+    for number in range(8):
+        fleet.submit(f"batch {number}")
+    for _ in range(4):
+        fleet.wait(1)
+    assert (fleet.waiting, fleet.census.taking_turns) == ([], False)
+
+
+def test_questions_about_one_document_wait_as_one_and_then_not_at_all():
+    fleet = OneRank()
+    fleet.thrash()
+    questions = [f"question {number}" for number in range(8)]
+    for name in questions:
+        fleet.submit(name, tokens=text(SIZE, "document") + text(3000, name))
+    fleet.wait(0.1)
+    assert fleet.census.waiting_tokens < 2 * SIZE
+    fleet.residents_run(until=lambda: set(questions) - set(fleet.waiting))
+    assert set(questions).isdisjoint(fleet.waiting)
+    later = RequestShape({"vllm": Prompt(text(SIZE, "document") + text(3000, questions[-1]))})
+    assert isinstance(fleet.dispatcher.submit(later, lambda: fleet.replica.pool, fleet.now), Booking)
+    assert later.home is None
+
+
+def test_an_emptied_cache_is_not_taken_for_thrashing():
+    fleet = OneRank()
+    fleet.apply(AllBlocksCleared())
+    fleet.round("abcde")
+    assert not fleet.census.taking_turns
+
+
+def test_a_place_in_the_line_is_not_kept_for_ever():
+    fleet = OneRank()
+    fleet.thrash()
+    fleet.dispatcher.withdraw(fleet.submit("new"), fleet.now)
+    [room] = fleet.dispatcher.gate.rooms.values()
+    shape = RequestShape({"vllm": Prompt(text(SIZE + 16, "new"))})
+    assert room.assess(shape, fleet.replica.pool, fleet.now + 3600).waiter.since == fleet.now + 3600
+
+
+def test_a_claim_that_another_replica_never_acts_on_does_not_hold_up_ours():
+    fleet = OneRank()
+    fleet.thrash()
+    fleet.replica.scheduler.waiting_list.by_replica["b"] = [
+        Claim("virtual", 0, SIZE, 2.0, 9, fleet.now, True)
+    ]
+    fleet.submit("new")
+    fleet.residents_run(until=lambda: "new" not in fleet.waiting, within_s=300)
+    assert isinstance(fleet.results["new"], Booking)
+
+
+@pytest.mark.parametrize("priority", [10**19, True])
+def test_any_priority_can_be_told_to_the_other_replicas(priority):
+    fleet = OneRank()
+    fleet.thrash()
+    fleet.submit("new", priority=priority)
+    fleet.wait(0.1)
+    claims = fleet.replica.scheduler.waiting_list.own["virtual"]
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(claims), type=list[Claim]) == claims
+
+
+@pytest.mark.parametrize("size", [2, 40])
+def test_a_waiter_whose_ranks_are_full_does_not_hold_up_those_that_have_room(size):
+    fleet = OneRank()
+    [room] = fleet.dispatcher.gate.rooms.values()
+    empty = VirtualReplica("b", Scheduler("kv_aware", 5), False, VirtualFleet(unsplit=size), VirtualClock())
+    working_sets = room.residency.working_sets | {rank: WorkingSet(rank) for rank in empty.ranks.values()}
+    narrow = Waiter(SIZE, 2, fleet.now, 0, [fleet.rank])
+    wide = [Waiter(SIZE, 2, fleet.now + 1, 0, working_sets) for _ in range(size)]
+    plan = plan_rotation(working_sets, [narrow, *wide], Contention(1000, size + 1, 10, 5), fleet.now)
+    assert narrow not in plan.admitted
+    assert len(set(plan.admitted.values()) - {fleet.rank}) > size * 3 // 4
+
+
+def test_waiters_can_use_a_worker_that_has_just_come():
+    fleet = OneRank()
+    fleet.thrash()
+    fleet.submit("new")
+    joined = VirtualReplica("b", Scheduler("kv_aware", 5), False, VirtualFleet(unsplit=1), VirtualClock())
+    [added] = joined.ranks.values()
+    fleet.replica.pool = Catalog([fleet.rank.worker, added.worker]).pool("virtual")
+    fleet.replica.scheduler.follow_fleet([fleet.rank.worker, added.worker])
+    fleet.dispatcher.follow_fleet(fleet.now)
+    fleet.wait(0.1)
+    assert fleet.results["new"].prefill.rank is added
