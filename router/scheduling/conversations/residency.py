@@ -77,7 +77,8 @@ class Residency:
         costs = {}
         for each in candidates:
             working_set = self.working_sets.get(each.rank)
-            if not (working_set and working_set.contexts):
+            # A running request whose like never comes back has no reuse to lose.
+            if not (working_set and any(each.keep_s for each in working_set.contexts)):
                 continue
             added = working_set.added_by(
                 each.prompt.keys(each.rank.state.index.block_size), each.prompt.length
