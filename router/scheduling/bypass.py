@@ -3,11 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.load import has_kv_room
+from kvrouter.router.scheduling.load import crowding_s, has_kv_room
 from kvrouter.router.workers.worker import Rank
-
-_STALL = 1.0
-_WORK = 0.0
 
 
 def cheaper_alone(
@@ -26,17 +23,23 @@ def cheaper_alone(
     split_s = ahead_s + context.prefill_s(prefill) + speed.transfer_s(decode.prompt.length - decode.credit)
     # Prefill workers exist to compute new prompts, so those go to decode only to save the target.
     would_be_late = context.waited_s + split_s > context.ttft_target_s
-    split_s += _WORK * context.utilisation**2 * context.prefill_s(prefill)
-    best = None
+    best, best_s = None, split_s + _decoding_s(decode.rank, context)
     for each in (decode, max(others, key=lambda each: each.credit)):
         if (each.credit or would_be_late) and each.rank in standalone:
-            load = each.rank.state.load
-            alone_s = load.backlog.wait(now) + context.prefill_s(each) * (
-                1 + _STALL * max(1, load.ledger.requests)
-            )
-            alone_s += context.evicts_s.get(each.rank, 0.0) - context.evicts_s.get(decode.rank, 0.0)
-            slower_step_s = context.decode_step_s(each.rank) - context.decode_step_s(decode.rank)
-            alone_s += speed.reply_tokens.value * slower_step_s
-            if alone_s < split_s and (each is decode or has_kv_room(each)):
-                best, split_s = each, alone_s
+            alone_s = _prefilling_s(each, context) + _decoding_s(each.rank, context)
+            if alone_s < best_s and (each is decode or has_kv_room(each)):
+                best, best_s = each, alone_s
     return best
+
+
+def _prefilling_s(candidate: Candidate, context: SchedulingContext) -> float:
+    """The price of a prefill on a decode rank. An idle rank is charged for the stream that may come."""
+    load, speed = candidate.rank.state.load, context.stats.speed
+    # Stalled streams stay longer, which slows the steps, which keeps them longer still.
+    knock_on = speed.step_on_s(candidate.rank) / speed.decode_step_s(0, 0)
+    stalled = max(1, load.ledger.requests) * knock_on
+    return load.backlog.wait(context.now) + context.prefill_s(candidate) * (1 + stalled)
+
+
+def _decoding_s(rank: Rank, context: SchedulingContext) -> float:
+    return crowding_s(rank, context.stats.speed) + context.evicts_s.get(rank, 0.0)

@@ -31,21 +31,25 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     return min(1.0, busy / (len(sample) or 1))
 
 
-def decode_slowdown_s(rank: Rank, speed: SpeedModel) -> float:
+def _decode_slowdown_s(rank: Rank, speed: SpeedModel) -> float:
     """How much longer a usual reply takes beside the rank's requests than alone."""
     return speed.reply_tokens.value * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
 
 
+def crowding_s(rank: Rank, speed: SpeedModel) -> float:
+    """The price of decoding one more reply here. It slows the others by about as much as they slow it."""
+    return 2 * _decode_slowdown_s(rank, speed)
+
+
 def interference_s(rank: Rank, prefill_s: float, speed: SpeedModel) -> float:
     """The price of serving a request whole: its prefill stalls the rank's replies, and they slow its own."""
-    return _GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + decode_slowdown_s(rank, speed))
+    return _GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + _decode_slowdown_s(rank, speed))
 
 
 def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> tuple[float, float]:
-    """What the rank's load adds to any prompt's cost, then its recent work. This orders a shortlist."""
-    backlog, now = rank.state.load.backlog, context.now
+    """What the rank's load adds to any prompt's cost, then its last turn. This orders a shortlist."""
     decoding_s = interference_s(rank, 0.0, context.stats.speed) if is_whole else 0.0
-    return backlog.wait(now) + decoding_s, backlog.recent_work(now)
+    return rank.state.load.backlog.wait(context.now) + decoding_s, rank.last_turn
 
 
 def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:

@@ -11,7 +11,7 @@ from kvrouter.state.index.keys import Prompt, stride_of
 
 SMALL_FLEET = 16
 """Up to this many ranks, every one is a candidate."""
-# These are always kept, so that the policy has near ties to choose from and ranks to copy a prefix to.
+# These are always kept, so that the policy has ties to choose from and ranks to copy a prefix to.
 _LEAST_LOADED = 4
 
 

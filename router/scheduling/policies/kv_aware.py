@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
-from kvrouter.router.scheduling.load import decode_drain_s, decode_slowdown_s, has_kv_room, interference_s
+from kvrouter.router.scheduling.load import crowding_s, decode_drain_s, has_kv_room, interference_s
 from kvrouter.router.scheduling.popularity import MIN_PREFIX_TOKENS
 from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS, SpeedModel
 
@@ -35,23 +35,19 @@ _ALWAYS_SHOWN = ("wait", "prefill", "work_price")
 
 
 def choose_prefill(candidates: Sequence[Candidate], context: SchedulingContext) -> Candidate:
-    """Costs are in seconds. Ties go to the rank with the least recent work."""
+    """Costs are in seconds. Ties go to the least recently used."""
     work_price = 1 + _WORK_PRICE_AT_FULL_LOAD * context.utilisation**2
     copy = _PrefixCopy.among(candidates, context)
     for candidate in candidates:
         _set_prefill_cost(candidate, context, work_price, copy)
 
-    def recent_work(candidate: Candidate) -> float:
-        return candidate.rank.state.load.backlog.recent_work(context.now)
-
-    lowest = min(map(_cost, candidates))
-    tied = [each for each in candidates if each.cost == lowest]
-    best = min(tied, key=lambda each: (recent_work(each), each.rank.last_turn))
+    best = min(candidates, key=_cost_then_turn)
     if copy and copy.is_hot(best):
-        idlest = min(candidates, key=recent_work)
+        work = {each: each.rank.state.load.backlog.recent_work(context.now) for each in candidates}
+        idlest = min(work, key=work.__getitem__)
         cost = idlest.cost - work_price * copy.split_s(idlest)[0]
-        is_as_good = cost < lowest or math.isclose(cost, lowest)
-        if is_as_good and recent_work(idlest) < _COPY_BELOW_WORK_SHARE * recent_work(best):
+        is_as_good = cost < best.cost or math.isclose(cost, best.cost)
+        if is_as_good and work[idlest] < _COPY_BELOW_WORK_SHARE * work[best]:
             return idlest
     return best
 
@@ -151,8 +147,7 @@ def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -
     speed = context.stats.speed
     for candidate in candidates:
         transfer = speed.transfer_s(candidate.prompt.length - candidate.credit)
-        # The request slows the rank's replies by about as much as they slow it.
-        decoding = 2 * decode_slowdown_s(candidate.rank, speed)
+        decoding = crowding_s(candidate.rank, speed)
         evicts = context.evicts_s.get(candidate.rank, 0.0)
         candidate.cost = transfer + decoding + evicts
         candidate.terms = {"transfer": transfer, "decoding": decoding, "evicts": evicts}

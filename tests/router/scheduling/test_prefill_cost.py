@@ -99,3 +99,12 @@ def test_fault_18_a_group_that_grows_too_large_spills_over(scheduler):
     for user in range(40):
         scheduler.book(RequestShape({"vllm": prompt(tokens(1000, 0) + tokens(200, 1 + user))}), pool, 0)
     assert min(rank.routed_requests for rank in pool.unsplit) >= 8
+
+
+def test_idle_ranks_take_turns_however_wrong_the_first_estimate_was(scheduler):
+    pool = pool_of("worker", "worker", "worker")
+    for now in range(9):
+        booking = scheduler.book(shape_of(100, now), pool, now)
+        booking.streamed(1, now + 0.0001)
+        booking.release(now + 0.0001)
+    assert [rank.routed_requests for rank in pool.unsplit] == [3, 3, 3]
