@@ -2,8 +2,11 @@
 
 import asyncio
 import itertools
+import math
+import re
 import subprocess
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -134,33 +137,42 @@ async def test_streams_outlive_a_nixl_decode_engine(rig):
 
 
 class CuttingProxy:
-    """Cuts the connection of the next stream after `events` of its events."""
-
-    events = None
-
-    async def start(self, stack, url):
+    def __init__(self, url):
+        self.cuts = {}
+        """By request id: after how many events to cut the next stream."""
         self._port = int(url.rpartition(":")[2])
+
+    async def start(self, stack):
         server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
         stack.callback(server.close)
         return f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
-    async def _serve(self, reader, writer):
-        with suppress(OSError):
-            engine_reader, engine_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            await asyncio.gather(self._copy(reader, engine_writer), self._copy(engine_reader, writer))
-        writer.close()
+    async def _serve(self, client_reader, client):
+        events_left = math.inf
 
-    async def _copy(self, reader, writer):
-        while data := await reader.read(2**20):
-            if self.events and b"data: " in data:
+        async def pass_requests():
+            nonlocal events_left
+            while data := await client_reader.read(2**20):
+                if found := re.search(rb"x-request-id: (\S+)", data):
+                    events_left = self.cuts.pop(found[1].decode(), math.inf)
+                engine.write(data)
+            engine.close()
+
+        async def pass_replies():
+            nonlocal events_left
+            while data := await engine_reader.read(2**20):
                 *events, _ = data.split(b"\n\n")
-                if len(events) >= self.events:
-                    writer.write(b"\n\n".join([*events[: self.events], b""]))
-                    self.events = None
+                if len(events) >= events_left:
+                    client.write(b"\n\n".join([*events[:events_left], b""]))
                     break
-                self.events -= len(events)
-            writer.write(data)
-        writer.close()
+                events_left -= len(events)
+                client.write(data)
+            client.close()
+
+        with suppress(OSError):
+            engine_reader, engine = await asyncio.open_connection("127.0.0.1", self._port)
+            await asyncio.gather(pass_requests(), pass_replies())
+        client.close()
 
 
 def tools_for(api):
@@ -175,7 +187,10 @@ def tools_for(api):
 
 @pytest.mark.parametrize(
     ("start", "flags"),
-    [(vllm, "--enable-auto-tool-choice --tool-call-parser hermes"), (sglang, "--tool-call-parser qwen25")],
+    [
+        (vllm, "--max-num-seqs 48 --enable-auto-tool-choice --tool-call-parser hermes"),
+        (sglang, "--max-running-requests 48 --tool-call-parser qwen25"),
+    ],
     ids=["vllm", "sglang"],
 )
 async def test_the_real_parsers_go_on_after_each_event(rig, tmp_path, start, flags):
@@ -184,9 +199,15 @@ async def test_the_real_parsers_go_on_after_each_event(rig, tmp_path, start, fla
     engine = start(
         rig.stack, "reciting", flags=f"{EXACT} --model {tmp_path} --reasoning-parser qwen3 {flags}"
     )
-    proxy = CuttingProxy()
-    session = await Session.start(rig, [engine], [f"--worker={await proxy.start(rig.stack, engine.url)}"])
-    post, wrong = session.gateway.http.post, []
+    proxy = CuttingProxy(engine.url)
+    session = await Session.start(rig, [engine], [f"--worker={await proxy.start(rig.stack)}"])
+
+    async def ask(path, body, events=math.inf):
+        name = uuid.uuid4().hex
+        proxy.cuts[name] = events
+        return (await session.gateway.http.post(path, json=body, headers={"x-request-id": name})).text
+
+    wrong = 0
     for api, stop, temperature in itertools.product(
         ["chat", "messages", "responses"], [[], [" halt now"]], [0, 1]
     ):
@@ -194,17 +215,19 @@ async def test_the_real_parsers_go_on_after_each_event(rig, tmp_path, start, fla
         body = body_for(path, "Well?", 100, MODEL, stream=True, temperature=temperature, tools=tools_for(api))
         body |= {"stream_options": {"include_usage": True}} if api == "chat" else {}
         body |= {"stop_sequences" if api == "messages" else "stop": stop} if stop else {}
-        unbroken = (await post(path, json=body)).text
+        unbroken = await ask(path, body)
         expected = read_stream(path, unbroken)
         print(f"\n  {api:9} {stop} {temperature=} {expected}", end=" ")
         assert [kind for kind, _ in expected.parts][:3] == ["reasoning", "text", "weather"]
-        for events in range(1, unbroken.count("\n\n")):
-            proxy.events = events
-            if (got := read_stream(path, (await post(path, json=body)).text)) != expected:
-                wrong.append(f"{api} {stop} {temperature=} after {events} events: {got}")
-        proxy.events = None
+        places = range(1, unbroken.count("\n\n"))
+        for events, text in zip(
+            places, await asyncio.gather(*(ask(path, body, each) for each in places)), strict=True
+        ):
+            if (got := read_stream(path, text)) != expected:
+                wrong += 1
+                print(f"\n    after {events} events: {got}", end=" ")
     lines = (await session.gateway.admin.get("/metrics")).text.splitlines()
     print(
         "", *(each for each in lines if "resumed_streams_total{" in each and each[-4:] != " 0.0"), sep="\n  "
     )
-    assert not wrong, "\n".join(wrong)
+    assert wrong == 0
