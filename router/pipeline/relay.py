@@ -56,7 +56,8 @@ class Relay:
         chunk, now, resumption = leg.first_chunk, time.monotonic(), reply.resumption
         self._may_resume = resumption is not None
         if resumption and (tap := resumption.new_tap(self.exchange)):
-            self._tap, chunk.data = tap, tap.take_prompt_ids(chunk.data)
+            self._tap = tap
+            chunk.data = leg.first = tap.take_prompt_ids(chunk.data)
         if isinstance(self._tap, Splice):
             self._unsent = await self._catch_up(chunk)
             self._take_over()
@@ -95,8 +96,7 @@ class Relay:
 
     def _take_over(self) -> None:
         reply = self._reply
-        if not (reply.resumption and reply.stream and reply.stopwatch):
-            raise AssertionError("a continuation of no stream")
+        assert reply.resumption and reply.stream and reply.stopwatch  # noqa: PT018
         self._spliced = StreamReader()
         self._spliced.first_payload = reply.stream.first_payload
         reply.stream, reply.resumption.tap, self._stopwatch = self._spliced, self._tap, reply.stopwatch

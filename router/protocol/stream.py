@@ -80,7 +80,8 @@ class StreamReader:
                 if (delta := choices[0].delta) and delta.get("tool_calls"):
                     chunk.is_tentative = True
             elif event.type != "ping":
-                self.first_payload = self.first_payload or payload
+                if event.response and not self.first_payload:
+                    self.first_payload = payload
                 self._note(event, chunk)
         return chunk
 

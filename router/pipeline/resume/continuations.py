@@ -25,6 +25,8 @@ from kvrouter.router.tokenize.reader import PromptReader
 # A sampled reply has a fair chance of repeating this many characters in this many tries.
 _SAMPLED_OVERLAP = 32
 _SAMPLED_TRIES = 3
+_MAX_STOP_CHARACTERS = 2048
+"""Each possible cut is compared with all of them, on the event loop."""
 
 
 class ContinuationPlanner:
@@ -56,17 +58,15 @@ class ContinuationPlanner:
         try:
             cuts = await self._cuts(runs, again.cut)
             request = await self._continuable_request()
-            distinct = {id(cut): cut for cut in cuts}
-            built = {
-                key: self._continuation(request, cut) if cut.token_ids else again
-                for key, cut in distinct.items()
-            }
+            planned = [self._continuation(request, cut) if cut.token_ids else again for cut in cuts]
         except (NotResumableError, NoTokensError) as error:
             if can_repeat:
                 return [again]
             outcome = error.outcome if isinstance(error, NotResumableError) else ResumeOutcome.TOKENS_UNKNOWN
             raise NotResumableError(outcome) from None
-        return [built[id(cut)] for cut in cuts] + ([again] if can_repeat and again.cut not in cuts else [])
+        if is_greedy(self._body):
+            return planned
+        return planned * _SAMPLED_TRIES + ([again] if can_repeat else [])
 
     async def _cuts(self, runs: list[Piece], from_start: Cut) -> list[Cut]:
         body, tap = self._body, self._resumption.tap
@@ -88,14 +88,15 @@ class ContinuationPlanner:
                 raise NotResumableError(ResumeOutcome.TOOL_CALL)
             if sum(len(piece.text) for piece in nearest.overlap) > _SAMPLED_OVERLAP:
                 raise NotResumableError(ResumeOutcome.TOKENS_UNKNOWN)
-            return [nearest] * _SAMPLED_TRIES
-        if streamed_ids and not has_parser:
             return [nearest]
+        if streamed_ids and not has_parser:
+            return [nearest, from_start]
         # A greedy reply repeats itself, so a word of overlap tests the new parser, and our tokens.
         is_certain = streamed_ids or (not body.get("ignore_eos") and alignment.explains(self._pieces))
-        tested = [alignment.before_last_word()] if is_certain else []
+        tested = alignment.before_last_word() if is_certain else from_start
         # If it comes out differently even from the start, the engine's numerics allow no one right reply.
-        return [*tested, from_start, nearest]
+        cuts = {len(cut.token_ids): cut for cut in (tested, from_start, nearest)}
+        return list(cuts.values())
 
     async def _load_tokens(self, runs: list[Piece], streamed: list[int], has_parser: bool) -> list[int]:
         """Finds the tokenizer and the prompt's tokens, and returns the generated ones."""
@@ -164,4 +165,7 @@ class ContinuationPlanner:
 
 
 def _stop_strings(stop: object) -> list[str]:
-    return [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str) and each]
+    stops = [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str) and each]
+    if sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
+        raise NotResumableError(ResumeOutcome.UNSUPPORTED)
+    return stops

@@ -19,6 +19,7 @@ _MARKUP_BEFORE = {
     Kind.TEXT: re.compile(rf"(\s*{THINK_START})?(\s*{THINK_END})?"),
 }
 _MAX_TRIMMED_SPACE = 16
+_MAX_TOKENS_BACK = 32
 _LAST_WORD = re.compile(r"\s*\S{0,12}\s*\Z")
 _NO_MARKUP = re.compile(r"[\w .,]*")
 
@@ -138,7 +139,10 @@ class Alignment:
         return self._at_or_before(word.start() if word else 0)
 
     def _at_or_before(self, position: int) -> Cut:
-        for count in range(min(bisect_right(self._lengths, position) - 1, self._max_tokens), 0, -1):
+        last = min(bisect_right(self._lengths, position) - 1, self._max_tokens)
+        while last and not self._has_text(last):
+            last -= 1
+        for count in range(last, max(0, last - _MAX_TOKENS_BACK), -1):
             is_in_run = any(span.start < self._lengths[count] <= span.end for span in self._spans)
             if is_in_run and self._has_text(count) and self._is_clean(count):
                 return self._cut(count)

@@ -195,6 +195,18 @@ async def test_a_request_holds_one_copy_until_its_first_output_and_none_after(ri
     assert await fleet.gateway.metric("open_requests") == 2
 
 
+async def test_a_stream_holds_its_prompts_token_ids_only_where_they_are_counted(rig, copies):
+    engine = await rig.engine(block_size=1024, num_blocks=100, max_model_len=100_000)
+    gateway = await rig.router(engine)
+    engine.faults.stall_after_chunks = 2
+    # Its ids take over SIZE as text. The body and the packed tokens take less.
+    body = body_for(CHAT, " the of" * 15 + " lazy" * 58_000 + "?" * 5000, 8, stream=True)
+    count = copies()
+    async with gateway.http.stream("POST", CHAT, json=body):
+        await eventually(lambda: count() == 1, within=5)
+        assert gateway.router.open_requests.bodies.kept > SIZE + len(json.dumps(body))
+
+
 async def test_a_retrys_output_leaves_the_body_to_the_failed_attempts_clean_up(rig):
     fleet = await Fleet.start(rig, "lmcache")
     set_faults(fleet.decode[:1], fail_status=500)
