@@ -43,7 +43,10 @@ def _edited(body: Body, changes: Mapping[str, object], without: Collection[str] 
     """A continuation has its prompt in kv_transfer_params, and every leg needs that."""
     if "kv_transfer_params" in body and "kv_transfer_params" in changes:
         params = _decode_fields(msgspec.json.encode(changes["kv_transfer_params"]))
-        changes = {**changes, "kv_transfer_params": params | body.get("kv_transfer_params")}
+        changes = {
+            **changes,
+            "kv_transfer_params": params | _decode_fields(body.undecoded("kv_transfer_params")),
+        }
     return body.edited(changes, without)
 
 

@@ -54,7 +54,7 @@ class Failover:
     """The failed attempts of one request, and the workers that its next attempt should avoid."""
 
     def __init__(self, budget: RetryBudget, max_retries: int, kind: str | None = None) -> None:
-        """`kind` is the only kind of engine that can serve the request, if there is one."""
+        """`kind` is given for the rest of a broken stream, which only its own kind of engine can serve."""
         self.errors: list[LegError] = []
         self.transfers: list[tuple[Worker, Worker]] = []
         """The prefill and decode workers of each attempt that may have failed in its transfer."""
@@ -63,7 +63,8 @@ class Failover:
         self._retries_left = max_retries
         self._failed_retries = 0
         self._ruled_out: set[Worker] = set()
-        budget.add(_EARNED_PER_REQUEST)
+        self.is_for_break = kind is not None
+        budget.add(0 if self.is_for_break else _EARNED_PER_REQUEST)
 
     def failed(self, error: LegError, prefill: Worker | None, now: float) -> NoRetry | None:
         """`prefill` is None unless it was a hand-off. Returns why there is no retry, if there is none."""

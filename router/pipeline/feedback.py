@@ -7,6 +7,7 @@ from kvrouter.router.handoff.leg import Fault, LegError
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.http.errors import MaybeUnreachableError
 from kvrouter.router.pipeline.failover import Failover, NoRetry
+from kvrouter.router.pipeline.reply import Reply
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.stats.warnings import WorkerWarning
 
@@ -23,10 +24,10 @@ class Feedback:
 
     def output_began(self, exchange: Exchange, failover: Failover) -> None:
         """The request has got output, so its earlier failures were the workers' fault."""
-        prefill, decode, now = exchange.prefill.worker, exchange.decode.worker, time.monotonic()
+        prefill, decode = exchange.prefill.worker, exchange.decode.worker
         prefill.outliers.failures_in_a_row = decode.outliers.failures_in_a_row = 0
-        for worker in failover.succeeded({prefill, decode}, now):
-            self._fleet.count_failure(worker, now)
+        if not failover.is_for_break:  # A request that breaks streams may yet break this one.
+            self._blame_earlier_failures(exchange, failover)
         if not exchange.booking.is_whole:
             prefill.outliers.served()
             decode.warn(WorkerWarning.TRANSFERS_FAILING, None)
@@ -36,8 +37,15 @@ class Feedback:
                 WorkerWarning.TRANSFERS_FAILING, f"it serves alone, but not after a hand-off: {cause}"
             )
 
-    def reply_ended(self, exchange: Exchange, was_aborted: bool) -> None:
-        if was_aborted:
+    def _blame_earlier_failures(self, exchange: Exchange, failover: Failover) -> None:
+        now = time.monotonic()
+        for worker in failover.succeeded({exchange.prefill.worker, exchange.decode.worker}, now):
+            self._fleet.count_failure(worker, now)
+
+    def reply_ended(self, exchange: Exchange, reply: Reply) -> None:
+        for failover in reply.resumption.failovers if reply.resumption else ():
+            self._blame_earlier_failures(exchange, failover)
+        if reply.was_aborted:
             self._fleet.count_failure(exchange.decode.worker, time.monotonic())
         else:
             exchange.decode.worker.outliers.served()

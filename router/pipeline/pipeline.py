@@ -65,7 +65,7 @@ class Pipeline:
             # 6. Relay the reply. If a stream breaks or must move, steps 4 and 5 run again for the rest of it.
             while cause := await relay.run():
                 relay = await self._resumer.resume(relay, cause, reply, self._start)
-            self._feedback.reply_ended(relay.exchange, reply.was_aborted)
+            self._feedback.reply_ended(relay.exchange, reply)
         except LegError as error:
             self._feedback.stream_failed(error)
             relay.close(error)

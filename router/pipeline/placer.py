@@ -47,8 +47,8 @@ class Placer:
         return Failover(self._retry_budget, self._max_retries)
 
     def failover_for_break(self, kind: str) -> Failover:
-        """For resuming a stream on this kind of engine. The break itself uses up no retry."""
-        return Failover(self._retry_budget, self._max_retries + 1, kind)
+        """For the rest of a stream on this kind of engine. Even without retries, it gets one attempt."""
+        return Failover(self._retry_budget, max(1, self._max_retries), kind)
 
     async def place(
         self, request: Request, shape: RequestShape, failover: Failover, reply: Reply

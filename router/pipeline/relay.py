@@ -1,8 +1,10 @@
 """Passes one attempt's output to the client."""
 
 import asyncio
+import math
 import time
 
+from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Fault, Leg, LegError
 from kvrouter.router.http.errors import UpstreamError
@@ -26,6 +28,8 @@ class Relay:
     _may_resume = _is_over = False
     _broken_by: UpstreamError | None = None
     _moved_by: UpstreamError | None = None
+    _may_move_at = 0.0
+    _move_delay_s = 0.5
     _rest = b""
 
     def __init__(self, exchange: Exchange, stopwatch: Stopwatch, reply: Reply) -> None:
@@ -59,7 +63,7 @@ class Relay:
             self._tap = tap
             chunk.data = leg.first = tap.take_prompt_ids(chunk.data)
         if isinstance(self._tap, Splice):
-            self._unsent = await self._catch_up(chunk)
+            self._unsent = await self._skip_overlap(chunk)
             self._take_over()
         else:
             self._stopwatch.stream_began(
@@ -76,7 +80,7 @@ class Relay:
             leg.on_move(self._ask_to_move)
             self.exchange.request.body.release()  # It is this attempt's own.
 
-    async def _catch_up(self, chunk: Chunk) -> bytes:
+    async def _skip_overlap(self, chunk: Chunk) -> bytes:
         """Reads a continuation until it has got past what the client already has."""
         leg = self.leg
         leg.on_move(lambda cause: leg.response.fail(cause) if self.exchange.can_move() else None)
@@ -120,10 +124,12 @@ class Relay:
         self._end(failure)
         return None
 
-    def stay(self) -> None:
-        """No other worker has taken over. A running stream gets another chance only if it breaks."""
-        self.leg.on_move(None)
-        self.leg.note_resumed(time.monotonic())
+    def stay(self, may_move_later: bool) -> None:
+        """No other worker has taken over. A stream that is running may still be resumed if it breaks."""
+        now = time.monotonic()
+        self._may_move_at = now + self._move_delay_s if may_move_later else math.inf
+        self._move_delay_s *= 2  # Each try is a pause for the client.
+        self.leg.note_resumed(now)
         self._moved_by, self._may_resume = None, self.is_running
         if self._tap and not (self._may_resume or self._spliced):
             self._unsent = self._tap.finish(b"")
@@ -144,8 +150,9 @@ class Relay:
 
     def _ask_to_move(self, cause: UpstreamError) -> None:
         resumption, reader = self._reply.resumption, self.leg.reader
-        is_ending = reader.has_final_event or reader.finish_reasons
-        if resumption and not (self._moved_by or is_ending) and resumption.can_move(resumption):
+        if self._moved_by or reader.has_final_event or reader.finish_reasons or self.leg.response.has_ended:
+            return
+        if resumption and time.monotonic() >= self._may_move_at and resumption.can_move(resumption):
             self._moved_by = cause
             self.leg.response.interrupt()
 
@@ -162,7 +169,7 @@ class Relay:
                     call.stream_more(events)
                     reply.written_at = now
                 stopwatch.streamed(spliced.feed(events) if spliced else chunk, now)
-                if (chunk.is_tentative or spliced) and self._must_stop():
+                if (chunk.needs_holdback or spliced) and self._must_stop():
                     return False
             return not call.is_congested
 
@@ -192,9 +199,9 @@ class Relay:
         events, tap = self.exchange.hits.corrected_events(chunk), self._tap
         if tap is None:
             return events
-        if chunk.is_tentative and (reader := self.leg.reader).has_final_event and not reader.has_failed:
+        if chunk.needs_holdback and (reader := self.leg.reader).has_final_event and not reader.has_failed:
             return tap.finish(events)
-        return tap.feed(events, chunk.is_tentative, now)
+        return tap.feed(events, chunk.needs_holdback, now)
 
     def _write(self, events: bytes) -> None:
         if self._spliced:
@@ -228,7 +235,7 @@ class Relay:
     def _end(self, failure: LegError | None) -> None:
         exchange, call, stream = self.exchange, self._reply.call, self.leg.reader
         if failure and self._spliced:  # The engine's own ending may not even be in the client's API.
-            raise failure
+            raise self._final(failure)
         if failure and failure.fault is not Fault.SERVER_ERROR:
             raise failure
         rest, now = self._last_events(), time.monotonic()
@@ -240,8 +247,12 @@ class Relay:
         if self._spliced:
             self._write(rest)
             if failure := self._failure():
-                raise failure
+                raise self._final(failure)
         call.end_stream(b"" if self._spliced else rest)
         exchange.hits.usage = stream.usage or exchange.hits.usage
         self._stopwatch.stream_ended((self._spliced or stream).output_tokens, now)
         exchange.booking.completed(stream.output_tokens, now)
+
+    def _final(self, failure: LegError) -> ApiError:
+        """A misfit is no fault of the worker's."""
+        return ApiError(502, failure.code, str(failure)) if self._tap and self._tap.misfit else failure

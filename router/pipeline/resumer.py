@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from itertools import takewhile
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.config.settings import Settings
@@ -14,15 +15,18 @@ from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.relay import Relay
 from kvrouter.router.pipeline.reply import Reply
 from kvrouter.router.pipeline.resume.continuations import ContinuationPlanner
-from kvrouter.router.pipeline.resume.holdback import MALFORMED
 from kvrouter.router.pipeline.resume.resumption import Resumption
-from kvrouter.router.pipeline.resume.splice import Continuation
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.resume.outcomes import NotResumableError, ResumeOutcome
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.tokenize.reader import PromptReader
 
 Start = Callable[[Request, RequestShape, Failover, Reply], Awaitable[Relay]]
+
+SHORT_RUN = 32
+"""This many pieces of output take about a second."""
+# After these, another cut would be refused in the same way.
+_NO_CUT_WORKS = (ResumeOutcome.PROMPT_MISMATCH, ResumeOutcome.UNSUPPORTED)
 
 
 class Resumer:
@@ -55,14 +59,15 @@ class Resumer:
         resumption = reply.resumption
         assert resumption is not None
         try:
+            await resumption.catch_up(self._slicer)
             new = await self._start_elsewhere(resumption, cause, reply, start)
         except NotResumableError as refusal:
             self._outcomes[ResumeOutcome.NOT_MOVED if old.is_running else refusal.outcome] += 1
-            old.stay()
+            old.stay(may_move_later=refusal.outcome is ResumeOutcome.NO_WORKER)
             drop_tracebacks(refusal)
             return old
         finally:
-            resumption.continuation = resumption.failover = None
+            resumption.continuation = None
         if cause.fault is not Fault.DRAINED:
             cause.rank.worker.faults[cause.fault] += 1
         old.close(cause)
@@ -71,47 +76,50 @@ class Resumer:
     async def _start_elsewhere(
         self, resumption: Resumption, cause: LegError, reply: Reply, start: Start
     ) -> Relay:
-        continuations = await self._plan(resumption)
-        failover = self._failover_for(resumption)
-        if failover.failed(cause, None, time.monotonic()):
-            raise NotResumableError(ResumeOutcome.NO_WORKER)
-        outcome = None
-        while continuations:
-            continuation = resumption.continuation = continuations.pop(0)
+        planner, delivered = (
+            ContinuationPlanner(resumption, self._prompts, self._slicer),
+            len(resumption.stream.pieces),
+        )
+        cuts = await planner.plan()
+        if cause.fault is Fault.DRAINED:  # The old worker is sound, so move only if that is quick and sure.
+            if not resumption.stream.takes_any_chat_call:
+                cuts = [cut for cut in cuts if not cut.token_ids]
+            cuts = list(takewhile(lambda cut: cut.token_ids or delivered < SHORT_RUN, cuts))
+        failover, outcome = self._failover_after(cause, resumption, delivered), None
+        while cuts:
+            cut = cuts.pop(0)
             try:
+                continuation = resumption.continuation = await planner.continuation_from(cut)
                 relay = await start(continuation.request, continuation.shape, failover, reply)
             except NotResumableError as refusal:
-                outcome = outcome or refusal.outcome
-                if refusal.outcome is ResumeOutcome.PROMPT_MISMATCH:
-                    continuations = [each for each in continuations if not each.cut.token_ids]
+                reason = refusal.outcome
             except ApiError as error:
                 if not (isinstance(error, LegError) and error.fault is Fault.BAD_REQUEST):
                     raise NotResumableError(ResumeOutcome.NO_WORKER) from None
-                outcome = outcome or ResumeOutcome.UNSUPPORTED
-                continuations = [each for each in continuations if not each.cut.token_ids]
+                reason = ResumeOutcome.UNSUPPORTED
             else:
-                is_continued = bool(continuation.cut.token_ids)
-                self._outcomes[ResumeOutcome.CONTINUED if is_continued else ResumeOutcome.REGENERATED] += 1
+                self._outcomes[ResumeOutcome.CONTINUED if cut.token_ids else ResumeOutcome.REGENERATED] += 1
+                resumption.resumed(failover, delivered)
                 continuation.request.body.release()
                 return relay
+            outcome = outcome or reason
+            if reason in _NO_CUT_WORKS:
+                cuts = [each for each in cuts if not each.token_ids]
         raise NotResumableError(outcome or ResumeOutcome.UNSUPPORTED)
 
-    async def _plan(self, resumption: Resumption) -> list[Continuation]:
-        await resumption.catch_up(self._slicer)
-        try:
-            return await ContinuationPlanner(resumption, self._prompts, self._slicer).plan()
-        except MALFORMED:  # The old engine accepted a request that we cannot read.
-            raise NotResumableError(ResumeOutcome.UNSUPPORTED) from None
-
-    def _failover_for(self, resumption: Resumption) -> Failover:
-        resumption.failover = resumption.failover or self._placer.failover_for_break(
-            resumption.worker.facts.kind
-        )
-        return resumption.failover
+    def _failover_after(self, cause: LegError, resumption: Resumption, delivered: int) -> Failover:
+        """A request that crashes each engine soon after it resumes gets no more attempts than any other."""
+        is_relapse = resumption.failovers and delivered < resumption.delivered_at_break + SHORT_RUN
+        if is_relapse and cause.fault is not Fault.DRAINED:
+            failover = resumption.failovers[-1]
+        else:
+            failover = self._placer.failover_for_break(resumption.worker.facts.kind)
+        if failover.failed(cause, None, time.monotonic()):
+            raise NotResumableError(ResumeOutcome.TOO_MANY_BREAKS if is_relapse else ResumeOutcome.NO_WORKER)
+        return failover
 
     def _can_move(self, resumption: Resumption) -> bool:
-        if resumption.refusal:
-            return False
-        return self._placer.can_move(
-            resumption.request.body, resumption.shape, self._failover_for(resumption)
+        failover = self._placer.failover_for_break(resumption.worker.facts.kind)
+        return not resumption.refusal and self._placer.can_move(
+            resumption.request.body, resumption.shape, failover
         )

@@ -129,7 +129,7 @@ class Body:
         body = Body.__new__(Body)
         body.raw, body._complex, body._on_release = self.raw, self._complex.difference(changes), None
         body._fields = self._fields | {key: Raw(msgspec.json.encode(value)) for key, value in changes.items()}
-        body._values, body._is_amended = dict(changes), self._is_amended or bool(changes)
+        body._values, body._is_amended = {}, self._is_amended or bool(changes)
         return body
 
     @property
@@ -228,6 +228,9 @@ class Body:
             except UNREADABLE:
                 self._values[key] = None
         return self._values[key]
+
+    def undecoded(self, key: str) -> Raw:
+        return self._fields[key]
 
     def text(self, key: str) -> str | None:
         value = self.get(key) if key in self._fields else None

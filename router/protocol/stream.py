@@ -19,7 +19,7 @@ class Chunk(Struct, gc=False):
     """Pieces of output, usually of one token each."""
     has_usage: bool = False
     finish_reasons: tuple[str, ...] = ()
-    is_tentative: bool = False
+    needs_holdback: bool = False
     """It has more than text and reasoning, so a stream that broke here might not be resumable."""
 
     def extend(self, later: "Chunk") -> None:
@@ -28,7 +28,7 @@ class Chunk(Struct, gc=False):
         self.deltas += later.deltas
         self.has_usage |= later.has_usage
         self.finish_reasons += later.finish_reasons
-        self.is_tentative |= later.is_tentative
+        self.needs_holdback |= later.needs_holdback
 
 
 class StreamReader:
@@ -78,7 +78,7 @@ class StreamReader:
                 chunk.events += 1
                 chunk.deltas += 1
                 if (delta := choices[0].delta) and delta.get("tool_calls"):
-                    chunk.is_tentative = True
+                    chunk.needs_holdback = True
             elif event.type != "ping":
                 if event.response and not self.first_payload:
                     self.first_payload = payload
@@ -87,14 +87,14 @@ class StreamReader:
 
     def _note_done(self, chunk: Chunk) -> None:
         chunk.events += 1
-        self.has_final_event = chunk.is_tentative = True
+        self.has_final_event = chunk.needs_holdback = True
         if not (self.has_output or self.error):
             self.error = EngineError(502, "its stream ended before any output")
 
     def _note(self, event: Output, chunk: Chunk) -> None:
         chunk.events += 1
         if not event.is_prose:
-            chunk.is_tentative = True
+            chunk.needs_holdback = True
         self.error = self.error or event.error
         if self.error or event.type in _FINAL_TYPES:
             self.has_final_event = True

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,16 +60,34 @@ def load_tokenizers(source: str, may_download: bool) -> list["LocalTokenizer"]:
             "use_regex": True,
         }
         definitions.append(json.dumps({**json.loads(definition), "pre_tokenizer": splitter}))
-    return [LocalTokenizer(each, templates, special_tokens.get("bos_token", "")) for each in definitions]
+    bos, generation_config = special_tokens.get("bos_token", ""), _generation_config(files)
+    return [LocalTokenizer(each, templates, bos, generation_config) for each in definitions]
+
+
+def _generation_config(files: "_TokenizerFiles") -> Json | None:
+    """Tokenizing does not need it, so a missing or broken one is no error."""
+    with suppress(OSError, ValueError):
+        config = json.loads(files.read("generation_config.json") or "null")
+        return config if isinstance(config, dict) else None
+    return None
 
 
 class LocalTokenizer:
-    def __init__(self, definition: str, templates: dict[str, ChatTemplate], bos: str) -> None:
+    def __init__(
+        self,
+        definition: str,
+        templates: dict[str, ChatTemplate],
+        bos: str,
+        generation_config: Json | None = None,
+    ) -> None:
+        self.generation_config = generation_config
+        """The model's sampling defaults, if its files have them."""
         tokenizer = Tokenizer.from_str(definition)
         tokenizer.truncation = tokenizer.padding = None
         self._tokenizer = tokenizer.compile()
         self.templates = templates
         self._bos = self._tokenizer.encode(bos, add_special_tokens=False).ids
+        self.think_start = self._tokenizer.token_to_id(THINK_START)
         self.think_end = self._tokenizer.token_to_id(THINK_END)
         self.has_template = "default" in templates
         marker = turn_marker(templates["default"], self._tokenizer) if self.has_template else None

@@ -144,7 +144,8 @@ class _MessagesReply(Reply):
 class VllmMessagesReply(_MessagesReply):
     def _ending(self) -> Json:
         ending, stop = super()._ending(), self.outputs[0].stop_string
-        is_named = stop and ending["stop_reason"] == "end_turn"
+        calls = [_block(*block) for block in blocks_of(self.outputs[0].pieces) if block[0] == "name"]
+        is_named = stop and not (calls and calls[-1]["input"])  # A call that was cut short must not run.
         return {"stop_reason": "stop_sequence", "stop_sequence": stop} if is_named else ending
 
     def _stop_block(self) -> list[Json]:

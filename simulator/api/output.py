@@ -55,14 +55,16 @@ class Output:
 
     @property
     def reasoning_tokens(self) -> int | None:
-        """Those that it has generated between the markers. None if this model does not seem to reason."""
+        """None if this model does not seem to reason.
+
+        Both engines count until the reply closes its reasoning, even if the prompt has closed it already.
+        SGLang includes the markers.
+        """
         start, end = encode(_THINK + _THINK_END)
-        tokens = self.sequence.prompt.tokens + self.tokens
-        if self._parser is None or start not in tokens:
+        if self._parser is None or not (start in self.tokens or start in self.sequence.prompt.tokens):
             return None
-        first = len(tokens) - tokens[::-1].index(start)
-        last = tokens.index(end, first) if end in tokens[first:] else len(tokens)
-        return max(0, last - max(first, len(self.sequence.prompt.tokens)))
+        counted = self.tokens[: self.tokens.index(end) + 1] if end in self.tokens else self.tokens
+        return sum(token not in (start, end) for token in counted) if self._is_vllm else len(counted)
 
     def text_of(self, wanted: Part) -> str:
         return "".join(text for part, text in self.pieces if part == wanted)

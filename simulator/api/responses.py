@@ -35,6 +35,7 @@ class _ResponsesRequest(msgspec.Struct):
     instructions: str | None = None
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
+    tools: list[Any] | None = None
 
 
 def parse_responses(document: Any, kind: str) -> Body:
@@ -46,7 +47,7 @@ def parse_responses(document: Any, kind: str) -> Body:
     if request.instructions:
         turns.insert(0, _ResponsesTurn("system", request.instructions))
     body = carry_over(document, (*_CARRIED, "ignore_eos") if kind == "vllm" else _CARRIED)
-    body.max_tokens = request.max_output_tokens
+    body.max_tokens, body.echoed_tools = request.max_output_tokens, request.tools
     body.messages = [{"role": turn.role, "content": _content(turn)} for turn in turns]
     return body
 
@@ -130,13 +131,15 @@ class _ResponsesReply(Reply):
             return [added]
         return [added, self._item_event("content_part.added", content_index=0, part=_part(part, ""))]
 
-    def _close_item(self) -> list[Json]:
+    def _close_item(self, is_last: bool = False) -> list[Json]:
         if not self._items:
             return []
         position = len(self._items) - 1
         part, name, text = blocks_of(self.outputs[0].pieces)[position]
         item = self._items[position] = _completed(self._items[position], part, text)
         if part == "name":
+            if is_last and self._config.kind == "sglang" and self.outputs[0].finish_reason == "length":
+                item["status"] = "incomplete"
             events = [self._item_event("function_call_arguments.done", name=name, arguments=text)]
         else:
             events = [
@@ -146,7 +149,7 @@ class _ResponsesReply(Reply):
         return [*events, self._event("output_item.done", output_index=position, item=item)]
 
     def closing_events(self) -> list[Json]:
-        events, response = self._close_item(), self.whole(self._legs[-1].reply_params)
+        events, response = self._close_item(is_last=True), self.whole(self._legs[-1].reply_params)
         # vLLM's last event has one name, whatever the status.
         name = "completed" if self._config.kind == "vllm" else response["status"]
         return [*events, self._event(name, response=response)]
@@ -166,7 +169,7 @@ class _ResponsesReply(Reply):
             "max_output_tokens": self._sequences[0].max_tokens,
             "parallel_tool_calls": True,
             "tool_choice": "auto",
-            "tools": [],
+            "tools": self._body.echoed_tools or [],
             "truncation": "disabled",
             **dict.fromkeys(("incomplete_details", "previous_response_id", "usage")),
         }

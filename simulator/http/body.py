@@ -43,6 +43,8 @@ class Body(msgspec.Struct):
     task: str | None = None
     # Not a wire field: it marks a chat that was converted from a Messages request.
     from_messages_api: bool = False
+    # Nor is this: the tools of a Responses request, which its reply repeats.
+    echoed_tools: list[Any] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None

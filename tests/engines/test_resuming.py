@@ -189,7 +189,7 @@ def tools_for(api):
     ("start", "flags"),
     [
         (vllm, "--max-num-seqs 48 --enable-auto-tool-choice --tool-call-parser hermes"),
-        (sglang, "--max-running-requests 48 --tool-call-parser qwen25"),
+        (sglang, "--max-running-requests 48 --tool-call-parser qwen"),
     ],
     ids=["vllm", "sglang"],
 )

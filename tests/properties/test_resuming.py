@@ -23,8 +23,8 @@ SCRIPTS = {
     # A model may split its text otherwise than the tokenizer would.
     "odd tokens": ["It is", " wa", "rm", " to", "day and the we", "ather is good."],
 }
-# The first begins twice before it is whole, and the second lies across tokens of several bytes.
-STOPS = [None, None, [" stop now", "never"], ["🌞 to"]]
+# The first begins twice before it is whole, and the others lie across tokens of several bytes, or in a call.
+STOPS = [None, None, [" stop now", "never"], ["🌞 to", "üße"]]
 
 
 async def fleet_of(rig, name, sampler):

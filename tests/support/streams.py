@@ -138,6 +138,7 @@ def _read_responses(events, streamed):
             streamed.end(
                 name, response["status"], response["incomplete_details"], response["max_output_tokens"]
             )
+            streamed.ending += tuple(each["status"] for each in response["output"])
             streamed.usage = {"prompt": usage["input_tokens"], "output": usage["output_tokens"]}
             streamed.usage["reasoning"] = usage["output_tokens_details"]["reasoning_tokens"]
 

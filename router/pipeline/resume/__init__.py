@@ -1,1 +1,1 @@
-"""Continues a stream on another worker when its own fails, stalls or is drained. Start at resumer.py."""
+"""The parts with which `pipeline/resumer.py` continues a stream on another worker."""

@@ -34,7 +34,7 @@ class Cut:
     """Whether the cut lies in reasoning or in text."""
     lead: Piece | None = None
     """Text of those tokens that the old engine was holding back, in case it began a stop string."""
-    reasoning_tokens: int = 0
+    has_reasoning: bool = False
 
 
 class _Span(NamedTuple):
@@ -168,14 +168,10 @@ class Alignment:
         rests = [Piece(run.kind, self._text[max(start, length) : end]) for run, start, end in spans]
         run = next(span.run for span in reversed(spans) if span.start < length)
         lead = self._text[self._end : length]
-        reasoning_tokens = 0
-        if spans[0].run.kind is Kind.REASONING:
-            last = count if run is spans[0].run else bisect_left(self._lengths, spans[0].end)
-            reasoning_tokens = last - bisect_left(self._lengths, spans[0].start)
         return Cut(
             self._token_ids[:count],
             [rest for rest in rests if rest.text] + self._runs[len(spans) :],
             run.kind,
             Piece(run.kind, lead, run.detail) if lead else None,
-            reasoning_tokens,
+            spans[0].run.kind is Kind.REASONING,
         )

@@ -3,6 +3,7 @@
 from kvrouter.router.engines.resume_rules import ResumeRules
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.request_types import types_of
+from kvrouter.router.protocol.resume.events import Json
 from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 
 _TOKEN_DATA = frozenset(
@@ -15,6 +16,8 @@ _GRAMMARS = (
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 _PENALTIES = ("frequency_penalty", "presence_penalty")
+_NO_PENALTY = {"repetition_penalty": 1}
+"""Where that is not 0."""
 _HIDDEN_PROMPTS = ("suffix", "prompt_embeds", "truncate_prompt_tokens", "session_params")
 
 
@@ -33,14 +36,15 @@ def _asks_for(name: str, value: object) -> bool:
     return value is not False if name in ("logprobs", "prompt_logprobs") else bool(value)
 
 
-def why_only_from_start(body: Body, rules: ResumeRules) -> ResumeOutcome | None:
+def why_only_from_start(body: Body, defaults: Json, rules: ResumeRules) -> ResumeOutcome | None:
     """An engine that was given the partial reply as a prompt would lack state that it had built up."""
     types, choice = types_of(body), body.get("tool_choice")
     forces_call = (choice.get("type") if isinstance(choice, dict) else choice) not in (None, "auto", "none")
     if forces_call or "structured_output" in types or any(map(body.get, _GRAMMARS)):
         return ResumeOutcome.GRAMMAR
-    penalties = body.only((*_PENALTIES, *rules.penalties))
-    if any(value and (name, value) != ("repetition_penalty", 1) for name, value in penalties.items()):
+    names = (*_PENALTIES, *rules.penalties)
+    sampling = defaults | body.only(names)
+    if any(sampling.get(name) and sampling[name] != _NO_PENALTY.get(name) for name in names):
         return ResumeOutcome.PENALTIES
     if body.get("include_reasoning") is False or body.get("chat_template"):
         return ResumeOutcome.PARSER_STATE

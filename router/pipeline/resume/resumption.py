@@ -39,11 +39,13 @@ class Resumption:
         """Why the stream can no longer be resumed."""
         self.request = request if self.refusal else replace(request, body=request.body.amended({}))
         self.shape = shape
+        self.delivered_at_break = 0
+        """The pieces that the client had when the stream was last resumed."""
         self._breaks = 0
         self.continuation: Continuation | None = None
         """The one that is being tried."""
-        self.failover: Failover | None = None
-        """For the next break."""
+        self.failovers: list[Failover] = []
+        """Those of the breaks so far. Their workers are blamed only once the reply has ended well."""
         self.kept = Kept(budget)
         self.can_move = can_move
         self._has_ids = False
@@ -76,9 +78,8 @@ class Resumption:
 
     async def catch_up(self, slicer: TimeSlicer) -> None:
         """Call it at a break, to read what the client has. Raises NotResumableError if that is of no use."""
-        self._breaks += 1
         if (tap := self.tap) and not self.refusal:
-            if self._breaks > MAX_BREAKS:
+            if self._breaks >= MAX_BREAKS:
                 self._give_up(ResumeOutcome.TOO_MANY_BREAKS)
             elif tap.misfit or tap.holdback.has_given_up:
                 self._give_up(tap.misfit or ResumeOutcome.UNSUPPORTED)
@@ -88,6 +89,11 @@ class Resumption:
                 self._give_up(ResumeOutcome.UNSUPPORTED)
         if self.refusal:
             raise NotResumableError(self.refusal)
+
+    def resumed(self, failover: Failover, delivered: int) -> None:
+        self._breaks, self.delivered_at_break = self._breaks + 1, delivered
+        if failover not in self.failovers:
+            self.failovers.append(failover)
 
     def _give_up(self, reason: ResumeOutcome = ResumeOutcome.MEMORY) -> None:
         self.refusal = reason

@@ -30,8 +30,8 @@ class Continuation:
     prompt_tokens: int | None = None
     """The length that its prompt must have. None if it is the client's own request again."""
     tokenizer: LocalTokenizer | None = None
-    hides_running_usage: bool = False
-    """We may have asked for usage in each event, and the client has not."""
+    wants_running_usage: bool = False
+    """The client asked for usage in each event. We may ask for it too, to learn the prompt's length."""
 
 
 class Splice(Tap):
@@ -64,8 +64,8 @@ class Splice(Tap):
             self.prompt_ids = b""
         return events
 
-    def feed(self, events: bytes, is_tentative: bool, now: float) -> bytes:
-        if is_tentative or self.holdback.held:
+    def feed(self, events: bytes, needs_holdback: bool, now: float) -> bytes:
+        if needs_holdback or self.holdback.held:
             events = self.holdback.feed(events, now)
         return self._rewrite(events, is_last=False)
 
@@ -173,17 +173,29 @@ class Splice(Tap):
         """The tokens before the cut were part of this engine's prompt, but are part of the client's reply."""
         if not (self.cut.token_ids and (usage := fields.get("usage"))):
             return
-        if fields.get("choices") and self._continuation.hides_running_usage:
+        if fields.get("choices") and not self._continuation.wants_running_usage:
             del fields["usage"]
             return
         usage["prompt_tokens"] -= len(self.cut.token_ids)
         usage["completion_tokens"] += len(self.cut.token_ids)
         for figures in (usage, usage.get("completion_tokens_details") or {}):
-            if figures.get("reasoning_tokens") is not None:
-                figures["reasoning_tokens"] += self.cut.reasoning_tokens
+            if self.cut.has_reasoning and figures.get("reasoning_tokens") is not None:
+                figures["reasoning_tokens"] = self._reasoning_tokens(figures["reasoning_tokens"])
         left, details = usage["prompt_tokens"], usage.get("prompt_tokens_details") or {}
         for name in ("cached_tokens", "created_cache_tokens", "cache_write_tokens"):
             if details.get(name):
                 details[name] = min(details[name], left)
                 left -= details[name] if name == "cached_tokens" else 0
         self._usage = usage
+
+    def _reasoning_tokens(self, reported: int) -> int:
+        """An engine whose prompt has closed the reasoning counts its answer as reasoning, so we count."""
+        ids, tokenizer = self.token_ids or self.cut.token_ids, self._continuation.tokenizer
+        assert tokenizer is not None
+        has_markers = self._rules.counts_markers_as_reasoning
+        start = (
+            ids.index(tokenizer.think_start) + 1 if tokenizer.think_start in ids and not has_markers else 0
+        )
+        if tokenizer.think_end in ids:
+            return ids.index(tokenizer.think_end) + has_markers - start
+        return len(self.cut.token_ids) - start + reported

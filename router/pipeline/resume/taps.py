@@ -2,8 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -34,7 +33,7 @@ class Tap(ABC):
         self._rules = rules
         self._kept = kept
         self._has_ids = has_ids
-        self._hide_ids = partial(rules.token_ids.sub, rules.no_token_ids) if has_ids else bytes
+        self._hide_ids: Callable[[bytes], bytes] = rules.without_token_ids if has_ids else bytes
 
     def take_prompt_ids(self, events: bytes) -> bytes:
         """Call it on the stream's first events. The ids can be a megabyte, so they are not decoded."""
@@ -45,7 +44,7 @@ class Tap(ABC):
         return events[: found.start()] + self._rules.no_prompt_ids + events[end:]
 
     @abstractmethod
-    def feed(self, events: bytes, is_tentative: bool, now: float) -> bytes:
+    def feed(self, events: bytes, needs_holdback: bool, now: float) -> bytes:
         """Takes whole events of the engine's, and returns what the client is to get now."""
 
     @abstractmethod
@@ -76,8 +75,8 @@ class Recorder(Tap):
         self._compressed: list[bytes] = []
         """Events differ in little but their token, so they shrink to about a twentieth."""
 
-    def feed(self, events: bytes, is_tentative: bool, now: float) -> bytes:
-        if is_tentative or self.holdback.held:
+    def feed(self, events: bytes, needs_holdback: bool, now: float) -> bytes:
+        if needs_holdback or self.holdback.held:
             events = self.holdback.feed(events, now)
         recent = self._recent
         recent.append(events)

@@ -25,6 +25,11 @@ class ClientStream(ABC):
         self._opening: Json = {}
         """The first event."""
 
+    @property
+    def takes_any_chat_call(self) -> bool:
+        """Whether we could write each tool call that a chat might make in this stream's place."""
+        return True
+
     @staticmethod
     @abstractmethod
     def read(fields: Json) -> Event:

@@ -47,5 +47,5 @@ class Habits(Struct, frozen=True):
 
     signs_thinking: bool = False
     """A thinking block of the Messages API ends in a signature, which is random."""
-    has_one_final_type: bool = False
-    """A response ends in `response.completed`, even if it is incomplete."""
+    always_says_completed: bool = False
+    """A response that is cut short still ends in `response.completed`, with its last call "completed"."""

@@ -2,11 +2,13 @@
 
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
+from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.resume.client_stream import ClientStream
-from kvrouter.router.protocol.resume.events import Event, Json, Kind, Piece
+from kvrouter.router.protocol.resume.events import Event, Habits, Json, Kind, Piece
 from kvrouter.router.protocol.resume.outcomes import NotResumableError, ResumeOutcome
 from kvrouter.router.protocol.usage import Figures
 
@@ -22,8 +24,12 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class MessagesStream(ClientStream):
-    _index = -1
-    _open_type: str | None = None
+    def __init__(self, habits: Habits) -> None:
+        super().__init__(habits)
+        self._index = -1
+        self._open_type: str | None = None
+        self._arguments: list[str] = []
+        """Those of the last call."""
 
     @staticmethod
     def read(fields: Json) -> Event:
@@ -50,7 +56,13 @@ class MessagesStream(ClientStream):
             self._index, self._open_type = fields["index"], fields["content_block"]["type"]
         elif fields["type"] == "content_block_stop":
             self._open_type = None
-        return super().follow(fields)
+        event = super().follow(fields)
+        for piece in event.pieces:
+            if piece.kind is Kind.CALL:
+                self._arguments = []
+            elif piece.kind is Kind.ARGUMENTS:
+                self._arguments.append(piece.text)
+        return event
 
     def end(self, finish: Event, usage: Json | None) -> Iterator[bytes]:
         return self._encode(self._last_events(finish, usage))
@@ -75,7 +87,7 @@ class MessagesStream(ClientStream):
         if usage is None:
             yield finish.fields
         else:
-            delta = _ending_of(finish)
+            delta = self._ending_of(finish)
             yield {
                 "type": "message_delta",
                 "delta": delta,
@@ -96,12 +108,15 @@ class MessagesStream(ClientStream):
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
+    def _ending_of(self, chat: Event) -> Json:
+        # An engine whose chats have this field names the stop string on its Messages route too.
+        stop = chat.fields["choices"][0].get("stop_reason")
+        if isinstance(stop, str) and not self._has_whole_call():  # A call that was cut short must not run.
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        return {"stop_reason": _STOP_REASONS.get(chat.finish_reason or "", "end_turn"), "stop_sequence": None}
 
-def _ending_of(chat: Event) -> Json:
-    if reason := _STOP_REASONS.get(chat.finish_reason or ""):
-        return {"stop_reason": reason, "stop_sequence": None}
-    # An engine whose chats have this field names the stop string on its Messages route too.
-    stop = chat.fields["choices"][0].get("stop_reason")
-    if isinstance(stop, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-    return {"stop_reason": "end_turn", "stop_sequence": None}
+    def _has_whole_call(self) -> bool:
+        with suppress(*UNREADABLE):
+            msgspec.json.decode("".join(self._arguments))
+            return True
+        return False

@@ -61,6 +61,15 @@ class ResponsesStream(ClientStream):
         self._form: _Form | None = None
         self._texts: list[str] = []
 
+    @property
+    def takes_any_chat_call(self) -> bool:
+        """The engine makes functions of these tools for the chat, and would turn their calls back."""
+        return not any(tool["type"] in ("custom", "namespace") for tool in self._tools)
+
+    @property
+    def _tools(self) -> list[Json]:
+        return self._opening.get("response", {}).get("tools") or []
+
     @staticmethod
     def read(fields: Json) -> Event:
         event, name = Event(fields), fields["type"]
@@ -130,17 +139,15 @@ class ResponsesStream(ClientStream):
             ending = {"status": "incomplete", "incomplete_details": details, "usage": _usage(usage)}
         else:
             ending = {"status": "completed", "usage": _usage(usage)}
-        yield from self._close(ending["status"])
-        name = "completed" if self._habits.has_one_final_type else ending["status"]
+        name = "completed" if self._habits.always_says_completed else ending["status"]
+        yield from self._close(name if self._form and self._form.kind is Kind.ARGUMENTS else "completed")
         yield self._event(name, response=first | ending | {"output": self._done})
 
     def _call_item(self, call: Piece) -> Json:
         if call.detail.get("type") in _FORM_OF_CALL:
             return dict(call.detail)
-        # The engine turns other tools into functions for the chat, and would have turned their calls back.
-        tools = self._opening["response"].get("tools") or ()
-        functions = [tool["name"] for tool in tools if tool["type"] == "function"]
-        if len(functions) < len(tools) and call.text not in functions:
+        functions = [tool["name"] for tool in self._tools if tool["type"] == "function"]
+        if len(functions) < len(self._tools) and call.text not in functions:
             raise NotResumableError(ResumeOutcome.UNSUPPORTED)
         return _new_item(_CALL) | {"call_id": call.detail["id"], "name": call.text, "arguments": ""}
 

@@ -41,11 +41,11 @@ async def test_requests_without_output_move_once_another_worker_can_take_them(ri
     assert await gateway.metric("worker_faults_total") == 0
 
 
-async def pausing_engine(rig):
-    """It pauses at the fifth token of each reply."""
+async def pausing_engine(rig, tokens=4):
+    """It pauses in each reply after that many tokens."""
 
     def sample(sequence):
-        if sequence.generated == 4:
+        if sequence.generated == tokens:
             engine.pause()
         return sample_word(sequence)
 
@@ -53,31 +53,59 @@ async def pausing_engine(rig):
     return engine
 
 
-async def ask(gateway, **fields):
-    return read_stream(CHAT, (await gateway.http.post(CHAT, json=streamed_body(CHAT, 20, **fields))).text)
+async def ask(gateway, path=CHAT, **fields):
+    return read_stream(path, (await gateway.http.post(path, json=streamed_body(path, 50, **fields))).text)
 
 
-@pytest.mark.parametrize(
-    ("fields", "other_fails", "outcome"),
-    [({}, False, "continued"), ({"frequency_penalty": 1}, False, "not_moved"), ({}, True, "not_moved")],
-)
-async def test_a_stream_moves_or_else_runs_on_where_it_is(rig, fields, other_fails, outcome):
-    leaving, other = await pausing_engine(rig), await rig.engine()
+async def paused_stream(rig, tokens=4, **fields):
+    """A stream on a worker that is drained and paused, while the other worker is drained too."""
+    leaving, other = await pausing_engine(rig, tokens), await rig.engine()
     gateway = await rig.router(leaving, other)
     unbroken = await ask(await rig.gateway(other.url), **fields)
     await drain(gateway, 1)
     client = asyncio.create_task(ask(gateway, **fields))
-    await eventually(lambda: gateway.metric("time_to_first_token_seconds_count"))
+    latencies = gateway.router.stats.latencies_of("sim")
+    await eventually(lambda: sum(latencies["inter_token_latency"].counts) >= tokens - 1)
     move = await drain(gateway, 0)
-    move()  # No other worker is up, so this is not the stream's one try.
-
-    other.faults.fail_status = 500 if other_fails else None
+    move()
+    assert not gateway.router.stats.resumed_streams
     await gateway.admin.delete(f"/admin/workers/{(await gateway.each('id'))[1]}/drain")
-    await eventually(lambda: move() or gateway.metric("resumed_streams_total"))
-    await eventually(lambda: leaving.open_requests == (outcome == "not_moved"))
-    leaving.resume()
-    assert (await client, gateway.router.stats.resumed_streams) == (unbroken, {outcome: 1})
+
+    async def is_whole():
+        leaving.resume()
+        return await client == unbroken
+
+    return gateway, other, move, is_whole
+
+
+@pytest.mark.parametrize(
+    ("fields", "outcome"),
+    [
+        ({}, "continued"),
+        ({"frequency_penalty": 1}, "not_moved"),
+        ({"frequency_penalty": 1, "temperature": 0}, "regenerated"),
+        ({"frequency_penalty": 1, "temperature": 0, "tokens": 40}, "not_moved"),
+        ({"path": "/v1/responses", "tools": [{"type": "custom", "name": "patch"}]}, "not_moved"),
+    ],
+)
+async def test_a_stream_moves_if_that_is_quick_and_sure_and_else_runs_on(rig, fields, outcome):
+    gateway, other, move, is_whole = await paused_stream(rig, **fields)
+    await eventually(lambda: move() or gateway.router.stats.resumed_streams)
+    assert await is_whole()
+    assert (gateway.router.stats.resumed_streams, len(other.requests)) == (
+        {outcome: 1},
+        1 + (outcome != "not_moved"),
+    )
     assert not gateway.router.fleet.workers[0].faults
+
+
+async def test_a_move_that_the_other_worker_refuses_loses_nothing_and_is_tried_again(rig):
+    gateway, other, move, is_whole = await paused_stream(rig)
+    outcomes, other.faults.fail_status = gateway.router.stats.resumed_streams, 429
+    await eventually(lambda: move() or outcomes["not_moved"])
+    other.faults.fail_status = None
+    await eventually(lambda: move() or outcomes["continued"])
+    assert await is_whole()
 
 
 async def test_a_stream_leaves_a_hung_rank(rig):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kvrouter.router.pipeline.resume.resumption import MAX_BREAKS
+from kvrouter.router.pipeline.resumer import SHORT_RUN
 from kvrouter.simulator import tokenizer
 from kvrouter.simulator.api import chat
 from tests.support.apis import PATHS, Clients
@@ -65,7 +66,7 @@ async def test_what_cannot_be_continued_is_generated_again_if_it_will_repeat_and
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_an_unbroken_stream_is_the_engines_own(rig, kind):
-    engine = await rig.engine(kind=kind, prefix_caching=False)
+    engine = await rig.engine(model(THOUGHT, ANSWER), kind=kind, prefix_caching=False)
     gateway, direct = await rig.router(engine), await rig.gateway(engine.url)
     for path in (COMPLETIONS, CHAT):
         body, texts = streamed_body(path, 200, rid="same"), []
@@ -139,8 +140,8 @@ async def test_a_stream_is_resumed_only_so_often_and_only_on_its_kind_of_engine(
     gateway = await rig.router(engine, other_kind)
     other_id = (await gateway.each("id"))[1]
     await gateway.admin.post(f"/admin/workers/{other_id}/drain")
-    engine.faults.break_after_chunks = 2
-    assert (await ask(gateway, COMPLETIONS)).has_error
+    engine.faults.break_after_chunks = SHORT_RUN + 1
+    assert (await ask(gateway, COMPLETIONS, 1000)).has_error
     assert outcomes(gateway) == {"continued": MAX_BREAKS, "too_many_breaks": 1}
 
     engine.faults.break_after_chunks, engine.faults.stall_after_chunks = None, 2
@@ -149,6 +150,53 @@ async def test_a_stream_is_resumed_only_so_often_and_only_on_its_kind_of_engine(
         await engine.stop()
         assert b"worker_failed" in await answer.aread()
     assert (outcomes(gateway), len(other_kind.requests)) == ({"no_worker": 1}, 0)
+
+
+@pytest.mark.parametrize("fault", ["break_after_chunks", "error_after_chunks"])
+async def test_a_request_that_breaks_every_engine_gets_the_usual_attempts_and_ejects_none(rig, fault):
+    engines = await rig.engines(3)
+    gateway = await rig.router(*engines, max_retries="2")
+    for engine in engines:
+        setattr(engine.faults, fault, 3)
+    assert (await ask(gateway, COMPLETIONS)).has_error
+    assert outcomes(gateway) == {"continued": 2, "too_many_breaks": 1}
+    assert sum(len(each.requests) for each in engines) == 3
+    assert await gateway.each("warnings") == [[]] * 3
+
+
+async def test_a_worker_that_breaks_streams_which_others_finish_is_ejected(rig):
+    failing, sound = await rig.engines(2)
+    gateway = await rig.router(failing, sound, policy="round_robin")
+    failing.faults.break_after_chunks = 3
+    while len(failing.requests) < 3:
+        assert not (await ask(gateway, COMPLETIONS, 8)).has_error
+    await gateway.until_warned("failing")
+
+
+async def test_defaults_that_count_generated_tokens_are_allowed_for(rig, tmp_path):
+    folder = tokenizer.write_tokenizer(tmp_path / "own")
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.05, "max_new_tokens": 20}')
+    sglang, vllm = [await rig.engine(kind=kind, tokenizer_dir=folder) for kind in ("sglang", "vllm")]
+    gateway = await rig.router(sglang)
+    for fields, outcome in [({}, "penalties"), ({"repetition_penalty": 1}, "continued")]:
+        sglang.faults.breaks_after_bytes.append(MIDWAY)
+        await ask(gateway, **fields)
+        assert outcomes(gateway) == {outcome: 1}
+    gateway = await rig.router(vllm)
+    for path, limit in [(CHAT, 20), (COMPLETIONS, 16)]:
+        vllm.faults.breaks_after_bytes.append(MIDWAY)
+        assert ((await ask(gateway, path, None)).usage["output"], outcomes(gateway)) == (
+            limit,
+            {"continued": 1},
+        )
+
+
+async def test_a_stop_string_inside_a_call_does_not_make_it_one_to_run(rig):
+    engine = await rig.engine(model(ANSWER, CALLS))
+    gateway = await rig.router(engine)
+    engine.faults.breaks_after_bytes.append(1000)
+    got = await ask(gateway, MESSAGES, 200, stop=["üße"])
+    assert (got.ending, outcomes(gateway)) == (("stop_sequence", "üße"), {"continued": 1})
 
 
 async def test_a_continuation_goes_where_its_prefix_is_cached(rig):
