@@ -19,7 +19,8 @@ from kvrouter.simulator.workloads.coding import coding_conversations
 # A rank cannot be filled with whole conversations, and they grow.
 FITTING_SHARE = 0.8
 LOADS = (0.5, 1, 1.5, 2.5)
-PEAK_LOADS = (*LOADS, 1.25)
+# Our peak is the best of the loads that are shown and of these.
+PEAK_LOADS = (1, 1.25)
 LIGHT_CHAT = 0.3
 # It needs clients that report the end of a session, so it is shown beside the rivals.
 EXPERIMENTAL = "ThunderAgent"
@@ -59,11 +60,11 @@ class Results:
         return self._known[name]
 
 
-def rows(results, trial, rivals):
+def rows(results, trial, rivals, loads):
     fit = agents_that_fit(trial.workload, trial.fleet)
-    trials = {load: trial.with_agents(round(load * fit)) for load in PEAK_LOADS}
+    trials = {load: trial.with_agents(round(load * fit)) for load in (*loads, *PEAK_LOADS)}
     peak = max(results.of(each, OURS).turns_per_s for each in trials.values())
-    for load in LOADS:
+    for load in loads:
         at, is_over = trials[load], load > 1
         ours = results.of(at, OURS)
         found = {name: results.of(at, name) for name in rivals if name != EXPERIMENTAL}
@@ -95,6 +96,7 @@ def main():
     parser.add_argument("--profiles", nargs="+", choices=PROFILES, default=list(PROFILES))
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--loads", nargs="+", type=float, default=LOADS, help="times the agents that fit")
     parser.add_argument("--duration", type=float, default=3600.0)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a folder of runs to reuse; delete those of changed code")
@@ -113,7 +115,9 @@ def main():
     for profile, shape in product(options.profiles, options.fleets):
         fleet = replace(FLEETS[shape], profile=PROFILES[profile])
         rivals = [name for name in rivals_for(fleet) if name in options.rivals]
-        for cells in rows(results, Trial(workload, fleet, options.duration, options.seed), rivals):
+        for cells in rows(
+            results, Trial(workload, fleet, options.duration, options.seed), rivals, options.loads
+        ):
             print(f"| {profile} | {shape} | {' | '.join(map(str, cells))} |", flush=True)
 
 
