@@ -35,6 +35,7 @@ _PEERS_ROUTES = ("/v1/chat/completions", "/v1/completions")
 _ROUTES = (*_PEERS_ROUTES, "/v1/messages", "/v1/responses")
 _JSON = [(b"content-type", b"application/json")]
 _STREAMED_SHARE = 0.8
+_TIME_SCALE = 2.5  # About 25 ms a token.
 _STUCK_AFTER_S = 60
 _TEXT_KEYS = ("text", "content", "delta")
 _TEXT_EVENTS = ("content_block_delta", "text_delta", ".delta")
@@ -62,7 +63,7 @@ def draw_request(number, routes):
     chance = random.Random(number)
     path, is_streamed = chance.choice(routes), chance.random() < _STREAMED_SHARE
     prompt = f"{words(200, chance.randrange(8))} {words(chance.randint(20, 200), number)}"
-    body = body_for(path, prompt, chance.randint(20, 120), stream=is_streamed, temperature=0)
+    body = body_for(path, prompt, chance.randint(10, 60), stream=is_streamed, temperature=0)
     if is_streamed and path in _PEERS_ROUTES:
         body["stream_options"] = {"include_usage": True}
     return path, body
@@ -189,13 +190,13 @@ async def judge(pool, reference, results):
             found = verdict(answer, right, body["stream"])
             counts[name, path][found] += 1
             if name == "kvrouter" and found != "whole":
-                examples[path, found] = answer.body[-400:]
+                examples[path, found] = answer.body[-400:], right.body[-400:]
     print("| Router | Route | Requests | Lost | How |\n|---|---|---|---|---|")
     for (name, path), verdicts in sorted(counts.items()):
         total, whole = verdicts.total(), verdicts.pop("whole", 0)
         print(f"| {name} | `{path}` | {total} | {total - whole} | {dict(verdicts) or ''} |")
-    for case, ending in examples.items():
-        print(*case, "ended in", ending)
+    for case, (ending, right_ending) in examples.items():
+        print(*case, "ended in", ending, "where the right reply has", right_ending)
     return sum(verdicts.total() for (name, _), verdicts in counts.items() if name == "kvrouter")
 
 
@@ -239,7 +240,7 @@ async def main(options):
     async with AsyncExitStack() as stack:
         tokenizer = write_tokenizer(Path(stack.enter_context(TemporaryDirectory())))
         rig, pool = Rig(stack, tokenizer), stack.enter_context(closing(ConnectionPool()))
-        fleet = Fleet(stack, [f"--connector={options.connector}"])
+        fleet = Fleet(stack, [f"--connector={options.connector}", f"--time-scale={_TIME_SCALE}"])
         await asyncio.gather(*map(fleet.start, range(len(_ROLES))))
         flags = (f"--redis={(await rig.redis()).url}", f"--tokenizer={tokenizer}", "--probe-interval=1")
         flags += (f"--bypass={options.bypass}",)

@@ -96,6 +96,7 @@ async def start_worker(source, tokenizer, is_prefill):
         "/v1/models": reply({"data": [card]}),
         "/kv_event_sources": reply(sources),
         "/tokenize": tokenize,
+        "/version": reply({"version": "0.32.0"}),
     }
     stub = Stub(**routes, **{"/v1/chat/completions": chat, "/v1/chat/completions/render": tokenize})
     await stub.start()

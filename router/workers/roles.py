@@ -87,7 +87,7 @@ def serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
 
 
 def prefill_serves_whole(spec: WorkerSpec, facts: EngineFacts) -> bool:
-    """The same for a prefill worker, which serves alone only while no decode worker is up."""
+    """The same for a prefill worker, which serves alone when decode workers are down or out of room."""
     is_prefill = spec.role is Role.PREFILL and not role_problem(spec, facts)
     return is_prefill and _is_known_to_serve_alone(spec, facts)
 
