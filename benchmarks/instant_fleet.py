@@ -20,6 +20,8 @@ from tests.support.stub import STREAM_HEAD, Stub, chunk, reply
 
 MODEL = "m"
 PACE_S = 0.025
+SENT_IDS = "with-ids"
+"""The fingerprint of a stream that had token ids, which a router strips."""
 LONG_SYSTEM_PROMPT = {"role": "system", "content": words(20_000, 0)[:63_000]}
 _BLOCK = 16
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": MODEL}
@@ -75,7 +77,8 @@ async def start_worker(source, tokenizer, is_prefill):
         for _ in range(asked.max_tokens - 1):
             call.writer.write(event)
             await asyncio.sleep(PACE_S)
-        last = _event({"content": " word"}, {"finish_reason": "length", "stop_reason": None, **ids})
+        ending = {"finish_reason": "length", "stop_reason": None, **ids}
+        last = _event({"content": " word"}, ending, system_fingerprint=SENT_IDS if prompt_ids else "plain")
         return last + chunk(b"data: [DONE]\n\n") + chunk(b"")
 
     async def announce():

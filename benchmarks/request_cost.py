@@ -13,7 +13,7 @@ import uvloop
 
 from benchmarks.contenders import NO_PEER, start_ours, start_peer
 from benchmarks.figures import spread
-from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL
+from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL, SENT_IDS
 from benchmarks.peers import VLLM_ROUTER
 from benchmarks.processes import cpu_seconds, spawn
 from kvrouter.router.http.pool import ConnectionPool
@@ -139,6 +139,10 @@ async def main(options):
             gateway = await Rig(routers, None).gateway(ours.address.url)
             if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric("cached_blocks"):
                 raise RuntimeError("our router did not tokenize locally and follow the events")
+            if SENT_IDS.encode() not in await post(pool, ours.address, chat_body([], 40, stream=True)):
+                raise RuntimeError(
+                    "our router did not ask for the token ids that it needs to resume a stream"
+                )
         if not options.only:
             await replica_rates(stack, pool, prefill, decode, options.repeats)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import time
 
 import pytest
 
@@ -84,7 +85,7 @@ async def test_pods_are_added_and_follow_readiness_under_the_charts_config(space
     kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", cluster, {"tokenFile": "token"})
     links = {"KVROUTER_REDIS_PORT": "tcp://127.0.0.1:6379", "KVROUTER_SERVICE_HOST": "127.0.0.1"}
     flags = ("--host", "127.0.0.1", "--port", "0", "--admin-port", "0", "--kubeconfig", kubeconfig)
-    command = await Command.start(rig.stack, "serve", "--config", config, *flags, **links)
+    command = await Command.start(rig.stack, "serve", "--config", config, "--bypass=never", *flags, **links)
     listening = json.loads(await command.line_with('"listening"'))
     gateway = await rig.gateway(listening["url"], listening["admin_url"])
     await gateway.until_source("ok")
@@ -118,25 +119,30 @@ async def test_a_list_of_several_pages_is_read_whole(space, rig, monkeypatch):
     assert sorted(await (await rig.router()).each("id")) == ["pod-0", "pod-2", "pod-3", "pod-4"]
 
 
-async def test_a_deleted_pods_stream_finishes(space, rig):
-    leaving = await rig.engine(time_scale=1)
+async def test_a_terminating_pods_stream_moves_before_its_grace_period_ends(space, rig):
+    leaving, staying = await rig.engine(time_scale=1), await rig.engine()
     await space.run_pod(pod_object("leaving", leaving))
     gateway = await watching(rig)
-    body = {"prompt": PROMPT, "max_tokens": 400, "stream": True, "stream_options": {"include_usage": True}}
-    async with gateway.http.stream("POST", "/v1/completions", json=body) as running:
+    body = {"prompt": PROMPT, "max_tokens": 400}
+    async with gateway.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as running:
         lines = running.aiter_lines()
-        await anext(lines)
+        first = await anext(lines)
         leaving.pause()
-        await space.run_pod(pod_object("staying", await rig.engine()))
+        await space.run_pod(pod_object("staying", staying))
+        deleted_at = time.time()
         await space.delete_pod("leaving", grace_s=300)
         await gateway.until_states({"leaving": "draining", "staying": "ready"})
-        assert prefill_of(await gateway.complete(PROMPT)) == "staying"
-        await space.delete_pod("leaving")
-        await gateway.until_states({"staying": "ready"})
-        assert leaving.open_requests == 1
-        leaving.resume()
-        *_, usage, end = [line.removeprefix("data: ") async for line in lines if line]
-    assert (json.loads(usage)["usage"]["completion_tokens"], end) == (400, "[DONE]")
+        # The API server's timestamps are in whole seconds.
+        assert deleted_at - 1 <= (await gateway.worker("leaving"))["drain_deadline"] - 150 <= time.time()
+        whole = await gateway.complete(**body)
+        assert (prefill_of(whole), leaving.open_requests) == ("staying", 1)
+
+        await space.delete_pod("leaving", grace_s=2)
+        *events, end = [line.removeprefix("data: ") for line in [first, *[x async for x in lines]] if line]
+    text = "".join(json.loads(each)["choices"][0]["text"] for each in events)
+    assert (text, end) == (whole.json()["choices"][0]["text"], "[DONE]")
+    assert await gateway.metric("resumed_streams_total", outcome="continued") == 1
+    await eventually(lambda: not leaving.open_requests)
 
 
 @pytest.mark.parametrize("successor", ["engine-0", "another"])
