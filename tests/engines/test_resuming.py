@@ -231,3 +231,4 @@ async def test_the_real_parsers_go_on_after_each_event(rig, tmp_path, start, fla
         "", *(each for each in lines if "resumed_streams_total{" in each and each[-4:] != " 0.0"), sep="\n  "
     )
     assert wrong == 0
+    assert await session.gateway.metric("resumed_streams_total", outcome="continued") > 150
