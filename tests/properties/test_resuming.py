@@ -6,6 +6,11 @@ import random
 import pytest
 
 from kvrouter.router.pipeline.resume import holdback
+from kvrouter.router.pipeline.resume.cuts import Alignment
+from kvrouter.router.protocol.resume.events import Kind, Piece
+from kvrouter.router.tokenize.local import load_tokenizers
+from kvrouter.simulator.sampler import CUE
+from kvrouter.simulator.tokenizer import decode, encode
 from tests.support.apis import PATHS
 from tests.support.fleets import split_engines
 from tests.support.resuming import ANSWER, CALLS, THOUGHT, model, share_breaks, streamed_body
@@ -78,3 +83,18 @@ async def test_a_broken_stream_is_the_unbroken_one_or_ends_in_an_error(rig, monk
     assert await gateway.metric("resumed_streams_total", outcome="tool_call") == errors
     await gateway.until("inflight_requests", [0] * len(await gateway.workers()))
     assert gateway.router.open_requests.bodies.kept == 0
+
+
+@pytest.mark.parametrize("stops", [[], ["op now", "🌞 to", "m in"]])
+def test_no_cut_lies_inside_a_character_or_a_stop_string(tokenizer_dir, stops):
+    [tokenizer] = load_tokenizers(str(tokenizer_dir), may_download=False)
+    token_ids = encode(ANSWER)
+    for length in range(1, len(ANSWER)):
+        alignment = Alignment([Piece(Kind.TEXT, ANSWER[:length])], token_ids, stops, len(token_ids))
+        list(alignment.align(tokenizer, encode(CUE), hides_special=True))
+        for cut in (alignment.at_end(), alignment.before_last_word()):
+            kept = decode(list(cut.token_ids))
+            repeated, lead = "".join(each.text for each in cut.overlap), cut.lead.text if cut.lead else ""
+            assert kept + repeated == ANSWER[:length] + lead
+            assert len(repeated) < 16
+            assert not any(kept.endswith(stop[:size]) for stop in stops for size in range(1, len(stop)))
