@@ -13,6 +13,8 @@ _GROWTH = 2**0.25
 _MAX_REPLIES = 4096
 # A conversation that has come back this often is like any other that has.
 _ESTABLISHED_TURNS = 2
+# With fewer replies than this to go by, a later turn is taken to be like an earlier one.
+_MIN_REPLIES = 16
 
 
 @dataclass(slots=True)
@@ -47,6 +49,9 @@ class Pauses:
         and saves that share of `refill_s` if its conversation comes back. We stop where the gain is greatest.
         """
         tally = self._tally_of(conversation)
+        for turns in reversed(range(min(conversation.turns, _ESTABLISHED_TURNS))):
+            if tally.replies < _MIN_REPLIES:
+                tally = self._tallies[turns, conversation.is_named and not turns]
         still_idle, gain, best_gain, best_s, kept_s = tally.replies, 0.0, 0.0, 0.0, 0.0
         for bucket, returns in sorted(tally.returns.items()):
             until_s = _SHORTEST_S * _GROWTH**bucket

@@ -18,6 +18,8 @@ from kvrouter.state.load.ledger import Entry
 _SMALLEST_SHARE = 1 / 256
 # A turn that waits in another replica's queue looks like a longer pause.
 _KEEP_MARGIN = 1.25
+# Engines evict a context from its end. While this share is left, it counts as cached.
+_INTACT_SHARE = 0.8
 # Conversations grow, so the risk that a placement evicts one rises from this share of the cache on.
 _CROWDED = 0.5
 
@@ -38,7 +40,7 @@ class Residency:
         self.homes = Homes()
         self.ranks: list[Rank] = []
         self.thrashes_until = -math.inf
-        """Set when a conversation comes back in time and finds that some of its context is gone."""
+        """Set when some of the context of a resident that has come back is evicted."""
         self._may_bypass = may_bypass
         self._pauses = Pauses()
         self._layouts: dict[tuple[str, int], int] = {}
@@ -58,6 +60,11 @@ class Residency:
                 working_set = self.working_sets[rank] = WorkingSet(rank)
                 rank.state.load.observer = _RankObserver(self, working_set)
             working_set.refresh(now)
+            # In a thrashing fleet, a context is usually evicted while its next turn waits in the engine.
+            if working_set.tokens > working_set.capacity:
+                for resident in working_set.residents(now):
+                    if resident.running:
+                        self._note_if_evicted(resident, working_set, now)
             layout = rank.worker.facts.kind, rank.state.index.block_size
             self._layouts[layout] = min(working_set.capacity, self._layouts.get(layout, working_set.capacity))
 
@@ -116,8 +123,9 @@ class Residency:
         if entry.is_prefilled:
             self._pauses.replied(conversation)
             conversation.idle_since = now
-        key = conversation.anchors[0]
+        key = entry.keys[int(_INTACT_SHARE * len(entry.keys))]
         conversation.stored_key = key if key in working_set.rank.state.index.tree else None
+        conversation.keep_s = self._keep_s(conversation, working_set)
         conversation.protected_until = now + conversation.keep_s
 
     def note_return(self, conversation: Conversation, length: int, arrived_at: float, now: float) -> None:
@@ -132,9 +140,13 @@ class Residency:
         conversation.turns += 1
         working_set = conversation.rank and self.working_sets.get(conversation.rank)
         if working_set and pause_s < conversation.keep_s and conversation.was_evicted:
-            if working_set.is_cache_full:  # Otherwise the engine has restarted, or emptied its cache.
-                self.thrashes_until = now + self.refill_s(length, working_set.capacity)
+            self._note_if_evicted(conversation, working_set, now)
             working_set.remove(conversation)
+
+    def _note_if_evicted(self, resident: Conversation, working_set: WorkingSet, now: float) -> None:
+        # If the cache is not full, the engine has restarted or emptied it.
+        if resident.turns and resident.was_evicted and working_set.is_cache_full:
+            self.thrashes_until = now + self.refill_s(resident.length, working_set.capacity)
 
     def _keep_s(self, conversation: Conversation, working_set: WorkingSet) -> float:
         refill_s = self.refill_s(conversation.length, working_set.capacity)

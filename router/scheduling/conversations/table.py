@@ -24,7 +24,7 @@ class Conversation:
     """How many times in a row it has come back with a longer prompt."""
     is_named: bool = False
     stored_key: int | None = None
-    """A key near the end of its context that the rank's events had announced when its last reply ended."""
+    """A key deep in its context, if the rank's events had announced it when its last reply ended."""
     running: int = 0
     idle_since: float | None = None
     keep_s: float = 0.0

@@ -91,4 +91,11 @@ def test_a_context_is_kept_for_a_tool_call_but_not_for_a_coffee_break(scale):
 def test_a_context_is_not_kept_if_few_come_back_or_it_is_cheap_to_compute():
     assert learnt([60] * 30, without_sequel=70).worth_keeping_s(Conversation(), refill_s=120) == 0
     assert learnt([9] * 100).worth_keeping_s(Conversation(), refill_s=5) == 0
-    assert learnt([9] * 100).worth_keeping_s(Conversation(turns=5), refill_s=120) == 0
+
+
+def test_later_turns_are_taken_to_be_like_first_ones_until_they_show_otherwise():
+    pauses, later = learnt([9] * 100), Conversation(turns=5)
+    assert pauses.worth_keeping_s(later, refill_s=120) >= 9
+    for _ in range(20):
+        pauses.replied(later)
+    assert pauses.worth_keeping_s(later, refill_s=120) == 0

@@ -79,10 +79,13 @@ class OneRank:
     def apply(self, event):
         list(self.rank.state.apply([event], self.now))
 
+    def evict(self, name):
+        self.apply(BlockRemoved(self._stored.pop(name)))
+
     def thrash(self):
         """A fifth conversation evicts the first, which then comes back."""
         self.turn("e")
-        self.apply(BlockRemoved(self._stored.pop("a")))
+        self.evict("a")
         self.round("abcde")
 
     def residents_run(self, until, within_s=100):
@@ -298,3 +301,14 @@ def test_waiters_can_use_a_worker_that_has_just_come():
     fleet.dispatcher.follow_fleet(fleet.now)
     fleet.wait(0.1)
     assert fleet.results["new"].prefill.rank is added
+
+
+def test_an_eviction_counts_also_if_the_next_turn_already_waits_in_the_engine():
+    fleet = OneRank()
+    for name in "abcde":
+        fleet.submit(name)
+    fleet.wait(0.1)
+    assert not fleet.census.taking_turns
+    fleet.evict("a")
+    fleet.wait(0.1)
+    assert fleet.census.taking_turns
