@@ -89,10 +89,10 @@ async def main(options, workload):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload_flags(parser)
-    parser.add_argument("--agents", nargs="+", type=int, default=[20], help="10 fit in an engine's cache")
+    parser.add_argument("--agents", nargs="+", type=int, default=[15], help="10 fit in an engine's cache")
     parser.add_argument("--seconds", type=float, default=300, help="for each number of agents, on the clock")
     given = parser.parse_args()
     if VLLM_ROUTER.exists():
-        uvloop.run(main(given, workload_of(parser, given, shrink=SHRINK, ramp_sec=100.0)))
+        uvloop.run(main(given, workload_of(parser, given, shrink=SHRINK)))
     else:
         print(NO_PEER)
