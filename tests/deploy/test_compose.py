@@ -124,4 +124,4 @@ async def test_the_gpu_stack_works_with_simulated_engines_in_place_of_vllm(rig, 
     await gateway.until("state", ["ready"] * 2)
     assert (await gateway.post(prompt="no key")).status_code == 401
     await check_that_a_prompt_is_found_again(gateway, gateway, "client")
-    await until_queries_answer(containers["prometheus"], "sum(kvrouter_routed_requests_total) == 4")
+    await until_queries_answer(containers["prometheus"], 'sum(kvrouter_requests_total{outcome="ok"}) == 2')

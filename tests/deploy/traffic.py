@@ -16,6 +16,7 @@ async def check_that_a_prompt_is_found_again(first, second, key=None):
     await eventually(is_known)
     warm = await second.chat(messages, headers=headers)
     assert cold.text.endswith("data: [DONE]\n\n")
-    assert warm.headers["x-kvrouter-prefill"] == cold.headers["x-kvrouter-prefill"]
-    assert warm.headers["x-kvrouter-prefill"] != warm.headers["x-kvrouter-decode"]
+    holders = {cold.headers["x-kvrouter-prefill"], cold.headers["x-kvrouter-decode"]}
+    assert len(holders) == 2  # It was handed off. The second may skip prefill, since decode has its prompt.
+    assert warm.headers["x-kvrouter-prefill"] in holders
     assert warm.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 250
