@@ -1,5 +1,6 @@
 """Decides whether an interrupted stream can go on elsewhere, and tries the ways of doing so in turn."""
 
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from itertools import takewhile
@@ -20,6 +21,8 @@ from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.resume.outcomes import NotResumableError, ResumeOutcome
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.tokenize.reader import PromptReader
+
+log = logging.getLogger(__name__)
 
 Start = Callable[[Request, RequestShape, Failover, Reply], Awaitable[Relay]]
 
@@ -102,6 +105,10 @@ class Resumer:
                 resumption.resumed(failover, delivered)
                 continuation.request.body.release()
                 return relay
+            tried = {"request_id": resumption.request.id.decode(), "path": resumption.request.api.path}
+            log.debug(
+                "a continuation failed", extra={**tried, "kept_tokens": len(cut.token_ids), "reason": reason}
+            )
             outcome = outcome or reason
             if reason in _NO_CUT_WORKS:
                 cuts = [each for each in cuts if not each.token_ids]

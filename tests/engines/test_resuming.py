@@ -115,7 +115,9 @@ async def survive(session, serving, other, end_it):
 )
 async def test_streams_outlive_an_unsplit_engine(rig, start, ending):
     engines = [start(rig.stack, name, flags=EXACT) for name in ("ending", "surviving")]
-    session = await Session.start(rig, engines, [f"--worker={each.url}" for each in engines])
+    session = await Session.start(
+        rig, engines, ["--log-level=debug", *(f"--worker={each.url}" for each in engines)]
+    )
     await survive(session, *engines, lambda engine: getattr(engine, ending)())
 
 
