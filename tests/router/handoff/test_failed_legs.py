@@ -149,7 +149,8 @@ async def test_fault_28_a_reset_connection_costs_no_request_in_any_api(rig, conn
 
 
 @each_connector
-async def test_one_dead_prefill_and_one_failing_decode_worker_lose_no_request(rig, connector):
+async def test_one_dead_prefill_and_one_failing_decode_worker_lose_no_request(rig, monkeypatch, connector):
+    monkeypatch.setattr("kvrouter.router.workers.outlier_detector._FIRST_EJECTION_S", 60)
     fleet = await split_fleet(rig, connector, 2, 2, NO_PROBES)
     await fleet.prefill[0].stop()
     fleet.decode[0].faults.fail_status = 500
