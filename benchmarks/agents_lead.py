@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import math
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -69,14 +68,14 @@ def rows(results, trial, rivals, loads):
         ours = results.of(at, OURS)
         found = {name: results.of(at, name) for name in rivals if name != EXPERIMENTAL}
         best, theirs = max(found.items(), key=lambda each: each[1].turns_per_s)
-        fair = max((each.turns_per_s for each in found.values() if each.least_served), default=math.nan)
+        fair = max((each.turns_per_s for each in found.values() if each.least_served), default=0)
+        to_fair = f" ({ours.turns_per_s / fair:.2f})" if fair and not theirs.least_served else ""
         chat = is_over and results.of(replace(at, workload=replace(at.workload, chat_rate=LIGHT_CHAT)), OURS)
         beside = is_over and EXPERIMENTAL in rivals and results.of(at, EXPERIMENTAL)
         yield (
             at.workload.agents,
             f"{ours.turns_per_s:.2f} / {theirs.turns_per_s:.2f}",
-            f"{ours.turns_per_s / theirs.turns_per_s:.2f}"
-            + f" ({ours.turns_per_s / fair:.2f})" * (not theirs.least_served),
+            f"{ours.turns_per_s / theirs.turns_per_s:.2f}{to_fair}",
             f"{ours.turns_per_s / peak:.0%}" if is_over else "",
             f"{ours.mean_turn_s:.0f} / {theirs.mean_turn_s:.0f}",
             f"{ours.worst_wait_s:.0f} / {theirs.worst_wait_s:.0f}",
