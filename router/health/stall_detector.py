@@ -33,6 +33,8 @@ _SWEEPS_PER_TIMEOUT = 40
 _PREFILL_MARGIN = 2
 # A hung rank that takes no canaries is avoided for this many hang timeouts, and then gets traffic again.
 _TIMEOUTS_WITHOUT_TRAFFIC = 6
+# At SIGTERM, vLLM stops listening and ends its engine core, but leaves its streams open and silent.
+_SILENCE_WHEN_DOWN_S = 1.0
 # An unstreamed reply does not show when its KV has arrived, so a transfer is assumed to end in this time.
 _MAX_TRANSFER_S = 30.0
 # A NIXL decode worker renews its leases every 5 s, each time to 20 s ahead. vLLM before 0.35 reads the
@@ -103,6 +105,7 @@ class StallDetector:
                     watch.discount_router_stall(now - due_at)
                     self._judge(rank, watch, now)
                 for rank in self._watches:
+                    _move_stalled_streams(rank, now)
                     self._fail_stalled_replies(rank, now)
                 self._fail_lost_pushes(now)
             except Exception:
@@ -172,9 +175,6 @@ class StallDetector:
         if not (rank.is_hung or silence_s > LEASE_OUTLASTS_SILENCE_S):
             return
         cause = f"it made no progress for {silence_s:.0f} s"
-        for reply in progress.streaming:
-            if rank.is_hung and reply.move:
-                reply.move(MovedError(cause))
         for reply in progress.waiting:
             waited_s = min(silence_s, now - reply.heard_at)
             if (
@@ -197,6 +197,14 @@ class StallDetector:
                 del self.pushes[reply]
             elif is_unwatched or not sender.worker.healthy or (sender.is_hung and reply.can_move()):
                 reply.response.fail(SenderLostError("it went down before decode had the KV"))
+
+
+def _move_stalled_streams(rank: Rank, now: float) -> None:
+    silence_s = rank.progress.silence_s(now)
+    if rank.is_hung or (not rank.worker.healthy and silence_s > _SILENCE_WHEN_DOWN_S):
+        for reply in rank.progress.streaming:
+            if reply.move:
+                reply.move(MovedError(f"it made no progress for {silence_s:.0f} s"))
 
 
 def _is_live(rank: Rank) -> bool:

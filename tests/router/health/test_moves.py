@@ -108,13 +108,15 @@ async def test_a_move_that_the_other_worker_refuses_loses_nothing_and_is_tried_a
     assert await is_whole()
 
 
-async def test_a_stream_leaves_a_hung_rank(rig):
+@pytest.mark.parametrize("is_down", [False, True])
+async def test_a_stream_leaves_a_hung_rank_and_sooner_if_its_worker_is_down(rig, is_down):
     hanging, other = await pausing_engine(rig), await rig.engine()
-    gateway = await rig.router(hanging, other, hang_timeout="0.3")
+    gateway = await rig.router(hanging, other, hang_timeout="1000" if is_down else "0.3")
     unbroken = await ask(await rig.gateway(other.url))
     await drain(gateway, 1)
     client = asyncio.create_task(ask(gateway))
     await eventually(lambda: gateway.metric("time_to_first_token_seconds_count"))
     await gateway.admin.delete(f"/admin/workers/{(await gateway.each('id'))[1]}/drain")
+    hanging.faults.unhealthy = is_down
     assert await client == unbroken
     assert await gateway.metric("retries_total", reason="hung") >= 1
