@@ -20,7 +20,8 @@ from kvrouter.router.protocol.stream import Chunk, StreamReader
 class Relay:
     """Owns the attempt's booking and its leg until `close`, which is safe to repeat."""
 
-    _leg: Leg | None = None
+    leg: Leg
+    _has_leg = False
     _tap: Tap | None = None
     _spliced: StreamReader | None = None
     """Reads what the client is sent, where that is not what the engine sent."""
@@ -41,18 +42,13 @@ class Relay:
             reply.resumption.prepare(exchange)
 
     @property
-    def leg(self) -> Leg:
-        assert self._leg is not None
-        return self._leg
-
-    @property
     def is_running(self) -> bool:
         """Whether its engine could still finish the reply."""
         return self._failure() is None
 
     async def begin(self, leg: Leg) -> None:
         """Returns once there is something new for the client. Until then, a LegError allows a retry."""
-        self._leg, reply = leg, self._reply
+        self.leg, self._has_leg, reply = leg, True, self._reply
         if not leg.is_stream:
             if reply.call.status is not None:  # A keep-alive has already begun a stream.
                 raise LegError(leg.rank, Fault.BROKEN, "its reply is not a stream")
@@ -136,8 +132,8 @@ class Relay:
 
     def close(self, error: BaseException | None = None) -> None:
         self.exchange.booking.release(time.monotonic())
-        if self._leg:
-            self._leg.close(error.fault if isinstance(error, LegError) else None)
+        if self._has_leg:
+            self.leg.close(error.fault if isinstance(error, LegError) else None)
 
     def _answer(self) -> None:
         exchange, body = self.exchange, self.leg.first
@@ -193,10 +189,11 @@ class Relay:
         return bool(self._is_over or self._moved_by or has_failed or (self._tap and self._tap.misfit))
 
     def _for_client(self, chunk: Chunk, now: float) -> bytes:
+        exchange, tap = self.exchange, self._tap
         if chunk.events:
             self.leg.note_output(now)
-            self.exchange.booking.streamed(chunk.events, now)
-        events, tap = self.exchange.hits.corrected_events(chunk), self._tap
+            exchange.booking.streamed(chunk.events, now)
+        events = exchange.hits.corrected_events(chunk)
         if tap is None:
             return events
         if chunk.needs_holdback and (reader := self.leg.reader).has_final_event and not reader.has_failed:

@@ -13,7 +13,8 @@ from kvrouter.router.protocol.resume.events import Habits, Json
 _FIRST_WITH_IDS = {COMPLETIONS: (0, 11, 0), CHAT: (0, 32, 0)}
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 # Marks an event that is sent only for its id, since a parser has taken the token's text.
-_ID_ALONE = b'"delta":{},"logprobs":null,"finish_reason":null'
+_ID_ALONE = b'"delta":{},"logprobs":null,"finish_reason":null,'
+_SHORTEST_EVENT_BYTES = 64
 _DEFAULTS = {
     "frequency_penalty": "frequency_penalty",
     "presence_penalty": "presence_penalty",
@@ -39,6 +40,10 @@ class VllmResumeRules(ResumeRules):
         return api in _FIRST_WITH_IDS and (release_of(version) or ()) >= _FIRST_WITH_IDS[api]
 
     def without_token_ids(self, events: bytes) -> bytes:
+        head, found, rest = events.partition(b'"token_ids":[')
+        tail = rest.partition(b"]")[2]
+        if found and len(tail) < _SHORTEST_EVENT_BYTES and not head.endswith(_ID_ALONE):
+            return head + b'"token_ids":null' + tail  # The hot path: one event, and no regular expression.
         if events.find(_ID_ALONE) >= 0:
             events = b"\n\n".join(each for each in events.split(b"\n\n") if _ID_ALONE not in each)
         return _TOKEN_IDS.sub(b'"token_ids":null', events)
