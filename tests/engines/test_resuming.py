@@ -225,7 +225,11 @@ async def test_the_real_parsers_go_on_after_each_event(rig, tmp_path, start, fla
         for events, text in zip(
             places, await asyncio.gather(*(ask(path, body, each) for each in places)), strict=True
         ):
-            if (got := read_stream(path, text)) != expected:
+            got = read_stream(path, text)
+            if stop and engine.kind == "vllm":  # Its own count then varies, between unbroken runs too.
+                for each in (got, expected):
+                    each.usage.pop("reasoning", None)
+            if got != expected:
                 wrong += 1
                 print(f"\n    after {events} events: {got}", end=" ")
     lines = (await session.gateway.admin.get("/metrics")).text.splitlines()
