@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvrouter.state.index.keys import stride_of
+from kvrouter.state.load.ledger import Entry
 from kvrouter.state.rank import RankState
 
 
@@ -20,6 +21,8 @@ class DecodeTimer:
     """Times one rank. It takes the load to be constant between readings, so read it at every change."""
 
     def __init__(self, state: RankState, now: float) -> None:
+        self.unstreamed: set[Entry] = set()
+        """Requests that are decoding, although the ledger will not know so until their replies end."""
         self._state = state
         self._totals = DecodeTotals(0.0, 0.0, 0.0, 0.0)
         self._read_at = now
@@ -39,7 +42,9 @@ class DecodeTimer:
 
         load, stride = self._state.load, stride_of(self._state.index.block_size)
         contexts = [
-            stride * len(each.keys) + each.own_tokens for each in load.ledger.entries if each.is_prefilled
+            stride * len(each.keys) + each.own_tokens
+            for each in load.ledger.entries
+            if each.is_prefilled or each in self.unstreamed
         ]
         self._requests, self._context_tokens = len(contexts), sum(contexts)
         self._is_prefilling = bool(load.backlog.prefills)

@@ -253,3 +253,13 @@ def test_a_few_long_prompts_mend_a_fit_that_thousands_of_short_ones_have_bent():
         fit.observe((1, tokens, tokens**2 / 2), true_s(tokens), now := now + 1)
     assert fit.predict((1, 80_000, 80_000**2 / 2)) == pytest.approx(true_s(80_000), rel=0.1)
     assert fit.predict((1, 1000, 1000**2 / 2)) == pytest.approx(true_s(1000), rel=0.3)
+
+
+def test_a_split_fleet_learns_the_cost_of_context_from_replies_that_are_not_streamed():
+    pool, scheduler = pool_of("prefill", "decode"), Scheduler("kv_aware", 5)
+    for number, tokens in enumerate([1000, 20_000] * 10):
+        booking = scheduler.book(shape_of(tokens, number, is_streamed=False), pool, now := 100 * number)
+        booking.prefill_ended(now := now + 1)
+        booking.completed(100, now := now + 100 * (0.005 + 0.5e-6 * tokens))
+        booking.release(now)
+    assert scheduler.stats["m"].speed.decode_step_s(1, 40_000) == pytest.approx(0.025, rel=0.1)
