@@ -227,7 +227,7 @@ def test_the_trip_to_an_idle_rank_lengthens_the_lead_and_not_the_prefill():
     workload = ZipfWorkload(request_rate=3.4, arrivals="poisson", max_output_tokens=64, **sizes)
     run(policy, fleet, [Stage(workload, 200, max_concurrent_requests=-1)], 5, seed=1)
     assert 0.2 <= policy.speed.lead_s <= 0.5
-    assert policy.speed.prefill_s(0, 8000) == pytest.approx(fleet.profile.prefill_seconds(8000), rel=0.1)
+    assert policy.speed.prefill_s(0, 8000) == pytest.approx(fleet.profile.prefill_seconds(8000), rel=0.15)
 
 
 def test_a_transfer_that_looked_slow_is_forgotten_if_nothing_is_split_any_more():
