@@ -287,7 +287,7 @@ SCHEDULER_SERIES: list[Series[Scheduler]] = [
     ),
     Series(
         "prefill_time_scale",
-        "Observed prefill time over the reference model's.",
+        "The learnt prefill time over the prior's.",
         lambda s: {model: each.speed.prefill_time_scale for model, each in s.stats.items()},
         ("model",),
     ),
