@@ -20,7 +20,8 @@ PREFILL_DEADLINE_TARGETS = 0.9
 _PREFILL_PRIOR = {"prefill_fixed": 0.015, "prefill_token": 40e-6, "prefill_pair": 2e-9, "prefill_trip": 0.01}
 _DECODE_PRIOR = {"decode_fixed": 0.008, "decode_request": 40e-6, "decode_context_token": 40e-9}
 _TRANSFER_PRIOR = {"transfer_fixed": 0.02, "transfer_token": 3e-6}
-_INITIAL_REPLY_TOKENS = 512
+# With a much longer guess, the first burst on a new prefix would be spread over ranks for no reason.
+_INITIAL_REPLY_TOKENS = 256
 # Decode steps vary less than prefills do.
 _DECODE_NOISE = 0.05
 # A transfer that looks slow is avoided, and so never timed again. After so many prefills it is learnt afresh.

@@ -175,7 +175,7 @@ async def test_decode_cost_is_in_seconds_whatever_the_block_size(rig):
     for priced, missing, load in ((loaded, 640, (1, 320)), (holder, 320, (0, 0))):
         slowdown_s = prior.decode_step_s(*load) - prior.decode_step_s(0, 0)
         assert priced["terms"]["transfer"] == pytest.approx(prior.transfer_s(missing))
-        assert priced["terms"]["decoding"] == pytest.approx(2 * 512 * slowdown_s)
+        assert priced["terms"]["decoding"] == pytest.approx(2 * 256 * slowdown_s)
 
 
 async def test_a_worker_without_events_is_routed_on_what_we_sent_it(rig):

@@ -82,4 +82,4 @@ def test_another_replicas_prefill_is_overdue_only_as_far_as_that_replica_has_vou
     theirs.speak(ours)
     assert [ours.rank.load.backlog.wait(now) for now in (0.25, 3)] == [0.75, 0]
     theirs.speak(ours, now=3)
-    assert ours.rank.load.backlog.wait(4) == pytest.approx(2.031)
+    assert ours.rank.load.backlog.wait(4) == pytest.approx(2)
