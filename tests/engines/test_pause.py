@@ -9,6 +9,7 @@ from tests.engines.clients import story
 from tests.engines.launch import MODEL
 from tests.engines.pairs import PAIRS
 from tests.engines.session import Session
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1500)
 PAUSE_S = 30
@@ -60,7 +61,8 @@ async def test_decode_pauses_in_the_middle_of_a_chat(rig, pair, stopped):
         await asyncio.sleep(PAUSE_S / 2)
         meanwhile = asyncio.create_task(chat(session, [{"role": "user", "content": story(f"{stopped} 2")}]))
         await asyncio.sleep(PAUSE_S / 2)
-        assert not paused.done()
+        # Once decode counts as hung, the prefill engine finishes the reply.
+        await eventually(lambda: session.gateway.metric("resumed_streams_total", outcome="continued"))
         assert await session.gateway.each("state") == ["ready", "ready"]
     finally:
         pair.decode.resume()
