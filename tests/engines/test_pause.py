@@ -1,4 +1,4 @@
-"""A real NIXL pair, given by bare URLs at the default settings, whose decode engine stops for 30 s."""
+"""A real NIXL pair, given by bare URLs, whose decode engine stops for 30 s."""
 
 import asyncio
 from contextlib import ExitStack
@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.engines.clients import story
-from tests.engines.launch import MODEL
-from tests.engines.pairs import PAIRS
+from tests.engines.launch import MODEL, vllm
+from tests.engines.pairs import Pair
 from tests.engines.session import Session
 from tests.support.waiting import eventually
 
@@ -19,7 +19,13 @@ REPLY_TOKENS = 120
 @pytest.fixture(scope="module")
 def pair():
     with ExitStack() as stack:
-        yield PAIRS["nixl_pull"](stack)
+        # In 16 bits, a token can depend on whether its context was generated or prefilled.
+        transfer = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+        prefill, decode = [
+            vllm(stack, name, transfer | {"kv_role": role}, flags="--dtype float32")
+            for name, role in [("prefill", "kv_producer"), ("decode", "kv_consumer")]
+        ]
+        yield Pair(prefill, decode, decode, [])
 
 
 async def chat(session, messages, has_begun=None):
