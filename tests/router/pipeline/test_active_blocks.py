@@ -21,8 +21,12 @@ async def test_it_stays_within_one_block_per_request_of_the_pool_and_ends_at_0(r
     gateway = await rig.router(*engines)
     # One prefix is already cached, so that its blocks become active again without any event.
     await gateway.complete(tokens(480, 0))
+
+    async def has_source():  # The ledger is at 0 before the first BlockInactive has come.
+        return (await gateway.rank(-1))["active_source"] == ("events" if block_inactive else "ledger")
+
+    await eventually(has_source)
     await gateway.until("active_blocks", [0] * len(engines))
-    assert (await gateway.rank(-1))["active_source"] == ("events" if block_inactive else "ledger")
 
     chance = random.Random(1)
     clients = [
