@@ -31,6 +31,10 @@ class ApiError(Exception):
         return msgspec.json.encode({"error": self.fields})
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The router failed; its log has the cause.")
+
+
 def drop_tracebacks(error: BaseException | None) -> None:
     """Frees a handled error's frames, which hold the request's body.
 

@@ -5,7 +5,7 @@ import re
 import time
 from typing import NamedTuple, Self
 
-from kvrouter.router.errors import ApiError, drop_tracebacks
+from kvrouter.router.errors import ApiError, drop_tracebacks, internal_error
 from kvrouter.router.handoff.exchange import new_id
 from kvrouter.router.handoff.leg import Fault, LegError
 from kvrouter.router.http.headers import REQUEST_ID
@@ -116,4 +116,4 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     log.error("a request failed inside the router", exc_info=error)
-    return ApiError(500, "internal_error", "The router failed; its log has the cause.")
+    return internal_error()

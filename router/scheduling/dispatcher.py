@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Literal
 
-from kvrouter.router.errors import ApiError
+from kvrouter.router.errors import ApiError, internal_error
 from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
 from kvrouter.router.scheduling.conversations.table import Conversation
@@ -110,7 +110,7 @@ class Dispatcher:
                 result = error
             except Exception:  # The others have left the waiting room too, and must not be lost.
                 log.exception("booking a request that had waited failed")
-                result = ApiError(500, "internal_error", "The router failed; its log has the cause.")
+                result = internal_error()
             if not isinstance(result, HeldRequest):
                 request.on_result(result)
 

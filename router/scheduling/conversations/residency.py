@@ -102,8 +102,7 @@ class Residency:
 
     def began(self, entry: Entry, working_set: WorkingSet, now: float) -> Conversation:
         conversation = self.table.find(entry.keys, entry.session) or Conversation()
-        if conversation.idle_since is not None:
-            self.note_return(conversation, entry.prompt_tokens, now - entry.held_s, now)
+        self.note_return(conversation, entry.prompt_tokens, now - entry.held_s, now)
         self.table.remember(conversation, entry.keys, entry.prompt_tokens, entry.session)
         if conversation.waiting_since is not None:
             working_set.swapped_in = entry
@@ -129,7 +128,7 @@ class Residency:
         conversation.protected_until = now + conversation.keep_s
 
     def note_return(self, conversation: Conversation, length: int, arrived_at: float, now: float) -> None:
-        """A prompt of this length matches an idle conversation."""
+        """A prompt of this length matches the conversation. It counts only if that was idle."""
         if conversation.idle_since is None:
             return
         pause_s, conversation.idle_since = arrived_at - conversation.idle_since, None

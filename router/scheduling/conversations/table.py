@@ -49,9 +49,6 @@ class ConversationTable:
         self._by_anchor: dict[int, Conversation] = {}
         self._by_age: dict[Conversation, None] = {}
 
-    def __len__(self) -> int:
-        return len(self._by_age)
-
     def at(self, anchor: int) -> Conversation | None:
         return self._by_anchor.get(anchor)
 
