@@ -4,12 +4,11 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from kvrouter.router.api.openapi import CLIENT_KEY
-from kvrouter.router.api.parts import FleetDep, SettingsDep
-from kvrouter.router.pipeline.access import check_client
+from kvrouter.router.api.parts import FleetDep, TenantsDep
 
 
-async def _check_client(request: Request, settings: SettingsDep) -> None:
-    check_client(request.scope["headers"], settings)
+async def _check_client(request: Request, tenants: TenantsDep) -> None:
+    tenants.identify(request.scope["headers"])
 
 
 models = APIRouter(tags=["inference"], dependencies=[Depends(CLIENT_KEY), Depends(_check_client)])

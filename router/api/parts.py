@@ -12,6 +12,7 @@ from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.planner import Planner
+from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.state.store import Store, StoreStatus
@@ -35,6 +36,7 @@ StoreDep = Annotated[Store, _part("store")]
 ReconcilerDep = Annotated[WorkerReconciler, _part("reconciler")]
 DiscoveryDep = Annotated[Discovery, _part("discovery")]
 OpenRequestsDep = Annotated[OpenRequests, _part("open_requests")]
+TenantsDep = Annotated[Tenants, _part("tenants")]
 PlannerDep = Annotated[Planner, _part("planner")]
 AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
 StatsDep = Annotated[TrafficStats, _part("stats")]

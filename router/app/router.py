@@ -23,6 +23,7 @@ from kvrouter.router.pipeline.pipeline import Pipeline
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.resumer import Resumer
+from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -41,7 +42,9 @@ class Router:
         """Starts probing at once, so it needs a running event loop."""
         namespace = pod_namespace(settings)  # First, since it may refuse the start.
         self.settings = settings
-        self.store: Store = RedisStore(settings.redis, settings.fleet) if settings.redis else MemoryStore()
+        redis_store = RedisStore(settings.redis, settings.fleet) if settings.redis else None
+        self.store: Store = redis_store or MemoryStore()
+        self.redis = redis_store.context if redis_store else None
         self.fleet = Fleet(self.store, settings, all_connectors())
         self.model_lookup = ModelLookup(self.fleet)
         self.prompts = PromptReader(self.fleet, settings.tokenizers)
@@ -56,14 +59,15 @@ class Router:
         self.connections = ConnectionPool()
         self.descriptors = self.connections.descriptors = self.fleet.descriptors
         self.stats = stats = TrafficStats()
+        self.tenants = Tenants(settings)
         self.open_requests = OpenRequests(settings, self.descriptors)
         self.services = Services(
             self.connections,
             StallDetector(self.fleet, self.connections, settings),
             Notices(self.store, settings.lmcache_notify, settings.lmcache_timeout),
-            uses_our_key=bool(settings.worker_key or settings.api_key),
+            uses_our_key=bool(settings.worker_key) or self.tenants.needs_key,
         )
-        self.planner = Planner(settings, self.fleet, self.model_lookup, self.prompts, stats)
+        self.planner = Planner(settings, self.tenants, self.fleet, self.model_lookup, self.prompts, stats)
         placer = Placer(
             self.planner,
             self.admission,
@@ -77,13 +81,20 @@ class Router:
         feedback = Feedback(self.fleet, stats)
         resumer = Resumer(settings, placer, self.prompts, self.open_requests.bodies, stats)
         self.pipeline = Pipeline(
-            settings, self.open_requests, self.planner, placer, feedback, Outcomes(stats), resumer
+            settings,
+            self.tenants,
+            self.open_requests,
+            self.planner,
+            placer,
+            feedback,
+            Outcomes(stats),
+            resumer,
         )
         self.stop_by = 0.0
         """When the grace for running requests ends, once the router is stopping."""
         self._has_started = False
         self.reconciler = WorkerReconciler(self.fleet, settings.workers)
-        self.discovery = Discovery(settings, namespace, self.reconciler, self.store.slicer)
+        self.discovery = Discovery(settings, namespace, self.reconciler, self.store.slicer, self._reloaded)
         self.own_metrics = OwnMetrics(
             self.fleet,
             self.store,
@@ -142,6 +153,10 @@ class Router:
         await self.fleet.close()
         await self.store.close()
         self.connections.close()
+
+    def _reloaded(self, settings: Settings) -> None:
+        self.tenants.configure(settings.tenants)
+        self.services.uses_our_key |= self.tenants.needs_key
 
     async def _housekeeping(self) -> None:
         catalog = None

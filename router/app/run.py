@@ -52,7 +52,7 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         server = _server(router, for_clients=True, for_operators=admin_socket is main_socket)
         await stack.enter_async_context(server.serving(main_socket, lambda: router.stop_by))
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
-        if not (settings.api_key or is_loopback(settings.host)):
+        if not (router.tenants.needs_key or is_loopback(settings.host)):
             log.warning("/v1 is open to anyone who can reach this port; set --api-key to close it")
         try:
             yield running

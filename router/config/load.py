@@ -1,21 +1,21 @@
 """Builds the settings. For each key, a flag beats a variable, which beats the file."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kvrouter.router.config.references import expand_variables
 from kvrouter.router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
+from kvrouter.router.config.tenants import parse_tenants
 from kvrouter.router.config.values import ConfigError, normal_name, suggest
 from kvrouter.router.config.worker_spec import MAX_WORKERS, Role, WorkerSpec, parse_spec, split_specs
-from kvrouter.router.config.yaml_file import RawValue, parse_yaml, read_file
+from kvrouter.router.config.yaml_file import RawValue, errors_located_at, parse_yaml, read_file, single_text
 
 PREFIX = "KVROUTER_"
 KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)
-_FILE_KEYS = (*KEYS, "workers")
+_FILE_KEYS = (*KEYS, "workers", "tenants")
 _OTHER_VARIABLES = ("config", "url")
 
 
@@ -23,7 +23,7 @@ def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapp
     raw = _from_variables(environ) | _from_flags(flags)
     if "config" not in raw:
         return _build({}, raw)
-    path = Path(_text(raw.pop("config"), "config")).expanduser()
+    path = Path(single_text(raw.pop("config"), "config")).expanduser()
     return _with_file(path, read_file(path), raw, dict(environ))
 
 
@@ -46,10 +46,15 @@ def _with_file(
     in_use = {
         key: expand_variables(each, key, environ) for key, each in from_file.items() if key not in overrides
     }
+    tenants = in_use.pop("tenants", None)
     settings = _build(
         {key: _not_empty(each, key) if key in SCALARS else each for key, each in in_use.items()}, overrides
     )
-    return replace(settings, origin=Origin(path, content, overrides, environ, lists_workers))
+    return replace(
+        settings,
+        tenants=parse_tenants(tenants, path.parent, settings.api_key) if tenants else None,
+        origin=Origin(path, content, overrides, environ, lists_workers),
+    )
 
 
 def _lists_workers(raw: RawValue) -> bool:
@@ -68,8 +73,8 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
     settings: dict[str, Any] = {}
     for key, each in raw.items():
         if key in SCALARS:
-            with _errors_located_at(each, key):
-                settings[key] = SCALARS[key].metadata["parse"](_text(each, key))
+            with errors_located_at(each, key):
+                settings[key] = SCALARS[key].metadata["parse"](single_text(each, key))
         elif key == "tokenizer":
             settings["tokenizers"] = _tokenizers(each)
         else:
@@ -138,34 +143,11 @@ def _not_empty(raw: RawValue, key: str) -> RawValue:
     return raw
 
 
-@contextmanager
-def _errors_located_at(raw: RawValue, key: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ConfigError(f"{raw.where}: {key}: {_hide_variable_values(str(error), raw)}") from None
-
-
-def _hide_variable_values(message: str, raw: RawValue) -> str:
-    """Puts `${NAME}` back in place of its value, which may be a secret."""
-    if isinstance(raw.value, str):
-        return message.replace(f"'{raw.value}'", f"'{raw.written}'") if raw.written else message
-    for each in raw.value.values() if isinstance(raw.value, dict) else raw.value:
-        message = _hide_variable_values(message, each)
-    return message
-
-
-def _text(raw: RawValue, key: str) -> str:
-    if not isinstance(raw.value, str):
-        raise ConfigError(f"{raw.where}: {key} takes a single value")
-    return raw.value.strip()
-
-
 def _tokenizers(raw: RawValue) -> dict[str, str]:
     by_model = raw.value if isinstance(raw.value, dict) else {ANY_MODEL: raw}
     tokenizers = {}
     for model, each in by_model.items():
-        source = _text(_not_empty(each, "tokenizer"), "tokenizer")
+        source = single_text(_not_empty(each, "tokenizer"), "tokenizer")
         if source.startswith(("/", ".", "~")):
             source = str(Path(source).expanduser())
             if not Path(source).exists():
@@ -177,7 +159,7 @@ def _tokenizers(raw: RawValue) -> dict[str, str]:
 def _workers(raw: RawValue, key: str, role: Role | None) -> list[WorkerSpec]:
     if isinstance(raw.value, list):
         return [spec for item in raw.value for spec in _workers(item, key, role)]
-    with _errors_located_at(raw, key):
+    with errors_located_at(raw, key):
         if isinstance(raw.value, str):
             specs = split_specs(raw.value)
         elif len(set(map(normal_name, raw.value))) < len(raw.value):
@@ -189,8 +171,8 @@ def _workers(raw: RawValue, key: str, role: Role | None) -> list[WorkerSpec]:
 
 def _spec_value(raw: RawValue, key: str) -> str:
     if isinstance(raw.value, list) and key.endswith("port"):
-        return ":".join(_text(item, key) for item in raw.value)
-    return _text(raw, key)
+        return ":".join(single_text(item, key) for item in raw.value)
+    return single_text(raw, key)
 
 
 def _check_distinct(workers: list[WorkerSpec]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
 from kvrouter.router.config import values
 from kvrouter.router.config.plugins import POLICY_PACKAGE, module_names, module_of
+from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.config.yaml_file import RawValue
 from kvrouter.router.protocol.body import DEFAULT_DEPTH
@@ -41,6 +42,8 @@ class Settings:
     workers: tuple[WorkerSpec, ...] = ()
     tokenizers: dict[str, str] = field(default_factory=dict)
     """A name or path for each model. ANY_MODEL stands for those not listed."""
+    tenants: tuple[Tenant, ...] | None = None
+    """None if the file has no such list. An empty one admits only `api_key`."""
     origin: Origin | None = field(default=None, repr=False, compare=False)
 
     host: str = _setting("127.0.0.1", values.host, "HOST", "Address to listen on.")

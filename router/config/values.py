@@ -70,6 +70,18 @@ def count_or_zero(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d{1,18}", text, re.A):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def number_above_zero(text: str) -> float:
+    if not (re.fullmatch(_NUMBER, text, re.A) and 1e-6 <= float(text) <= 1e6):
+        raise ValueError(f"'{text}' is not a number above 0 and up to a million, such as 3 or 0.5")
+    return float(text)
+
+
 def seconds_or_zero(text: str) -> float:
     return 0.0 if _duration(text) == 0 else seconds(text)
 

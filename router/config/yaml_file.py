@@ -1,6 +1,8 @@
 """Parses the config file into text values, each with its line number for error messages."""
 
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,3 +112,26 @@ def _convert(node: yaml.Node, path: Path, depth: int) -> RawValue:
         else:
             entries[key.value] = RawValue(value, key.where)
     return RawValue(merged | entries, where)
+
+
+@contextmanager
+def errors_located_at(raw: RawValue, key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{raw.where}: {key}: {_hide_variable_values(str(error), raw)}") from None
+
+
+def _hide_variable_values(message: str, raw: RawValue) -> str:
+    """Puts `${NAME}` back in place of its value, which may be a secret."""
+    if isinstance(raw.value, str):
+        return message.replace(f"'{raw.value}'", f"'{raw.written}'") if raw.written else message
+    for each in raw.value.values() if isinstance(raw.value, dict) else raw.value:
+        message = _hide_variable_values(message, each)
+    return message
+
+
+def single_text(raw: RawValue, key: str) -> str:
+    if not isinstance(raw.value, str):
+        raise ConfigError(f"{raw.where}: {key} takes a single value")
+    return raw.value.strip()

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.router.config.load import changed_keys, reload_settings
 from kvrouter.router.config.settings import Origin, Settings
 from kvrouter.router.config.values import ConfigError
-from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.config.yaml_file import read_file
 from kvrouter.router.discovery.status import ErrorReason, SourceError, SourceStatus
 
@@ -19,13 +19,14 @@ _POLL_INTERVAL_S = 1.0
 
 class ConfigReloader:
     def __init__(
-        self, settings: Settings, origin: Origin, apply: Callable[[tuple[WorkerSpec, ...]], Awaitable[None]]
+        self, settings: Settings, origin: Origin, apply: Callable[[Settings], Awaitable[None]]
     ) -> None:
         self.status = SourceStatus("config", str(origin.path), "ok")
         self.status.record_read(len(settings.workers))
         self.needs_restart: list[str] = []
         self._started_with = settings
         self._origin = origin
+        self._tenants = settings.tenants
         self._apply = apply
         self._reload_requested = asyncio.Event()
 
@@ -33,30 +34,28 @@ class ConfigReloader:
         self._reload_requested.set()
 
     async def run(self) -> None:
-        content: bytes | str = self._origin.content
-        last_tried = content
+        files: list[bytes | str] = [self._origin.content, *(await asyncio.to_thread(self._read_all))[1:]]
+        last_tried = files
         while True:
             await wait_at_most(self._reload_requested, _POLL_INTERVAL_S)
             is_requested = self._reload_requested.is_set()
             self._reload_requested.clear()
-            previous, content = content, await asyncio.to_thread(self._read)
+            previous, files = files, await asyncio.to_thread(self._read_all)
             # Wait for two reads that agree, because a file that is still changing is half written.
-            if is_requested or (content == previous and content != last_tried):
-                last_tried = content
+            if is_requested or (files == previous and files != last_tried):
+                last_tried = files
                 try:
-                    await self._reload(content)
+                    await self._reload(files[0])
                 except SourceError as error:
                     self.status.mark_failing(error)
                 except Exception:
                     log.exception("reloading the config file failed")
                     self.status.mark_failing(SourceError(ErrorReason.INTERNAL_ERROR, "see the router's log"))
 
-    def _read(self) -> bytes | str:
-        """The file's bytes, or an error message."""
-        try:
-            return read_file(self._origin.path)
-        except ConfigError as error:
-            return str(error)
+    def _read_all(self) -> list[bytes | str]:
+        """The config file, and then the files of its tenants' keys."""
+        key_files = [path for tenant in self._tenants or () for path in tenant.key_files]
+        return list(map(_read, [self._origin.path, *key_files]))
 
     async def _reload(self, content: bytes | str) -> None:
         if isinstance(content, str):
@@ -68,15 +67,26 @@ class ConfigReloader:
         assert settings.origin
         if sign := sign_of_truncation(self._origin, settings.origin):
             raise SourceError(ErrorReason.INCOMPLETE, f"{self._origin.path} {sign}")
-        self._origin = settings.origin
+        if self._tenants is not None and settings.tenants is None:  # That could open the router to all.
+            cause = "no longer lists tenants; to remove them all, write 'tenants: []'"
+            raise SourceError(ErrorReason.INCOMPLETE, f"{self._origin.path} {cause}")
+        self._origin, self._tenants = settings.origin, settings.tenants
         # Before the workers change, so that whoever sees them change also sees a status that agrees.
         self.needs_restart = changed_keys(self._started_with, settings)
         self.status.record_read(len(settings.workers))
         self.status.mark_ok()
-        await self._apply(settings.workers)
+        await self._apply(settings)
         log.info("reloaded the config file", extra={"workers": len(settings.workers)})
         if self.needs_restart:
             log.warning("some changed settings need a restart", extra={"settings": self.needs_restart})
+
+
+def _read(path: Path) -> bytes | str:
+    """The file's bytes, or an error message."""
+    try:
+        return read_file(path)
+    except ConfigError as error:
+        return str(error)
 
 
 def sign_of_truncation(old: Origin, new: Origin) -> str | None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kvrouter.events.time_slicer import TimeSlicer, end_tasks
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.values import ConfigError
-from kvrouter.router.config.worker_spec import Role, WorkerSpec
+from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.discovery.credentials import CredentialSource
 from kvrouter.router.discovery.pod_api import PodApi
 from kvrouter.router.discovery.pod_watcher import PodWatcher
@@ -48,10 +49,16 @@ class Discovery:
     """Runs a pod watcher for each selector, and a reloader for the config file."""
 
     def __init__(
-        self, settings: Settings, namespace: str | None, reconciler: WorkerReconciler, slicer: TimeSlicer
+        self,
+        settings: Settings,
+        namespace: str | None,
+        reconciler: WorkerReconciler,
+        slicer: TimeSlicer,
+        on_reload: Callable[[Settings], None],
     ) -> None:
         self.is_starting = namespace is not None
         self._namespace = namespace
+        self._on_reload = on_reload
         self._reconciler = reconciler
         self._configured = settings.workers
         self._skipped: list[SkippedPod] = []
@@ -102,7 +109,9 @@ class Discovery:
             await asyncio.sleep(_DEBOUNCE_S)
             await self._pods_changed.wait()
 
-    async def _reconfigure(self, specs: tuple[WorkerSpec, ...]) -> None:
+    async def _reconfigure(self, settings: Settings) -> None:
+        self._on_reload(settings)
+        specs = settings.workers
         # The old workers serve until the new ones can, so that replacing them all refuses no request.
         taken = {claim for spec in specs for claim in spec.claims}
         self._configured = (*specs, *(old for old in self._configured if taken.isdisjoint(old.claims)))

@@ -18,12 +18,19 @@ _PROXY_HEADERS = (
 )
 
 
-def check_client(raw_headers: Headers, settings: Settings) -> None:
+def offered_keys(raw_headers: Headers) -> list[bytes]:
+    """Anthropic's clients send the key in a header of their own."""
     headers = dict(reversed(raw_headers))
-    if settings.api_key:
-        if not hmac.compare_digest(headers.get(ANTHROPIC_KEY, b""), settings.api_key.encode()):
-            _check_bearer(headers, settings.api_key, "API key")
-        return
+    return [key for key in (headers.get(ANTHROPIC_KEY), _bearer_token(headers)) if key]
+
+
+def wrong_key(name: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", f"Send the {name} as 'Authorization: Bearer KEY'.")
+
+
+def check_not_from_other_site(raw_headers: Headers, settings: Settings) -> None:
+    """For a router that asks clients for no key."""
+    headers = dict(reversed(raw_headers))
     # Only browsers send these. Other clients may know us by any name, such as that of a Service.
     is_from_page = headers.get(b"origin") or headers.get(b"sec-fetch-site", b"none") != b"none"
     if is_from_page and (
@@ -37,7 +44,8 @@ def check_client(raw_headers: Headers, settings: Settings) -> None:
 def check_admin(raw_headers: Headers, http_version: str, settings: Settings) -> None:
     headers = dict(reversed(raw_headers))
     if settings.admin_key:
-        _check_bearer(headers, settings.admin_key, "admin key")
+        if not hmac.compare_digest(_bearer_token(headers), settings.admin_key.encode()):
+            raise wrong_key("admin key")
         return
     if not is_loopback(settings.host):
         raise ApiError(403, "admin_key_required", "Off loopback, the admin API needs --admin-key to be set.")
@@ -68,7 +76,6 @@ def _names_loopback(headers: dict[bytes, bytes]) -> bool:
         return False
 
 
-def _check_bearer(headers: dict[bytes, bytes], key: str, name: str) -> None:
+def _bearer_token(headers: dict[bytes, bytes]) -> bytes:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    if not (hmac.compare_digest(token.strip(), key.encode()) and scheme.lower() == b"bearer"):
-        raise ApiError(401, "invalid_api_key", f"Send the {name} as 'Authorization: Bearer KEY'.")
+    return token.strip() if scheme.lower() == b"bearer" else b""

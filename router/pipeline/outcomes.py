@@ -5,6 +5,7 @@ import re
 import time
 from typing import NamedTuple, Self
 
+from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.errors import ApiError, drop_tracebacks, internal_error
 from kvrouter.router.handoff.exchange import new_id
 from kvrouter.router.handoff.leg import Fault, LegError
@@ -69,7 +70,7 @@ class Outcomes:
 class RequestRecord:
     """Encloses one request. An error that leaves the block is answered and counted, and goes no further."""
 
-    __slots__ = ("_outcomes", "api", "arrived_at", "call", "id", "reply", "span")
+    __slots__ = ("_outcomes", "api", "arrived_at", "call", "id", "reply", "span", "tenant")
 
     def __init__(self, outcomes: Outcomes, call: Call, api: Api, span: Span | None) -> None:
         given_id = call.header(REQUEST_ID)
@@ -78,6 +79,8 @@ class RequestRecord:
         self.api = api
         self.call = call
         self.span = span
+        self.tenant: Tenant | None = None
+        """None until the client's key has been accepted."""
         self.reply = Reply(call, api, [(REQUEST_ID, self.id)])
         self._outcomes = outcomes
 

@@ -5,7 +5,6 @@ from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.connector import run_legs
 from kvrouter.router.handoff.exchange import Request
 from kvrouter.router.handoff.leg import LegError
-from kvrouter.router.pipeline.access import check_client
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.pipeline.failover import Failover
 from kvrouter.router.pipeline.feedback import Feedback
@@ -16,6 +15,7 @@ from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.relay import Relay
 from kvrouter.router.pipeline.reply import Reply
 from kvrouter.router.pipeline.resumer import Resumer
+from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.scheduling.booking import RequestShape
 
@@ -24,6 +24,7 @@ class Pipeline:
     def __init__(
         self,
         settings: Settings,
+        tenants: Tenants,
         open_requests: OpenRequests,
         planner: Planner,
         placer: Placer,
@@ -32,6 +33,7 @@ class Pipeline:
         resumer: Resumer,
     ) -> None:
         self._settings = settings
+        self._tenants = tenants
         self._open_requests = open_requests
         self._planner = planner
         self._placer = placer
@@ -45,7 +47,7 @@ class Pipeline:
             record = self._outcomes.record(call, api)
             with record, call:
                 # 1. Identify the client, and apply the limits on open requests.
-                check_client(call.headers, self._settings)
+                record.tenant = self._tenants.identify(call.headers)
                 self._open_requests.enter(call)
                 # 2. Parse the body.
                 request = self._planner.parse(record, await self._open_requests.read_body(call))

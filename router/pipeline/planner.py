@@ -8,6 +8,7 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
 from kvrouter.router.pipeline.outcomes import RequestRecord
+from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
@@ -27,13 +28,14 @@ class Planner:
     def __init__(
         self,
         settings: Settings,
+        tenants: Tenants,
         fleet: Fleet,
         model_lookup: ModelLookup,
         prompts: PromptReader,
         stats: TrafficStats,
     ) -> None:
-        # With no key of our own, the client's passes through to the engines.
-        self._credentials = bearer(settings.worker_key) if settings.worker_key or settings.api_key else None
+        self._worker_key = bearer(settings.worker_key)
+        self._tenants = tenants
         self._fleet = fleet
         self._model_lookup = model_lookup
         self._prompts = prompts
@@ -47,7 +49,9 @@ class Planner:
                 raise ApiError(400, "stateful_request", message, name)
         for kind in types_of(body):
             self._stats.request_types[kind] += 1
-        headers = for_engine(record.call.headers, self._credentials)
+        # With no key of our own, the client's passes through to the engines.
+        credentials = self._worker_key if self._worker_key or self._tenants.needs_key else None
+        headers = for_engine(record.call.headers, credentials)
         return Request(record.api, headers, body, record.id, record.arrived_at, record.span)
 
     async def plan(self, request: Request) -> RequestShape:

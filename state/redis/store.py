@@ -44,7 +44,7 @@ class RedisStore(MemoryStore):
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks, self.waiting)
         prefix = f"kvrouter:v{FORMAT}:{fleet}:"
-        self._context = StoreContext(
+        self.context = StoreContext(
             RedisLink(address, prefix),
             prefix,
             replica,
@@ -53,18 +53,16 @@ class RedisStore(MemoryStore):
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
         )
-        self._context.link.on_read_only = lambda: self._context.report(
-            StoreProblem.READ_ONLY, cause=READ_ONLY
-        )
+        self.context.link.on_read_only = lambda: self.context.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
         self._reader = RedisLink(address, prefix)
-        self._bus = Bus(self._context, self._reader, self._bookings, self._take_hint)
-        self._registry_sync = RegistrySync(self._context)
+        self._bus = Bus(self.context, self._reader, self._bookings, self._take_hint)
+        self._registry_sync = RegistrySync(self.context)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
         self._tasks = [asyncio.create_task(self._keep_running(job)) for job in jobs]
 
     @property
     def is_starting(self) -> bool:
-        age, context = time.monotonic() - self._started_at, self._context
+        age, context = time.monotonic() - self._started_at, self.context
         is_joining = not (self.registry.has_merged and self._bus.has_announced)
         return is_joining and context.error is None and age < _START_TIMEOUT_S
 
@@ -74,11 +72,11 @@ class RedisStore(MemoryStore):
 
     @property
     def is_checkpointing(self) -> bool:
-        return self._context.checkpointing.locked()
+        return self.context.checkpointing.locked()
 
     @property
     def _error(self) -> str | None:
-        return self._context.error or self._reader.error
+        return self.context.error or self._reader.error
 
     @property
     def is_down(self) -> bool:
@@ -92,7 +90,7 @@ class RedisStore(MemoryStore):
         return True
 
     def status(self) -> StoreStatus:
-        context, replicators = self._context, self._replicators.values()
+        context, replicators = self.context, self._replicators.values()
         shortage = context.pressure.cause(time.monotonic())
         if self._error:
             state = StoreState.DOWN
@@ -133,7 +131,7 @@ class RedisStore(MemoryStore):
         self._bus.wake_if_pending()
 
     async def follow(self, rank_id: RankId, subscriber: Subscriber, identity: Callable[[], str]) -> None:
-        replicator = RankReplicator(self._context, rank_id, self.ranks[rank_id], subscriber.stream, identity)
+        replicator = RankReplicator(self.context, rank_id, self.ranks[rank_id], subscriber.stream, identity)
         self._replicators[rank_id] = subscriber.stream.archive = replicator
         replicating = asyncio.create_task(replicator.run())
         try:
@@ -148,7 +146,7 @@ class RedisStore(MemoryStore):
             # If this fails, the keys expire by themselves. Until then their identity matches no worker.
             with suppress(StoreError):
                 await RankArchive(
-                    self._context.link, self._context.prefix, rank_id, self._context.replica
+                    self.context.link, self.context.prefix, rank_id, self.context.replica
                 ).delete()
 
     async def save_registry(self) -> None:
@@ -159,7 +157,7 @@ class RedisStore(MemoryStore):
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._bus.send(is_leaving=True)
-        await self._context.link.close()
+        await self.context.link.close()
         await self._reader.close()
         await super().close()
 
@@ -185,7 +183,7 @@ class RedisStore(MemoryStore):
             await asyncio.sleep(_WATCH_EVERY_S)
             error = self._error
             if error and not was_down:
-                self._context.problems[StoreProblem.OUTAGE] += 1
+                self.context.problems[StoreProblem.OUTAGE] += 1
                 log.warning("Redis is down; routing goes on from memory", extra={"cause": error})
             elif was_down and not error:
                 log.info("Redis is back")
@@ -197,5 +195,5 @@ class RedisStore(MemoryStore):
                 await job()
             except Exception:
                 log.exception("a task of the Redis store failed")
-                self._context.report(StoreProblem.INTERNAL_ERROR)
+                self.context.report(StoreProblem.INTERNAL_ERROR)
                 await asyncio.sleep(1)

@@ -8,7 +8,7 @@ import pytest
 from kvrouter.router.app import run as server
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.errors import ApiError
-from kvrouter.router.pipeline.access import check_admin, check_client
+from kvrouter.router.pipeline.access import check_admin, check_not_from_other_site
 from tests.support.publisher import inactive, removed, stored
 from tests.support.raw_client import RawClient, head
 from tests.support.rig import tokens
@@ -242,7 +242,7 @@ async def test_without_a_key_v1_refuses_other_sites_pages_but_no_other_client(ri
 
 def test_behind_an_ingress_a_page_of_the_same_site_may_call_v1():
     def check(headers):
-        check_client(list(headers.items()), replace(Settings(), host="0.0.0.0"))
+        check_not_from_other_site(list(headers.items()), replace(Settings(), host="0.0.0.0"))
 
     page = {b"origin": b"https://llm.example"}
     check(page | {b"host": b"llm.example"})
