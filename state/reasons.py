@@ -22,6 +22,7 @@ class StoreProblem(StrEnum):
     LEASE_LOST = auto()
     DAMAGED_RECORD = auto()
     NEWER_RECORD = auto()
+    UNANSWERED = auto()
     INTERNAL_ERROR = auto()
 
 

@@ -27,6 +27,8 @@ class HintKind(StrEnum):
     TRANSFER_NOTICE = "notice"
     LEASE_FREE = "lease_free"
     COPY_UNREADABLE = "unreadable"
+    QUESTION = "question"
+    ANSWER = "answer"
 
 
 Hint = tuple[str, RankId | None, str]

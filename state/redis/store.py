@@ -20,6 +20,7 @@ from kvrouter.state.redis.bookings import Bookings
 from kvrouter.state.redis.bus import Bus
 from kvrouter.state.redis.context import Hint, HintKind, StoreContext
 from kvrouter.state.redis.link import READ_ONLY, RedisLink, StoreError
+from kvrouter.state.redis.questions import RedisQuestions
 from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.redis.registry_sync import RegistrySync
 from kvrouter.state.redis.replicator import RankReplicator
@@ -57,6 +58,7 @@ class RedisStore(MemoryStore):
         self._reader = RedisLink(address, prefix)
         self._bus = Bus(self.context, self._reader, self._bookings, self._take_hint)
         self._registry_sync = RegistrySync(self.context)
+        self.questions = self._questions = RedisQuestions(self.context, self._bookings.peers)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
         self._tasks = [asyncio.create_task(self._keep_running(job)) for job in jobs]
 
@@ -154,6 +156,7 @@ class RedisStore(MemoryStore):
 
     async def close(self) -> None:
         await end_tasks(*self._tasks)
+        await self._questions.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._bus.send(is_leaving=True)
@@ -172,6 +175,10 @@ class RedisStore(MemoryStore):
             self._registry_sync.poll_now()
         elif kind == HintKind.TRANSFER_NOTICE:
             self.on_notice(detail.partition(" ")[2])
+        elif kind == HintKind.QUESTION:
+            self._questions.take_question(detail)
+        elif kind == HintKind.ANSWER:
+            self._questions.take_answer(detail)
         elif replicator and kind == HintKind.LEASE_FREE:
             replicator.poll_now()
         elif replicator and kind == HintKind.COPY_UNREADABLE:
