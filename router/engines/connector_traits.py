@@ -22,6 +22,8 @@ class ConnectorTraits:
     """An engine that was started as kv_consumer crashes on a prefill leg."""
     spec_problem: Callable[[WorkerSpec], str | None] = lambda spec: None
     """What a worker's SPEC lacks for this connector, if anything."""
+    salt_params: Callable[[str], dict[str, str]] | None = None
+    """If its store ignores a request's salt: the kv_transfer_params that keep that salt's KV apart."""
 
     # How an engine shows that it runs this connector.
 

@@ -12,7 +12,9 @@ from kvrouter.router.config.worker_spec import WorkerSpec
 from kvrouter.router.engines.connector_traits import ConnectorTraits
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
+from kvrouter.router.handoff.salting import pass_salt_to_connector
 from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.salts import SALT_FIELD
 from kvrouter.router.workers.worker import Worker
 
 
@@ -89,6 +91,8 @@ def connector_of(worker: Worker) -> Connector:
 
 def run_legs(exchange: Exchange) -> Awaitable[Leg]:
     """Send the request to its one rank, or through its pair. The caller must close the leg that it gets."""
+    if SALT_FIELD in exchange.request.body:
+        pass_salt_to_connector(exchange.request.body, exchange.prefill.worker, exchange.decode.worker)
     if exchange.booking.is_whole:
         return exchange.send(exchange.decode, exchange.request.body.payload)
     return connector_of(exchange.prefill.worker).run(exchange)

@@ -41,6 +41,8 @@ class Api:
 
     An API with none generates no text.
     """
+    runs_model: bool = True
+    """Otherwise the engine's front end answers, with no use of its scheduler or its cache."""
     can_split: bool = True
     """Whether prefill and decode may run on different workers."""
     stateful_fields: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import UNREADABLE
 from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
+from kvrouter.router.protocol.outputs import NULL
 from kvrouter.router.protocol.surrogates import replace_lone_surrogates
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -132,6 +133,13 @@ class Body:
         body._values, body._is_amended = {}, self._is_amended or bool(changes)
         return body
 
+    def amend(self, changes: Mapping[str, object]) -> None:
+        """Sets these fields for every leg that is sent from now on."""
+        for key, value in changes.items():
+            self._fields[key], self._is_amended = Raw(msgspec.json.encode(value)), True
+            self._values.pop(key, None)
+            self._complex.discard(key)
+
     @property
     def payload(self) -> Payload:
         """What to send. `raw` lacks any amendments."""
@@ -214,6 +222,9 @@ class Body:
     def only(self, keys: Collection[str]) -> dict[str, Any]:
         """The named fields, without those that are absent or null."""
         return {key: value for key in keys if key in self._fields and (value := self.get(key)) is not None}
+
+    def is_null(self, key: str) -> bool:
+        return self._fields[key] == NULL
 
     def is_too_complex(self, key: str) -> bool:
         return key in self._complex

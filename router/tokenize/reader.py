@@ -12,6 +12,7 @@ from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.protocol.apis import Api, PromptForm
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.salts import SALT_FIELD
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.conversion import ChatConverter
 from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeFallback, TokenizeReason, TokenSource
@@ -103,7 +104,10 @@ class PromptReader:
             except (NoTokensError, *MALFORMED) as error:
                 self._counters.got_no_tokens(reason_for(error))
                 tokens = _Tokens(b"", min(estimate_tokens(len(body.raw)), _token_limit(workers)), False)
-            adapter, salt = converter.tokenizer.rules.cache_namespace(api, body, pool.adapter[kind])
+            rules = converter.tokenizer.rules
+            adapter = rules.adapter_of(api, body, pool.adapter[kind])
+            is_salted = SALT_FIELD in body and rules.takes_salt(api, workers[0].facts.version)
+            salt = _first_salt(body) if is_salted else None
             prompt = MemoizedPrompt(_within_limit(tokens.packed, workers), adapter, salt, tokens.length)
             prompt.is_exact = tokens.is_exact
             prompts[kind] = prompt
@@ -214,6 +218,13 @@ class PromptReader:
             if name in self._configured:
                 return self._configured[name]
         return self._configured.get(ANY_MODEL)
+
+
+def _first_salt(body: Body) -> str | None:
+    """A batch goes where its first prompt is cached, and may have a salt for each."""
+    salt = body.get(SALT_FIELD)
+    salt = salt[0] if isinstance(salt, list) and salt else salt
+    return salt if isinstance(salt, str) else None
 
 
 def _holds_chat(request: Json, api: Api) -> bool:

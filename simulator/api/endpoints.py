@@ -1,7 +1,7 @@
 """How each inference route reads its request and shapes its reply."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvrouter.simulator.api.embeddings import EmbeddingsReply, parse_embeddings
@@ -22,6 +22,13 @@ class Endpoint:
     embeds: bool = False
     # If vLLM is not among them: the release from which it does read the header.
     vllm_pins_from: tuple[int, ...] | None = None
+    # The kinds that keep a request's salt here, each with the release from which it does.
+    salted_from: dict[str, tuple[int, ...]] = field(
+        default_factory=lambda: {"vllm": (), "sglang": (0, 5, 18)}
+    )
+
+    def keeps_salt(self, config: EngineConfig) -> bool:
+        return config.kind in self.salted_from and config.release >= self.salted_from[config.kind]
 
     def is_pinned(self, config: EngineConfig) -> bool:
         since = self.vllm_pins_from
@@ -47,8 +54,16 @@ ENDPOINTS = {
         pinned_on=("sglang",),
         vllm_pins_from=(0, 33),
     ),
-    "/v1/messages": Endpoint(parse_messages, {"vllm": VllmMessagesReply, "sglang": SglangMessagesReply}),
+    "/v1/messages": Endpoint(
+        parse_messages,
+        {"vllm": VllmMessagesReply, "sglang": SglangMessagesReply},
+        salted_from={"vllm": (0, 28), "sglang": (1,)},
+    ),
     "/v1/embeddings": Endpoint(
-        parse_embeddings, {"vllm": EmbeddingsReply, "sglang": EmbeddingsReply}, pinned_on=(), embeds=True
+        parse_embeddings,
+        {"vllm": EmbeddingsReply, "sglang": EmbeddingsReply},
+        pinned_on=(),
+        embeds=True,
+        salted_from={"vllm": ()},
     ),
 }

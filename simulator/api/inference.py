@@ -68,6 +68,8 @@ class Inference:
     async def _serve(self, exchange: Exchange, record: ReceivedRequest, endpoint: Endpoint) -> None:
         config, connector = self._config, self._process.connector
         body = endpoint.parse(record.json, config.kind)
+        if not endpoint.keeps_salt(config):
+            body.cache_salt = None
         reply = endpoint.replies[config.kind](config, body, exchange.headers.get("x-request-id"))
         try:
             connector.check(body)

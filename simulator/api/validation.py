@@ -1,5 +1,6 @@
 """Turns a request body into sequences, or refuses it as the real engine would."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ DEFAULT_CHAT_TOKENS = 32
 MAX_SEQUENCES = 1024
 # SGLang's longest prompt falls this far short of its context length.
 _SGLANG_RESERVED_TOKENS = 6
+_VLLM_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
 def sequences_for(body: Body, config: EngineConfig, *, chat: bool) -> list[Sequence]:
@@ -78,6 +80,11 @@ def _check_vllm_fields(body: Body) -> None:
         raise bad_parameter("Stream options can only be defined when `stream=True`.", "stream_options")
     if body.cache_salt == "":
         raise bad_parameter("Parameter 'cache_salt' must be a non-empty string if provided.", "cache_salt")
+    if body.cache_salt and not _VLLM_SALT.fullmatch(body.cache_salt):
+        message = (
+            "Parameter 'cache_salt' must be at most 128 characters and must not contain '@', '/' or NUL."
+        )
+        raise bad_parameter(message, "cache_salt")
 
 
 def _chat_prompt(body: Body, config: EngineConfig) -> Prompt:

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import zmq
 
-from kvrouter.simulator.core.prompt import Prompt
 from kvrouter.simulator.handoff.channel import Link, TransferError
 from kvrouter.simulator.handoff.connector import Connector, CoreRequest, FatalLeg, Leg, reported_hit
 from kvrouter.simulator.http.body import Json
@@ -22,10 +21,12 @@ CHUNK_TOKENS = 256
 _PORT_KEYS = ("receiver_init_port", "receiver_alloc_port")
 
 
-def _chunk_keys(prompt: Prompt, length: int) -> list[str]:
+def _chunk_keys(request: CoreRequest, length: int) -> list[str]:
     """One key for each chunk of the first `length` tokens, the partly filled last one included."""
-    keys, digest = [], hashlib.sha256()
-    prompt = replace(prompt, salt=None)  # LMCache's keys ignore the salt.
+    # LMCache's keys ignore the salt, and hold the request's tags.
+    prompt = replace(request.sequence.prompt, salt=None)
+    tags = [each for each in request.params.items() if each[0].startswith("lmcache.tag.")]
+    keys, digest = [], hashlib.sha256(ascii(tags).encode())
     for start in range(0, length, CHUNK_TOKENS):
         end = min(start + CHUNK_TOKENS, length)
         digest.update(array("I", prompt.tokens[start:end]).tobytes())
@@ -87,17 +88,19 @@ class LMCache(Connector):
             else _LMCacheDecodeLeg(self, request)
         )
 
-    def send_chunks(self, spec: Json, prompt: Prompt) -> None:
+    def send_chunks(self, request: CoreRequest) -> None:
         """Start the transfer, which goes on after the reply."""
-        keys = _chunk_keys(prompt, len(prompt.tokens))
+        spec, prompt = request.params["disagg_spec"], request.sequence.prompt
+        keys = _chunk_keys(request, len(prompt.tokens))
         for tp_rank in range(self.config.tp_size):
             self.spawn(self._send_shard(spec, tp_rank, keys, len(prompt.tokens)))
 
-    def read_chunks(self, prompt: Prompt) -> tuple[int, bool]:
+    def read_chunks(self, request: CoreRequest) -> tuple[int, bool]:
         """Take a prompt's leading chunks out of the buffer. Returns their tokens, and if all were written."""
+        prompt = request.sequence.prompt
         # After `ret_first_tok`, the prompt ends in a token that the prefill engine made.
         lengths = (len(prompt.tokens), len(prompt.tokens) - 1)
-        found = [(self._leading_chunks(_chunk_keys(prompt, length)), length) for length in lengths]
+        found = [(self._leading_chunks(_chunk_keys(request, length)), length) for length in lengths]
         tokens, keys = max((min(len(keys) * CHUNK_TOKENS, length), keys) for keys, length in found)
         for buffer in self._buffers:
             for key in keys:
@@ -173,7 +176,7 @@ class _LMCachePrefillLeg(_LMCacheLeg):
         await self._wait_until(lambda: sequence.generated)
         if "ret_first_tok" in params:
             self.reply_params = {"first_tok": sequence.tokens[len(sequence.prompt.tokens)]}
-        self._connector.send_chunks(params["disagg_spec"], sequence.prompt)
+        self._connector.send_chunks(self.request)
 
 
 class _LMCacheDecodeLeg(_LMCacheLeg):
@@ -181,10 +184,9 @@ class _LMCacheDecodeLeg(_LMCacheLeg):
         sequence = self.request.sequence
         await self._reserve()
         connector = self._connector
-        # Tags are part of the keys, and no simulated sender uses any.
-        is_tagged = any(key.startswith("lmcache.tag.") for key in self.request.params)
-        finds_none = is_tagged or connector.faults.ignore_transfers
-        tokens, is_intact = (0, True) if finds_none else connector.read_chunks(sequence.prompt)
+        tokens, is_intact = (
+            (0, True) if connector.faults.ignore_transfers else connector.read_chunks(self.request)
+        )
         connector.log(
             f"LMCache INFO: Reqid: {self.request.request_id}, Total tokens {len(sequence.tokens)}, "
             f"LMCache hit tokens: {tokens}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from kvrouter.router.engines.facts import release_of
 from kvrouter.router.engines.prompts.chat import Json, RenderedChat
 from kvrouter.router.engines.prompts.template import ChatTemplate
 from kvrouter.router.protocol.apis import Api
@@ -70,9 +71,17 @@ class PromptRules:
 
     # The prefix cache
 
-    def cache_namespace(self, api: Api, body: Body, adapter: str | None) -> tuple[str | None, str | None]:
-        """The LoRA adapter and salt under which a prompt is cached. The model name selected `adapter`."""
-        return adapter, body.text("cache_salt")
+    def adapter_of(self, api: Api, body: Body, selected: str | None) -> str | None:
+        """The LoRA adapter under which a prompt is cached. `selected` is that of the model's name."""
+        return selected
+
+    first_with_salt: Mapping[Api, tuple[int, ...]] | None = None
+    """The routes that take a salt, each with the first release that does. None if they all do."""
+
+    def takes_salt(self, api: Api, version: str | None) -> bool:
+        """Whether `cache_salt` divides the cache on this route, and shows in the KV events."""
+        first = () if self.first_with_salt is None else self.first_with_salt.get(api)
+        return first is not None and (release_of(version) or first) >= first
 
     def shares_text_before_media(self, version: str | None) -> bool:
         """Whether the text before a prompt's first image can hit blocks that other requests cached."""

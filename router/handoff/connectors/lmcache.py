@@ -4,6 +4,7 @@ We do not set `ret_first_tok`, because with it an aborted prefill leg crashes th
 """
 
 import asyncio
+import hashlib
 import re
 import time
 from contextlib import ExitStack
@@ -98,7 +99,7 @@ async def _drain_buffer_after_notice(
 ) -> None:
     with listening:
         await wait_at_most(notice, _LATE_NOTICE_TIMEOUT_S)
-    # A new salt makes decode miss its own cache and read the chunks, whose keys have no salt. It also keeps
+    # A new salt makes decode miss its own cache and read the chunks, whose tag stays the same. It also keeps
     # later requests from hitting those blocks, which may be incomplete.
     await free_unclaimed_kv(exchange, {**experts.decode_fields, "cache_salt": new_id(16).decode()})
 
@@ -107,6 +108,11 @@ def _spec_problem(spec: WorkerSpec) -> str | None:
     if spec.role is Role.DECODE and not 0 < len(spec.init_port) == len(spec.alloc_port):
         return "LMCache needs its init_port and alloc_port, each with one port per TP rank"
     return None
+
+
+def _salt_as_tag(salt: str) -> dict[str, str]:
+    """A digest, since some characters of a salt would break the text form of a chunk's key."""
+    return {"lmcache.tag.salt": hashlib.sha256(salt.encode()).hexdigest()[:32]}
 
 
 _KVCACHED = "Under kvcached, set KVCACHED_CONTIGUOUS_LAYOUT=false on the engines."
@@ -118,6 +124,7 @@ CONNECTOR = Connector(
     decode_serves_alone=True,
     prefill_serves_alone=False,  # Before 0.5.7, a sender crashes on a request that names no receiver.
     spec_problem=_spec_problem,
+    salt_params=_salt_as_tag,
     class_names=("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"),
     metric_prefix=b"lmcache:",  # Served only if the engine was started with PROMETHEUS_MULTIPROC_DIR.
     may_be_cache_tier=True,

@@ -4,8 +4,11 @@ from kvrouter.router.engines.facts import release_of
 from kvrouter.router.engines.prompts import embeddings_api
 from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.sglang.prompts import chat, messages_api, options, responses_api
-from kvrouter.router.protocol.apis import EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
+
+# 0.5.10 accepts a salt and drops it before its scheduler. 0.5.17 leaves it out of its events.
+_FIRST_WITH_SALT = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES), (0, 5, 18)) | {MESSAGES: (1, 0, 1)}
 
 
 class SglangPromptRules(PromptRules):
@@ -16,16 +19,15 @@ class SglangPromptRules(PromptRules):
         RESPONSES: responses_api.to_chat,
         EMBEDDINGS: embeddings_api.to_chat,
     }
+    first_with_salt = _FIRST_WITH_SALT
     conversion_options = staticmethod(options.options_for)
     render = staticmethod(chat.render)
     tokenize_body = staticmethod(chat.tokenize_body)
     as_tokenize_reads = staticmethod(chat.as_tokenize_reads)
 
-    def cache_namespace(self, api: Api, body: Body, adapter: str | None) -> tuple[str | None, str | None]:
-        """Messages and Responses ignore `lora_path`, and embeddings ignore `cache_salt`."""
-        if not adapter and api not in (MESSAGES, RESPONSES):
-            adapter = body.text("lora_path")
-        return adapter, None if api is EMBEDDINGS else body.text("cache_salt")
+    def adapter_of(self, api: Api, body: Body, selected: str | None) -> str | None:
+        """Messages and Responses ignore `lora_path`."""
+        return selected or (None if api in (MESSAGES, RESPONSES) else body.text("lora_path"))
 
     def shares_text_before_media(self, version: str | None) -> bool:
         """From 1.0, SGLang salts all of a request's blocks with its images."""

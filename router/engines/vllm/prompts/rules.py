@@ -4,8 +4,15 @@ from kvrouter.router.engines.prompts import embeddings_api
 from kvrouter.router.engines.prompts.chat import Json
 from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.vllm.prompts import chat, messages_api, options, responses_api
-from kvrouter.router.protocol.apis import COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
+
+# The oldest releases that we have checked. 0.15 leaves the salt out of its events, and 0.24 drops that of
+# a Messages request.
+_FIRST_WITH_SALT = {
+    **dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS), (0, 17, 0)),
+    MESSAGES: (0, 28, 0),
+}
 
 
 class VllmPromptRules(PromptRules):
@@ -16,6 +23,7 @@ class VllmPromptRules(PromptRules):
         RESPONSES: responses_api.to_chat,
         EMBEDDINGS: embeddings_api.to_chat,
     }
+    first_with_salt = _FIRST_WITH_SALT
     conversion_options = staticmethod(options.options_for)
     render = staticmethod(chat.render)
     tokenize_body = staticmethod(chat.tokenize_body)
