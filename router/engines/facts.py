@@ -82,6 +82,8 @@ class HealthReading:
     """Per rank, the share of its KV memory that running requests hold."""
     work_done: dict[int, object] = field(default_factory=dict)
     """Per rank, counters that change only when the engine does work."""
+    waiting: dict[int, int] = field(default_factory=dict)
+    """Per rank, the requests in the engine's own queue."""
     error: str | None = None
     """Why the fields above could not be read."""
 

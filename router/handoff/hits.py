@@ -64,11 +64,15 @@ class Hits:
             self._fallbacks[HandoffFallback.USAGE_UNMEASURED] += 1
         return with_hit(payload, hit, written)
 
+    @property
+    def cached_tokens(self) -> int | None:
+        """The request's hit, if an engine has reported it."""
+        reported = self._hit_in(self._prefill_usage if self._is_transferred else self.usage)
+        return reported if self.prefill_hit is None else self.prefill_hit
+
     def count(self, predictions: Predictions) -> None:
         """Add the request to its prefill rank's hit rate, if its hit is known."""
-        reported = self._hit_in(self._prefill_usage if self._is_transferred else self.usage)
-        hit = reported if self.prefill_hit is None else self.prefill_hit
-        if self.usage is not None and hit is not None:
+        if (hit := self.cached_tokens) is not None and self.usage is not None:
             rank, prompt_tokens = self._prefill.rank, max(0, self.usage.prompt_tokens)
             hit, predicted = max(0, min(hit, prompt_tokens)), min(self._prefill.cached_tokens, prompt_tokens)
             rank.prompt_tokens += prompt_tokens

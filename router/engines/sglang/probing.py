@@ -76,6 +76,7 @@ class _Load(Struct):
     total_prefill_uncached_tokens: int | None = None
     decode_moments: object = None
     dp_rank: int | None = None
+    num_waiting_reqs: int | None = None
     num_used_tokens: int | None = None
     max_total_num_tokens: int | None = None
 
@@ -143,7 +144,10 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> HealthReading:
         load.dp_rank or 0: (load.num_used_tokens, load.total_prefill_uncached_tokens, load.decode_moments)
         for load in reply.loads
     }
-    return HealthReading(reply.process_start_time, usage, work_done)
+    waiting = {
+        load.dp_rank or 0: load.num_waiting_reqs for load in reply.loads if load.num_waiting_reqs is not None
+    }
+    return HealthReading(reply.process_start_time, usage, work_done, waiting)
 
 
 async def _recover(client: WorkerClient) -> None:

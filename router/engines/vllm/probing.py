@@ -88,7 +88,8 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> HealthReading:
         _rank_of(labels): (tokens, usage.get(_rank_of(labels)))
         for labels, tokens in _samples(metrics, b"vllm:generation_tokens_total")
     }
-    return HealthReading(started, usage, work_done)
+    queues = _samples(metrics, b"vllm:num_requests_waiting")
+    return HealthReading(started, usage, work_done, {_rank_of(labels): int(each) for labels, each in queues})
 
 
 def _source(publisher: _Publisher | None, host: str) -> EventSource | None:
