@@ -18,6 +18,7 @@ from kvrouter.router.api.inference import inference
 from kvrouter.router.api.metrics import metrics
 from kvrouter.router.api.models import models
 from kvrouter.router.api.probes import probes
+from kvrouter.router.api.requests import requests
 from kvrouter.router.api.traffic import traffic
 from kvrouter.router.errors import ApiError, drop_tracebacks
 from kvrouter.router.pipeline.call import ClientLeftError
@@ -26,7 +27,9 @@ from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, OTHER_ROUTE, Tra
 from kvrouter.router.protocol.apis import APIS, error_api_for
 
 _CLIENT_ROUTES = [*inference.routes, *models.routes]
-_OPERATOR_ROUTES = [route for each in (admin, cache, traffic, metrics, dashboard) for route in each.routes]
+_OPERATOR_ROUTES = [
+    route for each in (admin, cache, requests, traffic, metrics, dashboard) for route in each.routes
+]
 
 
 def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) -> ASGIApp:

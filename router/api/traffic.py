@@ -1,12 +1,11 @@
-"""This replica's own traffic: totals for the dashboard, and the latest routing decisions."""
+"""This replica's own traffic, for the dashboard."""
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvrouter.router.api.admin import admin_routes
 from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, SettingsDep, StatsDep
-from kvrouter.router.pipeline.decisions import Choice, PastDecision
 from kvrouter.router.scheduling.census import Census
 from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from kvrouter.router.workers.worker import Worker
@@ -35,11 +34,6 @@ class TrafficView:
     conversations: list[Census]
 
 
-@dataclass
-class DecisionList:
-    decisions: list[PastDecision]
-
-
 @traffic.get("/traffic")
 async def show_traffic(
     stats: StatsDep,
@@ -62,21 +56,6 @@ async def show_traffic(
     )
 
 
-@traffic.get("/decisions")
-async def list_decisions(stats: StatsDep) -> DecisionList:
-    """This replica's latest, newest first. Each retry is a decision of its own."""
-    return DecisionList(
-        [
-            replace(
-                each,
-                prefill=_without_zero_terms(each.prefill),
-                decode=each.decode and _without_zero_terms(each.decode),
-            )
-            for each in stats.decisions.newest_first
-        ]
-    )
-
-
 def _merged(histograms: Iterable[Histogram]) -> Histogram:
     total = Histogram()
     for each in histograms:
@@ -93,7 +72,3 @@ def _hits_of(worker: Worker) -> WorkerHits:
         sum(rank.cached_tokens for rank in worker.ranks),
         sum(rank.predicted_tokens for rank in worker.ranks),
     )
-
-
-def _without_zero_terms(choice: Choice) -> Choice:
-    return replace(choice, terms={name: value for name, value in choice.terms.items() if value})

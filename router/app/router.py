@@ -16,6 +16,8 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.health.stall_detector import StallDetector
 from kvrouter.router.http.pool import ConnectionPool
+from kvrouter.router.pipeline import history
+from kvrouter.router.pipeline.access_log import AccessLog
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import Outcomes
@@ -80,6 +82,8 @@ class Router:
         )
         feedback = Feedback(self.fleet, stats)
         resumer = Resumer(settings, placer, self.prompts, self.open_requests.bodies, stats)
+        outcomes = Outcomes(stats, AccessLog.if_wanted(settings.access_log))
+        self.store.questions.answerers[history.TOPIC] = stats.history.answer
         self.pipeline = Pipeline(
             settings,
             self.tenants,
@@ -87,7 +91,7 @@ class Router:
             self.planner,
             placer,
             feedback,
-            Outcomes(stats),
+            outcomes,
             resumer,
         )
         self.stop_by = 0.0

@@ -2,9 +2,10 @@
 
 import json
 import logging
-import sys
 import traceback
 from datetime import UTC, datetime
+
+from kvrouter.router.stats.log_writer import stderr_writer
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
@@ -25,8 +26,16 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            stderr_writer().write(self.format(record).encode(), is_routine=record.levelno < logging.INFO)
+        except Exception:  # noqa: BLE001 - a bad log call must not fail its caller
+            self.handleError(record)
+
+
 def configure_logs(level: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _StderrHandler()
     handler.setFormatter(JsonFormatter())
     # Libraries stay at warning: at debug level some of them print headers.
     logging.basicConfig(level=max(logging.WARNING, logging.getLevelName(level.upper())), handlers=[handler])

@@ -139,6 +139,7 @@ class Settings:
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )
+    access_log: bool = _setting(True, values.switch, "[true|false]", "Log a line for each inference request.")
 
     @property
     def selectors(self) -> dict[Role, str]:

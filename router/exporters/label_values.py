@@ -24,7 +24,7 @@ REQUEST_OUTCOMES = (
     *("overloaded", "too_many_requests", "out_of_sockets", "shutting_down", "invalid_api_key"),
     *("invalid_http", "invalid_json", "invalid_request", "too_many_fields", "stateful_request"),
     *("body_too_large", "headers_too_large", "upload_stalled", "invalid_priority", "cross_origin"),
-    *("model_not_found", "model_required", "cannot_split"),
+    *("model_not_found", "model_required", "cannot_split", "refused_by_engine"),
 )
 _STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)
 ROUTES_AND_STATUSES = tuple(product(APIS, map(str, _STATUSES)))

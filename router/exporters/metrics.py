@@ -18,6 +18,7 @@ from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.census import Census
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
+from kvrouter.router.stats.log_writer import stderr_writer
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.reasons import StoreState
@@ -328,6 +329,12 @@ TRAFFIC_SERIES: list[Series[TrafficStats]] = [
         lambda t: t.finish_reasons,
         ("reason",),
         label_values.FINISH_REASONS,
+    ),
+    Series(
+        "dropped_log_lines_total",
+        "Lines that stderr did not take.",
+        lambda _: stderr_writer().dropped,
+        ("reason",),
     ),
     Series(
         "otlp_problems_total",

@@ -57,7 +57,8 @@ class Placer:
         errors = failover.errors
         if errors and errors[-1].fault is Fault.NOT_FOUND:  # An adapter may have moved to another worker.
             await self._model_lookup.refresh()
-        asked_at = time.monotonic()
+        asked_at, entry = time.monotonic(), reply.entry
+        entry.queued(asked_at - request.arrived_at)
         booking = await self._book(request, shape, failover)
         now = time.monotonic()
         for side in (booking.prefill, booking.decode):
@@ -70,11 +71,11 @@ class Placer:
             stats.retries[errors[-1].fault] += 1
         else:
             latencies["request_queue_time"].observe(now - asked_at)
-        stats.decisions.add(request.id, request.api.path, len(errors) + 1, now - asked_at, booking)
         can_move = partial(self.can_move, request.body, shape, failover)
+        entry.placed(booking.decision, shape.home, now - asked_at, failover.is_for_break)
         return (
             Exchange(self._services, request, booking, bool(errors), can_move),
-            Stopwatch(latencies, stats.finish_reasons, request.arrived_at, now),
+            Stopwatch(latencies, stats.finish_reasons, request.arrived_at, now, entry.timings),
         )
 
     async def _book(self, request: Request, shape: RequestShape, failover: Failover) -> Booking:

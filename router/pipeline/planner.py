@@ -43,6 +43,7 @@ class Planner:
 
     def parse(self, record: RequestRecord, body: Body) -> Request:
         """The request as engines will get it. Raises ApiError if it needs state that we do not keep."""
+        record.entry.asks_for(body.text("model"))
         for name in record.api.stateful_fields:
             if body.get(name):
                 message = f"{name} is not supported: no responses are kept. Send the whole history as input."

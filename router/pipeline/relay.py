@@ -37,6 +37,7 @@ class Relay:
         self.exchange = exchange
         self._stopwatch = stopwatch
         self._reply = reply
+        self._attempt = reply.entry.attempts[-1]
         self._client_body = exchange.request.body
         if reply.resumption:
             reply.resumption.prepare(exchange)
@@ -132,6 +133,7 @@ class Relay:
 
     def close(self, error: BaseException | None = None) -> None:
         self.exchange.booking.release(time.monotonic())
+        self._attempt.end(error)
         if self._has_leg:
             self.leg.close(error.fault if isinstance(error, LegError) else None)
 

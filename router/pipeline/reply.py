@@ -7,6 +7,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.http.headers import Headers, for_client
 from kvrouter.router.pipeline.call import Call
+from kvrouter.router.pipeline.request_entry import RequestEntry
 from kvrouter.router.pipeline.resume.resumption import Resumption
 from kvrouter.router.pipeline.stopwatch import Stopwatch
 from kvrouter.router.protocol.apis import Api
@@ -19,7 +20,8 @@ _RETRY_AFTER = b"retry-after"
 
 
 class Reply:
-    def __init__(self, call: Call, api: Api, headers: Headers) -> None:
+    def __init__(self, call: Call, api: Api, headers: Headers, entry: RequestEntry) -> None:
+        self.entry = entry
         self.headers = headers
         """The router's own headers, which are added to the engine's."""
         self.call = call

@@ -66,6 +66,7 @@ class Resumer:
             new = await self._start_elsewhere(resumption, cause, reply, start)
         except NotResumableError as refusal:
             self._outcomes[ResumeOutcome.NOT_MOVED if old.is_running else refusal.outcome] += 1
+            reply.entry.not_resumed = None if old.is_running else refusal.outcome.value
             old.stay(may_move_later=refusal.outcome is ResumeOutcome.NO_WORKER)
             drop_tracebacks(refusal)
             return old

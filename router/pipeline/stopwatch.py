@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from kvrouter.router.pipeline.request_entry import Timings
 from kvrouter.router.protocol.stream import Chunk
 from kvrouter.router.stats.latency import Latencies
 
@@ -11,8 +12,14 @@ class Stopwatch:
     """Each attempt has its own, but only the first to send the client output records anything."""
 
     def __init__(
-        self, latencies: Latencies, finish_reasons: Counter[str], arrived_at: float, booked_at: float
+        self,
+        latencies: Latencies,
+        finish_reasons: Counter[str],
+        arrived_at: float,
+        booked_at: float,
+        timings: Timings,
     ) -> None:
+        self._timings = timings
         self._latencies = latencies
         self._finish_reasons = finish_reasons
         self._arrived_at = arrived_at
@@ -24,11 +31,14 @@ class Stopwatch:
 
     def stream_began(self, now: float, prefilled_at: float | None, is_one_sequence: bool) -> None:
         """`prefilled_at` is when the prefill worker replied, if it has. Call `streamed` next."""
-        latencies = self._latencies
-        latencies["time_to_first_token"].observe(now - self._arrived_at)
-        latencies["request_prefill_time"].observe((prefilled_at or now) - self._booked_at)
+        latencies, timings = self._latencies, self._timings
+        timings.first_token_seconds = now - self._arrived_at
+        timings.prefill_seconds = (prefilled_at or now) - self._booked_at
+        latencies["time_to_first_token"].observe(timings.first_token_seconds)
+        latencies["request_prefill_time"].observe(timings.prefill_seconds)
         if prefilled_at:
-            latencies["request_handoff_time"].observe(now - prefilled_at)
+            timings.handoff_seconds = now - prefilled_at
+            latencies["request_handoff_time"].observe(timings.handoff_seconds)
         self._first_output_at = self._last_output_at = now
         self._is_one_sequence = is_one_sequence
 
@@ -64,7 +74,12 @@ class Stopwatch:
         """An unstreamed reply has been sent."""
         self._latencies["e2e_request_latency"].observe(now - self._arrived_at)
         if prefilled_at:
-            self._latencies["request_prefill_time"].observe(prefilled_at - self._booked_at)
+            timings = self._timings
+            timings.prefill_seconds, timings.decode_seconds = (
+                prefilled_at - self._booked_at,
+                now - prefilled_at,
+            )
+            self._latencies["request_prefill_time"].observe(timings.prefill_seconds)
         self._count(finish_reasons)
 
     def _count(self, finish_reasons: Iterable[str]) -> None:

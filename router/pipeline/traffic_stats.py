@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from kvrouter.router.health.predictions import Predictions
-from kvrouter.router.pipeline.decisions import Decisions
+from kvrouter.router.pipeline.history import History
 from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 from kvrouter.router.stats.latency import MEASURES, Histogram, Latencies
 from kvrouter.router.stats.spans import Tracer
@@ -19,6 +19,8 @@ class TrafficStats:
     def __init__(self) -> None:
         self.started_at = time.monotonic()
         self.outcomes: Counter[str] = Counter()
+        self.fleet_failures: Counter[str] = Counter()
+        """The part of `outcomes` that was not the clients' fault."""
         self.retries: Counter[str] = Counter()
         self.retries_refused: Counter[str] = Counter()
         self.resumed_streams: Counter[ResumeOutcome] = Counter()
@@ -28,7 +30,7 @@ class TrafficStats:
         self.export_problems: Counter[tuple[str, str]] = Counter()
         """By signal and reason."""
         self.latencies: dict[str, Latencies] = {}
-        self.decisions = Decisions()
+        self.history = History()
         self.predictions = Predictions()
         self.tracer: Tracer | None = None
 

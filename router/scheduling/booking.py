@@ -51,6 +51,9 @@ class Decision:
     """The same as `prefill` if one rank serves the request whole."""
     candidates: Sequence[Candidate] = ()
     """Filled in only for /admin/explain."""
+    prefill_rivals: Sequence[Candidate] = ()
+    decode_rivals: Sequence[Candidate] = ()
+    """The candidates that were priced for each side, for the request's history."""
 
 
 class Booking:
@@ -64,6 +67,7 @@ class Booking:
         now: float,
         on_release: Callable[["Booking"], None],
     ) -> None:
+        self.decision = decision
         self.prefill = prefill = decision.prefill
         self.decode = decode = decision.decode
         self.is_whole = prefill is decode

@@ -85,6 +85,8 @@ class SchedulingContext:
     """The prefill time of the requests ahead of it in the queue, by the rank that they wait for."""
     evicts_s: Mapping[Rank, float] = field(default_factory=dict)
     """By rank, the future prefill time of other conversations that placing the request there would undo."""
+    compared: Sequence[Candidate] = ()
+    """The candidates of the latest choice of a first leg."""
 
     def prefill_s(self, candidate: Candidate) -> float:
         return candidate.prefill_s(self.stats.speed)

@@ -99,6 +99,7 @@ class Scheduler:
         return found
 
     def choose(self, candidates: list[Candidate], context: SchedulingContext) -> Candidate:
+        context.compared = candidates
         if len(candidates) == 1:
             return candidates[0]
         self._price_evictions(candidates, context)
@@ -109,7 +110,7 @@ class Scheduler:
     ) -> Decision:
         """Chooses the decode rank."""
         if prefill.is_whole:
-            return Decision(prefill, prefill)
+            return Decision(prefill, prefill, (), context.compared)
         ranks = pool.decode[pool.pairing(prefill.rank.worker)]
         if shape.home in ranks:
             ranks = [shape.home]
@@ -126,8 +127,8 @@ class Scheduler:
             others = second if self.weighs_cache_and_wait else [decode]
             if alone := cheaper_alone(prefill, decode, others, pool.standalone, context):
                 alone.is_whole = True
-                return Decision(alone, alone)
-        return Decision(prefill, decode)
+                return Decision(alone, alone, (), context.compared, second)
+        return Decision(prefill, decode, (), context.compared, second)
 
     def commit(
         self, shape: RequestShape, pool: ModelPool, decision: Decision, context: SchedulingContext

@@ -609,5 +609,5 @@ async def test_fault_36_a_client_key_changes_nothing_and_no_secret_is_shown(rig)
         assert await status_of("GET", path, bearer("operator-secret")) == 200
     command.process.terminate()
     await command.ended()
-    assert '"level": "debug"' in command.output
+    assert '"message":"request"' in command.output
     assert [text for text in [*command.lines, *shown] if "secret" in text] == []

@@ -88,6 +88,8 @@ async def test_a_clients_own_mistake_is_no_warning(rig, caplog):
     for content in (b"{", json.dumps(body_for(CHAT))):
         assert (await gateway.http.post(CHAT, content=content)).status_code == 400
     assert await gateway.metric("http_requests_total", route=CHAT, status="400") == 2
+    assert await gateway.metric("requests_total", outcome="refused_by_engine") == 1
+    assert await gateway.metric("requests_total", outcome="engine_error") == 0
     assert logged(caplog) == []
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvrouter.router.pipeline.request_entry import Timings
 from kvrouter.router.pipeline.stopwatch import Stopwatch
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.stream import StreamReader
@@ -22,7 +23,7 @@ def event(text="", finish=None):
 def test_the_phases_of_a_scripted_stream(usage_tokens, decode_s, per_token_s):
     stats, read = TrafficStats(), StreamReader().feed
     latencies = stats.latencies_of("m")
-    watch = Stopwatch(latencies, stats.finish_reasons, 10.0, 10.5)
+    watch = Stopwatch(latencies, stats.finish_reasons, 10.0, 10.5, Timings())
     watch.stream_began(12.0, prefilled_at=11.75, is_one_sequence=True)
     watch.streamed(read(event() + event("a")), 12.0)
     watch.streamed(read(event("b")), 12.1)
@@ -49,7 +50,7 @@ def test_the_phases_of_a_scripted_stream(usage_tokens, decode_s, per_token_s):
 def test_no_gap_is_lost_when_a_stream_opens_its_block_ahead_of_the_text():
     stats, text = TrafficStats(), b'data: {"type":"content_block_delta","delta":{"text":"a"}}\n\n'
     latencies = stats.latencies_of("m")
-    watch, read = Stopwatch(latencies, stats.finish_reasons, 0, 0), StreamReader().feed
+    watch, read = Stopwatch(latencies, stats.finish_reasons, 0, 0, Timings()), StreamReader().feed
     watch.stream_began(1.0, None, is_one_sequence=True)
     watch.streamed(read(b'data: {"type":"content_block_start"}\n\n'), 1.0)
     watch.streamed(read(3 * text), 2.0)
