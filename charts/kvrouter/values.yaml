@@ -29,6 +29,10 @@ keys:
   redis: {secret: "", key: redis-password}    # For the bundled Redis. Letters and digits, since it goes into a URL
   worker: {secret: "", key: worker-key}       # Sent to the engines. Never made up
 
+# A Secret of type kubernetes.io/tls. With it, both ports serve HTTPS, and a renewal needs no restart.
+tls:
+  secret: ""
+
 shutdown:
   delaySeconds: 10     # New requests are still served, while the Service and load balancers catch up
   graceSeconds: 600    # Running requests then get this long at most. The pod ends as soon as they have
@@ -111,6 +115,8 @@ serviceMonitor:
   enabled: false
   interval: 15s
   engines: true    # Also scrape /metrics/engines
+  # With tls.secret, and if this is empty, the certificate is not checked: a scrape goes to a pod's IP, with no key.
+  tlsConfig: {}
   labels: {}
 alerts:
   enabled: false

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrouter.router.api.admin import admin
 from kvrouter.router.api.cache import cache
+from kvrouter.router.api.cors import with_cors
 from kvrouter.router.api.dashboard.routes import dashboard
 from kvrouter.router.api.inference import inference
 from kvrouter.router.api.metrics import metrics
@@ -61,7 +62,8 @@ def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) 
             description="The /v1 routes are on the main port, so this page cannot call them.",
             routes=[*_CLIENT_ROUTES, *app.routes],
         )
-    return _counting_requests(app, parts["stats"], for_clients)
+    origins = parts["settings"].cors_origin if for_clients else ()
+    return _counting_requests(with_cors(app, origins, _CLIENT_ROUTES), parts["stats"], for_clients)
 
 
 def _counting_requests(app: ASGIApp, stats: TrafficStats, serves_inference: bool) -> ASGIApp:

@@ -11,6 +11,7 @@ from prometheus_client import Metric
 
 from kvrouter.router.api.app import build_app
 from kvrouter.router.api.parts import PART_NAMES
+from kvrouter.router.app.certificate import Certificate
 from kvrouter.router.app.http_protocol import ConnectionRules
 from kvrouter.router.app.router import Router
 from kvrouter.router.app.server import HttpServer
@@ -36,6 +37,7 @@ class Running:
 
 @asynccontextmanager
 async def run_router(settings: Settings) -> AsyncIterator[Running]:
+    certificate = Certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
     async with AsyncExitStack() as stack:
         main_socket = stack.enter_context(_listen(settings.host, settings.port, "port"))
         admin_socket = main_socket
@@ -45,11 +47,13 @@ async def run_router(settings: Settings) -> AsyncIterator[Running]:
         stack.push_async_callback(router.close)
         router.services.notices.listen()
         await stack.enter_async_context(exporting(router.stats, partial(_all_families, router)))
-        running = Running(router, _url(settings.host, main_socket), _url(settings.host, admin_socket))
+        if certificate:
+            await stack.enter_async_context(certificate.renewing(router.stats.certificate_reloads))
+        running = Running(router, _url(settings, main_socket), _url(settings, admin_socket))
         if admin_socket is not main_socket:
-            admin_server = _server(router, for_clients=False, for_operators=True)
+            admin_server = _server(router, certificate, for_clients=False, for_operators=True)
             await stack.enter_async_context(admin_server.serving(admin_socket, lambda: 0.0))
-        server = _server(router, for_clients=True, for_operators=admin_socket is main_socket)
+        server = _server(router, certificate, for_clients=True, for_operators=admin_socket is main_socket)
         await stack.enter_async_context(server.serving(main_socket, lambda: router.stop_by))
         log.info("listening", extra={"url": running.url, "admin_url": running.admin_url})
         if not (router.tenants.needs_key or is_loopback(settings.host)):
@@ -77,11 +81,14 @@ def _listen(host: str, port: int, key: str) -> socket.socket:
         raise ConfigError(f"{key}: cannot listen on {bracketed(host)}:{port}: {cause}") from None
 
 
-def _url(host: str, listener: socket.socket) -> str:
-    return f"http://{bracketed(host)}:{listener.getsockname()[1]}"
+def _url(settings: Settings, listener: socket.socket) -> str:
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://{bracketed(settings.host)}:{listener.getsockname()[1]}"
 
 
-def _server(router: Router, for_clients: bool, for_operators: bool) -> HttpServer:
+def _server(
+    router: Router, certificate: Certificate | None, for_clients: bool, for_operators: bool
+) -> HttpServer:
     def count_refusal(error: ApiError) -> None:
         router.stats.outcomes[error.code] += 1
         router.stats.http_requests[OTHER_ROUTE, error.status] += 1
@@ -93,4 +100,4 @@ def _server(router: Router, for_clients: bool, for_operators: bool) -> HttpServe
         is_stopping=lambda: router.open_requests.is_stopping,
         on_refusal=count_refusal,
     )
-    return HttpServer(build_app(parts, for_clients, for_operators), rules, router.descriptors)
+    return HttpServer(build_app(parts, for_clients, for_operators), rules, router.descriptors, certificate)

@@ -12,7 +12,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.app.certificate import Certificate
 from kvrouter.router.app.http_protocol import IDLE_TIMEOUT_S, ConnectionRules, LimitedProtocol
+from kvrouter.router.app.tls_protocol import TlsProtocol
 from kvrouter.router.http.descriptors import Descriptors
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,9 @@ _POLL_S = 0.005
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, rules: ConnectionRules, descriptors: Descriptors) -> None:
+    def __init__(
+        self, app: ASGIApp, rules: ConnectionRules, descriptors: Descriptors, certificate: Certificate | None
+    ) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -41,6 +45,7 @@ class HttpServer:
         config.load()
         self._uvicorn = uvicorn.Server(config)
         self._rules = rules
+        self._certificate = certificate
         self._descriptors = descriptors
         self._connections = cast(set[LimitedProtocol], self._uvicorn.server_state.connections)
         descriptors.connections_by_port.append(self._connections)
@@ -84,7 +89,10 @@ class HttpServer:
             await asyncio.gather(*joining, return_exceptions=True)
 
     def _new_protocol(self) -> LimitedProtocol:
-        return LimitedProtocol(self._uvicorn.config, self._uvicorn.server_state, self._rules)
+        common = self._uvicorn.config, self._uvicorn.server_state, self._rules
+        return (
+            TlsProtocol(*common, self._certificate.context) if self._certificate else LimitedProtocol(*common)
+        )
 
     async def _enforce_timeouts(self) -> None:
         """One sweep of all connections costs less than a timer for each request."""

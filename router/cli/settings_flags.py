@@ -27,13 +27,12 @@ def settings_flags() -> list[click.Option]:
         click.Option(["--tokenizer"], metavar="NAME_OR_PATH", help="Instead of the one that workers report."),
     ]
     for name, setting in SCALARS.items():
-        default = "" if setting.default is None else f" [default: {setting.default}]"
+        default = "" if setting.default in (None, ()) else f" [default: {setting.default}]"
         flag, metavar = "--" + name.replace("_", "-"), setting.metadata["metavar"]
         # `--shed` alone means `--shed true`.
         switch: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if setting.type is bool else {}
-        flags.append(
-            click.Option([flag], metavar=metavar, help=setting.metadata["about"] + default, **switch)
-        )
+        about, repeats = setting.metadata["about"] + default, setting.metadata["repeats"]
+        flags.append(click.Option([flag], metavar=metavar, help=about, multiple=repeats, **switch))
     return flags
 
 

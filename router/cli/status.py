@@ -57,9 +57,14 @@ def _fetch(url: str, admin_key: str | None) -> httpx.Response:
             headers=headers,
             timeout=10,
             trust_env=not is_loopback(address.host),
+            verify=not is_loopback(address.host),  # Its certificate names it as other hosts know it.
         )
     except httpx.TransportError as error:
         raise click.ClickException(f"no router answers at {address.url}: {error}") from None
+    if reply.status_code == 400 and "serves HTTPS" in reply.text:
+        raise click.ClickException(
+            f"the router serves HTTPS; give --url https{address.url.removeprefix('http')}"
+        )
     if reply.status_code in (401, 403):
         raise click.ClickException(
             f"{address.url} refused ({reply.status_code}); it needs the right --admin-key"

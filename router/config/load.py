@@ -73,8 +73,10 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
     settings: dict[str, Any] = {}
     for key, each in raw.items():
         if key in SCALARS:
+            about = SCALARS[key].metadata
+            items = each.value if about["repeats"] and isinstance(each.value, list) else [each]
             with errors_located_at(each, key):
-                settings[key] = SCALARS[key].metadata["parse"](single_text(each, key))
+                settings[key] = about["parse"](" ".join(single_text(item, key) for item in items))
         elif key == "tokenizer":
             settings["tokenizers"] = _tokenizers(each)
         else:
@@ -83,6 +85,8 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
     loaded = Settings(workers=tuple(workers), **settings)
     if loaded.port and loaded.admin_port == loaded.port:
         raise ConfigError(f"{raw['admin_port'].where}: admin_port must differ from port")
+    if loaded.tls_key and not loaded.tls_cert:
+        raise ConfigError(f"{raw['tls_key'].where}: tls_key needs tls_cert")
     return loaded
 
 

@@ -19,7 +19,7 @@ ANY_MODEL = "*"
 
 def _setting(default: object, parse: Callable[[str], object], metavar: str, about: str) -> Any:
     """A field with its parser and help text. `repr=False` marks a secret."""
-    metadata = {"parse": parse, "metavar": metavar, "about": about}
+    metadata = {"parse": parse, "metavar": metavar, "about": about, "repeats": default == ()}
     return field(default=default, metadata=metadata, repr=parse is not values.secret)
 
 
@@ -50,6 +50,13 @@ class Settings:
     port: int = _setting(8080, values.port, "PORT", "Port to listen on; 0 picks a free one.")
     admin_port: int | None = _setting(
         None, values.port, "PORT", "Serve the admin API, its docs and metrics on this port instead."
+    )
+    tls_cert: str | None = _setting(
+        None, str, "FILE", "Serve HTTPS, with this certificate chain in PEM form."
+    )
+    tls_key: str | None = _setting(None, str, "FILE", "Its private key, unless that is in the same file.")
+    cors_origin: tuple[str, ...] = _setting(
+        (), values.origins, "ORIGIN", "Web pages of this origin may call the clients' routes. It may repeat."
     )
     redis: RedisAddress | None = _setting(  # noqa: RUF009 - it makes a field
         None, RedisAddress.parse, "URL", "Keep the index in this Redis, and share load with other replicas."
@@ -147,4 +154,4 @@ class Settings:
 
 
 SCALARS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
-"""The single-valued settings: all but the workers and the tokenizers."""
+"""The settings that are parsed from one text. The values of one that repeats are joined with spaces."""

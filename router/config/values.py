@@ -121,6 +121,20 @@ def host(text: str) -> str:
     return text.strip("[]")
 
 
+def origins(text: str) -> tuple[str, ...]:
+    return tuple(map(_origin, text.replace(",", " ").split()))
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, and without a default port."""
+    found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?/?", text.lower(), re.A)
+    if not found:
+        raise ValueError(f"'{text}' is not an origin such as https://chat.example.com, with no path or '*'")
+    scheme, host_name, given_port = found.groups("")
+    is_default = (scheme, given_port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host_name}{'' if is_default else given_port}"
+
+
 def listening_address(text: str) -> str:
     found = re.fullmatch(r"(?:tcp://)?(\*|[\w.-]+|\[[0-9a-f:.]+\]):(\d{1,5})/?", text, re.A | re.I)
     if not found or not 0 < int(found[2]) <= 65535:

@@ -310,6 +310,13 @@ TRAFFIC_SERIES: list[Series[TrafficStats]] = [
     ),
     Series("retries_refused_total", "Failures that were final.", lambda t: t.retries_refused, ("reason",)),
     Series(
+        "tls_certificate_reloads_total",
+        "Changes to the files of the TLS certificate.",
+        lambda stats: stats.certificate_reloads,
+        ("outcome",),
+        label_values.CERTIFICATE_RELOADS,
+    ),
+    Series(
         "resumed_streams_total",
         "Streams that broke or had to move after their first output.",
         lambda t: t.resumed_streams,

@@ -34,7 +34,15 @@ _ROUTING_PREFIXES = (
     b"x-worker-instance-",
 )
 # Dropping accept-encoding keeps the reply uncompressed, so that the router can read it.
-_NOT_FOR_ENGINES = _HOP_BY_HOP | {b"accept-encoding", b"content-type", b"expect", b"host"}
+# Dropping origin keeps an engine from adding CORS headers, which by default admit every site.
+_NOT_FOR_ENGINES = _HOP_BY_HOP | {
+    b"accept-encoding",
+    b"content-encoding",
+    b"content-type",
+    b"expect",
+    b"host",
+    b"origin",
+}
 _NOT_WITH_WORKER_KEY = _NOT_FOR_ENGINES | {_AUTHORIZATION, ANTHROPIC_KEY}
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {b"date", b"server"}
 

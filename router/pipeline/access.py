@@ -31,14 +31,15 @@ def wrong_key(name: str) -> ApiError:
 def check_not_from_other_site(raw_headers: Headers, settings: Settings) -> None:
     """For a router that asks clients for no key."""
     headers = dict(reversed(raw_headers))
+    if settings.cors_origin and headers.get(b"origin", b"").decode("latin-1") in settings.cors_origin:
+        return
     # Only browsers send these. Other clients may know us by any name, such as that of a Service.
     is_from_page = headers.get(b"origin") or headers.get(b"sec-fetch-site", b"none") != b"none"
     if is_from_page and (
         _is_cross_site(headers) or (is_loopback(settings.host) and not _names_loopback(headers))
     ):
-        raise ApiError(
-            403, "cross_origin", "Without --api-key, /v1 refuses requests from other sites' pages."
-        )
+        message = "Without --api-key, /v1 refuses other sites' pages that --cors-origin does not name."
+        raise ApiError(403, "cross_origin", message)
 
 
 def check_admin(raw_headers: Headers, http_version: str, settings: Settings) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import io
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, Protocol, cast
 
 from starlette.types import Message, Receive, Scope, Send
@@ -12,6 +13,7 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.pipeline.body_budget import Share
+from kvrouter.router.pipeline.inflater import inflater_for
 
 _MIB = 2**20
 
@@ -80,21 +82,33 @@ class Call:
     # The request
 
     async def read_body(self, limit: int, timeout_s: float, share: Share, slicer: TimeSlicer) -> bytes:
-        """Raises ApiError if it is over `limit` or the budget, or if a MiB of it takes over `timeout_s`."""
+        """Raises ApiError if it is over `limit` or the budget, or if a MiB of it takes over `timeout_s`.
+
+        A compressed body is returned inflated, and counts with that size.
+        """
+        encoding = self.header(b"content-encoding")
+        inflater = inflater_for(encoding) if encoding else None
         # HTTP allows any number of leading zeros, and `int` refuses a very long text.
         declared = int(self.header(b"content-length", b"").lstrip(b"0") or 0)
         _check_size(declared, limit)
         share.reserve(declared)
         body = io.BytesIO()  # It grows in place, and gives up its bytes without a copy.
+        append, received = partial(_append, body, limit, share), 0
         try:
             async with asyncio.timeout(timeout_s) as timeout:
                 while (message := await self._receive())["type"] == "http.request":
-                    added = body.write(message["body"])
-                    _check_size(body.tell(), limit)
-                    share.arrived(body.tell())
+                    data = message["body"]
+                    received += len(data)
+                    _check_size(received, limit)
+                    if inflater:
+                        await slicer.run(map(append, inflater.feed(data)))
+                    else:
+                        append(data)
                     if not message["more_body"]:
+                        if inflater:
+                            inflater.finish()
                         return body.getvalue()
-                    if body.tell() % _MIB < added:  # Another MiB is complete.
+                    if received % _MIB < len(data):  # Another MiB is complete.
                         timeout.reschedule(asyncio.get_running_loop().time() + timeout_s)
                     await slicer.pause()  # Many large uploads would otherwise fill a turn of the loop.
         except TimeoutError:
@@ -147,6 +161,12 @@ class Call:
                 return
             sending.close()
             self.is_congested, self._unsent = True, deque([message])
+
+
+def _append(body: io.BytesIO, limit: int, share: Share, data: bytes) -> None:
+    body.write(data)
+    _check_size(body.tell(), limit)
+    share.arrived(body.tell())
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from kvrouter.router.health.predictions import Predictions
 from kvrouter.router.pipeline.history import History
 from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
+from kvrouter.router.stats.certificate_reloads import CertificateReload
 from kvrouter.router.stats.latency import MEASURES, Histogram, Latencies
 from kvrouter.router.stats.spans import Tracer
 
@@ -26,6 +27,7 @@ class TrafficStats:
         self.resumed_streams: Counter[ResumeOutcome] = Counter()
         self.http_requests: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: Counter[str] = Counter()
+        self.certificate_reloads: Counter[CertificateReload] = Counter()
         self.request_types: Counter[str] = Counter()
         self.export_problems: Counter[tuple[str, str]] = Counter()
         """By signal and reason."""

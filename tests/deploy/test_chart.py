@@ -13,6 +13,7 @@ from tests.kubernetes.cluster import CHART
 EVERYTHING = """
 simulator: {enabled: true}
 lmcache: {enabled: true}
+tls: {secret: router-tls}
 networkPolicy: {enabled: true}
 serviceMonitor: {enabled: true, labels: {release: monitoring}}
 alerts: {enabled: true, labels: {release: monitoring}}
@@ -116,6 +117,21 @@ def test_the_defaults_are_highly_available_and_grant_nothing():
 def test_only_an_image_that_the_user_names_is_pulled(values, image, policy):
     container = render(values).container()
     assert (container["image"], container["imagePullPolicy"]) == (image, policy)
+
+
+@pytest.mark.parametrize(("values", "scheme"), [("", "http"), ("tls: {secret: ours}", "https")])
+def test_all_that_calls_the_router_follows_its_tls(values, scheme, tmp_path):
+    manifests = render(f"serviceMonitor: {{enabled: true}}\n{values}")
+    container = manifests.container()
+    probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
+    scrapes = manifests.every("ServiceMonitor")["kvrouter"]["spec"]["endpoints"]
+    assert {each.get("scheme", "http").lower() for each in probes + scrapes} == {scheme}
+    assert {"name": "KVROUTER_URL", "value": f"{scheme}://127.0.0.1:8081"} in container["env"]
+    if scheme == "https":
+        assert {"name": "tls", "secret": {"secretName": "ours"}} in manifests.pod()["spec"]["volumes"]
+        [folder] = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == "tls"]
+        settings = settings_of(manifests, tmp_path)
+        assert (settings.tls_cert, settings.tls_key) == (f"{folder}/tls.crt", f"{folder}/tls.key")
 
 
 def test_every_container_has_a_read_only_file_system_and_requests():

@@ -20,6 +20,10 @@
   {{- end }}
   {{- $_ = set $config "tokenizer" (dict "sim" "/opt/kvrouter/sim-tokenizer") }}
 {{- end }}
+{{- if .Values.tls.secret }}
+  {{- $_ = set $config "tls_cert" "/etc/kvrouter-tls/tls.crt" }}
+  {{- $_ = set $config "tls_key" "/etc/kvrouter-tls/tls.key" }}
+{{- end }}
 {{- if .Values.lmcache.enabled }}
   {{- $host := contains ":" .Values.config.host | ternary (printf "[%s]" .Values.config.host) .Values.config.host }}
   {{- $_ = set $config "lmcache_notify" (printf "tcp://%s:7500" $host) }}

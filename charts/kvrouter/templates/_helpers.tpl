@@ -67,6 +67,17 @@ securityContext:
 {{ .Values.discovery.namespace | default .Release.Namespace }}
 {{- end }}
 
+{{- define "kvrouter.scheme" -}}
+{{ if .Values.tls.secret }}https{{ else }}http{{ end }}
+{{- end }}
+
+{{- define "kvrouter.scrapeTls" -}}
+{{- if .Values.tls.secret -}}
+scheme: https
+tlsConfig: {{ .Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
+{{- end }}
+{{- end }}
+
 {{/* The next two are empty for no. */}}
 {{- define "kvrouter.discovers" -}}
 {{- with .Values.discovery }}{{ if or .prefillSelector .decodeSelector .workerSelector $.Values.simulator.enabled }}yes{{ end }}{{ end }}

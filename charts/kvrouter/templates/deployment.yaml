@@ -1,4 +1,5 @@
 {{- $router := list . "router" -}}
+{{- $scheme := include "kvrouter.scheme" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -54,7 +55,7 @@ spec:
           args: [serve, --config=/etc/kvrouter/config.yaml, "--host={{ .Values.config.host }}"]
           env:
             # For `kubectl exec ... -- kvrouter status`.
-            - {name: KVROUTER_URL, value: "http://127.0.0.1:8081"}
+            - {name: KVROUTER_URL, value: "{{ $scheme }}://127.0.0.1:8081"}
             - name: KVROUTER_ADMIN_KEY
               {{- include "kvrouter.fromSecret" (list . .Values.keys.admin) | nindent 14 }}
             {{- if .Values.keys.api.enabled }}
@@ -91,17 +92,17 @@ spec:
             - {name: lmcache, containerPort: 7500}
             {{- end }}
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ upper $scheme }}}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: http, scheme: {{ upper $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 3
           # Slow to give up, since a restart cuts every stream of a replica that may only be busy.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ upper $scheme }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -110,6 +111,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/kvrouter, readOnly: true}
             - {name: scratch, mountPath: /tmp}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /etc/kvrouter-tls, readOnly: true}
+            {{- end }}
             {{- with .Values.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -118,6 +122,10 @@ spec:
           configMap: {name: {{ include "kvrouter.fullname" . }}}
         - name: scratch
           emptyDir: {sizeLimit: {{ .Values.scratchSize }}}
+        {{- with .Values.tls.secret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         {{- with .Values.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -8,11 +8,15 @@ spec:
     matchLabels:
       {{- include "kvrouter.selectorLabels" (list . "admin") | nindent 6 }}
   endpoints:
-    - {port: admin, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: admin
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- include "kvrouter.scrapeTls" . | nindent 6 }}
     {{- if .Values.serviceMonitor.engines }}
     - port: admin
       path: /metrics/engines
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- include "kvrouter.scrapeTls" . | nindent 6 }}
       # Two targets with equal labels would write to the same `up` series.
       relabelings: [{action: replace, targetLabel: endpoint, replacement: engines}]
     {{- end }}

@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "kvrouter.selectorLabels" (list . "router") | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http, appProtocol: http}
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http, appProtocol: {{ include "kvrouter.scheme" . }}}
 ---
 apiVersion: v1
 kind: Service
@@ -23,7 +23,7 @@ spec:
   selector:
     {{- include "kvrouter.selectorLabels" (list . "router") | nindent 4 }}
   ports:
-    - {name: admin, port: {{ .Values.admin.port }}, targetPort: admin, appProtocol: http}
+    - {name: admin, port: {{ .Values.admin.port }}, targetPort: admin, appProtocol: {{ include "kvrouter.scheme" . }}}
     {{- if .Values.lmcache.enabled }}
     - {name: lmcache, port: {{ .Values.lmcache.port }}, targetPort: lmcache}
     {{- end }}
