@@ -23,6 +23,7 @@ from kvrouter.router.stats.latency import MEASURES
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.counters import TokenizeFallback, TokenizeReason, TokenSource
 from kvrouter.state.reasons import RestoreOutcome, StoreProblem, StoreState
+from kvrouter.state.responses import StoreOutcome
 from tests.support.rig import prefill_of, tokens
 
 ROOT = Path(__file__).parents[1]
@@ -94,6 +95,7 @@ def test_the_warnings_are_those_documented():
         ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
         ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome]),
         ("resuming.md", [ResumeOutcome]),
+        ("responses.md", [StoreOutcome]),
         ("engine-metrics.md", [ScrapeProblem]),
         ("warnings.md", [ErrorReason, PodSkipReason]),
     ],

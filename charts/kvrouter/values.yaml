@@ -20,6 +20,7 @@ discovery:
 config:
   host: 0.0.0.0               # "::" in an IPv6 cluster
   max_open_bytes: 536870912   # Bodies take up to about twice this, which must fit the memory limit
+  # response_store: redis     # For previous_response_id with several replicas. It puts prompts and replies in Redis
 
 # Each key is an entry of a Secret. Without `secret`, the chart makes one up, and keeps it across upgrades. Tools
 # that only render the chart, such as Argo CD, would get a new one each time: give them Secrets of your own.

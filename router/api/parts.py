@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.planner import Planner
+from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
@@ -38,8 +40,17 @@ DiscoveryDep = Annotated[Discovery, _part("discovery")]
 OpenRequestsDep = Annotated[OpenRequests, _part("open_requests")]
 TenantsDep = Annotated[Tenants, _part("tenants")]
 PlannerDep = Annotated[Planner, _part("planner")]
+StoredResponsesDep = Annotated[StoredResponses, _part("responses")]
 AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
 StatsDep = Annotated[TrafficStats, _part("stats")]
 OwnMetricsDep = Annotated[OwnMetrics, _part("own_metrics")]
 StoreStatusDep = Annotated[Callable[[], StoreStatus], _part("store_status")]
 WhyNotReadyDep = Annotated[Callable[[], str | None], _part("why_not_ready")]
+
+
+async def _identify(request: Request, tenants: TenantsDep) -> Tenant:
+    return tenants.identify(request.scope["headers"])
+
+
+ClientDep = Annotated[Tenant, Depends(_identify)]
+"""The caller's tenant. A route that names it refuses a wrong key."""

@@ -25,6 +25,7 @@ from kvrouter.router.pipeline.pipeline import Pipeline
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.resumer import Resumer
+from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
@@ -63,6 +64,7 @@ class Router:
         self.stats = stats = TrafficStats()
         self.tenants = Tenants(settings)
         self.open_requests = OpenRequests(settings, self.descriptors)
+        self.responses = StoredResponses(settings, self.redis, self.open_requests)
         self.services = Services(
             self.connections,
             StallDetector(self.fleet, self.connections, settings),
@@ -88,6 +90,7 @@ class Router:
             settings,
             self.tenants,
             self.open_requests,
+            self.responses,
             self.planner,
             placer,
             feedback,
@@ -105,6 +108,7 @@ class Router:
             self.store_status,
             self.discovery,
             self.open_requests,
+            self.responses,
             self.services,
             self.prompts,
             self.admission,
@@ -151,6 +155,7 @@ class Router:
         await self.services.stall_detector.close()
         self.admission.close()
         self.prompts.close()
+        await self.responses.close()
         await self.model_lookup.close()
         await self.discovery.close()
         await self.reconciler.close()

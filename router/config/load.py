@@ -87,6 +87,8 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
         raise ConfigError(f"{raw['admin_port'].where}: admin_port must differ from port")
     if loaded.tls_key and not loaded.tls_cert:
         raise ConfigError(f"{raw['tls_key'].where}: tls_key needs tls_cert")
+    if loaded.response_store == "redis" and not loaded.redis:
+        raise ConfigError(f"{raw['response_store'].where}: response_store is redis, but no redis is given")
     return loaded
 
 

@@ -104,6 +104,14 @@ class Settings:
         "auto|never",
         "With auto, a stream whose worker fails is continued on another.",
     )
+    response_store: str = _setting(
+        "memory",
+        values.one_of("memory", "redis", "none"),
+        "memory|redis|none",
+        "Where the Responses API keeps prompts and replies. With redis, every replica finds them.",
+    )
+    response_ttl: float = _setting(86_400.0, values.seconds, "SECONDS", "Lifetime of a stored response.")
+    response_store_bytes: int = _setting(256 * 2**20, values.size, "BYTES", "Room for all stored responses.")
     api_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that clients must send.")
     admin_key: str | None = _setting(None, values.secret, "KEY", "Bearer token for the admin API.")
     worker_key: str | None = _setting(None, values.secret, "KEY", "Bearer token that we send to workers.")

@@ -12,6 +12,7 @@ from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, Sou
 from kvrouter.router.exporters import label_values
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.pipeline.open_requests import OpenRequests
+from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.request_types import REQUEST_TYPES
 from kvrouter.router.scheduling.admission import AdmissionQueue
@@ -193,6 +194,23 @@ DISCOVERY_SERIES: list[Series[DiscoveryStatus]] = [
 ]
 OPEN_REQUEST_SERIES: list[Series[OpenRequests]] = [
     Series("open_requests", "Inference requests open on this replica.", len),
+]
+RESPONSE_SERIES: list[Series[StoredResponses]] = [
+    Series(
+        "stored_responses_total",
+        "Finished responses that were to be stored.",
+        lambda responses: responses.outcomes,
+        ("outcome",),
+        label_values.STORE_OUTCOMES,
+    ),
+    Series(
+        "stored_response_bytes", "The size of all stored responses.", lambda responses: responses.store.size
+    ),
+    Series(
+        "stored_response_evictions_total",
+        "Responses dropped before their time, for lack of room.",
+        lambda responses: responses.store.evictions,
+    ),
 ]
 SERVICE_SERIES: list[Series[Services]] = [
     Series(

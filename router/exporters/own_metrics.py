@@ -18,6 +18,7 @@ from kvrouter.router.exporters.metrics import Series, Subject
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
+from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -50,6 +51,7 @@ class OwnMetrics:
     store_status: Callable[[], StoreStatus]
     discovery: Discovery
     open_requests: OpenRequests
+    responses: StoredResponses
     services: Services
     prompts: PromptReader
     admission: AdmissionQueue
@@ -79,6 +81,7 @@ class OwnMetrics:
         )
         yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
         yield from _read(metrics.OPEN_REQUEST_SERIES, (), [([], self.open_requests)])
+        yield from _read(metrics.RESPONSE_SERIES, (), [([], self.responses)])
         yield from _read(metrics.SERVICE_SERIES, (), [([], self.services)])
         yield from _read(metrics.TOKENIZE_SERIES, (), [([], self.prompts)])
         yield from _read(

@@ -37,6 +37,16 @@ class ClientConnection(Protocol):
     def close_after_reply(self) -> None: ...
 
 
+class ReplyEditor(Protocol):
+    """Sees a 200 on its way to the client, and returns what to send in its place."""
+
+    def whole(self, body: bytes) -> bytes: ...
+
+    def events(self, data: bytes) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
 class Call:
     """Inside `with call:`, an interruption is raised at whatever is being awaited."""
 
@@ -44,7 +54,11 @@ class Call:
     is_answered = False
     is_congested = False
     """The client reads more slowly than we write, so some of the reply waits here."""
+    editor: ReplyEditor | None = None
+    """It is closed at the end of the `with` block."""
     _task: asyncio.Task[Any] | None = None
+    _held: list[Message] | None = None
+    _holding: asyncio.Task[None] | None = None
     _unsent: deque[Message]
 
     def __init__(self, scope: Scope, receive: Receive, send: Send | None = None) -> None:
@@ -64,6 +78,9 @@ class Call:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None
+        if self.editor:
+            self.editor.close()
+            self.editor = None
         if task and self._interruption:  # Turn our own cancellation of the task into its cause.
             other_cancellations = task.uncancel()
             if kind is asyncio.CancelledError and not other_cancellations:
@@ -120,8 +137,10 @@ class Call:
     # The reply. These do not wait, so that an engine's socket callback can relay a chunk with no task woken.
 
     def answer(self, status: int, headers: Headers, body: bytes) -> None:
+        if self.editor and status == 200:
+            body = self.editor.whole(body)
         self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        self.end_stream(body)
+        self._end(body)
 
     def stream(self, headers: Headers, data: bytes) -> None:
         """Begin a 200 of unknown length."""
@@ -129,17 +148,37 @@ class Call:
         self.stream_more(data)
 
     def stream_more(self, data: bytes) -> None:
+        if self.editor:
+            data = self.editor.events(data)
         self._send_or_keep({"type": "http.response.body", "body": data, "more_body": True})
 
     def end_stream(self, data: bytes) -> None:
-        self.is_answered = True
-        self._send_or_keep({"type": "http.response.body", "body": data})
+        self._end(self.editor.events(data) if self.editor else data)
+
+    def hold_reply(self, until: Coroutine[Any, Any, None]) -> None:
+        """The rest of the reply waits until this has run. Call it at most once."""
+        self._held = []
+        self._holding = asyncio.create_task(self._release_after(until, self._held))
 
     async def flush(self) -> None:
+        if self._holding:
+            await asyncio.shield(self._holding)
         while self.is_congested and not self.client_has_left:
             await self._send(self._unsent[0])
             self._unsent.popleft()
             self.is_congested = bool(self._unsent)
+
+    async def _release_after(self, work: Coroutine[Any, Any, None], held: list[Message]) -> None:
+        try:
+            await work
+        finally:
+            self._held = None
+            for message in held:
+                self._send_or_keep(message)
+
+    def _end(self, data: bytes) -> None:
+        self.is_answered = True
+        self._send_or_keep({"type": "http.response.body", "body": data})
 
     def _start(self, status: int, headers: Headers) -> None:
         self.status = status
@@ -151,7 +190,9 @@ class Call:
         uvicorn's suspends only for a full socket, and before it writes anything. So if it does suspend, it
         is closed, and `flush` sends the message later.
         """
-        if self.is_congested:
+        if self._held is not None:
+            self._held.append(message)
+        elif self.is_congested:
             self._unsent.append(message)
         elif not self.client_has_left:
             sending = self._send(message)

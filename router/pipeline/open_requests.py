@@ -60,7 +60,16 @@ class OpenRequests:
 
     async def read_body(self, call: Call) -> Body:
         """A stream releases its share of `max_open_bytes` earlier, once no retry can need the body."""
-        raw = await self.read_bytes(call, self._max_body_bytes)
+        return await self.parse_body(call, await self.read_bytes(call, self._max_body_bytes))
+
+    def make_room(self, call: Call, size: int) -> None:
+        """For a body that grows by its stored history. Raises ApiError if that does not fit."""
+        if size > self._max_body_bytes:
+            message = f"With its history, the request is over the limit of {self._max_body_bytes} bytes."
+            raise ApiError(413, "body_too_large", message)
+        self._shares[call].arrived(size)
+
+    async def parse_body(self, call: Call, raw: bytes) -> Body:
         return await Body.read(raw, self._max_json_depth, self._slicer, self._shares[call].release)
 
     def leave(self, call: Call) -> None:

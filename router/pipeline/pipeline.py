@@ -15,8 +15,9 @@ from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.relay import Relay
 from kvrouter.router.pipeline.reply import Reply
 from kvrouter.router.pipeline.resumer import Resumer
+from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
-from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.apis import RESPONSES, Api
 from kvrouter.router.scheduling.booking import RequestShape
 
 
@@ -26,6 +27,7 @@ class Pipeline:
         settings: Settings,
         tenants: Tenants,
         open_requests: OpenRequests,
+        responses: StoredResponses,
         planner: Planner,
         placer: Placer,
         feedback: Feedback,
@@ -35,6 +37,7 @@ class Pipeline:
         self._settings = settings
         self._tenants = tenants
         self._open_requests = open_requests
+        self._responses = responses
         self._planner = planner
         self._placer = placer
         self._feedback = feedback
@@ -47,10 +50,13 @@ class Pipeline:
             record = self._outcomes.record(call, api)
             with record, call:
                 # 1. Identify the client, and apply the limits on open requests.
-                record.tenant = self._tenants.identify(call.headers)
+                record.tenant = tenant = self._tenants.identify(call.headers)
                 self._open_requests.enter(call)
-                # 2. Parse the body.
-                request = self._planner.parse(record, await self._open_requests.read_body(call))
+                # 2. Parse the body, and add the history of any response that it continues.
+                body = await self._open_requests.read_body(call)
+                if api is RESPONSES:
+                    body = await self._responses.begin(call, tenant.name, body)
+                request = self._planner.parse(record, body)
                 if api.generates_text and request.body.get("stream") is True:
                     record.reply.keep_alive(self._settings.keep_alive_interval)
                 await self._generate(request, record.reply)

@@ -46,7 +46,7 @@ class Planner:
         record.entry.asks_for(body.text("model"))
         for name in record.api.stateful_fields:
             if body.get(name):
-                message = f"{name} is not supported: no responses are kept. Send the whole history as input."
+                message = f"{name} is not supported. Use previous_response_id, or send the whole history."
                 raise ApiError(400, "stateful_request", message, name)
         for kind in types_of(body):
             self._stats.request_types[kind] += 1

@@ -82,12 +82,12 @@ COMPLETIONS = Api(
 RESPONSES = Api(
     name="responses",
     path="/v1/responses",
-    summary="Create a response, which is not stored (OpenAI Responses)",
+    summary="Create a response (OpenAI Responses)",
     example={"input": "Hello", "max_output_tokens": 16},
     prompt_field="input",
     prompt_form=PromptForm.CONVERTED,
     max_tokens_fields=("max_output_tokens",),
-    stateful_fields=("previous_response_id", "conversation", "background"),
+    stateful_fields=("conversation", "background"),
     errors=ResponsesErrorFormat(),
     client_stream=ResponsesStream,
 )

@@ -1,6 +1,7 @@
 """`/v1/messages`: Anthropic's request as a chat request, and the reply in Anthropic's shape."""
 
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -27,9 +28,30 @@ class _MessagesText(msgspec.Struct):
     text: str
 
 
+class _Thought(msgspec.Struct):
+    thinking: str
+
+
+class _ToolUse(msgspec.Struct):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(msgspec.Struct):
+    tool_use_id: str
+    content: str | list[_MessagesText] = ""
+
+
+class _Tool(msgspec.Struct):
+    name: str
+    input_schema: Json
+    description: str | None = None
+
+
 class _MessagesTurn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_MessagesText]
+    content: str | list[Json]
 
 
 class _Thinking(msgspec.Struct):
@@ -43,6 +65,7 @@ class _MessagesRequest(msgspec.Struct):
     system: str | list[_MessagesText] | None = None
     thinking: _Thinking | None = None
     stop_sequences: list[str] | None = None
+    tools: list[_Tool] | None = None
 
 
 def parse_messages(document: Any, kind: str) -> Body:
@@ -51,13 +74,42 @@ def parse_messages(document: Any, kind: str) -> Body:
     body = carry_over(document, _CARRIED)
     body.max_tokens, body.stop = request.max_tokens, request.stop_sequences
     body.messages = [{"role": "system", "content": system}] if system else []
-    body.messages += msgspec.to_builtins(request.messages)
+    body.messages += [message for turn in request.messages for message in _chat_messages(turn)]
+    body.tools = [_chat_tool(tool) for tool in request.tools or ()]
     body.from_messages_api = True
     if request.thinking and kind == "sglang":
         body.thinking = {"type": request.thinking.type}
     elif request.thinking and request.thinking.type in ("disabled", "between_tools"):
         body.reasoning_effort = "none"
     return body
+
+
+def _chat_messages(turn: _MessagesTurn) -> Iterator[Json]:
+    """Each result of a tool becomes a message of its own, ahead of the rest of its turn."""
+    if isinstance(turn.content, str):
+        yield {"role": turn.role, "content": turn.content}
+        return
+    message: Json = {}
+    for block in turn.content:
+        if block.get("type") == "tool_result":
+            result = convert(block, _ToolResult)
+            content = msgspec.to_builtins(result.content)
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        elif block.get("type") == "tool_use":
+            call = convert(block, _ToolUse)
+            function = {"name": call.name, "arguments": call.input}
+            message.setdefault("tool_calls", []).append({"id": call.id, "function": function})
+        elif block.get("type") == "thinking":
+            message["reasoning_content"] = convert(block, _Thought).thinking
+        else:
+            message.setdefault("content", []).append(msgspec.to_builtins(convert(block, _MessagesText)))
+    if message or not turn.content:
+        yield {"role": turn.role, **message}
+
+
+def _chat_tool(tool: _Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return {"type": "function", "function": function}
 
 
 def _system_text(system: str | list[_MessagesText], kind: str) -> str:

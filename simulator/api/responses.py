@@ -30,12 +30,33 @@ class _ResponsesTurn(msgspec.Struct):
     content: str | list[_ResponsesText]
 
 
+class _Thought(msgspec.Struct):
+    text: str
+
+
+class _Reasoning(msgspec.Struct):
+    summary: list[_Thought]
+    content: list[_Thought] | None = None
+    encrypted_content: str | None = None
+
+
+class _FunctionCall(msgspec.Struct):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _FunctionOutput(msgspec.Struct):
+    call_id: str
+    output: str | list[_ResponsesText]
+
+
 class _ResponsesRequest(msgspec.Struct):
-    input: str | list[_ResponsesTurn]
+    input: str | list[Json]
     instructions: str | None = None
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
-    tools: list[Any] | None = None
+    tools: list[Json] | None = None
 
 
 def parse_responses(document: Any, kind: str) -> Body:
@@ -43,19 +64,55 @@ def parse_responses(document: Any, kind: str) -> Body:
     if request.previous_response_id is not None:
         message = f"Response with id '{request.previous_response_id}' not found."
         raise ApiError(message, 404, param="response_id", label="invalid_request_error")
-    turns = [_ResponsesTurn("user", request.input)] if isinstance(request.input, str) else request.input
-    if request.instructions:
-        turns.insert(0, _ResponsesTurn("system", request.instructions))
+    items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     body = carry_over(document, (*_CARRIED, "ignore_eos") if kind == "vllm" else _CARRIED)
     body.max_tokens, body.echoed_tools = request.max_output_tokens, request.tools
-    body.messages = [{"role": turn.role, "content": _content(turn)} for turn in turns]
+    body.tools = [_chat_tool(tool, kind) for tool in request.tools or () if tool.get("type") == "function"]
+    body.messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
+    for item in items:
+        _add_message(body.messages, _as_message(item, kind))
     return body
 
 
-def _content(turn: _ResponsesTurn) -> str | list[Json]:
-    if isinstance(turn.content, str):
-        return turn.content
-    return [{"type": "text", "text": part.text} for part in turn.content]
+def _chat_tool(tool: Json, kind: str) -> Json:
+    function = {key: tool.get(key) for key in ("name", "description", "parameters")}
+    strict = tool.get("strict", False if kind == "sglang" else None)
+    return {"type": "function", "function": function | {"strict": strict}}
+
+
+def _as_message(item: Json, kind: str) -> Json:
+    if item.get("type") == "function_call":
+        call = convert(item, _FunctionCall)
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
+    if item.get("type") == "function_call_output":
+        result = convert(item, _FunctionOutput)
+        return {"role": "tool", "tool_call_id": result.call_id, "content": _content(result.output)}
+    if item.get("type") == "reasoning":
+        reasoning = convert(item, _Reasoning)
+        if reasoning.encrypted_content and kind == "vllm":
+            raise ApiError("Encrypted content is not supported.", param="input")
+        thought = "".join(part.text for part in reasoning.content or reasoning.summary)
+        return {"role": "assistant", "reasoning_content": thought}
+    turn = convert(item, _ResponsesTurn)
+    return {"role": turn.role, "content": _content(turn.content)}
+
+
+def _add_message(messages: list[Json], message: Json) -> None:
+    """The reasoning, text and calls of one reply are separate items, but one message."""
+    last = messages[-1] if messages else {}
+    if not last.get("role") == message["role"] == "assistant":
+        messages.append(message)
+    elif "tool_calls" in message:
+        last.setdefault("tool_calls", []).extend(message["tool_calls"])
+    elif last.keys() & message.keys() == {"role"}:
+        last |= message
+    else:
+        messages.append(message)
+
+
+def _content(content: str | list[_ResponsesText]) -> str | list[Json]:
+    return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content]
 
 
 def _part(part: Part, text: str) -> Json:

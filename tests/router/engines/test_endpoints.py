@@ -48,9 +48,7 @@ async def test_fault_26_an_embedding_whose_client_leaves_is_aborted(rig):
     await gateway.until("inflight_requests", [0])
 
 
-@pytest.mark.parametrize(
-    "field", [{"previous_response_id": "resp_1"}, {"conversation": "c"}, {"background": True}]
-)
+@pytest.mark.parametrize("field", [{"conversation": "c"}, {"background": True}])
 async def test_a_stateful_response_is_refused(rig, field):
     engine = await rig.engine()
     async with Clients(await rig.router(engine)) as clients:
