@@ -16,7 +16,9 @@ from kvrouter.router.scheduling.policies import POLICIES
 
 CHECKOUT = Path(__file__).parents[1]
 CHART = CHECKOUT / "charts" / "kvrouter"
-SET_BY_THE_CHART = r".*(port|_key|_selector)|tls_cert|redis|namespace|kubeconfig|lmcache_notify|shutdown_.*"
+SET_BY_THE_CHART = (
+    r".*(port|_key|_selector|_pool|_cert)|redis|namespace|kubeconfig|lmcache_notify|shutdown_.*"
+)
 
 
 def test_the_charts_schema_offers_every_setting():

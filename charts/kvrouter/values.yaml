@@ -8,11 +8,13 @@ imagePullSecrets: []
 
 replicas: 2
 
-# Label selectors for the engines' pods, such as "app=vllm,role=prefill". With none, the chart grants no API access.
+# Label selectors for the engines' pods, such as "app=vllm,role=prefill". With none and no pool, the chart
+# grants no API access.
 discovery:
   prefillSelector: ""
   decodeSelector: ""
   workerSelector: ""    # Engines that are not split
+  inferencePool: ""     # The name of a Gateway API InferencePool, such as llm-d's, in place of the selectors
   namespace: ""         # The release's own
 
 # The router's config file; docs/configuration.md lists the keys. A change to `prefill`, `decode`, `worker` or
@@ -41,6 +43,13 @@ shutdown:
 service:
   type: ClusterIP
   port: 8080
+  annotations: {}
+# Attaches that Service to a Gateway.
+httpRoute:
+  enabled: false
+  parentRefs: []    # Such as [{name: public, namespace: gateways}]
+  hostnames: []
+  timeout: 0s       # For a whole reply. 0s leaves it to the router, and "" to the Gateway, whose own may be 15 s
   annotations: {}
 # A second Service, NAME-admin, is always ClusterIP. It has /admin, /metrics, /dashboard and LMCache's notices.
 admin:

@@ -28,7 +28,7 @@ _DEFAULT = Options()
 _SHOWN_IN_HELP = (
     *("prefill", "decode", "worker", "config", "tokenizer", "worker_key"),
     *("lmcache_notify", "lmcache_timeout", "hang_timeout"),
-    *("prefill_selector", "decode_selector", "worker_selector", "namespace", "kubeconfig"),
+    *("prefill_selector", "decode_selector", "worker_selector", "inference_pool", "namespace", "kubeconfig"),
 )
 
 
@@ -144,7 +144,7 @@ def _engine_log(given: str, settings: Settings) -> EngineLog:
         for spec in settings.workers
         for each in (spec.id, spec.address.url, spec.address.authority)
     }
-    if name and name not in ids and not settings.selectors:
+    if name and name not in ids and not settings.discovers_pods:
         raise SettingsError(f"--log: '{name}' is not a worker; {values.suggest(name, set(ids.values()))}")
     file = Path(os.path.expanduser(path))
     try:

@@ -31,7 +31,7 @@ def serve(check: bool, **flags: Any) -> None:
     configure_logs(settings.log_level)
     for warning in stray_variables(os.environ):
         log.warning(warning)
-    if not (settings.workers or settings.selectors):
+    if not (settings.workers or settings.discovers_pods):
         log.warning("no workers yet; give --prefill and --decode, or --worker, or POST /admin/workers")
     if check:
         click.echo(describe(settings))

@@ -71,6 +71,9 @@ class Settings:
     worker_selector: str | None = _setting(
         None, values.label_selector, "LABELS", "Pods with these labels are unsplit workers."
     )
+    inference_pool: str | None = _setting(
+        None, values.object_name, "NAME", "The pods of this Gateway API InferencePool are workers."
+    )
     namespace: str | None = _setting(
         None, values.namespace, "NAME", "Where those pods are, if not in the router's own namespace."
     )
@@ -159,6 +162,10 @@ class Settings:
     @property
     def selectors(self) -> dict[Role, str]:
         return {role: selector for role in Role if (selector := getattr(self, f"{role}_selector"))}
+
+    @property
+    def discovers_pods(self) -> bool:
+        return bool(self.selectors or self.inference_pool)
 
 
 SCALARS = {setting.name: setting for setting in fields(Settings) if setting.metadata}

@@ -157,6 +157,13 @@ def namespace(text: str) -> str:
     return text
 
 
+def object_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
+        advice = "give its namespace as --namespace" if "/" in text else "it has a-z, 0-9, '-' and '.'"
+        raise ValueError(f"'{text}' is not the name of one Kubernetes object; {advice}")
+    return text
+
+
 def label_selector(text: str) -> str:
     # A comma inside brackets belongs to a set of values.
     for term in re.split(r",(?![^(]*\))", text):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,6 +40,8 @@ class WorkerSpec:
     ipv4_host: str | None = None
     """The IPv4 address of a dual-stack pod whose primary address is IPv6."""
     pod_uid: str | None = None
+    may_be_unsplit: bool = False
+    """It was given as decode, but is an unsplit worker if its engine shows that."""
     defined_in: str | None = field(default=None, compare=False)
     """The flag, variable, file or pod that owns this worker. None if it came through the admin API."""
 
@@ -48,6 +50,11 @@ class WorkerSpec:
         return self.name or re.sub(r"[^\w.]+", "-", self.address.url.partition("//")[2], flags=re.A).strip(
             "-"
         )
+
+    @property
+    def as_given(self) -> "WorkerSpec":
+        """As it was before its engine settled its role."""
+        return replace(self, role=Role.DECODE) if self.may_be_unsplit and self.role is Role.WORKER else self
 
     @property
     def claims(self) -> tuple[str, Address]:

@@ -80,7 +80,7 @@ class CredentialSource:
 def _from_service_account() -> Credentials:
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     if not (host and port):
-        raise ValueError("this is not a Kubernetes pod, so a selector needs --kubeconfig")
+        raise ValueError("this is not a Kubernetes pod, so a selector or a pool needs --kubeconfig")
     token, namespace = ((SERVICE_ACCOUNT / name).read_text() for name in ("token", "namespace"))
     server, tls = _server_url(f"https://{bracketed(host)}:{port}"), _tls_context(SERVICE_ACCOUNT / "ca.crt")
     return Credentials(server, values.namespace(namespace.strip()), tls, _token(token))

@@ -1,6 +1,7 @@
 """Turns a pod from the API server into the workers that it runs. There is no I/O here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count, takewhile
@@ -9,6 +10,7 @@ from msgspec import Struct, field
 
 from kvrouter.router.config import values
 from kvrouter.router.config.worker_spec import EVENTS_OFF, SPEC_KEYS, Role, WorkerSpec, parse_spec
+from kvrouter.router.discovery.status import PodSkipReason
 from kvrouter.router.engines.endpoints import for_rank
 from kvrouter.router.http.address import bracketed
 
@@ -90,12 +92,10 @@ class Pod:
     drain_deadline: float | None
     """None unless it is terminating."""
     uses_host_network: bool
-    spec: WorkerSpec | None
-    """None if the pod has no IP yet, or has a bad annotation."""
-    problem: str | None
-    """What is wrong with its annotations."""
-    more_specs: tuple[WorkerSpec, ...] = ()
-    """One for each serving port after the first."""
+    specs: tuple[WorkerSpec, ...]
+    """One for each serving port."""
+    problem: tuple[PodSkipReason, str] | None
+    """Why it has no specs, if it has none."""
     member: GroupMember | None = None
 
     @property
@@ -103,17 +103,20 @@ class Pod:
         return self.drain_deadline is not None
 
 
-def read_pod(pod: PodObject, role: Role) -> Pod | None:
-    """None for a finished pod, whose status still shows an IP that another pod may now have."""
+def read_pod(pod: PodObject, role: Role, ports: Sequence[int] = ()) -> Pod | None:
+    """None for a finished pod, whose status still shows an IP that another pod may now have.
+
+    `ports` take the place of those that the pod declares, but not of its annotation.
+    """
     metadata, status = pod.metadata, pod.status
     if status.phase in ("Succeeded", "Failed"):
         return None
     specs: list[WorkerSpec] = []
-    problem = None
+    problem = None if status.ip else (PodSkipReason.NO_ADDRESS, "it has no IP address")
     try:
-        specs = _specs_of(pod, role) if status.ip else []
+        specs = _specs_of(pod, role, ports) if status.ip else []
     except ValueError as error:
-        problem = str(error)[:_MAX_PROBLEM_CHARACTERS]
+        problem = PodSkipReason.BAD_ANNOTATION, str(error)[:_MAX_PROBLEM_CHARACTERS]
     return Pod(
         name=metadata.name,
         uid=metadata.uid,
@@ -121,9 +124,8 @@ def read_pod(pod: PodObject, role: Role) -> Pod | None:
         is_ready=_PodCondition("Ready", "True") in status.conditions,
         drain_deadline=_drain_deadline(metadata),
         uses_host_network=pod.spec.host_network,
-        spec=specs[0] if specs else None,
+        specs=tuple(specs),
         problem=problem,
-        more_specs=tuple(specs[1:]),
         member=_group_member(pod),
     )
 
@@ -146,7 +148,7 @@ def _other_ipv4(pod: PodObject) -> str | None:
     return next((each.ip for each in pod.status.ips if ":" not in each.ip and each.ip != pod.status.ip), None)
 
 
-def _specs_of(pod: PodObject, role: Role) -> list[WorkerSpec]:
+def _specs_of(pod: PodObject, role: Role, ports: Sequence[int]) -> list[WorkerSpec]:
     metadata, keys = pod.metadata, {}
     for name, text in metadata.annotations.items():
         if name.startswith(_PREFIX):
@@ -156,7 +158,7 @@ def _specs_of(pod: PodObject, role: Role) -> list[WorkerSpec]:
             if text.strip():
                 keys[key] = text.strip()
     annotation = keys.pop("port", None)
-    first_port, *more_ports = _ports_of(pod, annotation)
+    first_port, *more_ports = _ports_of(pod, annotation, ports)
     url = f"http://{bracketed(pod.status.ip)}:{first_port}"
     owner = f"pod {metadata.namespace}/{metadata.name}"
     try:
@@ -190,10 +192,10 @@ def _id_of(metadata: _PodMetadata) -> str:
     return f"{metadata.name[: _MAX_ID_CHARACTERS - 9]}-{metadata.uid[:8]}"
 
 
-def _ports_of(pod: PodObject, annotation: str | None) -> list[int]:
+def _ports_of(pod: PodObject, annotation: str | None, given: Sequence[int]) -> Sequence[int]:
     declared = [port for container in pod.spec.containers for port in container.ports]
     if annotation is None:
-        return _serving_ports(declared)[:_MAX_PORTS]
+        return (given or _serving_ports(declared))[:_MAX_PORTS]
     named = {port.name: port.container_port for port in reversed(declared) if port.name}
     ports: dict[int, None] = {}
     for item in re.split(r"\s*[,:]\s*", annotation):

@@ -161,7 +161,7 @@ class WorkerReconciler:
         pod_deadline = None
         if worker.spec.defined_in:
             definition = self._defined.get(worker.id)
-            if not (definition and definition.spec == worker.spec):
+            if not (definition and definition.spec == worker.spec.as_given):
                 self._fleet.set_draining(worker, True)
                 return
             pod_deadline = definition.drain_deadline
@@ -203,7 +203,8 @@ class WorkerReconciler:
 
     async def _reconcile(self) -> None:
         desired, skipped = self._desired_workers()
-        gone = [each for each in self._fleet.workers if desired.get(each.id) != (each.spec, each.added_at)]
+        workers = self._fleet.workers
+        gone = [each for each in workers if desired.get(each.id) != (each.spec.as_given, each.added_at)]
         # Concurrently, since each removal may wait for an unresponsive Redis.
         await asyncio.gather(*map(self._remove_from_fleet, gone))
         for worker_id, (spec, _) in desired.items():

@@ -11,34 +11,33 @@ from kvrouter.router.discovery.status import PodSkipReason, SkippedPod
 
 
 def select(
-    matched: Mapping[Role, Iterable[Pod]], configured: Sequence[WorkerSpec]
+    matched: Mapping[Role, Iterable[Pod]], configured: Sequence[WorkerSpec], pooled: Iterable[Pod] = ()
 ) -> tuple[list[Definition], list[SkippedPod]]:
+    """A selector that matches a pod of the pool has the last word on it."""
     matches: dict[str, dict[Role, Pod]] = {}
-    members: list[tuple[Pod, GroupMember]] = []
     for role, pods in matched.items():
         for pod in pods:
             matches.setdefault(pod.uid, {})[role] = pod
-            if pod.member:
-                members.append((pod, pod.member))
+    found = {pod.uid: pod for pod in pooled}
+    found |= {pod.uid: pod for by_role in matches.values() for pod in by_role.values()}
+    members = [(pod, pod.member) for pod in found.values() if pod.member]
     groups: dict[str, dict[int, str]] = {}
     for _, member in sorted(members, key=lambda each: (each[0].created_at, each[0].uid)):
         groups.setdefault(member.group, {})[member.index] = member.host
 
     usable: list[tuple[Pod, WorkerSpec]] = []
     skipped: list[SkippedPod] = []
-    for pod, *others in (by_role.values() for by_role in matches.values()):
-        if others:
+    for pod in found.values():
+        if len(matches.get(pod.uid, ())) > 1:
             roles = " and ".join(matches[pod.uid])
             skipped.append(
                 SkippedPod(pod.name, PodSkipReason.TWO_SELECTORS, f"it matches the {roles} selectors")
             )
         elif pod.problem:
-            skipped.append(SkippedPod(pod.name, PodSkipReason.BAD_ANNOTATION, pod.problem))
-        elif pod.spec is None:
-            skipped.append(SkippedPod(pod.name, PodSkipReason.NO_ADDRESS, "it has no IP address"))
+            skipped.append(SkippedPod(pod.name, *pod.problem))
         else:
             hosts = _group_hosts(pod.member, groups)
-            usable += [(pod, replace(spec, group_hosts=hosts)) for spec in (pod.spec, *pod.more_specs)]
+            usable += [(pod, replace(spec, group_hosts=hosts)) for spec in pod.specs]
 
     # Of the pods that claim one address or name, the first in order of precedence keeps it.
     for reason, claim_of, precedence in (

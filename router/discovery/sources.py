@@ -5,14 +5,17 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from kvrouter.events.time_slicer import TimeSlicer, end_tasks
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.discovery.credentials import CredentialSource
-from kvrouter.router.discovery.pod_api import PodApi
-from kvrouter.router.discovery.pod_watcher import PodWatcher
+from kvrouter.router.discovery.pod_watcher import PodWatcher, pod_api
+from kvrouter.router.discovery.pods import read_pod
+from kvrouter.router.discovery.pool_watcher import PoolWatcher
+from kvrouter.router.discovery.pools import Pool
 from kvrouter.router.discovery.reconciler import Definition, WorkerReconciler
 from kvrouter.router.discovery.reloader import ConfigReloader
 from kvrouter.router.discovery.selection import select
@@ -31,11 +34,11 @@ _DEBOUNCE_S = 0.05
 
 
 def pod_namespace(settings: Settings) -> str | None:
-    """The namespace to watch, or None without a selector. Raises ConfigError for unusable credentials.
+    """The namespace to watch, if any. Raises ConfigError for unusable credentials.
 
     It blocks, so it is for start-up only. An exec plug-in is not run yet: it may be slow, or fail for a time.
     """
-    if not settings.selectors:
+    if not settings.discovers_pods:
         return None
     try:
         with ThreadPoolExecutor(1) as thread:  # Reading a kubeconfig runs an event loop of its own.
@@ -46,7 +49,7 @@ def pod_namespace(settings: Settings) -> str | None:
 
 
 class Discovery:
-    """Runs a pod watcher for each selector, and a reloader for the config file."""
+    """Runs a watcher for each selector and for the pool, and a reloader for the config file."""
 
     def __init__(
         self,
@@ -64,14 +67,22 @@ class Discovery:
         self._skipped: list[SkippedPod] = []
         self._pods_changed = asyncio.Event()
         self._watchers: dict[Role, PodWatcher] = {}
+        self._pool: PoolWatcher | None = None
+        self._published_pool: Pool | None = None
+        self._chosen: list[Definition] = []
+        self._outgoing: list[Definition] = []
+        """The workers from before an edit of the pool, until those that follow them have been probed."""
         self._reloader: ConfigReloader | None = None
         self._tasks: list[asyncio.Task[None]] = []
         if namespace:
-            credentials = CredentialSource(settings.kubeconfig)
+            credentials, on_change = CredentialSource(settings.kubeconfig), self._pods_changed.set
             for role, selector in settings.selectors.items():
-                api = PodApi(credentials, namespace, selector)
+                api, read = pod_api(credentials, namespace, selector), partial(read_pod, role=role)
                 status = SourceStatus(f"{role}_selector", selector)
-                self._watchers[role] = watcher = PodWatcher(api, role, status, slicer, self._pods_changed.set)
+                self._watchers[role] = PodWatcher(api, read, status, slicer, on_change)
+            if settings.inference_pool:
+                self._pool = PoolWatcher(credentials, namespace, settings.inference_pool, slicer, on_change)
+            for watcher in self._pod_sources:
                 self._tasks.append(asyncio.create_task(watcher.run(settings.relist_interval)))
             self._tasks.append(asyncio.create_task(self._publish_pod_changes()))
         # A pipe, as in `--config <(command)`, can be read only once.
@@ -79,8 +90,12 @@ class Discovery:
             self._reloader = ConfigReloader(settings, settings.origin, self._reconfigure)
             self._tasks.append(asyncio.create_task(self._reloader.run()))
 
+    @property
+    def _pod_sources(self) -> list[PodWatcher | PoolWatcher]:
+        return [*self._watchers.values(), *filter(None, [self._pool])]
+
     def status(self) -> DiscoveryStatus:
-        sources = [each.status for each in (*self._watchers.values(), self._reloader) if each]
+        sources = [each.status for each in (*self._pod_sources, self._reloader) if each]
         needs_restart = self._reloader.needs_restart if self._reloader else []
         return DiscoveryStatus(self._namespace, sources, self._skipped, needs_restart)
 
@@ -97,17 +112,29 @@ class Discovery:
         # Wait for every first list: only then does a pod that matches two selectors show.
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LIST_TIMEOUT_S):
-                for watcher in self._watchers.values():
+                for watcher in self._pod_sources:
                     await watcher.has_listed.wait()
         while True:
             self._pods_changed.clear()
             try:
+                await self._follow_pool_edit()
                 self._publish()
             except Exception:
                 log.exception("applying the pods failed")
             self.is_starting = False
             await asyncio.sleep(_DEBOUNCE_S)
             await self._pods_changed.wait()
+
+    async def _follow_pool_edit(self) -> None:
+        """The old workers serve until the new ones can, so that a change of selector refuses no request."""
+        before, self._published_pool = self._published_pool, self._pool.pods_of if self._pool else None
+        if before and self._published_pool not in (before, None):
+            self._outgoing = self._chosen
+            try:
+                self._publish()
+                await self._reconciler.until_probed([each.spec for each in self._chosen if each.is_ready])
+            finally:
+                self._outgoing = []
 
     async def _reconfigure(self, settings: Settings) -> None:
         self._on_reload(settings)
@@ -122,11 +149,17 @@ class Discovery:
 
     def _publish(self) -> None:
         matched = {role: watcher.pods.values() for role, watcher in self._watchers.items()}
-        chosen, skipped = select(matched, self._configured)
+        self._chosen, skipped = select(
+            matched, self._configured, self._pool.pods.values() if self._pool else ()
+        )
         for each in set(skipped).difference(self._skipped):
             level = logging.INFO if each.reason is PodSkipReason.NO_ADDRESS else logging.WARNING
             log.log(
                 level, "skipped a pod", extra={"pod": each.pod, "reason": each.reason, "cause": each.detail}
             )
         self._skipped = skipped
-        self._reconciler.define([*map(Definition, self._configured), *chosen])
+        definitions = [*map(Definition, self._configured), *self._chosen]
+        if self._outgoing:
+            taken = {claim for each in definitions for claim in each.spec.claims}
+            definitions += [each for each in self._outgoing if taken.isdisjoint(each.spec.claims)]
+        self._reconciler.define(definitions)

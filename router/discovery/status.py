@@ -17,7 +17,7 @@ class ErrorReason(StrEnum):
     # A watch ended. These two are routine, and a new list follows.
     EXPIRED = "expired"
     WATCH_ENDED = "watch_ended"
-    # Listing or watching pods failed.
+    # Listing or watching failed.
     UNREACHABLE = "unreachable"
     UNAUTHORIZED = "unauthorized"
     FORBIDDEN = "forbidden"
@@ -27,7 +27,9 @@ class ErrorReason(StrEnum):
     SERVER_ERROR = "server_error"
     BAD_REPLY = "bad_reply"
     TOO_MANY_PODS = "too_many_pods"
-    # Reloading the config file failed.
+    CRD_MISSING = "crd_missing"
+    POOL_MISSING = "pool_missing"
+    # Reloading the config file failed. A pool can be invalid too.
     UNREADABLE = "unreadable"
     INVALID = "invalid"
     INCOMPLETE = "incomplete"
@@ -36,10 +38,11 @@ class ErrorReason(StrEnum):
 
 
 class PodSkipReason(StrEnum):
-    """Why a pod that matches a selector is not a worker: the `reason` label of `discovery_skipped_pods`."""
+    """Why a pod of a selector or pool is not a worker: the `reason` label of `discovery_skipped_pods`."""
 
     NO_ADDRESS = "no_address"
     BAD_ANNOTATION = "bad_annotation"
+    UNKNOWN_ROLE = "unknown_role"
     TWO_SELECTORS = "two_selectors"
     ADDRESS_TAKEN = "address_taken"
     NAME_TAKEN = "name_taken"
@@ -47,7 +50,7 @@ class PodSkipReason(StrEnum):
 
 
 class SourceError(Exception):
-    """A source of workers, which is a pod selector or the config file, could not be read."""
+    """A source of workers, which is a pod selector, a pool or the config file, could not be read."""
 
     def __init__(self, reason: ErrorReason, message: str) -> None:
         super().__init__(message[:_MAX_ERROR_CHARACTERS])
@@ -56,12 +59,12 @@ class SourceError(Exception):
 
 @dataclass
 class SourceStatus:
-    """One selector, or the config file. Times are in Unix seconds."""
+    """One selector, the pool, or the config file. Times are in Unix seconds."""
 
     source: str
     """The setting's name, such as `prefill_selector` or `config`."""
     target: str
-    """The setting's value: a label selector or a path."""
+    """The setting's value: a label selector, a pool's name or a path."""
     state: Literal["connecting", "ok", "failing"] = "connecting"
     found: int = 0
     reads: int = 0
@@ -87,7 +90,7 @@ class SourceStatus:
         text = f"{error.reason}: {error}"
         if (self.state, self.last_error) != ("failing", text):
             details = {"source": self.source, "reason": error.reason, "cause": str(error)}
-            log.warning("discovery is failing; the workers stay as they are", extra=details)
+            log.warning("a source of workers is failing", extra=details)
         self.state, self.last_error, self.last_error_at = "failing", text, time.time()
         self.count_error(error.reason)
 

@@ -56,9 +56,12 @@ def judge(exam: Examination) -> list[Check]:
 def _of_discovery(exam: Examination) -> Iterator[Check]:
     stage, status = CheckStage("workers"), exam.router.discovery.status()
     for source in status.sources:
-        if source.state != "ok" and source.source.endswith("selector"):
+        if source.state != "ok" and source.source != "config":
             detail = f"the pods of '{source.target}' could not be listed: {source.last_error or 'no answer'}"
-            yield stage.failed(detail, "Check --kubeconfig, and that its user may list and watch pods.")
+            fix = "Check --kubeconfig, and that its user may list and watch pods."
+            if source.source == "inference_pool":
+                fix = "Check that the pool exists in --namespace, and that we may list and watch it and pods."
+            yield stage.failed(detail, fix)
     for pod in status.skipped_pods:
         fix = "Check the pod's readiness, labels and annotations; see docs/discovery.md."
         yield stage.warned(f"pod {pod.pod} is skipped: {pod.detail}", fix)

@@ -22,6 +22,7 @@ from kvrouter.router.health.diagnosis import diagnose
 from kvrouter.router.health.subscriptions import RankSubscriptions
 from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.stats.warnings import WorkerWarning
+from kvrouter.router.workers.roles import with_settled_role
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.store import Store
 
@@ -181,6 +182,7 @@ class Monitor:
                 transfer=worker.facts.transfer or facts.transfer,
             )
         if facts != worker.facts:
+            worker.spec = with_settled_role(worker.spec, facts)
             await self._subscriptions.update(facts)
 
     async def _scrape(self) -> None:

@@ -4,6 +4,8 @@ The wrong request can crash an engine: a plain request, which has no hand-off da
 prefill workers, or a prefill leg on a decode engine. So a worker gets only what is known to be safe.
 """
 
+from dataclasses import replace
+
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
 from kvrouter.router.engines.connector_traits import ConnectorTraits
 from kvrouter.router.engines.facts import EngineFacts, KvTransfer
@@ -27,6 +29,14 @@ def role_problem(spec: WorkerSpec, facts: EngineFacts) -> str | None:
             f"give it as --{facts.reported_role}, or change its {profile_of(facts.kind).role_flag}"
         )
     return finding and f"given as --{spec.role}, but {finding}"
+
+
+def with_settled_role(spec: WorkerSpec, facts: EngineFacts) -> WorkerSpec:
+    """A worker that may be unsplit is taken for that if its engine could serve in no other way."""
+    if not spec.may_be_unsplit:
+        return spec
+    given, unsplit = spec.as_given, replace(spec, role=Role.WORKER)
+    return unsplit if role_problem(given, facts) and not role_problem(unsplit, facts) else given
 
 
 def _conflict_with_kv_role(spec: WorkerSpec, facts: EngineFacts) -> str | None:

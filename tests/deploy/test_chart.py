@@ -83,6 +83,11 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
         ("redis: {url: 'redis://cache', urlFrom: {secret: cache}}", "not both"),
         ("redis: {bundled: {enabled: false}}", "share their load through Redis"),
         ("{simulator: {enabled: true}, discovery: {workerSelector: a=b}}", "takes over discovery"),
+        ("{simulator: {enabled: true}, discovery: {inferencePool: qwen}}", "takes over discovery"),
+        ("discovery: {inferencePool: gpus/qwen}", "/discovery/inferencePool"),
+        ("httpRoute: {enabled: true}", "must name a Gateway"),
+        ("httpRoute: {timeout: 1.5h}", "/httpRoute/timeout"),
+        ("httpRoute: {hostnames: ['https://llm.example.com']}", "/httpRoute/hostnames"),
         ("lmcache: {enabled: true, port: 8081}", "must differ"),
         ("keys: {api: {key: admin-key}}", "they would be equal"),
     ],
@@ -166,6 +171,16 @@ def test_a_public_service_has_only_the_front_door():
         "kvrouter-admin": (None, ["admin", "lmcache"]),
         "kvrouter-redis": (None, ["redis"]),
     }
+
+
+@pytest.mark.parametrize(
+    ("given", "timeouts"),
+    [("", {"request": "0s"}), ("timeout: 2h", {"request": "2h"}), ("timeout: ''", None)],
+)
+def test_a_gateway_reaches_only_the_front_door_and_cuts_no_stream(given, timeouts):
+    route = f"httpRoute: {{enabled: true, parentRefs: [{{name: public}}], {given}}}"
+    [rule] = render(f"service: {{port: 80}}\n{route}").every("HTTPRoute")["kvrouter"]["spec"]["rules"]
+    assert (rule["backendRefs"], rule.get("timeouts")) == ([{"name": "kvrouter", "port": 80}], timeouts)
 
 
 def test_with_the_users_secrets_and_redis_nothing_is_made_up():

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.kubernetes.cluster import CHART
-from tests.support.waiting import eventually
+from tests.kubernetes.definitions import define
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -19,6 +19,8 @@ EVERY_OPTION = {
     "imagePullSecrets": [{"name": "registry"}],
     "keys": {"worker": {"secret": "engines"}},
     "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
+    "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}], "hostnames": ["*.example.com"]},
+    "tls": {"secret": "certificate"},
     "lmcache": {"enabled": True},
     "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
     "envFrom": [{"secretRef": {"name": "more"}}],
@@ -45,7 +47,7 @@ EVERY_OPTION = {
 # These exclude the simulator and the bundled Redis.
 THE_OTHER_OPTIONS = EVERY_OPTION | {
     "simulator": {"enabled": False},
-    "discovery": {"workerSelector": "app=engine", "namespace": "default"},
+    "discovery": {"workerSelector": "app=engine", "inferencePool": "qwen", "namespace": "default"},
     "keys": {"api": {"secret": "ours"}, "admin": {"secret": "ours"}},
     "redis": {"urlFrom": {"secret": "ours"}},
     "networkPolicy": {"enabled": True},
@@ -55,34 +57,8 @@ THE_OTHER_OPTIONS = EVERY_OPTION | {
 @pytest.fixture
 async def space(new_namespace):
     space = await new_namespace(**RESTRICTED)
-    group = "/apis/monitoring.coreos.com/v1"
-    if (await space.client.get(group)).status_code == 404:
-        for kind in ("ServiceMonitor", "PrometheusRule"):
-            await space.create(minimal_definition(kind))
-
-    async def both_are_served():
-        reply = await space.client.get(group)
-        return reply.is_success and len(reply.json()["resources"]) == 2
-
-    await eventually(both_are_served)
+    await define(space, "ServiceMonitor", "PrometheusRule", "HTTPRoute")
     return space
-
-
-def minimal_definition(kind):
-    plural, schema = kind.lower() + "s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
-        "spec": {
-            "group": "monitoring.coreos.com",
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [
-                {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
-            ],
-        },
-    }
 
 
 def pod_of(workload):
@@ -130,4 +106,4 @@ async def test_an_example_is_accepted_and_its_selectors_match_its_engines(space,
 @pytest.mark.parametrize("values", [EVERY_OPTION, THE_OTHER_OPTIONS], ids=["simulator", "own redis"])
 async def test_every_option_is_accepted(space, values):
     kinds = {each["kind"] for each in await install(space, values)}
-    assert {"NetworkPolicy", "ServiceMonitor", "PrometheusRule", "Role", "RoleBinding"} <= kinds
+    assert {"NetworkPolicy", "ServiceMonitor", "PrometheusRule", "Role", "RoleBinding", "HTTPRoute"} <= kinds

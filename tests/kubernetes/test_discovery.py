@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from kvrouter.router.discovery import credentials, pod_api
+from kvrouter.router.discovery import credentials, kube_api
 from tests.kubernetes.relay import Relay
 from tests.support.pods import pod_object, pod_status, replace_file, write_kubeconfig
 from tests.support.process import Command
@@ -111,7 +111,7 @@ async def test_pods_are_added_and_follow_readiness_under_the_charts_config(space
 
 
 async def test_a_list_of_several_pages_is_read_whole(space, rig, monkeypatch):
-    monkeypatch.setattr(pod_api, "_PODS_PER_PAGE", 2)
+    monkeypatch.setattr(kube_api, "_ITEMS_PER_PAGE", 2)
     for number in range(5):
         await space.run_pod(
             pod_object(f"pod-{number}", await rig.stub(), {"role": "worker"} if number != 1 else {})
@@ -214,7 +214,7 @@ async def test_a_rotated_token_is_picked_up(space, rig, tmp_path):
 
 
 async def test_an_expired_watch_is_followed_by_a_list(space, rig, monkeypatch):
-    monkeypatch.setattr(pod_api, "_TIMEOUT_S", 300)
+    monkeypatch.setattr(kube_api, "_TIMEOUT_S", 300)
     await space.run_pod(pod_object("first", await rig.engine()))
     space.relay.hold(after=1)
     gateway = await rig.router()

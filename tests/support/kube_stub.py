@@ -1,4 +1,7 @@
-"""Enough of a Kubernetes API server to list and watch pods, over TLS. tests/kubernetes uses a real one."""
+"""Enough of a Kubernetes API server to list and watch pods and pools, over TLS.
+
+tests/kubernetes uses a real one.
+"""
 
 import copy
 import json
@@ -12,37 +15,22 @@ from tests.support.pods import NAMESPACE, replace_file, write_kubeconfig
 from tests.support.stub import STREAM_HEAD, chunk, reply
 
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
+POOLS = f"/apis/inference.networking.k8s.io/v1/namespaces/{NAMESPACE}/inferencepools"
 AUTHORITY = trustme.CA()
 _CERTIFICATE = AUTHORITY.issue_cert("127.0.0.1", "kubernetes.default")
 _PODS_PER_PAGE = 2
 
 
-class KubeStub:
-    """Selectors are single `key=value` terms."""
+class _Objects:
+    """Those of one kind. A selector's terms are all `key=value`."""
 
-    @classmethod
-    async def start(cls, rig, folder):
-        self = cls()
-        self.pods, self.folder = {}, folder
+    def __init__(self, kind, is_known):
         self.is_mute = False
         """Watches stay open, and say nothing."""
         self.answers = {}
         """Replies to give to every `list` or `watch`, in place of the true ones."""
-        self._history, self._watches, self._births = [], [], count(1)
-        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        _CERTIFICATE.configure_cert(self.tls)
-        AUTHORITY.configure_trust(self.tls)
-        self.tls.verify_mode = ssl.CERT_OPTIONAL
-        self.server = await rig.stub(ssl=self.tls, routes={PODS: self._serve})
-        AUTHORITY.cert_pem.write_to_path(folder / "ca.crt")
-        self.rotate_token("first-secret")
-        self.cluster = {"server": self.server.url, "certificate-authority": "ca.crt"}
-        self.kubeconfig = write_kubeconfig(folder / "kubeconfig", self.cluster, {"tokenFile": "token"})
-        return self
-
-    def rotate_token(self, token):
-        self.token = token
-        replace_file(self.folder / "token", token + "\n")
+        self._kind, self._is_known = kind, is_known
+        self._by_name, self._history, self._watches, self._births = {}, [], [], count(1)
 
     def create(self, pod):
         birth = next(self._births)
@@ -51,11 +39,12 @@ class KubeStub:
         self._change(pod["metadata"]["name"], pod)
         return pod["metadata"]["uid"]
 
-    def update(self, name, status=(), **metadata):
-        pod = copy.deepcopy(self.pods[name])
-        pod["metadata"] |= metadata
-        pod["status"] |= status
-        self._change(name, pod)
+    def update(self, name, status=(), spec=(), **metadata):
+        changed = copy.deepcopy(self._by_name[name])
+        changed["metadata"] |= metadata
+        changed["spec"] |= spec
+        changed["status"] = changed.get("status", {}) | dict(status)
+        self._change(name, changed)
 
     def terminate(self, name):
         self.update(name, deletionTimestamp="2030-01-01T00:00:00Z")
@@ -74,9 +63,9 @@ class KubeStub:
         self.end_watches(json.dumps(event).encode() + b"\n")
 
     def _change(self, name, pod):
-        self._history.append((self.pods.pop(name, None), pod))
+        self._history.append((self._by_name.pop(name, None), pod))
         if pod:
-            self.pods[name] = pod
+            self._by_name[name] = pod
         for selector, writer in self._watches:
             self._tell(selector, writer, *self._history[-1])
 
@@ -89,13 +78,10 @@ class KubeStub:
             ).encode()
             writer.write(chunk(line[:50]) + chunk(line[50:] + b"\n"))
 
-    async def _serve(self, call):
-        verb, selector = "watch" if call.query.get("watch") else "list", call.query["labelSelector"]
-        is_known = (
-            call.writer.get_extra_info("peercert")
-            or call.headers.get("authorization") == f"Bearer {self.token}"
-        )
-        if not is_known:
+    async def serve(self, call):
+        verb = "watch" if call.query.get("watch") else "list"
+        selector = call.query.get("labelSelector") or call.query["fieldSelector"]
+        if not self._is_known(call):
             return reply({"kind": "Status", "code": 401, "message": "Unauthorized"}, 401)
         if verb in self.answers:
             return self.answers[verb]
@@ -117,8 +103,38 @@ class KubeStub:
         metadata = {"resourceVersion": str(version)} | (
             {"continue": f"{version}/{end}"} if pods[end:] else {}
         )
-        return {"kind": "PodList", "metadata": metadata, "items": pods[start:end]}
+        return {"kind": f"{self._kind}List", "metadata": metadata, "items": pods[start:end]}
 
 
-def _matches(pod, selector):
-    return pod is not None and tuple(selector.split("=")) in pod["metadata"]["labels"].items()
+class KubeStub(_Objects):
+    """It holds the pods itself, and the InferencePools in `pools`."""
+
+    @classmethod
+    async def start(cls, rig, folder):
+        def is_known(call):
+            has_token = call.headers.get("authorization") == f"Bearer {self.token}"
+            return has_token or call.writer.get_extra_info("peercert")
+
+        self = cls("Pod", is_known)
+        self.pools, self.folder = _Objects("InferencePool", is_known), folder
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        _CERTIFICATE.configure_cert(self.tls)
+        AUTHORITY.configure_trust(self.tls)
+        self.tls.verify_mode = ssl.CERT_OPTIONAL
+        self.server = await rig.stub(ssl=self.tls, routes={PODS: self.serve, POOLS: self.pools.serve})
+        AUTHORITY.cert_pem.write_to_path(folder / "ca.crt")
+        self.rotate_token("first-secret")
+        self.cluster = {"server": self.server.url, "certificate-authority": "ca.crt"}
+        self.kubeconfig = write_kubeconfig(folder / "kubeconfig", self.cluster, {"tokenFile": "token"})
+        return self
+
+    def rotate_token(self, token):
+        self.token = token
+        replace_file(self.folder / "token", token + "\n")
+
+
+def _matches(each, selector):
+    if each is None:
+        return False
+    known = each["metadata"].get("labels", {}) | {"metadata.name": each["metadata"]["name"]}
+    return all(tuple(term.split("=")) in known.items() for term in selector.split(","))

@@ -1,4 +1,4 @@
-"""Pod objects that point at this machine, and kubeconfig files."""
+"""Pods and pools that point at this machine, and kubeconfig files."""
 
 from urllib.parse import urlsplit
 
@@ -24,6 +24,19 @@ def pod_object(name, engine, labels=(("role", "worker"),), annotations=(), **sta
         },
         "spec": {"containers": [{"name": "engine", "image": "engine", "ports": [port]}]},
         "status": pod_status(**status),
+    }
+
+
+def pool_spec(*ports, **labels):
+    return {"selector": {"matchLabels": labels}, "targetPorts": [{"number": each} for each in ports]}
+
+
+def pool_object(name, *ports, **labels):
+    return {
+        "apiVersion": "inference.networking.k8s.io/v1",
+        "kind": "InferencePool",
+        "metadata": {"name": name},
+        "spec": pool_spec(*ports, **labels) | {"endpointPickerRef": {"name": "picker"}},
     }
 
 

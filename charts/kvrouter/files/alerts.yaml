@@ -11,12 +11,14 @@ groups:
           summary: No kvrouter is being scraped.
           description: Every replica is down, or Prometheus cannot reach their /metrics.
 
-      # The `or` is for a selector whose pods are all gone or pending, since those have no state.
+      # Each `or` is for a selector or a pool whose pods are all gone or pending, since those have no state.
       - alert: KvrouterNoReadyWorker
         expr: >-
           max by (namespace, job, role) (
             kvrouter_worker_state{state="ready"}
-            or 0 * label_replace(kvrouter_discovery_up{source!="config"}, "role", "$1", "source", "(.*)_selector"))
+            or 0 * label_replace(kvrouter_discovery_up{source=~".*_selector"}, "role", "$1", "source", "(.*)_selector")
+            or (0 * label_replace(kvrouter_discovery_up{source="inference_pool"}, "role", "any", "source", ".*")
+              unless on (namespace, job) kvrouter_worker_state))
           == 0
         for: 2m
         labels: {severity: critical}

@@ -10,6 +10,9 @@
     {{- $_ = set $config (printf "%s_selector" $role) . }}
   {{- end }}
 {{- end }}
+{{- with .Values.discovery.inferencePool }}
+  {{- $_ = set $config "inference_pool" . }}
+{{- end }}
 {{- if include "kvrouter.discovers" . }}
   {{- $_ = set $config "namespace" (include "kvrouter.enginesNamespace" .) }}
 {{- end }}
@@ -43,8 +46,11 @@
 {{- if and (gt (int .replicas) 1) (not (or .redis.bundled.enabled .redis.url .redis.urlFrom.secret)) }}
   {{- fail "replicas share their load through Redis: give redis.url or redis.urlFrom.secret, enable redis.bundled, or set replicas to 1" }}
 {{- end }}
-{{- if and .simulator.enabled (or .discovery.prefillSelector .discovery.decodeSelector .discovery.workerSelector .discovery.namespace) }}
+{{- if and .simulator.enabled (values .discovery | compact) }}
   {{- fail "simulator.enabled takes over discovery; leave the discovery values empty, or turn the simulator off" }}
+{{- end }}
+{{- if and .httpRoute.enabled (not .httpRoute.parentRefs) }}
+  {{- fail "httpRoute.parentRefs must name a Gateway, as in [{name: public, namespace: gateways}]" }}
 {{- end }}
 {{- range .env }}
   {{- if has .name (list "KVROUTER_SHUTDOWN_DELAY" "KVROUTER_SHUTDOWN_GRACE") }}

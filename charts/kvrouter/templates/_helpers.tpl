@@ -80,7 +80,7 @@ tlsConfig: {{ .Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVeri
 
 {{/* The next two are empty for no. */}}
 {{- define "kvrouter.discovers" -}}
-{{- with .Values.discovery }}{{ if or .prefillSelector .decodeSelector .workerSelector $.Values.simulator.enabled }}yes{{ end }}{{ end }}
+{{- with .Values.discovery }}{{ if or .prefillSelector .decodeSelector .workerSelector .inferencePool $.Values.simulator.enabled }}yes{{ end }}{{ end }}
 {{- end }}
 
 {{- define "kvrouter.bundlesRedis" -}}

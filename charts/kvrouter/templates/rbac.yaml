@@ -28,6 +28,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- with .Values.discovery.inferencePool }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    resourceNames: [{{ quote . }}]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,13 +1,13 @@
 import pytest
 
-from kvrouter.router.discovery import credentials, pod_watcher, reloader
+from kvrouter.router.discovery import credentials, reloader, watcher
 from tests.support.kube_stub import KubeStub
 
 
 @pytest.fixture(autouse=True)
 def short_intervals_outside_any_cluster(monkeypatch, tmp_path):
-    monkeypatch.setattr(pod_watcher, "_FIRST_BACKOFF_S", 0.02)
-    monkeypatch.setattr(pod_watcher, "_MAX_BACKOFF_S", 0.05)
+    monkeypatch.setattr(watcher, "_FIRST_BACKOFF_S", 0.02)
+    monkeypatch.setattr(watcher, "_MAX_BACKOFF_S", 0.05)
     monkeypatch.setattr(reloader, "_POLL_INTERVAL_S", 0.02)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)

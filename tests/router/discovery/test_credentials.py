@@ -23,7 +23,7 @@ def encoded(pem):
 
 async def test_in_a_pod_the_service_account_and_its_namespace_are_used(rig, kube, monkeypatch):
     kube.create(pod_object("pod", await rig.stub()))
-    with pytest.raises(ConfigError, match="not a Kubernetes pod, so a selector needs --kubeconfig"):
+    with pytest.raises(ConfigError, match="not a Kubernetes pod, so a selector or a pool needs --kubeconfig"):
         await rig.router(kubeconfig=None)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(kube.server.port))

@@ -227,7 +227,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
 
     async def shorten_timeout():
         """Also waits for the end of any call that began with the long timeout."""
-        monkeypatch.setattr("kvrouter.router.discovery.pod_api._TIMEOUT_S", 0.2)
+        monkeypatch.setattr("kvrouter.router.discovery.kube_api._TIMEOUT_S", 0.2)
         before = await gateway.metric("discovery_errors_total")
 
         async def has_failed_again():
@@ -255,7 +255,7 @@ async def test_no_failure_of_the_api_server_removes_a_worker(rig, kube, monkeypa
     assert await gateway.metric("discovery_errors_total", reason="throttled") >= 1
     assert (await gateway.http.get("/ready")).status_code == 200
 
-    monkeypatch.setattr("kvrouter.router.discovery.pod_api._TIMEOUT_S", 10)
+    monkeypatch.setattr("kvrouter.router.discovery.kube_api._TIMEOUT_S", 10)
     kube.answers = {}
     await gateway.until_source("ok")
     assert (await gateway.rank())["routed_requests"] == 8

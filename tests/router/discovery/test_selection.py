@@ -59,7 +59,7 @@ def outcome(pods, configured=()):
     ],
 )
 def test_the_address(given, url):
-    assert pod(**given).spec.address.url == url
+    assert pod(**given).specs[0].address.url == url
 
 
 def specs_of(*pods):
@@ -91,14 +91,14 @@ def test_each_serving_port_has_its_own_event_port():
 
 
 def test_a_dual_stack_pod_is_asked_for_events_over_ipv4():
-    spec = pod(ip="fd00::1", ips=["fd00::1", "10.0.0.1"], annotations={"events": "5557"}).spec
+    spec = pod(ip="fd00::1", ips=["fd00::1", "10.0.0.1"], annotations={"events": "5557"}).specs[0]
     assert (spec.address.host, event_host(spec)) == ("fd00::1", "10.0.0.1")
     assert configured_source(spec, 0, None).endpoint == "tcp://10.0.0.1:5557"
 
 
 def test_annotations_are_spec_keys():
     keys = {"name": "d", "events": "5557", "connector": "lmcache", "init-port": "1:2", "alloc_port": "3:4"}
-    assert pod(annotations=keys).spec == parse_spec(
+    assert pod(annotations=keys).specs[0] == parse_spec(
         {"url": "127.0.0.1:8000", **keys}, Role.DECODE, None, "uid-1-a"
     )
 
@@ -121,11 +121,12 @@ def test_annotations_are_spec_keys():
 )
 def test_a_bad_annotation_is_named(key, text, words):
     bad = pod(annotations={key: text})
-    assert (bad.spec, words in bad.problem, len(bad.problem) <= 300) == (None, True, True)
+    reason, detail = bad.problem
+    assert (bad.specs, reason, words in detail, len(detail) <= 300) == ((), "bad_annotation", True, True)
 
 
 def test_long_names_stay_distinct():
-    assert len({pod("x" * 252 + end, born=born).spec.id for born, end in enumerate("ab")}) == 2
+    assert len({pod("x" * 252 + end, born=born).specs[0].id for born, end in enumerate("ab")}) == 2
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,19 @@ tests:
         exp_samples:
           - {labels: '{alertname="KvrouterNoReadyWorker", severity="critical", role="decode"}', value: 1}
 
+  - name: the last pod of a pool is deleted
+    interval: 1m
+    input_series:
+      - *scraped
+      - {series: 'kvrouter_discovery_up{instance="a", source="inference_pool"}', values: 1x20}
+      - {series: 'kvrouter_worker_state{instance="a", worker="w", role="worker", state="ready"}', values: 1x4 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: []}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="KvrouterNoReadyWorker", severity="critical", role="any"}', value: 1}
+
   - name: one replica refuses its config file, and pods are skipped
     interval: 1m
     input_series:

@@ -1,21 +1,22 @@
-"""The two calls that we make to the Kubernetes API server: list pods, and watch them."""
+"""The two calls that we make to the Kubernetes API server: list objects, and watch them."""
 
 import asyncio
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
 
 import httpx
 import msgspec
 from msgspec import Struct, field
 
 from kvrouter.router.discovery.credentials import Credentials, CredentialSource
-from kvrouter.router.discovery.pods import PodObject
 from kvrouter.router.discovery.status import ErrorReason, SourceError
 from kvrouter.router.http.errors import UNREADABLE
 
 Shape = TypeVar("Shape")
+Decoded = TypeVar("Decoded")
 
 _REASONS = {
     400: ErrorReason.REFUSED,
@@ -25,8 +26,16 @@ _REASONS = {
     429: ErrorReason.THROTTLED,
 }
 _TIMEOUT_S = 10.0
-_PODS_PER_PAGE = 100  # Decoding a page holds the event loop, so pages are small.
+_ITEMS_PER_PAGE = 100  # Decoding a page holds the event loop, so pages are small.
 _MAX_REPLY_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Resource(Generic[Shape]):
+    api_path: str
+    plural: str
+    kind: str
+    shape: type[Shape]
 
 
 class _ListMetadata(Struct, rename="camel"):
@@ -34,11 +43,10 @@ class _ListMetadata(Struct, rename="camel"):
     next_page: str = field(default="", name="continue")
 
 
-class PodList(Struct):
-    # Required, so that JSON from some other server is not mistaken for an empty list of pods.
-    kind: Literal["PodList"]
+class Page(Struct, Generic[Shape]):
+    kind: str
     metadata: _ListMetadata
-    items: list[PodObject] | None
+    items: list[Shape] | None
 
 
 class _WatchEvent(Struct):
@@ -51,37 +59,41 @@ class _ApiStatus(Struct):
     message: str = ""
 
 
-class PodApi:
+class KubeApi(Generic[Shape]):
     """Every failure is a SourceError."""
 
-    def __init__(self, credentials: CredentialSource, namespace: str, selector: str) -> None:
+    def __init__(
+        self, credentials: CredentialSource, resource: Resource[Shape], namespace: str, **selector: str
+    ) -> None:
         self._credentials = credentials
-        self._path = f"/api/v1/namespaces/{namespace}/pods"
+        self._resource = resource
+        self._path = f"{resource.api_path}/namespaces/{namespace}/{resource.plural}"
         self._selector = selector
 
-    async def pages(self) -> AsyncIterator[PodList]:
+    async def pages(self) -> AsyncIterator[Page[Shape]]:
         credentials = await asyncio.to_thread(self._credentials.read)
+        kind, shape = self._resource.kind, self._resource.shape
         position: dict[str, str] = {}
         while True:
-            async with self._get(credentials, limit=_PODS_PER_PAGE, **position) as reply:
-                page = _decode(await _body(reply), PodList)
+            async with self._get(credentials, limit=_ITEMS_PER_PAGE, **position) as reply:
+                page = _decode(await _body(reply), Page[shape])  # type: ignore[valid-type]
+            if page.kind != f"{kind}List":  # JSON from some other server must not pass for an empty list.
+                raise SourceError(ErrorReason.BAD_REPLY, f"the reply is not a {kind}List")
             yield page
             if not page.metadata.next_page:
                 return
             position = {"continue": page.metadata.next_page}
 
     @asynccontextmanager
-    async def watch(
-        self, version: str, seconds: float
-    ) -> AsyncIterator[AsyncIterator[tuple[bool, PodObject]]]:
-        """Each pod that changes after that version of the list, and whether it is still in the list."""
+    async def watch(self, version: str, seconds: float) -> AsyncIterator[AsyncIterator[tuple[bool, Shape]]]:
+        """Each object that changes after that version of the list, and whether it is still in the list."""
         credentials = await asyncio.to_thread(self._credentials.read)
         # The caller ends the watch. The server's time limit only frees one whose connection was lost.
         limit_s = math.ceil(seconds + _TIMEOUT_S)
         async with self._get(
             credentials, watch="true", resourceVersion=version, timeoutSeconds=limit_s
         ) as reply:
-            changes = _changes(reply)
+            changes = _changes(reply, self._resource.shape)
             try:
                 yield changes
             finally:
@@ -100,13 +112,16 @@ class PodApi:
                 client.stream(
                     "GET",
                     credentials.server + self._path,
-                    params={"labelSelector": self._selector, **query},
+                    params={**self._selector, **query},
                     headers=headers,
                     extensions={"sni_hostname": credentials.server_name},
                 ) as reply,
             ):
                 if reply.status_code == 401:
                     self._credentials.forget_token()
+                if reply.status_code == 404 and (group := self._resource.api_path.partition("/apis/")[2]):
+                    cause = f"the API server has no {self._resource.kind} in {group}; install its CRD"
+                    raise SourceError(ErrorReason.CRD_MISSING, cause)
                 if reply.status_code != 200:
                     raise _status_error(reply.status_code, await _body(reply))
                 if "watch" in query:
@@ -129,7 +144,7 @@ async def _body(reply: httpx.Response) -> bytearray:
     return body
 
 
-async def _changes(reply: httpx.Response) -> AsyncGenerator[tuple[bool, PodObject]]:
+async def _changes(reply: httpx.Response, shape: type[Shape]) -> AsyncGenerator[tuple[bool, Shape]]:
     # Not aiter_lines: it has no size limit, and splits at Unicode separators, which an annotation may hold.
     pending = bytearray()
     async for chunk in reply.aiter_bytes():
@@ -142,7 +157,7 @@ async def _changes(reply: httpx.Response) -> AsyncGenerator[tuple[bool, PodObjec
             if event.type == "ERROR":
                 raise _status_error(_decode(event.object, _ApiStatus).code, event.object)
             if event.type != "BOOKMARK":
-                yield event.type != "DELETED", _decode(event.object, PodObject)
+                yield event.type != "DELETED", _decode(event.object, shape)
 
 
 def _extend(buffer: bytearray, chunk: bytes) -> None:
@@ -153,7 +168,7 @@ def _extend(buffer: bytearray, chunk: bytes) -> None:
         )
 
 
-def _decode(raw: bytearray | msgspec.Raw, shape: type[Shape]) -> Shape:
+def _decode(raw: bytearray | msgspec.Raw, shape: type[Decoded]) -> Decoded:
     try:
         return msgspec.json.decode(raw, type=shape)
     except UNREADABLE as error:
