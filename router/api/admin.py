@@ -21,10 +21,12 @@ from kvrouter.router.api.parts import (
     SettingsDep,
     StoreDep,
     StoreStatusDep,
+    TenantsDep,
 )
 from kvrouter.router.config import values
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.errors import ApiError
+from kvrouter.router.health.availability import model_statuses
 from kvrouter.router.pipeline.access import check_admin
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
@@ -56,12 +58,23 @@ async def list_workers(
     settings: SettingsDep,
     store_status: StoreStatusDep,
     discovery: DiscoveryDep,
+    tenants: TenantsDep,
 ) -> Response:
     workers = []
     for worker in fleet.workers:
         workers.append(views.worker_view(worker, store))
         await store.slicer.pause()
-    return views.as_json(views.WorkerList(workers, settings.policy, store_status(), discovery.status()))
+    return views.as_json(
+        views.WorkerList(
+            workers,
+            settings.policy,
+            store_status(),
+            discovery.status(),
+            model_statuses(fleet),
+            views.drain_note(store),
+            tenants.are_listed,
+        )
+    )
 
 
 @admin.get("/store")
@@ -119,6 +132,7 @@ async def drain_worker(
     """Send it no new requests. It is idle once `inflight_requests` is 0.
 
     After `deadline`, a time from now such as `30s`, `2m` or `0`, its running requests move to other workers.
+    Without Redis, a drain lasts only until the router restarts.
     """
     # A deadline that was given in another way would be ignored, and the engine then stopped too soon.
     if request.query_params.keys() - {"deadline"} or int(request.headers.get("content-length", 0)) > len(

@@ -12,6 +12,7 @@ from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
+from kvrouter.router.pipeline.periods import Periods
 from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
@@ -43,6 +44,7 @@ PlannerDep = Annotated[Planner, _part("planner")]
 StoredResponsesDep = Annotated[StoredResponses, _part("responses")]
 AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
 StatsDep = Annotated[TrafficStats, _part("stats")]
+PeriodsDep = Annotated[Periods, _part("periods")]
 OwnMetricsDep = Annotated[OwnMetrics, _part("own_metrics")]
 StoreStatusDep = Annotated[Callable[[], StoreStatus], _part("store_status")]
 WhyNotReadyDep = Annotated[Callable[[], str | None], _part("why_not_ready")]

@@ -1,14 +1,17 @@
 """This replica's own traffic, for the dashboard."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Query, Response
 
 from kvrouter.router.api.admin import admin_routes
-from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, SettingsDep, StatsDep
+from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, PeriodsDep, SettingsDep
+from kvrouter.router.api.views import as_json
+from kvrouter.router.pipeline.periods import Period
 from kvrouter.router.scheduling.census import Census
-from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
-from kvrouter.router.workers.worker import Worker
+from kvrouter.router.stats.latency import BOUNDS_S, Histogram
 
 traffic = admin_routes()
 
@@ -32,43 +35,34 @@ class TrafficView:
     latency: dict[str, Histogram]
     workers: list[WorkerHits]
     conversations: list[Census]
+    period: Period
 
 
-@traffic.get("/traffic")
+@traffic.get("/traffic", response_model=TrafficView)
 async def show_traffic(
-    stats: StatsDep,
+    periods: PeriodsDep,
     settings: SettingsDep,
     open_requests: OpenRequestsDep,
     admission: AdmissionDep,
     fleet: FleetDep,
-) -> TrafficView:
-    """Totals over the served models since this replica started. The last bucket has no upper bound."""
-    return TrafficView(
-        time.monotonic() - stats.started_at,
-        settings.ttft_target,
-        dict(stats.outcomes),
-        len(open_requests),
-        admission.dispatcher.held,
-        list(BOUNDS_S),
-        {name: _merged(each[name] for each in stats.latencies.values()) for name in MEASURES},
-        [_hits_of(worker) for worker in fleet.workers],
-        admission.dispatcher.gate.census(time.monotonic()),
-    )
+    period: Annotated[float, Query(gt=0)] = 60,
+) -> Response:
+    """Totals since this replica started, and over the last `period` seconds, of which it keeps 900.
 
-
-def _merged(histograms: Iterable[Histogram]) -> Histogram:
-    total = Histogram()
-    for each in histograms:
-        total = Histogram(
-            [a + b for a, b in zip(total.counts, each.counts, strict=True)], total.sum + each.sum
+    A histogram's last bucket has no upper bound.
+    """
+    totals = periods.totals(fleet.workers)
+    return as_json(
+        TrafficView(
+            totals.uptime_s,
+            settings.ttft_target,
+            dict(totals.outcomes),
+            len(open_requests),
+            admission.dispatcher.held,
+            list(BOUNDS_S),
+            totals.latency,
+            [WorkerHits(name, *hits) for name, hits in totals.workers.items()],
+            admission.dispatcher.gate.census(time.monotonic()),
+            periods.last(period, totals),
         )
-    return total
-
-
-def _hits_of(worker: Worker) -> WorkerHits:
-    return WorkerHits(
-        worker.id,
-        sum(rank.prompt_tokens for rank in worker.ranks),
-        sum(rank.cached_tokens for rank in worker.ranks),
-        sum(rank.predicted_tokens for rank in worker.ranks),
     )

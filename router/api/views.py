@@ -10,6 +10,7 @@ from kvrouter.events.reasons import GapOutcome, ResetReason, SkipReason
 from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.discovery.status import DiscoveryStatus
+from kvrouter.router.health.availability import ModelStatus
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.dispatcher import Forecast
@@ -42,6 +43,7 @@ class RankView:
     cache_source: Literal["events", "sent_prompts"]
     orphan_blocks: int
     active_blocks: int
+    waiting_blocks: int
     active_source: Literal["events", "ledger"]
     unseen_blocks: int
     inflight_requests: int
@@ -62,11 +64,15 @@ class WorkerView:
     models: list[str]
     adapters: list[str]
     state: str
+    is_stopped: bool
+    """It is drained, and its engine does not answer."""
     drain_deadline: float | None
+    drain_note: str | None
     defined_in: str
     pod_uid: str | None
     cached_blocks: int
     active_blocks: int
+    waiting_blocks: int
     inflight_requests: int
     warnings: list[str]
     ranks: list[RankView]
@@ -78,6 +84,9 @@ class WorkerList:
     policy: str
     store: StoreStatus
     discovery: DiscoveryStatus
+    models: list[ModelStatus]
+    drain_note: str | None
+    has_tenants: bool
 
 
 @dataclass
@@ -142,6 +151,15 @@ def as_json(view: object) -> Response:
     return Response(msgspec.json.encode(view), media_type="application/json")
 
 
+def drain_note(store: Store) -> str | None:
+    """Why a drain that is made now may not last."""
+    if store.is_down:
+        return "Redis is down, so until it is back, a new drain is known only to this run of this replica."
+    if store.status().kind == "memory":
+        return "This router has no --redis, so a drain lasts only until the router restarts."
+    return None
+
+
 def worker_view(worker: Worker, store: Store) -> WorkerView:
     ranks = [_rank_view(rank, store) for rank in worker.ranks]
     return WorkerView(
@@ -154,13 +172,16 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         models=[*worker.facts.models, *worker.facts.adapters],
         adapters=list(worker.facts.adapters),
         state=worker.state,
+        is_stopped=worker.is_stopped,
         drain_deadline=worker.drain_deadline,
+        drain_note=drain_note(store) if worker.draining else None,
         defined_in=worker.spec.defined_in or "admin API",
         pod_uid=worker.spec.pod_uid,
         cached_blocks=sum(rank.cached_blocks for rank in ranks),
         active_blocks=sum(rank.active_blocks for rank in ranks),
+        waiting_blocks=sum(rank.waiting_blocks for rank in ranks),
         inflight_requests=sum(rank.inflight_requests for rank in ranks),
-        warnings=[f"{reason}: {message}" for reason, message in worker.warnings.items()],
+        warnings=[f"{reason}: {message}" for reason, message in worker.alarms.items()],
         ranks=ranks,
     )
 
@@ -170,12 +191,13 @@ def _rank_view(rank: Rank, store: Store) -> RankView:
     return RankView(
         rank=rank.number,
         block_size=state.index.block_size,
-        capacity_blocks=state.index.capacity_tokens and state.index.capacity_tokens // state.index.block_size,
+        capacity_blocks=rank.capacity_blocks,
         cached_blocks=state.index.cached_blocks(),
         tiers={tier: state.index.cached_blocks(tier) for tier in Tier},
         cache_source="events" if state.index.has_live_events else "sent_prompts",
         orphan_blocks=state.index.status.orphans,
-        active_blocks=state.load.active_blocks,
+        active_blocks=rank.active_blocks,
+        waiting_blocks=rank.waiting_blocks,
         active_source="events" if state.load.ledger.follows_events else "ledger",
         unseen_blocks=state.load.unseen_blocks,
         inflight_requests=state.load.ledger.requests,
@@ -251,7 +273,7 @@ def _candidate_view(candidate: Candidate, chosen: bool) -> CandidateView:
             "sent_prompts": candidate.stored_tokens - match.tokens,
             "provisional": candidate.cached_tokens - candidate.stored_tokens,
         },
-        active_blocks=candidate.rank.state.load.active_blocks,
+        active_blocks=candidate.rank.active_blocks,
         cost=candidate.cost,
         terms=candidate.terms,
     )

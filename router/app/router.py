@@ -21,6 +21,7 @@ from kvrouter.router.pipeline.access_log import AccessLog
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import Outcomes
+from kvrouter.router.pipeline.periods import Periods
 from kvrouter.router.pipeline.pipeline import Pipeline
 from kvrouter.router.pipeline.placer import Placer
 from kvrouter.router.pipeline.planner import Planner
@@ -62,6 +63,7 @@ class Router:
         self.connections = ConnectionPool()
         self.descriptors = self.connections.descriptors = self.fleet.descriptors
         self.stats = stats = TrafficStats()
+        self.periods = Periods(stats)
         self.tenants = Tenants(settings)
         self.open_requests = OpenRequests(settings, self.descriptors)
         self.responses = StoredResponses(settings, self.redis, self.open_requests)
@@ -183,6 +185,7 @@ class Router:
                     self.admission.dispatcher.follow_fleet(now)
                     self.stats.keep_only(catalog.base_models)
                 self.admission.dispatcher.tick(now)
+                self.periods.tick(now, self.fleet.workers)
                 self.prompts.follow_fleet()
                 self.connections.expire_idle(now)
             except Exception:

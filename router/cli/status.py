@@ -38,9 +38,12 @@ def status(url: str, admin_key: str | None, as_json: bool) -> None:
     if "discovery" in fleet:  # An older router has none.
         for line, is_trouble in _discovery_lines(fleet["discovery"]):
             console.print(line, style="yellow" if is_trouble else None)
+    for model in fleet.get("models", ()):  # Nor has it these.
+        if model["state"] != "ready":
+            console.print(_model_line(model), style="red" if model["state"] == "down" else "yellow")
     for worker in fleet["workers"]:
-        if (deadline := worker.get("drain_deadline")) is not None:
-            console.print(f"{worker['id']}: {_deadline_line(deadline, worker['inflight_requests'])}")
+        for line in _worker_notes(worker):
+            console.print(f"{worker['id']}: {line}")
         for warning in worker["warnings"]:
             console.print(f"{worker['id']}: {warning}", style="yellow")
 
@@ -118,6 +121,20 @@ def _discovery_lines(discovery: dict[str, Any]) -> Iterator[tuple[str, bool]]:
         yield f"changed in the file, and waiting for a restart: {', '.join(discovery['needs_restart'])}", True
 
 
+def _model_line(model: dict[str, Any]) -> str:
+    workers = ", ".join(f"{count} {kind}" for kind, count in model["workers"].items())
+    return f"model {model['name']} cannot be served: {workers or 'its last worker has been removed'}"
+
+
+def _worker_notes(worker: dict[str, Any]) -> Iterator[str]:
+    if (deadline := worker.get("drain_deadline")) is not None:
+        yield _deadline_line(deadline, worker["inflight_requests"])
+    if note := worker.get("drain_note"):
+        yield note
+    if waiting := worker.get("waiting_blocks"):
+        yield f"its KV memory is full, and requests wait for {waiting} more blocks"
+
+
 def _deadline_line(deadline: float, running: int) -> str:
     if (left_s := deadline - time.time()) > 0:
         return f"its requests move to other workers in {left_s:.0f} s"
@@ -146,7 +163,7 @@ def _table(workers: list[dict[str, Any]], with_leases: bool) -> Table:
         table.add_row(
             worker["id"],
             worker["role"],
-            worker["state"],
+            worker["state"] + ", stopped" * worker.get("is_stopped", False),
             worker["engine"] or "-",
             ", ".join(worker["models"]) or "-",
             f"{linked}/{len(worker['ranks'])}",

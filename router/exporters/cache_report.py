@@ -7,9 +7,12 @@ from operator import add
 
 from kvrouter.events.types import Tier
 from kvrouter.router.config.worker_spec import Role
-from kvrouter.router.exporters.cache_verdict import Evidence, Verdict, judge
+from kvrouter.router.exporters.cache_verdict import Evidence, Verdict, judge, without_events
+from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, TIERS, UNKNOWN_AGE, Tally
+
+_NO_USABLE_EVENTS = {WorkerWarning.NO_EVENTS, WorkerWarning.EVENTS_UNREACHABLE, WorkerWarning.NO_MATCH}
 
 
 @dataclass
@@ -61,8 +64,18 @@ class _Group:
     tally: Tally = field(default_factory=Tally)
     held_tokens: Counter[Tier] = field(default_factory=Counter)
     engines: set[str] = field(default_factory=set)
+    keeps_cache: bool = False
+    hears_events: bool = False
 
     def add(self, worker: Worker) -> None:
+        if worker.ranks and worker.engine.has_prefix_cache(worker.spec.role):
+            self.keeps_cache = True
+            is_linked = any(rank.state.index.has_live_events for rank in worker.ranks)
+            is_warned_of = worker.warnings.keys() & _NO_USABLE_EVENTS
+            # A warning of one rank leaves the others to judge by.
+            self.hears_events |= not is_warned_of or (
+                is_linked and WorkerWarning.NO_MATCH not in is_warned_of
+            )
         for state in (rank.state for rank in worker.ranks):
             state.ages.tallies.add_seen_to(self.tally)
             self.engines.add(worker.facts.kind)
@@ -116,7 +129,9 @@ class _Group:
             never_reused_share=never_reused_share,
             missed_after_eviction_tokens=misses.recomputed[-1] + misses.loaded[-1],
             gains=gains,
-            verdict=judge(evidence, self.engines),
+            verdict=judge(evidence, self.engines)
+            if self.hears_events or not self.engines
+            else without_events(self.engines, self.keeps_cache),
         )
 
 

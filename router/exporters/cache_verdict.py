@@ -20,7 +20,7 @@ _HALF = 0.5
 _LATE_HITS = 0.9
 """The quantile of hit ages that is compared with the median age of evictions."""
 
-Code = Literal["evicts_finished", "evicts_before_reuse", "rarely_reused", "too_little_data"]
+Code = Literal["evicts_finished", "evicts_before_reuse", "rarely_reused", "too_little_data", "no_events"]
 
 
 @dataclass
@@ -64,6 +64,18 @@ def judge(evidence: Evidence, engines: Collection[str]) -> Verdict:
             settings[engine.kind] = list(steps)
             advice.append(f"{lead} on {engine.display_name}: {'; '.join(steps)}.")
     return Verdict(code, " ".join([finding, *advice]), settings)
+
+
+def without_events(engines: Collection[str], keeps_cache: bool) -> Verdict:
+    """For workers none of which sends usable KV events, so that more traffic would change nothing."""
+    if not keeps_cache:
+        return Verdict("no_events", "In this role the engine keeps no prefix cache to judge.", {})
+    settings = {kind: [f"start the engine with {profile_of(kind).events_flag}"] for kind in sorted(engines)}
+    advice = [f"On {profile_of(kind).display_name}, {step}." for kind, (step,) in settings.items()]
+    finding = "No usable KV events arrive, so the router sees no evictions and cannot judge the cache."
+    return Verdict(
+        "no_events", " ".join([finding, *advice, "If it has that, see the workers' warnings."]), settings
+    )
 
 
 def _finding(seen: Evidence) -> tuple[Code, str]:

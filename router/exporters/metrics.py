@@ -11,6 +11,8 @@ from kvrouter.events.types import Tier
 from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, SourceStatus
 from kvrouter.router.exporters import label_values
 from kvrouter.router.handoff.exchange import Services
+from kvrouter.router.health.availability import model_statuses
+from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
@@ -54,7 +56,10 @@ RANK_SERIES: list[Series[Rank]] = [
     Series(
         "active_blocks",
         "Distinct device blocks that running requests hold.",
-        lambda r: r.state.load.active_blocks,
+        lambda r: r.active_blocks,
+    ),
+    Series(
+        "waiting_blocks", "Blocks that booked requests need beyond the capacity.", lambda r: r.waiting_blocks
     ),
     Series(
         "cached_blocks",
@@ -127,7 +132,7 @@ WORKER_SERIES: list[Series[Worker]] = [
     Series(
         "worker_warning",
         "1 while a warning stands.",
-        lambda w: {each.value: 1 for each in w.warnings},
+        lambda w: {each.value: 1 for each in w.alarms},
         ("reason",),
     ),
     Series(
@@ -147,6 +152,14 @@ WORKER_SERIES: list[Series[Worker]] = [
         "Scrapes of the worker that failed, and lines left out or renamed.",
         lambda w: w.scrapes.problems,
         ("reason",),
+    ),
+]
+FLEET_SERIES: list[Series[Fleet]] = [
+    Series(
+        "model_ready",
+        "1 while the model can be served.",
+        lambda f: {each.name: each.state == "ready" for each in model_statuses(f) if each.state != "removed"},
+        ("model",),
     ),
 ]
 STORED_RANK_SERIES: list[Series[StoredRank]] = [

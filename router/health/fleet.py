@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 
 from kvrouter.events.sockets import new_context
 from kvrouter.router.config.settings import Settings
@@ -51,6 +52,10 @@ class Fleet:
         if self._catalog is None:
             self._catalog = Catalog(self.workers, self._awaited_models.keys())
         return self._catalog
+
+    @property
+    def awaited_models(self) -> Collection[str]:
+        return self._awaited_models.keys()
 
     @property
     def has_settled(self) -> bool:

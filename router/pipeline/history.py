@@ -38,6 +38,10 @@ class History:
         self._ended: deque[_Ended] = deque(maxlen=KEPT)
         self._failures: deque[_Ended] = deque(maxlen=KEPT_FAILURES)
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
     def begin(self, entry: RequestEntry) -> None:
         self._open[id(entry)] = entry
 

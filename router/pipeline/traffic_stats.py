@@ -32,6 +32,7 @@ class TrafficStats:
         self.export_problems: Counter[tuple[str, str]] = Counter()
         """By signal and reason."""
         self.latencies: dict[str, Latencies] = {}
+        self._of_former_models = {name: Histogram() for name in MEASURES}
         self.history = History()
         self.predictions = Predictions()
         self.tracer: Tracer | None = None
@@ -41,5 +42,12 @@ class TrafficStats:
             latencies = self.latencies[model] = {name: Histogram() for name in MEASURES}
         return latencies
 
+    def all_latencies(self) -> Latencies:
+        """A copy, over every model that has been served."""
+        models = [self._of_former_models, *self.latencies.values()]
+        return {name: sum((each[name] for each in models), Histogram()) for name in MEASURES}
+
     def keep_only(self, models: Collection[str]) -> None:
-        self.latencies = {model: each for model, each in self.latencies.items() if model in models}
+        for model in self.latencies.keys() - models:
+            for name, histogram in self.latencies.pop(model).items():
+                self._of_former_models[name] += histogram

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from operator import add, sub
 
 # The buckets' upper bounds. The last equals the highest bound in vLLM's own histograms.
 BOUNDS_S = (
@@ -19,6 +20,12 @@ class Histogram:
     def observe(self, seconds: float, times: int = 1) -> None:
         self.counts[bisect_left(BOUNDS_S, seconds)] += times
         self.sum += seconds * times
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        return Histogram(list(map(add, self.counts, other.counts)), self.sum + other.sum)
+
+    def __sub__(self, other: "Histogram") -> "Histogram":
+        return Histogram(list(map(sub, self.counts, other.counts)), self.sum - other.sum)
 
 
 MEASURES = {

@@ -11,6 +11,7 @@ from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of
 from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.stats.advice import with_advice
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers import roles
 from kvrouter.router.workers.handoff_history import HandoffHistory
@@ -54,6 +55,21 @@ class Rank:
     @property
     def id(self) -> RankId:
         return RankId(self.worker.id, self.number)
+
+    @property
+    def capacity_blocks(self) -> int | None:
+        index = self.state.index
+        return index.capacity_tokens and index.capacity_tokens // index.block_size
+
+    @property
+    def waiting_blocks(self) -> int:
+        """What the booked requests need beyond the rank's memory. They wait in the engine for it."""
+        capacity = self.capacity_blocks
+        return max(0, self.state.load.active_blocks - capacity) if capacity else 0
+
+    @property
+    def active_blocks(self) -> int:
+        return self.state.load.active_blocks - self.waiting_blocks
 
     def observe_counters(self, now: float) -> None:
         """KV events and engine counters count as progress, even if other replicas' requests cause them."""
@@ -108,6 +124,16 @@ class Worker:
     @property
     def state(self) -> str:
         return "draining" if self.draining else "ready" if self.is_up and not self.is_shown_down else "down"
+
+    @property
+    def is_stopped(self) -> bool:
+        """The worker is drained and does not answer, as is planned while its engine is replaced."""
+        return self.draining and (self.failed_probes > 0 or not self.healthy)
+
+    @property
+    def alarms(self) -> dict[WorkerWarning, str]:
+        """The warnings that an operator is shown."""
+        return {} if self.is_stopped else self.warnings
 
     @property
     def is_up(self) -> bool:
@@ -175,6 +201,8 @@ class Worker:
         if message is None:
             self.warnings.pop(reason, None)
             return
+        message = with_advice(reason, message)
         if reason not in self.warnings:
-            log.warning(message, extra={"worker": self.id, "reason": reason})
+            level = logging.INFO if self.is_stopped else logging.WARNING
+            log.log(level, message, extra={"worker": self.id, "reason": reason})
         self.warnings[reason] = message

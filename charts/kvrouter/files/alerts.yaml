@@ -26,9 +26,18 @@ groups:
           summary: No worker of role {{ $labels.role }} is ready.
           description: kvrouter status says why, and kvrouter doctor checks each worker.
 
+      - alert: KvrouterModelDown
+        expr: max by (namespace, job, model) (kvrouter_model_ready) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The model {{ $labels.model }} cannot be served.
+          description: It has no ready unsplit worker and no usable pair. kvrouter status says why.
+
+      # 501 is an engine's answer to a request for something that it does not offer.
       - alert: KvrouterErrors
         expr: >-
-          sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*", status=~"5.."}[5m]))
+          sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*", status=~"5..", status!="501"}[5m]))
           / sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*"}[5m]))
           > 0.05
         for: 5m

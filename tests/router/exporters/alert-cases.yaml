@@ -36,6 +36,19 @@ tests:
           - {labels: '{alertname="KvrouterNoReadyWorker", severity="critical", role="decode"}', value: 1}
           - {labels: '{alertname="KvrouterWorkerDown", severity="warning", worker="d"}', value: 1}
 
+  - name: one of two models loses its workers
+    interval: 1m
+    input_series:
+      - *scraped
+      - {series: 'kvrouter_model_ready{model="up"}', values: 1x20}
+      - {series: 'kvrouter_model_ready{model="lost"}', values: 1x4 0x15}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: []}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="KvrouterModelDown", severity="critical", model="lost"}', value: 1}
+
   - name: server errors count on the front door alone
     interval: 1m
     input_series:
@@ -43,7 +56,8 @@ tests:
       - {series: 'kvrouter_http_requests_total{job="bad", route="/v1/completions", status="200"}', values: 0+90x20}
       - {series: 'kvrouter_http_requests_total{job="bad", route="/v1/completions", status="502"}', values: 0+10x20}
       - {series: 'kvrouter_http_requests_total{job="good", route="/v1/completions", status="200"}', values: 0+66x20}
-      - {series: 'kvrouter_http_requests_total{job="good", route="/v1/completions", status="400"}', values: 0+30x20}
+      - {series: 'kvrouter_http_requests_total{job="good", route="/v1/completions", status="400"}', values: 0+20x20}
+      - {series: 'kvrouter_http_requests_total{job="good", route="/v1/completions", status="501"}', values: 0+10x20}
       - {series: 'kvrouter_http_requests_total{job="good", route="/v1/completions", status="502"}', values: 0+4x20}
       - {series: 'kvrouter_http_requests_total{job="good", route="/ready", status="503"}', values: 0+60x20}
     promql_expr_test:

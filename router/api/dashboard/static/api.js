@@ -1,19 +1,12 @@
-// Reads the router's routes, and names what went wrong if it cannot.
+// Calls the router's routes, and names what went wrong if it cannot.
 
 const PATIENCE_S = 8;
-const ROUTES = {
-  fleet: "admin/workers",
-  traffic: "admin/traffic",
-  cache: "admin/cache",
-  decisions: "admin/decisions",
-  readiness: "ready",
-};
 
-/** Gives `replies` and `failures`, each by the names of ROUTES. A failure has a `status` and a `message`. */
-export async function readAll(key) {
+/** Gives `replies` and `failures`, each by the names of `routes`. */
+export async function readAll(routes, key) {
   const [replies, failures] = [{}, {}];
   const results = await Promise.all(
-    Object.entries(ROUTES).map(async ([name, path]) => [name, await read(path, key)]),
+    Object.entries(routes).map(async ([name, path]) => [name, await call(path, key)]),
   );
   for (const [name, { reply, ...failure }] of results) {
     if (reply) replies[name] = reply;
@@ -22,11 +15,13 @@ export async function readAll(key) {
   return { replies, failures };
 }
 
-async function read(path, key) {
+/** Gives a `reply`, or else a `status` and a `message`. */
+export async function call(path, key, method = "GET") {
   const signal = AbortSignal.timeout(PATIENCE_S * 1000);
   let response, text;
   try {
     response = await fetch(path, {
+      method,
       headers: authorization(key),
       cache: "no-store",
       redirect: "error",
@@ -42,9 +37,10 @@ async function read(path, key) {
   const [body, { status }] = [parsed(text), response];
   if (response.ok && body) return { reply: body };
   if (body?.error?.code === "not_ready") return { reply: { obstacle: body.error.message } };
-  if (body?.error?.message) return { status, message: `/${path} answered ${status}. ${body.error.message}` };
+  const [route] = path.split("?");
+  if (body?.error?.message) return { status, message: `/${route} answered ${status}. ${body.error.message}` };
   // Not our error's shape, so a proxy has answered in the router's place.
-  return { status: 0, message: `The router is unreachable: /${path} got a ${status} that is not its reply.` };
+  return { status: 0, message: `The router is unreachable: /${route} got a ${status} that is not its reply.` };
 }
 
 function authorization(key) {

@@ -6,16 +6,18 @@ export const choices = { opened: new Set(), sort: { by: "State", isReversed: fal
 
 /** Calls `onChange` after every choice. */
 export function watchChoices(onChange) {
-  for (const id of ["period", "scope", "filter"]) byId(id).addEventListener("input", onChange);
+  for (const id of ["scope", "filter"]) byId(id).addEventListener("input", onChange);
   byId("panels").addEventListener("click", ({ target }) => {
     const button = target.closest("[data-action]");
     if (!button) return;
-    ACTIONS[button.dataset.action](button.dataset.value);
+    const work = ACTIONS[button.dataset.action](button.dataset.value);
     onChange();
+    work?.then(onChange);
   });
 }
 
-const ACTIONS = {
+/** By name. Other modules add their own, which may be async. */
+export const ACTIONS = {
   toggle(id) {
     if (!choices.opened.delete(id)) choices.opened.add(id);
   },

@@ -3,7 +3,6 @@
 import { readAll } from "./api.js";
 import { currentKey } from "./key.js";
 import { sum } from "./numbers.js";
-import { TrafficLog } from "./traffic.js";
 
 const INTERVAL_S = 2;
 const LONGEST_INTERVAL_S = 10;
@@ -15,14 +14,16 @@ const now = () => Date.now() / 1000;
 export class Feed {
   replies = {};
   failures = {};
-  log = new TrafficLog();
   isPaused = false;
   #readAt = {};
   #round = 0;
   #timer;
+  #routes;
   #onChange;
 
-  constructor(onChange) {
+  /** `routes` gives the paths to read now, by name. */
+  constructor(routes, onChange) {
+    this.#routes = routes;
     this.#onChange = onChange;
     document.addEventListener("visibilitychange", () => this.needsKey || this.poll());
   }
@@ -47,12 +48,12 @@ export class Feed {
     return Math.min(INTERVAL_S + Math.floor(ranks / RANKS_PER_EXTRA_SECOND), LONGEST_INTERVAL_S);
   }
 
-  /** Reads now and from then on. It replaces any round that is under way. */
-  async poll() {
+  /** Reads now and from then on, or only now if paused and `isAskedFor`. It replaces any round under way. */
+  async poll(isAskedFor = false) {
     const round = ++this.#round;
     clearTimeout(this.#timer);
-    if (this.isPaused || document.hidden) return;
-    const { replies, failures } = await readAll(currentKey());
+    if ((this.isPaused && !isAskedFor) || document.hidden) return;
+    const { replies, failures } = await readAll(this.#routes(), currentKey());
     if (round !== this.#round) return;
     this.failures = failures;
     if (this.needsKey) {
@@ -65,8 +66,12 @@ export class Feed {
   }
 
   #keep(replies) {
+    for (const name of Object.keys(this.replies)) {
+      if (name in this.#routes()) continue;
+      delete this.replies[name];
+      delete this.#readAt[name];
+    }
     Object.assign(this.replies, replies);
     for (const name of Object.keys(replies)) this.#readAt[name] = now();
-    if (replies.traffic) this.log.add(replies.traffic, now());
   }
 }

@@ -14,6 +14,7 @@ const REASONS_TO_BE_DOWN = new Set([
 
 export function findings({ fleet, period, readiness }) {
   const found = [
+    ...unservedModels(fleet, period).map(unserved),
     notServing(fleet, readiness),
     failing(period),
     ...workerWarnings(fleet.workers),
@@ -26,6 +27,18 @@ export function findings({ fleet, period, readiness }) {
 
 export const hasWarning = ({ warnings }, ...reasons) =>
   warnings.some((each) => reasons.includes(each.split(":")[0]));
+
+/** A model whose workers were removed may have been retired, so it counts only while requests fail. */
+export const unservedModels = ({ models }, { failures }) =>
+  models.filter(({ state }) => state === "down" || (state === "removed" && failures.no_worker));
+
+function unserved({ name, state, workers }) {
+  const cause =
+    state === "down"
+      ? `Its workers: ${tally(workers)}. Bring one back, or undo a drain.`
+      : "Its last worker has been removed. Add one, or move its clients to another model.";
+  return { tone: "bad", title: "model is down", lines: [`Requests for ${name} get a 503. ${cause}`] };
+}
 
 function notServing({ workers, discovery }, { obstacle }) {
   if (!obstacle) return null;

@@ -1,6 +1,6 @@
 // Is the fleet working? This sums up the findings, which problems.js lists.
 
-import { findings } from "./findings.js";
+import { findings, unservedModels } from "./findings.js";
 import { counted, some, tally, whole } from "./format.js";
 import { answer, figure } from "./parts.js";
 
@@ -18,14 +18,24 @@ export function healthAnswer(view) {
 function judge(view) {
   const found = findings(view);
   if (!found.length) {
-    const { requests, failed, label } = view.period;
-    const text = `${whole(failed)} of ${counted(requests, "request")} failed ${label}.`;
-    return { tone: "good", headline: "Yes", text };
+    return { tone: "good", headline: "Yes", text: outcomes(view.period) + retired(view.fleet) };
   }
   const { tone } = found[0];
   const serving = `${tone === "bad" ? "Not fully:" : "Yes, with"} ${counted(found.length, "problem")}`;
-  const headline = view.readiness.obstacle ? "No: it is not ready" : serving;
+  const unserved = unservedModels(view.fleet, view.period).map(({ name }) => name);
+  const notReady = view.readiness.obstacle && "No: it is not ready";
+  const headline = unserved.length ? `No: ${some(unserved)} cannot be served` : notReady || serving;
   return { tone, headline, text: `See below: ${some(found.map(({ title }) => title))}.` };
+}
+
+function outcomes({ requests, failed, clientErrors, label }) {
+  const mistakes = tally(clientErrors) && ` Client errors: ${tally(clientErrors)}.`;
+  return `${whole(failed)} of ${counted(requests, "request")} failed ${label}.${mistakes}`;
+}
+
+function retired({ models }) {
+  const names = models.filter(({ state }) => state === "removed").map(({ name }) => name);
+  return names.length ? ` No worker is left for ${some(names)}.` : "";
 }
 
 function census(workers) {

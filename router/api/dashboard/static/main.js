@@ -3,8 +3,8 @@
 import { agesPanel, scopeOptions } from "./ages.js";
 import { choices, watchChoices } from "./choices.js";
 import { conversationsPanel } from "./conversations.js";
-import { decisionsPanel } from "./decisions.js";
 import { byId, show } from "./dom.js";
+import { watchDrains } from "./drain.js";
 import { Feed } from "./feed.js";
 import { span } from "./format.js";
 import { healthAnswer } from "./health_answer.js";
@@ -13,13 +13,18 @@ import { latencyPanel } from "./latency.js";
 import { showLink } from "./link.js";
 import { empty } from "./parts.js";
 import { problemsPanel } from "./problems.js";
+import { requestsPanel } from "./requests.js";
 import { routingAnswer } from "./routing_answer.js";
+import { foundPanel, watchSearch } from "./search.js";
 import { sizeAnswer } from "./size_answer.js";
+import { tenantsPanel } from "./tenants.js";
 import { tilesPanel } from "./tiles.js";
+import { periodOf } from "./traffic.js";
 import { workersPanel } from "./workers.js";
 
 const PANELS = [
   ["about", about, ["fleet", "traffic"]],
+  ["found", foundPanel, ["fleet"]],
   ["size-answer", sizeAnswer, ["cache"]],
   ["routing-answer", routingAnswer, ["fleet", "traffic"]],
   ["health-answer", healthAnswer, ["fleet", "traffic", "readiness"]],
@@ -29,10 +34,20 @@ const PANELS = [
   ["ages", agesPanel, ["cache"]],
   ["latency", latencyPanel, ["traffic"]],
   ["workers", workersPanel, ["fleet"]],
-  ["decisions", decisionsPanel, ["decisions"]],
+  ["tenants", tenantsPanel, ["tenants"]],
+  ["requests", requestsPanel, ["requests"]],
 ];
 
-const feed = new Feed(() => {
+const routes = () => ({
+  fleet: "admin/workers",
+  traffic: `admin/traffic?period=${byId("period").value}`,
+  cache: "admin/cache",
+  requests: `admin/requests?errors=${byId("only").value}`,
+  readiness: "ready",
+  ...(feed.replies.fleet?.has_tenants && { tenants: "admin/tenants" }),
+});
+
+const feed = new Feed(routes, () => {
   if (feed.needsKey) askForKey();
   else stopAsking();
   draw();
@@ -48,6 +63,7 @@ function draw() {
     choices: { ...choices, scope: byId("scope").value, filter: byId("filter").value },
   };
   byId("panels").hidden = byId("about").hidden = !view.fleet;
+  byId("tenants-card").hidden = !view.tenants;
   for (const [id, panel, needs] of PANELS) {
     show(byId(id), needs.every((name) => view[name]) ? panel(view) : empty("Not available."));
     byId(id).classList.toggle(
@@ -59,7 +75,7 @@ function draw() {
 
 /** Cache figures are the fleet's, so traffic's must say when they are only a part of it. */
 function periodShown() {
-  const period = feed.log.period(Number(byId("period").value));
+  const period = periodOf(feed.replies.traffic);
   const hasPeers = feed.replies.fleet?.store.replicas.length > 1;
   return hasPeers ? { ...period, label: `${period.label}, on this replica` } : period;
 }
@@ -87,6 +103,9 @@ function setPaused(isPaused) {
 
 byId("pause").addEventListener("click", () => setPaused(!feed.isPaused));
 watchKey(() => setPaused(false));
+for (const id of ["period", "only"]) byId(id).addEventListener("input", () => feed.poll(true));
+watchSearch(draw);
+watchDrains(() => feed.poll(true));
 watchChoices(draw);
 setInterval(() => showLink(feed), 1000);
 setPaused(false);

@@ -2,6 +2,9 @@
 
 import { meter } from "./charts.js";
 import { el } from "./dom.js";
+import { UNKNOWN } from "./format.js";
+
+const NARROW_COLUMNS = 5; // As many as fit on a phone.
 
 export const badge = (tone, text) => el(`span.badge.${tone}`, text);
 
@@ -9,7 +12,7 @@ export const note = (...text) => el("p.note", ...text);
 
 export const empty = (...text) => el("p.empty", ...text);
 
-/** main.js carries out the action, by its name in choices.js. */
+/** choices.js carries out the action, by its name. */
 export const action = (name, value, label, attributes = {}) =>
   el("button.plain", { type: "button", "data-action": name, "data-value": value, ...attributes }, label);
 
@@ -19,12 +22,21 @@ export const disclosure = (id, label, choices) =>
 export const heading = (title, isNumber = false, attributes = {}) =>
   el(isNumber ? "th.num" : "th", { scope: "col", ...attributes }, title);
 
-/** A table that scrolls sideways by itself in a narrow window, also from the keyboard. */
-export const table = (label, headings, rows) =>
+/** Each cell is labelled with its column's title, which tables.css shows where a row becomes a card. */
+export function table(label, headings, rows) {
+  const [head, body] = [el("tr", headings), el("tbody", rows)];
+  for (const { cells } of body.rows) {
+    [...cells].forEach((cell, index) => index && (cell.dataset.label = head.cells[index].textContent));
+  }
+  const content = el("table", el("thead", head), body);
+  const selector = head.cells.length > NARROW_COLUMNS ? "div.scroll.wide" : "div.scroll";
+  return el(selector, { role: "group", "aria-label": label, tabindex: 0 }, content);
+}
+
+export const facts = (texts) =>
   el(
-    "div.scroll",
-    { role: "group", "aria-label": label, tabindex: 0 },
-    el("table", el("thead", el("tr", headings)), el("tbody", rows)),
+    "dl.facts",
+    Object.entries(texts).map(([name, text]) => el("div", el("dt", name), el("dd", text || UNKNOWN))),
   );
 
 /** Sets flags and variables apart, so that the setting to change catches the eye. */

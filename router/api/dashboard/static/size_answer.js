@@ -8,9 +8,11 @@ export function sizeAnswer({ cache }) {
   const tier = mostPressing(cache.tiers);
   const { tone, headline, code, text, settings } = verdictOf(tier);
   const [finding] = text.split(/(?<=\.) /); // The panel of ages has the rest.
-  const firstSteps = code === "evicts_before_reuse" ? Object.values(settings).map(([first]) => first) : [];
+  const needsAction = code === "evicts_before_reuse" || code === "no_events";
+  const firstSteps = needsAction ? Object.values(settings).map(([first]) => first) : [];
   const advice = firstSteps.length ? ` First, ${firstSteps.join(", or ")}.` : "";
-  return answer({ tone, headline, text: finding + advice }, code === "too_little_data" ? [] : hitRates(tier));
+  const isJudged = code !== "too_little_data" && code !== "no_events";
+  return answer({ tone, headline, text: finding + advice }, isJudged ? hitRates(tier) : []);
 }
 
 function hitRates({ hit_rate: rate, gains }) {

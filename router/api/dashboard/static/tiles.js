@@ -2,9 +2,9 @@
 
 import { sparkline } from "./charts.js";
 import { el } from "./dom.js";
-import { compact, percent, rounded, whole } from "./format.js";
+import { compact, counted, percent, rounded, whole } from "./format.js";
 import { percentile } from "./latency.js";
-import { quantile } from "./numbers.js";
+import { quantile, sum } from "./numbers.js";
 
 const rate = ({ requests, seconds }) => requests / seconds;
 const hitRate = ({ tokens }) => tokens.cached / tokens.prompt;
@@ -12,8 +12,10 @@ const hitRate = ({ tokens }) => tokens.cached / tokens.prompt;
 export function tilesPanel({ period }) {
   const { trend, tokens } = period;
   const openTrend = trend.map(({ open }) => open);
+  const mistakes = sum(Object.values(period.clientErrors));
+  const errors = [`${whole(period.failed)} failed`, ...(mistakes ? [counted(mistakes, "client error")] : [])];
   return [
-    tile("Requests a second", rounded(rate(period)), `${whole(period.failed)} failed`, trend.map(rate)),
+    tile("Requests a second", rounded(rate(period)), errors.join(", "), trend.map(rate)),
     tile("Hit rate", percent(hitRate(period)), `of ${compact(tokens.prompt)} tokens`, trend.map(hitRate), 1),
     latencyTile("First token, p50", "time_to_first_token", period),
     latencyTile("Between tokens, p50", "inter_token_latency", period),
@@ -22,8 +24,8 @@ export function tilesPanel({ period }) {
 }
 
 function latencyTile(title, name, period) {
-  const medians = period.trend.map((step) => quantile(step.bounds, step.latency[name].counts, 0.5));
-  const tail = period.latency[name].sum ? `p99 ${percentile(period, name, 0.99)}` : "no streams";
+  const medians = period.trend.map((step) => quantile(period.bounds, step.latency[name].counts, 0.5));
+  const tail = sum(period.latency[name].counts) ? `p99 ${percentile(period, name, 0.99)}` : "no streams";
   return tile(title, percentile(period, name, 0.5), tail, medians);
 }
 

@@ -8,6 +8,7 @@ const VERDICTS = {
   },
   rarely_reused: { tone: "idle", headline: "No: little is ever reused", short: "rarely reused" },
   evicts_finished: { tone: "good", headline: "No: it is large enough", short: "large enough" },
+  no_events: { tone: "warn", headline: "Cannot tell: no KV events", short: "no events" },
   too_little_data: { tone: "idle", headline: "Too early to tell", short: "too little data" },
 };
 

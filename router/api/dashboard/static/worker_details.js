@@ -1,21 +1,23 @@
 // One worker's facts, warnings and ranks.
 
 import { el } from "./dom.js";
-import { tally, UNKNOWN, whole } from "./format.js";
-import { badge, heading, prose, table } from "./parts.js";
+import { drainControl } from "./drain.js";
+import { tally, whole } from "./format.js";
+import { badge, facts, heading, prose, table } from "./parts.js";
 
 const FIGURES = {
   "Block size": "block_size",
   Capacity: "capacity_blocks",
   Active: "active_blocks",
+  Waiting: "waiting_blocks",
   Cached: "cached_blocks",
   "In flight": "inflight_requests",
   "Tokens to prefill": "pending_prefill_tokens",
   Routed: "routed_requests",
 };
 
-export function workerDetails(worker) {
-  const facts = {
+export function workerDetails(worker, drainNote) {
+  const about = {
     URL: worker.url,
     Engine: [worker.engine, worker.version].filter(Boolean).join(" "),
     Connector: worker.connector,
@@ -25,10 +27,8 @@ export function workerDetails(worker) {
   const figures = Object.keys(FIGURES).map((title) => heading(title, true));
   const headings = [heading("Rank"), figures, heading("Events"), heading("Gaps, resets and skips")];
   return [
-    el(
-      "dl.facts",
-      Object.entries(facts).map(([name, text]) => el("div", el("dt", name), el("dd", text || UNKNOWN))),
-    ),
+    facts(about),
+    drainControl(worker, drainNote),
     worker.warnings.map((warning) => el("p.warning", prose(warning))),
     worker.ranks.length > 0 && table(`Ranks of ${worker.id}`, headings, worker.ranks.map(rankRow)),
   ];
@@ -41,7 +41,7 @@ function rankRow(rank) {
     ["gaps", "resets", "skipped"].map((kind) => tally(events[kind]) && `${kind}: ${tally(events[kind])}`);
   return el(
     "tr",
-    el("th", { scope: "row" }, rank.rank),
+    el("th", { scope: "row" }, `Rank ${rank.rank}`),
     Object.values(FIGURES).map((field) => el("td.num", whole(rank[field]))),
     el(
       "td",

@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 import { hasWarning } from "./findings.js";
 import { counted, percent, UNKNOWN, whole } from "./format.js";
 import { sum } from "./numbers.js";
-import { action, badge, disclosure, empty, heading, table } from "./parts.js";
+import { action, badge, disclosure, empty, heading, note, table } from "./parts.js";
 import { mostPressing, verdictOf } from "./verdicts.js";
 import { workerDetails } from "./worker_details.js";
 
@@ -31,7 +31,7 @@ const COLUMNS = [
   { title: "Role", value: ({ role }) => role, cell: ({ role }) => role },
   { title: "State", value: trouble, cell: stateCell },
   { title: "Device blocks", value: (row) => row.active_blocks / row.capacity, cell: blocksCell },
-  { ...figureColumn("Active", (row) => row.active_blocks), colour: "hit" },
+  { ...figureColumn("Active", (row) => row.active_blocks), colour: "hit", cell: activeCell },
   { ...figureColumn("Cached", (row) => row.cached_blocks), colour: "gain" },
   tierColumn("Host", "host"),
   tierColumn("Storage", "storage"),
@@ -58,8 +58,9 @@ export function workersPanel({ fleet, period, cache, choices }) {
     table(
       "Worker table",
       columns.map((column) => sortHeading(column, choices.sort)),
-      (showsAll ? rows : rows.slice(0, FIRST_ROWS)).map((row) => workerRows(row, columns, choices)),
+      (showsAll ? rows : rows.slice(0, FIRST_ROWS)).map((row) => workerRows(row, columns, choices, fleet)),
     ),
+    note("Open a worker for its ranks and warnings, or to drain it."),
     rows.length > FIRST_ROWS &&
       el(
         "p.note",
@@ -95,7 +96,7 @@ function sortHeading({ title, isNumber, colour }, { by, isReversed }) {
   });
 }
 
-function workerRows(row, columns, choices) {
+function workerRows(row, columns, choices, fleet) {
   const id = `worker ${row.id}`;
   return [
     el(
@@ -103,7 +104,8 @@ function workerRows(row, columns, choices) {
       el("th", { scope: "row" }, disclosure(id, row.id, choices)),
       columns.slice(1).map(({ cell, isNumber }) => el(isNumber ? "td.num" : "td", cell(row))),
     ),
-    choices.opened.has(id) && el("tr.details", el("td", { colspan: columns.length }, workerDetails(row))),
+    choices.opened.has(id) &&
+      el("tr.details", el("td", { colspan: columns.length }, workerDetails(row, fleet.drain_note))),
   ];
 }
 
@@ -111,9 +113,9 @@ function trouble({ state, warnings }) {
   return 4 * (state === "down") + 2 * (warnings.length > 0) + (state === "draining");
 }
 
-function stateCell({ state, warnings }) {
+function stateCell({ state, warnings, is_stopped: isStopped }) {
   return [
-    badge(STATE_TONES[state], state),
+    badge(STATE_TONES[state], isStopped ? "drained, stopped" : state),
     warnings.length > 0 && [" ", badge("warn", counted(warnings.length, "warning"))],
   ];
 }
@@ -122,6 +124,11 @@ function blocksCell({ active_blocks: active, cached_blocks: cached, capacity }) 
   if (!capacity) return el("span.muted", "size unknown");
   const bar = meter(["gain", cached / capacity], ["hit", active / capacity]);
   return el("div.blocks", bar, el("span.muted", `of ${whole(capacity)}`));
+}
+
+function activeCell({ active_blocks: active, waiting_blocks: waiting }) {
+  const title = "Its KV memory is full, so requests wait in the engine for this many more blocks.";
+  return [whole(active), waiting > 0 && el("div.terms.warning", { title }, `${whole(waiting)} more waiting`)];
 }
 
 function predictedCell(row) {

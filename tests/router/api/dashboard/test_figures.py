@@ -2,14 +2,12 @@
 
 import pytest
 
-_READ = """async ([samples, seconds, fleet]) => {
-    const { TrafficLog } = await import("./dashboard/traffic.js");
+_READ = """async ([traffic, fleet]) => {
+    const { periodOf } = await import("./dashboard/traffic.js");
     const { percentile } = await import("./dashboard/latency.js");
     const { routingAnswer } = await import("./dashboard/routing_answer.js");
     const { findings } = await import("./dashboard/findings.js");
-    const log = new TrafficLog();
-    for (const [now, sample] of samples) log.add(sample, now);
-    const period = log.period(seconds);
+    const period = periodOf(traffic);
     const found = findings({ fleet, period, readiness: {} });
     return {
         ...period,
@@ -22,23 +20,18 @@ _READ = """async ([samples, seconds, fleet]) => {
 _PHASES = ("time_to_first_token", "request_queue_time", "request_prefill_time", "request_handoff_time")
 
 
-def totals(uptime, ok, hits=(0, 0, 0), counts=(0, 0, 0, 0), **failures):
-    prompt, cached, predicted = hits
-    return {
-        "uptime_seconds": uptime,
-        "ttft_target_seconds": 5,
-        "requests": {"ok": ok, **failures},
-        "latency_bounds_seconds": [0.1, 1, 5],
+def totals(seconds, ok, hits=(0, 0, 0), counts=(0, 0, 0, 0), failures=(), **others):
+    period = {
+        "seconds": seconds,
+        "is_since_start": False,
+        "requests": {"ok": ok, **dict(failures), **others},
+        "fleet_failures": dict(failures),
+        "hits": dict(zip(("prompt_tokens", "cached_tokens", "predicted_cached_tokens"), hits, strict=True)),
         "latency": {name: {"counts": list(counts), "sum": sum(counts)} for name in _PHASES},
-        "workers": [
-            {
-                "id": "a",
-                "prompt_tokens": prompt,
-                "cached_tokens": cached,
-                "predicted_cached_tokens": predicted,
-            }
-        ],
+        "workers": {},
+        "trend": [],
     }
+    return {"ttft_target_seconds": 5, "latency_bounds_seconds": [0.1, 1, 5], "period": period}
 
 
 @pytest.fixture
@@ -47,22 +40,19 @@ async def read(rig, tab):
     await tab.open(router.url)
     fleet = (await router.admin.get("/admin/workers")).json()
 
-    async def read(*samples, seconds=60, times=None, **changes):
-        times = times or [sample["uptime_seconds"] for sample in samples]
-        timed = [list(each) for each in zip(times, samples, strict=True)]
-        return await tab.page.evaluate(_READ, [timed, seconds, fleet | changes])
+    async def read(traffic, **changes):
+        return await tab.page.evaluate(_READ, [traffic, fleet | changes])
 
     return read
 
 
-async def test_periods_percentiles_and_answers_follow_from_the_totals(read):
-    old = totals(900, ok=10)
-    first = totals(1000, ok=100, hits=(50_000, 0, 0), counts=(0, 0, 0, 100))
+async def test_percentiles_and_answers_follow_from_the_totals(read):
+    old = totals(60, ok=10)
     last = totals(
-        1040, ok=190, hits=(60_000, 8000, 8200), counts=(40, 40, 0, 120), no_worker=5, client_left=5
+        38.5, 85, (10_000, 8000, 8200), (40, 40, 0, 20), {"no_worker": 5}, client_left=5, invalid_json=5
     )
 
-    period = await read(old, first, last)
+    period = await read(last)
     assert (period["label"], period["requests"], period["failed"]) == ("in the last 40 s", 100, 5)
     assert period["tokens"] == {"prompt": 10_000, "cached": 8000, "predicted": 8200}
     assert period["ttft"] == ["325 ms", "> 5 s", "> 5 s"]
@@ -70,15 +60,6 @@ async def test_periods_percentiles_and_answers_follow_from_the_totals(read):
     failed, slow = period["findings"]
     assert failed == "failed requests: 5 of 100 requests in the last 40 s: 5 no_worker."
     assert slow.startswith("slow first tokens: At least 20% ")
-    assert (await read(old, first, last, seconds=300))["requests"] == 190
-
-    # No difference is taken from one sample, across a restart, or between two replicas.
-    assert (await read(last))["label"] == "since the router started 17 min ago"
-    assert (await read(last, totals(70, ok=3), times=[1040, 1120]))["requests"] == 3
-    assert (await read(first, last, times=[0, 2]))["requests"] == 200
-    assert (await read(first, totals(1040, ok=7)))["requests"] == 7
-    added_again = totals(1040, ok=101, hits=(300, 200, 100), counts=(0, 0, 0, 100))
-    assert (await read(first, added_again))["tokens"] == {"prompt": 300, "cached": 200, "predicted": 100}
 
     for hits, answer in {
         (9000, 1000, 8000): "Not reliably",

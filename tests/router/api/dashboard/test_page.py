@@ -21,7 +21,7 @@ async def test_the_demo_points_to_a_live_page_that_answers_the_three_questions(r
     await tab.shows("#routing-answer", re.compile(r"Predicted hits[1-9]\d?%Delivered hits[1-9]\d?%"))
     await tab.shows("#health-answer", "Prefill ready2 of 2Decode ready2 of 2")
     await tab.shows("#ages .legend", re.compile(r"^[1-9][\d.]*K tokens hit0 demoted[1-9][\d.]*K? dropped"))
-    await tab.shows("#decisions", re.compile(r"prefill-\d.*prefill [\d.]+ m?s.*decode-\d.*transfer "))
+    await tab.shows("#requests", re.compile(r"okprefill-\d → decode-\d"))
     for kind in ("hit", "dropped"):
         await expect(tab.page.locator(f"#ages rect.{kind}:not([height='0'])").first).to_be_visible()
     workers = await tab.rows("#workers")
@@ -66,7 +66,7 @@ async def test_behind_a_prefix_it_asks_for_the_key_keeps_names_as_text_and_says_
     await tab.page.reload()
 
     await tab.press((await router.each("id"))[0])
-    for panel in ("#problems", "#workers", "#decisions"):
+    for panel in ("#problems", "#workers", "#requests"):
         await tab.shows(panel, MARKUP)
     assert await tab.page.locator("main img, main i").count() == 0
     await tab.shows("#routing-answer", "guessing on 1 worker")
