@@ -140,7 +140,7 @@ class Examination:
 
     async def _ping_redis(self) -> None:
         if self.settings.redis:
-            self.setup.append(await setup_checks.redis(self.settings.redis))
+            self.setup.append(await setup_checks.redis(self.settings.redis, self.settings.fleet))
 
     async def _inspect(self, worker: Worker) -> None:
         if (monitor := self.router.fleet.monitors.get(worker.id)) is None:

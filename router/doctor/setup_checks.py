@@ -4,9 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 
-from redis.asyncio import Redis
-from redis.exceptions import RedisError
-
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.doctor.checks import Check, CheckStage, advice_in, finding_in
 from kvrouter.router.engines.prompts.chat import Json
@@ -17,6 +14,8 @@ from kvrouter.router.tokenize.model import PROBES, ModelTokenizer
 from kvrouter.router.workers.model_pool import can_serve_whole, protocol_of
 from kvrouter.router.workers.worker import Worker
 from kvrouter.state.redis.address import RedisAddress
+from kvrouter.state.redis.context import key_prefix
+from kvrouter.state.redis.link import RedisLink, StoreError
 
 DOWN_FIXES = {
     WorkerWarning.UNREACHABLE: (
@@ -35,15 +34,16 @@ _CONNECT_TIMEOUT_S = 3.0
 _GIVE_TOKENIZER = "Give --tokenizer a folder with the engine's own tokenizer.json and chat template."
 
 
-async def redis(address: RedisAddress) -> Check:
-    stage = CheckStage("redis")
+async def redis(address: RedisAddress, fleet: str) -> Check:
+    stage, link = CheckStage("redis"), RedisLink(address, key_prefix(fleet))
     try:
-        async with asyncio.timeout(_CONNECT_TIMEOUT_S), Redis.from_pool(address.new_pool()) as client:
-            await client.ping()
-    except (RedisError, OSError) as error:
+        primaries = await link.check_servers()
+    except StoreError as error:
         fix = "Check the host, port and password in --redis. Until then, each router works from memory."
-        return stage.failed(f"{address}: {str(error) or 'no answer'}", fix)
-    return stage.passed(f"{address} answers")
+        return stage.failed(f"{address}: {error}", fix)
+    finally:
+        await link.close()
+    return stage.passed(f"{address} answers" + f", on each of its {primaries} primaries" * (primaries > 1))
 
 
 def reachable(worker: Worker) -> Check:

@@ -1,4 +1,4 @@
-"""A Redis URL. redis-py parses it; this adds the Sentinel form, and errors that never quote a password."""
+"""A Redis URL. redis-py parses it; this adds lists of hosts, and errors that never quote a password."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,22 +6,27 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.connection import ConnectionPool, parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
-_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "unix")
+_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster", "unix")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
 _OPTIONS = ("db", *_TLS_OPTIONS, "sentinel_username", "sentinel_password")
 _SENTINEL_TIMEOUTS = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}
+# Longer than the bus's XREAD blocks.
+_CLUSTER_TIMEOUTS: dict[str, Any] = {"socket_timeout": 1.0, "socket_connect_timeout": 1.0}
+
+Host = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class RedisAddress:
     scheme: str
-    hosts: tuple[tuple[str, int], ...]
+    hosts: tuple[Host, ...]
     group: str
     """The name under which the Sentinels know the primary."""
     options: dict[str, Any] = field(repr=False)
@@ -39,7 +44,8 @@ class RedisAddress:
             raise ValueError("write an @ in the URL's options as %40")
         location, _, query = rest.replace("+", "%2B").replace("#", "%23").partition("?")
         hosts, _, path = location.partition("/")
-        server_scheme, is_sentinel, _ = scheme.partition("+")
+        server_scheme, _, kind = scheme.partition("+")
+        is_sentinel = kind == "sentinel"
         group, _, path = path.partition("/") if is_sentinel else ("", "", path)
         if is_sentinel and not group:
             raise ValueError("a Sentinel URL names its group: redis+sentinel://HOST:26379,HOST:26379/NAME")
@@ -48,15 +54,38 @@ class RedisAddress:
         _check_options(parse_qs(query, keep_blank_values=True), uses_tls=server_scheme == "rediss")
         login = quote(login if ":" in login else f":{login}", safe="%:")
         options: dict[str, Any] = {"db": 0, **parse_url(f"{server_scheme}://{login}@/{path}?{query}")}
-        servers = [] if scheme == "unix" else hosts.split(",") if is_sentinel else [hosts]
+        if kind == "cluster" and options["db"]:
+            raise ValueError("a Redis Cluster has only database 0; keep fleets apart with --fleet")
+        if "," in hosts and not kind:
+            raise ValueError(f"a list of hosts needs {scheme}+cluster:// or {scheme}+sentinel://")
+        servers = [] if scheme == "unix" else hosts.split(",")
         default_port = 26379 if is_sentinel else 6379
         return cls(scheme, tuple(_host(each, default_port) for each in servers), unquote(group), options)
 
     def __str__(self) -> str:
         if self.scheme == "unix":
             return f"unix://{self.options['path']}?db={self.options['db']}"
-        hosts = ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.hosts)
+        hosts = ",".join(map(host_name, self.hosts))
         return "/".join(filter(None, [f"{self.scheme}://{hosts}", self.group, str(self.options["db"])]))
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.scheme.endswith("+cluster")
+
+    def new_cluster_client(self) -> RedisCluster:
+        options = {
+            key: value
+            for key, value in self.options.items()
+            if key in ("username", "password", *_TLS_OPTIONS)
+        }
+        return RedisCluster(
+            startup_nodes=[ClusterNode(*each) for each in self.hosts],
+            require_full_coverage=False,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+            ssl=self.scheme.startswith("rediss"),
+            **options | _CLUSTER_TIMEOUTS,
+        )
 
     def new_pool(self) -> ConnectionPool:
         # RedisLink has its own deadline and its own retries.
@@ -77,7 +106,12 @@ class RedisAddress:
         return SentinelConnectionPool(self.group, sentinel, **options | common)  # type: ignore[no-untyped-call]
 
 
-def _host(text: str, default_port: int) -> tuple[str, int]:
+def host_name(host: Host) -> str:
+    name, port = host
+    return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+
+
+def _host(text: str, default_port: int) -> Host:
     try:
         url = urlsplit(f"//{text.strip()}")
         if url.hostname and re.fullmatch(r"[\w.:-]+", url.hostname) and url.port != 0:

@@ -157,6 +157,10 @@ class RankArchive:
         names = ("lease", "head", "checkpoint", "changes", "staging")
         self._keys = [f"{prefix}{{{rank_id.worker}/{rank_id.rank}}}:{name}" for name in names]
 
+    @property
+    def error(self) -> str | None:
+        return self._link.error_at(self._keys[0])
+
     async def _run(self, script: str, *arguments: Argument) -> Any:
         return await self._link.call("EVAL", script, 5, *self._keys, self.lease_id or "-", *arguments)
 

@@ -44,7 +44,7 @@ class Bus:
         self._reader = reader
         self._bookings = bookings
         self._on_hint = on_hint
-        self._key = f"{context.prefix}bookings"
+        self._key = context.bus_key
         self._wake = asyncio.Event()
         self._sent_at = 0.0
 

@@ -12,6 +12,7 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.link import RedisLink, StoreError, StoreFullError
 from kvrouter.state.redis.pressure import MemoryPressure
+from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.registry import Registry
 from kvrouter.state.store import RankId
 
@@ -35,6 +36,10 @@ Hint = tuple[str, RankId | None, str]
 """Asks the other replicas to act now: a HintKind, the rank, and a detail. Unknown kinds are ignored."""
 
 
+def key_prefix(fleet: str) -> str:
+    return f"kvrouter:v{FORMAT}:{fleet}:"
+
+
 @dataclass
 class StoreContext:
     link: RedisLink
@@ -51,10 +56,22 @@ class StoreContext:
     _refusal: tuple[float, str] = (0.0, "")
 
     @property
+    def bus_key(self) -> str:
+        return f"{self.prefix}bookings"
+
+    @property
+    def registry_key(self) -> str:
+        return f"{self.prefix}workers"
+
+    @property
     def error(self) -> str | None:
-        """Redis is unreachable, or has just refused a command for another reason than memory."""
+        """Some of Redis is unreachable, or it has just refused a command for another reason than memory."""
+        return self.link.error or self.refusal
+
+    @property
+    def refusal(self) -> str | None:
         until, refusal = self._refusal
-        return self.link.error or (refusal if time.monotonic() < until else None)
+        return refusal if time.monotonic() < until else None
 
     def failed(self, error: StoreError) -> None:
         if isinstance(error, StoreFullError):

@@ -94,8 +94,9 @@ class RankLoader:
     async def _wait_for_evidence(self) -> None:
         """Wait for the health probe's start time and the registry's identity, which the proof compares."""
         context, deadline = self._context, time.monotonic() + _START_TIMEOUT_S
-        while not (self._stream.restart_detector.is_probed and context.registry.has_merged):
-            if context.link.error or time.monotonic() > deadline:
+        while not self._archive.error and time.monotonic() < deadline:
+            awaits_registry = not (context.registry.has_merged or context.link.error_at(context.registry_key))
+            if self._stream.restart_detector.is_probed and not awaits_registry:
                 return
             await asyncio.sleep(_POLL_EVERY_S / 4)
 

@@ -39,7 +39,7 @@ class RedisQuestions(Questions):
         self._answering: set[asyncio.Task[None]] = set()
 
     async def ask(self, topic: str, argument: str, shape: type[Answer]) -> Answers[Answer]:
-        if error := self._context.link.error:
+        if error := self._context.link.error_at(self._context.bus_key):
             return Answers(problem=f"Redis is down ({error})")
         if not (awaited := set(self._peers)):
             return Answers()
@@ -105,4 +105,5 @@ class RedisQuestions(Questions):
             self._context.report(error.problem)
 
     def _key(self, question: str, replica: str) -> str:
-        return f"{self._context.prefix}answer:{question}:{replica}"
+        """The hash tag puts it on the bus's node of a cluster, so that questions depend on no other."""
+        return f"{self._context.prefix}answer:{{{self._context.bus_key}}}:{question}:{replica}"

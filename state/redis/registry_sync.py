@@ -58,7 +58,7 @@ class _Record(_Versioned):
 class RegistrySync:
     def __init__(self, context: StoreContext) -> None:
         self._context = context
-        self._key = f"{context.prefix}workers"
+        self._key = context.registry_key
         self._revision = b""
         self._stored: dict[str, RegistryValue] = {}
         self._skipped: dict[str, StoreProblem] = {}

@@ -89,7 +89,7 @@ class RankReplicator:
         holder = self._context.replica if self._writer.head else lease.replica if lease else None
         is_theirs = holder not in (None, self._context.replica)
         return StoredRank(
-            lease_holder=None if self._context.link.error else holder,
+            lease_holder=None if self._archive.error else holder,
             stored_seq=head.seq if head else None,
             lag_seconds=self.lag_seconds,
             stored_bytes=head.part_bytes + head.entry_bytes if head else 0,

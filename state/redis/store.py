@@ -18,10 +18,9 @@ from kvrouter.state.redis.address import RedisAddress
 from kvrouter.state.redis.archive import RankArchive
 from kvrouter.state.redis.bookings import Bookings
 from kvrouter.state.redis.bus import Bus
-from kvrouter.state.redis.context import Hint, HintKind, StoreContext
+from kvrouter.state.redis.context import Hint, HintKind, StoreContext, key_prefix
 from kvrouter.state.redis.link import READ_ONLY, RedisLink, StoreError
 from kvrouter.state.redis.questions import RedisQuestions
-from kvrouter.state.redis.records import FORMAT
 from kvrouter.state.redis.registry_sync import RegistrySync
 from kvrouter.state.redis.replicator import RankReplicator
 from kvrouter.state.store import MemoryStore, RankId, StoredRank, StoreStatus
@@ -44,7 +43,7 @@ class RedisStore(MemoryStore):
         self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._bookings = Bookings(replica, self.ranks, self.waiting)
-        prefix = f"kvrouter:v{FORMAT}:{fleet}:"
+        prefix = key_prefix(fleet)
         self.context = StoreContext(
             RedisLink(address, prefix),
             prefix,
@@ -65,8 +64,10 @@ class RedisStore(MemoryStore):
     @property
     def is_starting(self) -> bool:
         age, context = time.monotonic() - self._started_at, self.context
-        is_joining = not (self.registry.has_merged and self._bus.has_announced)
-        return is_joining and context.error is None and age < _START_TIMEOUT_S
+        if age >= _START_TIMEOUT_S or context.refusal:
+            return False
+        awaited = {context.registry_key: self.registry.has_merged, context.bus_key: self._bus.has_announced}
+        return not all(has_come or context.link.error_at(key) for key, has_come in awaited.items())
 
     @property
     def has_peers(self) -> bool:
@@ -82,7 +83,10 @@ class RedisStore(MemoryStore):
 
     @property
     def is_down(self) -> bool:
-        return self._error is not None
+        """Other parts of a cluster may be down without that, since only the bus joins the replicas."""
+        context = self.context
+        links = context.link, self._reader
+        return bool(context.refusal) or any(link.error_at(context.bus_key) for link in links)
 
     def pass_on_notice(self, transfer_id: str) -> bool:
         if self.is_down or len(self._bookings.hints) >= _MAX_HINTS:

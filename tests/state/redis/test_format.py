@@ -74,6 +74,10 @@ class Opened:
 
 @pytest.fixture
 async def sample(redis):
+    return await store_sample(redis)
+
+
+async def store_sample(redis):
     content = json.loads((DATA / "redis-v1.json").read_text())
     for key, stored_value in content["keys"].items():
         [(kind, value)] = stored_value.items()

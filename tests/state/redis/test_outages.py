@@ -216,6 +216,7 @@ async def test_sentinel_leads_the_routers_to_the_new_primary(rig):
         ("REDIS://:hunter2@cache:7000/2/", "redis://cache:7000/2"),
         ("redis://me:hunter2/#?@[::1]?db=1", "redis://[::1]:6379/1"),
         ("rediss+sentinel://hunter2@a,b:1/group/4", "rediss+sentinel://a:26379,b:1/group/4"),
+        ("rediss+cluster://hunter2@a,[::1]:7000", "rediss+cluster://a:6379,[::1]:7000/0"),
         ("unix:///run/redis.sock", "unix:///run/redis.sock?db=0"),
     ],
 )
@@ -242,6 +243,8 @@ def test_passwords_in_a_redis_url_are_read_whole_whether_or_not_they_are_escaped
         ("rediss://cache?ssl_ca_certs=/nowhere", "/nowhere does not exist"),
         ("redis+sentinel://cache/group?sentinel_password=a@hunter2/b", "as %40"),
         ("redis+sentinel://:hunter2@cache", "names its group"),
+        ("redis+cluster://:hunter2@cache/2", "has only database 0"),
+        ("redis://:hunter2@a:7000,b:7000", "needs redis.cluster://"),
     ],
 )
 def test_a_bad_redis_url_is_named_without_its_password(typed, words):
