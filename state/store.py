@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import TimeSlicer
+from kvrouter.state.load.bulletin import TenantBulletin
 from kvrouter.state.load.waiting_list import WaitingList
 from kvrouter.state.questions import Questions
 from kvrouter.state.rank import RankState
@@ -54,6 +55,7 @@ class Store(Protocol):
     registry: Registry
     slicer: TimeSlicer
     waiting: WaitingList
+    tenants: TenantBulletin
     questions: Questions
     on_notice: Callable[[str], None]
     """Called with the transfer id of each LMCache completion notice that another replica passes on."""
@@ -97,6 +99,7 @@ class MemoryStore:
         self.registry = Registry()
         self.slicer = TimeSlicer()
         self.waiting = WaitingList()
+        self.tenants = TenantBulletin()
         self.questions = Questions()
         self.ranks: dict[RankId, RankState] = {}
         self.on_notice: Callable[[str], None] = lambda transfer_id: None

@@ -1,20 +1,24 @@
 """The reference pages name everything that the code has, and nothing else."""
 
 import re
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
 from kvrouter.events.reasons import GapOutcome, ResetReason, SkipReason
+from kvrouter.router import exporters
 from kvrouter.router.config.load import KEYS
 from kvrouter.router.discovery.status import ErrorReason, PodSkipReason
 from kvrouter.router.engines.scrapes import ScrapeProblem
-from kvrouter.router.exporters import metrics
+from kvrouter.router.exporters.metrics import Series
 from kvrouter.router.handoff.notices import NoticeOutcome
 from kvrouter.router.health.stall_detector import StallFinding
 from kvrouter.router.pipeline.failover import NoRetry
 from kvrouter.router.protocol.resume.outcomes import ResumeOutcome
 from kvrouter.router.scheduling.dispatcher import HoldOutcome
+from kvrouter.router.scheduling.fair_queue import TurnOutcome
 from kvrouter.router.scheduling.policies import least_loaded
 from kvrouter.router.scheduling.shedding import ShedReason
 from kvrouter.router.scheduling.waiting_room import WaitOutcome, WaitReason
@@ -41,8 +45,13 @@ def test_the_settings_are_those_documented():
 
 
 def test_the_series_are_those_documented():
-    tables = [table for name, table in vars(metrics).items() if name.endswith("_SERIES")]
-    names = {series.name for table in tables for series in table} | {f"{name}_seconds" for name in MEASURES}
+    modules = [
+        import_module(f"{exporters.__name__}.{each.name}") for each in iter_modules(exporters.__path__)
+    ]
+    tables = [table for each in modules for name, table in vars(each).items() if name.endswith("_SERIES")]
+    names = {series.name for table in tables for series in table if isinstance(series, Series)} | {
+        f"{name}_seconds" for name in MEASURES
+    }
     assert listed("metrics.md", "Series") == names
 
 
@@ -93,7 +102,7 @@ def test_the_warnings_are_those_documented():
     [
         ("metrics.md", [HandoffFallback, NoRetry, NoticeOutcome, StallFinding, HoldOutcome, ShedReason]),
         ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
-        ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome]),
+        ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome, TurnOutcome]),
         ("resuming.md", [ResumeOutcome]),
         ("responses.md", [StoreOutcome]),
         ("engine-metrics.md", [ScrapeProblem]),

@@ -24,6 +24,7 @@ from kvrouter.router.api.parts import (
     TenantsDep,
 )
 from kvrouter.router.config import values
+from kvrouter.router.config.tenants import DEFAULT_NAME
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.availability import model_statuses
@@ -187,9 +188,19 @@ async def list_blocks(
 
 @admin.post("/explain", openapi_extra=takes_json({"messages": [{"role": "user", "content": "Hello"}]}))
 async def explain(
-    request: Request, open_requests: OpenRequestsDep, planner: PlannerDep, admission: AdmissionDep
+    request: Request,
+    open_requests: OpenRequestsDep,
+    planner: PlannerDep,
+    admission: AdmissionDep,
+    tenants: TenantsDep,
+    tenant: str = DEFAULT_NAME,
 ) -> views.Explanation:
-    """Where a completion, chat or Responses request would go, and why. It books nothing."""
+    """Where a completion, chat or Responses request would go, and why. It books nothing.
+
+    Each `tenant` has a cache of its own.
+    """
+    if tenant != DEFAULT_NAME and tenant not in tenants.by_name:
+        raise ApiError(404, "unknown_tenant", "No tenant has this name; see /admin/tenants.", "tenant")
     call = Call(request.scope, request.receive)
     try:
         with call:
@@ -197,7 +208,7 @@ async def explain(
         api = next((api for api in (CHAT, COMPLETIONS, RESPONSES) if api.prompt_field in body), None)
         if api is None:
             raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
-        shape = await planner.shape_of(api, body, call.headers)
+        shape = await planner.shape_of(api, body, call.headers, tenants.by_name.get(tenant))
         return views.explanation(
             admission.dispatcher.forecast(shape, planner.pool_for(shape, body), time.monotonic())
         )

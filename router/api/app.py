@@ -21,6 +21,7 @@ from kvrouter.router.api.models import models
 from kvrouter.router.api.probes import probes
 from kvrouter.router.api.requests import requests
 from kvrouter.router.api.responses import responses
+from kvrouter.router.api.tenants import tenants
 from kvrouter.router.api.traffic import traffic
 from kvrouter.router.errors import ApiError, drop_tracebacks
 from kvrouter.router.pipeline.call import ClientLeftError
@@ -30,7 +31,7 @@ from kvrouter.router.protocol.apis import APIS, error_api_for
 
 _CLIENT_ROUTES = [*inference.routes, *models.routes, *responses.routes]
 _OPERATOR_ROUTES = [
-    route for each in (admin, cache, requests, traffic, metrics, dashboard) for route in each.routes
+    route for each in (admin, cache, requests, tenants, traffic, metrics, dashboard) for route in each.routes
 ]
 
 

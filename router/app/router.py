@@ -16,7 +16,7 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.health.stall_detector import StallDetector
 from kvrouter.router.http.pool import ConnectionPool
-from kvrouter.router.pipeline import history
+from kvrouter.router.pipeline import history, privacy, tenant_usage
 from kvrouter.router.pipeline.access_log import AccessLog
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.open_requests import OpenRequests
@@ -59,12 +59,12 @@ class Router:
             working_set=settings.working_set == "auto",
             waiting_list=self.store.waiting,
         )
-        self.admission = AdmissionQueue(self.scheduler, settings.shed)
+        self.admission = AdmissionQueue(self.scheduler, settings.shed, self.store.tenants.shares)
         self.connections = ConnectionPool()
         self.descriptors = self.connections.descriptors = self.fleet.descriptors
         self.stats = stats = TrafficStats()
         self.periods = Periods(stats)
-        self.tenants = Tenants(settings)
+        self.tenants = Tenants(settings, self.store.tenants, self._count_reachable_replicas)
         self.open_requests = OpenRequests(settings, self.descriptors)
         self.responses = StoredResponses(settings, self.redis, self.open_requests)
         self.services = Services(
@@ -73,7 +73,9 @@ class Router:
             Notices(self.store, settings.lmcache_notify, settings.lmcache_timeout),
             uses_our_key=bool(settings.worker_key) or self.tenants.needs_key,
         )
-        self.planner = Planner(settings, self.tenants, self.fleet, self.model_lookup, self.prompts, stats)
+        self.planner = Planner(
+            settings, self.tenants, self.open_requests, self.fleet, self.model_lookup, self.prompts, stats
+        )
         placer = Placer(
             self.planner,
             self.admission,
@@ -88,6 +90,7 @@ class Router:
         resumer = Resumer(settings, placer, self.prompts, self.open_requests.bodies, stats)
         outcomes = Outcomes(stats, AccessLog.if_wanted(settings.access_log))
         self.store.questions.answerers[history.TOPIC] = stats.history.answer
+        self.store.questions.answerers[tenant_usage.TOPIC] = self._tenant_usage
         self.pipeline = Pipeline(
             settings,
             self.tenants,
@@ -116,6 +119,7 @@ class Router:
             self.admission,
             self.scheduler,
             stats,
+            self.tenants,
         )
         self._housekeeper = asyncio.create_task(self._housekeeping())
 
@@ -168,6 +172,17 @@ class Router:
     def _reloaded(self, settings: Settings) -> None:
         self.tenants.configure(settings.tenants)
         self.services.uses_our_key |= self.tenants.needs_key
+        self._follow_tenants()
+
+    def _follow_tenants(self) -> None:
+        privacy.check_workers(self.fleet.workers, self.tenants.by_name.values())
+        self.admission.dispatcher.fair_queue.keep_only(self.tenants.by_name)
+
+    def _count_reachable_replicas(self) -> int:
+        return 1 if self.store.is_down else self.scheduler.replicas
+
+    async def _tenant_usage(self, _: str) -> list[tenant_usage.TenantUsage]:
+        return tenant_usage.own_usage(self.tenants, self.admission.dispatcher.fair_queue)
 
     async def _housekeeping(self) -> None:
         catalog = None
@@ -184,6 +199,8 @@ class Router:
                     self.scheduler.follow_fleet(self.fleet.workers)
                     self.admission.dispatcher.follow_fleet(now)
                     self.stats.keep_only(catalog.base_models)
+                    self._follow_tenants()
+                self.tenants.tick(now)
                 self.admission.dispatcher.tick(now)
                 self.periods.tick(now, self.fleet.workers)
                 self.prompts.follow_fleet()

@@ -10,11 +10,18 @@ from typing import Any
 from kvrouter.router.config import values
 from kvrouter.router.config.values import ConfigError, normal_name, suggest
 from kvrouter.router.config.yaml_file import RawValue, errors_located_at, read_file, single_text
+from kvrouter.router.errors import ApiError
 
 MAX_TENANTS = 1024
 DEFAULT_NAME = "default"
 """The tenant of `--api-key`, and of every client of a router that has no keys."""
 _DIGEST_PREFIX = "sha256:"
+
+
+class KeyFileError(ConfigError):
+    def __init__(self, where: str, path: Path, cause: str) -> None:
+        super().__init__(f"{where}: keys: {cause}")
+        self.path = path
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +39,19 @@ class Tenant:
     """None allows them all."""
     cache: str = "private"
 
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.max_concurrent or self.requests_per_minute or self.tokens_per_minute)
+
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+    def check_model(self, model: str) -> None:
+        """The error is the same whether or not the model exists."""
+        if not self.may_use(model):
+            allowed = ", ".join(sorted(self.models or ())) or "none"
+            message = f"The tenant '{self.name}' may use only these models: {allowed}."
+            raise ApiError(403, "model_not_allowed", message, "model")
 
 
 _SCALARS: dict[str, Callable[[str], object]] = {
@@ -105,22 +123,22 @@ def _keys(raw: RawValue, folder: Path) -> tuple[frozenset[bytes], tuple[Path, ..
                 digests.append(_digest(_filled(each, "a key")))
             elif isinstance(each.value, dict) and list(each.value) == ["file"]:
                 files.append(folder / Path(_filled(each.value["file"], "file")).expanduser())
-                digests += map(_digest, _lines(files[-1]))
+                digests += map(_digest, _lines(files[-1], each.where))
             else:
                 raise ValueError("a key is its text, sha256:HEX with no space, or {file: PATH}")
     return frozenset(digests), tuple(files)
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Path, where: str) -> list[str]:
     """A file may hold several keys, so that one can be replaced without a gap."""
     try:
         lines = [line.strip() for line in read_file(path).decode("utf-8-sig").splitlines()]
     except ConfigError as error:
-        raise ValueError(str(error)) from None
+        raise KeyFileError(where, path, str(error)) from None
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise KeyFileError(where, path, f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not (keys := [line for line in lines if line and not line.startswith("#")]):
-        raise ValueError(f"{path} holds no key")
+        raise KeyFileError(where, path, f"{path} holds no key")
     return keys
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.router.config.load import changed_keys, reload_settings
 from kvrouter.router.config.settings import Origin, Settings
+from kvrouter.router.config.tenants import KeyFileError
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.config.yaml_file import read_file
 from kvrouter.router.discovery.status import ErrorReason, SourceError, SourceStatus
@@ -26,7 +27,8 @@ class ConfigReloader:
         self.needs_restart: list[str] = []
         self._started_with = settings
         self._origin = origin
-        self._tenants = settings.tenants
+        self._lists_tenants = settings.tenants is not None
+        self._key_files = _key_files(settings)
         self._apply = apply
         self._reload_requested = asyncio.Event()
 
@@ -54,8 +56,7 @@ class ConfigReloader:
 
     def _read_all(self) -> list[bytes | str]:
         """The config file, and then the files of its tenants' keys."""
-        key_files = [path for tenant in self._tenants or () for path in tenant.key_files]
-        return list(map(_read, [self._origin.path, *key_files]))
+        return list(map(_read, [self._origin.path, *self._key_files]))
 
     async def _reload(self, content: bytes | str) -> None:
         if isinstance(content, str):
@@ -63,14 +64,17 @@ class ConfigReloader:
         try:
             settings = await asyncio.to_thread(reload_settings, self._origin, content)
         except ConfigError as error:
+            if isinstance(error, KeyFileError) and error.path not in self._key_files:
+                self._key_files.append(error.path)  # A Secret can arrive later than the file that names it.
             raise SourceError(ErrorReason.INVALID, str(error)) from None
         assert settings.origin
         if sign := sign_of_truncation(self._origin, settings.origin):
             raise SourceError(ErrorReason.INCOMPLETE, f"{self._origin.path} {sign}")
-        if self._tenants is not None and settings.tenants is None:  # That could open the router to all.
+        if self._lists_tenants and settings.tenants is None:  # That could open the router to all.
             cause = "no longer lists tenants; to remove them all, write 'tenants: []'"
             raise SourceError(ErrorReason.INCOMPLETE, f"{self._origin.path} {cause}")
-        self._origin, self._tenants = settings.origin, settings.tenants
+        self._origin, self._key_files = settings.origin, _key_files(settings)
+        self._lists_tenants = settings.tenants is not None
         # Before the workers change, so that whoever sees them change also sees a status that agrees.
         self.needs_restart = changed_keys(self._started_with, settings)
         self.status.record_read(len(settings.workers))
@@ -79,6 +83,10 @@ class ConfigReloader:
         log.info("reloaded the config file", extra={"workers": len(settings.workers)})
         if self.needs_restart:
             log.warning("some changed settings need a restart", extra={"settings": self.needs_restart})
+
+
+def _key_files(settings: Settings) -> list[Path]:
+    return [path for tenant in settings.tenants or () for path in tenant.key_files]
 
 
 def _read(path: Path) -> bytes | str:

@@ -28,6 +28,7 @@ REQUEST_OUTCOMES = (
     *("overloaded", "too_many_requests", "out_of_sockets", "shutting_down", "invalid_api_key"),
     *("invalid_http", "invalid_json", "invalid_request", "too_many_fields", "stateful_request"),
     *("body_too_large", "headers_too_large", "upload_stalled", "invalid_priority", "cross_origin"),
+    *("rate_limit_exceeded", "prompt_over_limit", "model_not_allowed", "invalid_salt"),
     *("model_not_found", "model_required", "cannot_split", "refused_by_engine"),
     *("invalid_encoding", "unsupported_encoding", "previous_response_not_found", "response_store_down"),
 )

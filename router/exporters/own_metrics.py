@@ -15,10 +15,12 @@ from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters import metrics
 from kvrouter.router.exporters.cache_ages import CacheAgeFamilies
 from kvrouter.router.exporters.metrics import Series, Subject
+from kvrouter.router.exporters.tenant_series import FAIR_QUEUE_SERIES, TENANT_SERIES
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
+from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
@@ -57,6 +59,7 @@ class OwnMetrics:
     admission: AdmissionQueue
     scheduler: Scheduler
     stats: TrafficStats
+    tenants: Tenants
 
     async def families(self) -> list[Metric]:
         families = []
@@ -91,6 +94,9 @@ class OwnMetrics:
         yield from _read(metrics.ADMISSION_SERIES, (), [([], self.admission)])
         censuses = self.admission.dispatcher.gate.census(time.monotonic())
         yield from _read(metrics.CONVERSATION_SERIES, ("model",), [([each.model], each) for each in censuses])
+        accounts = [([name], account) for name, account in self.tenants.accounts.items()]
+        yield from _read(TENANT_SERIES, ("tenant",), accounts)
+        yield from _read(FAIR_QUEUE_SERIES, (), [([], self.admission.dispatcher.fair_queue)])
         yield from _read(metrics.SCHEDULER_SERIES, (), [([], self.scheduler)])
         yield from _read(metrics.TRAFFIC_SERIES, (), [([], self.stats)])
         yield from _latencies(self.stats, self.fleet.catalog.base_models)

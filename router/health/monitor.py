@@ -205,6 +205,7 @@ class Monitor:
         for rank, known_blocks in zip(worker.ranks, active_blocks, strict=True):
             state = rank.state
             rank.work_done = reading.work_done.get(rank.number, rank.work_done)
+            rank.note_queue(reading.waiting.get(rank.number), time.monotonic())
             if rank.subscriber:
                 rank.subscriber.engine_answered(start_time, asked_at)
             # Without a start time, a worker that was down may have restarted.

@@ -40,6 +40,12 @@ class OpenRequests:
     def __len__(self) -> int:
         return len(self._due_at)
 
+    def part_of_room(self, body_bytes: int) -> float:
+        """How much of the limits on open requests one such request takes, from 0 to 1."""
+        return max(
+            1 / max(1, min(self._limit, self._descriptors.max_requests)), body_bytes / self.bodies.limit
+        )
+
     def enter(self, call: Call) -> None:
         # A load balancer cannot move an open connection, so it gets one more reply, which closes it.
         if self._is_closed and not (self._is_in_grace and call.connection.is_reused):

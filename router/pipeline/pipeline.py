@@ -5,6 +5,7 @@ from kvrouter.router.errors import drop_tracebacks
 from kvrouter.router.handoff.connector import run_legs
 from kvrouter.router.handoff.exchange import Request
 from kvrouter.router.handoff.leg import LegError
+from kvrouter.router.pipeline.accounts import Tab
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.pipeline.failover import Failover
 from kvrouter.router.pipeline.feedback import Feedback
@@ -18,6 +19,7 @@ from kvrouter.router.pipeline.resumer import Resumer
 from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.protocol.apis import RESPONSES, Api
+from kvrouter.router.protocol.hidden_usage import HiddenUsage
 from kvrouter.router.scheduling.booking import RequestShape
 
 
@@ -45,28 +47,34 @@ class Pipeline:
         self._resumer = resumer
 
     async def serve(self, call: Call, api: Api) -> None:
+        tab = None
         try:
             # The record turns any error into the client's reply, and counts and logs how the request ended.
             record = self._outcomes.record(call, api)
             with record, call:
-                # 1. Identify the client, and apply the limits on open requests.
-                record.tenant = tenant = self._tenants.identify(call.headers)
+                # 1. Identify the tenant, and apply the router's limits and the tenant's.
+                tab = self._tenants.tab_for(record)
                 self._open_requests.enter(call)
+                await tab.open()
                 # 2. Parse the body, and add the history of any response that it continues.
                 body = await self._open_requests.read_body(call)
                 if api is RESPONSES:
-                    body = await self._responses.begin(call, tenant.name, body)
+                    body = await self._responses.begin(call, tab.tenant.name, body)
                 request = self._planner.parse(record, body)
                 if api.generates_text and request.body.get("stream") is True:
                     record.reply.keep_alive(self._settings.keep_alive_interval)
-                await self._generate(request, record.reply)
+                    record.reply.hidden_usage = HiddenUsage.ask(api, request.body, self._tenants.are_listed)
+                await self._generate(request, record.reply, tab)
         finally:
             self._open_requests.leave(call)
+            if tab:
+                tab.close()
         await call.flush()
 
-    async def _generate(self, request: Request, reply: Reply) -> None:
-        # 3. Tokenize the prompt.
-        shape = await self._planner.plan(request)
+    async def _generate(self, request: Request, reply: Reply, tab: Tab) -> None:
+        # 3. Tokenize the prompt, and count it against the tenant's tokens.
+        shape = await self._planner.plan(request, tab)
+        await tab.reserve(shape)
         reply.resumption = self._resumer.follow(request, shape)
         relay = await self._start(request, shape, self._placer.new_failover(), reply)
         try:

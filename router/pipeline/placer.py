@@ -8,7 +8,7 @@ from kvrouter.router.handoff.exchange import Exchange, Request, Services
 from kvrouter.router.handoff.leg import Fault
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
-from kvrouter.router.http.headers import REQUEST_ID, Headers
+from kvrouter.router.http.headers import Headers
 from kvrouter.router.pipeline.failover import Failover, NoRetry, RetryBudget
 from kvrouter.router.pipeline.planner import Planner
 from kvrouter.router.pipeline.reply import Reply
@@ -63,7 +63,7 @@ class Placer:
         now = time.monotonic()
         for side in (booking.prefill, booking.decode):
             self._fleet.limit_if_on_probation(side.rank.worker, now)
-        reply.headers = [(REQUEST_ID, request.id), *_routing_headers(booking)]
+        reply.set_routing_headers(_routing_headers(booking))
 
         stats = self._stats
         latencies = stats.latencies_of(booking.prefill.rank.worker.facts.base_model)

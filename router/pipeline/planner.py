@@ -1,21 +1,26 @@
 """Turns a request into the shape that the scheduler needs, and finds the ranks that could serve it."""
 
 from kvrouter.router.config.settings import Settings
+from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.exchange import Request
 from kvrouter.router.handoff.splitting import has_several_outputs, why_whole
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
+from kvrouter.router.pipeline.accounts import Tab
+from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import RequestRecord
 from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.request_types import types_of
+from kvrouter.router.protocol.salts import salt_body
 from kvrouter.router.scheduling.booking import RequestShape
-from kvrouter.router.scheduling.conversations.hints import session_of
-from kvrouter.router.scheduling.priority import priority_of
+from kvrouter.router.scheduling.conversations.hints import session_hash, session_of
+from kvrouter.router.scheduling.priority import cap_engine_priority, priority_of
+from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.model_pool import ModelPool
 
@@ -29,6 +34,7 @@ class Planner:
         self,
         settings: Settings,
         tenants: Tenants,
+        open_requests: OpenRequests,
         fleet: Fleet,
         model_lookup: ModelLookup,
         prompts: PromptReader,
@@ -36,6 +42,7 @@ class Planner:
     ) -> None:
         self._worker_key = bearer(settings.worker_key)
         self._tenants = tenants
+        self._open_requests = open_requests
         self._fleet = fleet
         self._model_lookup = model_lookup
         self._prompts = prompts
@@ -44,6 +51,8 @@ class Planner:
     def parse(self, record: RequestRecord, body: Body) -> Request:
         """The request as engines will get it. Raises ApiError if it needs state that we do not keep."""
         record.entry.asks_for(body.text("model"))
+        if record.tenant and record.tenant.models is not None:
+            self._check_model(record.tenant, body)
         for name in record.api.stateful_fields:
             if body.get(name):
                 message = f"{name} is not supported. Use previous_response_id, or send the whole history."
@@ -55,19 +64,44 @@ class Planner:
         headers = for_engine(record.call.headers, credentials)
         return Request(record.api, headers, body, record.id, record.arrived_at, record.span)
 
-    async def plan(self, request: Request) -> RequestShape:
+    def _check_model(self, tenant: Tenant, body: Body) -> None:
+        catalog = self._fleet.catalog
+        tenant.check_model(
+            body.text("model") or (catalog.pool(None).model if len(catalog.base_models) == 1 else "")
+        )
+        if adapter := body.get("lora_path"):  # SGLang's other way to name one.
+            tenant.check_model(str(adapter))
+
+    async def plan(self, request: Request, tab: Tab) -> RequestShape:
         span = request.span and request.span.child("tokenize")
         try:
-            shape = await self.shape_of(request.api, request.body, request.headers)
+            shape = await self.shape_of(request.api, request.body, request.headers, tab.tenant)
         finally:
             if span:
                 span.end()
+        if self._tenants.are_listed:
+            self._hold_to_tenant(request, shape, tab)
         request.is_one_sequence = not has_several_outputs(request.body)
         request.body.drop_decoded()
         return shape
 
-    async def shape_of(self, api: Api, body: Body, headers: Headers) -> RequestShape:
-        """Tokenizes the prompt. Raises ApiError if the fleet cannot serve the request."""
+    def _hold_to_tenant(self, request: Request, shape: RequestShape, tab: Tab) -> None:
+        tenant, body = tab.tenant, request.body
+        if tenant.max_priority is not None:
+            pool = self._fleet.catalog.pool(body.text("model"))
+            tab.account.lowered_priorities += priority_of(request.headers, body, pool) > max(0, shape.priority)
+            cap_engine_priority(request.headers, body, pool, tenant.max_priority)
+        if self._tenants.are_several and request.api.runs_model:
+            shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
+
+    async def shape_of(
+        self, api: Api, body: Body, headers: Headers, tenant: Tenant | None = None
+    ) -> RequestShape:
+        """Salts and tokenizes the prompt. Raises ApiError if the fleet cannot serve the request."""
+        session = session_of(headers, body)
+        if tenant and self._tenants.are_listed:
+            salt_body(api, body, tenant.name if tenant.cache == "private" else None)
+            session = session and session_hash(f"{tenant.name} {session}".encode())
         model = body.text("model")
         if model and not self._fleet.catalog.serves(model):
             await self._model_lookup.refresh()
@@ -76,14 +110,15 @@ class Planner:
         if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)
+        priority, highest = priority_of(headers, body, pool), tenant.max_priority if tenant else None
         return RequestShape(
             prompts=await self._prompts.read(body, api, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
             choices=min(max(body.count("n") or 1, body.count("best_of") or 1), _MAX_CHOICES),
             max_tokens=_max_tokens(api, body),
-            priority=priority_of(headers, body, pool),
-            session=session_of(headers, body),
+            priority=priority if highest is None else min(priority, highest),
+            session=session,
         )
 
     def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:

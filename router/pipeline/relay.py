@@ -39,6 +39,8 @@ class Relay:
         self._reply = reply
         self._attempt = reply.entry.attempts[-1]
         self._client_body = exchange.request.body
+        if not reply.has_output:
+            reply.exchange = exchange
         if reply.resumption:
             reply.resumption.prepare(exchange)
 
@@ -99,7 +101,8 @@ class Relay:
         reply = self._reply
         assert reply.resumption and reply.stream and reply.stopwatch  # noqa: PT018
         self._spliced = StreamReader()
-        self._spliced.first_payload = reply.stream.first_payload
+        self._spliced.first_payload, self._spliced.deltas = reply.stream.first_payload, reply.stream.deltas
+        self._spliced.usage = reply.stream.usage
         reply.stream, reply.resumption.tap, self._stopwatch = self._spliced, self._tap, reply.stopwatch
         self._stopwatch.stream_resumed()
 
@@ -163,10 +166,11 @@ class Relay:
             chunk = stream.feed(data)
             if chunk.data:
                 now = time.monotonic()
-                if events := self._for_client(chunk, now):
+                events = self._for_client(chunk, now)
+                stopwatch.streamed(spliced.feed(events) if spliced else chunk, now)
+                if events := reply.visible(events) if stream.usage or spliced else events:
                     call.stream_more(events)
                     reply.written_at = now
-                stopwatch.streamed(spliced.feed(events) if spliced else chunk, now)
                 if (chunk.needs_holdback or spliced) and self._must_stop():
                     return False
             return not call.is_congested
@@ -205,7 +209,8 @@ class Relay:
     def _write(self, events: bytes) -> None:
         if self._spliced:
             self._stopwatch.streamed(self._spliced.feed(events), time.monotonic())
-        self._reply.write(for_client(self.leg.response.headers) + self._reply.headers, events)
+        reply = self._reply
+        reply.write(for_client(self.leg.response.headers) + reply.headers, reply.visible(events))
 
     def _body_ended(self) -> None:
         self._is_over, self._rest = True, self.leg.reader.finish().data
@@ -238,6 +243,8 @@ class Relay:
         if failure and failure.fault is not Fault.SERVER_ERROR:
             raise failure
         rest, now = self._last_events(), time.monotonic()
+        if not self._spliced:
+            rest = self._reply.visible(rest)
         if failure and stream.error:
             closing = exchange.request.api.errors.after_engine_error(stream.error.message, stream)
             is_whole = not (rest and closing) or rest.endswith(b"\n\n")

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from kvrouter.router.errors import ApiError
+from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.http.headers import Headers, for_client
 from kvrouter.router.pipeline.call import Call
@@ -11,6 +12,7 @@ from kvrouter.router.pipeline.request_entry import RequestEntry
 from kvrouter.router.pipeline.resume.resumption import Resumption
 from kvrouter.router.pipeline.stopwatch import Stopwatch
 from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.hidden_usage import HiddenUsage
 from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.protocol.sse import KEEP_ALIVE
 from kvrouter.router.protocol.stream import StreamReader
@@ -22,12 +24,15 @@ _RETRY_AFTER = b"retry-after"
 class Reply:
     def __init__(self, call: Call, api: Api, headers: Headers, entry: RequestEntry) -> None:
         self.entry = entry
-        self.headers = headers
+        self.headers = self._standing_headers = headers
         """The router's own headers, which are added to the engine's."""
         self.call = call
         self._api = api
         self.stream: StreamReader | None = None
         """Has read the events that the client was sent."""
+        self.hidden_usage: HiddenUsage | None = None
+        self.exchange: Exchange | None = None
+        """The attempt that began the output or, until one has, the latest."""
         self.stopwatch: Stopwatch | None = None
         self.resumption: Resumption | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
@@ -48,6 +53,18 @@ class Reply:
         """Whether the stream's finish reason says that the engine gave up on the request."""
         return self.stream is not None and "abort" in self.stream.finish_reasons
 
+    def set_limit_headers(self, headers: Headers) -> None:
+        self.headers = self._standing_headers = [self._standing_headers[0], *headers]
+
+    def set_routing_headers(self, headers: Headers) -> None:
+        self.headers = self._standing_headers + headers
+
+    def visible(self, events: bytes) -> bytes:
+        """The events without any usage that the client did not ask for."""
+        if self.hidden_usage and self.stream and self.stream.usage:
+            return self.hidden_usage.strip(events)
+        return events
+
     def keep_alive(self, interval_s: float) -> None:
         """Sends an SSE comment after each silence this long, since load balancers cut idle connections."""
         self.written_at = self.written_at or time.monotonic()
@@ -59,6 +76,26 @@ class Reply:
             self._keep_alive.cancel()
         if self.resumption:
             self.resumption.kept.release()
+        exchange, call = self.exchange, self.call
+        if exchange and (self.stream or call.is_answered or (call.client_has_left and exchange.last_reached)):
+            self._count_tokens(exchange)
+
+    def _count_tokens(self, exchange: Exchange) -> None:
+        """The engine's figures. For a reply that was cut short, our own fill in what it had not reported."""
+        entry, stream, prefill = self.entry, self.stream, exchange.booking.prefill
+        usage = (stream and stream.usage) or exchange.hits.usage
+        is_whole = bool(stream.has_final_event and not stream.has_failed) if stream else self.call.is_answered
+        if not self._api.runs_model:
+            return
+        entry.prompt_tokens = (usage and usage.prompt_tokens) or prefill.prompt.length
+        entry.cached_tokens = exchange.hits.cached_tokens
+        if not (is_whole or entry.cached_tokens) and exchange.hits.prefill_hit is None:
+            entry.cached_tokens = min(prefill.cached_tokens, entry.prompt_tokens)
+        if stream:
+            reported = stream.output_tokens or 0
+            entry.completion_tokens = reported if is_whole and reported else max(reported, stream.deltas)
+        else:
+            entry.completion_tokens = (usage.output_tokens if usage and is_whole else None) or 0
 
     def _on_timer(self, interval_s: float) -> None:
         now = time.monotonic()

@@ -45,6 +45,7 @@ class StreamReader:
         self.usage: Usage | None = None
         self.output_tokens: int | None = None
         """As the engine last reported it. SGLang's /v1/messages sends it apart from the rest of usage."""
+        self.deltas = 0
         self.finish_reasons: set[str] = set()
         # These three let the router end a stream of the Responses API in the engine's place.
         self.first_payload = b""
@@ -83,6 +84,7 @@ class StreamReader:
                 if event.response and not self.first_payload:
                     self.first_payload = payload
                 self._note(event, chunk)
+        self.deltas += chunk.deltas
         return chunk
 
     def _note_done(self, chunk: Chunk) -> None:

@@ -12,6 +12,7 @@ from kvrouter.router.scheduling.dispatcher import Dispatcher
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.workers.model_pool import ModelPool
+from kvrouter.state.load.bulletin import Board, ShareUse
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ _RETRY_AFTER_FAILURE_S = 1.0
 
 
 class AdmissionQueue:
-    def __init__(self, scheduler: Scheduler, shed: bool) -> None:
-        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._schedule_pass(0.0))
+    def __init__(self, scheduler: Scheduler, shed: bool, shares: Board[ShareUse] | None = None) -> None:
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._schedule_pass(0.0), shares)
         self._timer: asyncio.Handle | None = None
         self._next_pass_at = math.inf
         self._paused_until = 0.0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.decode_timer import DecodeTotals
 from kvrouter.router.scheduling.load import has_kv_room
+from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.ages.cache_ages import ReuseHistory
@@ -42,6 +43,17 @@ class RequestShape:
     """When it was submitted to the dispatcher."""
     home: Rank | None = None
     """The rank that the request's conversation has been admitted to."""
+    bill: Bill | None = None
+    """None unless several tenants share the fleet."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return max([each.length for each in self.prompts.values()], default=0)
+
+    @property
+    def is_owed(self) -> bool:
+        """Its tenant has had less than its share of GPU time."""
+        return self.bill is not None and self.bill.is_owed
 
 
 @dataclass(slots=True)
@@ -95,6 +107,9 @@ class Booking:
         self._decode_entry = entry if self.is_whole else self._book(decode, None, now)
         if self.is_whole:
             self._decode_timer.read(now)
+        self._bill = bill = shape.bill
+        if bill:
+            bill.expect(self._gpu_s(shape.choices * bill.reply_tokens(shape.max_tokens)))
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
@@ -133,6 +148,7 @@ class Booking:
     def refused(self, now: float) -> None:
         """The engine did none of the booked work, such as for an invalid request."""
         self._prefill_load.end_prefill(self._prefill_entry, PrefillEnd.REFUSED, now)
+        self._bill = None
 
     def estimate_progress(self, now: float) -> None:
         """An unstreamed reply shows nothing until its end, so advance it at the learnt speed."""
@@ -153,6 +169,9 @@ class Booking:
 
     def release(self, now: float) -> None:
         """Safe to repeat."""
+        if bill := self._bill:
+            self._bill = None
+            bill.spend(self._gpu_s(self.generated_tokens), self.generated_tokens / self._shape.choices)
         entry = self._prefill_entry
         if entry.prefill and not entry.is_prefilled:
             entry.prefill.may_end_unseen = False  # The engine aborts it, so its work must not be timed.
@@ -165,6 +184,11 @@ class Booking:
         self._decode_timer.unstreamed.discard(self._decode_entry)
         self._decode_timer.read(now)
         self._on_release(self)
+
+    def _gpu_s(self, tokens: float) -> float:
+        """Its prefill, and its part of so many decode steps. A step's fixed time is split over the batch."""
+        batch, context = max(1, self._decode_load.ledger.requests), self.decode.prompt.length + tokens / 2
+        return self.estimate_s + tokens * self._speed.decode_step_s(batch, batch * context) / batch
 
     def _begin_stream(self, now: float) -> None:
         decode, self._has_streamed = self.decode, True

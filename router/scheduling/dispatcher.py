@@ -10,12 +10,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from typing import Literal
 
 from kvrouter.router.errors import ApiError, internal_error
 from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
 from kvrouter.router.scheduling.conversations.table import Conversation
+from kvrouter.router.scheduling.fair_queue import FairQueue
 from kvrouter.router.scheduling.free_ranks import FreeRanks, can_send_now, reserve
 from kvrouter.router.scheduling.gate import WorkingSetGate
 from kvrouter.router.scheduling.load import utilisation
@@ -24,6 +26,7 @@ from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Overload, ShedReason, overload_if_held, overload_if_sent
 from kvrouter.router.scheduling.waiting_room import Seat, WaitOutcome, WaitReason
 from kvrouter.router.workers.model_pool import ModelPool
+from kvrouter.state.load.bulletin import Board, ShareUse, TenantBulletin
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +77,19 @@ class Forecast:
 class Dispatcher:
     """Its owner must call `advance` at `wake_at`, and soon after each call of `on_change`."""
 
-    def __init__(self, scheduler: Scheduler, shed: bool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        shed: bool,
+        on_change: Callable[[], None],
+        shares: Board[ShareUse] | None = None,
+    ) -> None:
         self.wake_at = math.inf
         self.held = 0
         self.held_s = 0.0
         self.holds: Counter[HoldOutcome] = Counter()
         self.shed: Counter[ShedReason] = Counter()
+        self.fair_queue = FairQueue(scheduler, self._held_for, on_change, shares or TenantBulletin().shares)
         self.gate = WorkingSetGate(scheduler)
         self._scheduler = scheduler
         self._may_shed = shed
@@ -95,24 +105,49 @@ class Dispatcher:
         pool, shape.arrived_at = find_pool(), now
         context = self._scheduler.context(shape, pool, now)
         request = HeldRequest(shape, find_pool, pool, [], now)
-        if self.gate.holds(request, context.stats, now + _MAX_WAIT_TARGETS * context.ttft_target_s):
-            return request
-        return self._book_or_hold(request, context)
+        if not (shape.bill and self.fair_queue.holds(request, context)):
+            return self._after_turn(request, context)
+        self._on_change()
+        for refused, error in list(self.fair_queue.overflow()):
+            if refused is request:
+                raise error
+            refused.on_result(error)
+        return request
 
     def tick(self, now: float) -> None:
         """Call periodically. It passes on the requests whose wait for room in the caches is over."""
         patience_s = self._scheduler.ttft_target_s if self._may_shed else math.inf
         for request, outcome in self.gate.advance(patience_s, now):
-            result: Booking | HeldRequest | ApiError
-            try:
-                result = self._after_wait(request, outcome, now)
-            except ApiError as error:
-                result = error
-            except Exception:  # The others have left the waiting room too, and must not be lost.
-                log.exception("booking a request that had waited failed")
-                result = internal_error()
-            if not isinstance(result, HeldRequest):
-                request.on_result(result)
+            self._go_on(request, partial(self._after_wait, request, outcome, now))
+        if self.fair_queue.waiting:
+            for request in self.fair_queue.older_than(now - patience_s) if self._may_shed else ():
+                overload = Overload(ShedReason.TTFT_TARGET, now - request.arrived_at)
+                request.on_result(self._count_shed(overload))
+            self._on_change()
+
+    def _go_on(self, request: HeldRequest, next_step: Callable[[], Booking | HeldRequest]) -> None:
+        result: Booking | HeldRequest | ApiError
+        try:
+            result = next_step()
+        except ApiError as error:
+            result = error
+        except Exception:  # Others have ended their wait too, and must not be lost.
+            log.exception("booking a request that had waited failed")
+            result = internal_error()
+        if not isinstance(result, HeldRequest):
+            request.on_result(result)
+
+    def _take_turn(self, request: HeldRequest, now: float) -> Booking | HeldRequest:
+        request.pool = request.find_pool()
+        request.turn_wait_s, request.arrived_at = now - request.arrived_at, now
+        context = self._scheduler.context(request.shape, request.pool, now)
+        context.waited_s = request.turn_wait_s
+        return self._after_turn(request, context)
+
+    def _after_turn(self, request: HeldRequest, context: SchedulingContext) -> Booking | HeldRequest:
+        if self.gate.holds(request, context.stats, context.now + _MAX_WAIT_TARGETS * context.ttft_target_s):
+            return request
+        return self._book_or_hold(request, context)
 
     def _after_wait(self, request: HeldRequest, outcome: WaitOutcome, now: float) -> Booking | HeldRequest:
         if outcome is WaitOutcome.SHED:
@@ -151,6 +186,7 @@ class Dispatcher:
 
     def withdraw(self, request: HeldRequest, now: float) -> None:
         """The client has left. Safe to repeat."""
+        self.fair_queue.withdraw(request)
         self.gate.withdraw(request, now)
         if request.queue:
             self._dequeue(request, HoldOutcome.CLIENT_LEFT, now)
@@ -174,6 +210,8 @@ class Dispatcher:
         if now >= self._next_expiry_at:
             self._next_expiry_at = now + _EXPIRY_INTERVAL_TARGETS * self._scheduler.ttft_target_s
             self._expire(now)
+        for request in self.fair_queue.turns(now):
+            self._go_on(request, partial(self._take_turn, request, now))
         due = [self._dispatch(stats, queue, now) for stats, queue in list(self._queues.items())]
         self.wake_at = min([self._next_expiry_at, *due]) if self.held else math.inf
 
@@ -240,6 +278,9 @@ class Dispatcher:
         self.shed[overload.reason] += 1
         return overload.as_error()
 
+    def _held_for(self, stats: ModelStats) -> int:
+        return len(self._queues[stats].requests) if stats in self._queues else 0
+
     def _note_change(self) -> None:
         if self.held:
             self._on_change()
@@ -260,7 +301,7 @@ class Dispatcher:
                 return free_ranks.next_free_at
             if not self._refresh_pool(request, context):
                 continue
-            context.waited_s = now - request.arrived_at
+            context.waited_s = request.waited_s(now)
             best = scheduler.choose(queue.candidates_of(request, free_ranks.free), context)
             if can_send_now(best, context):
                 self._send(request, best, HoldOutcome.RANK_FREE, context)
@@ -295,7 +336,7 @@ class Dispatcher:
         for stats, queue in list(self._queues.items()):
             if self._may_shed:
                 for request in list(queue.requests):
-                    waited_s = now - request.arrived_at
+                    waited_s = request.waited_s(now)
                     if waited_s + (request.prefill_s if stats.speed.is_learnt else 0.0) > target_s:
                         error = self._count_shed(Overload(ShedReason.TTFT_TARGET, waited_s))
                         self._resolve(request, error, HoldOutcome.SHED, now)
@@ -313,7 +354,7 @@ class Dispatcher:
         try:
             request.pool = pool = request.find_pool()
             context = scheduler.context(request.shape, pool, now)
-            context.waited_s = now - request.arrived_at
+            context.waited_s = request.waited_s(now)
             best = scheduler.choose(scheduler.candidates(request.shape, pool, context), context)
         except ApiError as error:
             self._resolve(request, error, HoldOutcome.NO_WORKER, now)
@@ -342,5 +383,6 @@ class Dispatcher:
             if not queue.requests:
                 self._queues = {stats: each for stats, each in self._queues.items() if each is not queue}
         self.held -= 1
+        self.fair_queue.note_room()
         self.holds[outcome] += 1
         self.held_s += now - request.arrived_at

@@ -41,10 +41,15 @@ class HeldRequest:
     on_result: Callable[[Booking | ApiError], None] = lambda result: None
     prefill_s: float = 0.0
     """The estimate on the rank where it is shortest."""
-    sort_key: tuple[int, float, int] = (0, 0.0, 0)
+    sort_key: tuple[bool, int, float, int] = (True, 0, 0.0, 0)
     sorted_at: float = 0.0
     arrival_number: int = field(default_factory=_arrival_numbers.__next__)
     queue: "ModelQueue | None" = None
+    turn_wait_s: float = 0.0
+    """How long it had waited for its tenant's turn before `arrived_at`."""
+
+    def waited_s(self, now: float) -> float:
+        return self.turn_wait_s + now - self.arrived_at
 
     def refresh_candidates(self) -> None:
         """Matches the prompt again on ranks that have begun or ended a prefill, which changes their cache."""
@@ -55,10 +60,10 @@ class HeldRequest:
     def update_sort_key(self, context: SchedulingContext) -> None:
         target_s = context.ttft_target_s
         self.prefill_s = prefill_s = min(map(context.prefill_s, self.candidates))
-        is_late = context.now - self.arrived_at + prefill_s > target_s
+        is_late = self.waited_s(context.now) + prefill_s > target_s
         delay_s = _DELAY_PER_PREFILL_S * prefill_s + _LATE_DELAY_TARGETS * target_s * is_late
         delayed_arrival = self.arrived_at + min(delay_s, _MAX_DELAY_TARGETS * target_s)
-        self.sort_key = -self.shape.priority, delayed_arrival, self.arrival_number
+        self.sort_key = not self.shape.is_owed, -self.shape.priority, delayed_arrival, self.arrival_number
         self.sorted_at = context.now
 
 

@@ -36,3 +36,4 @@ class WorkerWarning(StrEnum):
     BOOTSTRAP = auto()
     NOTICES = auto()
     SIDE_CHANNEL = auto()
+    SALT_IGNORED = auto()

@@ -53,6 +53,11 @@ class VirtualEngine:
         self._decode_run: tuple[float, int] | None = None
         """The start time and the number of the decode-only steps that are under way."""
 
+    @property
+    def waiting(self) -> int:
+        """As an engine's gauge counts them, which includes those that await their KV."""
+        return len(self._queue) + self._fetching
+
     def add(self, leg: VirtualLeg) -> None:
         self._queue.append(leg)
         self._wake()

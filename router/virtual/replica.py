@@ -15,6 +15,7 @@ from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.worker import Rank, Worker
+from kvrouter.state.load.bulletin import TenantBulletin
 from kvrouter.state.load.ledger import Entry
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.bookings import Bookings
@@ -28,7 +29,8 @@ class VirtualReplica:
         self, name: str, scheduler: Scheduler, shed: bool, fleet: VirtualFleet, clock: VirtualClock
     ) -> None:
         self.scheduler = scheduler
-        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now))
+        tenants = TenantBulletin()
+        self.dispatcher = Dispatcher(scheduler, shed, lambda: self._wake(clock.now), tenants.shares)
         scheduler.replicas = fleet.replicas
         self._wake_at = math.inf
         self.ranks: dict[str, Rank] = {}
@@ -55,7 +57,7 @@ class VirtualReplica:
             self.ranks[worker_name] = worker.ranks[0]
         self.pool = Catalog(rank.worker for rank in self.ranks.values()).pool(MODEL)
         self._bookings = Bookings(
-            name, {rank.id: rank.state for rank in self.ranks.values()}, scheduler.waiting_list
+            name, {rank.id: rank.state for rank in self.ranks.values()}, scheduler.waiting_list, tenants
         )
         scheduler.follow_fleet([rank.worker for rank in self.ranks.values()])
 

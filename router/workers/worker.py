@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
@@ -25,6 +26,16 @@ log = logging.getLogger(__name__)
 _BOOTSTRAP_PORT = 8998
 
 
+class QueueReading(NamedTuple):
+    """One health check's view of a rank's own queue."""
+
+    at: float
+    waiting: int
+    booked: int
+    """The requests that all replicas had on the rank."""
+    routed: int
+
+
 @dataclass(eq=False)
 class Rank:
     """One data-parallel rank of a worker. It has a KV cache of its own."""
@@ -40,6 +51,7 @@ class Rank:
     """The sequence number of the last booking on this rank. It breaks ties, round robin."""
     work_done: object = None
     """Counters from the last health check, which change only when the engine does work."""
+    queue: QueueReading | None = None
     progress: ProgressTracker = field(default_factory=ProgressTracker)
     is_suspect: bool = False
     """The rank has stopped making progress, so it gets only requests that no other rank can take."""
@@ -70,6 +82,10 @@ class Rank:
     @property
     def active_blocks(self) -> int:
         return self.state.load.active_blocks - self.waiting_blocks
+
+    def note_queue(self, waiting: int | None, now: float) -> None:
+        booked = self.state.load.ledger.requests
+        self.queue = None if waiting is None else QueueReading(now, waiting, booked, self.routed_requests)
 
     def observe_counters(self, now: float) -> None:
         """KV events and engine counters count as progress, even if other replicas' requests cause them."""

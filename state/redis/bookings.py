@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvrouter.state.ages.reuse import HitDepths
 from kvrouter.state.load.backlog import PrefillEnd
+from kvrouter.state.load.bulletin import TenantBulletin, TenantNews
 from kvrouter.state.load.ledger import Entry
 from kvrouter.state.load.rank_load import PrefillWork
 from kvrouter.state.load.waiting_list import Claim, WaitingList
@@ -54,6 +55,7 @@ class BusMessage(Struct, array_like=True):
     is_leaving: bool = False
     waiting: list[Claim] | None = None
     """The sender's whole waiting list, if it has changed."""
+    tenants: TenantNews | None = None
 
 
 @dataclass(slots=True)
@@ -80,13 +82,20 @@ class _Peer:
 class Bookings:
     """Messages are numbered. A replica that misses one drops the sender's bookings, and asks for them all."""
 
-    def __init__(self, replica: str, ranks: dict[RankId, RankState], waiting: WaitingList) -> None:
+    def __init__(
+        self,
+        replica: str,
+        ranks: dict[RankId, RankState],
+        waiting: WaitingList,
+        tenants: TenantBulletin | None = None,
+    ) -> None:
         self.peers: dict[str, _Peer] = {}
         self.wants_resend = True
         self.hints: dict[Hint, None] = {}
         self._replica = replica
         self._ranks = ranks
         self._waiting = waiting
+        self._tenants = tenants or TenantBulletin()
         self._ids = count()
         self._number = 0
         self._own: dict[Entry, _Own] = {}
@@ -94,7 +103,13 @@ class Bookings:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._changed or self.hints or self.wants_resend or self._waiting.has_changed)
+        return bool(
+            self._changed
+            or self.hints
+            or self.wants_resend
+            or self._waiting.has_changed
+            or (self.peers and self._tenants.has_news)
+        )
 
     # This replica's bookings
 
@@ -146,6 +161,8 @@ class Bookings:
         if self._waiting.has_changed:
             self._waiting.has_changed = False
             message.waiting = _shifted(chain.from_iterable(self._waiting.own.values()), -now)
+        if self._tenants.has_news:
+            message.tenants = self._tenants.take_news()
         self.hints, self.wants_resend = {}, False
         return message
 
@@ -162,6 +179,7 @@ class Bookings:
 
     def _resend_all(self) -> None:
         self._waiting.has_changed = True
+        self._tenants.post_all_again()
         for entry, own in self._own.items():
             own.sent_blocks = None
             self._changed[entry] = None
@@ -170,7 +188,11 @@ class Bookings:
 
     def receive(self, message: BusMessage, now: float) -> None:
         peer = self.peers.get(message.replica)
-        if message.replica == self._replica or (peer is None and len(self.peers) >= _MAX_PEERS):
+        if message.replica == self._replica:
+            if message.tenants:
+                self._tenants.confirm(message.tenants)
+            return
+        if peer is None and len(self.peers) >= _MAX_PEERS:
             return
         missed_some = peer is None or message.number != peer.number + 1
         peer = self.peers.setdefault(message.replica, _Peer(0, now))
@@ -185,6 +207,8 @@ class Bookings:
             self._apply(peer, update, now)
         if message.waiting is not None:
             self._waiting.by_replica[message.replica] = _shifted(message.waiting, now)
+        if message.tenants:
+            self._tenants.receive(message.replica, message.tenants)
         if message.is_leaving:
             self._forget(message.replica, now)
 
@@ -195,6 +219,7 @@ class Bookings:
     def _forget(self, replica: str, now: float) -> None:
         self.peers.pop(replica).release_all(now)
         self._waiting.by_replica.pop(replica, None)
+        self._tenants.forget(replica)
 
     def _apply(self, peer: _Peer, update: BookingUpdate, now: float) -> None:
         if update.id not in peer.entries:

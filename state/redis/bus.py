@@ -110,9 +110,9 @@ class Bus:
         except RecordError as error:
             self._context.report(error.problem)
             return False
+        self._bookings.receive(message, time.monotonic())
         if message.replica == self._context.replica:
             return True
-        self._bookings.receive(message, time.monotonic())
         for hint in message.hints:
             self._on_hint(hint)
         return False

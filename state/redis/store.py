@@ -42,8 +42,8 @@ class RedisStore(MemoryStore):
         self._replicators: dict[RankId, RankReplicator] = {}
         self._notice_numbers = count()
         replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
-        self._bookings = Bookings(replica, self.ranks, self.waiting)
         prefix = key_prefix(fleet)
+        self._bookings = Bookings(replica, self.ranks, self.waiting, self.tenants)
         self.context = StoreContext(
             RedisLink(address, prefix),
             prefix,
@@ -56,6 +56,7 @@ class RedisStore(MemoryStore):
         self.context.link.on_read_only = lambda: self.context.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
         self._reader = RedisLink(address, prefix)
         self._bus = Bus(self.context, self._reader, self._bookings, self._take_hint)
+        self.tenants.on_post = self._bus.wake_if_pending
         self._registry_sync = RegistrySync(self.context)
         self.questions = self._questions = RedisQuestions(self.context, self._bookings.peers)
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
