@@ -24,7 +24,10 @@ def load_settings(flags: Mapping[str, str | Sequence[str] | None], environ: Mapp
     if "config" not in raw:
         return _build({}, raw)
     path = Path(single_text(raw.pop("config"), "config")).expanduser()
-    return _with_file(path, read_file(path), raw, dict(environ))
+    settings = _with_file(path, read_file(path), raw, dict(environ))
+    if settings.key_error:
+        raise ConfigError(settings.key_error)
+    return settings
 
 
 def reload_settings(origin: Origin, content: bytes) -> Settings:

@@ -160,6 +160,10 @@ class Settings:
     access_log: bool = _setting(True, values.switch, "[true|false]", "Log a line for each inference request.")
 
     @property
+    def key_error(self) -> str | None:
+        return next((error for tenant in self.tenants or () for error in tenant.key_errors), None)
+
+    @property
     def selectors(self) -> dict[Role, str]:
         return {role: selector for role in Role if (selector := getattr(self, f"{role}_selector"))}
 

@@ -18,12 +18,6 @@ DEFAULT_NAME = "default"
 _DIGEST_PREFIX = "sha256:"
 
 
-class KeyFileError(ConfigError):
-    def __init__(self, where: str, path: Path, cause: str) -> None:
-        super().__init__(f"{where}: keys: {cause}")
-        self.path = path
-
-
 @dataclass(frozen=True, slots=True)
 class Tenant:
     name: str
@@ -38,6 +32,8 @@ class Tenant:
     models: frozenset[str] | None = None
     """None allows them all."""
     cache: str = "private"
+    key_errors: tuple[str, ...] = ()
+    """Why some key files gave no keys. That stops a start, but in a reload it revokes the files' old keys."""
 
     @property
     def has_limits(self) -> bool:
@@ -103,7 +99,7 @@ def _tenant(raw: RawValue, folder: Path) -> Tenant:
         if key in given:
             raise ConfigError(f"{each.where}: '{key}' is given twice")
         if key == "keys":
-            given["keys"], given["key_files"] = _keys(each, folder)
+            given["keys"], given["key_files"], given["key_errors"] = _keys(each, folder)
         elif key == "models":
             given[key] = frozenset(_filled(item, key) for item in _items(each))
         else:
@@ -115,31 +111,32 @@ def _tenant(raw: RawValue, folder: Path) -> Tenant:
     return Tenant(**given)
 
 
-def _keys(raw: RawValue, folder: Path) -> tuple[frozenset[bytes], tuple[Path, ...]]:
-    digests, files = [], []
+def _keys(raw: RawValue, folder: Path) -> tuple[frozenset[bytes], tuple[Path, ...], tuple[str, ...]]:
+    digests, files, errors = [], [], []
     for each in _items(raw):
         with errors_located_at(each, "keys"):
             if isinstance(each.value, str):
                 digests.append(_digest(_filled(each, "a key")))
             elif isinstance(each.value, dict) and list(each.value) == ["file"]:
                 files.append(folder / Path(_filled(each.value["file"], "file")).expanduser())
-                digests += map(_digest, _lines(files[-1], each.where))
+                try:
+                    digests += _digests_in(files[-1])
+                except (ConfigError, ValueError) as error:
+                    errors.append(f"{each.where}: keys: {error}")
             else:
                 raise ValueError("a key is its text, sha256:HEX with no space, or {file: PATH}")
-    return frozenset(digests), tuple(files)
+    return frozenset(digests), tuple(files), tuple(errors)
 
 
-def _lines(path: Path, where: str) -> list[str]:
+def _digests_in(path: Path) -> list[bytes]:
     """A file may hold several keys, so that one can be replaced without a gap."""
     try:
         lines = [line.strip() for line in read_file(path).decode("utf-8-sig").splitlines()]
-    except ConfigError as error:
-        raise KeyFileError(where, path, str(error)) from None
+        return [_digest(line) for line in lines if line and not line.startswith("#")]
     except UnicodeDecodeError:
-        raise KeyFileError(where, path, f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
-        raise KeyFileError(where, path, f"{path} holds no key")
-    return keys
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _digest(key: str) -> bytes:

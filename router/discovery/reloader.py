@@ -8,7 +8,6 @@ from pathlib import Path
 from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.router.config.load import changed_keys, reload_settings
 from kvrouter.router.config.settings import Origin, Settings
-from kvrouter.router.config.tenants import KeyFileError
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.config.yaml_file import read_file
 from kvrouter.router.discovery.status import ErrorReason, SourceError, SourceStatus
@@ -64,8 +63,6 @@ class ConfigReloader:
         try:
             settings = await asyncio.to_thread(reload_settings, self._origin, content)
         except ConfigError as error:
-            if isinstance(error, KeyFileError) and error.path not in self._key_files:
-                self._key_files.append(error.path)  # A Secret can arrive later than the file that names it.
             raise SourceError(ErrorReason.INVALID, str(error)) from None
         assert settings.origin
         if sign := sign_of_truncation(self._origin, settings.origin):
@@ -78,7 +75,10 @@ class ConfigReloader:
         # Before the workers change, so that whoever sees them change also sees a status that agrees.
         self.needs_restart = changed_keys(self._started_with, settings)
         self.status.record_read(len(settings.workers))
-        self.status.mark_ok()
+        if settings.key_error:
+            self.status.mark_failing(SourceError(ErrorReason.UNREADABLE, settings.key_error))
+        else:
+            self.status.mark_ok()
         await self._apply(settings)
         log.info("reloaded the config file", extra={"workers": len(settings.workers)})
         if self.needs_restart:

@@ -89,7 +89,9 @@ class Planner:
         tenant, body = tab.tenant, request.body
         if tenant.max_priority is not None:
             pool = self._fleet.catalog.pool(body.text("model"))
-            tab.account.lowered_priorities += priority_of(request.headers, body, pool) > max(0, shape.priority)
+            tab.account.lowered_priorities += priority_of(request.headers, body, pool) > max(
+                0, shape.priority
+            )
             cap_engine_priority(request.headers, body, pool, tenant.max_priority)
         if self._tenants.are_several and request.api.runs_model:
             shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
