@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvrouter.router.config.load import KEYS, load_settings
+from kvrouter.router.config import tenants
+from kvrouter.router.config.load import _FILE_KEYS, load_settings
 from kvrouter.router.config.settings import SCALARS
 from kvrouter.router.config.values import seconds
 from kvrouter.router.scheduling.policies import POLICIES
@@ -22,8 +23,10 @@ SET_BY_THE_CHART = (
 
 
 def test_the_charts_schema_offers_every_setting():
-    offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["config"]["properties"]
-    assert offered.keys() == {"workers", *(key for key in KEYS if not re.fullmatch(SET_BY_THE_CHART, key))}
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    offered = schema["properties"]["config"]["properties"]
+    assert schema["definitions"]["tenant"]["properties"].keys() == set(tenants._FIELDS)
+    assert offered.keys() == {key for key in _FILE_KEYS if not re.fullmatch(SET_BY_THE_CHART, key)}
     assert set(offered["policy"]["enum"]) == set(POLICIES)
 
 

@@ -17,17 +17,19 @@ discovery:
   inferencePool: ""     # The name of a Gateway API InferencePool, such as llm-d's, in place of the selectors
   namespace: ""         # The release's own
 
-# The router's config file; docs/configuration.md lists the keys. A change to `prefill`, `decode`, `worker` or
-# `workers` is picked up without a restart.
+# The router's config file; docs/configuration.md lists the keys. A change to `prefill`, `decode`, `worker`,
+# `workers` or `tenants` is picked up without a restart.
 config:
   host: 0.0.0.0               # "::" in an IPv6 cluster
   max_open_bytes: 536870912   # Bodies take up to about twice this, which must fit the memory limit
+  # tenants: [{name: search, share: 3}, {name: batch, max_concurrent: 16}]    # Their keys are in keys.tenants
   # response_store: redis     # For previous_response_id with several replicas. It puts prompts and replies in Redis
 
 # Each key is an entry of a Secret. Without `secret`, the chart makes one up, and keeps it across upgrades. Tools
 # that only render the chart, such as Argo CD, would get a new one each time: give them Secrets of your own.
 keys:
-  api: {enabled: true, secret: "", key: api-key}
+  api: {enabled: true, secret: "", key: api-key, besideTenants: true}    # Beside tenants, it is one named default
+  tenants: {secret: ""}                       # It has an entry for each tenant's name, with a key on each line. Never made up
   admin: {secret: "", key: admin-key}
   redis: {secret: "", key: redis-password}    # For the bundled Redis. Letters and digits, since it goes into a URL
   worker: {secret: "", key: worker-key}       # Sent to the engines. Never made up

@@ -38,6 +38,11 @@ class Release:
         data = (await self._get(f"secrets/{name}"))["data"]
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
+    async def write_secret(self, name, **entries):
+        await self._space.client.delete(self._space.path(f"secrets/{name}"))
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries}
+        await self._space.create(secret)
+
     async def deployments(self):
         found = await self._space.call("GET", f"/apis/apps/v1/namespaces/{self._space.name}/deployments")
         return {each["metadata"]["name"]: each for each in found["items"]}
@@ -63,9 +68,10 @@ class Release:
             await self.schedule()
         await asyncio.gather(*(self._run_pod(name, template) for name, template in self._templates.items()))
 
-    async def sync_files(self):
+    async def sync_files(self, *kinds):
+        """Updates the volumes of these kinds, or all."""
         for name in self.pods:
-            await self._mount(name, (await self._get(f"pods/{name}"))["spec"])
+            await self._mount(name, (await self._get(f"pods/{name}"))["spec"], *kinds)
 
     async def _get(self, path):
         return await self._space.call("GET", self._space.path(path))
@@ -93,12 +99,18 @@ class Release:
                 await pod.until(lambda probe=probe: _passes(pod, probe, ports))
         await self._space.set_status(name, pod_status(pod.address))
 
-    async def _mount(self, name, spec):
+    async def _mount(self, name, spec, *kinds):
         folders = {each["name"]: each["mountPath"] for each in spec["containers"][0].get("volumeMounts", [])}
         for volume in spec.get("volumes", []):
+            if kinds and volume.keys().isdisjoint(kinds):
+                continue
+            files = {}
             if source := volume.get("configMap"):
-                for file, text in (await self._get(f"configmaps/{source['name']}"))["data"].items():
-                    self.pods[name].write(f"{folders[volume['name']]}/{file}", text)
+                files = (await self._get(f"configmaps/{source['name']}"))["data"]
+            elif source := volume.get("secret"):
+                files = await self.secret(source["secretName"])
+            for file, text in files.items():
+                self.pods[name].write(f"{folders[volume['name']]}/{file}", text)
 
     async def _value(self, variable, pod, earlier):
         source = variable.get("valueFrom", {})

@@ -5,18 +5,11 @@ import re
 
 import pytest
 
-from tests.deploy.kubelet import Release
 from tests.deploy.traffic import check_that_a_prompt_is_found_again
-from tests.kubernetes.test_chart import RESTRICTED
 from tests.support.rig import until_acquainted, words
 
 ROUTERS = ("kvrouter-0", "kvrouter-1")
 ELSEWHERE = "127.0.0.2"  # To a container, 127.0.0.1 is itself.
-
-
-@pytest.fixture
-async def release(rig, tmp_path, image, new_namespace):
-    return Release(rig, tmp_path, image, await new_namespace(**RESTRICTED))
 
 
 async def gateways_of(rig, release):

@@ -17,7 +17,7 @@ _ON_NODES = {"matchExpressions": [{"key": "pool", "operator": "In", "values": ["
 EVERY_OPTION = {
     "image": {"repository": "registry.example/kvrouter", "digest": "sha256:" + "0" * 64},
     "imagePullSecrets": [{"name": "registry"}],
-    "keys": {"worker": {"secret": "engines"}},
+    "keys": {"worker": {"secret": "engines"}, "tenants": {"secret": "teams"}},
     "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}], "hostnames": ["*.example.com"]},
     "tls": {"secret": "certificate"},

@@ -31,7 +31,16 @@
   {{- $host := contains ":" .Values.config.host | ternary (printf "[%s]" .Values.config.host) .Values.config.host }}
   {{- $_ = set $config "lmcache_notify" (printf "tcp://%s:7500" $host) }}
 {{- end }}
-{{- mergeOverwrite $config (deepCopy .Values.config) | toYaml }}
+{{- if include "kvrouter.listsTenants" . }}
+  {{- $_ = set $config "tenants" list }}
+{{- end }}
+{{- $config = mergeOverwrite $config (deepCopy .Values.config) }}
+{{- range $config.tenants }}
+  {{- if not (hasKey . "keys") }}
+    {{- $_ = set . "keys" (list (dict "file" (printf "/etc/kvrouter-tenants/%s" .name))) }}
+  {{- end }}
+{{- end }}
+{{- toYaml $config }}
 {{- end }}
 
 {{/* Mistakes that span several values, which the schema would report obscurely. */}}
@@ -51,6 +60,9 @@
 {{- end }}
 {{- if and .httpRoute.enabled (not .httpRoute.parentRefs) }}
   {{- fail "httpRoute.parentRefs must name a Gateway, as in [{name: public, namespace: gateways}]" }}
+{{- end }}
+{{- if include "kvrouter.listsTenants" $ }}
+  {{- include "kvrouter.checkTenants" $ }}
 {{- end }}
 {{- range .env }}
   {{- if has .name (list "KVROUTER_SHUTDOWN_DELAY" "KVROUTER_SHUTDOWN_GRACE") }}

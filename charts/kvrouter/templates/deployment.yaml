@@ -17,8 +17,10 @@ spec:
       labels:
         {{- merge (include "kvrouter.labels" $router | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- /* The router reloads its workers by itself. Any other setting needs a restart. */}}
+        {{- /* The router reloads its workers and tenants by itself. Any other setting needs a restart. */}}
         {{- $settings := omit (include "kvrouter.config" . | fromYaml) "prefill" "decode" "worker" "workers" }}
+        {{- /* But it keeps its tenants if the file no longer has the list. */}}
+        {{- if hasKey $settings "tenants" }}{{ $_ := set $settings "tenants" list }}{{ end }}
         checksum/settings: {{ toYaml $settings | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
@@ -58,7 +60,7 @@ spec:
             - {name: KVROUTER_URL, value: "{{ $scheme }}://127.0.0.1:8081"}
             - name: KVROUTER_ADMIN_KEY
               {{- include "kvrouter.fromSecret" (list . .Values.keys.admin) | nindent 14 }}
-            {{- if .Values.keys.api.enabled }}
+            {{- if include "kvrouter.hasApiKey" . }}
             - name: KVROUTER_API_KEY
               {{- include "kvrouter.fromSecret" (list . .Values.keys.api) | nindent 14 }}
             {{- end }}
@@ -114,6 +116,9 @@ spec:
             {{- if .Values.tls.secret }}
             - {name: tls, mountPath: /etc/kvrouter-tls, readOnly: true}
             {{- end }}
+            {{- if .Values.keys.tenants.secret }}
+            - {name: tenants, mountPath: /etc/kvrouter-tenants, readOnly: true}
+            {{- end }}
             {{- with .Values.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -124,6 +129,10 @@ spec:
           emptyDir: {sizeLimit: {{ .Values.scratchSize }}}
         {{- with .Values.tls.secret }}
         - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.keys.tenants.secret }}
+        - name: tenants
           secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- with .Values.volumes }}

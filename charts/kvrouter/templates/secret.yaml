@@ -1,5 +1,5 @@
 {{- $needed := list .Values.keys.admin }}
-{{- if .Values.keys.api.enabled }}{{ $needed = append $needed .Values.keys.api }}{{ end }}
+{{- if include "kvrouter.hasApiKey" . }}{{ $needed = append $needed .Values.keys.api }}{{ end }}
 {{- if include "kvrouter.bundlesRedis" . }}{{ $needed = append $needed .Values.keys.redis }}{{ end }}
 {{- /* What an earlier revision made up is kept, so that an upgrade locks no client out. */}}
 {{- $earlier := lookup "v1" "Secret" .Release.Namespace (printf "%s-keys" (include "kvrouter.fullname" .)) }}
