@@ -139,6 +139,24 @@ grafanaDashboard:
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
+# KEDA scales each target to the number of workers that the routers ask for.
+autoscaling:
+  targets: []
+  # - name: vllm-decode       # In the namespace of discovery
+  #   kind: Deployment        # Or LeaderWorkerSet or StatefulSet
+  #   model: Qwen/Qwen3-32B
+  #   role: decode            # Or prefill, or worker for engines that are not split
+  #   minReplicas: 1
+  #   maxReplicas: 8
+  #   workersPerReplica: 1    # More if a pod or group has several serving ports
+  prometheus:              # Further entries, such as authModes, go to KEDA's Prometheus trigger too
+    serverAddress: ""
+  authenticationRef: {}
+  seriesLabels: {}         # Those of these routers' series in Prometheus. By default, what serviceMonitor gives them
+  behavior:                # The HorizontalPodAutoscaler's. A worker that leaves takes its cache along, so they go slowly
+    scaleDown:
+      policies: [{type: Percent, value: 10, periodSeconds: 120}]
+
 # Simulated engines, for a trial without GPUs. They serve the model `sim`, and are found by discovery.
 simulator:
   enabled: false

@@ -33,7 +33,24 @@ _ROUTE = _fields(
         )
     ),
 )
+_SCALED = _fields(
+    *("scaleTargetRef", "triggers"),
+    scaleTargetRef=_fields("name", apiVersion=_TEXT, kind=_TEXT, name=_TEXT),
+    minReplicaCount=_NUMBER,
+    maxReplicaCount=_NUMBER,
+    advanced=_fields(horizontalPodAutoscalerConfig=_fields(behavior=_ANYTHING)),
+    triggers=_list(
+        _fields(
+            *("type", "metadata"),
+            type=_TEXT,
+            metricType=_TEXT,
+            metadata=_TEXTS,
+            authenticationRef=_fields("name", name=_TEXT, kind=_TEXT),
+        )
+    ),
+)
 _SPECS = {
+    "ScaledObject": ("keda.sh/v1alpha1", _SCALED),
     "InferencePool": ("inference.networking.k8s.io/v1", _POOL),
     "HTTPRoute": ("gateway.networking.k8s.io/v1", _ROUTE),
     "ServiceMonitor": ("monitoring.coreos.com/v1", _ANYTHING),

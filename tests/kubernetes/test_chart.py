@@ -42,6 +42,11 @@ EVERY_OPTION = {
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "alerts": {"enabled": True, "labels": {"release": "prometheus"}},
     "grafanaDashboard": {"enabled": True, "annotations": {"folder": "serving"}},
+    "autoscaling": {
+        "targets": [{"name": "engines", "model": "sim", "role": "worker", "maxReplicas": 4}],
+        "prometheus": {"serverAddress": "http://prometheus:9090", "authModes": "bearer"},
+        "authenticationRef": {"name": "prometheus"},
+    },
     "simulator": {"enabled": True},
 }
 # These exclude the simulator and the bundled Redis.
@@ -57,7 +62,7 @@ THE_OTHER_OPTIONS = EVERY_OPTION | {
 @pytest.fixture
 async def space(new_namespace):
     space = await new_namespace(**RESTRICTED)
-    await define(space, "ServiceMonitor", "PrometheusRule", "HTTPRoute")
+    await define(space, "ServiceMonitor", "PrometheusRule", "HTTPRoute", "ScaledObject")
     return space
 
 
@@ -105,5 +110,15 @@ async def test_an_example_is_accepted_and_its_selectors_match_its_engines(space,
 
 @pytest.mark.parametrize("values", [EVERY_OPTION, THE_OTHER_OPTIONS], ids=["simulator", "own redis"])
 async def test_every_option_is_accepted(space, values):
-    kinds = {each["kind"] for each in await install(space, values)}
-    assert {"NetworkPolicy", "ServiceMonitor", "PrometheusRule", "Role", "RoleBinding", "HTTPRoute"} <= kinds
+    by_kind = {each["kind"]: each for each in await install(space, values)}
+    assert {"NetworkPolicy", "ServiceMonitor", "PrometheusRule", "Role", "RoleBinding", "HTTPRoute"} <= set(
+        by_kind
+    )
+    # KEDA hands these on to an autoscaler of Kubernetes' own.
+    scaled = by_kind["ScaledObject"]["spec"]
+    spec = scaled["advanced"]["horizontalPodAutoscalerConfig"] | {
+        "scaleTargetRef": scaled["scaleTargetRef"],
+        "maxReplicas": scaled["maxReplicaCount"],
+    }
+    autoscaler = {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "spec": spec}
+    await space.create(autoscaler | {"metadata": {"name": "engines"}})

@@ -64,6 +64,24 @@
 {{- if include "kvrouter.listsTenants" $ }}
   {{- include "kvrouter.checkTenants" $ }}
 {{- end }}
+{{- if and .autoscaling.targets (not .autoscaling.prometheus.serverAddress) }}
+  {{- fail "autoscaling needs autoscaling.prometheus.serverAddress, such as http://prometheus-operated.monitoring:9090" }}
+{{- end }}
+{{- if and .autoscaling.targets (not (or .serviceMonitor.enabled .autoscaling.seriesLabels)) }}
+  {{- fail "autoscaling needs the routers' series: set serviceMonitor.enabled, or give autoscaling.seriesLabels, such as {job: kvrouter}" }}
+{{- end }}
+{{- $scaled := dict }}
+{{- range .autoscaling.targets }}
+  {{- $fleet := printf "%s workers of %s" .role .model }}
+  {{- if gt (int .minReplicas) (int .maxReplicas) }}
+    {{- fail (printf "the minReplicas of %s is above its maxReplicas" .name) }}
+  {{- else if has .name (values $scaled) }}
+    {{- fail (printf "autoscaling.targets lists %s twice" .name) }}
+  {{- else if hasKey $scaled $fleet }}
+    {{- fail (printf "%s and %s would each be scaled to all the %s; list only one" (get $scaled $fleet) .name $fleet) }}
+  {{- end }}
+  {{- $_ := set $scaled $fleet .name }}
+{{- end }}
 {{- range .env }}
   {{- if has .name (list "KVROUTER_SHUTDOWN_DELAY" "KVROUTER_SHUTDOWN_GRACE") }}
     {{- fail (printf "the pod's grace period would not follow %s in env; set shutdown.delaySeconds and shutdown.graceSeconds" .name) }}
