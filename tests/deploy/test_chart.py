@@ -85,6 +85,7 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
         ("{simulator: {enabled: true}, discovery: {workerSelector: a=b}}", "takes over discovery"),
         ("{simulator: {enabled: true}, discovery: {inferencePool: qwen}}", "takes over discovery"),
         ("discovery: {inferencePool: gpus/qwen}", "/discovery/inferencePool"),
+        ("{replicas: 1, redis: {bundled: {enabled: false}}, config: {response_store: redis}}", "is redis, so"),
         ("httpRoute: {enabled: true}", "must name a Gateway"),
         ("httpRoute: {timeout: 1.5h}", "/httpRoute/timeout"),
         ("httpRoute: {hostnames: ['https://llm.example.com']}", "/httpRoute/hostnames"),
@@ -95,6 +96,12 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
 def test_bad_values_are_refused_by_name(values, named):
     with pytest.raises(RefusedError, match=named):
         render(values)
+
+
+def test_an_upgrade_may_reuse_values_that_lack_the_later_sections():
+    """`helm upgrade --reuse-values` takes the old chart's defaults too. A null removes a default."""
+    old = "{tls: null, httpRoute: null, autoscaling: null, keys: {tenants: null, api: {besideTenants: null}}}"
+    assert render(old).pod() == render().pod()
 
 
 def test_the_defaults_are_highly_available_and_grant_nothing():

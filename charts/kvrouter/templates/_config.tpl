@@ -23,7 +23,7 @@
   {{- end }}
   {{- $_ = set $config "tokenizer" (dict "sim" "/opt/kvrouter/sim-tokenizer") }}
 {{- end }}
-{{- if .Values.tls.secret }}
+{{- if (.Values.tls).secret }}
   {{- $_ = set $config "tls_cert" "/etc/kvrouter-tls/tls.crt" }}
   {{- $_ = set $config "tls_key" "/etc/kvrouter-tls/tls.key" }}
 {{- end }}
@@ -52,26 +52,30 @@
 {{- if regexMatch "@|password=" .redis.url }}
   {{- fail "redis.url would show its password in the Deployment; put the URL in a Secret, and name that in redis.urlFrom.secret" }}
 {{- end }}
-{{- if and (gt (int .replicas) 1) (not (or .redis.bundled.enabled .redis.url .redis.urlFrom.secret)) }}
+{{- $hasRedis := or .redis.bundled.enabled .redis.url .redis.urlFrom.secret }}
+{{- if and (gt (int .replicas) 1) (not $hasRedis) }}
   {{- fail "replicas share their load through Redis: give redis.url or redis.urlFrom.secret, enable redis.bundled, or set replicas to 1" }}
+{{- end }}
+{{- if and (eq (.config.response_store | default "") "redis") (not $hasRedis) }}
+  {{- fail "config.response_store is redis, so give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}
 {{- end }}
 {{- if and .simulator.enabled (values .discovery | compact) }}
   {{- fail "simulator.enabled takes over discovery; leave the discovery values empty, or turn the simulator off" }}
 {{- end }}
-{{- if and .httpRoute.enabled (not .httpRoute.parentRefs) }}
+{{- if and (.httpRoute).enabled (not .httpRoute.parentRefs) }}
   {{- fail "httpRoute.parentRefs must name a Gateway, as in [{name: public, namespace: gateways}]" }}
 {{- end }}
 {{- if include "kvrouter.listsTenants" $ }}
   {{- include "kvrouter.checkTenants" $ }}
 {{- end }}
-{{- if and .autoscaling.targets (not .autoscaling.prometheus.serverAddress) }}
+{{- if and (.autoscaling).targets (not .autoscaling.prometheus.serverAddress) }}
   {{- fail "autoscaling needs autoscaling.prometheus.serverAddress, such as http://prometheus-operated.monitoring:9090" }}
 {{- end }}
-{{- if and .autoscaling.targets (not (or .serviceMonitor.enabled .autoscaling.seriesLabels)) }}
+{{- if and (.autoscaling).targets (not (or .serviceMonitor.enabled .autoscaling.seriesLabels)) }}
   {{- fail "autoscaling needs the routers' series: set serviceMonitor.enabled, or give autoscaling.seriesLabels, such as {job: kvrouter}" }}
 {{- end }}
 {{- $scaled := dict }}
-{{- range .autoscaling.targets }}
+{{- range (.autoscaling).targets }}
   {{- $fleet := printf "%s workers of %s" .role .model }}
   {{- if gt (int .minReplicas) (int .maxReplicas) }}
     {{- fail (printf "the minReplicas of %s is above its maxReplicas" .name) }}

@@ -68,11 +68,11 @@ securityContext:
 {{- end }}
 
 {{- define "kvrouter.scheme" -}}
-{{ if .Values.tls.secret }}https{{ else }}http{{ end }}
+{{ if (.Values.tls).secret }}https{{ else }}http{{ end }}
 {{- end }}
 
 {{- define "kvrouter.scrapeTls" -}}
-{{- if .Values.tls.secret -}}
+{{- if (.Values.tls).secret -}}
 scheme: https
 tlsConfig: {{ .Values.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
 {{- end }}

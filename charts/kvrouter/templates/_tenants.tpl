@@ -1,11 +1,11 @@
 {{/* Empty for no. With a Secret and no tenant, the list is empty, so that the first tenant restarts nothing. */}}
 {{- define "kvrouter.listsTenants" -}}
-{{ if or .Values.keys.tenants.secret (hasKey .Values.config "tenants") }}yes{{ end }}
+{{ if or (.Values.keys.tenants).secret (hasKey .Values.config "tenants") }}yes{{ end }}
 {{- end }}
 
 {{/* Empty for no. */}}
 {{- define "kvrouter.hasApiKey" -}}
-{{- with .Values.keys.api }}{{ if and .enabled (or .besideTenants (not (include "kvrouter.listsTenants" $))) }}yes{{ end }}{{ end }}
+{{- with .Values.keys.api }}{{ if and .enabled (or (dig "besideTenants" true .) (not (include "kvrouter.listsTenants" $))) }}yes{{ end }}{{ end }}
 {{- end }}
 
 {{/* The router refuses a whole file for one mistake. A running pod would keep its old keys, and a new one not start. */}}
@@ -13,7 +13,7 @@
 {{- if not .Values.keys.api.enabled }}
   {{- fail "with keys.api.enabled=false, removing the tenants would open the router to all. Leave it true, and set keys.api.besideTenants=false to serve only tenants" }}
 {{- end }}
-{{- $secret := .Values.keys.tenants.secret }}
+{{- $secret := (.Values.keys.tenants).secret }}
 {{- $found := dict }}
 {{- if $secret }}{{ $found = lookup "v1" "Secret" .Release.Namespace $secret }}{{ end }}
 {{- /* A Secret that a controller or this release writes may get its new entries along with this upgrade. */}}

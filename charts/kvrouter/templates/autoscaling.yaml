@@ -1,7 +1,7 @@
 {{- $scaling := .Values.autoscaling }}
 {{- /* The labels that the Prometheus Operator gives to what the ServiceMonitor scrapes. */}}
 {{- $scraped := dict "namespace" .Release.Namespace "job" (printf "%s-admin" (include "kvrouter.fullname" .)) }}
-{{- range $scaling.targets }}
+{{- range ($scaling).targets }}
 {{- $matchers := list }}
 {{- range $label, $value := merge (pick . "model" "role") ($scaling.seriesLabels | default $scraped) }}
   {{- $matchers = append $matchers (printf "%s=%q" $label $value) }}

@@ -113,10 +113,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/kvrouter, readOnly: true}
             - {name: scratch, mountPath: /tmp}
-            {{- if .Values.tls.secret }}
+            {{- if (.Values.tls).secret }}
             - {name: tls, mountPath: /etc/kvrouter-tls, readOnly: true}
             {{- end }}
-            {{- if .Values.keys.tenants.secret }}
+            {{- if (.Values.keys.tenants).secret }}
             - {name: tenants, mountPath: /etc/kvrouter-tenants, readOnly: true}
             {{- end }}
             {{- with .Values.volumeMounts }}
@@ -127,11 +127,11 @@ spec:
           configMap: {name: {{ include "kvrouter.fullname" . }}}
         - name: scratch
           emptyDir: {sizeLimit: {{ .Values.scratchSize }}}
-        {{- with .Values.tls.secret }}
+        {{- with (.Values.tls).secret }}
         - name: tls
           secret: {secretName: {{ quote . }}}
         {{- end }}
-        {{- with .Values.keys.tenants.secret }}
+        {{- with (.Values.keys.tenants).secret }}
         - name: tenants
           secret: {secretName: {{ quote . }}}
         {{- end }}
