@@ -85,7 +85,10 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
         ("{simulator: {enabled: true}, discovery: {workerSelector: a=b}}", "takes over discovery"),
         ("{simulator: {enabled: true}, discovery: {inferencePool: qwen}}", "takes over discovery"),
         ("discovery: {inferencePool: gpus/qwen}", "/discovery/inferencePool"),
-        ("{replicas: 1, redis: {bundled: {enabled: false}}, config: {response_store: redis}}", "is redis, so"),
+        (
+            "{replicas: 1, redis: {bundled: {enabled: false}}, config: {response_store: redis}}",
+            "is redis, so",
+        ),
         ("httpRoute: {enabled: true}", "must name a Gateway"),
         ("httpRoute: {timeout: 1.5h}", "/httpRoute/timeout"),
         ("httpRoute: {hostnames: ['https://llm.example.com']}", "/httpRoute/hostnames"),

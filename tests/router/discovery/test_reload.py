@@ -63,6 +63,16 @@ async def test_a_config_map_changes_only_the_workers_that_differ(rig, path):
     assert (await gateway.discovery())["needs_restart"] == []
 
 
+async def test_a_key_file_may_come_after_the_config_that_names_it(rig, path):
+    path.write_text("tenants: []\n")
+    gateway = await rig.router(await rig.engine(), config=str(path))
+    replace_file(path, "tenants: [{name: chat, keys: [{file: chat.key}]}]\n")
+    await gateway.until_source("failing", "cannot read")
+    replace_file(path.with_name("chat.key"), "hunter2\n")
+    assert (await gateway.until_source("ok"))["errors"] == {"invalid": 1}
+    await gateway.complete(PROMPT, headers={"authorization": "Bearer hunter2"})
+
+
 async def test_the_old_workers_serve_until_the_new_ones_can(rig, path, monkeypatch):
     monkeypatch.setattr("kvrouter.router.discovery.reconciler._FIRST_PROBE_TIMEOUT_S", 600)
     may_answer = asyncio.Event()
