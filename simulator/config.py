@@ -120,6 +120,8 @@ class EngineConfig:
     """SGLang: loopback addresses of further nodes, which share its ranks evenly."""
     is_follower: bool = False
     """SGLang: the HTTP port of a node other than the first."""
+    is_embedding: bool = False
+    """SGLang: its `--is-embedding`, which /model_info shows."""
     lmcache_metrics: bool = True
     """LMCache: PROMETHEUS_MULTIPROC_DIR is set, which adds its metrics and hides the process start time."""
     render_routes: bool = False
@@ -192,7 +194,7 @@ class EngineConfig:
         needed = "sglang" if self.connector == "sglang" else "vllm"
         if self.connector and self.kind != needed:
             raise ValueError(f"connector {self.connector!r} needs kind {needed!r}")
-        for name in ("attn_dp", "tokenizer_workers", "nodes", "is_follower"):
+        for name in ("attn_dp", "tokenizer_workers", "nodes", "is_follower", "is_embedding"):
             if self.kind != "sglang" and getattr(self, name) != getattr(EngineConfig, name):
                 raise ValueError(f"{name} needs kind 'sglang'")
 

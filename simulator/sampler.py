@@ -17,7 +17,8 @@ def sample_word(sequence: Sequence) -> int:
     if sequence.stops_at_once:
         return END_TOKEN
     words = word_tokens()
-    draw = xxhash.xxh3_64_intdigest(sequence.checksum.to_bytes(4, "big"), seed=sequence.sample)
+    seed = sequence.sample if sequence.seed is None else sequence.seed
+    draw = xxhash.xxh3_64_intdigest(sequence.checksum.to_bytes(4, "big"), seed=seed)
     right = words[draw % len(words)]
     if not sequence.corrupt:
         return right

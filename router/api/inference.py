@@ -6,7 +6,13 @@ from starlette.types import Receive, Scope, Send
 
 from kvrouter.router.api.openapi import CLIENT_KEY, takes_json
 from kvrouter.router.pipeline.call import Call
-from kvrouter.router.protocol.apis import APIS
+from kvrouter.router.protocol.other_apis import ALL_APIS
+
+_AUDIO_FIELDS = {"file": {"type": "string", "format": "binary"}, "model": {"type": "string"}}
+_AUDIO_SCHEMA = {"type": "object", "properties": _AUDIO_FIELDS, "required": ["file"]}
+_TAKES_AUDIO = {
+    "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _AUDIO_SCHEMA}}}
+}
 
 
 class _InferenceRoute(APIRoute):
@@ -14,7 +20,7 @@ class _InferenceRoute(APIRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
-            await scope["app"].state.pipeline.serve(Call(scope, receive, send), APIS[self.path])
+            await scope["app"].state.pipeline.serve(Call(scope, receive, send), ALL_APIS[self.path])
         else:
             await super().handle(scope, receive, send)
 
@@ -25,7 +31,7 @@ async def _documented_only() -> None:
 
 # The dependency is for /docs only.
 inference = APIRouter(tags=["inference"], route_class=_InferenceRoute, dependencies=[Depends(CLIENT_KEY)])
-for _api in APIS.values():
+for _api in ALL_APIS.values():
     inference.add_api_route(
         _api.path,
         _documented_only,
@@ -33,5 +39,5 @@ for _api in APIS.values():
         name=_api.name,
         summary=_api.summary,
         response_class=Response,
-        openapi_extra=takes_json(_api.example),
+        openapi_extra=_TAKES_AUDIO if _api.takes_form else takes_json(_api.example),
     )

@@ -57,6 +57,8 @@ class EngineFacts:
     bootstrap_port: int | None = None
     keeps_cache: bool = True
     """False if its prefix cache is turned off."""
+    generates_text: bool = True
+    """False if the engine says that it runs its model only to embed or classify."""
     has_one_front_end: bool = True
     """With several HTTP processes, each reports its own start time, so a change proves no restart."""
     cards: list[dict[str, Any]] = field(default_factory=list, compare=False)

@@ -13,6 +13,7 @@ from kvrouter.router.engines.endpoints import configured_source
 from kvrouter.router.engines.facts import EngineFacts
 from kvrouter.router.engines.registry import DEFAULT_KIND, profile_of, profiles
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS
+from kvrouter.router.protocol.other_apis import POOLING, TRANSCRIPTIONS
 from kvrouter.router.stats.warnings import WorkerWarning
 
 _GATEWAY_ERRORS = (502, 503, 504)
@@ -73,7 +74,7 @@ async def _require_inference_route(client: WorkerClient) -> None:
     if await client.call("/health") is None:
         message = "it has neither /v1/models nor /health; is this an engine's URL?"
         raise ProbeError(WorkerWarning.UNEXPECTED_REPLY, message, certain=True)
-    for api in (COMPLETIONS, CHAT, EMBEDDINGS):
+    for api in (COMPLETIONS, CHAT, EMBEDDINGS, POOLING, TRANSCRIPTIONS):
         try:
             # A body that is not an object is refused before it reaches a scheduler.
             if await client.call(api.path, json=[]) is not None:

@@ -1,7 +1,7 @@
 """What the router must know about one kind of engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from kvrouter.events.dialect import EventDialect
 from kvrouter.events.types import Tier
@@ -13,6 +13,8 @@ from kvrouter.router.engines.metric_source import MetricSource
 from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.resume_rules import ResumeRules
 from kvrouter.router.engines.scrapes import Scrapes
+from kvrouter.router.protocol.apis import APIS, Api
+from kvrouter.router.protocol.body import Body
 
 
 class EngineProfile(ABC):
@@ -53,6 +55,8 @@ class EngineProfile(ABC):
 
     # Requests
 
+    other_apis: Collection[Api] = ()
+    """The routes that it has besides those that every engine has."""
     prompt_rules = PromptRules()
     """How it builds a prompt's tokens. By default, the router asks a worker for them."""
     resume_rules = ResumeRules()
@@ -60,6 +64,18 @@ class EngineProfile(ABC):
     """The request header that selects one data-parallel rank. `http.headers` must drop a client's copy."""
     lower_priority_goes_first = False
     """How the engine reads the `priority` field of a request."""
+
+    def offers(self, api: Api, facts: EngineFacts) -> bool:
+        """Whether a worker may be sent this route. Its model may still lack it, and then it says so."""
+        return api.path in APIS or api in self.other_apis
+
+    def understands(self, api: Api, body: Body) -> bool:
+        """False for a body in another engine's form, on a path that both have."""
+        return True
+
+    def rank_field(self, api: Api, facts: EngineFacts) -> str | None:
+        """The field of the body that selects a rank, on a route that ignores `rank_header`."""
+        return None
 
     def adapter_names(self, adapter: str, models: tuple[str, ...]) -> dict[str, str | None]:
         """The model names that a loaded LoRA adapter adds, each with the adapter that the name selects."""

@@ -55,6 +55,8 @@ class Connector(ConnectorTraits):
     """Prefill frees the KV within seconds unless decode keeps renewing a lease on it."""
     carries: Callable[[Api, Worker], bool] = lambda api, worker: True
     """Whether this worker can hand off a request to /v1/responses or /v1/messages."""
+    hands_off_several: bool = False
+    """`run` takes a request with several prompts or samples, and gives each sequence a hand-off."""
 
     # The rest tells doctor how to check a hand-off.
 
@@ -94,5 +96,5 @@ def run_legs(exchange: Exchange) -> Awaitable[Leg]:
     if SALT_FIELD in exchange.request.body:
         pass_salt_to_connector(exchange.request.body, exchange.prefill.worker, exchange.decode.worker)
     if exchange.booking.is_whole:
-        return exchange.send(exchange.decode, exchange.request.body.payload)
+        return exchange.send(exchange.decode, exchange.whole_payload())
     return connector_of(exchange.prefill.worker).run(exchange)

@@ -17,7 +17,7 @@ from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
 from kvrouter.router.http.headers import REQUEST_ID, Headers
 from kvrouter.router.http.pool import ConnectionPool
-from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.apis import Api, PromptForm
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import Booking
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
@@ -91,7 +91,8 @@ class Exchange:
         self.is_retry = is_retry
         self.prefill = booking.prefill.rank
         self.decode = booking.decode.rank
-        self.hits = Hits(booking.prefill, services.fallbacks)
+        is_predicted = request.is_one_sequence and request.api.prompt_form is not PromptForm.UNREAD
+        self.hits = Hits(booking.prefill, services.fallbacks, is_predicted)
         self.last_reached: Rank | None = None
         """The rank to which a leg was last written."""
         self.prefilled_at: float | None = None
@@ -127,8 +128,8 @@ class Exchange:
             )
         except (UpstreamError, asyncio.CancelledError) as error:
             if span:
-                span.end(getattr(_not_sent(rank, error), "fault", "not_sent"))
-            raise _not_sent(rank, error) from None  # A variable would make a reference cycle.
+                span.end(getattr(not_sent(rank, error), "fault", "not_sent"))
+            raise not_sent(rank, error) from None  # A variable would make a reference cycle.
         self.last_reached = rank
         on_sent()
         reply = OpenReply(response, time.monotonic(), self.booking.estimate_s, self.can_move, is_leased)
@@ -146,6 +147,17 @@ class Exchange:
             services.stall_detector.pushes.pop(reply, None)
         return leg
 
+    def pin_fields(self, rank: Rank) -> dict[str, int]:
+        """What selects the rank on a route that ignores the header."""
+        if rank.pin is None:
+            return {}
+        name = rank.worker.engine.rank_field(self.request.api, rank.worker.facts)
+        return {name: rank.pin} if name else {}
+
+    def whole_payload(self) -> Payload:
+        body, pin = self.request.body, self.pin_fields(self.decode)
+        return body.edited(pin) if pin else body.payload
+
     def prefill_ended(self) -> None:
         self.prefilled_at = time.monotonic()
         self.booking.prefill_ended(self.prefilled_at)
@@ -155,7 +167,7 @@ class Exchange:
         return parent.child(name, {"kvrouter.worker": rank.worker.id, "kvrouter.rank": rank.number}, True)
 
 
-def _not_sent(rank: Rank, error: BaseException) -> BaseException:
+def not_sent(rank: Rank, error: BaseException) -> BaseException:
     if isinstance(error, OutOfSocketsError):
         message = f"The router cannot open another connection: {error}."
         return ApiError(503, "out_of_sockets", message, retry_after_s=1)

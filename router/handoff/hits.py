@@ -19,7 +19,11 @@ from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 class Hits:
     """One for each attempt. It changes no usage until `prefill_reported` has been called."""
 
-    def __init__(self, prefill: Candidate, fallbacks: Counter[HandoffFallback]) -> None:
+    def __init__(
+        self, prefill: Candidate, fallbacks: Counter[HandoffFallback], is_predicted: bool = True
+    ) -> None:
+        """`is_predicted` means that our prediction is for all that the engine will report."""
+        self._is_predicted = is_predicted
         self.usage: Usage | None = None
         """The latest usage that either leg reported."""
         self.prefill_hit: int | None = None
@@ -78,7 +82,8 @@ class Hits:
             rank.prompt_tokens += prompt_tokens
             rank.cached_tokens += hit
             rank.predicted_tokens += predicted
-            predictions.check(rank.worker, prompt_tokens, predicted, hit)
+            if self._is_predicted:
+                predictions.check(rank.worker, prompt_tokens, predicted, hit)
 
     def _hit_in(self, usage: Usage | None) -> int | None:
         """A missing figure means 0 only from a worker that has been seen to report hits."""

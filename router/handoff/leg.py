@@ -20,7 +20,7 @@ from kvrouter.router.http.errors import (
 from kvrouter.router.protocol.outputs import EngineError, error_despite_200
 from kvrouter.router.protocol.stream import Chunk, StreamReader
 from kvrouter.router.stats.spans import Span
-from kvrouter.router.workers.progress import OpenReply
+from kvrouter.router.workers.progress import OpenReply, ProgressTracker
 from kvrouter.router.workers.worker import Rank
 
 _MAX_REPLY_BYTES = 512 * 2**20
@@ -91,7 +91,17 @@ def _fault_of_status(status: int) -> Fault:
 class Leg:
     """Owns its response until `close`, or until the end of `with leg:`. Closing twice is safe."""
 
-    __slots__ = ("_reply", "_span", "first", "first_chunk", "is_stream", "rank", "reader", "response")
+    __slots__ = (
+        "_progress",
+        "_reply",
+        "_span",
+        "first",
+        "first_chunk",
+        "is_stream",
+        "rank",
+        "reader",
+        "response",
+    )
 
     def __init__(self, rank: Rank, reply: OpenReply, span: Span | None) -> None:
         self.rank = rank
@@ -104,6 +114,16 @@ class Leg:
         """`first`, with what the reader found in it."""
         self._reply = reply
         self._span = span
+        self._progress = rank.progress
+
+    @classmethod
+    def unwatched(cls, rank: Rank, response: Response) -> "Leg":
+        """For a reply that says nothing of whether the rank's scheduler makes progress."""
+        reply = OpenReply(response, time.monotonic(), 0.0, lambda: False)
+        leg = cls(rank, reply, None)
+        leg._progress = ProgressTracker()
+        leg._progress.opened(reply)
+        return leg
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +139,7 @@ class Leg:
         except BaseException:
             with self:
                 raise
-        self.rank.progress.output_began(self._reply, time.monotonic())
+        self._progress.output_began(self._reply, time.monotonic())
 
     async def _read_first(self) -> None:
         response = self.response
@@ -143,7 +163,8 @@ class Leg:
             refusal = LegError(self.rank, _fault_of_status(response.status), f"it answered {response.status}")
             refusal.answer = response, self.first
             raise refusal
-        if not self.first:
+        # The plain text of a silent recording is empty.
+        if not (self.first or response.header(b"content-type").startswith(b"text/plain")):
             raise LegError(self.rank, Fault.BROKEN, "its reply is empty")
         if not self.is_stream and (failure := error_despite_200(self.first)):
             raise LegError.reported(self.rank, failure)
@@ -178,7 +199,7 @@ class Leg:
 
     def note_output(self, now: float) -> None:
         """Tells the stall detector that this reply, and so its rank, is making progress."""
-        self._reply.heard_at = self.rank.progress.progress_at = now
+        self._reply.heard_at = self._progress.progress_at = now
 
     def note_resumed(self, now: float) -> None:
         """A slow client made us stop reading, so the pause must not count as the engine's stall."""
@@ -190,7 +211,7 @@ class Leg:
 
     def close(self, fault: Fault | None = None) -> None:
         self._reply.move = None
-        self.rank.progress.closed(self._reply)
+        self._progress.closed(self._reply)
         self.response.close()
         if self._span:
             self._span.end(fault)

@@ -32,15 +32,15 @@ class Response:
         "status",
     )
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "Connection | Pipe") -> None:
         self.status = 0
         self.headers: Headers = []
         """Names are in lower case."""
-        self._connection: Connection | None = connection
+        self._connection: Connection | Pipe | None = connection
         self._chunks: list[bytes] = []
         self._buffered = 0
         self.has_ended = False
-        self._error: UpstreamError | None = None
+        self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._consume: Callable[[bytes], bool] | None = None
 
@@ -147,6 +147,54 @@ class Response:
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+class Pipe:
+    """Takes a connection's place under a 200 that the router puts together itself."""
+
+    def __init__(self) -> None:
+        self.response = Response(self)
+        self.on_close: Callable[[], object] | None = None
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+
+    def begin(self, headers: Headers) -> None:
+        """Only the first call counts."""
+        if not self.response.status:
+            self.response.status, self.response.headers = 200, headers
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the reader is far behind."""
+        if data:
+            self._add(data)
+        await self._has_room.wait()
+
+    def end(self, data: bytes) -> None:
+        self.response.has_ended = True
+        self._add(data)
+
+    def fail(self, error: Exception) -> None:
+        """The reader gets `error` after what has been written."""
+        self.response._error = self.response._error or error
+        self.response._wake()
+
+    def _add(self, data: bytes) -> None:
+        self.response._chunks.append(data)
+        self.response._buffered += len(data)
+        self.response._deliver()
+
+    # Called by the response
+
+    def pause(self) -> None:
+        self._has_room.clear()
+
+    def resume(self) -> None:
+        self._has_room.set()
+
+    def finish(self, complete: bool) -> None:
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close()
 
 
 class Connection(asyncio.Protocol):

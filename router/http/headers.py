@@ -5,6 +5,7 @@ Headers = list[tuple[bytes, bytes]]
 REQUEST_ID = b"x-request-id"
 _AUTHORIZATION = b"authorization"
 ANTHROPIC_KEY = b"x-api-key"
+JSON_TYPE = b"application/json"
 
 _HOP_BY_HOP = frozenset(
     {
@@ -51,14 +52,14 @@ def bearer(key: str | None) -> Headers:
     return [(_AUTHORIZATION, b"Bearer " + key.encode())] if key else []
 
 
-def for_engine(headers: Headers, credentials: Headers | None) -> Headers:
+def for_engine(headers: Headers, credentials: Headers | None, content_type: bytes = JSON_TYPE) -> Headers:
     """With `credentials` None, the client's own authorization passes through."""
     dropped = _NOT_FOR_ENGINES if credentials is None else _NOT_WITH_WORKER_KEY
     for name, value in headers:
         if name == b"connection" and value != b"keep-alive":  # It may name more hop-by-hop headers.
             dropped |= {each.strip() for each in value.lower().split(b",")}
     kept = [each for each in headers if each[0] not in dropped and not each[0].startswith(_ROUTING_PREFIXES)]
-    return [*kept, (b"content-type", b"application/json"), *(credentials or ())]
+    return [*kept, (b"content-type", content_type), *(credentials or ())]
 
 
 def for_client(headers: Headers) -> Headers:

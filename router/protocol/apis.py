@@ -1,4 +1,4 @@
-"""One description for each inference API. To serve another route, describe it here and add it to `APIS`."""
+"""What describes an inference API, and the five that every engine has. The rest are in `other_apis.py`."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -20,6 +20,10 @@ class PromptForm(Enum):
     TEXT_OR_CHAT = auto()
     CONVERTED = auto()
     """A conversation in the API's own format, which the engine first converts to a chat."""
+    TEXT_OR_IDS = auto()
+    """SGLang's own form: text in one field or token ids in another, or a batch of either."""
+    UNREAD = auto()
+    """The router only estimates its length, so the request is routed by load."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -34,6 +38,8 @@ class Api:
     """A small request body for /docs. It names no model, since that depends on the fleet."""
     prompt_field: str
     prompt_form: PromptForm = PromptForm.CHAT
+    takes_form: bool = False
+    """The body is multipart/form-data, and not JSON."""
     count_path: str | None = None
     """The API's route that counts a request's prompt tokens without running it."""
     max_tokens_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
@@ -41,6 +47,11 @@ class Api:
 
     An API with none generates no text.
     """
+    sampling_field: str | None = None
+    """The field that holds the sampling settings, such as the limit and `n`, if they are not at the top."""
+    seed_field: str = "seed"
+    has_choices: bool = False
+    """A request may ask for `n` outputs."""
     runs_model: bool = True
     """Otherwise the engine's front end answers, with no use of its scheduler or its cache."""
     can_split: bool = True
@@ -67,6 +78,7 @@ CHAT = Api(
     summary="Continue a conversation (OpenAI Chat Completions)",
     example={"messages": _HELLO, "max_tokens": 16},
     prompt_field="messages",
+    has_choices=True,
     client_stream=ChoicesStream,
 )
 COMPLETIONS = Api(
@@ -76,6 +88,7 @@ COMPLETIONS = Api(
     example={"prompt": "Once upon a time", "max_tokens": 16},
     prompt_field="prompt",
     prompt_form=PromptForm.TEXT,
+    has_choices=True,
     client_stream=ChoicesStream,
     default_max_tokens=16,
 )

@@ -16,6 +16,7 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import UNREADABLE
+from kvrouter.router.http.headers import JSON_TYPE
 from kvrouter.router.protocol.nesting import SLICE_BYTES, measure
 from kvrouter.router.protocol.outputs import NULL
 from kvrouter.router.protocol.surrogates import replace_lone_surrogates
@@ -48,11 +49,17 @@ _ROUTER_FIELDS = frozenset(
         "data_parallel_rank",
         "routed_dp_rank",
         "disagg_prefill_dp_rank",
+        # SGLang's own routes take every field of its internal request.
+        "encoder_handoff",
+        "encoder_urls",
+        "http_worker_ipc",
+        "kv_hints",
+        "lora_id",
     }
 )
 # vLLM also reads hand-off data from `vllm_xargs`. The report mode there makes it publish each cache hit as
 # a newly stored block, with no removal to match.
-_ROUTER_XARGS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
+ROUTER_XARGS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 
 
 def checks(raw: bytes, max_depth: int) -> Iterator[None]:
@@ -96,8 +103,17 @@ def _top_level_fields(raw: bytes) -> dict[str, Raw]:
     raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
 
 
+def as_count(value: Any) -> int | None:
+    """A whole number above 0. Engines also accept `2.0` and `"2"`."""
+    try:
+        return int(value) if value is not None and int(value) > 0 else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 class Body:
     __slots__ = ("_complex", "_fields", "_is_amended", "_on_release", "_values", "raw")
+    content_type = JSON_TYPE
 
     def __init__(self, raw: bytes = b"{}", max_depth: int = DEFAULT_DEPTH) -> None:
         """Drops the fields that are the router's to set. Raises ApiError unless `raw` is a JSON object."""
@@ -184,8 +200,8 @@ class Body:
         xargs = bytes(self._fields["vllm_xargs"])
         if xargs.startswith(b"{"):  # The engine will refuse anything but an object.
             arguments = _top_level_fields(xargs)
-            if not _ROUTER_XARGS.isdisjoint(arguments):
-                kept = {key: value for key, value in arguments.items() if key not in _ROUTER_XARGS}
+            if not ROUTER_XARGS.isdisjoint(arguments):
+                kept = {key: value for key, value in arguments.items() if key not in ROUTER_XARGS}
                 self._fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
                 return True
         # The body may have the field twice, and we checked only the last. Encoding again drops the first.
@@ -248,12 +264,7 @@ class Body:
         return value if isinstance(value, str) else None
 
     def count(self, key: str) -> int | None:
-        """A field that is a whole number above 0. Engines also accept `2.0` and `"2"`."""
-        value = self.get(key) if key in self._fields else None
-        try:
-            return int(value) if value is not None and int(value) > 0 else None
-        except (TypeError, ValueError, OverflowError):
-            return None
+        return as_count(self.get(key)) if key in self._fields else None
 
     def edited(self, changes: Mapping[str, object], without: Collection[str] = ()) -> Payload:
         """The body to send, with fields changed or removed. Large values are not copied."""

@@ -63,6 +63,19 @@ class _IncompleteDetails(Struct, gc=False):
     reason: str | None = None
 
 
+class _NativeEnding(Struct, gc=False):
+    type: str | None = None
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _MetaInfo(Struct, gc=False):
+    finish_reason: _NativeEnding | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
 class Output(Struct, gc=False):
     """The fields that the router reads. The decoder skips all others."""
 
@@ -84,9 +97,19 @@ class Output(Struct, gc=False):
     delta: str | dict[str, Any] | None = None
     message: "Output | str | None" = None
     stop_reason: str | None = None
+    # SGLang's own routes. In the stream of a batch, `index` tells the sequences apart.
+    meta_info: _MetaInfo | None = None
+    index: int | None = None
 
     @property
     def figures(self) -> Figures | None:
+        if counts := self.meta_info:
+            uncached = counts.prompt_tokens and counts.prompt_tokens - (counts.cached_tokens or 0)
+            return Figures(
+                input_tokens=uncached,
+                output_tokens=counts.completion_tokens,
+                cache_read_input_tokens=counts.cached_tokens,
+            )
         inner = self.response or self.message
         return inner.own_usage if isinstance(inner, Output) else self.own_usage
 
@@ -100,7 +123,7 @@ class Output(Struct, gc=False):
         """The pieces of output in an event. Each is one token, unless the engine lags or speculates."""
         if self.choices:
             return sum(bool(each.text) or each.filled_fields not in ([], ["role"]) for each in self.choices)
-        return int(self.delta is not None and self.type != "message_delta")
+        return int(self.meta_info is not None or (self.delta is not None and self.type != "message_delta"))
 
     @property
     def is_prose(self) -> bool:
@@ -124,6 +147,8 @@ class Output(Struct, gc=False):
         """One for each choice that ends here, in the words of the chat API."""
         if self.choices:
             words = [choice.finish_reason for choice in self.choices]
+        elif self.meta_info:
+            words = [ending.type if (ending := self.meta_info.finish_reason) else None]
         elif isinstance(self.delta, dict):
             # vLLM's Messages route has no word for an abort, and sends null.
             words = [self.delta["stop_reason"] or "abort"] if "stop_reason" in self.delta else []
@@ -146,6 +171,8 @@ class Output(Struct, gc=False):
         elif not error and "error" in (self.type, self.object):  # The error's fields are at the top level.
             message = self.message if isinstance(self.message, str) else None
             error = {"type": self.type, "code": self.code, "message": message}
+        elif self.meta_info and (ending := self.meta_info.finish_reason) and ending.status_code:
+            error = {"code": ending.status_code, "message": ending.message}
         if not error:
             return None
         if not isinstance(error, dict):
@@ -156,7 +183,27 @@ class Output(Struct, gc=False):
         return EngineError(status, str(error.get("message") or "it reported an error"))
 
 
+class BatchTotals:
+    """Adds up the counts that SGLang's own routes report for each sequence of a batch."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, _MetaInfo] = {}
+        self._total = _MetaInfo()
+
+    def update(self, index: int, result: Output) -> Output:
+        """Takes a sequence's counts so far, and returns those of the batch."""
+        if counts := result.meta_info:
+            before, self._latest[index] = self._latest.get(index, _MetaInfo()), counts
+            for name in ("prompt_tokens", "completion_tokens", "cached_tokens"):
+                if (count := getattr(counts, name)) is not None:
+                    added = count - (getattr(before, name) or 0)
+                    setattr(self._total, name, (getattr(self._total, name) or 0) + added)
+            self._total.finish_reason = counts.finish_reason
+        return Output(meta_info=self._total)
+
+
 _decode = msgspec.json.Decoder(Output).decode
+_decode_results = msgspec.json.Decoder(list[Output]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _FIELDS = {each.encode_name: each for each in msgspec.structs.fields(Output)}
 
@@ -167,6 +214,10 @@ def read_output(payload: bytes) -> Output:
         return _decode(payload)
     except UNREADABLE:
         output = Output()
+    with suppress(*UNREADABLE):
+        totals = BatchTotals()
+        for index, result in enumerate(_decode_results(payload)):
+            output = totals.update(index, result)
     with suppress(*UNREADABLE):
         for name, value in _decode_fields(payload).items():
             if known := _FIELDS.get(name):

@@ -34,7 +34,7 @@ def salt_body(api: Api, body: Body, tenant_salt: str | None) -> None:
 
     A tenant without a salt uses the shared cache, but must be kept out of the private ones all the same.
     """
-    if not api.runs_model:
+    if not api.runs_model or api.takes_form:
         return
     own, extra = _own_salt(body, SALT_FIELD), _own_salt(body, _EXTRA_KEY)
     changes: dict[str, object] = {}

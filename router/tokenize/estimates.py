@@ -4,6 +4,8 @@ from kvrouter.router.engines.prompts.chat import Json, text_of, texts_of
 
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_MEDIA_ITEM = 512
+# A second of speech is about 25 tokens, and 16 to 32 KB.
+_AUDIO_BYTES_PER_TOKEN = 1000
 
 
 def characters_in(request: Json) -> int:
@@ -14,6 +16,10 @@ def characters_in(request: Json) -> int:
 
 def estimate_tokens(characters: int) -> int:
     return max(1, characters // _CHARS_PER_TOKEN)
+
+
+def estimate_audio_tokens(file_bytes: int) -> int:
+    return max(1, file_bytes // _AUDIO_BYTES_PER_TOKEN)
 
 
 def cut_at_media(messages: list[Json]) -> tuple[list[Json], int]:

@@ -13,11 +13,17 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.protocol.apis import Api, PromptForm
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.salts import SALT_FIELD
+from kvrouter.router.protocol.sequences import TOKEN_IDS_FIELD
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.conversion import ChatConverter
 from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeFallback, TokenizeReason, TokenSource
 from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError, reason_for
-from kvrouter.router.tokenize.estimates import characters_in, cut_at_media, estimate_tokens
+from kvrouter.router.tokenize.estimates import (
+    characters_in,
+    cut_at_media,
+    estimate_audio_tokens,
+    estimate_tokens,
+)
 from kvrouter.router.tokenize.fields import prompt_fields
 from kvrouter.router.tokenize.memoized_keys import MemoizedPrompt
 from kvrouter.router.tokenize.model import ModelTokenizer
@@ -116,8 +122,14 @@ class PromptReader:
     async def _tokenize(
         self, body: Body, api: Api, converter: ChatConverter, workers: list[Worker]
     ) -> _Tokens:
-        request, form, tokenizer = prompt_fields(body, api), api.prompt_form, converter.tokenizer
-        is_large = len(body.raw) > _INLINE_BYTES
+        form, tokenizer, is_large = api.prompt_form, converter.tokenizer, len(body.raw) > _INLINE_BYTES
+        if form is PromptForm.UNREAD:
+            estimate = estimate_audio_tokens if api.takes_form else estimate_tokens
+            return _Tokens(b"", min(estimate(len(body.raw)), _token_limit(workers)), is_exact=False)
+        if form is PromptForm.TEXT_OR_IDS or (form is PromptForm.TEXT_OR_CHAT and _is_native(body, api)):
+            prompt = body.get("text") or body.get(TOKEN_IDS_FIELD)
+            return await self._tokenize_text({"prompt": prompt}, tokenizer, workers, is_large)
+        request = prompt_fields(body, api)
         if form is PromptForm.CHAT:
             if (field := tokenizer.rules.token_ids_field) and request.get(field):
                 return await self._tokenize_text({"prompt": request[field]}, tokenizer, workers, is_large)
@@ -225,6 +237,11 @@ def _first_salt(body: Body) -> str | None:
     salt = body.get(SALT_FIELD)
     salt = salt[0] if isinstance(salt, list) and salt else salt
     return salt if isinstance(salt, str) else None
+
+
+def _is_native(body: Body, api: Api) -> bool:
+    """SGLang has a form of its own on a path that vLLM has too."""
+    return not body.has_any((api.prompt_field, "messages"))
 
 
 def _holds_chat(request: Json, api: Api) -> bool:

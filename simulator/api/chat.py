@@ -64,7 +64,7 @@ def _encoder_messages(body: Body, messages: list[Json], kind: str) -> list[Json]
 def _vllm_prompt(body: Body, originals: list[Json]) -> Prompt:
     if body.continue_final_message and body.add_generation_prompt:
         raise ApiError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
-    messages = [_message(original, _vllm_content(original), "vllm") for original in originals]
+    messages = [_message(original, _content(original, "\n"), "vllm") for original in originals]
     template = body.chat_template or CHAT_TEMPLATE
     if "developer" not in template:
         messages = _developer_as_system(messages)
@@ -76,12 +76,11 @@ def _vllm_prompt(body: Body, originals: list[Json]) -> Prompt:
     if body.continue_final_message:
         final = messages[-1]["content"]
         text = text[: text.rindex(final) + len(final)]
-    urls = [part["image_url"]["url"] for original in originals for part in _parts(original, "image_url")]
-    return _expand_images(encode(text), urls)
+    return _expand_images(encode(text), originals)
 
 
 def _sglang_prompt(body: Body, originals: list[Json]) -> Prompt:
-    messages = [_message(original, " ".join(_texts(original)), "sglang") for original in originals]
+    messages = [_message(original, _content(original, " "), "sglang") for original in originals]
     continued = ""
     if messages[-1]["role"] == "assistant":
         if body.continue_final_message:
@@ -90,9 +89,8 @@ def _sglang_prompt(body: Body, originals: list[Json]) -> Prompt:
             messages[-1] = {"role": "user", "content": messages[-1]["content"]}
     variables = _sglang_variables(body) | (body.chat_template_kwargs or {})
     variables["add_generation_prompt"] = True
-    return Prompt(
-        encode(_render(CHAT_TEMPLATE, messages, _sglang_tools(body), variables)) + encode(continued)
-    )
+    text = _render(CHAT_TEMPLATE, messages, _sglang_tools(body), variables)
+    return _expand_images(encode(text) + encode(continued), originals)
 
 
 def _parts(message: Json, part_type: str) -> list[Json]:
@@ -106,8 +104,8 @@ def _texts(message: Json) -> list[str]:
     return [part["text"] for part in _parts(message, "text")]
 
 
-def _vllm_content(message: Json) -> str:
-    return "\n".join([IMAGE_PLACEHOLDER] * len(_parts(message, "image_url")) + _texts(message))
+def _content(message: Json, separator: str) -> str:
+    return separator.join([IMAGE_PLACEHOLDER] * len(_parts(message, "image_url")) + _texts(message))
 
 
 def _message(original: Json, content: str, kind: str) -> Json:
@@ -181,7 +179,8 @@ def _sglang_variables(body: Body) -> Json:
     return {"reasoning_effort": effort, "thinking": thinks, "enable_thinking": thinks}
 
 
-def _expand_images(tokens: list[int], urls: list[str]) -> Prompt:
+def _expand_images(tokens: list[int], messages: list[Json]) -> Prompt:
+    urls = [part["image_url"]["url"] for message in messages for part in _parts(message, "image_url")]
     if not urls:
         return Prompt(tokens)
     expanded: list[int] = []

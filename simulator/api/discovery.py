@@ -64,7 +64,7 @@ def sglang_model_info(process: Process) -> Json:
         "model_path": config.tokenizer_path,
         "served_model_name": config.model,
         "tokenizer_path": config.tokenizer_path,
-        "is_generation": True,
+        "is_generation": not config.is_embedding,
         "weight_version": "default",
         "disaggregation_mode": _mode(process),
         "has_image_understanding": False,

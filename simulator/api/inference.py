@@ -1,9 +1,10 @@
-"""The five inference routes, from request to reply."""
+"""The inference routes, from request to reply."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from itertools import cycle
 
+from kvrouter.simulator.api.audio import read_form
 from kvrouter.simulator.api.endpoints import ENDPOINTS, Endpoint
 from kvrouter.simulator.api.output import Step
 from kvrouter.simulator.api.replies import Reply
@@ -35,10 +36,11 @@ class Inference:
         request_log.requests.append(record)
         request_log.open_requests += 1
         try:
-            record.json = parse_json(exchange.body)
+            endpoint = ENDPOINTS[exchange.path]
+            record.json = read_form(exchange) if endpoint.takes_form else parse_json(exchange.body)
             await self._crash_without_bootstrap_room(exchange, record)
             await self._inject_faults(exchange, record)
-            await self._serve(exchange, record, ENDPOINTS[exchange.path])
+            await self._serve(exchange, record, endpoint)
         except ApiError:
             record.outcome = "rejected"
             raise

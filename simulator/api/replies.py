@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from typing import Any
 
 from kvrouter.simulator.api.output import Output, Step, blocks_of
 from kvrouter.simulator.api.routed_experts import sglang_rows, vllm_rows
@@ -54,7 +55,7 @@ class Reply(ABC):
         return [body if self._config.kind == "vllm" else {"error": body}]
 
     @abstractmethod
-    def whole(self, handoff: Json | None) -> Json:
+    def whole(self, handoff: Json | None) -> Any:
         """The reply to a request that is not streamed."""
 
     @abstractmethod
@@ -86,11 +87,11 @@ class Reply(ABC):
     def _cache_counts(self) -> tuple[int, int]:
         """Prompt tokens that usage reports as read from the cache, and as written to it."""
         if self._config.kind == "sglang":
-            return sum(_hit(leg) for leg in self._legs if leg.request.sequence.sample == 0), 0
+            return sum(hit_of(leg) for leg in self._legs if leg.request.sequence.sample == 0), 0
         # With several choices, vLLM reports the hit of the last one alone.
         leg, size = self._legs[-1], self._config.block_size
         cacheable = len(leg.request.sequence.prompt.tokens) // size * size
-        return _hit(leg), cacheable - _hit(leg) if leg.cached_tokens is None else 0
+        return hit_of(leg), cacheable - hit_of(leg) if leg.cached_tokens is None else 0
 
     def _choice(self, index: int, content: Json, *, last: bool) -> Json:
         output = self.outputs[index]
@@ -131,7 +132,7 @@ class Reply(ABC):
         )
 
 
-def _hit(leg: Leg) -> int:
+def hit_of(leg: Leg) -> int:
     return (leg.request.sequence.cached_tokens or 0) if leg.cached_tokens is None else leg.cached_tokens
 
 

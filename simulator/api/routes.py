@@ -1,7 +1,9 @@
 """Which routes each kind serves, which of them its API key covers, and the small handlers."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from kvrouter.simulator.api import discovery, metrics
 from kvrouter.simulator.api.chat import chat_prompt
@@ -14,7 +16,7 @@ from kvrouter.simulator.http.body import Body, convert, parse_body, parse_json
 from kvrouter.simulator.http.errors import ApiError
 from kvrouter.simulator.http.server import Exchange
 from kvrouter.simulator.process import Process
-from kvrouter.simulator.tokenizer import encode
+from kvrouter.simulator.tokenizer import VOCABULARY_LIMIT, decode, encode
 
 _VLLM_GUARDED = ("/v1", "/v2", "/inference", "/cohere")
 _RENDERED = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
@@ -28,15 +30,21 @@ Handler = Callable[[Exchange], Awaitable[None]]
 Table = dict[tuple[str, str], Handler]
 
 
+class _Detokenize(msgspec.Struct):
+    tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=VOCABULARY_LIMIT)]]
+
+
 class Routes:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._config = process.config
         self._health = Health(process)
         inference = Inference(process)
+        offered = [path for path, endpoint in ENDPOINTS.items() if self._config.kind in endpoint.replies]
         self._table: Table = {
-            **{("POST", path): inference.handle for path in ENDPOINTS},
+            **{("POST", path): inference.handle for path in offered},
             ("POST", "/tokenize"): self._tokenize,
+            ("POST", "/detokenize"): self._detokenize,
             ("POST", "/v1/messages/count_tokens"): self._count_tokens,
             ("GET", "/v1/models"): self._document(discovery.models),
             ("GET", "/metrics"): self._metrics,
@@ -77,6 +85,7 @@ class Routes:
             ("GET", "/model_info"): self._document(discovery.sglang_model_info),
             ("GET", "/v1/loads"): self._document(discovery.sglang_loads),
             ("POST", "/v1/tokenize"): self._tokenize,
+            ("POST", "/v1/detokenize"): self._detokenize,
             ("GET", "/flush_cache"): self._flush_cache,
             ("POST", "/flush_cache"): self._flush_cache,
         }
@@ -115,7 +124,22 @@ class Routes:
             raise ApiError("The render routes need --enable-scale-out.", 403, label="PermissionDeniedError")
         self._begin_tokenizing()
         body = ENDPOINTS[exchange.path.removesuffix("/render")].parse(parse_json(exchange.body), "vllm")
-        await exchange.reply_json({"token_ids": self._chat_tokens(body)})
+        prompt = chat_prompt(body, "vllm", self._config.builtin_encoder)
+        features = {
+            "mm_hashes": {"image": [each.identifier for each in prompt.images]},
+            "mm_placeholders": {
+                "image": [{"offset": each.start, "length": each.length} for each in prompt.images]
+            },
+            "kwargs_data": None if body.mm_payload == "none" else {"image": ["AAAA"] * len(prompt.images)},
+        }
+        await exchange.reply_json(
+            {"token_ids": prompt.tokens, "features": features if prompt.images else None}
+        )
+
+    async def _detokenize(self, exchange: Exchange) -> None:
+        self._begin_tokenizing()
+        text = decode(convert(parse_json(exchange.body), _Detokenize).tokens)
+        await exchange.reply_json({"prompt" if self._config.kind == "vllm" else "text": text})
 
     async def _count_tokens(self, exchange: Exchange) -> None:
         self._begin_tokenizing()

@@ -17,6 +17,7 @@ DEFAULT_CHAT_TOKENS = 32
 MAX_SEQUENCES = 1024
 # SGLang's longest prompt falls this far short of its context length.
 _SGLANG_RESERVED_TOKENS = 6
+_SGLANG_SEED_STRIDE = 0x9E3779B97F4A7C15
 _VLLM_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
@@ -28,15 +29,16 @@ def sequences_for(body: Body, config: EngineConfig, *, chat: bool) -> list[Seque
     adapter = adapter_for(body, config)
     if chat and not is_vllm and body.stream and body.return_token_ids:
         raise ApiError("return_token_ids is not supported with streaming on /v1/chat/completions.")
-    prompts = [_chat_prompt(body, config)] if chat else _completion_prompts(body.prompt)
+    prompts = [_chat_prompt(body, config)] if chat else _completion_prompts(body)
     if len(prompts) * (body.n or 1) > MAX_SEQUENCES:
         raise ApiError(f"A request may ask for at most {MAX_SEQUENCES} choices.")
     max_tokens = _max_tokens(body, config, prompts, chat=chat)
     return [
         Sequence(
-            replace(prompt, adapter=adapter, salt=body.cache_salt or None),
+            replace(prompt, adapter=adapter, salt=_salt(body, prompt, config)),
             min(max_tokens, config.longest_sequence - len(prompt.tokens)),
             sample,
+            seed=None if is_vllm else _sglang_seed(body, sample),
             reads_cache=not is_vllm or body.prompt_logprobs is None,
             announces_hits=is_vllm and (body.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
         )
@@ -97,9 +99,20 @@ def _chat_prompt(body: Body, config: EngineConfig) -> Prompt:
     return Prompt(_tokens(given)) if is_used else rendered
 
 
-def _completion_prompts(given: str | list[Any] | None) -> list[Prompt]:
-    several = isinstance(given, list) and given and not isinstance(given[0], int)
-    return [Prompt(_tokens(prompt)) for prompt in (given if several and given else [given])]
+def _completion_prompts(body: Body) -> list[Prompt]:
+    prompts: Any = body.prompt if body.is_batch else [body.prompt]
+    return [Prompt(_tokens(prompt)) for prompt in prompts]
+
+
+def _salt(body: Body, prompt: Prompt, config: EngineConfig) -> str | None:
+    """From 1.0, SGLang keeps the blocks of prompts with images apart from those of all others."""
+    if prompt.images and config.kind == "sglang" and config.release >= (1,):
+        return f"sglang-mm:{body.cache_salt or ''}"
+    return body.cache_salt or None
+
+
+def _sglang_seed(body: Body, sample: int) -> int | None:
+    return None if body.seed is None else (body.seed + sample * _SGLANG_SEED_STRIDE) % 2**64
 
 
 def _tokens(prompt: Any) -> list[int]:

@@ -29,6 +29,7 @@ class Sequence:
     awaits_remote_kv: bool = False
     keeps_blocks: bool = False
     embeds: bool = False
+    seed: int | None = None
 
     tokens: list[int] = field(init=False)
     # A running checksum of `tokens`, so that sampling does not have to read them all.

@@ -52,6 +52,7 @@ class Body(msgspec.Struct):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    seed: int | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
@@ -64,6 +65,7 @@ class Body(msgspec.Struct):
     lora_path: str | None = None
     return_cached_tokens_details: bool = False
     routed_dp_rank: int | None = None
+    mm_payload: str = "tensors"
     ignore_eos: bool | None = False
     routed_experts_prompt_start: Annotated[int, msgspec.Meta(ge=0)] = 0
     return_routed_experts: bool = False
@@ -72,6 +74,10 @@ class Body(msgspec.Struct):
     bootstrap_port: int | list[int | None] | None = None
     bootstrap_room: int | list[int] | None = None
     disagg_prefill_dp_rank: int | None = None
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.prompt, list) and bool(self.prompt) and not isinstance(self.prompt[0], int)
 
 
 def parse_json(raw: bytes) -> Any:

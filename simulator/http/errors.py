@@ -30,6 +30,8 @@ class ApiError(Exception):
         if path == "/v1/messages" and (kind == "sglang" or self._label != _SCHEMA_LABEL):
             label = self._label if kind == "vllm" else _ANTHROPIC_TYPES.get(self.status, "api_error")
             return {"type": "error", "error": {"type": label, "message": str(self)}}
+        if path == "/generate":
+            return {"error": {"message": str(self)}}
         if kind == "vllm" or path == "/v1/responses":
             return {"error": fields}
         return {"object": "error", **fields, "param": None}

@@ -70,6 +70,7 @@ class _ServerInfo(Struct):
 
 class _ModelInfo(Struct):
     tokenizer_path: str | None = None
+    is_generation: bool = True
 
 
 class _Load(Struct):
@@ -109,6 +110,7 @@ async def describe(
     return replace(
         listed,
         ranks=ranks,
+        generates_text=model.is_generation,
         version=server.version,
         tokenizer=model.tokenizer_path,  # The `root` in /v1/models is only the served name.
         reported_role=role,

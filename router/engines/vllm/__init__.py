@@ -5,6 +5,9 @@ from kvrouter.router.engines.profile import EngineProfile
 from kvrouter.router.engines.vllm import cache_advice, metrics, probing
 from kvrouter.router.engines.vllm.prompts.rules import VllmPromptRules
 from kvrouter.router.engines.vllm.resume_rules import VllmResumeRules
+from kvrouter.router.protocol import other_apis as apis
+from kvrouter.router.protocol.apis import Api
+from kvrouter.router.protocol.body import Body
 
 
 class Vllm(EngineProfile):
@@ -16,9 +19,19 @@ class Vllm(EngineProfile):
     describe = staticmethod(probing.describe)
     check = staticmethod(probing.check)
 
+    other_apis = (
+        *(apis.COUNT_TOKENS, apis.TOKENIZE, apis.DETOKENIZE, apis.TRANSCRIPTIONS, apis.TRANSLATIONS),
+        *(apis.RERANK, apis.V1_RERANK, apis.V2_RERANK, apis.SCORE, apis.V1_SCORE),
+        *(apis.CLASSIFY, apis.POOLING, apis.COHERE_EMBED),
+    )
     prompt_rules = VllmPromptRules()
     resume_rules = VllmResumeRules()
     lower_priority_goes_first = True
+
+    def understands(self, api: Api, body: Body) -> bool:
+        if api is apis.CLASSIFY:
+            return body.has_any(("input", "messages"))
+        return api is not apis.V1_SCORE or body.has_any(("queries", "text_1", "data_1"))
 
     event_dialect = EventDialect(announces_copies=True, clear_keeps_lower_tiers=True)
 

@@ -6,6 +6,7 @@ They find each other by a random number, the bootstrap room, on prefill's bootst
 import asyncio
 import math
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvrouter.router.engines.facts import release_of
@@ -14,9 +15,12 @@ from kvrouter.router.handoff.connector import Advice, Connector, LogFault
 from kvrouter.router.handoff.exchange import Exchange
 from kvrouter.router.handoff.leg import Leg
 from kvrouter.router.handoff.routed_experts import SglangRoutedExperts, routed_experts_in
+from kvrouter.router.handoff.samples import run_samples
 from kvrouter.router.http.address import bracketed
 from kvrouter.router.http.connection import Payload
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.sequences import prompts_in, samples_of
 from kvrouter.router.workers.worker import Rank, Worker
 
 _ROOMS = 2**63
@@ -25,17 +29,24 @@ _PREFILL_TAIL_S = 60.0
 _FIRST_TO_CARRY = {RESPONSES: (0, 5, 23), MESSAGES: (1, 0, 0)}
 
 
-async def run(exchange: Exchange) -> Leg:
-    prefill, body = exchange.prefill, exchange.request.body
-    bootstrap = {
-        "bootstrap_host": bracketed(prefill.worker.spec.address.host),
-        "bootstrap_port": prefill.worker.bootstrap_port,
-        "bootstrap_room": _new_room(prefill, exchange.decode),
-    }
-    prefill_rank = {} if prefill.pin is None else {"disagg_prefill_dp_rank": prefill.pin}
+def run(exchange: Exchange) -> Awaitable[Leg]:
+    """The engines would give all of a request's samples one room, so each is a request of its own."""
+    request = exchange.request
+    if not request.is_one_sequence and (count := samples_of(request.api, request.body)) > 1:
+        return run_samples(exchange, count, _hand_off)
+    return _hand_off(exchange, request.body, exchange.prefill_ended)
+
+
+async def _hand_off(exchange: Exchange, body: Body, on_prefilled: Callable[[], None]) -> Leg:
+    prefill, bootstrap = exchange.prefill, _bootstrap_fields(exchange, body)
+    for_decode = exchange.pin_fields(exchange.decode)
+    if prefill.pin is not None:
+        for_decode["disagg_prefill_dp_rank"] = prefill.pin
     prefill_sent = asyncio.Event()
-    prefilling = asyncio.create_task(_prefill(exchange, body.edited(bootstrap), prefill_sent))
-    decoding = asyncio.create_task(_decode(exchange, body.edited(bootstrap | prefill_rank), prefill_sent))
+    prefilling = asyncio.create_task(
+        _prefill(exchange, body.edited(bootstrap | exchange.pin_fields(prefill)), prefill_sent, on_prefilled)
+    )
+    decoding = asyncio.create_task(_decode(exchange, body.edited(bootstrap | for_decode), prefill_sent))
     try:
         await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
         if prefilling.done() and not _has_succeeded(decoding):
@@ -59,6 +70,18 @@ async def run(exchange: Exchange) -> Leg:
         exchange.services.background.adopt(prefilling, _PREFILL_TAIL_S)
 
 
+def _bootstrap_fields(exchange: Exchange, body: Body) -> dict[str, object]:
+    """A batch gets a room for each prompt. Counted up from one room, they would lead to different ranks."""
+    prefill, request = exchange.prefill, exchange.request
+    prompts = 1 if request.is_one_sequence else prompts_in(request.api, body)
+    fields: dict[str, list[Any]] = {
+        "bootstrap_host": [bracketed(prefill.worker.spec.address.host)] * prompts,
+        "bootstrap_port": [prefill.worker.bootstrap_port] * prompts,
+        "bootstrap_room": [_new_room(prefill, exchange.decode) for _ in range(prompts)],
+    }
+    return {name: values if prompts > 1 else values[0] for name, values in fields.items()}
+
+
 def _has_succeeded(task: asyncio.Task[Any]) -> bool:
     return task.done() and not task.cancelled() and task.exception() is None
 
@@ -76,7 +99,9 @@ async def _decode(exchange: Exchange, body: Payload, prefill_sent: asyncio.Event
     return await exchange.send(exchange.decode, body)
 
 
-async def _prefill(exchange: Exchange, body: Payload, sent: asyncio.Event) -> bytes | None:
+async def _prefill(
+    exchange: Exchange, body: Payload, sent: asyncio.Event, on_prefilled: Callable[[], None]
+) -> bytes | None:
     """Reads to the end: a 200 can be followed by an error, and closing early would abort the transfer.
 
     Returns the prompt's routed experts, if it has them.
@@ -85,7 +110,7 @@ async def _prefill(exchange: Exchange, body: Payload, sent: asyncio.Event) -> by
         rows = routed_experts_in(leg.first)
         while events := await leg.more():
             rows = rows or routed_experts_in(events)
-    exchange.prefill_ended()
+    on_prefilled()
     return rows
 
 
@@ -111,6 +136,7 @@ CONNECTOR = Connector(
     engine="sglang",
     run=run,
     carries=_carries,
+    hands_off_several=True,
     # Both roles refuse a request that has no bootstrap room.
     decode_serves_alone=False,
     prefill_serves_alone=False,

@@ -6,8 +6,9 @@ import pytest
 
 from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.salting import unsalted_apis
-from kvrouter.router.protocol.apis import APIS, CHAT
+from kvrouter.router.protocol.apis import APIS, CHAT, PromptForm
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.other_apis import ALL_APIS
 from kvrouter.router.protocol.salts import salt_body
 from tests.support.bodies import body_for
 from tests.support.fleets import split_fleet
@@ -18,6 +19,15 @@ def salted(tenant, document, api=CHAT):
     body = Body(document if isinstance(document, bytes) else json.dumps(document).encode())
     salt_body(api, body, tenant)
     return json.loads(body.payload)
+
+
+def body_with(api, kind, text):
+    if api.path in APIS:
+        return body_for(api.path, text)
+    body = api.example | {api.prompt_field: text}
+    if kind == "sglang" and api.path in ("/v1/score", "/classify"):
+        return {"query": text, "items": ["So."]} if "score" in api.path else {"text": text}
+    return body | {"documents": ["So."]}
 
 
 def test_no_salt_of_a_clients_reaches_another_namespace():
@@ -63,18 +73,24 @@ async def test_tenants_share_blocks_on_just_the_apis_that_are_called_unsalted(ri
     engine = await rig.engine(kind=kind, version=version)
     gateway = await rig.router(engine)
     shared = []
-    for seed, api in enumerate(APIS.values()):
+    (worker,) = gateway.router.fleet.workers
+    offered = [api for api in ALL_APIS.values() if api.runs_model and worker.engine.offers(api, worker.facts)]
+    for seed, api in enumerate(offered):
         hits = []
         for tenant in ("ours", "ours", "theirs"):
-            body = salted(tenant, body_for(api.path, words(100, seed)), api)
-            reply = await gateway.http.post(api.path, json=body)
+            if api.takes_form:
+                reply = await gateway.http.post(api.path, files={"file": b"%d" % seed})
+            else:
+                body = salted(tenant, body_with(api, kind, words(100, seed)), api)
+                reply = await gateway.http.post(api.path, json=body)
             assert reply.status_code == 200, reply.text
             await gateway.until_mirrors([engine])
             hits.append(engine.requests[-1].cached_tokens)
-            assert int(reply.headers["x-kvrouter-cached-tokens"]) == hits[-1]
-        assert hits[1] > 80
+            if api.prompt_form is not PromptForm.UNREAD:
+                assert int(reply.headers["x-kvrouter-cached-tokens"]) == hits[-1]
+        assert hits[1] > 16
         shared += [api] if hits[2] else []
-    assert unsalted_apis(*gateway.router.fleet.workers) == shared
+    assert unsalted_apis(worker) == shared
 
 
 async def test_lmcache_gets_the_salt_as_a_tag_on_both_legs(rig):

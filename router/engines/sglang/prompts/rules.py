@@ -4,11 +4,12 @@ from kvrouter.router.engines.facts import release_of
 from kvrouter.router.engines.prompts import embeddings_api
 from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.sglang.prompts import chat, messages_api, options, responses_api
-from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
+from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api, PromptForm
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.other_apis import GENERATE
 
 # 0.5.10 accepts a salt and drops it before its scheduler. 0.5.17 leaves it out of its events.
-_FIRST_WITH_SALT = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES), (0, 5, 18)) | {MESSAGES: (1, 0, 1)}
+_FIRST_WITH_SALT = dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, GENERATE), (0, 5, 18)) | {MESSAGES: (1, 0, 1)}
 
 
 class SglangPromptRules(PromptRules):
@@ -26,7 +27,9 @@ class SglangPromptRules(PromptRules):
     as_tokenize_reads = staticmethod(chat.as_tokenize_reads)
 
     def adapter_of(self, api: Api, body: Body, selected: str | None) -> str | None:
-        """Messages and Responses ignore `lora_path`."""
+        """Its own routes ignore the model's name, and Messages and Responses ignore `lora_path`."""
+        if api.prompt_form is PromptForm.TEXT_OR_IDS:
+            selected = None
         return selected or (None if api in (MESSAGES, RESPONSES) else body.text("lora_path"))
 
     def shares_text_before_media(self, version: str | None) -> bool:

@@ -6,11 +6,21 @@ from kvrouter.router.engines.prompts.rules import PromptRules
 from kvrouter.router.engines.vllm.prompts import chat, messages_api, options, responses_api
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.other_apis import (
+    CLASSIFY,
+    POOLING,
+    RERANK,
+    SCORE,
+    V1_RERANK,
+    V1_SCORE,
+    V2_RERANK,
+)
 
 # The oldest releases that we have checked. 0.15 leaves the salt out of its events, and 0.24 drops that of
 # a Messages request.
 _FIRST_WITH_SALT = {
     **dict.fromkeys((CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS), (0, 17, 0)),
+    **dict.fromkeys((CLASSIFY, POOLING, RERANK, V1_RERANK, V2_RERANK, SCORE, V1_SCORE), (0, 24, 0)),
     MESSAGES: (0, 28, 0),
 }
 
@@ -21,7 +31,7 @@ class VllmPromptRules(PromptRules):
     conversions = {  # noqa: RUF012
         MESSAGES: messages_api.to_chat,
         RESPONSES: responses_api.to_chat,
-        EMBEDDINGS: embeddings_api.to_chat,
+        **dict.fromkeys((EMBEDDINGS, CLASSIFY, POOLING), embeddings_api.to_chat),
     }
     first_with_salt = _FIRST_WITH_SALT
     conversion_options = staticmethod(options.options_for)
