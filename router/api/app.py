@@ -28,6 +28,7 @@ from kvrouter.router.pipeline.call import ClientLeftError
 from kvrouter.router.pipeline.outcomes import as_api_error
 from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, OTHER_ROUTE, TrafficStats
 from kvrouter.router.protocol.apis import APIS, error_api_for
+from kvrouter.router.protocol.other_apis import ALL_APIS
 
 _CLIENT_ROUTES = [*inference.routes, *models.routes, *responses.routes]
 _OPERATOR_ROUTES = [
@@ -72,7 +73,7 @@ def _counting_requests(app: ASGIApp, stats: TrafficStats, serves_inference: bool
     """Counts by route and status. The pipeline counts its own requests, which can fail after a 200."""
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        if serves_inference and scope["method"] == "POST" and scope["path"] in APIS:
+        if serves_inference and scope["method"] == "POST" and scope["path"] in ALL_APIS:
             return await app(scope, receive, send)
 
         async def count_and_send(message: Message) -> None:

@@ -19,6 +19,7 @@ from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.pipeline import history, privacy, tenant_usage
 from kvrouter.router.pipeline.access_log import AccessLog
 from kvrouter.router.pipeline.feedback import Feedback
+from kvrouter.router.pipeline.front_ends import FrontEnds
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.periods import Periods
@@ -101,6 +102,7 @@ class Router:
             feedback,
             outcomes,
             resumer,
+            FrontEnds(settings, self.services, stats.retries),
         )
         self.stop_by = 0.0
         """When the grace for running requests ends, once the router is stopping."""

@@ -37,7 +37,7 @@ def legs(run: PairRun) -> Iterator[Check]:
         return
     if run.embeds:
         yield CheckStage("request", pair.decode).passed(
-            "it serves no completions, but answered an embedding request"
+            "it serves no completions, but answered an embedding request or the like"
         )
     elif pair.is_whole:
         is_unsplit = pair.decode.worker.spec.role is Role.WORKER

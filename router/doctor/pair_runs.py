@@ -20,6 +20,7 @@ from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.protocol.apis import EMBEDDINGS
+from kvrouter.router.protocol.other_apis import POOLING, V1_RERANK
 from kvrouter.router.workers.model_pool import can_serve_whole
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.index.changes import Change
@@ -130,9 +131,11 @@ class PairRunner:
 
     async def _embeds(self, pair: RankPair) -> bool:
         client = self._fleet.monitor(pair.decode.worker.id).client
-        body = {"input": "Hello", **({"model": pair.model} if pair.model else {})}
-        with suppress(ProbeError):
-            return await client.call(EMBEDDINGS.path, body, self._timeout_s) is not None
+        model = {"model": pair.model} if pair.model else {}
+        for api in (EMBEDDINGS, POOLING, V1_RERANK):
+            with suppress(ProbeError):
+                if await client.call(api.path, api.example | model, self._timeout_s) is not None:
+                    return True
         return False
 
     async def _try_decode_alone(self, run: PairRun, failure: Attempt) -> None:

@@ -30,6 +30,7 @@ REQUEST_OUTCOMES = (
     *("body_too_large", "headers_too_large", "upload_stalled", "invalid_priority", "cross_origin"),
     *("rate_limit_exceeded", "prompt_over_limit", "model_not_allowed", "invalid_salt"),
     *("model_not_found", "model_required", "cannot_split", "refused_by_engine"),
+    *("route_not_served", "invalid_form"),
     *("invalid_encoding", "unsupported_encoding", "previous_response_not_found", "response_store_down"),
 )
 _STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)

@@ -8,6 +8,7 @@ from kvrouter.router.http.errors import OutOfSocketsError, UpstreamError
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, EMBEDDINGS, Api
+from kvrouter.router.protocol.other_apis import ENCODE, POOLING
 from kvrouter.router.workers.roles import takes_plain_requests
 from kvrouter.router.workers.worker import Rank, Worker
 
@@ -16,6 +17,8 @@ _BODIES: dict[Api, dict[str, object]] = {
     COMPLETIONS: {"prompt": [1], "max_tokens": 1},
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     EMBEDDINGS: {"input": [1]},
+    POOLING: {"input": [1]},
+    ENCODE: {"input_ids": [1]},
 }
 _API_NOT_SERVED = (400, 404, 405, 422, 501)
 _BUSY = (429, 503)
@@ -50,6 +53,8 @@ async def _generates(connections: ConnectionPool, rank: Rank, credentials: Heade
     model = {"model": worker.facts.base_model} if worker.facts.models else {}
     headers = credentials + ([] if rank.pin is None else [(worker.engine.rank_header, b"%d" % rank.pin)])
     for api, fields in _BODIES.items():
+        if not worker.engine.offers(api, worker.facts):
+            continue
         async with asyncio.timeout(timeout_s):
             status, _ = await connections.fetch(
                 worker.spec.address, api.path, headers, msgspec.json.encode(model | fields)

@@ -59,7 +59,7 @@ class Tab:
     async def reserve(self, shape: RequestShape) -> None:
         """Applies the limit on tokens, to the prompt and the longest reply that was asked for."""
         self._bill, account = shape.bill, self.account
-        if account.limiter.tenant.tokens_per_minute and self._api.runs_model:
+        if account.limiter.tenant.tokens_per_minute:
             reply_tokens = shape.choices * (shape.max_tokens or math.ceil(account.reply_tokens.value))
             try:
                 self._reservation = await account.limiter.reserve(shape.prompt_tokens, reply_tokens)

@@ -11,7 +11,9 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.pipeline.body_budget import BodyBudget, Share
 from kvrouter.router.pipeline.call import Call
+from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
+from kvrouter.router.protocol.form import Form
 
 _LINGER_S = 2.0
 _POLL_S = 0.005
@@ -64,9 +66,13 @@ class OpenRequests:
         share = self._shares[call] = Share(self.bodies)
         return await call.read_body(limit, self._upload_timeout_s, share, self._slicer)
 
-    async def read_body(self, call: Call) -> Body:
+    async def read_body(self, call: Call, api: Api | None = None) -> Body:
         """A stream releases its share of `max_open_bytes` earlier, once no retry can need the body."""
-        return await self.parse_body(call, await self.read_bytes(call, self._max_body_bytes))
+        raw = await self.read_bytes(call, self._max_body_bytes)
+        if api and api.takes_form:
+            content_type = call.header(b"content-type", b"")
+            return await Form.parse(raw, content_type, self._slicer, self._shares[call].release)
+        return await self.parse_body(call, raw)
 
     def make_room(self, call: Call, size: int) -> None:
         """For a body that grows by its stored history. Raises ApiError if that does not fit."""

@@ -9,6 +9,7 @@ from kvrouter.router.pipeline.accounts import Tab
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.pipeline.failover import Failover
 from kvrouter.router.pipeline.feedback import Feedback
+from kvrouter.router.pipeline.front_ends import FrontEnds
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import Outcomes
 from kvrouter.router.pipeline.placer import Placer
@@ -35,6 +36,7 @@ class Pipeline:
         feedback: Feedback,
         outcomes: Outcomes,
         resumer: Resumer,
+        front_ends: FrontEnds,
     ) -> None:
         self._settings = settings
         self._tenants = tenants
@@ -45,6 +47,7 @@ class Pipeline:
         self._feedback = feedback
         self._outcomes = outcomes
         self._resumer = resumer
+        self._front_ends = front_ends
 
     async def serve(self, call: Call, api: Api) -> None:
         tab = None
@@ -57,14 +60,18 @@ class Pipeline:
                 self._open_requests.enter(call)
                 await tab.open()
                 # 2. Parse the body, and add the history of any response that it continues.
-                body = await self._open_requests.read_body(call)
+                body = await self._open_requests.read_body(call, api)
                 if api is RESPONSES:
                     body = await self._responses.begin(call, tab.tenant.name, body)
                 request = self._planner.parse(record, body)
                 if api.generates_text and request.body.get("stream") is True:
                     record.reply.keep_alive(self._settings.keep_alive_interval)
                     record.reply.hidden_usage = HiddenUsage.ask(api, request.body, self._tenants.are_listed)
-                await self._generate(request, record.reply, tab)
+                if api.runs_model:
+                    await self._generate(request, record.reply, tab)
+                else:  # Steps 3 to 7 are about the model's work, and there is none.
+                    pool = await self._planner.pool_offering(api, request.body)
+                    await self._front_ends.answer(request, pool, record.reply)
         finally:
             self._open_requests.leave(call)
             if tab:

@@ -9,6 +9,7 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
 from kvrouter.router.pipeline.accounts import Tab
+from kvrouter.router.pipeline.offering import offering
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import RequestRecord
 from kvrouter.router.pipeline.tenants import Tenants
@@ -17,6 +18,7 @@ from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.request_types import types_of
 from kvrouter.router.protocol.salts import salt_body
+from kvrouter.router.protocol.sequences import output_limit, samples_of
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.conversations.hints import session_hash, session_of
 from kvrouter.router.scheduling.priority import cap_engine_priority, priority_of
@@ -61,7 +63,7 @@ class Planner:
             self._stats.request_types[kind] += 1
         # With no key of our own, the client's passes through to the engines.
         credentials = self._worker_key if self._worker_key or self._tenants.needs_key else None
-        headers = for_engine(record.call.headers, credentials)
+        headers = for_engine(record.call.headers, credentials, body.content_type)
         return Request(record.api, headers, body, record.id, record.arrived_at, record.span)
 
     def _check_model(self, tenant: Tenant, body: Body) -> None:
@@ -81,7 +83,7 @@ class Planner:
                 span.end()
         if self._tenants.are_listed:
             self._hold_to_tenant(request, shape, tab)
-        request.is_one_sequence = not has_several_outputs(request.body)
+        request.is_one_sequence = not has_several_outputs(request.api, request.body)
         request.body.drop_decoded()
         return shape
 
@@ -93,7 +95,7 @@ class Planner:
                 0, shape.priority
             )
             cap_engine_priority(request.headers, body, pool, tenant.max_priority)
-        if self._tenants.are_several and request.api.runs_model:
+        if self._tenants.are_several:
             shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
 
     async def shape_of(
@@ -104,10 +106,7 @@ class Planner:
         if tenant and self._tenants.are_listed:
             salt_body(api, body, tenant.name if tenant.cache == "private" else None)
             session = session and session_hash(f"{tenant.name} {session}".encode())
-        model = body.text("model")
-        if model and not self._fleet.catalog.serves(model):
-            await self._model_lookup.refresh()
-        pool = self._fleet.catalog.pool(model)
+        pool = await self.pool_offering(api, body)
         obstacle = why_whole(api, body, pool.members)
         if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
@@ -117,15 +116,25 @@ class Planner:
             prompts=await self._prompts.read(body, api, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
-            choices=min(max(body.count("n") or 1, body.count("best_of") or 1), _MAX_CHOICES),
-            max_tokens=_max_tokens(api, body),
+            choices=min(max(samples_of(api, body), samples_of(api, body, "best_of")), _MAX_CHOICES),
+            max_tokens=output_limit(api, body),
+            kinds=pool.kinds,
             priority=priority if highest is None else min(priority, highest),
             session=session,
         )
 
+    async def pool_offering(self, api: Api, body: Body) -> ModelPool:
+        """The model's workers that have the route. Raises ApiError if none is up."""
+        model = body.text("model")
+        if model and not self._fleet.catalog.serves(model):
+            await self._model_lookup.refresh()
+        return offering(api, body, self._fleet.catalog.pool(model))
+
     def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:
         """The model's ranks whose context holds the request. Raises ApiError if none is up."""
         pool = self._fleet.catalog.pool(body.text("model"))
+        if shape.kinds:
+            pool = pool.of_kinds(shape.kinds)
         if len(pool.context_lengths) < 2:
             return pool
         is_exact = all(each.is_exact for each in shape.prompts.values())
@@ -145,10 +154,3 @@ class Planner:
                 503, "no_worker", "No worker with a context long enough for this request is ready."
             )
         return pool
-
-
-def _max_tokens(api: Api, body: Body) -> int | None:
-    """Of the fields that are set, the API's last wins."""
-    if not api.generates_text:
-        return 1
-    return next(filter(None, map(body.count, reversed(api.max_tokens_fields))), None)

@@ -10,12 +10,12 @@ from kvrouter.router.workers.worker import Worker
 
 
 def check_workers(workers: Iterable[Worker], tenants: Iterable[Tenant]) -> None:
-    """Only for the routes that generate text. Most workers ignore salts on some other that nobody uses."""
+    """Only for the main routes. Most workers ignore salts on some other that nobody uses."""
     caches = [tenant.cache for tenant in tenants]
     is_wanted = len(caches) > 1 and "private" in caches
     for worker in workers:
         apis = unsalted_apis(worker) if is_wanted and worker.ranks else []
-        paths = [api.path for api in apis if api.generates_text]
+        paths = [api.path for api in apis if api.can_split]
         worker.warn(WorkerWarning.SALT_IGNORED, _message(paths) if paths else None)
 
 

@@ -85,8 +85,6 @@ class Reply:
         entry, stream, prefill = self.entry, self.stream, exchange.booking.prefill
         usage = (stream and stream.usage) or exchange.hits.usage
         is_whole = bool(stream.has_final_event and not stream.has_failed) if stream else self.call.is_answered
-        if not self._api.runs_model:
-            return
         entry.prompt_tokens = (usage and usage.prompt_tokens) or prefill.prompt.length
         entry.cached_tokens = exchange.hits.cached_tokens
         if not (is_whole or entry.cached_tokens) and exchange.hits.prefill_hit is None:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from kvrouter.router.protocol.outputs import EngineError, Output, read_output
+from kvrouter.router.protocol.outputs import BatchTotals, EngineError, Output, read_output
 from kvrouter.router.protocol.sse import EventFramer, payloads
 from kvrouter.router.protocol.usage import Usage
 
@@ -53,6 +53,7 @@ class StreamReader:
         self.has_response_failed = False
         self._has_delta = False
         self._framer = EventFramer()
+        self._batch: BatchTotals | None = None
 
     def feed(self, data: bytes) -> Chunk:
         """Raises UpstreamError if an event is too large. The chunk is empty until an event is whole."""
@@ -111,6 +112,9 @@ class StreamReader:
             chunk.finish_reasons += tuple(reasons)
             self.finish_reasons.update(reasons)
             self.has_failed |= "abort" in reasons
+        if event.meta_info and event.index is not None:
+            self._batch = self._batch or BatchTotals()
+            event = self._batch.update(event.index, event)
         if figures := event.figures:
             chunk.has_usage = True
             self.usage = figures.usage() or self.usage

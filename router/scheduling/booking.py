@@ -43,6 +43,8 @@ class RequestShape:
     """When it was submitted to the dispatcher."""
     home: Rank | None = None
     """The rank that the request's conversation has been admitted to."""
+    kinds: frozenset[str] | None = None
+    """The kinds of engine that have the request's route, if not all do."""
     bill: Bill | None = None
     """None unless several tenants share the fleet."""
 

@@ -34,6 +34,8 @@ class ModelPool:
     """Decode ranks that can serve a request without a hand-off. If none is up, prefill ranks that can."""
     workers: dict[str, list[Worker]] = field(default_factory=dict)
     """By engine kind, the workers that may be asked to tokenize a prompt."""
+    kinds: frozenset[str] | None = None
+    """The kinds of engine that the pool has been narrowed to."""
     _variants: dict[object, "ModelPool"] = field(default_factory=dict, repr=False)
     """Cached results of `without` and `fitting`."""
 
@@ -74,6 +76,13 @@ class ModelPool:
             return self._variants[least]
         members = [worker for worker in self.members if (worker.facts.max_model_len or least) >= least]
         return self._cache_variant(least, preferred_pool(self.model, members))
+
+    def of_kinds(self, kinds: frozenset[str]) -> "ModelPool":
+        """The pool of the members that run one of these kinds of engine."""
+        if (pool := self._variants.get(kinds)) is None:
+            pool = preferred_pool(self.model, [each for each in self.members if each.facts.kind in kinds])
+            self._cache_variant(kinds, pool).kinds = kinds
+        return pool
 
     def _cache_variant(self, key: object, variant: "ModelPool") -> "ModelPool":
         if len(self._variants) < _MAX_VARIANTS:

@@ -145,11 +145,11 @@ async def test_only_listed_routes_are_forwarded(rig):
     unlisted = [
         "/flush_cache",
         "/reset_prefix_cache",
-        "/generate",
+        "/sleep",
         "/v1/load_lora_adapter",
         "/V1/COMPLETIONS",
     ]
-    unlisted += ["/v1/messages/count_tokens", "/v1/responses/x/cancel", "/v1/completions/../../flush_cache"]
+    unlisted += ["/v1/messages/batches", "/v1/responses/x/cancel", "/v1/completions/../../flush_cache"]
     for path in unlisted:
         client = await RawClient.open(rig, gateway, request(path, body_for(CHAT), "x-mark: 1"))
         assert_refused(await client.reply(), path, 404, "unknown_route")

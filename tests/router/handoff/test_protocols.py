@@ -90,14 +90,14 @@ async def test_fault_8_what_one_hand_off_cannot_carry_is_served_by_decode_alone(
 
 async def test_fault_8_sglang_pairs_refuse_it_unless_there_is_an_unsplit_worker(rig):
     fleet = await split_fleet(rig, "sglang")
-    for param, body in UNSPLITTABLE.items():
-        answer = await fleet.gateway.post(**body)
+    for param in ("prompt_logprobs", "echo", None):
+        answer = await fleet.gateway.post(**UNSPLITTABLE[param])
         error = answer.json()["error"]
         assert (answer.status_code, error["code"], error["param"]) == (400, "cannot_split", param)
 
     unsplit = await rig.engine(kind="sglang")
     await fleet.gateway.admin.post("/admin/workers", json={"url": unsplit.url})
-    await fleet.gateway.complete([1, 2], n=2)
+    await fleet.gateway.complete([1, 2], prompt_logprobs=0)
     assert [len(each.requests) for each in (*fleet.engines, unsplit)] == [0, 0, 1]
 
 
