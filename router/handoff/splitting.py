@@ -6,7 +6,7 @@ from kvrouter.router.handoff.connector import connector_of
 from kvrouter.router.protocol.apis import MESSAGES, RESPONSES, Api
 from kvrouter.router.protocol.body import Body, as_count
 from kvrouter.router.protocol.sequences import prompts_in, samples_of, sampling_setting
-from kvrouter.router.workers.worker import Worker
+from kvrouter.router.workers.model_pool import ModelPool
 
 _FIELDS_THAT_MAY_PREVENT_SPLIT = ("n", "best_of", "prompt", "prompt_logprobs", "echo", "use_beam_search")
 # Each sample takes two connections. This is also the most that OpenAI's API allows.
@@ -21,22 +21,28 @@ class Obstacle(NamedTuple):
     param: str | None = None
 
 
-def why_whole(api: Api, body: Body, workers: list[Worker]) -> Obstacle | None:
+def why_whole(api: Api, body: Body, pool: ModelPool) -> Obstacle | None:
     """Why one worker must serve it all. A hand-off carries one sequence, and not the prompt's logits."""
     if not api.can_split:
         return Obstacle(f"a request to {api.path}")
-    if api in (RESPONSES, MESSAGES) and not all(
-        connector_of(each).carries(api, each) for each in workers if each.can_pair
-    ):
+    if api in (RESPONSES, MESSAGES) and not pool.cached(_all_carry, api):
         return Obstacle(f"{api.path} on these engines")
     if not (api.sampling_field or body.has_any(_FIELDS_THAT_MAY_PREVENT_SPLIT)):
         return None
     if several := _several_outputs(api, body):
-        if not all(connector_of(each).hands_off_several for each in workers if each.can_pair):
+        if not pool.cached(_all_hand_off_several):
             return several
         if obstacle := _too_many_outputs(api, body):
             return obstacle
     return _needs_one_engine(api, body)
+
+
+def _all_carry(pool: ModelPool, api: Api) -> bool:
+    return all(connector_of(each).carries(api, each) for each in pool.members if each.can_pair)
+
+
+def _all_hand_off_several(pool: ModelPool) -> bool:
+    return all(connector_of(each).hands_off_several for each in pool.members if each.can_pair)
 
 
 def has_several_outputs(api: Api, body: Body) -> bool:

@@ -107,7 +107,7 @@ class Planner:
             salt_body(api, body, tenant.name if tenant.cache == "private" else None)
             session = session and session_hash(f"{tenant.name} {session}".encode())
         pool = await self.pool_offering(api, body)
-        obstacle = why_whole(api, body, pool.members)
+        obstacle = why_whole(api, body, pool)
         if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)

@@ -109,7 +109,7 @@ class PromptReader:
                     raise NoTokensError(TokenizeReason.TRUNCATED_PROMPT)
             except (NoTokensError, *MALFORMED) as error:
                 self._counters.got_no_tokens(reason_for(error))
-                tokens = _Tokens(b"", min(estimate_tokens(len(body.raw)), _token_limit(workers)), False)
+                tokens = _Tokens(b"", _capped(estimate_tokens(len(body.raw)), workers), False)
             rules = converter.tokenizer.rules
             adapter = rules.adapter_of(api, body, pool.adapter[kind])
             is_salted = SALT_FIELD in body and rules.takes_salt(api, workers[0].facts.version)
@@ -248,18 +248,18 @@ def _holds_chat(request: Json, api: Api) -> bool:
     return bool(request.get("messages")) or is_conversation(request.get(api.prompt_field))
 
 
-def _token_limit(workers: list[Worker]) -> int:
-    """The longest context among the workers."""
-    return min(max(worker.facts.max_model_len or _MAX_TOKENS for worker in workers), _MAX_TOKENS)
+def _capped(tokens: int, workers: list[Worker]) -> int:
+    """No more than the longest context among the workers."""
+    if tokens <= (workers[0].facts.max_model_len or tokens) <= _MAX_TOKENS:
+        return tokens  # Most prompts fit the first worker, which spares a pass over all of them.
+    return min(tokens, max(worker.facts.max_model_len or _MAX_TOKENS for worker in workers), _MAX_TOKENS)
 
 
 def _within_limit(packed: bytes, workers: list[Worker]) -> bytes:
-    length = len(packed) // TOKEN_BYTES
-    if length <= (workers[0].facts.max_model_len or length) <= _MAX_TOKENS:
-        return packed  # Most prompts fit the first worker, which spares a pass over all of them.
-    return packed[: _token_limit(workers) * TOKEN_BYTES]
+    return packed[: _capped(len(packed) // TOKEN_BYTES, workers) * TOKEN_BYTES]
 
 
 def _check_fits(request: Json, workers: list[Worker]) -> None:
-    if characters_in(request) > _MAX_CHARACTERS_PER_TOKEN * _token_limit(workers):
+    fewest_tokens = -(-characters_in(request) // _MAX_CHARACTERS_PER_TOKEN)
+    if fewest_tokens > _capped(fewest_tokens, workers):
         raise NoTokensError(TokenizeReason.TOO_LARGE)  # The engine will refuse it anyway.

@@ -1,11 +1,13 @@
 """The ranks that can serve one model right now, by role."""
 
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar, cast
 
 from kvrouter.router.config.worker_spec import Role
+from kvrouter.router.workers.rank_list import RankList
 from kvrouter.router.workers.roles import prefill_serves_whole, serves_whole
 from kvrouter.router.workers.worker import Rank, Worker
 
@@ -13,6 +15,8 @@ Protocol = tuple[str, str | None]
 """An engine kind and a connector."""
 Avoided = Collection[Worker | Rank]
 _MAX_VARIANTS = 64
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -24,13 +28,13 @@ class ModelPool:
     """Every worker that has the model, whatever its state."""
     adapter: dict[str, str | None] = field(default_factory=dict)
     """By engine kind, the LoRA adapter that the name selects."""
-    unsplit: list[Rank] = field(default_factory=list)
+    unsplit: RankList = field(default_factory=RankList)
     """Ranks of workers that do both prefill and decode."""
-    prefill: list[Rank] = field(default_factory=list)
+    prefill: RankList = field(default_factory=RankList)
     """Prefill ranks that have a decode rank to pair with."""
-    decode: dict[tuple[Protocol, str], list[Rank]] = field(default_factory=dict)
+    decode: dict[tuple[Protocol, str], RankList] = field(default_factory=dict)
     """Decode ranks, by `pairing` key."""
-    standalone: list[Rank] = field(default_factory=list)
+    standalone: RankList = field(default_factory=RankList)
     """Decode ranks that can serve a request without a hand-off. If none is up, prefill ranks that can."""
     workers: dict[str, list[Worker]] = field(default_factory=dict)
     """By engine kind, the workers that may be asked to tokenize a prompt."""
@@ -38,6 +42,13 @@ class ModelPool:
     """The kinds of engine that the pool has been narrowed to."""
     _variants: dict[object, "ModelPool"] = field(default_factory=dict, repr=False)
     """Cached results of `without` and `fitting`."""
+    _results: dict[Hashable, object] = field(default_factory=dict, repr=False)
+
+    def cached(self, compute: Callable[..., Result], *args: Any) -> Result:
+        """`compute(pool, *args)`, worked out once, so that no request has to go through all the workers."""
+        if (key := (compute, *args)) not in self._results:
+            self._results[key] = compute(self, *args)
+        return cast(Result, self._results[key])
 
     def serves(self, can_split: bool = True) -> bool:
         return bool(self.unsplit or self.standalone or (can_split and self.prefill))
@@ -46,7 +57,7 @@ class ModelPool:
     def is_decode_alone(self) -> bool:
         return not (self.unsplit or self.prefill)
 
-    @property
+    @cached_property
     def must_split(self) -> bool:
         return not any(map(can_serve_whole, self.members))
 
@@ -61,7 +72,11 @@ class ModelPool:
     def without(self, avoided: Avoided) -> "ModelPool":
         """The pool of all members that are up, even suspect or ejected ones, except those `avoided`."""
         key = frozenset(avoided)
-        return self._variants.get(key) or self._cache_variant(key, _build_pool(self.model, self.members, key))
+        return self._variants.get(key) or self._cache_variant(key, _narrowed(self._of_all_up, key))
+
+    @cached_property
+    def _of_all_up(self) -> "ModelPool":
+        return _build_pool(self.model, self.members, ())
 
     def fitting(self, tokens: int) -> "ModelPool":
         """The pool of members whose context length fits `tokens`.
@@ -133,6 +148,24 @@ def _replaceable(ranks: frozenset[Rank], members: list[Worker]) -> frozenset[Ran
     return frozenset(rank for rank in ranks if rank.worker.spec.role in covered)
 
 
+def _narrowed(whole: ModelPool, avoided: Avoided) -> ModelPool:
+    """Filters the lists, which is far quicker than judging every worker again."""
+    gone = {rank for each in avoided for rank in (each.ranks if isinstance(each, Worker) else [each])}
+    pool = ModelPool(
+        whole.model,
+        whole.members,
+        adapter=whole.adapter,
+        unsplit=whole.unsplit.without(gone),
+        prefill=whole.prefill.without(gone),
+        decode={pairing: ranks.without(gone) for pairing, ranks in whole.decode.items()},
+        standalone=whole.standalone.without(gone),
+        workers=whole.workers,
+    )
+    # Once a role has no rank left, the other roles are used in other ways.
+    is_alike = pool.serves() and all(pool.decode.values())
+    return pool if is_alike else _build_pool(whole.model, whole.members, avoided)
+
+
 def _build_pool(model: str, members: list[Worker], avoided: Avoided) -> ModelPool:
     pool = ModelPool(model, members)
     up = [worker for worker in members if worker.is_up and not worker.role_problem]
@@ -149,7 +182,7 @@ def _build_pool(model: str, members: list[Worker], avoided: Avoided) -> ModelPoo
         if can_serve_whole(worker):
             (pool.unsplit if worker.spec.role is Role.WORKER else pool.standalone).extend(ranks)
         if worker.spec.role is Role.DECODE and worker.can_pair:
-            pool.decode.setdefault(pool.pairing(worker), []).extend(ranks)
+            pool.decode.setdefault(pool.pairing(worker), RankList()).extend(ranks)
     for worker, ranks in usable.items():
         if worker.spec.role is Role.PREFILL and worker.can_pair and pool.pairing(worker) in pool.decode:
             pool.prefill += ranks
