@@ -91,10 +91,6 @@ class SchedulingContext:
     def prefill_s(self, candidate: Candidate) -> float:
         return candidate.prefill_s(self.stats.speed)
 
-    def decode_step_s(self, rank: Rank) -> float:
-        """The time of one decode step over the requests that the rank has now."""
-        return self.stats.speed.step_on_s(rank)
-
 
 class Policy(Protocol):
     """Sets each candidate's `cost` and `terms`, and picks one.

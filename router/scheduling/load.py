@@ -14,7 +14,7 @@ _UNSPLIT_PREFILL_SHARE = 0.5
 # Utilisation is computed for every request, so a large fleet is only sampled.
 _SAMPLED_RANKS = 32
 # A second that is spread over a reply's tokens counts as this share of one before the first token.
-_GAP_WEIGHT = 0.25
+GAP_WEIGHT = 0.25
 # A prefill stalls an unsplit rank's streams. That is tolerated up to this many times a whole reply's time.
 _TOLERATED_STALL_REPLIES = 3
 # A reply that has run for this many times the usual length may go on for any time, so nothing waits for it.
@@ -43,13 +43,7 @@ def crowding_s(rank: Rank, speed: SpeedModel) -> float:
 
 def interference_s(rank: Rank, prefill_s: float, speed: SpeedModel) -> float:
     """The price of serving a request whole: its prefill stalls the rank's replies, and they slow its own."""
-    return _GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + _decode_slowdown_s(rank, speed))
-
-
-def busy_s(context: SchedulingContext, is_whole: bool, rank: Rank) -> tuple[float, float]:
-    """What the rank's load adds to any prompt's cost, then its last turn. This orders a shortlist."""
-    decoding_s = interference_s(rank, 0.0, context.stats.speed) if is_whole else 0.0
-    return rank.state.load.backlog.wait(context.now) + decoding_s, rank.last_turn
+    return GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + _decode_slowdown_s(rank, speed))
 
 
 def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:

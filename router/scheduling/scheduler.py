@@ -5,8 +5,7 @@ load, so the dispatcher can stop after `choose` and hold the request.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from functools import partial
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from typing import cast
 
@@ -17,10 +16,13 @@ from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.bypass import cheaper_alone
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, Policy, SchedulingContext
 from kvrouter.router.scheduling.conversations.residency import Residency
-from kvrouter.router.scheduling.shortlist import SMALL_FLEET, shortlist
+from kvrouter.router.scheduling.load_changes import SMALL_FLEET, LoadChanges
+from kvrouter.router.scheduling.load_order import Leg
+from kvrouter.router.scheduling.shortlist import Shortlists
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.workers.model_pool import ModelPool
+from kvrouter.router.workers.rank_list import RankList
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.load.waiting_list import WaitingList
 
@@ -51,6 +53,8 @@ class Scheduler:
         self.replicas = 1
         self.may_bypass = bypass
         self._follows_conversations = working_set and self.weighs_cache_and_wait
+        self.load_changes = LoadChanges()
+        self._shortlists = Shortlists(self.load_changes)
         self._turn = 0
         self._unstreamed: set[Booking] = set()
 
@@ -98,6 +102,19 @@ class Scheduler:
             raise _no_worker()
         return found
 
+    def likely_holders(
+        self, shape: RequestShape, pool: ModelPool, speed: SpeedModel, now: float
+    ) -> Iterator[Rank]:
+        """Of each role, a few ranks among which are one that holds most of the prompt and the lightest."""
+        prefill = pool.prefill if shape.can_split else []
+        for ranks, leg in ((pool.unsplit, Leg.WHOLE), (pool.standalone, Leg.DECODE), (prefill, Leg.PREFILL)):
+            if len(ranks) <= SMALL_FLEET:
+                yield from ranks
+            else:
+                yield from (
+                    each.rank for each in self._shortlists.candidates(ranks, leg, shape.prompts, speed, now)
+                )
+
     def choose(self, candidates: list[Candidate], context: SchedulingContext) -> Candidate:
         context.compared = candidates
         if len(candidates) == 1:
@@ -111,11 +128,13 @@ class Scheduler:
         """Chooses the decode rank."""
         if prefill.is_whole:
             return Decision(prefill, prefill, (), context.compared)
-        ranks = pool.decode[pool.pairing(prefill.rank.worker)]
+        ranks: list[Rank] = pool.decode[pool.pairing(prefill.rank.worker)]
         if shape.home in ranks:
             ranks = [shape.home]
         if self._needs_shortlist(ranks, context):
-            second = shortlist(ranks, shape.prompts, False, context.decode_step_s, _capacity)
+            second = self._shortlists.candidates(
+                ranks, Leg.DECODE, shape.prompts, context.stats.speed, context.now
+            )
         else:
             second = _candidates(shape, ranks)
         if not second:
@@ -164,9 +183,13 @@ class Scheduler:
                 residency.ranks = []
         for stats in self.stats.values():
             stats.speed.forget_unused(now)
+        self._shortlists.tick(now)
 
-    def follow_fleet(self, workers: Iterable[Worker]) -> None:
+    def follow_fleet(self, workers: Collection[Worker]) -> None:
         """Call when workers have come or gone. Conversations are followed on those that are up."""
+        ranks = {rank for worker in workers for rank in worker.ranks}
+        self._shortlists.keep_only(ranks)
+        self.load_changes.keep_only(ranks)
         if not self._follows_conversations:
             return
         for residency in self.residencies.values():
@@ -199,8 +222,7 @@ class Scheduler:
             return _candidates(shape, [home], is_whole=True) if home in pool.standalone else []
         if home in pool.prefill:
             return _candidates(shape, [home])
-        pairing = pool.pairing(home.worker)
-        partners = [rank for rank in pool.prefill if pool.pairing(rank.worker) == pairing]
+        partners = pool.cached(_prefill_with, pool.pairing(home.worker))
         return self._candidates_among(shape, partners, context, is_whole=False)
 
     def _needs_shortlist(self, ranks: list[Rank], context: SchedulingContext) -> bool:
@@ -211,22 +233,27 @@ class Scheduler:
     ) -> list[Candidate]:
         if not self._needs_shortlist(ranks, context):
             return _candidates(shape, ranks, is_whole)
-        busy_s = partial(load.busy_s, context, is_whole)
-        return shortlist(ranks, shape.prompts, is_whole, busy_s, context.stats.speed.speed_class)
+        leg = Leg.WHOLE if is_whole else Leg.PREFILL
+        return self._shortlists.candidates(ranks, leg, shape.prompts, context.stats.speed, context.now)
 
 
 def first_leg_ranks(shape: RequestShape, pool: ModelPool) -> list[Rank]:
     """The ranks that could prefill the request."""
-    prefill = pool.prefill if shape.can_split else []
-    return pool.unsplit + prefill if pool.unsplit and prefill else pool.unsplit or prefill or pool.standalone
+    if not (shape.can_split and pool.prefill):
+        return pool.unsplit or pool.standalone
+    return pool.cached(_unsplit_and_prefill) if pool.unsplit else pool.prefill
+
+
+def _unsplit_and_prefill(pool: ModelPool) -> RankList:
+    return RankList(pool.unsplit + pool.prefill)
+
+
+def _prefill_with(pool: ModelPool, pairing: object) -> list[Rank]:
+    return [rank for rank in pool.prefill if pool.pairing(rank.worker) == pairing]
 
 
 def _no_worker() -> ApiError:
     return ApiError(503, "no_worker", "No ready worker can serve this request.")
-
-
-def _capacity(rank: Rank) -> int | None:
-    return rank.state.index.capacity_tokens
 
 
 def _candidates(shape: RequestShape, ranks: list[Rank], is_whole: bool = False) -> list[Candidate]:

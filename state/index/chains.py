@@ -13,6 +13,8 @@ class ChainSegment:
     parent: "ChainSegment | None"
     chains: int = 0
     children: dict[int, "ChainSegment"] = field(default_factory=dict)
+    owners: int = 0
+    """Where the chains are of several ranks, a bit for each rank that has one through here."""
 
     def shared_end(self, keys: list[int], limit: int) -> int:
         """Where `keys` diverges from the segment. Equal keys have equal ancestors, so it bisects."""
@@ -40,11 +42,22 @@ class Chains:
             segment, depth = child, child.shared_end(keys, limit)
         return depth
 
+    def owners(self, keys: list[int], depth: int) -> int:
+        """Of the chains that have the first `depth` keys, which is at least 1."""
+        segment = self._root
+        while child := segment.children.get(keys[segment.end]):
+            if (end := child.shared_end(keys, depth)) == depth:
+                return child.owners
+            if end < child.end:
+                break
+            segment = child
+        return 0
+
     def unshared(self, segment: ChainSegment) -> int:
         """How many keys only the chain that ends in this segment has."""
         return segment.end - segment.start if segment.chains == 1 else 0
 
-    def add(self, keys: list[int]) -> ChainSegment:
+    def add(self, keys: list[int], owner: int = 0) -> ChainSegment:
         """Returns the chain's last segment, which is the handle for `remove`."""
         segment = self._root
         while segment.end < len(keys):
@@ -57,16 +70,26 @@ class Chains:
             elif (end := child.shared_end(keys, len(keys))) < child.end:
                 # The lower part stays the same object, since a chain may end in it.
                 upper = ChainSegment(
-                    child.keys, child.start, end, segment, child.chains, {child.keys[end]: child}
+                    child.keys,
+                    child.start,
+                    end,
+                    segment,
+                    child.chains,
+                    {child.keys[end]: child},
+                    child.owners,
                 )
                 child.start, child.parent = end, upper
                 child = segment.children[keys[segment.end]] = upper
             child.chains += 1
+            child.owners |= owner
             segment = child
         return segment
 
-    def remove(self, segment: ChainSegment) -> None:
+    def remove(self, segment: ChainSegment, owner: int = 0, kept: int = 0) -> None:
+        """The owner's other chains have `kept` of this one's keys."""
         while (parent := segment.parent) is not None:
+            if owner and segment.start >= kept:
+                segment.owners &= ~owner
             segment.chains -= 1
             if not segment.chains:
                 del parent.children[segment.keys[segment.start]]

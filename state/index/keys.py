@@ -18,7 +18,8 @@ PAGE_STRIDE = 16
 """Tokens between the keys that are compared on a rank whose blocks are single tokens."""
 
 # CPython can hold an integer of up to 60 bits in 32 bytes, and a longer one in 48.
-_SPARE_BITS = 4
+KEY_BITS = 60
+_SPARE_BITS = 64 - KEY_BITS
 _PRIME = 0xE3779B97F4A7C45
 _PIECES_AT_ONCE = 64
 

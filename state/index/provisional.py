@@ -1,14 +1,16 @@
 """Provisional blocks: those of prompts that we have sent to a rank, before its events announce them."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
+from typing import Protocol
 
 from kvrouter.events.types import TOKEN_BYTES, BlockStored, Tier
 from kvrouter.state.index.chains import Chains, ChainSegment
 from kvrouter.state.index.keys import Prompt, chain, stride_of
 from kvrouter.state.index.prefixes import known_depth
+from kvrouter.state.index.tables import in_steps
 from kvrouter.state.index.tree import PrefixTree
 
 CONFIRM_WITHIN_S = 2.0
@@ -26,6 +28,13 @@ class ProvisionalEntry:
     keys: list[int]
 
 
+class ProvisionalWatcher(Protocol):
+    def added(self, entry: ProvisionalEntry) -> None: ...
+
+    def withdrawn(self, entry: ProvisionalEntry, kept: int) -> None:
+        """Other entries have the first `kept` of its keys."""
+
+
 class ProvisionalBlocks:
     """A prompt stays here until an event announces its last block, or its time runs out."""
 
@@ -37,6 +46,10 @@ class ProvisionalBlocks:
         self._by_last_key: dict[int, list[ProvisionalEntry]] = {}
         self._chains = Chains()
         self.depth = self._chains.depth
+        self.watcher: ProvisionalWatcher | None = None
+
+    def __iter__(self) -> Iterator[ProvisionalEntry]:
+        return iter(self._open)
 
     def add(self, prompt: Prompt | None, keys: list[int], now: float) -> ProvisionalEntry:
         if len(self._open) >= _MAX_PROMPTS:
@@ -45,6 +58,8 @@ class ProvisionalBlocks:
         self._before_prefill[entry] = now + _LONGEST_WAIT_S
         self._open[entry] = self._chains.add(keys)
         self._by_last_key.setdefault(keys[-1], []).append(entry)
+        if self.watcher:
+            self.watcher.added(entry)
         return entry
 
     def prefilled(self, entry: ProvisionalEntry, now: float) -> None:
@@ -60,6 +75,8 @@ class ProvisionalBlocks:
         alike.remove(entry)
         if not alike:
             del self._by_last_key[entry.keys[-1]]
+        if self.watcher:
+            self.watcher.withdrawn(entry, self.depth(entry.keys, len(entry.keys)))
 
     def confirm(self, stored: Sequence[int | None]) -> bool:
         """Remove the prompts whose last key is among the stored ones. True if there was any."""
@@ -134,13 +151,22 @@ class SentRecord:
     def __init__(self) -> None:
         self._keys: OrderedDict[int, None] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def in_steps(self, step: int) -> Iterator[list[int]]:
+        return in_steps(self._keys, step)
+
     def depth(self, keys: list[int], limit: int) -> int:
         return known_depth(keys, self._keys, limit)
 
-    def add(self, keys: list[int], capacity: int) -> None:
+    def add(self, keys: list[int], capacity: int) -> list[int]:
+        """Returns the keys that made room."""
         # Deepest first, as the engines evict, so that no key outlives its parent.
         for key in reversed(keys):
             self._keys[key] = None
             self._keys.move_to_end(key)
-        while len(self._keys) > capacity:
-            self._keys.popitem(last=False)
+        return [self._keys.popitem(last=False)[0] for _ in range(len(self._keys) - capacity)]

@@ -23,7 +23,7 @@ from kvrouter.state.index.changes import (
 )
 from kvrouter.state.index.keys import Prompt, stride_of
 from kvrouter.state.index.provisional import ProvisionalBlocks, SentRecord
-from kvrouter.state.index.tree import Match
+from kvrouter.state.index.tree import Match, PrefixTree
 
 _DEFAULT_BLOCK_SIZE = 16
 _ASSUMED_CAPACITY_TOKENS = 500_000
@@ -42,6 +42,18 @@ class ActiveBlocks(Protocol):
     def note_copies(self, last_key: int | None, copied_keys: list[int]) -> bool: ...
 
     def cache_cleared(self) -> None: ...
+
+
+class IndexWatcher(Protocol):
+    """Is told which keys may have changed, after they have."""
+
+    def blocks_changed(self, keys: list[int]) -> None: ...
+
+    def blocks_replaced(self, old: PrefixTree) -> Iterator[None]: ...
+
+    def sent_changed(self, keys: list[int]) -> None: ...
+
+    def sent_replaced(self, old: SentRecord) -> None: ...
 
 
 @dataclass
@@ -79,18 +91,25 @@ class RankIndex:
         """A checkpoint is being taken, so no block may expire."""
         self.on_rebuilt: Callable[[], Iterator[None]] = lambda: iter(())
         """Called after the blocks were cleared or replaced, which `blocks.observer` is not told of."""
+        self.sent = SentRecord()
         self._active = active
-        self._sent = SentRecord()
+        self._watcher: IndexWatcher | None = None
         self.set_geometry(Geometry(block_size))
         self._set_blocks(BlockTables(dialect.announces_copies))
 
     def set_geometry(self, geometry: Geometry) -> None:
         self.geometry = geometry
         self.block_size = geometry.block_size or _DEFAULT_BLOCK_SIZE
+        self.stride = stride_of(self.block_size)
 
     def _set_blocks(self, blocks: BlockTables) -> None:
         self.blocks = blocks
         self.tree = blocks.tree
+        self.watch(self._watcher)
+
+    def watch(self, watcher: IndexWatcher | None) -> None:
+        self._watcher = watcher
+        self.tree.on_change = watcher.blocks_changed if watcher else None
 
     # Queries
 
@@ -101,7 +120,7 @@ class RankIndex:
     def provisional_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
         search = prompt.search(self.block_size)
-        recorded = 0 if self.has_live_events else self._sent.depth(search.keys, search.limit)
+        recorded = 0 if self.has_live_events else self.sent.depth(search.keys, search.limit)
         return self.provisional.depth(search.keys, search.limit) * search.stride, recorded * search.stride
 
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
@@ -111,12 +130,16 @@ class RankIndex:
 
     def record_sent(self, keys: list[int]) -> None:
         """Assume that a rank without events has cached a prompt that it prefilled."""
-        capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // stride_of(self.block_size)
-        self._sent.add(keys, min(capacity, _MAX_RECORDED_KEYS))
+        capacity = (self.capacity_tokens or _ASSUMED_CAPACITY_TOKENS) // self.stride
+        dropped = self.sent.add(keys, min(capacity, _MAX_RECORDED_KEYS))
+        if self._watcher:
+            self._watcher.sent_changed(keys + dropped)
 
     def forget_sent(self) -> None:
         """The cache was emptied. Only prompts that the engine has yet to prefill will still be stored."""
-        self._sent = SentRecord()
+        old, self.sent = self.sent, SentRecord()
+        if self._watcher:
+            self._watcher.sent_replaced(old)
         self.provisional.withdraw_prefilled()
 
     # Changes
@@ -211,4 +234,5 @@ class RankIndex:
         """The new blocks are in use at once. The steps only free the old ones."""
         old = self.blocks
         self._set_blocks(blocks)
-        return chain(self.on_rebuilt(), old.free(STEP_BLOCKS * 4))
+        listing = self._watcher.blocks_replaced(old.tree) if self._watcher else ()
+        return chain(listing, self.on_rebuilt(), old.free(STEP_BLOCKS * 4))

@@ -1,6 +1,6 @@
 """The prefixes that one rank holds, by our keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 from operator import or_
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.index.prefixes import known_depth
-from kvrouter.state.index.tables import add_if_all_new, drain
+from kvrouter.state.index.tables import Table, add_if_all_new, drain, in_steps
 
 # A node's copies in all tiers share one integer, 20 bits each.
 _HOST_COPY = 1 << 20
@@ -59,18 +59,31 @@ class PrefixTree:
     """
 
     def __init__(self) -> None:
-        self._nodes: dict[int, _Node | int] = {}
+        self._nodes: Table[_Node | int] = {}
         self.holes: set[int] = set()
         self.assumed: set[int] = set()
         self.second_copies = 0
         """Copies of a key in a tier that has another, as where chunks overlap or two hashes have one key."""
         self.lower_tier_copies = 0
+        self.on_change: Callable[[list[int]], None] | None = None
+        """Is given the keys that may have come, gone or changed tier."""
 
     def __len__(self) -> int:
         return len(self._nodes)
 
     def __contains__(self, key: object) -> bool:
         return key in self._nodes
+
+    def has(self, keys: list[int]) -> Iterator[bool]:
+        return map(self._nodes.__contains__, keys)
+
+    def are_only_below(self, tier: Tier, keys: list[int]) -> list[bool]:
+        """Whether each key has a copy, and only in slower tiers than this."""
+        next_tier = _ONE_COPY[tier] * _HOST_COPY
+        return [copies > 0 == copies % next_tier for copies in map(self._copies, keys)]
+
+    def in_steps(self, step: int) -> Iterator[list[int]]:
+        return in_steps(self._nodes, step)
 
     def match(self, prompt: Prompt, block_size: int, window: int | None = None) -> Match:
         search = prompt.search(block_size)
@@ -150,6 +163,8 @@ class PrefixTree:
             self._gain_child(parent)
         if tier is not DEVICE:
             self.lower_tier_copies += len(keys)
+        if self.on_change:
+            self.on_change(keys)
 
     def _add_bare(self, key: int, parent: int | None) -> None:
         if key not in self._nodes:
@@ -176,6 +191,8 @@ class PrefixTree:
             node.copies += one
         if tier is not DEVICE:
             self.lower_tier_copies += len(keys)
+        if self.on_change:
+            self.on_change(keys)
 
     def assume(self, keys: list[int]) -> None:
         """Assume that a chain from the root is on the device. The caller then adds a child to its end."""
@@ -186,6 +203,8 @@ class PrefixTree:
                 self.holes.discard(key)
                 self.assumed.add(key)
             parent = key
+        if self.on_change:
+            self.on_change(keys)
 
     def unassume(self, key: int | None = None) -> None:
         """Turn one assumed key, or all of them, into holes."""
@@ -219,6 +238,8 @@ class PrefixTree:
         self._lose_child(stale_parent)
         if tier is not DEVICE:
             self.lower_tier_copies -= len(keys)
+        if self.on_change:
+            self.on_change(keys)
 
     def _lose_child(self, key: int | None) -> None:
         while key is not None:
@@ -229,6 +250,8 @@ class PrefixTree:
             del self._nodes[key]
             self.holes.discard(key)
             self.assumed.discard(key)
+            if self.on_change:
+                self.on_change([key])
             key = node.parent
 
     # For checkpoints, which hold nodes in any order

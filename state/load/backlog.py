@@ -58,6 +58,8 @@ class Backlog:
         self.on_relief: Callable[[], None] = lambda: None
         """Called when the rank may have room for another prefill."""
         self.on_end: Callable[[Prefill, PrefillEnd, float], None] = lambda prefill, how, now: None
+        self.on_change: Callable[[], None] | None = None
+        """Called when this or any other part of the rank's load has changed, but not as replies grow."""
         self._own_count = 0
         self._pending_s = 0.0
         self._stalls_at = math.inf
@@ -73,6 +75,16 @@ class Backlog:
         # A replica that has fallen silent must not make a rank look ever busier.
         overdue_s = (now if self._own_count else self.confirmed_at) - min(self.free_at, self._stalls_at)
         return max(self.free_at - now, overdue_s, 0.0)
+
+    def wait_line(self, now: float) -> tuple[int, float, float]:
+        """`wait` as a straight line in time: its slope, its value at time 0, and when it bends."""
+        if not self.prefills:
+            return 0, 0.0, math.inf
+        due_at = min(self.free_at, self._stalls_at)
+        least_s = (self.free_at - due_at) / 2 if self._own_count else max(self.confirmed_at - due_at, 0.0)
+        if now < self.free_at - least_s:
+            return -1, self.free_at, self.free_at - least_s
+        return (1, -due_at, math.inf) if self._own_count else (0, least_s, math.inf)
 
     def is_stalled(self, now: float) -> bool:
         """The oldest prefill is so late that estimates for the rest mean little."""
@@ -119,6 +131,8 @@ class Backlog:
 
     def _note_change(self) -> None:
         self.changes += 1
+        if self.on_change:
+            self.on_change()
         self._stalls_at = math.inf
         if oldest := next(iter(self.prefills), None):
             # The oldest prefill began when the one before it ended, whether or not we saw that.

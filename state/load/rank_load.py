@@ -41,6 +41,12 @@ class RankLoad:
     def active_blocks(self) -> int:
         return self.ledger.active_blocks(self._index.block_size) + self.unseen_blocks
 
+    @property
+    def context_tokens(self) -> int:
+        """What a decode step reads. Active blocks include generated tokens, but a shared prefix only once."""
+        size = self._index.block_size
+        return max(self.ledger.prompt_tokens + self.unseen_blocks * size, self.active_blocks * size)
+
     def tokens_in_use(self, prompt: Prompt) -> int:
         """Leading tokens whose blocks a request in flight already holds."""
         block_size = self._index.block_size
@@ -53,10 +59,15 @@ class RankLoad:
         known = max(known_when_asked, self.known_active_blocks)
         self.unseen_blocks = max(0, round(used_tokens / self._index.block_size) - known)
         self._unseen_until = valid_until
+        self._note_change()
 
     def expire(self, now: float) -> None:
         if now > self._unseen_until:
             self.unseen_blocks = 0
+
+    def _note_change(self) -> None:
+        if self.backlog.on_change:
+            self.backlog.on_change()
 
     # The steps of one request, in order. Those after `open` are safe to repeat.
 
@@ -72,6 +83,8 @@ class RankLoad:
         self.ledger.open(entry)
         if work is not None:
             entry.prefill = self.backlog.add(*work, now, entry.is_ours, max(0, entry.prompt_tokens - work[0]))
+        else:
+            self._note_change()
         if index.keeps_cache and entry.keys and not index.tree.is_on_device(entry.keys[-1]):
             entry.provisional = index.provisional.add(prompt, entry.keys, now)
         if self.observer:
@@ -104,6 +117,7 @@ class RankLoad:
         if entry.prefill is not None:
             self.end_prefill(entry, PrefillEnd.UNSEEN, now)
         self.ledger.close(entry)
+        self._note_change()
         if self.observer:
             self.observer.closed(entry, now)
         if not entry.is_prefilled:
