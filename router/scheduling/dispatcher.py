@@ -18,7 +18,7 @@ from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.fair_queue import FairQueue
-from kvrouter.router.scheduling.free_ranks import FreeRanks, can_send_now, reserve
+from kvrouter.router.scheduling.free_ranks import can_send_now, reserve
 from kvrouter.router.scheduling.gate import WorkingSetGate
 from kvrouter.router.scheduling.load import utilisation
 from kvrouter.router.scheduling.queue import HeldRequest, ModelQueue
@@ -96,6 +96,7 @@ class Dispatcher:
         self._on_change = on_change
         self._queues: dict[ModelStats, ModelQueue] = {}
         """A model has a queue only while one of its requests is held."""
+        self._emptied: dict[ModelStats, ModelQueue] = {}
         self._next_expiry_at = 0.0
 
     def submit(
@@ -177,7 +178,12 @@ class Dispatcher:
         if self.held >= MAX_HELD:
             longest = max(self._queues.values(), key=lambda each: len(each.requests))
             self._force_send(longest.requests[0], HoldOutcome.QUEUE_FULL, now)
-        queue = self._queues.setdefault(context.stats, queue or ModelQueue(self._note_change))
+        if context.stats not in self._queues:
+            emptied = self._emptied.pop(context.stats, None)
+            self._queues[context.stats] = (
+                emptied.reopen(shape, pool) if emptied else ModelQueue(self._note_change)
+            )
+        queue = self._queues[context.stats]
         queue.add(request)
         queue.watch_ranks(shape, pool)
         self.held += 1
@@ -196,6 +202,7 @@ class Dispatcher:
         """Workers have come or gone. A request's candidates are rebuilt later, when a pass reaches it."""
         for room in self.gate.rooms.values():
             room.follow_fleet()
+        self._emptied.clear()
         for queue in list(self._queues.values()):
             queue.forget_ranks()
             for request in list(queue.requests):
@@ -287,11 +294,10 @@ class Dispatcher:
 
     def _dispatch(self, stats: ModelStats, queue: ModelQueue, now: float) -> float:
         """Sends, in queue order, each request whose best rank is free. Returns when to look again."""
-        scheduler, ranks = self._scheduler, list(queue.ranks)
-        context = SchedulingContext(
-            now, scheduler.ttft_target_s, stats, utilisation(ranks, now), scheduler.replicas
-        )
-        free_ranks = FreeRanks(ranks, context)
+        scheduler = self._scheduler
+        context = SchedulingContext(now, scheduler.ttft_target_s, stats, 0.0, scheduler.replicas)
+        free_ranks = queue.free_ranks(scheduler.load_changes, context)
+        context.utilisation = utilisation(free_ranks.ranks, now)
         if free_ranks.free:
             queue.resort_front(_SCAN_DEPTH, context)
         skipped: list[HeldRequest] = []
@@ -381,7 +387,8 @@ class Dispatcher:
         if queue := request.queue:
             queue.remove(request)
             if not queue.requests:
-                self._queues = {stats: each for stats, each in self._queues.items() if each is not queue}
+                stats = next(stats for stats, each in self._queues.items() if each is queue)
+                self._emptied[stats] = self._queues.pop(stats)
         self.held -= 1
         self.fair_queue.note_room()
         self.holds[outcome] += 1

@@ -1,9 +1,13 @@
 """When a rank can be sent its next prefill."""
 
 import math
+from heapq import heappop, heappush
+from itertools import count
 
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 from kvrouter.router.scheduling.load import decode_drain_s
+from kvrouter.router.scheduling.load_changes import SMALL_FLEET, LoadChanges
+from kvrouter.router.workers.rank_list import RankList
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.backlog import BATCH_TOKENS
 
@@ -37,28 +41,84 @@ def reserve(candidate: Candidate, context: SchedulingContext) -> None:
 
 
 class FreeRanks:
-    """The ranks that could still be sent a request, during one dispatch pass."""
+    """The ranks that could still be sent a request, during a dispatch pass.
 
-    def __init__(self, ranks: list[Rank], context: SchedulingContext) -> None:
+    In a large fleet, a pass looks only at the ranks that have changed or come due since the last one.
+    """
+
+    def __init__(self, ranks: list[Rank], changes: LoadChanges, context: SchedulingContext) -> None:
+        self.ranks = RankList(ranks)
+        self.free: dict[Rank, None] = {}
+        self.with_batch_room: set[Rank] = set()
         self._context = context
-        self._send_at = {rank: _next_send_at(rank, context) for rank in ranks}
-        self.free = {rank: None for rank, when in self._send_at.items() if when <= context.now}
-        self.with_batch_room = {
-            rank for rank in ranks if rank.state.load.backlog.pending_tokens < BATCH_TOKENS
-        }
+        self._changes = changes
+        self._seen_changes = changes.count
+        self._unsure = list(ranks)
+        self._busy: list[tuple[float, int, Rank]] = []
+        """A heap by the time of the next send, before the lead is taken off. Some entries are outdated."""
+        self._entry_of: dict[Rank, int] = {}
+        self._entries = count()
+        if len(ranks) > SMALL_FLEET:
+            changes.follow(ranks)
+
+    def begin_pass(self, context: SchedulingContext) -> None:
+        self._context = context
+        if len(self.ranks) <= SMALL_FLEET:
+            self.free, self._busy, self._unsure = {}, [], list(self.ranks)
+        else:
+            self._unsure += self._changes.since(self._seen_changes)
+            self._seen_changes = self._changes.count
+        while (rank := self._next_busy()) and not context.now < _next_send_at(rank, context) < math.inf:
+            self._unsure.append(heappop(self._busy)[2])
+        for rank in filter(self.ranks.__contains__, dict.fromkeys(self._unsure)):
+            self._place(rank)
+            if rank.state.load.backlog.pending_tokens < BATCH_TOKENS:
+                self.with_batch_room.add(rank)
+            else:
+                self.with_batch_room.discard(rank)
+        self._unsure = []
+        self._drop_stalled()
 
     @property
     def next_free_at(self) -> float:
-        return min([when for when in self._send_at.values() if when > self._context.now], default=math.inf)
+        while rank := self._next_busy():
+            if (send_at := _next_send_at(rank, self._context)) < math.inf:
+                return max(send_at, self._context.now)
+            heappop(self._busy)
+        return math.inf
 
     def note_sent(self, rank: Rank) -> None:
-        self._send_at[rank] = _next_send_at(rank, self._context)
-        if self._send_at[rank] > self._context.now:
-            self.free.pop(rank, None)
+        if _next_send_at(rank, self._context) > self._context.now:
+            self._place(rank)
+            self._drop_stalled()
 
     def note_reserved(self, rank: Rank) -> None:
-        self.free.pop(rank, None)
+        if rank in self.free:
+            self._place(rank)  # If the lead has shrunk, it is not free yet, and needs a time to look again.
+            self.free.pop(rank, None)
         self.with_batch_room.discard(rank)
+        self._unsure.append(rank)
+        self._drop_stalled()
+
+    def _place(self, rank: Rank) -> None:
+        context = self._context
+        send_at, self._entry_of[rank] = _next_send_at(rank, context), next(self._entries)
+        if send_at <= context.now:
+            self.free[rank] = None
+            return
+        self.free.pop(rank, None)
+        if send_at < math.inf:
+            heappush(self._busy, (send_at + context.stats.speed.lead_s, self._entry_of[rank], rank))
+
+    def _next_busy(self) -> Rank | None:
+        while self._busy and self._entry_of[self._busy[0][2]] != self._busy[0][1]:
+            heappop(self._busy)
+        return self._busy[0][2] if self._busy else None
+
+    def _drop_stalled(self) -> None:
+        """A rank that was about to be free can stall with no change. So the first of `free` is checked."""
+        while self.free and _next_send_at(rank := next(iter(self.free)), self._context) > self._context.now:
+            self._place(rank)
 
 
 def _next_send_at(rank: Rank, context: SchedulingContext) -> float:

@@ -43,7 +43,9 @@ class WorkingSetGate:
             return []
         scheduler, leaving = self._scheduler, []
         for stats in scheduler.residencies.keys() - self.rooms.keys():
-            self.rooms[stats] = WaitingRoom(scheduler.residencies[stats], scheduler.waiting_list)
+            self.rooms[stats] = WaitingRoom(
+                scheduler.residencies[stats], scheduler.waiting_list, scheduler.likely_holders
+            )
         for stats, room in list(self.rooms.items()):
             leaving += room.advance(scheduler.ttft_target_s, patience_s, now)
             if stats not in scheduler.residencies and not room.seats:

@@ -10,6 +10,8 @@ from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
+from kvrouter.router.scheduling.free_ranks import FreeRanks
+from kvrouter.router.scheduling.load_changes import LoadChanges
 from kvrouter.router.scheduling.scheduler import first_leg_ranks
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
@@ -76,6 +78,19 @@ class ModelQueue:
         self._on_rank_relief = on_rank_relief
         self._ranks_by_pool: dict[tuple[int, bool], tuple[ModelPool, set[Rank]]] = {}
         """The pool is kept so that its id is not reused."""
+        self._free_ranks: FreeRanks | None = None
+
+    def reopen(self, shape: RequestShape, pool: ModelPool) -> "ModelQueue":
+        """An emptied queue keeps what it knows of its ranks, if they are just those of this request."""
+        if list(self._ranks_by_pool) != [(id(pool), shape.can_split)]:
+            self.forget_ranks()
+        return self
+
+    def free_ranks(self, changes: LoadChanges, context: SchedulingContext) -> FreeRanks:
+        if self._free_ranks is None:
+            self._free_ranks = FreeRanks(list(self.ranks), changes, context)
+        self._free_ranks.begin_pass(context)
+        return self._free_ranks
 
     def add(self, request: HeldRequest) -> None:
         insort(self.requests, request, key=_sort_key)
@@ -103,6 +118,7 @@ class ModelQueue:
         if key not in self._ranks_by_pool:
             ranks = first_leg_ranks(shape, pool)
             self._ranks_by_pool[key] = pool, set(ranks)
+            self._free_ranks = None
             for rank in ranks:
                 self.ranks[rank] = None
                 rank.state.load.backlog.on_relief = self._on_rank_relief
@@ -111,6 +127,7 @@ class ModelQueue:
     def forget_ranks(self) -> None:
         self.ranks.clear()
         self._ranks_by_pool.clear()
+        self._free_ranks = None
 
     def candidates_of(self, request: HeldRequest, free: Iterable[Rank]) -> list[Candidate]:
         request.refresh_candidates()

@@ -82,10 +82,8 @@ class SpeedModel:
 
     def step_on_s(self, rank: Rank) -> float:
         """The time of one decode step over the rank's requests, including any that bypass the router."""
-        load, size = rank.state.load, rank.state.index.block_size
-        # Active blocks include generated tokens, but count a shared prefix only once.
-        context_tokens = max(load.ledger.prompt_tokens + load.unseen_blocks * size, load.active_blocks * size)
-        return self.decode_step_s(load.ledger.requests, context_tokens)
+        load = rank.state.load
+        return self.decode_step_s(load.ledger.requests, load.context_tokens)
 
     def transfer_s(self, tokens: float) -> float:
         """What a split adds to the first token's time, if the decode rank lacks `tokens` of the prompt."""

@@ -1,7 +1,7 @@
 """Holds the requests whose contexts do not fit in a thrashing fleet's caches, until their turn comes."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -13,6 +13,7 @@ from kvrouter.router.scheduling.conversations.residency import Recognised, Resid
 from kvrouter.router.scheduling.conversations.rotation import Plan, plan_rotation
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.queue import HeldRequest
+from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.waiting_list import Claim, WaitingList
@@ -27,6 +28,8 @@ _SHORT_SHARE = 0.2
 _MAX_UNPLACED_PER_PLAN = 16
 _MAX_POOLS = 256
 _MAX_PRIORITY = 2**62  # It must fit in a message to the other replicas.
+
+LikelyHolders = Callable[[RequestShape, ModelPool, SpeedModel, float], Iterator[Rank]]
 
 
 class WaitReason(StrEnum):
@@ -66,7 +69,7 @@ class Seat:
 
 
 class WaitingRoom:
-    def __init__(self, residency: Residency, shared: WaitingList) -> None:
+    def __init__(self, residency: Residency, shared: WaitingList, likely_holders: LikelyHolders) -> None:
         self.residency = residency
         self.seats: dict[HeldRequest, Seat] = {}
         self.plan = Plan()
@@ -75,6 +78,7 @@ class WaitingRoom:
         self.waiters: list[Waiter] = []
         """On all replicas, as of the last plan."""
         self._shared = shared
+        self._likely_holders = likely_holders
         self._ranks_by_pool: dict[Hashable, tuple[ModelPool, dict[Rank, None]]] = {}
         """The pool is kept so that its id is not reused."""
 
@@ -102,8 +106,8 @@ class WaitingRoom:
             return Pass(conversation, conversation.rank)
         cached = {
             rank: Candidate(rank, shape.prompts[rank.worker.facts.kind]).cached_tokens
-            for rank in ranks
-            if rank in working_sets
+            for rank in self._likely_holders(shape, pool, self.residency.speed, now)
+            if rank in ranks and rank in working_sets
         }
         if not cached:
             return Pass(conversation)

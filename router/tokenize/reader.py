@@ -125,7 +125,7 @@ class PromptReader:
         form, tokenizer, is_large = api.prompt_form, converter.tokenizer, len(body.raw) > _INLINE_BYTES
         if form is PromptForm.UNREAD:
             estimate = estimate_audio_tokens if api.takes_form else estimate_tokens
-            return _Tokens(b"", min(estimate(len(body.raw)), _token_limit(workers)), is_exact=False)
+            return _Tokens(b"", _capped(estimate(len(body.raw)), workers), is_exact=False)
         if form is PromptForm.TEXT_OR_IDS or (form is PromptForm.TEXT_OR_CHAT and _is_native(body, api)):
             prompt = body.get("text") or body.get(TOKEN_IDS_FIELD)
             return await self._tokenize_text({"prompt": prompt}, tokenizer, workers, is_large)
