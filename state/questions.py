@@ -9,6 +9,15 @@ Answerer = Callable[[str], Awaitable[object]]
 """Takes the question's argument, and gives anything that msgspec can encode."""
 
 
+def process_name(replica: str, number: int) -> str:
+    """On the bus, each process of a replica takes part as if it were one."""
+    return f"{replica}/{number}"
+
+
+def replica_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
 @dataclass
 class Answers(Generic[Answer]):
     by_replica: dict[str, Answer] = field(default_factory=dict)
@@ -26,4 +35,8 @@ class Questions:
 
     async def ask(self, topic: str, argument: str, shape: type[Answer]) -> Answers[Answer]:
         """Waits until every live replica has answered, or briefly if one does not. For admin routes only."""
+        return Answers()
+
+    async def ask_processes(self, topic: str, argument: str, shape: type[Answer]) -> Answers[Answer]:
+        """The same, but of this replica's other processes only. Those are all of one release."""
         return Answers()

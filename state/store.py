@@ -29,6 +29,8 @@ class StoreStatus:
     lag_seconds: float = 0.0
     replica: str | None = None
     replicas: list[str] = field(default_factory=list)
+    processes: list[str] = field(default_factory=list)
+    """Of all the replicas. One of several is named `<replica>/<number>`."""
     problems: dict[StoreProblem, int] = field(default_factory=dict)
     skipped_workers: dict[str, str] = field(default_factory=dict)
     """Stored workers that this replica cannot use, with the reason."""

@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from kvrouter.events.types import Tier
-from kvrouter.router.api import views
+from kvrouter.router.api import views, worker_notes
 from kvrouter.router.api.openapi import ADMIN_KEY, takes_json
 from kvrouter.router.api.parts import (
     AdmissionDep,
@@ -65,6 +65,7 @@ async def list_workers(
     for worker in fleet.workers:
         workers.append(views.worker_view(worker, store))
         await store.slicer.pause()
+    await worker_notes.add_other_processes(store.questions, workers)
     return views.as_json(
         views.WorkerList(
             workers,
@@ -116,7 +117,9 @@ async def add_worker(
 
 @admin.get("/workers/{worker_id}")
 async def show_worker(fleet: FleetDep, store: StoreDep, worker_id: str) -> views.WorkerView:
-    return views.worker_view(fleet.monitor(worker_id).worker, store)
+    view = views.worker_view(fleet.monitor(worker_id).worker, store)
+    await worker_notes.add_other_processes(store.questions, [view], worker_id)
+    return view
 
 
 @admin.delete("/workers/{worker_id}")

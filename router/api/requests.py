@@ -1,6 +1,8 @@
 """What happened to a request, on whichever replica served it."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 
 from fastapi import Response
@@ -14,9 +16,12 @@ from kvrouter.router.pipeline.choices import Choice
 from kvrouter.router.pipeline.history import KEPT, LISTED, TOPIC, History
 from kvrouter.router.pipeline.outcomes import USABLE_REQUEST_ID
 from kvrouter.router.pipeline.request_entry import RequestEntry
+from kvrouter.state.questions import Questions, replica_of
 from kvrouter.state.store import Store
 
 requests = admin_routes()
+
+_LATEST_TOPIC = "latest"
 
 
 @dataclass
@@ -29,8 +34,10 @@ class _RequestList:
 @requests.get("/requests")
 async def list_requests(stats: StatsDep, store: StoreDep, id: str = "", errors: bool = False) -> Response:
     """This replica's latest, or its latest with an error. With `id`, those of that id on every replica."""
-    history = stats.history
-    return as_json(await _find(id, history, store) if id else _RequestList(history.latest(errors)))
+    if id:
+        return as_json(await _find(id, stats.history, store))
+    latest = await _latest("errors" if errors else "all", stats.history, store)
+    return as_json(_RequestList(_newest(latest.requests), latest.incomplete))
 
 
 @requests.get("/requests/{id:path}")
@@ -47,9 +54,10 @@ async def show_request(stats: StatsDep, store: StoreDep, id: str) -> Response:
 
 
 @requests.get("/decisions")
-async def list_decisions(stats: StatsDep) -> Response:
+async def list_decisions(stats: StatsDep, store: StoreDep) -> Response:
     """This replica's latest, newest first. Each retry is a decision of its own."""
-    attempts = [(entry, each) for entry in stats.history.latest_placed() for each in entry.attempts]
+    latest = await _latest("placed", stats.history, store)
+    attempts = [(entry, each) for entry in latest.requests for each in entry.attempts]
     attempts.sort(key=lambda pair: pair[1].time, reverse=True)
     decisions = [
         {
@@ -68,13 +76,32 @@ async def list_decisions(stats: StatsDep) -> Response:
     return as_json({"decisions": decisions})
 
 
+def answer_other_processes(questions: Questions, history: History) -> None:
+    questions.answerers[_LATEST_TOPIC] = partial(_own_latest, history)
+
+
+async def _own_latest(history: History, which: str) -> list[RequestEntry]:
+    return history.latest_placed() if which == "placed" else history.latest(which == "errors")
+
+
+async def _latest(which: str, history: History, store: Store) -> _RequestList:
+    answers = await store.questions.ask_processes(_LATEST_TOPIC, which, list[RequestEntry])
+    own = await _own_latest(history, which)
+    return _RequestList([*own, *chain(*answers.by_replica.values())], answers.problem)
+
+
+def _newest(entries: list[RequestEntry]) -> list[RequestEntry]:
+    return sorted(entries, key=attrgetter("time"), reverse=True)[:LISTED]
+
+
 async def _find(request_id: str, history: History, store: Store) -> _RequestList:
     if not USABLE_REQUEST_ID.fullmatch(request_id.encode()):
         return _RequestList([])
     answers = await store.questions.ask(TOPIC, request_id, list[RequestEntry])
-    by_replica = [(store.status().replica, history.with_id(request_id)), *answers.by_replica.items()]
+    by_replica = [(store.status().replica, history.with_id(request_id))]
+    by_replica += [(replica_of(name), entries) for name, entries in answers.by_replica.items()]
     found = [replace(entry, replica=name) for name, entries in by_replica for entry in entries]
-    return _RequestList(sorted(found, key=attrgetter("time"), reverse=True)[:LISTED], answers.problem)
+    return _RequestList(_newest(found), answers.problem)
 
 
 def _without_zero_terms(choice: Choice) -> Choice:

@@ -1,41 +1,19 @@
 """This replica's own traffic, for the dashboard."""
 
 import time
-from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Query, Response
 
 from kvrouter.router.api.admin import admin_routes
 from kvrouter.router.api.parts import AdmissionDep, FleetDep, OpenRequestsDep, PeriodsDep, SettingsDep
+from kvrouter.router.api.traffic_view import TrafficView, WorkerHits, summed
 from kvrouter.router.api.views import as_json
-from kvrouter.router.pipeline.periods import Period
-from kvrouter.router.scheduling.census import Census
-from kvrouter.router.stats.latency import BOUNDS_S, Histogram
+from kvrouter.router.stats.latency import BOUNDS_S
 
 traffic = admin_routes()
 
-
-@dataclass
-class WorkerHits:
-    id: str
-    prompt_tokens: int
-    cached_tokens: int
-    predicted_cached_tokens: int
-
-
-@dataclass
-class TrafficView:
-    uptime_seconds: float
-    ttft_target_seconds: float
-    requests: dict[str, int]
-    open_requests: int
-    held_requests: int
-    latency_bounds_seconds: list[float]
-    latency: dict[str, Histogram]
-    workers: list[WorkerHits]
-    conversations: list[Census]
-    period: Period
+TOPIC = "traffic"
 
 
 @traffic.get("/traffic", response_model=TrafficView)
@@ -51,18 +29,31 @@ async def show_traffic(
 
     A histogram's last bucket has no upper bound.
     """
+    answers = await fleet.store.questions.ask_processes(TOPIC, str(period), TrafficView)
+    own = await own_traffic(periods, settings, open_requests, admission, fleet, period)
+    view = summed([own, *answers.by_replica.values()])
+    view.incomplete = answers.problem
+    return as_json(view)
+
+
+async def own_traffic(
+    periods: PeriodsDep,
+    settings: SettingsDep,
+    open_requests: OpenRequestsDep,
+    admission: AdmissionDep,
+    fleet: FleetDep,
+    period: float | str,
+) -> TrafficView:
     totals = periods.totals(fleet.workers)
-    return as_json(
-        TrafficView(
-            totals.uptime_s,
-            settings.ttft_target,
-            dict(totals.outcomes),
-            len(open_requests),
-            admission.dispatcher.held,
-            list(BOUNDS_S),
-            totals.latency,
-            [WorkerHits(name, *hits) for name, hits in totals.workers.items()],
-            admission.dispatcher.gate.census(time.monotonic()),
-            periods.last(period, totals),
-        )
+    return TrafficView(
+        totals.uptime_s,
+        settings.ttft_target,
+        dict(totals.outcomes),
+        len(open_requests),
+        admission.dispatcher.held,
+        list(BOUNDS_S),
+        dict(totals.latency),
+        [WorkerHits(name, *hits) for name, hits in totals.workers.items()],
+        admission.dispatcher.gate.census(time.monotonic()),
+        periods.last(float(period), totals),
     )

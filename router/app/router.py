@@ -5,9 +5,11 @@ import logging
 import time
 from dataclasses import replace
 
+from kvrouter.router.app.process import Process
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery, pod_namespace
+from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.handoff.connector import all_connectors
 from kvrouter.router.handoff.exchange import Services
@@ -43,11 +45,13 @@ _BACKGROUND_GRACE_S = 2.0
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, process: Process | None = None) -> None:
         """Starts probing at once, so it needs a running event loop."""
         namespace = pod_namespace(settings)  # First, since it may refuse the start.
         self.settings = settings
-        redis_store = RedisStore(settings.redis, settings.fleet) if settings.redis else None
+        self.process = process
+        share, name = (process.share_of(settings), process.name) if process else (settings, None)
+        redis_store = RedisStore(settings.redis, settings.fleet, name) if settings.redis else None
         self.store: Store = redis_store or MemoryStore()
         self.redis = redis_store.context if redis_store else None
         self.fleet = Fleet(self.store, settings, all_connectors())
@@ -66,12 +70,12 @@ class Router:
         self.stats = stats = TrafficStats()
         self.periods = Periods(stats)
         self.tenants = Tenants(settings, self.store.tenants, self._count_reachable_replicas)
-        self.open_requests = OpenRequests(settings, self.descriptors)
+        self.open_requests = OpenRequests(share, self.descriptors)
         self.responses = StoredResponses(settings, self.redis, self.open_requests)
         self.services = Services(
             self.connections,
             StallDetector(self.fleet, self.connections, settings),
-            Notices(self.store, settings.lmcache_notify, settings.lmcache_timeout),
+            Notices(self.store, share.lmcache_notify, settings.lmcache_timeout),
             uses_our_key=bool(settings.worker_key) or self.tenants.needs_key,
         )
         self.planner = Planner(
@@ -123,9 +127,22 @@ class Router:
             stats,
             self.tenants,
         )
+        if process:
+            self.own_metrics.joint = JointMetrics(
+                process.assignment.folder,
+                process.assignment.number,
+                process.assignment.started_ns / 1e9,
+                process.states,
+                self.own_metrics.of_this_process,
+                self.store.questions,
+                self.store.slicer,
+            )
         self._housekeeper = asyncio.create_task(self._housekeeping())
 
     def why_not_ready(self) -> str | None:
+        return self.why_not_ready_here() or (self.process.why_others_cannot_serve() if self.process else None)
+
+    def why_not_ready_here(self) -> str | None:
         """Once start-up has been seen to end, its conditions are not checked again."""
         if self.open_requests.is_stopping:
             return "the router is stopping"
@@ -195,7 +212,7 @@ class Router:
                 self.open_requests.enforce(now)
                 self.fleet.tick(now)
                 self.scheduler.tick(now, self.fleet.catalog.base_models)
-                self.scheduler.replicas = len(self.store.status().replicas) if self.store.has_peers else 1
+                self.scheduler.replicas = len(self.store.status().processes) if self.store.has_peers else 1
                 if catalog is not self.fleet.catalog:
                     catalog = self.fleet.catalog
                     self.scheduler.follow_fleet(self.fleet.workers)

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import cast
 
 import uvicorn
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp
 from kvrouter.events.time_slicer import end_tasks
 from kvrouter.router.app.certificate import Certificate
 from kvrouter.router.app.http_protocol import IDLE_TIMEOUT_S, ConnectionRules, LimitedProtocol
+from kvrouter.router.app.process import Process
 from kvrouter.router.app.tls_protocol import TlsProtocol
 from kvrouter.router.http.descriptors import Descriptors
 
@@ -27,7 +29,12 @@ _POLL_S = 0.005
 
 class HttpServer:
     def __init__(
-        self, app: ASGIApp, rules: ConnectionRules, descriptors: Descriptors, certificate: Certificate | None
+        self,
+        app: ASGIApp,
+        rules: ConnectionRules,
+        descriptors: Descriptors,
+        certificate: Certificate | None,
+        process: Process | None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -46,6 +53,7 @@ class HttpServer:
         self._uvicorn = uvicorn.Server(config)
         self._rules = rules
         self._certificate = certificate
+        self._process = process
         self._descriptors = descriptors
         self._connections = cast(set[LimitedProtocol], self._uvicorn.server_state.connections)
         descriptors.connections_by_port.append(self._connections)
@@ -72,12 +80,12 @@ class HttpServer:
         loop = asyncio.get_running_loop()
         while True:
             # Room is looked for after the wait, which can be of any length.
-            await _until_readable(listener)
+            most = await self._until_turn(listener)
             while (room := self._descriptors.room_for_clients()) <= 0:
                 await self._descriptors.close_idle_clients()
             accepted: list[socket.socket] = []
             try:
-                while len(accepted) < min(room, _ACCEPTS_PER_TURN):
+                while len(accepted) < min(room, most, _ACCEPTS_PER_TURN):
                     accepted.append(listener.accept()[0])
             except (BlockingIOError, ConnectionAbortedError):
                 pass
@@ -87,6 +95,13 @@ class HttpServer:
                     await asyncio.sleep(_ACCEPT_AGAIN_S)
             joining = (loop.connect_accepted_socket(self._new_protocol, each) for each in accepted)
             await asyncio.gather(*joining, return_exceptions=True)
+
+    async def _until_turn(self, listener: socket.socket) -> int:
+        """Gives the most connections that may be accepted then."""
+        if self._process:
+            return await self._process.take_turn(listener, partial(_until_readable, listener))
+        await _until_readable(listener)
+        return _ACCEPTS_PER_TURN
 
     def _new_protocol(self) -> LimitedProtocol:
         common = self._uvicorn.config, self._uvicorn.server_state, self._rules

@@ -16,6 +16,7 @@ from kvrouter.router.config.yaml_file import RawValue, errors_located_at, parse_
 PREFIX = "KVROUTER_"
 KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)
 _FILE_KEYS = (*KEYS, "workers", "tenants")
+_MAX_PROCESSES = 64
 _OTHER_VARIABLES = ("config", "url")
 
 
@@ -92,7 +93,26 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
         raise ConfigError(f"{raw['tls_key'].where}: tls_key needs tls_cert")
     if loaded.response_store == "redis" and not loaded.redis:
         raise ConfigError(f"{raw['response_store'].where}: response_store is redis, but no redis is given")
+    if loaded.processes > 1:
+        _check_processes(loaded, raw["processes"].where)
     return loaded
+
+
+def _check_processes(settings: Settings, where: str) -> None:
+    if settings.processes > _MAX_PROCESSES:
+        raise ConfigError(f"{where}: a router has at most {_MAX_PROCESSES} processes")
+    # Prompts go to Redis only if that is asked for, so the store is not changed silently.
+    choose_store = (
+        "--response-store redis to keep the Responses API's prompts and replies there, "
+        "or --response-store none to keep none"
+    )
+    if not settings.redis:
+        cause = "several processes share their load through Redis"
+        also = f". Also give {choose_store}" if settings.response_store == "memory" else ""
+        raise ConfigError(f"{where}: {cause}, so give --redis; one on this host will do{also}")
+    if settings.response_store == "memory":
+        cause = "one process cannot find a response in another's memory"
+        raise ConfigError(f"{where}: {cause}. With Redis, give {choose_store}")
 
 
 def stray_variables(environ: Mapping[str, str]) -> list[str]:

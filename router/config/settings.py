@@ -58,6 +58,9 @@ class Settings:
     cors_origin: tuple[str, ...] = _setting(
         (), values.origins, "ORIGIN", "Web pages of this origin may call the clients' routes. It may repeat."
     )
+    processes: int = _setting(
+        1, values.count, "N", "Serve from this many processes, one for each core. More than 1 needs Redis."
+    )
     redis: RedisAddress | None = _setting(  # noqa: RUF009 - it makes a field
         None, RedisAddress.parse, "URL", "Keep the index in this Redis, and share load with other replicas."
     )

@@ -10,6 +10,7 @@ from kvrouter.events.stream import StreamStatus
 from kvrouter.events.types import Tier
 from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, SourceStatus
 from kvrouter.router.exporters import label_values
+from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.health.availability import model_statuses
 from kvrouter.router.health.fleet import Fleet
@@ -184,6 +185,16 @@ STORE_SERIES: list[Series[StoreStatus]] = [
     Series("store_problems_total", "Faults met in the store.", lambda s: s.problems, ("reason",)),
     Series("store_skipped_workers", "Stored workers that cannot be used.", lambda s: len(s.skipped_workers)),
     Series("replicas", "Live replicas, this one included.", lambda s: len(s.replicas) or 1),
+]
+PROCESS_SERIES: list[Series[JointMetrics]] = [
+    Series("processes", "The processes that this replica is to have.", lambda j: len(j.states())),
+    Series("ready_processes", "Those that can serve.", lambda j: sum(each.is_ready for each in j.states())),
+    Series(
+        "process_restarts_total",
+        "Processes that died and were replaced.",
+        lambda j: sum(each.restarts for each in j.states()),
+    ),
+    Series("process_figures_age_seconds", "The age of the oldest figures in this scrape.", lambda j: j.age_s),
 ]
 SOURCE_SERIES: list[Series[SourceStatus]] = [
     Series("discovery_up", "1 while the selector or config file is followed.", lambda s: s.state == "ok"),

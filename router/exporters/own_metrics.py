@@ -14,6 +14,7 @@ from prometheus_client.utils import floatToGoString
 from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters import metrics
 from kvrouter.router.exporters.cache_ages import CacheAgeFamilies
+from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.exporters.metrics import Series, Subject
 from kvrouter.router.exporters.tenant_series import FAIR_QUEUE_SERIES, TENANT_SERIES
 from kvrouter.router.handoff.exchange import Services
@@ -60,8 +61,15 @@ class OwnMetrics:
     scheduler: Scheduler
     stats: TrafficStats
     tenants: Tenants
+    joint: JointMetrics | None = None
+    """Only in a router of several processes."""
 
     async def families(self) -> list[Metric]:
+        if self.joint is None:
+            return await self.of_this_process()
+        return [*await self.joint.families(), *_read(metrics.PROCESS_SERIES, (), [([], self.joint)])]
+
+    async def of_this_process(self) -> list[Metric]:
         families = []
         for family in self._read_all():
             families.append(family)

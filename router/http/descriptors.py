@@ -61,7 +61,7 @@ class Descriptors:
 
     def room_for_clients(self) -> int:
         """How many more connections may be accepted now. Some are probes, and requests to be refused."""
-        left, clients, extra = self._left_by(self._reserved), self._clients(), self._spare // 2
+        left, clients, extra = self._left_by(self._reserved), self.clients(), self._spare // 2
         return min(
             left // 2 + extra - clients,
             left + extra - clients - len(self.legs),
@@ -69,7 +69,7 @@ class Descriptors:
         )
 
     def has_room_for_leg(self) -> bool:
-        is_left = self._clients() + len(self.legs) < self._left_by(self._reserved)
+        is_left = self.clients() + len(self.legs) < self._left_by(self._reserved)
         return is_left and self._lowest_free() < self.limit - self._spare
 
     @asynccontextmanager
@@ -102,12 +102,12 @@ class Descriptors:
         async with self._reserving:
             while not self._can_reserve(count):
                 busy = sum(each.idle_since == math.inf for each in chain(*self.connections_by_port))
-                if self._leaves_room(busy, count) and not self._leaves_room(self._clients(), count):
+                if self._leaves_room(busy, count) and not self._leaves_room(self.clients(), count):
                     await self.close_idle_clients()
                 await asyncio.sleep(_RESERVE_AGAIN_S)
 
     def _can_reserve(self, count: int) -> bool:
-        is_left = self._leaves_room(self._clients(), count)
+        is_left = self._leaves_room(self.clients(), count)
         return is_left and self._lowest_free() + count < self.limit - self._spare
 
     def _leaves_room(self, clients: int, count: int) -> bool:
@@ -117,7 +117,7 @@ class Descriptors:
         """For clients and legs. A fleet that is too large for the limit must still let some requests in."""
         return self.limit - 2 * self._spare - min(reserved, self.limit * 3 // 4)
 
-    def _clients(self) -> int:
+    def clients(self) -> int:
         return sum(map(len, self.connections_by_port))
 
     def _lowest_free(self) -> int:

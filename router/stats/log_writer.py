@@ -24,6 +24,7 @@ class LogWriter:
     def __init__(self, descriptor: int) -> None:
         self.dropped = Counter(dict.fromkeys(LogDrop, 0))
         self._descriptor = descriptor
+        self._ending = b""
         self._lines: deque[bytes] = deque()
         self._wake = threading.Event()
         self._is_closing = False
@@ -39,6 +40,10 @@ class LogWriter:
         if not self._wake.is_set():
             self._wake.set()
 
+    def name_process(self, number: int) -> None:
+        """Add the field `process` to every line, which must be a JSON object."""
+        self._ending = b',"process":%d}' % number
+
     def close(self) -> None:
         """Waits briefly for the remaining lines to be written."""
         self._is_closing = True
@@ -50,13 +55,19 @@ class LogWriter:
             self._wake.wait()
             time.sleep(_GATHER_S)
             self._wake.clear()
-            self._send(b"".join([self._lines.popleft() + b"\n" for _ in range(len(self._lines))]))
+            lines = [self._lines.popleft() for _ in range(len(self._lines))]
+            if self._ending:
+                lines = [line[:-1] + self._ending for line in lines]
+            self._send(b"\n".join([*lines, b""]))
 
     def _send(self, batch: bytes) -> None:
         rest = memoryview(batch)
         while rest:
+            # A pipe takes this much in one piece, so that several processes' lines cannot get mixed.
+            start = len(batch) - len(rest)
+            end = batch.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or batch.index(b"\n", start) + 1
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
+                rest = rest[os.write(self._descriptor, rest[: end - start]) :]
             except BlockingIOError:  # Another process that shares the pipe has made it non-blocking.
                 select.select([], [self._descriptor], [])
             except OSError:

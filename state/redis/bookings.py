@@ -194,6 +194,9 @@ class Bookings:
             return
         if peer is None and len(self.peers) >= _MAX_PEERS:
             return
+        if peer and message.number <= peer.number:  # A process has replaced the one that had this name.
+            self._forget(message.replica, now)
+            peer = None
         missed_some = peer is None or message.number != peer.number + 1
         peer = self.peers.setdefault(message.replica, _Peer(0, now))
         peer.number, peer.heard_at = message.number, now

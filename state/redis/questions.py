@@ -11,7 +11,7 @@ from collections.abc import Collection
 import msgspec
 
 from kvrouter.events.time_slicer import end_tasks
-from kvrouter.state.questions import Answer, Answerer, Answers, Questions
+from kvrouter.state.questions import Answer, Answerer, Answers, Questions, replica_of
 from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.context import HintKind, StoreContext
 from kvrouter.state.redis.link import StoreError
@@ -34,14 +34,26 @@ class RedisQuestions(Questions):
         super().__init__()
         self._context = context
         self._peers = peers
+        self._replica = replica_of(context.replica)
         self._answered_by: dict[str, asyncio.Queue[str]] = {}
         """By the id of each open question of ours."""
         self._answering: set[asyncio.Task[None]] = set()
 
     async def ask(self, topic: str, argument: str, shape: type[Answer]) -> Answers[Answer]:
+        return await self._ask(set(self._peers), topic, argument, shape)
+
+    async def ask_processes(self, topic: str, argument: str, shape: type[Answer]) -> Answers[Answer]:
+        if self._replica == self._context.replica:
+            return Answers()
+        awaited = {name for name in self._peers if replica_of(name) == self._replica}
+        return await self._ask(awaited, f"{topic}@{self._replica}", argument, shape)
+
+    async def _ask(
+        self, awaited: set[str], topic: str, argument: str, shape: type[Answer]
+    ) -> Answers[Answer]:
         if error := self._context.link.error_at(self._context.bus_key):
             return Answers(problem=f"Redis is down ({error})")
-        if not (awaited := set(self._peers)):
+        if not awaited:
             return Answers()
         if len(self._answered_by) >= _MAX_AT_ONCE:
             return Answers(problem=f"this replica already has {_MAX_AT_ONCE} questions open")
@@ -66,7 +78,8 @@ class RedisQuestions(Questions):
     def take_question(self, detail: str) -> None:
         question, _, rest = detail.partition(" ")
         topic, _, argument = rest.partition(" ")
-        if (answerer := self.answerers.get(topic)) and len(self._answering) < _MAX_AT_ONCE:
+        answerer = self.answerers.get(topic.removesuffix(f"@{self._replica}"))
+        if answerer and len(self._answering) < _MAX_AT_ONCE:
             task = asyncio.create_task(self._answer(question, answerer, argument))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)

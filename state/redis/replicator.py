@@ -10,6 +10,7 @@ from contextlib import suppress
 from kvrouter.events.reasons import ResetReason
 from kvrouter.events.stream import KnownBatch, OrderedStream
 from kvrouter.events.time_slicer import wait_at_most
+from kvrouter.state.questions import replica_of
 from kvrouter.state.rank import RankState
 from kvrouter.state.reasons import RestoreOutcome, StoreProblem
 from kvrouter.state.redis.archive import ArchiveView, Head, KeysLostError, LeaseLostError, RankArchive
@@ -89,7 +90,7 @@ class RankReplicator:
         holder = self._context.replica if self._writer.head else lease.replica if lease else None
         is_theirs = holder not in (None, self._context.replica)
         return StoredRank(
-            lease_holder=None if self._archive.error else holder,
+            lease_holder=replica_of(holder) if holder and not self._archive.error else None,
             stored_seq=head.seq if head else None,
             lag_seconds=self.lag_seconds,
             stored_bytes=head.part_bytes + head.entry_bytes if head else 0,

@@ -12,6 +12,7 @@ from itertools import count
 from kvrouter.events.subscriber import Subscriber
 from kvrouter.events.time_slicer import end_tasks
 from kvrouter.state.load.ledger import Entry
+from kvrouter.state.questions import replica_of
 from kvrouter.state.rank import RankState
 from kvrouter.state.reasons import StoreProblem, StoreState
 from kvrouter.state.redis.address import RedisAddress
@@ -31,17 +32,22 @@ _START_TIMEOUT_S = 3.0
 _CLOSE_TIMEOUT_S = 1.0
 _WATCH_EVERY_S = 0.25
 _MAX_HINTS = 8192
+_REGISTRY_TOPIC = "registry"
+
+
+def new_replica_name() -> str:
+    return f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
 
 
 class RedisStore(MemoryStore):
-    def __init__(self, address: RedisAddress, fleet: str) -> None:
+    def __init__(self, address: RedisAddress, fleet: str, process_name: str | None = None) -> None:
         super().__init__()
         self._address = address
         self._fleet = fleet
         self._started_at = time.monotonic()
         self._replicators: dict[RankId, RankReplicator] = {}
         self._notice_numbers = count()
-        replica = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
+        replica = process_name or new_replica_name()
         prefix = key_prefix(fleet)
         self._bookings = Bookings(replica, self.ranks, self.waiting, self.tenants)
         self.context = StoreContext(
@@ -59,6 +65,7 @@ class RedisStore(MemoryStore):
         self.tenants.on_post = self._bus.wake_if_pending
         self._registry_sync = RegistrySync(self.context)
         self.questions = self._questions = RedisQuestions(self.context, self._bookings.peers)
+        self.questions.answerers[_REGISTRY_TOPIC] = lambda _: self._registry_sync.save()
         jobs = (self._bus.keep_reading, self._bus.keep_sending, self._registry_sync.run, self._log_outages)
         self._tasks = [asyncio.create_task(self._keep_running(job)) for job in jobs]
 
@@ -98,6 +105,7 @@ class RedisStore(MemoryStore):
 
     def status(self) -> StoreStatus:
         context, replicators = self.context, self._replicators.values()
+        processes = sorted([context.replica, *self._bookings.peers])
         shortage = context.pressure.cause(time.monotonic())
         if self._error:
             state = StoreState.DOWN
@@ -118,8 +126,9 @@ class RedisStore(MemoryStore):
             fleet=self._fleet,
             error=self._error or shortage,
             lag_seconds=max((replicator.lag_seconds for replicator in replicators), default=0.0),
-            replica=context.replica,
-            replicas=sorted([context.replica, *self._bookings.peers]),
+            replica=replica_of(context.replica),
+            replicas=sorted(set(map(replica_of, processes))),
+            processes=processes,
             problems=dict(context.problems),
         )
 
@@ -158,6 +167,8 @@ class RedisStore(MemoryStore):
 
     async def save_registry(self) -> None:
         await self._registry_sync.save()
+        # The client's next call may reach another of our processes, and must find the change there.
+        await self._questions.ask_processes(_REGISTRY_TOPIC, "", type(None))
 
     async def close(self) -> None:
         await end_tasks(*self._tasks)

@@ -41,7 +41,12 @@ class Command:
         return "\n".join(self.lines)
 
     async def line_with(self, text):
-        return await eventually(lambda: next((line for line in self.lines if text in line), None), within=60)
+        def find():
+            found = next((line for line in self.lines if text in line), None)
+            assert found or not self._reading.done(), f"it ended without saying {text}:\n{self.output}"
+            return found
+
+        return await eventually(find, within=60)
 
     async def url(self):
         return json.loads(await self.line_with('"listening"'))["url"]

@@ -19,12 +19,13 @@ Collect = Callable[[], AsyncIterator[list[Metric]]]
 
 
 @asynccontextmanager
-async def exporting(stats: TrafficStats, collect: Collect) -> AsyncIterator[None]:
+async def exporting(stats: TrafficStats, collect: Collect, since_ns: int) -> AsyncIterator[None]:
+    """`since_ns` is the Unix time from which the counters count."""
     logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
     async with AsyncExitStack() as stack:
         for signal in filter(_is_wanted, ("traces", "metrics")):
             try:
-                await _start(signal, stack, stats, collect)
+                await _start(signal, stack, stats, collect, since_ns)
             except ImportError:
                 stats.export_problems[signal, "not_installed"] += 1
                 log.warning("OTEL_* variables need kvrouter's otel extra", extra={"signal": signal})
@@ -58,7 +59,9 @@ def _is_wanted(signal: str) -> bool:
     return bool(_setting(f"exporter_otlp_{signal}_endpoint") or _setting("exporter_otlp_endpoint"))
 
 
-async def _start(signal: str, stack: AsyncExitStack, stats: TrafficStats, collect: Collect) -> None:
+async def _start(
+    signal: str, stack: AsyncExitStack, stats: TrafficStats, collect: Collect, since_ns: int
+) -> None:
     if _setting(f"{signal}_exporter") not in ("", "otlp"):
         raise ValueError(f"OTEL_{signal.upper()}_EXPORTER must be otlp or none")
     protocol = _setting(f"exporter_otlp_{signal}_protocol") or _setting("exporter_otlp_protocol")
@@ -72,4 +75,5 @@ async def _start(signal: str, stack: AsyncExitStack, stats: TrafficStats, collec
     else:
         from kvrouter.router.exporters.otel.metrics import MetricsPusher
 
-        stack.push_async_callback(MetricsPusher(protocol == "grpc", collect, stats.export_problems).close)
+        pusher = MetricsPusher(protocol == "grpc", collect, since_ns, stats.export_problems)
+        stack.push_async_callback(pusher.close)

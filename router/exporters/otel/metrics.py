@@ -28,6 +28,7 @@ class MetricsPusher:
         self,
         over_grpc: bool,
         collect: Callable[[], AsyncIterator[list[Metric]]],
+        since_ns: int,
         problems: Counter[tuple[str, str]],
     ) -> None:
         self._interval_s = _interval_s()
@@ -35,7 +36,7 @@ class MetricsPusher:
         self._collect = collect
         self._problems = problems
         self._resource = own_resource()
-        self._since_ns = time.time_ns()
+        self._since_ns = since_ns
         self._is_closing = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 

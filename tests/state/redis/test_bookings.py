@@ -17,8 +17,8 @@ RANK = RankId("w", 0)
 
 class Replica:
     def __init__(self, name):
-        self.rank = new_rank()
-        self.bookings = Bookings(name, {RANK: self.rank}, WaitingList())
+        self.rank, self.waiting = new_rank(), WaitingList()
+        self.bookings = Bookings(name, {RANK: self.rank}, self.waiting)
         self.rank.load.on_entry_change = lambda entry: self.bookings.entry_changed(RANK, self.rank, entry)
         self.own = []
 
@@ -83,3 +83,14 @@ def test_another_replicas_prefill_is_overdue_only_as_far_as_that_replica_has_vou
     assert [ours.rank.load.backlog.wait(now) for now in (0.25, 3)] == [0.75, 0]
     theirs.speak(ours, now=3)
     assert ours.rank.load.backlog.wait(4) == pytest.approx(2)
+
+
+def test_a_process_that_takes_a_dead_ones_name_clears_all_that_it_had_said():
+    ours, dead = replicas = [Replica("r/0"), Replica("r/1")]
+    talk(replicas)
+    dead.rank.book(prompt(tokens(100, 0)), 0, (100, 1.0))
+    dead.speak(ours)
+    ours.waiting.by_replica["r/1"] = ["a claim"]
+    assert ours.load[0] == 1
+    Replica("r/1").speak(ours)
+    assert (ours.load, ours.waiting.by_replica.get("r/1", [])) == ((0, 0, 0), [])
