@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from itertools import count
 from pathlib import Path
 
 from kvrouter.events.time_slicer import wait_at_most
@@ -16,7 +15,6 @@ from kvrouter.router.discovery.status import ErrorReason, SourceError, SourceSta
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 1.0
-_POLLS_PER_RETRY = 5
 
 
 class ConfigReloader:
@@ -39,22 +37,18 @@ class ConfigReloader:
     async def run(self) -> None:
         files: list[bytes | str] = [self._origin.content, *(await asyncio.to_thread(self._read_all))[1:]]
         last_tried = files
-        for poll in count():
+        while True:
             await wait_at_most(self._reload_requested, _POLL_INTERVAL_S)
             is_requested = self._reload_requested.is_set()
             self._reload_requested.clear()
             previous, files = files, await asyncio.to_thread(self._read_all)
             # Wait for two reads that agree, because a file that is still changing is half written.
-            is_new = is_requested or (files == previous and files != last_tried)
-            # A refused version may name a key file that we do not poll, and that is still on its way.
-            is_retry = self.status.state == "failing" and files == last_tried and not poll % _POLLS_PER_RETRY
-            if is_new or is_retry:
+            if is_requested or (files == previous and files != last_tried):
                 last_tried = files
                 try:
                     await self._reload(files[0])
                 except SourceError as error:
-                    if is_new or not (self.status.last_error or "").endswith(str(error)):
-                        self.status.mark_failing(error)
+                    self.status.mark_failing(error)
                 except Exception:
                     log.exception("reloading the config file failed")
                     self.status.mark_failing(SourceError(ErrorReason.INTERNAL_ERROR, "see the router's log"))
