@@ -69,7 +69,7 @@ async def test_a_key_file_may_come_after_the_config_that_names_it(rig, path):
     replace_file(path, "tenants: [{name: chat, keys: [{file: chat.key}]}]\n")
     await gateway.until_source("failing", "cannot read")
     replace_file(path.with_name("chat.key"), "hunter2\n")
-    assert (await gateway.until_source("ok"))["errors"] == {"invalid": 1}
+    assert (await gateway.until_source("ok"))["errors"] == {"unreadable": 1}
     await gateway.complete(PROMPT, headers={"authorization": "Bearer hunter2"})
 
 
