@@ -90,6 +90,11 @@ async def test_tenants_and_keys_change_without_a_restart(rig, release):
     await until_served(old=False, new=True, chat=True, batch=True)
     assert "new-key" not in await release.helm("get", "all", "kvrouter") + pod.command.output
 
+    await release.write_secret("teams", search="new-key", chat="")
+    await release.apply(values)
+    await release.sync_files()
+    await until_served(new=True, chat=False)
+
     del values["config"]["tenants"]
     await release.apply(values)
     await release.sync_files()

@@ -37,7 +37,7 @@
   {{- if not (hasKey . "keys") }}
     {{- if not $secret }}
       {{- fail (printf "tenant %s has no keys; name a Secret in keys.tenants.secret that has an entry %s" .name .name) }}
-    {{- else if and $isFinal (not (dig "data" .name "" $found)) }}
+    {{- else if and $isFinal (not (hasKey ($found.data | default dict) .name)) }}
       {{- fail (printf "the Secret %s has no entry %s; add that tenant's key to it first" $secret .name) }}
     {{- end }}
   {{- end }}
