@@ -73,10 +73,11 @@ redis:
       requests: {cpu: 100m, memory: 128Mi}
       limits: {memory: 512Mi}
 
-# One replica uses about one core at most. A CPU limit would add its throttling to every stream.
+# For each of config.processes, `auto` requests 500m and 512Mi, and sets a limit of 4Gi. A quantity is for the whole pod.
+# A process uses about one core at most. A CPU limit would add its throttling to every stream.
 resources:
-  requests: {cpu: 500m, memory: 512Mi}
-  limits: {memory: 4Gi}
+  requests: {cpu: auto, memory: auto}
+  limits: {memory: auto}
 scratchSize: 1Gi    # /tmp, which holds the downloaded tokenizers
 
 env: []             # Such as HF_TOKEN, SSL_CERT_FILE or OTEL_EXPORTER_OTLP_ENDPOINT

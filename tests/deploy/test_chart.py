@@ -89,6 +89,13 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
             "{replicas: 1, redis: {bundled: {enabled: false}}, config: {response_store: redis}}",
             "is redis, so",
         ),
+        (
+            "{replicas: 1, redis: {bundled: {enabled: false}}, config: {processes: 2}}",
+            "processes share their",
+        ),
+        ("config: {processes: 2}", "set config.response_store"),
+        ("env: [{name: KVROUTER_PROCESSES, value: '4'}]", "set config.processes"),
+        ("resources: {limits: {cpu: auto}}", "resources.limits.cpu cannot be auto"),
         ("httpRoute: {enabled: true}", "must name a Gateway"),
         ("httpRoute: {timeout: 1.5h}", "/httpRoute/timeout"),
         ("httpRoute: {hostnames: ['https://llm.example.com']}", "/httpRoute/hostnames"),
@@ -164,6 +171,20 @@ def test_the_kubelet_waits_for_the_whole_shutdown(values, tmp_path):
     settings = settings_of(manifests, tmp_path)
     grace_s = manifests.pod()["spec"]["terminationGracePeriodSeconds"]
     assert grace_s == settings.shutdown_delay + settings.shutdown_grace + 10
+
+
+@pytest.mark.parametrize(
+    ("processes", "given", "requests", "limits"),
+    [
+        (1, "{}", {"cpu": "500m", "memory": "512Mi"}, {"memory": "4Gi"}),
+        (4, "{}", {"cpu": "2000m", "memory": "2048Mi"}, {"memory": "16Gi"}),
+        (4, "{requests: {cpu: 3}, limits: null}", {"cpu": 3, "memory": "2048Mi"}, None),
+    ],
+)
+def test_resources_follow_the_processes_unless_they_are_given(processes, given, requests, limits):
+    values = f"{{config: {{processes: {processes}, response_store: none}}, resources: {given}}}"
+    resources = render(values).container()["resources"]
+    assert (resources["requests"], resources.get("limits")) == (requests, limits)
 
 
 def test_times_and_sizes_may_have_units(tmp_path):

@@ -20,10 +20,12 @@ async def gateways_of(rig, release):
     return gateways
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-async def test_the_trial_finds_its_engines_and_serves_on_both_replicas(rig, release, engine):
+@pytest.mark.parametrize(
+    ("engine", "config"), [("vllm", {}), ("sglang", {"processes": 2, "response_store": "redis"})]
+)
+async def test_the_trial_finds_its_engines_and_serves_on_both_replicas(rig, release, engine, config):
     simulator = {"enabled": True, "engine": engine, "decode": 1}
-    notes = await release.apply({"simulator": simulator, "shutdown": {"delaySeconds": 0}})
+    notes = await release.apply({"simulator": simulator, "config": config, "shutdown": {"delaySeconds": 0}})
     assert "exec deploy/kvrouter -- kvrouter status" in notes
     await release.run()
     first, second = await gateways_of(rig, release)

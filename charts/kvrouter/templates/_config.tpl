@@ -56,6 +56,13 @@
 {{- if and (gt (int .replicas) 1) (not $hasRedis) }}
   {{- fail "replicas share their load through Redis: give redis.url or redis.urlFrom.secret, enable redis.bundled, or set replicas to 1" }}
 {{- end }}
+{{- if gt (int .config.processes) 1 }}
+  {{- if not $hasRedis }}
+    {{- fail "config.processes share their load through Redis: give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}
+  {{- else if eq (.config.response_store | default "memory") "memory" }}
+    {{- fail "config.processes cannot share responses in memory: set config.response_store to redis, which puts prompts and replies there, or to none" }}
+  {{- end }}
+{{- end }}
 {{- if and (eq (.config.response_store | default "") "redis") (not $hasRedis) }}
   {{- fail "config.response_store is redis, so give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}
 {{- end }}
@@ -89,6 +96,8 @@
 {{- range .env }}
   {{- if has .name (list "KVROUTER_SHUTDOWN_DELAY" "KVROUTER_SHUTDOWN_GRACE") }}
     {{- fail (printf "the pod's grace period would not follow %s in env; set shutdown.delaySeconds and shutdown.graceSeconds" .name) }}
+  {{- else if eq .name "KVROUTER_PROCESSES" }}
+    {{- fail "the pod's resources would not follow KVROUTER_PROCESSES in env; set config.processes" }}
   {{- end }}
 {{- end }}
 {{- if and .lmcache.enabled (eq (int .lmcache.port) (int .admin.port)) }}

@@ -59,6 +59,21 @@ securityContext:
   {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end }}
 
+{{- define "kvrouter.resources" -}}
+{{- $count := .Values.config.processes | default 1 | int }}
+{{- $requests := dict "cpu" (printf "%dm" (mul 500 $count)) "memory" (printf "%dMi" (mul 512 $count)) }}
+{{- $auto := dict "requests" $requests "limits" (dict "memory" (printf "%dGi" (mul 4 $count))) }}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- range $kind, $quantities := $resources }}
+  {{- range $name, $quantity := $quantities }}
+    {{- if eq (toString $quantity) "auto" }}
+      {{- $_ := set $quantities $name (dig $kind $name "" $auto | required (printf "resources.%s.%s cannot be auto" $kind $name)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toYaml $resources }}
+{{- end }}
+
 {{- define "kvrouter.serviceAccountName" -}}
 {{ .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary (include "kvrouter.fullname" .) "default") }}
 {{- end }}

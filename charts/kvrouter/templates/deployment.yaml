@@ -109,7 +109,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "kvrouter.resources" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/kvrouter, readOnly: true}
             - {name: scratch, mountPath: /tmp}
