@@ -27,6 +27,7 @@ _FLOODS = {"long prompts": (3000, 4), "long replies": (100, 40)}
 _LIGHT = 200, 4
 _LIGHT_RATE = 1.0
 _OVERLOAD = 5
+_ROW = "{:10.2f}{:7.2f}{:8.2f}{:9.2f}{:8.2f}"
 _seeds = count()
 
 
@@ -111,7 +112,7 @@ async def share_row(is_split, flood, stream, replicas, duration_s):
         flooded_s = clients.p90_first_byte_s("light")
         await clients.send(2 * duration_s, *((name, size, _OVERLOAD * capacity / 2) for name in "ab"))
         rates = clients.rate("a"), clients.rate("b")
-    return f"{capacity:10.2f}{sum(rates) / capacity:7.2f}{alone_s:8.2f}{flooded_s:9.2f}{rates[0] / rates[1]:8.2f}"
+    return _ROW.format(capacity, sum(rates) / capacity, alone_s, flooded_s, rates[0] / rates[1])
 
 
 async def limit_row(limit, allowed, size):
