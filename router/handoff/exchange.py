@@ -17,7 +17,7 @@ from kvrouter.router.http.connection import Payload
 from kvrouter.router.http.errors import OutOfSocketsError, SenderLostError, UpstreamError
 from kvrouter.router.http.headers import REQUEST_ID, Headers
 from kvrouter.router.http.pool import ConnectionPool
-from kvrouter.router.protocol.apis import Api, PromptForm
+from kvrouter.router.protocol.apis import APIS, Api, PromptForm
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.scheduling.booking import Booking
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
@@ -25,6 +25,7 @@ from kvrouter.router.stats.spans import Span
 from kvrouter.router.workers.progress import OpenReply
 from kvrouter.router.workers.worker import Rank
 
+_NO_ROUTE = b'{"detail"'
 _IDS = random.Random()  # Seeded by the system. Ids need only be unique, and this saves a system call.
 
 
@@ -142,6 +143,8 @@ class Exchange:
         except LegError as error:
             if isinstance(error.__cause__, SenderLostError):
                 raise LegError(self.prefill, Fault.HUNG, str(error.__cause__)) from None
+            if error.fault is Fault.NOT_FOUND and api.path not in APIS and leg.first.startswith(_NO_ROUTE):
+                error.fault = Fault.BAD_REQUEST  # The engine has the route only for other kinds of model.
             raise
         finally:
             services.stall_detector.pushes.pop(reply, None)

@@ -34,17 +34,23 @@ def salt_body(api: Api, body: Body, tenant_salt: str | None) -> None:
 
     A tenant without a salt uses the shared cache, but must be kept out of the private ones all the same.
     """
-    if not api.runs_model or api.takes_form:
+    if api.takes_form:
         return
-    own, extra = _own_salt(body, SALT_FIELD), _own_salt(body, _EXTRA_KEY)
-    changes: dict[str, object] = {}
-    if extra:
-        changes[_EXTRA_KEY] = _derived(extra, tenant_salt, _EXTRA_KEY)
-    if tenant_salt or own or extra:
-        changes[SALT_FIELD] = _derived(own, tenant_salt, _digest(extra) if extra else None)
+    changes = _salts(body, tenant_salt) if api.runs_model else {}
+    # Tokenizing a prompt caches its images too.
     if b'"uuid"' in body.raw or _ESCAPED_LETTER_OF_MEDIA_ID.search(body.raw):
         changes |= _with_own_media_ids(body, tenant_salt)
     body.amend(changes)
+
+
+def _salts(body: Body, tenant_salt: str | None) -> dict[str, object]:
+    own, extra = _own_salt(body, SALT_FIELD), _own_salt(body, _EXTRA_KEY)
+    salts: dict[str, object] = {}
+    if extra:
+        salts[_EXTRA_KEY] = _derived(extra, tenant_salt, _EXTRA_KEY)
+    if tenant_salt or own or extra:
+        salts[SALT_FIELD] = _derived(own, tenant_salt, _digest(extra) if extra else None)
+    return salts
 
 
 def _own_salt(body: Body, name: str) -> str | list[str] | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import random
 
 import openai
@@ -12,6 +11,7 @@ from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.protocol.apis import APIS
 from kvrouter.router.protocol.form import Form
 from kvrouter.router.protocol.other_apis import ALL_APIS
+from tests.support.choices import events_of
 from tests.support.fleets import split_fleet
 from tests.support.raw_client import RawClient, request
 from tests.support.rig import http_client, prefill_of, tokens, words
@@ -48,12 +48,6 @@ def ask(gateway, path, kind="vllm", headers=None):
 
 def generate(gateway, limit=4, **body):
     return gateway.http.post("/generate", json={"sampling_params": {"max_new_tokens": limit}, **body})
-
-
-def events_of(answer):
-    *events, done = (line.removeprefix("data: ") for line in answer.text.split("\n\n") if line)
-    assert done == "[DONE]"
-    return [json.loads(each) for each in events]
 
 
 @pytest.mark.parametrize(("kind", "other"), [("vllm", "sglang"), ("sglang", "vllm")])
@@ -114,6 +108,14 @@ async def test_no_route_harms_a_worker_that_needs_hand_off_data(rig, connector):
                 assert answer.status_code == 200, answer.text
     assert {each.path for each in fleet.prefill[0].requests} <= {"/generate"}
     await fleet.until_idle()
+
+
+async def test_a_route_that_the_model_lacks_is_no_fault_of_its_workers(rig):
+    stubs = [await rig.stub(), await rig.stub()]
+    gateway = await rig.router(*(each.url for each in stubs))
+    assert (await ask(gateway, "/v1/rerank")).status_code == 404
+    assert sum(len(each.calls_to("/v1/rerank")) for each in stubs) == 1
+    assert not any(each.faults or each.outliers.failures_in_a_row for each in gateway.router.fleet.workers)
 
 
 async def test_management_routes_stay_closed(rig):
@@ -261,7 +263,7 @@ async def test_generate_goes_to_the_rank_that_has_its_prefix(rig, field):
     await gateway.until_mirrors(engines)
     for seed in (1, 3, 2, 0, 0):
         answer = await generate(gateway, stream=seed > 1, **{field: prompts[seed]})
-        result = events_of(answer)[-1] if seed > 1 else answer.json()
+        result = events_of(answer.text)[-1] if seed > 1 else answer.json()
         assert int(answer.headers["x-kvrouter-cached-tokens"]) == result["meta_info"]["cached_tokens"] >= 192
     assert await gateway.metric("requests_total", outcome="ok") == 9
     assert (
@@ -279,7 +281,7 @@ async def test_generate_is_split_on_a_pair(rig):
         prompt = {"text": words(50, seed), "encoder_urls": ["http://127.0.0.1:1"]}
         expected = (await generate(unsplit, **prompt)).json()["text"]
         assert (await generate(fleet.gateway, **prompt)).json()["text"] == expected
-        assert events_of(await generate(fleet.gateway, stream=True, **prompt))[-1]["text"] == expected
+        assert events_of((await generate(fleet.gateway, stream=True, **prompt)).text)[-1]["text"] == expected
     for each in (*fleet.prefill[0].requests, *fleet.decode[0].requests):
         assert (each.rank, "encoder_urls" in each.json) == (each.json["routed_dp_rank"], False)
     refused = await generate(fleet.gateway, text="Hello", return_logprob=True, logprob_start_len=0)
@@ -292,6 +294,6 @@ async def test_a_streamed_abort_with_a_status_is_retried(rig):
     gateway = await rig.router(*engines)
     engines[0].faults.error_after_chunks = 0
     for seed in range(2):
-        events = events_of(await generate(gateway, text=words(50, seed), stream=True))
+        events = events_of((await generate(gateway, text=words(50, seed), stream=True)).text)
         assert events[-1]["meta_info"]["finish_reason"] == {"type": "length"}
     assert await gateway.metric("retries_total", reason="server_error") >= 1

@@ -5,8 +5,10 @@ import json
 
 import pytest
 
+from kvrouter.router.http.connection import Pipe
 from kvrouter.router.protocol.joining import ChoicesJoiner
 from kvrouter.router.protocol.outputs import read_output
+from tests.support.choices import STREAMED, content_of, events_of
 from tests.support.fleets import split_engines, split_fleet
 from tests.support.raw_client import RawClient, request
 from tests.support.rig import tokens, words
@@ -23,29 +25,6 @@ REQUESTS = [
     ("/generate", {"text": words(40, 4), "sampling_params": SAMPLING}),
     ("/generate", {"text": [words(40, 5), words(50, 6)], "sampling_params": SAMPLING}),
 ]
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-
-
-def events_of(text):
-    *events, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
-    assert done == "[DONE]"
-    return [json.loads(each) for each in events]
-
-
-def content_of(answer, is_stream):
-    """The text of each choice by its index, and every usage."""
-    assert answer.status_code == 200, answer.text
-    parts = events_of(answer.text) if is_stream else [answer.json()]
-    if isinstance(parts[0], list):
-        return dict(enumerate(each["text"] for each in parts[0])), []
-    if "meta_info" in parts[0]:
-        return {each["index"]: each["text"] for each in parts}, []
-    assert len({each["id"] for each in parts}) == 1
-    texts = {}
-    for choice in (choice for part in parts for choice in part["choices"]):
-        text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
-        texts[choice["index"]] = texts.get(choice["index"], "") + text
-    return texts, [each["usage"] for each in parts if each.get("usage")]
 
 
 @pytest.mark.parametrize("is_stream", [False, True])
@@ -150,6 +129,15 @@ async def test_beside_a_vllm_pair_one_worker_serves_all_samples(rig):
     await gateway.until("state", ["ready"] * 4)
     await gateway.complete("Hello", n=2)
     assert [each.json["n"] for each in pairs[1][1][0].requests] == [2]
+
+
+async def test_samples_wait_while_the_client_does_not_read():
+    pipe = Pipe()
+    writing = asyncio.create_task(pipe.write(b"x" * 2**20))
+    await asyncio.sleep(0)
+    assert not writing.done()
+    assert len(await pipe.response.read()) == 2**20
+    await writing
 
 
 def test_usage_and_extensions_are_joined_whatever_the_order_of_replies():

@@ -8,7 +8,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.salting import unsalted_apis
 from kvrouter.router.protocol.apis import APIS, CHAT, PromptForm
 from kvrouter.router.protocol.body import Body
-from kvrouter.router.protocol.other_apis import ALL_APIS
+from kvrouter.router.protocol.other_apis import ALL_APIS, TOKENIZE
 from kvrouter.router.protocol.salts import salt_body
 from tests.support.bodies import body_for
 from tests.support.fleets import split_fleet
@@ -63,6 +63,7 @@ def test_media_ids_are_each_tenants_own(spelling):
     assert parts[0] == parts[1]
     assert len({"cat", *(image["uuid"] for image, _ in parts)}) == 4
     assert all(other == call for _, other in parts)
+    assert salted("ours", raw, TOKENIZE) == {"messages": [{"role": "user", "content": parts[0]}]}
 
 
 @pytest.mark.parametrize(
