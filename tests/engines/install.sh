@@ -39,5 +39,6 @@ if ! mooncake_loads 2>/dev/null && [ "$(id -u)" = 0 ] && command -v apt-get >/de
 fi
 mooncake_loads || { echo "Mooncake needs system libraries: sudo apt-get install $libraries" >&2; exit 1; }
 
-.engines/vllm/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct \
-  --include '*.json' --include '*.txt' --include model.safetensors
+for model in HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolVLM-256M-Instruct cross-encoder/ms-marco-MiniLM-L6-v2; do
+  .engines/vllm/bin/hf download $model --include '*.json' --include '*.txt' --include model.safetensors
+done

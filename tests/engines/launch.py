@@ -18,6 +18,8 @@ from tests.support.waiting import eventually
 HOME = Path(__file__).parents[2] / ".engines"
 MODEL = "smol"
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _COMMON_FLAGS = f"--model {WEIGHTS} --served-model-name {MODEL} --host 127.0.0.1"
 _VLLM = (

@@ -25,9 +25,9 @@ class Session:
         await self.gateway.ready()
         return self
 
-    async def ask(self, api, prompt, stream=False):
+    async def ask(self, api, prompt, stream=False, **extra):
         """The router must have predicted the cache hit that the answer reports."""
-        answer = await self.clients.ask(api, prompt, stream)
+        answer = await self.clients.ask(api, prompt, stream, **extra)
         print(
             f"\n  {api:11} streamed={stream!s:5} prompt={answer.prompt_tokens} "
             f"predicted={answer.predicted_tokens} cached={answer.cached_tokens} {answer.text!r}",

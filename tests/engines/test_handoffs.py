@@ -7,10 +7,12 @@ from itertools import product
 import openai
 import pytest
 
+from kvrouter.router.handoff.connectors.lmcache import CONNECTOR as LMCACHE
 from tests.engines.clients import APIS, Clients, story
 from tests.engines.launch import MODEL
 from tests.engines.pairs import PAIRS
 from tests.engines.session import Session
+from tests.support.choices import STREAMED, content_of, events_of
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1500)
@@ -45,11 +47,11 @@ def riddle(seed, sentences=16):
     return f"Tom is {age} days old. {story(seed, sentences)} How many days old is Tom? Tom is"
 
 
-async def hand_off(session, pair, api, prompt, stream=False):
+async def hand_off(session, pair, api, prompt, stream=False, **extra):
     """Checks the answer against the engines' own counters."""
     engines = pair.prefill.cached_tokens, pair.prefill.computed_tokens, pair.decode.computed_tokens
     before = [await read() for read in engines]
-    answer = await session.ask(api, prompt, stream)
+    answer = await session.ask(api, prompt, stream, **extra)
 
     async def prefill_agrees():
         hit, computed = [await read() - start for read, start in zip(engines[:2], before, strict=False)]
@@ -106,8 +108,80 @@ async def test_all_of_usage_is_an_unsplit_engines(rig, pair, session):
             ]
             print(f"\n  {api:11} streamed={stream!s:5} {ours.usage.to_dict()}", end=" ")
             assert ours.usage == theirs.usage
-        # LMCache keeps the chunks that decode already had, until a request without that hit reads them.
-        await direct.ask(api, prompt, cache_salt=f"reads {api} {stream}")
+        await read_leftover_chunks(pair, direct, api, prompt, f"0 {api} {stream}")
+
+
+async def read_leftover_chunks(pair, direct, api, prompt, salt):
+    """LMCache keeps the chunks that decode already had, until a request without that hit reads them."""
+    if any("lmcache" in each for each in pair.flags):
+        await direct.ask(
+            api, prompt, cache_salt=f"reads {salt}", kv_transfer_params=LMCACHE.salt_params(salt)
+        )
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_only_requests_with_one_salt_share_a_cache(rig, pair, session, api):
+    prompt = riddle(f"salt {api}", 12)
+    cold, warm, other = [
+        await hand_off(session, pair, api, prompt, cache_salt=salt) for salt in ("ours", "ours", "theirs")
+    ]
+    assert (cold.cached_tokens, other.cached_tokens, warm.cached_tokens >= 96) == (0, 0, True)
+    assert cold.text == warm.text == other.text
+    await read_leftover_chunks(pair, Clients(rig.stack, pair.decode.url), api, prompt, "ours")
+    await session.assert_all_is_well()
+
+
+async def test_tokens_are_counted_by_workers_of_either_role(session):
+    messages = [{"role": "user", "content": "Hello"}]
+    expected, workers = (await session.clients.ask("messages", messages)).prompt_tokens, set()
+    for _ in range(2):
+        raw = await session.clients.anthropic.messages.with_raw_response.count_tokens(
+            model=MODEL, messages=messages
+        )
+        assert (await raw.parse()).input_tokens == expected
+        workers.add(raw.headers["x-kvrouter-prefill"])
+    assert len(workers) == 2
+    tokens = (await session.gateway.http.post("/tokenize", json={"prompt": "Hello there"})).json()["tokens"]
+    assert (
+        "Hello there"
+        in (await session.gateway.http.post("/detokenize", json={"tokens": tokens})).json().values()
+    )
+
+
+async def test_samples_lists_and_generate_on_an_sglang_pair(rig, pair, session):
+    if pair.prefill.kind != "sglang":
+        pytest.skip("a vLLM decode engine serves these alone")
+    await pair.unsplit.healthy()
+    direct, prompts = await rig.gateway(pair.unsplit.url), [riddle(f"several {each}", 4) for each in "ab"]
+    greedy, native = (
+        {"model": MODEL, "temperature": 0, "max_tokens": 6},
+        {"temperature": 0, "max_new_tokens": 6},
+    )
+    requests = [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": prompts[0]}], "n": 3, **greedy}),
+        ("/v1/completions", {"prompt": prompts, **greedy}),
+        ("/v1/completions", {"prompt": prompts, "n": 2, "seed": 7, **greedy}),
+        ("/generate", {"text": prompts, "sampling_params": native | {"n": 2, "sampling_seed": 7}}),
+    ]
+    for (path, body), stream in product(requests, (False, True)):
+        (ours, our_usage), (theirs, their_usage) = [
+            content_of(await each.http.post(path, json=body | (STREAMED if stream else {})), stream)
+            for each in (session.gateway, direct)
+        ]
+        print(f"\n  {path} streamed={stream} {ours} {our_usage}", end=" ")
+        assert ours == theirs
+        # One engine caches the prompt before it starts any sample, so only the hits differ.
+        for usage in (*our_usage, *their_usage):
+            del usage["prompt_tokens_details"]
+        assert our_usage == their_usage
+
+    for stream, salt, is_hit in [(False, "ours", False), (True, "ours", True), (False, "theirs", False)]:
+        body = {"text": story("native"), "sampling_params": native, "stream": stream, "cache_salt": salt}
+        answer = await session.gateway.http.post("/generate", json=body)
+        cached = (events_of(answer.text)[-1] if stream else answer.json())["meta_info"]["cached_tokens"]
+        assert (int(answer.headers["x-kvrouter-cached-tokens"]), cached > 0) == (cached, is_hit)
+    await session.assert_all_is_well()
+    await until_released(session, pair.prefill, pair.decode)
 
 
 async def test_a_client_leaves_during_its_stream(pair, session):
