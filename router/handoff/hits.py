@@ -23,7 +23,7 @@ class Hits:
         self, prefill: Candidate, fallbacks: Counter[HandoffFallback], is_predicted: bool = True
     ) -> None:
         """`is_predicted` means that our prediction is for all that the engine will report."""
-        self._is_predicted = is_predicted
+        self._is_predicted = is_predicted and not prefill.prompt.has_stand_ins
         self.usage: Usage | None = None
         """The latest usage that either leg reported."""
         self.prefill_hit: int | None = None

@@ -30,6 +30,7 @@ class TokenizeReason(StrEnum):
     REQUEST_TEMPLATE = auto()
     LOCAL_ERROR = auto()
     LOCAL_BUSY = auto()
+    MEDIA = auto()
     # Why a worker did not
     WORKER_UNREACHABLE = auto()
     WORKER_REFUSED = auto()

@@ -31,7 +31,7 @@ _BOOKKEEPING = """
     background cache_salt extra_key lora_path metadata model priority prompt_cache_key prompt_cache_retention
     request_id rid safety_identifier service_tier session_id session_params user vllm_xargs
 """
-# A prompt is read only up to its first image, and one that would be truncated is routed by load.
+# These change an image's tokens, which the router never computes. A truncated prompt is routed by load.
 _MEDIA_AND_TRUNCATION = """
     images_config media_io_kwargs mm_payload mm_processor_kwargs prompt_embeds truncate_prompt_tokens
     truncation truncation_side video_config

@@ -1,5 +1,8 @@
 """Gives every request a `Prompt`. If the request cannot be tokenized, that holds only an estimated length."""
 
+from contextlib import suppress
+from functools import partial
+
 from msgspec import Struct
 
 from kvrouter.events.time_slicer import TimeSlicer
@@ -10,7 +13,7 @@ from kvrouter.router.engines.prompts.chat import FROM_RESPONSES, Json
 from kvrouter.router.engines.prompts.embeddings_api import is_conversation
 from kvrouter.router.engines.registry import profile_of
 from kvrouter.router.health.fleet import Fleet
-from kvrouter.router.protocol.apis import Api, PromptForm
+from kvrouter.router.protocol.apis import CHAT, Api, PromptForm
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.salts import SALT_FIELD
 from kvrouter.router.protocol.sequences import TOKEN_IDS_FIELD
@@ -20,11 +23,21 @@ from kvrouter.router.tokenize.counters import TokenizeCounters, TokenizeFallback
 from kvrouter.router.tokenize.errors import MALFORMED, NoTokensError, reason_for
 from kvrouter.router.tokenize.estimates import (
     characters_in,
-    cut_at_media,
     estimate_audio_tokens,
     estimate_tokens,
 )
 from kvrouter.router.tokenize.fields import prompt_fields
+from kvrouter.router.tokenize.media import (
+    STAND_IN_TOKENS,
+    MediaSpan,
+    RenderedPrompt,
+    Rendering,
+    Renderings,
+    digest_of,
+    has_media,
+    stand_in_tokens,
+    with_stand_ins,
+)
 from kvrouter.router.tokenize.memoized_keys import MemoizedPrompt
 from kvrouter.router.tokenize.model import ModelTokenizer
 from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
@@ -40,8 +53,9 @@ _YIELD_ABOVE_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024
 _INLINE_MESSAGES = 128
 _MAX_TOKENS = 2**20
-# After the last text before an image, our rendering closes the message and the engine's does not.
-_CLOSING_TOKENS = 16
+# Encoding a larger body for a worker to render would block the event loop for too long.
+_MAX_RENDERED_BYTES = 8 * 2**20
+_NATIVE_MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
 _MAX_CHARACTERS_PER_TOKEN = 16
 
 _ModelKey = tuple[str, str, str | None]
@@ -53,6 +67,8 @@ class _Tokens(Struct):
     """The tokens that can match cached blocks. The prompt may go on after them."""
     length: int
     is_exact: bool
+    has_stand_ins: bool = False
+    spans: tuple[MediaSpan, ...] = ()
 
 
 class PromptReader:
@@ -65,6 +81,7 @@ class PromptReader:
         self._slicer = TimeSlicer()
         self._remote = RemoteTokenizer(fleet, self._slicer)
         self._threads = TokenizeThreads()
+        self._renderings = Renderings()
         self._converters: dict[_ModelKey, ChatConverter] = {}
         self._last_catalog: Catalog | None = None
         self._last_warnings: dict[_ModelKey, tuple[str | None, str | None]] = {}
@@ -114,8 +131,12 @@ class PromptReader:
             adapter = rules.adapter_of(api, body, pool.adapter[kind])
             is_salted = SALT_FIELD in body and rules.takes_salt(api, workers[0].facts.version)
             salt = _first_salt(body) if is_salted else None
-            prompt = MemoizedPrompt(_within_limit(tokens.packed, workers), adapter, salt, tokens.length)
-            prompt.is_exact = tokens.is_exact
+            prompt = (RenderedPrompt if tokens.spans else MemoizedPrompt)(
+                _within_limit(tokens.packed, workers), adapter, salt, tokens.length
+            )
+            if isinstance(prompt, RenderedPrompt):
+                prompt.spans = tokens.spans
+            prompt.is_exact, prompt.has_stand_ins = tokens.is_exact, tokens.has_stand_ins
             prompts[kind] = prompt
         return prompts
 
@@ -127,13 +148,12 @@ class PromptReader:
             estimate = estimate_audio_tokens if api.takes_form else estimate_tokens
             return _Tokens(b"", _capped(estimate(len(body.raw)), workers), is_exact=False)
         if form is PromptForm.TEXT_OR_IDS or (form is PromptForm.TEXT_OR_CHAT and _is_native(body, api)):
-            prompt = body.get("text") or body.get(TOKEN_IDS_FIELD)
-            return await self._tokenize_text({"prompt": prompt}, tokenizer, workers, is_large)
+            return await self._tokenize_native(body, tokenizer, workers, is_large)
         request = prompt_fields(body, api)
         if form is PromptForm.CHAT:
             if (field := tokenizer.rules.token_ids_field) and request.get(field):
                 return await self._tokenize_text({"prompt": request[field]}, tokenizer, workers, is_large)
-            return await self._tokenize_chat(request, None, converter, workers, is_large)
+            return await self._tokenize_chat(body, request, None, converter, workers, is_large)
         if form is PromptForm.TEXT or (form is PromptForm.TEXT_OR_CHAT and not _holds_chat(request, api)):
             request.pop("messages", None)
             request["prompt"] = request.pop(api.prompt_field)
@@ -147,7 +167,18 @@ class PromptReader:
         original = None
         if form is PromptForm.CONVERTED:
             original = Unconverted(api, request | tokenizer.rules.required_fields(api, body))
-        return await self._tokenize_chat(chat, original, converter, workers, is_large)
+        return await self._tokenize_chat(body, chat, original, converter, workers, is_large)
+
+    async def _tokenize_native(
+        self, body: Body, tokenizer: ModelTokenizer, workers: list[Worker], is_large: bool
+    ) -> _Tokens:
+        prompt = body.get("text") or body.get(TOKEN_IDS_FIELD)
+        tokens = await self._tokenize_text({"prompt": prompt}, tokenizer, workers, is_large)
+        if media := next(filter(None, map(body.get, _NATIVE_MEDIA_FIELDS)), None):
+            self.fallbacks[TokenizeFallback.APPROXIMATE, TokenizeReason.MEDIA] += 1
+            packed = await self._threads.run(partial(stand_in_tokens, media), is_large) + tokens.packed
+            return _Tokens(packed, tokens.length + STAND_IN_TOKENS, is_exact=False, has_stand_ins=True)
+        return tokens
 
     async def _tokenize_text(
         self, request: Json, tokenizer: ModelTokenizer, workers: list[Worker], is_large: bool
@@ -170,16 +201,15 @@ class PromptReader:
 
     async def _tokenize_chat(
         self,
+        body: Body,
         chat: Json,
         original: Unconverted | None,
         converter: ChatConverter,
         workers: list[Worker],
         is_large: bool,
     ) -> _Tokens:
-        chat["messages"], cut_tokens = cut_at_media(chat["messages"])
-        if cut_tokens:
-            chat.pop("continue_final_message", None)
-            original = None  # To render the original, a worker would fetch and process its images.
+        if has_media(chat["messages"]):
+            return await self._tokenize_media(body, chat, original, converter.tokenizer, workers, is_large)
         if is_large:
             _check_fits(chat, workers)
         is_large = is_large or len(chat["messages"]) > _INLINE_MESSAGES
@@ -193,11 +223,52 @@ class PromptReader:
             self.fallbacks[TokenizeFallback.APPROXIMATE, TokenizeReason.CONVERSION] += 1
             is_trusted = False
         packed = await converter.tokenizer.encode(chat, workers, is_large, original)
-        length = len(packed) // TOKEN_BYTES + cut_tokens
-        if not cut_tokens:
-            return _Tokens(packed, length, is_trusted)
-        can_match = converter.tokenizer.rules.shares_text_before_media(workers[0].facts.version)
-        return _Tokens(packed[: -_CLOSING_TOKENS * TOKEN_BYTES] if can_match else b"", length, is_exact=False)
+        return _Tokens(packed, len(packed) // TOKEN_BYTES, is_trusted)
+
+    async def _tokenize_media(
+        self,
+        body: Body,
+        chat: Json,
+        original: Unconverted | None,
+        tokenizer: ModelTokenizer,
+        workers: list[Worker],
+        is_large: bool,
+    ) -> _Tokens:
+        stand_ins = await self._threads.run(partial(with_stand_ins, chat["messages"]), is_large)
+        as_text, facts = chat | {"messages": stand_ins.messages}, workers[0].facts
+        _check_fits(as_text, workers)
+        is_large = (
+            is_large or len(stand_ins.messages) > _INLINE_MESSAGES or characters_in(as_text) > _INLINE_BYTES
+        )
+        ours = await tokenizer.encode(as_text, workers, is_large)
+
+        fields = tokenizer.rules.media_render_fields(body, facts.version)
+        if fields is not None and not stand_ins.needs_fetch:
+            api, request = original or (CHAT, chat)
+            # With the salt, no tenant can tell from a quick answer what another has sent.
+            key = digest_of([facts.base_model, _first_salt(body), api.path, fields, stand_ins.digests])
+            theirs = self._renderings.recall(key, ours)
+            if theirs is None and len(body.raw) <= _MAX_RENDERED_BYTES:
+                theirs = await self._render_media(key, ours, Unconverted(api, request | fields), workers)
+            if theirs is not None:
+                return _Tokens(theirs.packed, len(theirs.packed) // TOKEN_BYTES, True, spans=theirs.spans)
+        self.fallbacks[TokenizeFallback.APPROXIMATE, TokenizeReason.MEDIA] += 1
+        # A start of its own keeps the prompt from matching plain text, or prompts with other images.
+        start = b"" if tokenizer.rules.shares_text_before_media(facts.version) else stand_ins.digests[0]
+        return _Tokens(start + ours, len(ours) // TOKEN_BYTES, is_exact=False, has_stand_ins=True)
+
+    async def _render_media(
+        self, key: bytes, ours: bytes, original: Unconverted, workers: list[Worker]
+    ) -> Rendering | None:
+        if self._renderings.has_failed(key):
+            return None
+        with suppress(NoTokensError):
+            if theirs := await self._remote.render_media(original, workers):
+                self.fallbacks[TokenizeFallback.WORKER, TokenizeReason.MEDIA] += 1
+                self._renderings.remember(key, ours, theirs)
+                return theirs
+        self._renderings.note_failure(key)
+        return None
 
     async def as_chat(self, body: Body, api: Api, worker: Worker) -> Json:
         """The fields of the chat that the worker makes of a request to another API. Raises NoTokensError."""

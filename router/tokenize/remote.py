@@ -1,7 +1,7 @@
 """Asks a worker for a request's token ids, on routes that never run the model."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -17,6 +17,7 @@ from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, Api
 from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.tokenize.counters import TokenizeReason
 from kvrouter.router.tokenize.errors import NoTokensError
+from kvrouter.router.tokenize.media import MediaSpan, Rendering
 from kvrouter.router.workers.worker import Worker
 
 _TIMEOUT_S = 2.0
@@ -27,7 +28,7 @@ _TOKENIZE = "/tokenize"
 
 
 class Unconverted(NamedTuple):
-    """A Messages or Responses request, before its conversion to a chat. It holds no media."""
+    """A Messages or Responses request, before its conversion to a chat."""
 
     api: Api
     fields: Json
@@ -37,8 +38,24 @@ class _TokenizeReply(Struct):
     tokens: list[int]
 
 
+class _Placeholder(Struct):
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+    length: int
+
+
+class _Features(Struct):
+    """Both are by modality."""
+
+    mm_hashes: dict[str, list[str]] = {}
+    mm_placeholders: dict[str, list[_Placeholder]] = {}
+
+
 class _RenderReply(Struct):
     token_ids: list[int]
+
+
+class _MediaRenderReply(_RenderReply):
+    features: _Features | None = None
 
 
 class _CountReply(Struct):
@@ -71,6 +88,25 @@ class RemoteTokenizer:
         if workers[0].engine.prompt_rules.render_path(*original) is None:
             return None  # Checked before `_next`, so that a call that is not made uses up no worker's turn.
         return await self._render(self._next(workers, original.fields), *original)
+
+    async def render_media(self, original: Unconverted, workers: list[Worker]) -> Rendering | None:
+        """The engine's own ids and its names for the media among them, if it can give them."""
+        if (path := workers[0].engine.prompt_rules.render_path(*original)) is None:
+            return None
+        reply = await self._try(
+            self._next(workers, original.fields), path, original.fields, _MediaRenderReply
+        )
+        if reply is None:
+            return None
+        features = reply.features or _Features()
+        spans = [
+            MediaSpan(identifier, place.offset, place.length)
+            for modality, identifiers in features.mm_hashes.items()
+            for identifier, place in zip(
+                identifiers, features.mm_placeholders.get(modality, ()), strict=False
+            )
+        ]
+        return Rendering(pack_tokens(reply.token_ids), tuple(sorted(spans, key=lambda each: each.offset)))
 
     async def count(self, original: Unconverted, workers: list[Worker]) -> int | None:
         """The engine's own count, if it can give one."""

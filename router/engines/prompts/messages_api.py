@@ -12,9 +12,6 @@ from kvrouter.router.engines.prompts.chat import (
     tool_call,
 )
 
-IMAGE = {"type": "image_url"}
-"""A placeholder for any image. The router tokenizes a prompt only up to its first image."""
-
 _CHOICES = {"any": "required", "none": "none"}
 
 
@@ -57,7 +54,7 @@ def chat_content(parts: list[Json]) -> Any:
 def chat_part(block: Json) -> Json:
     match block["type"]:
         case "image":
-            return IMAGE
+            return {"type": "image_url", "source": block.get("source")}  # Only its digest is used.
         case "tool_reference":
             return {"type": "tool_reference", "name": block.get("tool_name") or block["name"]}
         case "search_result":

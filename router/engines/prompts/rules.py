@@ -61,6 +61,10 @@ class PromptRules:
         """Fields that do not affect the prompt, but without which `render_path` refuses a request."""
         return {}
 
+    def media_render_fields(self, body: Body, version: str | None) -> Json | None:
+        """The fields with which `render_path` also names a prompt's media. None if that is not cheap."""
+        return None
+
     def tokenize_body(self, request: Json, has_template: bool) -> Json:
         """What to send to /tokenize for a completion or chat."""
         return request

@@ -85,19 +85,22 @@ async def test_embeddings_take_text_ids_batches_and_messages(rig):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-async def test_credit_stops_at_the_first_image(rig, kind):
+async def test_each_apis_images_are_told_apart_by_their_bytes(rig, kind):
     read = await Reading().start(rig, kind=kind)
-
-    def turns(image):
-        return [USER, {"role": "user", "content": [image, {"type": "text", "text": SYSTEM}]}]
-
-    chat = await read("chat", messages=turns({"type": "image_url", "image_url": {"url": "data:,"}}))
-    assert bool(chat.tokens) == (kind == "vllm")
-    for prompt in (
-        await read("messages", messages=turns({"type": "image", "source": {"type": "base64", "data": "AA"}})),
-        await read("responses", input=turns({"type": "input_image", "image_url": "data:,"})),
-    ):
-        assert (prompt.tokens, prompt.length) == (chat.tokens, chat.length)
+    parts = {
+        "chat": lambda data: {"type": "image_url", "image_url": {"url": f"data:,{data}"}},
+        "messages": lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+        "responses": lambda data: {"type": "input_image", "image_url": f"data:,{data}"},
+    }
+    for api, part in parts.items():
+        keys = []
+        for image in (part("AA"), part("AA") | {"cache_control": {"type": "ephemeral"}}, part("BB")):
+            content = [{"type": "text", "text": SYSTEM}, image, {"type": "text", "text": SYSTEM}]
+            turns = [USER, {"role": "user", "content": content}]
+            keys.append((await read(api, **{"input" if api == "responses" else "messages": turns})).keys(16))
+        assert keys[0] == keys[1]
+        assert keys[0][-1] not in keys[2]
+        assert (keys[0][0] == keys[2][0]) == (kind == "vllm")
 
 
 def damaged(value, dice):

@@ -33,5 +33,5 @@ class SglangPromptRules(PromptRules):
         return selected or (None if api in (MESSAGES, RESPONSES) else body.text("lora_path"))
 
     def shares_text_before_media(self, version: str | None) -> bool:
-        """From 1.0, SGLang salts all of a request's blocks with its images."""
+        """From 1.0, SGLang keeps all of such a request's blocks apart from those of plain text."""
         return (release_of(version) or (1,)) < (1,)

@@ -4,7 +4,6 @@ from typing import Any
 
 from kvrouter.router.engines.prompts.chat import BILLING_HEADER, Json, as_parts
 from kvrouter.router.engines.prompts.messages_api import (
-    IMAGE,
     block_texts,
     blocks_of_type,
     chat_message,
@@ -76,7 +75,7 @@ def _tool_result(block: Json, options: VllmOptions) -> list[Json]:
     is_joined = references and options.joins_tool_references
     messages = [tool_message(block, references + as_parts([text] if text else []) if is_joined else text)]
     if images := blocks_of_type(content, "image"):
-        messages.append({"role": "user", "content": [IMAGE] * len(images)})
+        messages.append({"role": "user", "content": list(map(chat_part, images))})
     if references and not is_joined:
         messages.append(tool_message(block, references))
     return messages

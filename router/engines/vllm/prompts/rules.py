@@ -1,5 +1,6 @@
 """vLLM's prompt rules."""
 
+from kvrouter.router.engines.facts import release_of
 from kvrouter.router.engines.prompts import embeddings_api
 from kvrouter.router.engines.prompts.chat import Json
 from kvrouter.router.engines.prompts.rules import PromptRules
@@ -23,6 +24,7 @@ _FIRST_WITH_SALT = {
     **dict.fromkeys((CLASSIFY, POOLING, RERANK, V1_RERANK, V2_RERANK, SCORE, V1_SCORE), (0, 24, 0)),
     MESSAGES: (0, 28, 0),
 }
+_FIRST_WITHOUT_TENSORS = (0, 32, 0)
 
 
 class VllmPromptRules(PromptRules):
@@ -45,3 +47,9 @@ class VllmPromptRules(PromptRules):
 
     def required_fields(self, api: Api, body: Body) -> Json:
         return {"max_tokens": body.count("max_tokens") or 1} if api is MESSAGES else {}
+
+    def media_render_fields(self, body: Body, version: str | None) -> Json | None:
+        """Earlier releases would send back every image's tensors."""
+        if (release_of(version) or ()) < _FIRST_WITHOUT_TENSORS:
+            return None
+        return {"mm_payload": "none", **body.only(("media_io_kwargs", "mm_processor_kwargs"))}
