@@ -86,6 +86,7 @@ class Prompt:
         "_positions",
         "_searches",
         "adapter",
+        "has_stand_ins",
         "is_exact",
         "length",
         "root",
@@ -96,7 +97,7 @@ class Prompt:
     def __init__(
         self, tokens: bytes, adapter: str | None = None, salt: str | None = None, length: int = 0
     ) -> None:
-        """`length` is for a prompt of which only the start is known, such as the text before an image."""
+        """`length` is for a prompt of which only the start is known, such as a batch."""
         self.tokens = tokens
         self.adapter = adapter
         self.salt = salt
@@ -104,6 +105,8 @@ class Prompt:
         self.length = max(length, len(tokens) // TOKEN_BYTES)
         self.is_exact = False
         """`length` is the engine's count for one whole prompt, not a guess or the sum of a batch."""
+        self.has_stand_ins = False
+        """Its tokens stand in for images that we cannot name as the engine does, so no event confirms it."""
         self._keys: dict[int, list[int]] = {}
         self._searches: dict[int, Search] = {}
         self._positions: dict[int, dict[int, int]] = {}

@@ -81,6 +81,8 @@ class RankIndex:
         """False if the engine runs without prefix caching."""
         self.has_live_events = False
         """While this is false, a record of the prompts that we sent stands in for the events."""
+        self.has_seen_stand_ins = False
+        """From then on, that record is kept beside the events. Every prompt goes in, as each takes room."""
         self.is_hybrid = False
         """The model has several KV cache groups."""
         self.provisional = ProvisionalBlocks()
@@ -120,7 +122,9 @@ class RankIndex:
     def provisional_tokens(self, prompt: Prompt) -> tuple[int, int]:
         """Leading tokens shared with prompts just sent here, and with the record of older ones."""
         search = prompt.search(self.block_size)
-        recorded = 0 if self.has_live_events else self.sent.depth(search.keys, search.limit)
+        self.has_seen_stand_ins |= prompt.has_stand_ins
+        is_recorded = prompt.has_stand_ins or not self.has_live_events
+        recorded = self.sent.depth(search.keys, search.limit) if is_recorded else 0
         return self.provisional.depth(search.keys, search.limit) * search.stride, recorded * search.stride
 
     def cached_blocks(self, tier: Tier = Tier.DEVICE) -> int:
@@ -182,7 +186,7 @@ class RankIndex:
                 status.skipped[SkipReason.EXPIRED_OFFLOAD] += len(change.hashes)
                 list(self.apply([change], now, now))
         for expired in self.provisional.expire(now):
-            if self.has_live_events and expired.prompt is not None:
+            if self.has_live_events and expired.prompt is not None and not expired.prompt.has_stand_ins:
                 status.expired_provisional += 1
                 status.unmatched_streak = 0 if expired.keys[0] in self.tree else status.unmatched_streak + 1
 

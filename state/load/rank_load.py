@@ -107,7 +107,7 @@ class RankLoad:
         self.on_outcome(entry)
         if entry.provisional is not None:
             index.provisional.prefilled(entry.provisional, now)
-        if index.keeps_cache and not index.has_live_events:
+        if index.keeps_cache and (index.has_seen_stand_ins or not index.has_live_events):
             index.record_sent(entry.keys)
         self.on_entry_change(entry)
 

@@ -182,6 +182,6 @@ class _RankObserver:
 
 
 def _is_followed(keys: list[int], block_size: int, length: int, capacity: int) -> bool:
-    """Not if it is short, or if much of it has no keys, as after an image."""
+    """Not if it is short, or if much of it has no keys, as in a batch."""
     known = len(keys) * stride_of(block_size)
     return known >= max(_SMALLEST_SHARE * capacity, length / 2)

@@ -61,7 +61,7 @@ async def test_fault_19_models_adapters_and_salts_match_their_own_blocks_alone(r
         assert found == [[64]] * done + [[0]] * (len(namespaces) - done)
 
 
-async def test_fault_19_credit_stops_at_the_first_image(rig):
+async def test_fault_19_credit_stops_at_an_image_that_differs(rig):
     engine = await rig.engine()
     gateway = await rig.router(engine)
 
