@@ -70,7 +70,7 @@ class Pipeline:
                 if api.runs_model:
                     await self._generate(request, record.reply, tab)
                 else:  # Steps 3 to 7 are about the model's work, and there is none.
-                    pool = await self._planner.pool_offering(api, request.body)
+                    pool = await self._planner.prepare(api, request.body, tab.tenant)
                     await self._front_ends.answer(request, pool, record.reply)
         finally:
             self._open_requests.leave(call)

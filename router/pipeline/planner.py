@@ -104,9 +104,8 @@ class Planner:
         """Salts and tokenizes the prompt. Raises ApiError if the fleet cannot serve the request."""
         session = session_of(headers, body)
         if tenant and self._tenants.are_listed:
-            salt_body(api, body, tenant.name if tenant.cache == "private" else None)
             session = session and session_hash(f"{tenant.name} {session}".encode())
-        pool = await self.pool_offering(api, body)
+        pool = await self.prepare(api, body, tenant)
         obstacle = why_whole(api, body, pool)
         if obstacle and pool.must_split:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
@@ -123,8 +122,10 @@ class Planner:
             session=session,
         )
 
-    async def pool_offering(self, api: Api, body: Body) -> ModelPool:
-        """The model's workers that have the route. Raises ApiError if none is up."""
+    async def prepare(self, api: Api, body: Body, tenant: Tenant | None) -> ModelPool:
+        """Salts the body. Returns the model's workers that have the route, or raises ApiError."""
+        if tenant and self._tenants.are_listed:
+            salt_body(api, body, tenant.name if tenant.cache == "private" else None)
         model = body.text("model")
         if model and not self._fleet.catalog.serves(model):
             await self._model_lookup.refresh()

@@ -16,6 +16,7 @@ from tests.support.fleets import split_fleet
 from tests.support.raw_client import RawClient, request
 from tests.support.rig import http_client, prefill_of, tokens, words
 from tests.support.stub import reply
+from tests.support.tenants import key_of, usage_by_tenant, write_tenants
 from tests.support.waiting import eventually
 
 OTHER_PATHS = [path for path in ALL_APIS if path not in APIS]
@@ -116,6 +117,25 @@ async def test_a_route_that_the_model_lacks_is_no_fault_of_its_workers(rig):
     assert (await ask(gateway, "/v1/rerank")).status_code == 404
     assert sum(len(each.calls_to("/v1/rerank")) for each in stubs) == 1
     assert not any(each.faults or each.outliers.failures_in_a_row for each in gateway.router.fleet.workers)
+
+
+async def test_a_tenant_keeps_to_its_models_and_cache_and_is_charged_for_every_sample(rig, tmp_path):
+    config = write_tenants(tmp_path / "router.yaml", a={}, b={}, other={"models": ["other"]})
+    gateway = (await split_fleet(rig, "sglang", flags={"config": config})).gateway
+    for path in ("/tokenize", AUDIO, "/generate"):
+        assert (await ask(gateway, path, headers=key_of("other"))).status_code == 403
+
+    body = {"input_ids": tokens(100, 0), "sampling_params": {"n": 3, "max_new_tokens": 4}}
+    for tenant, is_stream, hit in [("a", False, 0), ("a", True, 96), ("b", True, 0)]:
+        answer = await gateway.http.post(
+            "/generate", json=body | {"stream": is_stream}, headers=key_of(tenant)
+        )
+        first = (events_of(answer.text) if is_stream else answer.json())[0]
+        assert first["meta_info"]["cached_tokens"] == int(answer.headers["x-kvrouter-cached-tokens"]) == hit
+    answer = await gateway.post(prompt=tokens(50, 1), n=3, max_tokens=5, stream=True, headers=key_of("b"))
+    assert not any(each.get("usage") for each in events_of(answer.text))
+    usage = await usage_by_tenant(gateway)
+    assert [usage[name]["completion_tokens"] for name in "ab"] == [24, 27]
 
 
 async def test_management_routes_stay_closed(rig):

@@ -34,6 +34,19 @@ async def test_conversations_that_open_with_an_image_stay_and_are_followed(rig, 
     assert await gateway.each("warnings") == [[]] * 3
 
 
+@pytest.mark.usefixtures("only_confirmed")
+async def test_a_large_fleets_shortlist_has_the_rank_in_our_record(rig):
+    engine = await rig.engine(
+        kind="sglang", ranks=20, num_blocks=100_000
+    )  # Too large to follow so short a chat.
+    gateway = await rig.router(engine)
+    for turns in ([], FOLLOW_UP):
+        for seed in range(6):
+            await gateway.chat(opening(seed) + turns)
+    ranks = [each.rank for each in engine.requests]
+    assert (ranks[:6], len(set(ranks))) == (ranks[6:], 6)
+
+
 async def test_rendered_images_match_the_events_of_traffic_that_we_never_saw(rig):
     engine = await rig.engine(render_routes=True, block_size=48)
     gateway = await rig.router(engine)
