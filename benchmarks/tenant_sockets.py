@@ -130,9 +130,8 @@ async def limit_row(limit, allowed, size):
 
 
 async def main(options):
-    print(
-        f"{'Simulated engines':48}Light's p90 first byte, s\n{'':32}Requests/s   Kept   Alone  Flooded  3 to 1"
-    )
+    print(f"{'Simulated engines':48}Light's p90 first byte, s")
+    print(f"{'':32}Requests/s   Kept   Alone  Flooded  3 to 1")
     for shape, flood, mode in product(options.fleets, options.floods, options.modes):
         row = await share_row(shape == "split", flood, mode == "streamed", options.replicas, options.duration)
         print(f"{shape:9}{flood:14}{mode:9}{row}", flush=True)
