@@ -18,7 +18,7 @@ discovery:
   namespace: ""         # The release's own
 
 # The router's config file; docs/configuration.md lists the keys. A change to `prefill`, `decode`, `worker`,
-# `workers` or `tenants` is picked up without a restart.
+# `workers`, `aliases` or `tenants` is picked up without a restart.
 config:
   host: 0.0.0.0               # "::" in an IPv6 cluster
   max_open_bytes: 536870912   # Bodies take up to about twice this, which must fit the memory limit

@@ -13,6 +13,7 @@ from kvrouter.router.api import views, worker_notes
 from kvrouter.router.api.openapi import ADMIN_KEY, takes_json
 from kvrouter.router.api.parts import (
     AdmissionDep,
+    AliasesDep,
     DiscoveryDep,
     FleetDep,
     OpenRequestsDep,
@@ -105,7 +106,9 @@ async def add_worker(
     finally:
         open_requests.leave(call)
     try:
-        keys = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, str | int | list[int] | None])
+        keys = msgspec.json.decode(
+            raw.decode("utf-8-sig"), type=dict[str, str | int | float | list[int] | None]
+        )
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(
             400, "invalid_worker", f"The body must be a JSON object of SPEC keys: {error}"
@@ -193,6 +196,7 @@ async def list_blocks(
 async def explain(
     request: Request,
     open_requests: OpenRequestsDep,
+    aliases: AliasesDep,
     planner: PlannerDep,
     admission: AdmissionDep,
     tenants: TenantsDep,
@@ -211,6 +215,7 @@ async def explain(
         api = next((api for api in (CHAT, COMPLETIONS, RESPONSES) if api.prompt_field in body), None)
         if api is None:
             raise ApiError(400, "invalid_request", "The body needs 'input', 'messages' or 'prompt'.")
+        aliases.resolve(api, body, call.headers, is_counted=False)
         shape = await planner.shape_of(api, body, call.headers, tenants.by_name.get(tenant))
         return views.explanation(
             admission.dispatcher.forecast(shape, planner.pool_for(shape, body), time.monotonic())
@@ -227,5 +232,5 @@ def _seconds_until(deadline: str) -> float:
     raise ApiError(400, "invalid_parameter", message, "deadline")
 
 
-def _as_text(value: str | int | list[int] | None) -> str:
+def _as_text(value: str | float | list[int] | None) -> str:
     return ":".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)

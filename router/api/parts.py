@@ -11,6 +11,7 @@ from kvrouter.router.discovery.reconciler import WorkerReconciler
 from kvrouter.router.discovery.sources import Discovery
 from kvrouter.router.exporters.own_metrics import OwnMetrics
 from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.pipeline.aliases import Aliases
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.periods import Periods
 from kvrouter.router.pipeline.planner import Planner
@@ -42,6 +43,7 @@ OpenRequestsDep = Annotated[OpenRequests, _part("open_requests")]
 TenantsDep = Annotated[Tenants, _part("tenants")]
 PlannerDep = Annotated[Planner, _part("planner")]
 StoredResponsesDep = Annotated[StoredResponses, _part("responses")]
+AliasesDep = Annotated[Aliases, _part("aliases")]
 AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
 StatsDep = Annotated[TrafficStats, _part("stats")]
 PeriodsDep = Annotated[Periods, _part("periods")]

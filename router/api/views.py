@@ -68,6 +68,7 @@ class WorkerView:
     """It is drained, and its engine does not answer."""
     drain_deadline: float | None
     drain_note: str | None
+    weight: float
     defined_in: str
     pod_uid: str | None
     cached_blocks: int
@@ -175,6 +176,7 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         is_stopped=worker.is_stopped,
         drain_deadline=worker.drain_deadline,
         drain_note=drain_note(store) if worker.draining else None,
+        weight=worker.weight,
         defined_in=worker.spec.defined_in or "admin API",
         pod_uid=worker.spec.pod_uid,
         cached_blocks=sum(rank.cached_blocks for rank in ranks),

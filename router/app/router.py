@@ -20,6 +20,7 @@ from kvrouter.router.health.stall_detector import StallDetector
 from kvrouter.router.http.pool import ConnectionPool
 from kvrouter.router.pipeline import history, privacy, tenant_usage
 from kvrouter.router.pipeline.access_log import AccessLog
+from kvrouter.router.pipeline.aliases import Aliases
 from kvrouter.router.pipeline.feedback import Feedback
 from kvrouter.router.pipeline.front_ends import FrontEnds
 from kvrouter.router.pipeline.open_requests import OpenRequests
@@ -72,6 +73,7 @@ class Router:
         self.tenants = Tenants(settings, self.store.tenants, self._count_reachable_replicas)
         self.open_requests = OpenRequests(share, self.descriptors)
         self.responses = StoredResponses(settings, self.redis, self.open_requests)
+        self.aliases = Aliases(settings.aliases, self.fleet)
         self.services = Services(
             self.connections,
             StallDetector(self.fleet, self.connections, settings),
@@ -101,6 +103,7 @@ class Router:
             self.tenants,
             self.open_requests,
             self.responses,
+            self.aliases,
             self.planner,
             placer,
             feedback,
@@ -120,6 +123,7 @@ class Router:
             self.discovery,
             self.open_requests,
             self.responses,
+            self.aliases,
             self.services,
             self.prompts,
             self.admission,
@@ -189,6 +193,7 @@ class Router:
         self.connections.close()
 
     def _reloaded(self, settings: Settings) -> None:
+        self.aliases.table = settings.aliases
         self.tenants.configure(settings.tenants)
         self.services.uses_our_key |= self.tenants.needs_key
         self._follow_tenants()

@@ -55,7 +55,7 @@ def describe(settings: Settings) -> bytes:
         | {
             key: value
             for key, value in asdict(spec).items()
-            if value and key not in ("address", "defined_in")
+            if value not in (None, ()) and key not in ("address", "defined_in")
         }
         for spec in settings.workers
     ]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kvrouter.router.config.aliases import parse_aliases
 from kvrouter.router.config.references import expand_variables
 from kvrouter.router.config.settings import ANY_MODEL, SCALARS, Origin, Settings
 from kvrouter.router.config.tenants import parse_tenants
@@ -15,7 +16,7 @@ from kvrouter.router.config.yaml_file import RawValue, errors_located_at, parse_
 
 PREFIX = "KVROUTER_"
 KEYS = (*(role.value for role in Role), "tokenizer", *SCALARS)
-_FILE_KEYS = (*KEYS, "workers", "tenants")
+_FILE_KEYS = (*KEYS, "workers", "tenants", "aliases")
 _MAX_PROCESSES = 64
 _OTHER_VARIABLES = ("config", "url")
 
@@ -81,6 +82,8 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
             items = each.value if about["repeats"] and isinstance(each.value, list) else [each]
             with errors_located_at(each, key):
                 settings[key] = about["parse"](" ".join(single_text(item, key) for item in items))
+        elif key == "aliases":
+            settings[key] = parse_aliases(each)
         elif key == "tokenizer":
             settings["tokenizers"] = _tokenizers(each)
         else:

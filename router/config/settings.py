@@ -7,6 +7,7 @@ from typing import Any
 
 from kvrouter.events.sockets import DEFAULT_FRAME_BYTES
 from kvrouter.router.config import values
+from kvrouter.router.config.aliases import AliasTable
 from kvrouter.router.config.plugins import POLICY_PACKAGE, module_names, module_of
 from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.config.worker_spec import Role, WorkerSpec
@@ -44,6 +45,7 @@ class Settings:
     """A name or path for each model. ANY_MODEL stands for those not listed."""
     tenants: tuple[Tenant, ...] | None = None
     """None if the file has no such list. An empty one admits only `api_key`."""
+    aliases: AliasTable = field(default_factory=dict)
     origin: Origin | None = field(default=None, repr=False, compare=False)
 
     host: str = _setting("127.0.0.1", values.host, "HOST", "Address to listen on.")

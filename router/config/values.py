@@ -82,6 +82,14 @@ def number_above_zero(text: str) -> float:
     return float(text)
 
 
+def weight(text: str) -> float:
+    if not (re.fullmatch(rf"(?:{_NUMBER})(?:e-\d\d?)?", text, re.A) and float(text) <= 1e6):
+        raise ValueError(
+            f"'{text}' is not a weight, which is a number from 0 to a million, such as 3 or 0.05"
+        )
+    return float(text)
+
+
 def seconds_or_zero(text: str) -> float:
     return 0.0 if _duration(text) == 0 else seconds(text)
 

@@ -35,6 +35,8 @@ class WorkerSpec:
     alloc_port: tuple[int, ...] = ()
     nodes: tuple[str, ...] = ()
     """The hosts of a multi-node server's other nodes, in order."""
+    weight: float | None = None
+    """Its part of the conversations, against 1 for the other workers."""
     group_hosts: tuple[str, ...] = ()
     """The hosts of the other pods in its LeaderWorkerSet group: its nodes, or separate servers."""
     ipv4_host: str | None = None
@@ -155,5 +157,6 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "init_port": _ports,
     "alloc_port": _ports,
     "nodes": _hosts,
+    "weight": values.weight,
 }
 SPEC_KEYS = tuple(key for key in _PARSERS if key not in ("url", "role"))

@@ -73,6 +73,8 @@ class WorkerReconciler:
         for worker_id, monitor in self._fleet.monitors.items():
             definition = self._defined.get(worker_id)
             if definition != before.get(worker_id):
+                if definition and monitor.worker.spec.defined_in:  # A new weight does not make a new worker.
+                    self._fleet.set_weight(monitor.worker, definition.spec.weight)
                 self._apply_flags(monitor, acts_on_resync=False)
             if definition and monitor.worker.spec.defined_in and definition.spec == monitor.worker.spec:
                 monitor.worker.spec = definition.spec  # `defined_in` may name another line now.

@@ -14,6 +14,7 @@ from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.health.availability import model_statuses
 from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.pipeline.aliases import Aliases, AliasFallback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
@@ -234,6 +235,15 @@ RESPONSE_SERIES: list[Series[StoredResponses]] = [
         "stored_response_evictions_total",
         "Responses dropped before their time, for lack of room.",
         lambda responses: responses.store.evictions,
+    ),
+]
+ALIAS_SERIES: list[Series[Aliases]] = [
+    Series(
+        "alias_fallbacks_total",
+        "Requests that went to another model of their alias than their conversation's.",
+        lambda aliases: aliases.fallbacks,
+        ("reason",),
+        tuple(AliasFallback),
     ),
 ]
 SERVICE_SERIES: list[Series[Services]] = [

@@ -19,6 +19,7 @@ from kvrouter.router.exporters.metrics import Series, Subject
 from kvrouter.router.exporters.tenant_series import FAIR_QUEUE_SERIES, TENANT_SERIES
 from kvrouter.router.handoff.exchange import Services
 from kvrouter.router.health.fleet import Fleet
+from kvrouter.router.pipeline.aliases import Aliases
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
@@ -55,6 +56,7 @@ class OwnMetrics:
     discovery: Discovery
     open_requests: OpenRequests
     responses: StoredResponses
+    aliases: Aliases
     services: Services
     prompts: PromptReader
     admission: AdmissionQueue
@@ -94,6 +96,7 @@ class OwnMetrics:
         yield from _read(metrics.DISCOVERY_SERIES, (), [([], discovery)])
         yield from _read(metrics.OPEN_REQUEST_SERIES, (), [([], self.open_requests)])
         yield from _read(metrics.RESPONSE_SERIES, (), [([], self.responses)])
+        yield from _read(metrics.ALIAS_SERIES, (), [([], self.aliases)])
         yield from _read(metrics.SERVICE_SERIES, (), [([], self.services)])
         yield from _read(metrics.TOKENIZE_SERIES, (), [([], self.prompts)])
         yield from _read(

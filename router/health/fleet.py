@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
 from kvrouter.events.sockets import new_context
 from kvrouter.router.config.settings import Settings
@@ -104,6 +105,11 @@ class Fleet:
         finally:
             for claim in monitor.worker.spec.claims:
                 del self._owners[claim]
+
+    def set_weight(self, worker: Worker, weight: float | None) -> None:
+        if worker.spec.weight != weight:
+            worker.spec = replace(worker.spec, weight=weight)
+            self._invalidate_catalog()
 
     def set_draining(self, worker: Worker, draining: bool) -> None:
         if worker.draining != draining:

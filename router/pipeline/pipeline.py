@@ -1,11 +1,12 @@
 """One inference request, from its headers to the last byte of its reply. Start reading here."""
 
 from kvrouter.router.config.settings import Settings
-from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.errors import ApiError, drop_tracebacks
 from kvrouter.router.handoff.connector import run_legs
 from kvrouter.router.handoff.exchange import Request
 from kvrouter.router.handoff.leg import LegError
 from kvrouter.router.pipeline.accounts import Tab
+from kvrouter.router.pipeline.aliases import Aliases
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.pipeline.failover import Failover
 from kvrouter.router.pipeline.feedback import Feedback
@@ -31,6 +32,7 @@ class Pipeline:
         tenants: Tenants,
         open_requests: OpenRequests,
         responses: StoredResponses,
+        aliases: Aliases,
         planner: Planner,
         placer: Placer,
         feedback: Feedback,
@@ -42,6 +44,7 @@ class Pipeline:
         self._tenants = tenants
         self._open_requests = open_requests
         self._responses = responses
+        self._aliases = aliases
         self._planner = planner
         self._placer = placer
         self._feedback = feedback
@@ -64,11 +67,12 @@ class Pipeline:
                 if api is RESPONSES:
                     body = await self._responses.begin(call, tab.tenant.name, body)
                 request = self._planner.parse(record, body)
+                other_models = self._aliases.resolve(api, body, request.headers)
                 if api.generates_text and request.body.get("stream") is True:
                     record.reply.keep_alive(self._settings.keep_alive_interval)
                     record.reply.hidden_usage = HiddenUsage.ask(api, request.body, self._tenants.are_listed)
                 if api.runs_model:
-                    await self._generate(request, record.reply, tab)
+                    await self._generate(request, record.reply, tab, other_models)
                 else:  # Steps 3 to 7 are about the model's work, and there is none.
                     pool = await self._planner.prepare(api, request.body, tab.tenant)
                     await self._front_ends.answer(request, pool, record.reply)
@@ -78,12 +82,20 @@ class Pipeline:
                 tab.close()
         await call.flush()
 
-    async def _generate(self, request: Request, reply: Reply, tab: Tab) -> None:
+    async def _generate(self, request: Request, reply: Reply, tab: Tab, other_models: list[str]) -> None:
         # 3. Tokenize the prompt, and count it against the tenant's tokens.
         shape = await self._planner.plan(request, tab)
         await tab.reserve(shape)
-        reply.resumption = self._resumer.follow(request, shape)
-        relay = await self._start(request, shape, self._placer.new_failover(), reply)
+        while True:  # If the model of an alias cannot serve the request, its next one is tried.
+            reply.resumption = self._resumer.follow(request, shape)
+            try:
+                relay = await self._start(request, shape, self._placer.new_failover(), reply)
+                break
+            except ApiError as error:
+                if not (model := self._aliases.next_model(other_models, error)):
+                    raise
+                drop_tracebacks(error)
+            shape = await self._planner.replan(request, shape, tab.tenant, model)
         try:
             # 6. Relay the reply. If a stream breaks or must move, steps 4 and 5 run again for the rest of it.
             while cause := await relay.run():

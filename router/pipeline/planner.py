@@ -1,5 +1,7 @@
 """Turns a request into the shape that the scheduler needs, and finds the ranks that could serve it."""
 
+from dataclasses import replace
+
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.tenants import Tenant
 from kvrouter.router.errors import ApiError
@@ -9,6 +11,7 @@ from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
 from kvrouter.router.pipeline.accounts import Tab
+from kvrouter.router.pipeline.aliases import conversation_hash
 from kvrouter.router.pipeline.offering import offering
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import RequestRecord
@@ -25,6 +28,7 @@ from kvrouter.router.scheduling.priority import cap_engine_priority, priority_of
 from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.model_pool import ModelPool
+from kvrouter.router.workers.sides import sides_of
 
 # A reply with no limit of its own would be cut off where a short context ends, so we look for this much room.
 _USUAL_REPLY_TOKENS = 1024
@@ -87,6 +91,16 @@ class Planner:
         request.body.drop_decoded()
         return shape
 
+    async def replan(self, request: Request, shape: RequestShape, tenant: Tenant, model: str) -> RequestShape:
+        """For another model of the request's alias. The body has its salt already."""
+        body = request.body
+        body.amend({"model": model})
+        fresh = await self.shape_of(request.api, body, request.headers)
+        if tenant.max_priority is not None:
+            cap_engine_priority(request.headers, body, self._fleet.catalog.pool(model), tenant.max_priority)
+        body.drop_decoded()
+        return replace(fresh, priority=shape.priority, session=shape.session, bill=shape.bill)
+
     def _hold_to_tenant(self, request: Request, shape: RequestShape, tab: Tab) -> None:
         tenant, body = tab.tenant, request.body
         if tenant.max_priority is not None:
@@ -120,6 +134,7 @@ class Planner:
             kinds=pool.kinds,
             priority=priority if highest is None else min(priority, highest),
             session=session,
+            conversation=conversation_hash(api, body, headers) if pool.cached(sides_of) else 0,
         )
 
     async def prepare(self, api: Api, body: Body, tenant: Tenant | None) -> ModelPool:
@@ -132,7 +147,13 @@ class Planner:
         return offering(api, body, self._fleet.catalog.pool(model))
 
     def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:
-        """The model's ranks whose context holds the request. Raises ApiError if none is up."""
+        """The ranks that fit the request, on its conversation's side. Raises ApiError if none is up."""
+        pool = self._fitting_pool(shape, body)
+        sides = pool.cached(sides_of)
+        return sides.narrow(pool, shape.conversation, shape.can_split) if sides else pool
+
+    def _fitting_pool(self, shape: RequestShape, body: Body) -> ModelPool:
+        """The model's ranks whose context holds the request."""
         pool = self._fleet.catalog.pool(body.text("model"))
         if shape.kinds:
             pool = pool.of_kinds(shape.kinds)

@@ -39,6 +39,8 @@ class RequestShape:
     """Where earlier attempts went, so that a retry counts no cache hit twice."""
     session: int = 0
     """A hash of the client's own name for the conversation, or 0."""
+    conversation: int = 0
+    """A hash that all its turns share, which decides its side. It is set only if workers have weights."""
     arrived_at: float | None = None
     """When it was submitted to the dispatcher."""
     home: Rank | None = None

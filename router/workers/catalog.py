@@ -41,23 +41,23 @@ class Catalog:
 
     def pool(self, model: str | None) -> ModelPool:
         """Raises ApiError if the model is unknown or cannot be served now."""
-        if not self.base_models:
-            raise ApiError(503, "no_worker", f"No worker is ready: {_summarize_states(self._workers)}.")
         if not model:
             named = self.base_models - {""}
             if len(named) > 1:
                 raise ApiError(400, "model_required", f"Name a model: {', '.join(self.cards)}.", "model")
             model = next(iter(named), "")
         pool = self._pools.get(model, self._for_any_name)
-        if pool is None:
-            raise self._unserved_model(model)
-        if not pool.serves():
-            obstacle = f"it has no unsplit worker and no usable pair ({_summarize_states(pool.members)})"
-            raise ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
+        if pool is None or not pool.serves():
+            raise self.refusal(model)
         return pool
 
-    def _unserved_model(self, model: str) -> ApiError:
+    def refusal(self, model: str) -> ApiError:
         """Clients retry a 503 and give up on a 404, so it is a 404 only if no worker is about to serve it."""
+        if not self.base_models:
+            return ApiError(503, "no_worker", f"No worker is ready: {_summarize_states(self._workers)}.")
+        if pool := self._pools.get(model, self._for_any_name):
+            obstacle = f"it has no unsplit worker and no usable pair ({_summarize_states(pool.members)})"
+            return ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
         if model in self._awaited_models:
             return ApiError(
                 503, "no_worker", f"The last worker of the model '{model[:200]}' has been removed."

@@ -138,6 +138,10 @@ class Worker:
         return profile_of(self.facts.kind)
 
     @property
+    def weight(self) -> float:
+        return 1.0 if self.spec.weight is None else self.spec.weight
+
+    @property
     def state(self) -> str:
         return "draining" if self.draining else "ready" if self.is_up and not self.is_shown_down else "down"
 

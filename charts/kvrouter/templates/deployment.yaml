@@ -17,8 +17,8 @@ spec:
       labels:
         {{- merge (include "kvrouter.labels" $router | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- /* The router reloads its workers and tenants by itself. Any other setting needs a restart. */}}
-        {{- $settings := omit (include "kvrouter.config" . | fromYaml) "prefill" "decode" "worker" "workers" }}
+        {{- /* The router reloads its workers, aliases and tenants by itself. Any other setting needs a restart. */}}
+        {{- $settings := omit (include "kvrouter.config" . | fromYaml) "prefill" "decode" "worker" "workers" "aliases" }}
         {{- /* But it keeps its tenants if the file no longer has the list. */}}
         {{- if hasKey $settings "tenants" }}{{ $_ := set $settings "tenants" list }}{{ end }}
         checksum/settings: {{ toYaml $settings | sha256sum | quote }}
