@@ -25,7 +25,6 @@ _URL_FIELDS = ("image_url", "video_url", "audio_url")
 # Clients move these to the newest message in each turn.
 _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 _MAX_REMEMBERED_BYTES = 32 * 2**20
-_MAX_FAILURES = 4096
 _BYTES_PER_ENTRY = 512
 _BYTES_PER_SPAN = 256
 
@@ -132,16 +131,6 @@ class Renderings:
     def __init__(self) -> None:
         self._openings: OrderedDict[bytes, _Opening] = OrderedDict()
         self._size = 0
-        self._failed: dict[bytes, None] = {}
-
-    def has_failed(self, key: bytes) -> bool:
-        return key in self._failed
-
-    def note_failure(self, key: bytes) -> None:
-        """Later turns keep their stand-ins, so that they match this one and wait for no worker."""
-        self._failed[key] = None
-        if len(self._failed) > _MAX_FAILURES:
-            del self._failed[next(iter(self._failed))]
 
     def recall(self, key: bytes, ours: bytes) -> Rendering | None:
         """`key` stands for the prompt's items, and `ours` is its tokens with stand-ins."""

@@ -1,6 +1,5 @@
 """Gives every request a `Prompt`. If the request cannot be tokenized, that holds only an estimated length."""
 
-from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -31,13 +30,11 @@ from kvrouter.router.tokenize.media import (
     STAND_IN_TOKENS,
     MediaSpan,
     RenderedPrompt,
-    Rendering,
-    Renderings,
-    digest_of,
     has_media,
     stand_in_tokens,
     with_stand_ins,
 )
+from kvrouter.router.tokenize.media_renderer import MediaRenderer
 from kvrouter.router.tokenize.memoized_keys import MemoizedPrompt
 from kvrouter.router.tokenize.model import ModelTokenizer
 from kvrouter.router.tokenize.remote import RemoteTokenizer, Unconverted
@@ -53,8 +50,6 @@ _YIELD_ABOVE_BYTES = 16 * 1024
 _INLINE_BYTES = 128 * 1024
 _INLINE_MESSAGES = 128
 _MAX_TOKENS = 2**20
-# Encoding a larger body for a worker to render would block the event loop for too long.
-_MAX_RENDERED_BYTES = 8 * 2**20
 _NATIVE_MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
 _MAX_CHARACTERS_PER_TOKEN = 16
 
@@ -81,7 +76,7 @@ class PromptReader:
         self._slicer = TimeSlicer()
         self._remote = RemoteTokenizer(fleet, self._slicer)
         self._threads = TokenizeThreads()
-        self._renderings = Renderings()
+        self._media = MediaRenderer(self._remote, self._counters)
         self._converters: dict[_ModelKey, ChatConverter] = {}
         self._last_catalog: Catalog | None = None
         self._last_warnings: dict[_ModelKey, tuple[str | None, str | None]] = {}
@@ -241,34 +236,14 @@ class PromptReader:
             is_large or len(stand_ins.messages) > _INLINE_MESSAGES or characters_in(as_text) > _INLINE_BYTES
         )
         ours = await tokenizer.encode(as_text, workers, is_large)
-
-        fields = tokenizer.rules.media_render_fields(body, facts.version)
-        if fields is not None and not stand_ins.needs_fetch:
-            api, request = original or (CHAT, chat)
-            # With the salt, no tenant can tell from a quick answer what another has sent.
-            key = digest_of([facts.base_model, _first_salt(body), api.path, fields, stand_ins.digests])
-            theirs = self._renderings.recall(key, ours)
-            if theirs is None and len(body.raw) <= _MAX_RENDERED_BYTES:
-                theirs = await self._render_media(key, ours, Unconverted(api, request | fields), workers)
-            if theirs is not None:
-                return _Tokens(theirs.packed, len(theirs.packed) // TOKEN_BYTES, True, spans=theirs.spans)
+        if theirs := await self._media.render(
+            body, original or Unconverted(CHAT, chat), stand_ins, ours, workers
+        ):
+            return _Tokens(theirs.packed, len(theirs.packed) // TOKEN_BYTES, True, spans=theirs.spans)
         self.fallbacks[TokenizeFallback.APPROXIMATE, TokenizeReason.MEDIA] += 1
         # A start of its own keeps the prompt from matching plain text, or prompts with other images.
         start = b"" if tokenizer.rules.shares_text_before_media(facts.version) else stand_ins.digests[0]
         return _Tokens(start + ours, len(ours) // TOKEN_BYTES, is_exact=False, has_stand_ins=True)
-
-    async def _render_media(
-        self, key: bytes, ours: bytes, original: Unconverted, workers: list[Worker]
-    ) -> Rendering | None:
-        if self._renderings.has_failed(key):
-            return None
-        with suppress(NoTokensError):
-            if theirs := await self._remote.render_media(original, workers):
-                self.fallbacks[TokenizeFallback.WORKER, TokenizeReason.MEDIA] += 1
-                self._renderings.remember(key, ours, theirs)
-                return theirs
-        self._renderings.note_failure(key)
-        return None
 
     async def as_chat(self, body: Body, api: Api, worker: Worker) -> Json:
         """The fields of the chat that the worker makes of a request to another API. Raises NoTokensError."""
