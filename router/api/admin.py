@@ -32,6 +32,7 @@ from kvrouter.router.health.availability import model_statuses
 from kvrouter.router.pipeline.access import check_admin
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
+from kvrouter.router.scheduling.forecast import forecast
 from kvrouter.state.listing import BlockInfo, scan_blocks
 from kvrouter.state.store import StoreStatus
 
@@ -218,7 +219,7 @@ async def explain(
         aliases.resolve(api, body, call.headers, is_counted=False)
         shape = await planner.shape_of(api, body, call.headers, tenants.by_name.get(tenant))
         return views.explanation(
-            admission.dispatcher.forecast(shape, planner.pool_for(shape, body), time.monotonic())
+            forecast(admission.dispatcher, shape, planner.pool_for(shape, body), time.monotonic())
         )
     finally:
         open_requests.leave(call)

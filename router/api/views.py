@@ -13,7 +13,7 @@ from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.health.availability import ModelStatus
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.conversations.table import Conversation
-from kvrouter.router.scheduling.dispatcher import Forecast
+from kvrouter.router.scheduling.forecast import Forecast
 from kvrouter.router.scheduling.waiting_room import WaitReason
 from kvrouter.router.workers.worker import Rank, Worker
 from kvrouter.state.listing import BlockInfo

@@ -12,6 +12,8 @@ from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
 from kvrouter.router.pipeline.accounts import Tab
 from kvrouter.router.pipeline.aliases import conversation_hash
+from kvrouter.router.pipeline.entitlements import check_models, lower_priority
+from kvrouter.router.pipeline.fitting import fitting_pool
 from kvrouter.router.pipeline.offering import offering
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.outcomes import RequestRecord
@@ -24,14 +26,12 @@ from kvrouter.router.protocol.salts import salt_body
 from kvrouter.router.protocol.sequences import output_limit, samples_of
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.conversations.hints import session_hash, session_of
-from kvrouter.router.scheduling.priority import cap_engine_priority, priority_of
+from kvrouter.router.scheduling.priority import priority_of
 from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.sides import sides_of
 
-# A reply with no limit of its own would be cut off where a short context ends, so we look for this much room.
-_USUAL_REPLY_TOKENS = 1024
 _MAX_CHOICES = 1024
 
 
@@ -58,7 +58,7 @@ class Planner:
         """The request as engines will get it. Raises ApiError if it needs state that we do not keep."""
         record.entry.asks_for(body.text("model"))
         if record.tenant and record.tenant.models is not None:
-            self._check_model(record.tenant, body)
+            check_models(record.tenant, body, self._fleet.catalog)
         for name in record.api.stateful_fields:
             if body.get(name):
                 message = f"{name} is not supported. Use previous_response_id, or send the whole history."
@@ -70,14 +70,6 @@ class Planner:
         headers = for_engine(record.call.headers, credentials, body.content_type)
         return Request(record.api, headers, body, record.id, record.arrived_at, record.span)
 
-    def _check_model(self, tenant: Tenant, body: Body) -> None:
-        catalog = self._fleet.catalog
-        tenant.check_model(
-            body.text("model") or (catalog.pool(None).model if len(catalog.base_models) == 1 else "")
-        )
-        if adapter := body.get("lora_path"):  # SGLang's other way to name one.
-            tenant.check_model(str(adapter))
-
     async def plan(self, request: Request, tab: Tab) -> RequestShape:
         span = request.span and request.span.child("tokenize")
         try:
@@ -86,7 +78,11 @@ class Planner:
             if span:
                 span.end()
         if self._tenants.are_listed:
-            self._hold_to_tenant(request, shape, tab)
+            tenant, body = tab.tenant, request.body
+            pool = self._fleet.catalog.pool(body.text("model"))
+            tab.account.lowered_priorities += lower_priority(tenant, request, pool)
+            if self._tenants.are_several:
+                shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
         request.is_one_sequence = not has_several_outputs(request.api, request.body)
         request.body.drop_decoded()
         return shape
@@ -96,21 +92,9 @@ class Planner:
         body = request.body
         body.amend({"model": model})
         fresh = await self.shape_of(request.api, body, request.headers)
-        if tenant.max_priority is not None:
-            cap_engine_priority(request.headers, body, self._fleet.catalog.pool(model), tenant.max_priority)
+        lower_priority(tenant, request, self._fleet.catalog.pool(model))
         body.drop_decoded()
         return replace(fresh, priority=shape.priority, session=shape.session, bill=shape.bill)
-
-    def _hold_to_tenant(self, request: Request, shape: RequestShape, tab: Tab) -> None:
-        tenant, body = tab.tenant, request.body
-        if tenant.max_priority is not None:
-            pool = self._fleet.catalog.pool(body.text("model"))
-            tab.account.lowered_priorities += priority_of(request.headers, body, pool) > max(
-                0, shape.priority
-            )
-            cap_engine_priority(request.headers, body, pool, tenant.max_priority)
-        if self._tenants.are_several:
-            shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
 
     async def shape_of(
         self, api: Api, body: Body, headers: Headers, tenant: Tenant | None = None
@@ -148,31 +132,6 @@ class Planner:
 
     def pool_for(self, shape: RequestShape, body: Body) -> ModelPool:
         """The ranks that fit the request, on its conversation's side. Raises ApiError if none is up."""
-        pool = self._fitting_pool(shape, body)
+        pool = fitting_pool(self._fleet.catalog.pool(body.text("model")), shape, body)
         sides = pool.cached(sides_of)
         return sides.narrow(pool, shape.conversation, shape.can_split) if sides else pool
-
-    def _fitting_pool(self, shape: RequestShape, body: Body) -> ModelPool:
-        """The model's ranks whose context holds the request."""
-        pool = self._fleet.catalog.pool(body.text("model"))
-        if shape.kinds:
-            pool = pool.of_kinds(shape.kinds)
-        if len(pool.context_lengths) < 2:
-            return pool
-        is_exact = all(each.is_exact for each in shape.prompts.values())
-        # A prompt that we could not count has at most one token for each byte.
-        length = max([each.length for each in shape.prompts.values()] + ([] if is_exact else [len(body.raw)]))
-        needed = length + (shape.max_tokens or 1)
-        fitting = pool.fitting(needed)
-        for each in (pool.fitting(length + (shape.max_tokens or _USUAL_REPLY_TOKENS)), fitting):
-            if each.serves(shape.can_split):
-                return each
-        if (
-            is_exact
-            and needed <= pool.context_lengths[-1]
-            and not all(each.is_up for each in fitting.members)
-        ):
-            raise ApiError(
-                503, "no_worker", "No worker with a context long enough for this request is ready."
-            )
-        return pool

@@ -8,15 +8,12 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
-from typing import Literal
 
 from kvrouter.router.errors import ApiError, internal_error
-from kvrouter.router.scheduling.booking import Booking, Decision, RequestShape
+from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.candidates import Candidate, ModelStats, SchedulingContext
-from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.fair_queue import FairQueue
 from kvrouter.router.scheduling.free_ranks import can_send_now, reserve
 from kvrouter.router.scheduling.gate import WorkingSetGate
@@ -24,7 +21,7 @@ from kvrouter.router.scheduling.load import utilisation
 from kvrouter.router.scheduling.queue import HeldRequest, ModelQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.scheduling.shedding import Overload, ShedReason, overload_if_held, overload_if_sent
-from kvrouter.router.scheduling.waiting_room import Seat, WaitOutcome, WaitReason
+from kvrouter.router.scheduling.waiting_room import WaitOutcome
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.state.load.bulletin import Board, ShareUse, TenantBulletin
 
@@ -37,12 +34,12 @@ _MAX_WAIT_TARGETS = 8
 _EXPIRY_INTERVAL_TARGETS = 0.05
 
 # These bound the time for which one pass occupies the event loop.
-_SCAN_DEPTH = 64
+SCAN_DEPTH = 64
 _MAX_OVERDUE_PER_PASS = 4
 # With no rank free, only a short prompt can go. Those sort to the front, so the scan gives up early.
 _MAX_SKIPPED_FOR_BATCHING = 2
 # If more of the scanned requests than this wait for busy ranks, they hide those that could use a free one.
-_MAX_BLOCKING = _SCAN_DEPTH * 7 // 8
+_MAX_BLOCKING = SCAN_DEPTH * 7 // 8
 
 
 class HoldOutcome(StrEnum):
@@ -57,21 +54,6 @@ class HoldOutcome(StrEnum):
     QUEUE_FULL = auto()
     IN_THE_WAY = auto()
     FLEET_CHANGED = auto()
-
-
-@dataclass(slots=True)
-class Forecast:
-    """What would happen to a request, for /admin/explain."""
-
-    decision: Decision
-    action: Literal["send", "hold", "shed"]
-    priority: int
-    requests_ahead: int
-    lead_s: float
-    conversation: Conversation | None
-    wait_reason: WaitReason | None = None
-    """Why it would wait for room in the caches."""
-    wait_s: float | None = None
 
 
 class Dispatcher:
@@ -91,10 +73,10 @@ class Dispatcher:
         self.shed: Counter[ShedReason] = Counter()
         self.fair_queue = FairQueue(scheduler, self._held_for, on_change, shares or TenantBulletin().shares)
         self.gate = WorkingSetGate(scheduler)
-        self._scheduler = scheduler
-        self._may_shed = shed
+        self.scheduler = scheduler
+        self.may_shed = shed
         self._on_change = on_change
-        self._queues: dict[ModelStats, ModelQueue] = {}
+        self.queues: dict[ModelStats, ModelQueue] = {}
         """A model has a queue only while one of its requests is held."""
         self._emptied: dict[ModelStats, ModelQueue] = {}
         self._next_expiry_at = 0.0
@@ -104,7 +86,7 @@ class Dispatcher:
     ) -> Booking | HeldRequest:
         """Books the request, holds it, or raises ApiError. A held request gets its `on_result` later."""
         pool, shape.arrived_at = find_pool(), now
-        context = self._scheduler.context(shape, pool, now)
+        context = self.scheduler.context(shape, pool, now)
         request = HeldRequest(shape, find_pool, pool, [], now)
         if not (shape.bill and self.fair_queue.holds(request, context)):
             return self._after_turn(request, context)
@@ -117,11 +99,11 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         """Call periodically. It passes on the requests whose wait for room in the caches is over."""
-        patience_s = self._scheduler.ttft_target_s if self._may_shed else math.inf
+        patience_s = self.scheduler.ttft_target_s if self.may_shed else math.inf
         for request, outcome in self.gate.advance(patience_s, now):
             self._go_on(request, partial(self._after_wait, request, outcome, now))
         if self.fair_queue.waiting:
-            for request in self.fair_queue.older_than(now - patience_s) if self._may_shed else ():
+            for request in self.fair_queue.older_than(now - patience_s) if self.may_shed else ():
                 overload = Overload(ShedReason.TTFT_TARGET, now - request.arrived_at)
                 request.on_result(self._count_shed(overload))
             self._on_change()
@@ -141,7 +123,7 @@ class Dispatcher:
     def _take_turn(self, request: HeldRequest, now: float) -> Booking | HeldRequest:
         request.pool = request.find_pool()
         request.turn_wait_s, request.arrived_at = now - request.arrived_at, now
-        context = self._scheduler.context(request.shape, request.pool, now)
+        context = self.scheduler.context(request.shape, request.pool, now)
         context.waited_s = request.turn_wait_s
         return self._after_turn(request, context)
 
@@ -155,13 +137,13 @@ class Dispatcher:
             raise self._count_shed(Overload(ShedReason.TTFT_TARGET, now - request.arrived_at))
         request.pool, request.arrived_at = request.find_pool(), now
         if request.shape.home:  # The other replicas learn from the booking that its room is taken.
-            return self._scheduler.book(request.shape, request.pool, now)
-        return self._book_or_hold(request, self._scheduler.context(request.shape, request.pool, now))
+            return self.scheduler.book(request.shape, request.pool, now)
+        return self._book_or_hold(request, self.scheduler.context(request.shape, request.pool, now))
 
     def _book_or_hold(self, request: HeldRequest, context: SchedulingContext) -> Booking | HeldRequest:
-        scheduler, shape, pool, now = self._scheduler, request.shape, request.pool, context.now
+        scheduler, shape, pool, now = self.scheduler, request.shape, request.pool, context.now
         request.candidates = candidates = scheduler.candidates(shape, pool, context)
-        queue, may_hold = self._queues.get(context.stats), self._may_hold(shape, pool, context)
+        queue, may_hold = self.queues.get(context.stats), self.may_hold(shape, pool, context)
         if queue is None or not may_hold:
             best = scheduler.choose(candidates, context)
             if not may_hold or can_send_now(best, context):
@@ -173,17 +155,17 @@ class Dispatcher:
                 return self._book(shape, pool, best, context)
 
         request.update_sort_key(context)
-        if overload := self._overload_if_held(request, queue, context):
+        if overload := self.overload_if_held(request, queue, context):
             raise self._count_shed(overload)
         if self.held >= MAX_HELD:
-            longest = max(self._queues.values(), key=lambda each: len(each.requests))
+            longest = max(self.queues.values(), key=lambda each: len(each.requests))
             self._force_send(longest.requests[0], HoldOutcome.QUEUE_FULL, now)
-        if context.stats not in self._queues:
+        if context.stats not in self.queues:
             emptied = self._emptied.pop(context.stats, None)
-            self._queues[context.stats] = (
+            self.queues[context.stats] = (
                 emptied.reopen(shape, pool) if emptied else ModelQueue(self._note_change)
             )
-        queue = self._queues[context.stats]
+        queue = self.queues[context.stats]
         queue.add(request)
         queue.watch_ranks(shape, pool)
         self.held += 1
@@ -203,7 +185,7 @@ class Dispatcher:
         for room in self.gate.rooms.values():
             room.follow_fleet()
         self._emptied.clear()
-        for queue in list(self._queues.values()):
+        for queue in list(self.queues.values()):
             queue.forget_ranks()
             for request in list(queue.requests):
                 try:
@@ -215,58 +197,26 @@ class Dispatcher:
     def advance(self, now: float) -> None:
         """One dispatch pass over every model's queue."""
         if now >= self._next_expiry_at:
-            self._next_expiry_at = now + _EXPIRY_INTERVAL_TARGETS * self._scheduler.ttft_target_s
+            self._next_expiry_at = now + _EXPIRY_INTERVAL_TARGETS * self.scheduler.ttft_target_s
             self._expire(now)
         for request in self.fair_queue.turns(now):
             self._go_on(request, partial(self._take_turn, request, now))
-        due = [self._dispatch(stats, queue, now) for stats, queue in list(self._queues.items())]
+        due = [self._dispatch(stats, queue, now) for stats, queue in list(self.queues.items())]
         self.wake_at = min([self._next_expiry_at, *due]) if self.held else math.inf
 
-    def forecast(self, shape: RequestShape, pool: ModelPool, now: float) -> Forecast:
-        """What `submit` would do. It books nothing."""
-        scheduler = self._scheduler
-        context = scheduler.context(shape, pool, now)
-        room, lead_s = self.gate.rooms.get(context.stats), context.stats.speed.lead_s
-        found = room and room.residency.recognise(shape.prompts, shape.session)
-        known = found.conversation if found and found.conversation.anchors else None
-        if room:
-            verdict = room.assess(shape, pool, now)
-            if isinstance(verdict, Seat):
-                before = sum(each.priority >= shape.priority for each in room.waiters)
-                decision = scheduler.explain(shape, pool, context)
-                return Forecast(
-                    decision, "hold", shape.priority, before, lead_s, known, verdict.reason, room.plan.wait_s
-                )
-            shape.home = verdict.home
-        request = HeldRequest(shape, lambda: pool, pool, scheduler.candidates(shape, pool, context), now)
-        request.update_sort_key(context)
-        may_hold = self._may_hold(shape, pool, context)
-        queue = self._queues.get(context.stats) if may_hold else None
-        ahead = queue.ahead_of(request) if queue else []
-        for earlier in ahead[:_SCAN_DEPTH]:
-            earlier.refresh_candidates()
-            reserve(scheduler.choose(earlier.candidates, context), context)
-        decision = scheduler.explain(shape, pool, context)
-        action: Literal["send", "hold", "shed"]
-        if may_hold and not can_send_now(decision.prefill, context):
-            action = "shed" if self._overload_if_held(request, queue, context) else "hold"
-        else:
-            action = "shed" if self._may_shed and overload_if_sent(decision, not queue, context) else "send"
-        return Forecast(decision, action, shape.priority, len(ahead), lead_s, known)
-
-    def _may_hold(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> bool:
+    def may_hold(self, shape: RequestShape, pool: ModelPool, context: SchedulingContext) -> bool:
         # A request with a home has no choice of rank, and its context would age while it is held.
-        if shape.home or not self._scheduler.weighs_cache_and_wait:
+        if shape.home or not self.scheduler.weighs_cache_and_wait:
             return False
         if pool.unsplit:
             # Holding needs to know when prefills end, and on an unsplit worker only a stream shows that.
-            return shape.is_streamed and (context.stats.speed.is_learnt or self._may_shed)
+            return shape.is_streamed and (context.stats.speed.is_learnt or self.may_shed)
         return shape.can_split and bool(pool.prefill)
 
-    def _overload_if_held(
+    def overload_if_held(
         self, request: HeldRequest, queue: ModelQueue | None, context: SchedulingContext
     ) -> Overload | None:
-        if not self._may_shed:
+        if not self.may_shed:
             return None
         ahead = queue.ahead_of(request) if queue else []
         return overload_if_held(request, ahead, self.held >= MAX_HELD, context)
@@ -274,19 +224,19 @@ class Dispatcher:
     def _book(
         self, shape: RequestShape, pool: ModelPool, prefill: Candidate, context: SchedulingContext
     ) -> Booking:
-        decision = self._scheduler.pair(shape, pool, prefill, context)
-        if self._may_shed:
-            is_queue_empty = context.stats not in self._queues
+        decision = self.scheduler.pair(shape, pool, prefill, context)
+        if self.may_shed:
+            is_queue_empty = context.stats not in self.queues
             if overload := overload_if_sent(decision, is_queue_empty, context):
                 raise self._count_shed(overload)
-        return self._scheduler.commit(shape, pool, decision, context)
+        return self.scheduler.commit(shape, pool, decision, context)
 
     def _count_shed(self, overload: Overload) -> ApiError:
         self.shed[overload.reason] += 1
         return overload.as_error()
 
     def _held_for(self, stats: ModelStats) -> int:
-        return len(self._queues[stats].requests) if stats in self._queues else 0
+        return len(self.queues[stats].requests) if stats in self.queues else 0
 
     def _note_change(self) -> None:
         if self.held:
@@ -294,14 +244,14 @@ class Dispatcher:
 
     def _dispatch(self, stats: ModelStats, queue: ModelQueue, now: float) -> float:
         """Sends, in queue order, each request whose best rank is free. Returns when to look again."""
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         context = SchedulingContext(now, scheduler.ttft_target_s, stats, 0.0, scheduler.replicas)
         free_ranks = queue.free_ranks(scheduler.load_changes, context)
         context.utilisation = utilisation(free_ranks.ranks, now)
         if free_ranks.free:
-            queue.resort_front(_SCAN_DEPTH, context)
+            queue.resort_front(SCAN_DEPTH, context)
         skipped: list[HeldRequest] = []
-        for request in queue.requests[:_SCAN_DEPTH]:
+        for request in queue.requests[:SCAN_DEPTH]:
             may_batch = free_ranks.with_batch_room and len(skipped) < _MAX_SKIPPED_FOR_BATCHING
             if not (free_ranks.free or may_batch):
                 return free_ranks.next_free_at
@@ -328,19 +278,19 @@ class Dispatcher:
         try:
             if (pool := request.find_pool()) is request.pool:
                 return True
-            request.pool, request.candidates = pool, self._scheduler.candidates(request.shape, pool, context)
+            request.pool, request.candidates = pool, self.scheduler.candidates(request.shape, pool, context)
         except ApiError as error:
             self._resolve(request, error, HoldOutcome.NO_WORKER, context.now)
             return False
-        if not self._may_hold(request.shape, pool, context):
+        if not self.may_hold(request.shape, pool, context):
             self._force_send(request, HoldOutcome.FLEET_CHANGED, context.now)
         return request.queue is not None
 
     def _expire(self, now: float) -> None:
         """Sheds the requests that can no longer meet the target or, without --shed, sends the overdue."""
-        target_s = self._scheduler.ttft_target_s
-        for stats, queue in list(self._queues.items()):
-            if self._may_shed:
+        target_s = self.scheduler.ttft_target_s
+        for stats, queue in list(self.queues.items()):
+            if self.may_shed:
                 for request in list(queue.requests):
                     waited_s = request.waited_s(now)
                     if waited_s + (request.prefill_s if stats.speed.is_learnt else 0.0) > target_s:
@@ -356,7 +306,7 @@ class Dispatcher:
 
     def _force_send(self, request: HeldRequest, outcome: HoldOutcome, now: float) -> None:
         """Sends the request to its cheapest rank, however busy that is."""
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         try:
             request.pool = pool = request.find_pool()
             context = scheduler.context(request.shape, pool, now)
@@ -387,8 +337,8 @@ class Dispatcher:
         if queue := request.queue:
             queue.remove(request)
             if not queue.requests:
-                stats = next(stats for stats, each in self._queues.items() if each is queue)
-                self._emptied[stats] = self._queues.pop(stats)
+                stats = next(stats for stats, each in self.queues.items() if each is queue)
+                self._emptied[stats] = self.queues.pop(stats)
         self.held -= 1
         self.fair_queue.note_room()
         self.holds[outcome] += 1

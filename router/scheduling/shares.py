@@ -101,6 +101,7 @@ class Bill:
     _on_spend: Callable[[], None] = lambda: None
 
     def open(self, shares: Shares, share: Share, on_spend: Callable[[], None]) -> None:
+        self.expect(0.0)  # It may have tried another model of its alias.
         self._account, self._on_spend = (shares, share), on_spend
 
     def reply_tokens(self, max_tokens: int | None) -> float:

@@ -13,6 +13,7 @@ from kvrouter.router.scheduling.booking import Booking, RequestShape
 from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter, set_due_times
 from kvrouter.router.scheduling.conversations.rotation import plan_rotation
 from kvrouter.router.scheduling.conversations.working_set import WorkingSet, capacity_of
+from kvrouter.router.scheduling.forecast import forecast
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.virtual.clock import VirtualClock
@@ -150,10 +151,10 @@ def test_explain_says_why_a_request_would_wait_and_changes_nothing():
     fleet = OneRank()
     fleet.thrash()
     before = fleet.census
-    forecast = fleet.dispatcher.forecast(
-        RequestShape({"vllm": Prompt(text(SIZE, "new"))}), fleet.replica.pool, fleet.now
+    told = forecast(
+        fleet.dispatcher, RequestShape({"vllm": Prompt(text(SIZE, "new"))}), fleet.replica.pool, fleet.now
     )
-    assert (forecast.action, forecast.wait_reason, forecast.conversation) == ("hold", "no_room", None)
+    assert (told.action, told.wait_reason, told.conversation) == ("hold", "no_room", None)
     assert fleet.census == before
 
 
