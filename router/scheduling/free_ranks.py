@@ -7,6 +7,7 @@ from itertools import count
 from kvrouter.router.scheduling.candidates import Candidate, SchedulingContext
 from kvrouter.router.scheduling.load import decode_drain_s
 from kvrouter.router.scheduling.load_changes import SMALL_FLEET, LoadChanges
+from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS
 from kvrouter.router.workers.rank_list import RankList
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.backlog import BATCH_TOKENS
@@ -15,8 +16,6 @@ from kvrouter.state.load.backlog import BATCH_TOKENS
 _REPLICA_STAGGER_S = 0.010
 # Prompts up to this long gain more from sharing an engine step than from being reordered.
 _SHORT_PROMPT_TOKENS = 2048
-# A long prefill waits for an unsplit rank's replies to finish only while it can still meet the target.
-_MAX_DRAIN_WAIT_TARGETS = 0.85
 
 
 def can_send_now(candidate: Candidate, context: SchedulingContext) -> bool:
@@ -25,8 +24,9 @@ def can_send_now(candidate: Candidate, context: SchedulingContext) -> bool:
     if rank in context.held_ahead_s:  # An earlier request has reserved it.
         return False
     if candidate.is_whole and decode_drain_s(candidate, context):
+        # It waits for the rank's replies to finish only while it can still meet the target.
         ttft_s = context.waited_s + context.prefill_s(candidate)
-        if ttft_s < _MAX_DRAIN_WAIT_TARGETS * context.ttft_target_s:
+        if ttft_s < PREFILL_DEADLINE_TARGETS * context.ttft_target_s:
             return False
     missing = candidate.prompt.length - candidate.cached_tokens
     if missing <= _SHORT_PROMPT_TOKENS and rank.state.load.backlog.pending_tokens + missing <= BATCH_TOKENS:

@@ -15,8 +15,8 @@ _UNSPLIT_PREFILL_SHARE = 0.5
 _SAMPLED_RANKS = 32
 # A second that is spread over a reply's tokens counts as this share of one before the first token.
 GAP_WEIGHT = 0.25
-# A prefill stalls an unsplit rank's streams. That is tolerated up to this many times a whole reply's time.
-_TOLERATED_STALL_REPLIES = 3
+MAX_DECODE_SLOWDOWN = 4
+"""A reply may take this many times as long as it would alone."""
 # A reply that has run for this many times the usual length may go on for any time, so nothing waits for it.
 _MAX_DRAIN_REPLIES = 2
 
@@ -31,29 +31,27 @@ def utilisation(ranks: Sequence[Rank], now: float) -> float:
     return min(1.0, busy / (len(sample) or 1))
 
 
-def _decode_slowdown_s(rank: Rank, speed: SpeedModel) -> float:
-    """How much longer a usual reply takes beside the rank's requests than alone."""
-    return speed.reply_tokens.value * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
-
-
 def crowding_s(rank: Rank, speed: SpeedModel) -> float:
     """The price of decoding one more reply here. It slows the others by about as much as they slow it."""
-    return 2 * _decode_slowdown_s(rank, speed)
+    return 2 * speed.reply_tokens.value * (speed.step_on_s(rank) - speed.decode_step_s(0, 0))
 
 
 def interference_s(rank: Rank, prefill_s: float, speed: SpeedModel) -> float:
-    """The price of serving a request whole: its prefill stalls the rank's replies, and they slow its own."""
-    return GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + _decode_slowdown_s(rank, speed))
+    """The price of serving a request whole: its prefill stalls the rank's replies, and it crowds them."""
+    return GAP_WEIGHT * (prefill_s * rank.state.load.ledger.requests + crowding_s(rank, speed))
 
 
 def decode_drain_s(candidate: Candidate, context: SchedulingContext) -> float:
     """How long a long prefill should wait for an unsplit rank's replies to finish. 0 if it need not."""
     state, speed = candidate.rank.state, context.stats.speed
-    tokens = speed.reply_tokens.value
-    tolerated_s = _TOLERATED_STALL_REPLIES * tokens * speed.decode_step_s(0, 0)
-    if not state.load.ledger.requests or candidate.prefill_s(speed) < tolerated_s:
+    tokens, prefill_s = speed.reply_tokens.value, candidate.prefill_s(speed)
+    alone_s = tokens * speed.decode_step_s(0, 0)
+    if not state.load.ledger.requests or prefill_s < alone_s:
         return 0.0
+    # The more the replies already slow each other, the shorter the stall that they can bear.
     reply_s = tokens * speed.step_on_s(candidate.rank)
+    if reply_s + prefill_s < MAX_DECODE_SLOWDOWN * alone_s:
+        return 0.0
     return reply_s if context.now < state.load.backlog.free_at + _MAX_DRAIN_REPLIES * reply_s else 0.0
 
 

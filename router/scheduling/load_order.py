@@ -85,7 +85,8 @@ class LoadOrder:
     def rebuild(self, now: float) -> None:
         """Takes up the replies' growth, and what has been learnt of the speeds."""
         speed = self._speed
-        weight = {Leg.PREFILL: 0.0, Leg.DECODE: 1.0, Leg.WHOLE: GAP_WEIGHT * speed.reply_tokens.value}
+        steps = 2 * speed.reply_tokens.value  # As in `crowding_s`.
+        weight = {Leg.PREFILL: 0.0, Leg.DECODE: steps, Leg.WHOLE: GAP_WEIGHT * steps}
         empty_step_s = speed.decode_step_s(0, 0)
         self._request_s = weight[self._leg] * (speed.decode_step_s(1, 0) - empty_step_s)
         self._context_token_s = weight[self._leg] * (speed.decode_step_s(0, 1) - empty_step_s)
@@ -109,16 +110,15 @@ class LoadOrder:
         self._place(self.bits.keys() & changed, now)
 
     def _place(self, ranks: Iterable[Rank], now: float) -> None:
-        waits, decodes = self._leg is not Leg.DECODE, self._leg is not Leg.PREFILL
+        prefills, decodes = self._leg is not Leg.DECODE, self._leg is not Leg.PREFILL
         for rank in ranks:
             bit, load, index = self.bits[rank], rank.state.load, rank.state.index
             if group := self._group_of.get(rank):
                 group.remove(bit)
-            slope, load_s = 0, 0.0
-            if waits:
-                slope, load_s, until = load.backlog.wait_line(now)
-                if slope < 0:
-                    heappush(self._bends, (until, bit, rank))
+            slope, load_s, until = load.backlog.wait_line(now)
+            if slope < 0:
+                heappush(self._bends, (until, bit, rank))
+            if prefills:
                 size_class = self._speed.speed_class(rank)
             else:
                 size_class = round(_CAPACITY_CLASSES_PER_DOUBLING * math.log2(index.capacity_tokens or 1))

@@ -7,15 +7,13 @@ from typing import NamedTuple
 from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import Decision
 from kvrouter.router.scheduling.candidates import SchedulingContext
-from kvrouter.router.scheduling.load import has_kv_room
+from kvrouter.router.scheduling.load import MAX_DECODE_SLOWDOWN, has_kv_room
 from kvrouter.router.scheduling.queue import HeldRequest
 from kvrouter.router.scheduling.scheduler import first_leg_ranks
 from kvrouter.router.scheduling.speed import PREFILL_DEADLINE_TARGETS
 
-# Just within the usual aim of 20 tokens a second.
+# Just within the usual aim of 20 tokens a second. A slow model is not shed for being slow, though.
 _MAX_STEP_S = 0.048
-# A slow model is not shed for being slow, but only once its steps take this many times as long as alone.
-_MAX_DECODE_SLOWDOWN = 4
 _MAX_RETRY_AFTER_S = 60
 
 
@@ -60,7 +58,7 @@ def overload_if_sent(decision: Decision, is_queue_empty: bool, context: Scheduli
     """The check just before booking, when the request's ranks are known."""
     prefill, decoder, speed = decision.prefill, decision.decode.rank.state, context.stats.speed
     wait_s = prefill.rank.state.load.backlog.wait(context.now)
-    max_step_s = max(_MAX_STEP_S, _MAX_DECODE_SLOWDOWN * speed.decode_step_s(0, 0))
+    max_step_s = max(_MAX_STEP_S, MAX_DECODE_SLOWDOWN * speed.decode_step_s(0, 0))
     is_slow = speed.step_on_s(decision.decode.rank) > max_step_s
     if decoder.load.ledger.requests and (is_slow or not has_kv_room(decision.decode)):
         return Overload(ShedReason.DECODE_FULL, wait_s)

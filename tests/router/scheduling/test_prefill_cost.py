@@ -17,10 +17,10 @@ from tests.support.rig import tokens
 COLD_1000 = 0.015 + 1000 * 40e-6 + 2e-9 * 1000 * 500
 
 
-def pool_of(*roles):
+def pool_of(*roles, connector=None):
     workers = []
     for port, role in enumerate(roles, 1):
-        spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(role))
+        spec = WorkerSpec(Address("http", "127.0.0.1", port), Role(role), connector=connector)
         workers.append(
             Worker(
                 spec,
@@ -78,7 +78,7 @@ def test_an_unsplit_rank_is_charged_for_the_requests_that_it_decodes(scheduler):
     pool = pool_of("worker")
     for seed in range(2):
         scheduler.book(shape_of(1000, seed), pool, 0)
-    expected = 0.25 * (COLD_1000 * 2 + 256 * (40e-9 * 2 * 1008 + 40e-6 * 2))
+    expected = 0.25 * (COLD_1000 * 2 + 2 * 256 * (40e-9 * 2 * 1008 + 40e-6 * 2))
     assert terms(scheduler, pool, 0)["decoding"] == pytest.approx(expected)
 
 
