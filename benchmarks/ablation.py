@@ -10,7 +10,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 from benchmarks.agents import OURS, Trial
-from benchmarks.goodput import SMALL_FLEETS, Case, case_of
+from benchmarks.goodput import FLEETS, SMALL_FLEETS, Case, case_of
 from kvrouter.router.scheduling import free_ranks, load, queue
 from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.virtual.fleet import VirtualFleet
@@ -39,11 +39,11 @@ def with_constant(module, name, value):
     return partial(patch.object, module, name, value)
 
 
-TERMS = ("wait", "held_ahead", "missed_target", "prefix_in_flight", "decoding", "evicts")
+TERMS = ("wait", "held_ahead", "missed_target", "prefix_in_flight", "decoding")
 PARTS = {
     **{name: partial(without_term, name) for name in TERMS},
     "work_price": with_constant(kv_aware, "_WORK_PRICE_AT_FULL_LOAD", 0),
-    "replies_ahead": with_constant(load, "_TOLERATED_STALL_REPLIES", math.inf),
+    "replies_ahead": with_constant(load, "MAX_DECODE_SLOWDOWN", math.inf),
     "shared_prefix": with_constant(kv_aware, "_MAX_UTILISATION_TO_COPY", 0),
     "small_copy": with_constant(kv_aware, "_SMALL_COPY_TOKENS", math.inf),
     "batching": with_constant(free_ranks, "_SHORT_PROMPT_TOKENS", -1),
@@ -73,6 +73,13 @@ class LightLoad:
         return figure
 
 
+class PrefillTime(LightLoad):
+    """The figure is the share of prompt tokens that were computed."""
+
+    def figure(self, seeds):
+        return 1 - fmean(self.summary(seed).hit_rate for seed in seeds)
+
+
 class AtGoodput(LightLoad):
     """The figure is the share in target. A fall in it counts as the added load that would cause it."""
 
@@ -98,6 +105,14 @@ class Agents:
         return -figure
 
 
+@dataclass(frozen=True, kw_only=True)
+class FanOut(RAGWorkload):
+    """Each prompt is sent several times at once, as by a client that wants several samples."""
+
+    def requests(self, seed, stage=0):
+        return (request for request in super().requests(seed, stage) for _ in range(4))
+
+
 def poisson(workload, requests, ttft_target_s):
     return Case(replace(workload, arrivals="poisson"), requests, ttft_target_s)
 
@@ -105,17 +120,30 @@ def poisson(workload, requests, ttft_target_s):
 def rows():
     rag, zipf = case_of("RAG-small"), case_of("Zipf-small")
     chat = poisson(ChatWorkload(num_system_prompts=1, system_prompt_size=4096), 600, 5)
-    short = poisson(ZipfWorkload(system_prompt_size=0), 600, 5)
+    tiny = poisson(
+        ZipfWorkload(
+            system_prompt_size=0,
+            min_question_size=100,
+            max_question_size=600,
+            max_output_tokens=8,
+            min_output_tokens=8,
+        ),
+        1500,
+        1,
+    )
     documents = poisson(RAGWorkload(num_documents=6, docs_per_request=2), 150, 15)
+    fan_out = poisson(FanOut(num_documents=10_000, docs_per_request=1), 300, 5)
     found = {
         "RAG-split": AtGoodput(rag, SPLIT, 0.78),
         "RAG-unsplit": AtGoodput(rag, UNSPLIT, 0.42),
+        "RAG-10-unsplit": AtGoodput(case_of("RAG-10"), FLEETS["unsplit"], 9),
         "Zipf-split": AtGoodput(zipf, SPLIT, 22),
         "Zipf-unsplit": AtGoodput(zipf, UNSPLIT, 12.5),
-        "Zipf-replicas": AtGoodput(zipf, replace(SPLIT, replicas=2), 22),
+        "Zipf-replicas": AtGoodput(zipf, replace(SPLIT, replicas=4), 19),
         "Chat-split": LightLoad(chat, SPLIT, 6),
         "Chat-unsplit": LightLoad(chat, UNSPLIT, 4),
-        "Short-split": LightLoad(short, replace(SPLIT, profile=PROFILES["large-moe"]), 30),
+        "Tiny-split": LightLoad(tiny, replace(SPLIT, profile=PROFILES["large-moe"]), 60),
+        "Fan-out-split": PrefillTime(fan_out, SPLIT, 0.1),
         "Documents-split": LightLoad(documents, SPLIT, 2),
         "Agents-split": Agents(VirtualFleet(prefill=2, decode=2), 20),
         "Agents-unsplit": Agents(UNSPLIT, 32),

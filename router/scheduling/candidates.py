@@ -1,6 +1,6 @@
 """The interface of a policy: the candidates and the scheduling context that it is given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -83,8 +83,6 @@ class SchedulingContext:
     """How long the request has been held."""
     held_ahead_s: dict[Rank, float] = field(default_factory=dict)
     """The prefill time of the requests ahead of it in the queue, by the rank that they wait for."""
-    evicts_s: Mapping[Rank, float] = field(default_factory=dict)
-    """By rank, the future prefill time of other conversations that placing the request there would undo."""
     compared: Sequence[Candidate] = ()
     """The candidates of the latest choice of a first leg."""
 

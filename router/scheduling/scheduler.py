@@ -65,12 +65,10 @@ class Scheduler:
         # The real decision may have used a shortlist, so price all the ranks again.
         context.explains = True
         first = self.candidates(shape, pool, context)
-        self._price_evictions(first, context)
         self.policy.choose_prefill(first, context)
         second = []
         if decision.decode.rank not in first_leg_ranks(shape, pool):
             second = _candidates(shape, pool.decode[pool.pairing(decision.decode.rank.worker)])
-            self._price_evictions(second, context)
             self.policy.choose_decode(second, context)
         priced = {each.rank: each for each in first + second}
         return Decision(priced[decision.prefill.rank], priced[decision.decode.rank], first + second)
@@ -119,7 +117,6 @@ class Scheduler:
         context.compared = candidates
         if len(candidates) == 1:
             return candidates[0]
-        self._price_evictions(candidates, context)
         return self.policy.choose_prefill(candidates, context)
 
     def pair(
@@ -139,7 +136,6 @@ class Scheduler:
             second = _candidates(shape, ranks)
         if not second:
             raise _no_worker()
-        self._price_evictions(second, context)
         decode = second[0] if len(second) == 1 else self.policy.choose_decode(second, context)
         if self.may_bypass and shape.home is not prefill.rank:
             # A policy that ignores caches must not be given an affinity that it did not ask for.
@@ -164,9 +160,8 @@ class Scheduler:
         else:
             prefill.rank.state.ages.share_evictions(stats.evictors)
         if whole_on is Role.PREFILL:
-            self.bypasses[
-                HandoffFallback.DECODE_CACHES_FULL if pool.prefill else HandoffFallback.NO_DECODE_WORKER
-            ] += 1
+            reason = HandoffFallback.DECODE_CACHES_FULL if shape.home else HandoffFallback.DECODE_BUSY
+            self.bypasses[reason if pool.prefill else HandoffFallback.NO_DECODE_WORKER] += 1
         prefill.rank.state.load.backlog.horizon_s = _WORK_HORIZON_TARGETS * self.ttft_target_s
         stats.popularity.add(prefill.prompt)
         booking = Booking(shape, decision, stats.speed, context.now, self._unstreamed.discard)
@@ -205,10 +200,6 @@ class Scheduler:
         if (stats := self.stats.get(model)) is None:
             stats = self.stats[model] = ModelStats(SpeedModel(self.ttft_target_s))
         return stats
-
-    def _price_evictions(self, candidates: list[Candidate], context: SchedulingContext) -> None:
-        if residency := self.residencies.get(context.stats):
-            context.evicts_s = residency.eviction_costs(candidates)
 
     def _candidates_for_home(
         self, shape: RequestShape, home: Rank, pool: ModelPool, context: SchedulingContext

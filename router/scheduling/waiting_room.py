@@ -9,7 +9,7 @@ from kvrouter.router.errors import ApiError
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter
-from kvrouter.router.scheduling.conversations.residency import Recognised, Residency
+from kvrouter.router.scheduling.conversations.residency import SHORT_SHARE, Recognised, Residency
 from kvrouter.router.scheduling.conversations.rotation import Plan, plan_rotation
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.queue import HeldRequest
@@ -18,12 +18,11 @@ from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.waiting_list import Claim, WaitingList
 
-# Nothing waits unless conversations want this share of the caches. Below it, other traffic is evicting them.
+# Once residents are evicted, conversations take turns if they want this share of the caches. Below it, other
+# traffic is evicting them.
 _CONTENDED_SHARE = 0.6
 # Above this share, thrashing would begin again if conversations were no longer kept in their places.
 _STILL_CONTENDED_SHARE = 0.9
-# A request is short, and never waits, if it adds less than this share of a typical conversation.
-_SHORT_SHARE = 0.2
 # A request that leaves without a rank needs a whole decision, so only this many leave at a time.
 _MAX_UNPLACED_PER_PLAN = 16
 _MAX_POOLS = 256
@@ -102,6 +101,7 @@ class WaitingRoom:
             and conversation.rank in ranks
             and conversation.rank in working_sets
             and not conversation.was_evicted
+            and working_sets[conversation.rank].unused_tokens > length - short
         ):
             return Pass(conversation, conversation.rank)
         cached = {
@@ -112,7 +112,9 @@ class WaitingRoom:
         if not cached:
             return Pass(conversation)
         holder, common = max(cached, key=cached.__getitem__), min(cached.values())
-        if (has_turn or conversation.running) and length - cached[holder] < short:
+        # The requests ahead of it in the engine would evict what does not fit beside them.
+        kept = max(common, min(cached[holder], working_sets[holder].unused_tokens))
+        if length - (cached[holder] if conversation.running else kept if has_turn else 0) < short:
             return Pass(conversation, None if conversation.running or length - common < short else holder)
         # What is left of its own context will soon be evicted, so only a common prefix can be counted on.
         common = min(common, int(short))
@@ -216,18 +218,21 @@ class WaitingRoom:
         residency = self.residency
         sizes = [each.tokens for each in self.waiters if each.is_returning]
         is_thrashing = bool(sizes) or now < residency.thrashes_until
-        if not (is_thrashing or self.contention):
+        capacity = sum([residency.working_sets[rank].capacity for rank in residency.homes.usual])
+        share = _CONTENDED_SHARE if is_thrashing else _STILL_CONTENDED_SHARE if self.contention else 1
+        if not sizes and sum([each.tokens for each in residency.working_sets.values()]) <= share * capacity:
             return None
         for working_set in residency.working_sets.values():
-            sizes += [working_set.tokens_of(each) for each in working_set.residents(now) if each.turns]
-        capacity = sum([residency.working_sets[rank].capacity for rank in residency.homes.usual])
-        if not 0 < capacity * (_CONTENDED_SHARE if is_thrashing else _STILL_CONTENDED_SHARE) < sum(sizes):
+            sizes += map(
+                working_set.tokens_of, filter(residency.is_expected_back, working_set.residents(now))
+            )
+        if not 0 < share * capacity < sum(sizes):
             return None
         # Weighted by size, so that many small conversations do not hide the large ones.
         typical = sum([size * size for size in sizes]) / sum(sizes)
         ranks = residency.homes.prefill_ranks
         thrashing_s = sum(sizes) / typical * residency.speed.prefill_s(0, typical) / ranks
-        return Contention(_SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s)
+        return Contention(SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s)
 
     def _ranks_for(self, shape: RequestShape, pool: ModelPool) -> dict[Rank, None]:
         key = id(pool), shape.can_split, *shape.prompts

@@ -7,6 +7,7 @@ class HandoffFallback(StrEnum):
     # One worker of a split fleet served the whole request.
     CACHED_ON_DECODE = auto()
     DECODE_CACHES_FULL = auto()
+    DECODE_BUSY = auto()
     NO_PREFILL_WORKER = auto()
     NO_DECODE_WORKER = auto()
     CANNOT_SPLIT = auto()

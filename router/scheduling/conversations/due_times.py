@@ -10,11 +10,14 @@ from kvrouter.router.workers.worker import Rank
 _SWAP_SHARE = 0.1
 # But the first token is due within the 300 s after which clients commonly give up, or sooner in proportion
 # if the target is below its default.
-_MAX_WAIT_S = 295.0
+_MAX_WAIT_S = 280.0
 _MAX_WAIT_TARGETS = _MAX_WAIT_S / 5
 # Swaps are spread out so that they never take more than this share, whatever that does to the waits.
 _PEAK_SWAP_SHARE = 0.7
-_PREFILL_MARGIN = 1.25
+# Where thrashing would break that limit too, waits may be this many times as long as with thrashing.
+_WAIT_OVER_THRASHING = 2.5
+MARGIN = 1.25
+"""A prefill or a pause may take this many times as long as expected."""
 
 
 @dataclass(eq=False, slots=True)
@@ -46,9 +49,9 @@ class Contention:
 
     @property
     def max_wait_s(self) -> float:
-        """Where thrashing itself would break the limit, it rises smoothly to twice the time of thrashing."""
         limit_s = min(_MAX_WAIT_S, _MAX_WAIT_TARGETS * self.ttft_target_s)
-        return max(limit_s, min(2 * self.thrashing_s, 4 * (self.thrashing_s - limit_s)))
+        # It rises steeply but without a jump, which would make the whole line fall due at once.
+        return max(limit_s, min(_WAIT_OVER_THRASHING * self.thrashing_s, 8 * (self.thrashing_s - limit_s)))
 
 
 def set_due_times(line: list[Waiter], contention: Contention) -> float:
@@ -58,7 +61,7 @@ def set_due_times(line: list[Waiter], contention: Contention) -> float:
     limit_s = max(contention.max_wait_s, work_s / _PEAK_SWAP_SHARE)
     wait_s, next_due_at = min(work_s / _SWAP_SHARE, limit_s), math.inf
     for waiter in reversed(line):
-        own_wait_s = min(wait_s, limit_s - _PREFILL_MARGIN * waiter.prefill_s)
+        own_wait_s = min(wait_s, limit_s - MARGIN * waiter.prefill_s)
         spacing_s = waiter.prefill_s / ranks / _PEAK_SWAP_SHARE
         next_due_at = waiter.due_at = min(waiter.since + own_wait_s, next_due_at - spacing_s)
     return wait_s

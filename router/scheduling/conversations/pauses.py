@@ -61,6 +61,11 @@ class Pauses:
                 best_gain, best_s = gain, until_s
         return best_s
 
+    def usually_returns(self, conversation: Conversation) -> bool:
+        """Whether most of those like it have come back."""
+        tally = self._tally_of(conversation)
+        return 2 * sum(tally.returns.values()) > max(tally.replies, _MIN_REPLIES)
+
     def _tally_of(self, conversation: Conversation) -> _Tally:
         turns = min(conversation.turns, _ESTABLISHED_TURNS)
         return self._tallies[turns, conversation.is_named and not turns]

@@ -1,10 +1,9 @@
 """Which of one model's conversations are resident on which rank, as the bookings of all replicas show."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvrouter.router.scheduling.candidates import Candidate
+from kvrouter.router.scheduling.conversations.due_times import MARGIN
 from kvrouter.router.scheduling.conversations.homes import Homes, homes_among
 from kvrouter.router.scheduling.conversations.pauses import Pauses
 from kvrouter.router.scheduling.conversations.table import Conversation, ConversationTable
@@ -16,12 +15,8 @@ from kvrouter.state.load.ledger import Entry
 
 # A prompt that takes less of a rank's cache than this is not followed as a conversation.
 _SMALLEST_SHARE = 1 / 256
-# A turn that waits in another replica's queue looks like a longer pause.
-_KEEP_MARGIN = 1.25
-# Engines evict a context from its end. While this share is left, it counts as cached.
-_INTACT_SHARE = 0.8
-# Conversations grow, so the risk that a placement evicts one rises from this share of the cache on.
-_CROWDED = 0.5
+SHORT_SHARE = 0.2
+"""A request is short if it adds less than this share of a context. A context that lacks less is cached."""
 
 
 class Recognised(NamedTuple):
@@ -79,23 +74,8 @@ class Residency:
                 found = Recognised(Conversation(), prompt, keys)
         return found
 
-    def eviction_costs(self, candidates: Iterable[Candidate]) -> dict[Rank, float]:
-        """The time to compute again what each placement would push out of its rank's cache."""
-        costs = {}
-        for each in candidates:
-            working_set = self.working_sets.get(each.rank)
-            # A running request whose like never comes back has no reuse to lose.
-            if not (working_set and any(each.keep_s for each in working_set.contexts)):
-                continue
-            added = working_set.added_by(
-                each.prompt.keys(each.rank.state.index.block_size), each.prompt.length
-            )
-            tokens = working_set.tokens
-            risk = min(1.0, ((tokens + added) / working_set.capacity - _CROWDED) / (1 - _CROWDED))
-            if risk > 0:
-                typical = tokens / len(working_set.contexts)
-                costs[each.rank] = risk * added * self.speed.prefill_s(0, typical) / typical
-        return costs
+    def is_expected_back(self, conversation: Conversation) -> bool:
+        return bool(conversation.turns) or self._pauses.usually_returns(conversation)
 
     def refill_s(self, length: int, capacity: int) -> float:
         return self.speed.prefill_s(0, length) * capacity / length
@@ -122,7 +102,7 @@ class Residency:
         if entry.is_prefilled:
             self._pauses.replied(conversation)
             conversation.idle_since = now
-        key = entry.keys[int(_INTACT_SHARE * len(entry.keys))]
+        key = entry.keys[int((1 - SHORT_SHARE) * len(entry.keys))]  # Engines evict from the end.
         conversation.stored_key = key if key in working_set.rank.state.index.tree else None
         conversation.keep_s = self._keep_s(conversation, working_set)
         conversation.protected_until = now + conversation.keep_s
@@ -149,7 +129,8 @@ class Residency:
 
     def _keep_s(self, conversation: Conversation, working_set: WorkingSet) -> float:
         refill_s = self.refill_s(conversation.length, working_set.capacity)
-        return _KEEP_MARGIN * self._pauses.worth_keeping_s(conversation, refill_s)
+        # A turn that waits in another replica's queue looks like a longer pause.
+        return MARGIN * self._pauses.worth_keeping_s(conversation, refill_s)
 
 
 class _RankObserver:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, repeat
 from operator import attrgetter
 
-from kvrouter.router.scheduling.conversations.due_times import Contention, Waiter, set_due_times
+from kvrouter.router.scheduling.conversations.due_times import MARGIN, Contention, Waiter, set_due_times
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.conversations.working_set import WorkingSet
 from kvrouter.router.workers.worker import Rank
@@ -25,8 +25,6 @@ _SIZE_EXPONENT = 8
 _IDLE_WEIGHT = 5.0
 # So that small conversations get on too, those that have had fewer turns than this are spared if possible.
 _LEAST_TURNS = 2
-# A context takes about the longest pause to age out, so making room begins this share of that ahead.
-_LEAD_SHARE = 0.8
 # These bound the time that a plan takes.
 _MAX_PLANNED_PER_RANK = 16
 _SHORTLIST = 4
@@ -86,12 +84,15 @@ class _RankPlan:
         self._tokens += waiter.tokens
         self.shrink_to(_ADMIT_UP_TO, leaving)
 
-    def must_begin(self) -> bool:
-        """Whether one of its waiters would be late if the first were not admitted now."""
+    def must_begin(self, slack_s: float, now: float) -> bool:
+        """Whether one of its waiters would be late if the first were not admitted now.
+
+        Only the limit, `slack_s` after the due times, is worth joining a backlog early for.
+        """
         begin_by = math.inf
         for waiter in reversed(self.waiters):
             begin_by = min(waiter.due_at, begin_by - waiter.prefill_s)
-        return self.backlog_ends_at >= begin_by
+        return max(now, self.backlog_ends_at - slack_s) >= begin_by
 
     def can_begin(self, leaving: set[Conversation], now: float) -> bool:
         """Whether the first waiter would evict no resident."""
@@ -116,9 +117,10 @@ def plan_rotation(
     swaps_left = max(1, contention.prefill_ranks - 1) - sum(
         each.is_swapping for each in working_sets.values()
     )
+    slack_s = max(0.0, contention.max_wait_s - plan.wait_s)
     taking = [each for each in ranks.values() if each.waiters]
     for rank in sorted(taking, key=lambda each: each.waiters[0].due_at):
-        if rank.must_begin() or (swaps_left > 0 and rank.can_begin(plan.leaving, now)):
+        if rank.must_begin(slack_s, now) or (swaps_left > 0 and rank.can_begin(plan.leaving, now)):
             plan.admitted[rank.waiters[0]] = rank.working_set.rank
             swaps_left -= 1
     return plan
@@ -126,7 +128,8 @@ def plan_rotation(
 
 def _assign(line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conversation], now: float) -> None:
     """Gives each waiter a rank, in order. One that gets none holds up only those that could use its ranks."""
-    keep_s = max([each.keep_s for rank in ranks.values() for each in rank.residents], default=0.0)
+    # A context takes about the longest pause to age out, so making room begins that far ahead.
+    lead_s = max([each.keep_s for rank in ranks.values() for each in rank.residents], default=0.0) / MARGIN
     choices: dict[int, Iterator[list[_RankPlan]] | None] = {}
     blocked: set[_RankPlan] = set()
     for waiter in line[: _MAX_PLANNED_PER_RANK * len(ranks)]:
@@ -135,7 +138,7 @@ def _assign(line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conve
         if not (shortlists := choices[group]):
             continue
         usable = [each for each in next(shortlists) if each not in blocked]
-        if usable and (chosen := _rank_for(waiter, usable, now >= waiter.due_at - _LEAD_SHARE * keep_s)):
+        if usable and (chosen := _rank_for(waiter, usable, now >= waiter.due_at - lead_s)):
             chosen.take(waiter, leaving)
         else:
             choices[group] = None

@@ -59,6 +59,12 @@ class WorkingSet:
         return stride_of(self.rank.state.index.block_size)
 
     @property
+    def unused_tokens(self) -> int:
+        """What is left of the cache for idle contexts, once the requests that were sent here have theirs."""
+        state = self.rank.state
+        return self.capacity - state.load.active_blocks * state.index.block_size
+
+    @property
     def is_swapping(self) -> bool:
         """Whether the context of the last request to be admitted is still being computed."""
         if (entry := self.swapped_in) is None or entry not in self.rank.state.load.ledger.entries:
@@ -100,9 +106,6 @@ class WorkingSet:
         self.capacity = capacity_of(self.rank)
         for conversation in self._evictable(now, ()):
             self.remove(conversation)
-
-    def added_by(self, keys: list[int], length: int) -> int:
-        return length - self._chains.depth(keys, len(keys)) * self._stride
 
     def tokens_of(self, conversation: Conversation) -> int:
         """Those that no other conversation here shares."""

@@ -81,7 +81,6 @@ def _set_prefill_cost(
         "prefix_in_flight": in_flight,
         "shared_prefix": shared,
         "decoding": decoding,
-        "evicts": work_price * context.evicts_s.get(rank, 0.0),
     }
     candidate.cost = sum(terms.values())
     if context.explains:
@@ -148,9 +147,10 @@ def choose_decode(candidates: Sequence[Candidate], context: SchedulingContext) -
     for candidate in candidates:
         transfer = speed.transfer_s(candidate.prompt.length - candidate.credit)
         decoding = crowding_s(candidate.rank, speed)
-        evicts = context.evicts_s.get(candidate.rank, 0.0)
-        candidate.cost = transfer + decoding + evicts
-        candidate.terms = {"transfer": transfer, "decoding": decoding, "evicts": evicts}
+        # Its first token cannot come before the prefills that the rank serves alone have ended.
+        wait = candidate.rank.state.load.backlog.wait(context.now)
+        candidate.cost = transfer + decoding + wait
+        candidate.terms = {"transfer": transfer, "decoding": decoding, "wait": wait}
     best = min(candidates, key=_cost_then_turn)
     if has_kv_room(best) and not context.explains:
         return best

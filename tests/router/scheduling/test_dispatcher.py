@@ -219,6 +219,28 @@ def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_o
     assert "long" in manual.results
 
 
+@pytest.mark.parametrize(("context_tokens", "waits"), [(100, False), (400_000, True)])
+def test_replies_that_are_slow_already_bear_only_a_shorter_prefill(context_tokens, waits):
+    manual = ManualDispatcher()
+    manual.pool = pool_of("worker")
+    prefill_s = PRIOR.prefill_s(0, context_tokens)
+    manual.submit("reply", context_tokens, 0).streamed(1, prefill_s)
+    manual.scheduler.stats["m"].speed.reply_tokens.observe(20, 1)
+    assert isinstance(manual.submit("next", 5000, prefill_s), HeldRequest) == waits
+
+
+@pytest.mark.parametrize(("backlogs_s", "decoder"), [((1, 0), 2), ((1, 2), 1), ((20, 30), 0)])
+def test_a_first_token_does_not_wait_for_a_decode_ranks_own_prefills(backlogs_s, decoder):
+    manual = ManualDispatcher()
+    manual.pool, manual.scheduler.may_bypass = pool_of("prefill", "decode", "decode", connector="nixl"), True
+    ranks = manual.pool.prefill + manual.pool.standalone
+    for rank, backlog_s in zip(ranks[1:], backlogs_s, strict=True):
+        rank.state.load.backlog.add(50_000, backlog_s, 0, is_ours=True)
+    booking = manual.submit("chat", 1000, 0)
+    assert (booking.prefill.rank, booking.decode.rank) == (ranks[0], ranks[decoder])
+    assert manual.scheduler.bypasses["decode_busy"] == booking.is_whole
+
+
 def test_sharers_are_distinct_prompts_and_a_later_turn_replaces_its_earlier_one():
     popularity, system = PrefixPopularity(), text(100, 0)
     for user in range(1, 6):

@@ -30,7 +30,6 @@ const TERMS = {
   prefix_in_flight: "A credit, since the rank was computing this same prefix",
   shared_prefix: "A credit, since other prompts would use the copy of the prefix",
   decoding: "How much it and the running replies would slow each other",
-  evicts: "Computing again what it would push out of other conversations",
   transfer: "Sending the rank the KV that it lacked",
   kv_full: "A penalty, since the rank's KV memory was full",
   requests: "Requests in flight on the rank",

@@ -111,6 +111,23 @@ def test_nothing_waits_until_a_resident_has_been_evicted():
     assert not fleet.census.taking_turns
 
 
+def test_conversations_take_turns_once_they_cannot_all_fit_although_none_is_evicted_yet():
+    fleet = OneRank()
+    for _ in range(2):
+        fleet.round("abcde")
+    assert fleet.census.taking_turns
+
+
+def test_a_resident_waits_if_the_requests_ahead_of_it_would_evict_its_context():
+    fleet = OneRank()
+    for name in "fghij":
+        fleet.submit(name)
+    fleet.evict("a")
+    fleet.turn("a")
+    fleet.wait(0.1)
+    assert isinstance(fleet.submit("b"), HeldRequest)
+
+
 def test_with_admission_off_nothing_waits():
     fleet = OneRank(working_set=False)
     fleet.thrash()
@@ -206,7 +223,7 @@ def test_a_lower_tier_counts_as_cache():
 
 @pytest.mark.parametrize(
     ("waiters", "thrashing_s", "target_s", "wait_s"),
-    [(2, 100, 5, 50), (40, 250, 5, 295), (40, 250, 60, 295), (8, 50, 2, 118), (60, 600, 5, 1200)],
+    [(2, 100, 5, 50), (40, 250, 5, 280), (40, 250, 60, 280), (8, 50, 2, 112), (60, 600, 5, 1500)],
 )
 def test_the_wait_grows_with_the_line_up_to_its_limit(waiters, thrashing_s, target_s, wait_s):
     line = [Waiter(80_000, 10, since=0, priority=0, ranks=()) for _ in range(waiters)]
