@@ -175,7 +175,7 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         state=worker.state,
         is_stopped=worker.is_stopped,
         drain_deadline=worker.drain_deadline,
-        drain_note=drain_note(store) if worker.draining else None,
+        drain_note=drain_note(store) if worker.draining and not worker.is_unready_pod else None,
         weight=worker.weight,
         defined_in=worker.spec.defined_in or "admin API",
         pod_uid=worker.spec.pod_uid,

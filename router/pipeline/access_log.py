@@ -1,4 +1,4 @@
-"""One JSON line for each request. It does not use the logging module, which costs ten times as much."""
+"""One JSON line for each request. It does not use the logging module, which costs four times as much."""
 
 import logging
 from datetime import UTC, datetime

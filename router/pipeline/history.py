@@ -23,7 +23,7 @@ _unpack = msgspec.msgpack.Decoder(RequestEntry).decode
 
 
 class _Ended(Struct, gc=False, eq=False):
-    """Packed, an entry takes a third of the memory. The other fields are those that searches need."""
+    """Packed, an entry is one object and not dozens. The other fields are those that searches need."""
 
     id: str
     time: float

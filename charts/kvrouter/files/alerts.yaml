@@ -37,8 +37,10 @@ groups:
       # 501 is an engine's answer to a request for something that it does not offer.
       - alert: KvrouterErrors
         expr: >-
-          sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*", status=~"5..", status!="501"}[5m]))
-          / sum by (namespace, job) (rate(kvrouter_http_requests_total{route=~"/v1/.*"}[5m]))
+          sum by (namespace, job) (rate(kvrouter_http_requests_total{
+            route!~"/admin/.*|/metrics.*|/dashboard.*|/docs.*|/openapi.json|/health|/ready|other", status=~"5..", status!="501"}[5m]))
+          / sum by (namespace, job) (rate(kvrouter_http_requests_total{
+            route!~"/admin/.*|/metrics.*|/dashboard.*|/docs.*|/openapi.json|/health|/ready|other"}[5m]))
           > 0.05
         for: 5m
         labels: {severity: critical}

@@ -8,6 +8,7 @@ import pytest
 
 from kvrouter.router.pipeline import history
 from tests.support.bodies import body_for
+from tests.support.collector import Collector, attributes
 from tests.support.rig import prefill_of, tokens, until_acquainted
 from tests.support.stub import STREAM_HEAD, chunk, reply
 from tests.support.waiting import eventually
@@ -33,6 +34,7 @@ async def test_it_gives_the_workers_their_rivals_and_the_phases(rig):
     found = await look_up(gateway, served.headers["x-request-id"])
     expected = {"tenant": "default", "model": "sim", "status": 200, "outcome": "ok", "blame": None}
     assert found.items() >= (expected | {"earlier": [], "incomplete": None}).items()
+    assert [found[f"{kind}_tokens"] for kind in ("prompt", "cached", "completion")] == [322, 320, 5]
     (attempt,) = found["attempts"]
     prefill, decode = attempt["prefill"], attempt["decode"]
     assert (attempt["kind"], attempt["outcome"], attempt["prompt_tokens"]) == ("first", "ok", 322)
@@ -46,6 +48,19 @@ async def test_it_gives_the_workers_their_rivals_and_the_phases(rig):
     before_output = sum(seconds[name] for name in ("prepare", "queue", "prefill", "handoff"))
     assert before_output == pytest.approx(seconds["first_token"])
     assert seconds["first_token"] + seconds["decode"] == pytest.approx(seconds["total"])
+
+
+async def test_the_span_has_the_model_and_the_token_counts(rig, monkeypatch):
+    collector = Collector()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", await collector.over_http(rig))
+    gateway = await rig.router(await rig.engine())
+    for _ in range(2):
+        await gateway.complete(tokens(40, seed=1), max_tokens=3)
+    await gateway.stop()
+    *_, span = [attributes(each) for each in collector.spans if "kvrouter.request_id" in attributes(each)]
+    assert (span["gen_ai.request.model"], span["kvrouter.tenant"]) == ("sim", "default")
+    counts = [span[f"gen_ai.usage.{kind}_tokens"] for kind in ("input", "cache_read.input", "output")]
+    assert counts == [40, 32, 3]
 
 
 async def test_a_bypass_names_the_prefill_rank_that_it_spared(rig):

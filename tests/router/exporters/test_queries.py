@@ -11,7 +11,8 @@ import uvloop
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrouter.router.exporters import metrics
+from kvrouter.router.exporters import metrics, tenant_series
+from kvrouter.router.protocol.other_apis import ALL_APIS
 from tests.support.fleets import split_engines
 from tests.support.promtool import complaints, promtool
 from tests.support.publisher import stored
@@ -26,6 +27,12 @@ RULES = [rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for 
 DASHBOARD = json.loads(RULES_FILE.with_name("grafana-dashboard.json").read_text())
 PAGE = (ROOT / "docs/monitoring.md").read_text()
 TARGET_LABELS = {"namespace", "job", "instance"}
+TABLES = {
+    name: table
+    for each in (metrics, tenant_series)
+    for name, table in vars(each).items()
+    if name.endswith("_SERIES")
+}
 SUBJECT_LABELS = {
     "RANK_SERIES": ("worker", "role", "rank"),
     "WORKER_SERIES": ("worker", "role"),
@@ -85,8 +92,7 @@ def samples(texts):
     found = {}
     labels_of = {
         f"kvrouter_{series.name}": series.labels + SUBJECT_LABELS.get(name, ())
-        for name, table in vars(metrics).items()
-        if name.endswith("_SERIES")
+        for name, table in TABLES.items()
         for series in table
     }
     for family in text_string_to_metric_families("".join(texts)):
@@ -169,10 +175,9 @@ def test_every_query_gives_the_labels_of_its_legend_and_no_replica_doubles_a_wor
 
 def test_every_counter_that_a_query_reads_starts_at_zero_with_the_values_in_the_manual(samples):
     queried = set().union(*map(names_in, [*QUERIES, *(rule["expr"] for rule in RULES)]))
-    tables = [table for name, table in vars(metrics).items() if name.endswith("_SERIES")]
     counters = [
         series
-        for table in tables
+        for table in TABLES.values()
         for series in table
         if series.labels and series.name.endswith("_total") and f"kvrouter_{series.name}" in queried
     ]
@@ -223,6 +228,14 @@ def test_an_engines_first_failure_is_drawn_but_not_the_old_ones_of_a_worker_that
         for (each, worker), values in courses.items()
     ]
     evaluate(tmp_path, series, [(f"round(sum({query}) * 300)", 12), (f"sum({query}) == bool 0", 18)])
+
+
+async def test_every_query_of_client_requests_covers_the_clients_routes_and_no_other(rig):
+    queries = [*QUERIES, *(rule["expr"] for rule in RULES)]
+    (left_out,) = set(re.findall(r'route[!=~]+"([^"]*)"', " ".join(queries)))
+    routes = (await (await rig.router(ready=False)).admin.get("/openapi.json")).json()["paths"]
+    kept = {route for route in routes if not re.fullmatch(left_out, route)}
+    assert kept == {route for route in routes if route in ALL_APIS or route.startswith("/v1/")}
 
 
 def test_no_query_merges_the_buckets_of_different_engines():

@@ -42,7 +42,7 @@ async def test_every_request_has_one_line_even_if_stderr_is_not_read_for_a_while
     ]
     assert [line["request_id"] for line in served] == [f'"{number}\\' for number in range(20)]
     expected = {"tenant": "default", "model": "sim", "prefill": "p", "decode": "d", "attempts": 1}
-    assert served[0].items() >= (expected | {"status": 200, "outcome": "ok"}).items()
+    assert served[0].items() >= (expected | {"status": 200, "outcome": "ok", "completion_tokens": 3}).items()
     assert 0 < served[0]["prefill_ms"] <= served[0]["first_token_ms"] <= served[0]["total_ms"]
     assert (mistyped["model"], mistyped["outcome"], mistyped["prefill"]) == ('x"\n{', "model_not_found", None)
     assert (refused["tenant"], refused["status"]) == (None, 401)

@@ -12,7 +12,7 @@ export function periodOf(traffic) {
     ...figures(period),
     label: period.is_since_start
       ? `since the router started ${span(period.seconds)} ago`
-      : `in the last ${span(roughly)}`,
+      : `in the last ${roughly === 60 ? "minute" : span(roughly)}`,
     open: traffic.open_requests,
     held: traffic.held_requests,
     ttftTarget: traffic.ttft_target_seconds,

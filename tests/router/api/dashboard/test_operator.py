@@ -111,7 +111,7 @@ async def test_clients_mistakes_and_old_failures_leave_the_fleet_well(rig, tab):
     gateway.router.stats.started_at -= 3600  # That failure is now an hour old.
 
     async def has_sampled():
-        return not (await gateway.admin.get("/admin/traffic")).json()["period"]["is_since_start"]
+        return (await gateway.admin.get("/admin/traffic")).json()["period"]["seconds"] <= 60
 
     await eventually(has_sampled)
     mistakes = [
@@ -123,7 +123,7 @@ async def test_clients_mistakes_and_old_failures_leave_the_fleet_well(rig, tab):
     await tab.open(gateway.url)
     await tab.page.locator("#health-answer .answer").wait_for()
     first_sight = await tab.page.locator("#health-answer").text_content()
-    assert re.match(r"YesWorkers: 1 ready\. 0 of 3 requests failed in the last \d+ s\.", first_sight)
+    assert re.match(r"YesWorkers: 1 ready\. 0 of 3 requests failed in the last ", first_sight)
     assert "Client errors: 1 model_not_found, 1 refused_by_engine, 1 invalid_json." in first_sight
     assert await gateway.metric("requests_total", outcome="engine_error") == 0
 
@@ -133,10 +133,8 @@ async def test_clients_mistakes_and_old_failures_leave_the_fleet_well(rig, tab):
 
 async def test_draining_a_worker_and_stopping_it_raises_no_alarm_and_a_restart_is_foretold(rig, tab):
     engines, note = await rig.engines(2), "a drain lasts only until the router restarts"
-    gateway = await rig.router(*map(named, engines, "ab"), admin_key="k")
+    gateway = await rig.router(*map(named, engines, "ab"))
     await tab.open(gateway.url)
-    await tab.page.get_by_label("Admin key").fill("k")
-    await tab.press("Open the dashboard")
     await tab.press("a")
     await tab.shows(".drain", note)
     await tab.press("Drain")
@@ -149,12 +147,36 @@ async def test_draining_a_worker_and_stopping_it_raises_no_alarm_and_a_restart_i
     await tab.shows("#workers", "drained, stopped")
     await expect(tab.page.locator("#health-answer .answer")).to_have_text("Yes")
     assert await gateway.metric("worker_warning") == await gateway.metric("worker_state", state="down") == 0
-    flags = ["--url", gateway.url, "--admin-key", "k"]
-    shown = (await asyncio.to_thread(CliRunner().invoke, status, flags)).output
+    shown = await status_of(gateway)
     assert ("draining, stopped" in shown, note in shown, "unreachable" in shown) == (True, True, False)
 
     await tab.press("Undo the drain")
     await tab.shows("#problems", "unreachable")
+
+
+async def test_tenants_have_a_card_only_if_they_are_listed(rig, tab, tmp_path):
+    engine = await rig.engine()
+    (tmp_path / "router.yaml").write_text(
+        "tenants: [{name: idle, keys: k1}, {name: busy, keys: k2, share: 3}]"
+    )
+    gateway = await rig.router(engine, config=str(tmp_path / "router.yaml"))
+    await gateway.complete(tokens(40, seed=1), headers={"authorization": "Bearer k2"})
+    await tab.open(gateway.url)
+    await tab.shows("#tenants", "busy")
+    busy, idle = await tab.rows("#tenants")
+    expected = {
+        "Tenant": "busy",
+        "GPU time": "100%",
+        "Share": "3",
+        "Prompt tokens": "40",
+        "Output tokens": "2",
+    }
+    assert (busy.items() >= expected.items(), idle["Requests"]) == (True, "0")
+    await tab.shows("#requests", "busy · sim")
+
+    await tab.open((await rig.router(named(engine, "a"))).url)
+    await tab.shows("#workers", "ready")
+    await expect(tab.page.locator("#tenants-card")).to_be_hidden()
 
 
 async def test_with_redis_a_drain_needs_no_note_until_redis_is_down(rig):
