@@ -24,14 +24,14 @@ class Container:
         self.root = folder / self.address
         (self.root / "tmp").mkdir(parents=True)
 
-    def url(self, port):
-        return f"http://{self.address}:{port}"
+    def url(self, port, scheme="http"):
+        return f"{scheme}://{self.address}:{port}"
 
-    def write(self, path, text):
+    def write(self, path, text, is_verbatim=False):
         """In one step, as the kubelet updates a ConfigMap's file."""
         target = Path(self._localized(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.with_suffix(".new").write_text(self._localized(text))
+        target.with_suffix(".new").write_text(text if is_verbatim else self._localized(text))
         target.with_suffix(".new").replace(target)
 
     async def start(self, arguments, environ):

@@ -11,7 +11,6 @@ import yaml
 from tests.deploy.containers import Container
 from tests.kubernetes.cluster import CHART
 from tests.support.pods import pod_status, write_kubeconfig
-from tests.support.rig import http_client
 
 
 class Release:
@@ -110,7 +109,9 @@ class Release:
             elif source := volume.get("secret"):
                 files = await self.secret(source["secretName"])
             for file, text in files.items():
-                self.pods[name].write(f"{folders[volume['name']]}/{file}", text)
+                self.pods[name].write(
+                    f"{folders[volume['name']]}/{file}", text, is_verbatim="secret" in volume
+                )
 
     async def _value(self, variable, pod, earlier):
         source = variable.get("valueFrom", {})
@@ -132,6 +133,8 @@ async def _passes(pod, probe, ports):
         if "tcpSocket" in probe:
             (await asyncio.open_connection(pod.address, ports[probe["tcpSocket"]["port"]]))[1].close()
             return True
-        async with http_client(pod.url(ports[probe["httpGet"]["port"]])) as client:
-            return (await client.get(probe["httpGet"]["path"])).is_success
+        get = probe["httpGet"]
+        url = pod.url(ports[get["port"]], get.get("scheme", "HTTP").lower())
+        async with httpx.AsyncClient(verify=False, trust_env=False) as client:  # Nor does a kubelet check.
+            return (await client.get(url + get["path"])).is_success
     return False

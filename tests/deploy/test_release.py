@@ -2,8 +2,11 @@
 
 import asyncio
 import re
+import ssl
 
+import httpx
 import pytest
+import trustme
 
 from tests.deploy.traffic import check_that_a_prompt_is_found_again
 from tests.support.rig import until_acquainted, words
@@ -53,7 +56,7 @@ async def test_the_trial_finds_its_engines_and_serves_on_both_replicas(rig, rele
     assert not any(key in logs for key in keys.values())
 
 
-async def test_an_upgrade_keeps_the_keys_and_changes_workers_without_a_restart(rig, release):
+async def test_an_upgrade_keeps_the_keys_and_changes_workers_and_aliases_without_a_restart(rig, release):
     first = await rig.engine(host=ELSEWHERE)
     values = {"config": {"worker": [f"{first.url},name=first"]}}
     await release.apply(values)
@@ -62,6 +65,7 @@ async def test_an_upgrade_keeps_the_keys_and_changes_workers_without_a_restart(r
     gateways = await gateways_of(rig, release)
 
     values["config"]["worker"].append({"url": (await rig.engine(host=ELSEWHERE)).url, "name": "second"})
+    values["config"]["aliases"] = {"stable": {"sim": 0.95, "next": 0}}
     await release.apply(values)
     assert await release.secret() == keys
     assert {name: each["spec"] for name, each in (await release.deployments()).items()} == {
@@ -70,10 +74,32 @@ async def test_an_upgrade_keeps_the_keys_and_changes_workers_without_a_restart(r
     await release.sync_files()
     for gateway in gateways:
         await gateway.until("id", ["first", "second"])
-        await gateway.complete("still served", headers={"authorization": f"Bearer {keys['api-key']}"})
+        headers = {"authorization": f"Bearer {keys['api-key']}"}
+        await gateway.complete("still served", model="stable", headers=headers)
 
     await release.helm("rollback", "kvrouter", "1")
     assert await release.secret() == keys
+
+
+async def test_with_a_certificate_the_probes_the_clients_and_the_status_command_work(rig, release):
+    config = {"worker": f"{(await rig.engine(host=ELSEWHERE)).url},name=only"}
+    alone = {"replicas": 1, "redis": {"bundled": {"enabled": False}}}
+    await release.apply(alone | {"tls": {"secret": "certificate"}, "config": config})
+    await release.schedule()
+    [pod], authority, trusting = release.pods.values(), trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    issued = authority.issue_cert(pod.address)
+    entries = {"tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem}
+    await release.write_secret("certificate", **{name: pem.bytes().decode() for name, pem in entries.items()})
+    await release.run()
+    headers = {"authorization": f"Bearer {(await release.secret())['api-key']}"}
+    async with httpx.AsyncClient(verify=trusting, trust_env=False, timeout=60) as client:
+        reply = await client.post(
+            pod.url(8080, "https") + "/v1/completions", json={"prompt": "Hi"}, headers=headers
+        )
+    assert reply.status_code == 200, reply.text
+    code, status = await pod.execute("kvrouter", "status")
+    assert (code, "only" in status) == (0, True), status
 
 
 async def test_lmcaches_notices_reach_the_replica_that_waits(rig, release):
