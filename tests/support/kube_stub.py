@@ -18,7 +18,7 @@ PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 POOLS = f"/apis/inference.networking.k8s.io/v1/namespaces/{NAMESPACE}/inferencepools"
 AUTHORITY = trustme.CA()
 _CERTIFICATE = AUTHORITY.issue_cert("127.0.0.1", "kubernetes.default")
-_PODS_PER_PAGE = 2
+_ITEMS_PER_PAGE = 2
 
 
 class _Objects:
@@ -32,12 +32,12 @@ class _Objects:
         self._kind, self._is_known = kind, is_known
         self._by_name, self._history, self._watches, self._births = {}, [], [], count(1)
 
-    def create(self, pod):
+    def create(self, item):
         birth = next(self._births)
         born_at = datetime.fromtimestamp(birth, UTC).isoformat()
-        pod["metadata"] |= {"namespace": NAMESPACE, "uid": f"uid-{birth}", "creationTimestamp": born_at}
-        self._change(pod["metadata"]["name"], pod)
-        return pod["metadata"]["uid"]
+        item["metadata"] |= {"namespace": NAMESPACE, "uid": f"uid-{birth}", "creationTimestamp": born_at}
+        self._change(item["metadata"]["name"], item)
+        return item["metadata"]["uid"]
 
     def update(self, name, status=(), spec=(), **metadata):
         changed = copy.deepcopy(self._by_name[name])
@@ -62,10 +62,10 @@ class _Objects:
         event = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}
         self.end_watches(json.dumps(event).encode() + b"\n")
 
-    def _change(self, name, pod):
-        self._history.append((self._by_name.pop(name, None), pod))
-        if pod:
-            self._by_name[name] = pod
+    def _change(self, name, item):
+        self._history.append((self._by_name.pop(name, None), item))
+        if item:
+            self._by_name[name] = item
         for selector, writer in self._watches:
             self._tell(selector, writer, *self._history[-1])
 
@@ -96,14 +96,14 @@ class _Objects:
         return None
 
     def _page(self, selector, position):
-        """All pages show the pods as they were at the first."""
+        """All pages show the items as they were at the first."""
         version, start = map(int, position.split("/"))
         then = {(after or before)["metadata"]["name"]: after for before, after in self._history[:version]}
-        pods, end = [pod for pod in then.values() if _matches(pod, selector)], start + _PODS_PER_PAGE
+        items, end = [item for item in then.values() if _matches(item, selector)], start + _ITEMS_PER_PAGE
         metadata = {"resourceVersion": str(version)} | (
-            {"continue": f"{version}/{end}"} if pods[end:] else {}
+            {"continue": f"{version}/{end}"} if items[end:] else {}
         )
-        return {"kind": f"{self._kind}List", "metadata": metadata, "items": pods[start:end]}
+        return {"kind": f"{self._kind}List", "metadata": metadata, "items": items[start:end]}
 
 
 class KubeStub(_Objects):
