@@ -231,6 +231,17 @@ async def test_a_forms_model_can_be_replaced_or_added(rig, given):
     assert engine.requests[0].json == {"model": "sim", "language": "en", "file": file}
 
 
+async def test_an_alias_works_on_every_kind_of_route(rig, tmp_path):
+    (config := tmp_path / "router.yaml").write_text("aliases: {best: {sim: 1, next: 1}}")
+    gateway = await rig.router(await rig.engine(), await rig.engine(model="next"), config=str(config))
+    assert (
+        await gateway.http.post(AUDIO, data={"model": "best"}, files={"file": b"RIFF"})
+    ).status_code == 200
+    for path in ("/detokenize", "/v1/rerank", "/score"):
+        answer = await gateway.http.post(path, json=ALL_APIS[path].example | {"model": "best"})
+        assert answer.status_code == 200, answer.text
+
+
 async def test_the_empty_transcript_of_a_silence_is_no_failure(rig):
     empty = b"HTTP/1.1 200 OK\r\ncontent-type: text/plain\r\ncontent-length: 0\r\n\r\n"
     answer = await ask(await rig.router((await rig.stub(routes={AUDIO: empty})).url), AUDIO)
