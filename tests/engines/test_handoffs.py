@@ -121,13 +121,14 @@ async def read_leftover_chunks(pair, direct, api, prompt, salt):
 
 @pytest.mark.parametrize("api", APIS)
 async def test_only_requests_with_one_salt_share_a_cache(rig, pair, session, api):
-    prompt = riddle(f"salt {api}", 12)
+    # The APIs share the start of a chat's prompt, so each needs salts of its own.
+    prompt, ours, theirs = riddle(f"salt {api}", 12), f"ours {api}", f"theirs {api}"
     cold, warm, other = [
-        await hand_off(session, pair, api, prompt, cache_salt=salt) for salt in ("ours", "ours", "theirs")
+        await hand_off(session, pair, api, prompt, cache_salt=salt) for salt in (ours, ours, theirs)
     ]
     assert (cold.cached_tokens, other.cached_tokens, warm.cached_tokens >= 96) == (0, 0, True)
     assert cold.text == warm.text == other.text
-    await read_leftover_chunks(pair, Clients(rig.stack, pair.decode.url), api, prompt, "ours")
+    await read_leftover_chunks(pair, Clients(rig.stack, pair.decode.url), api, prompt, ours)
     await session.assert_all_is_well()
 
 

@@ -19,7 +19,6 @@ def content_of(answer, is_stream):
         return dict(enumerate(each["text"] for each in parts[0])), []
     if "meta_info" in parts[0]:
         return {each["index"]: each["text"] for each in parts}, []
-    assert len({each["id"] for each in parts}) == 1
     texts = {}
     for choice in (choice for part in parts for choice in part["choices"]):
         text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""

@@ -54,6 +54,7 @@ async def test_more_samples_than_decode_can_run_at_once_take_turns(rig):
     answer = await fleet.gateway.complete(PROMPTS[0], n=8, max_tokens=20, **STREAMED)
     texts, (usage,) = content_of(answer, is_stream=True)
     assert (sorted(texts), usage["completion_tokens"]) == (list(range(8)), 160)
+    assert len({each["id"] for each in events_of(answer.text)}) == 1
 
 
 async def test_a_failure_before_any_output_retries_every_sample(rig):
