@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 TICK_S = 0.025
 _WINDOW_S = 1.0
@@ -10,9 +11,10 @@ _BATCHES_PER_TICK = 2
 
 
 class PollTicker:
-    def __init__(self) -> None:
+    def __init__(self, on_tick: Callable[[], None] = lambda: None) -> None:
         self.batches = 0
         """Subscribers add each batch that they receive."""
+        self._on_tick = on_tick
         self._counting_since = time.monotonic()
         self._is_busy = False
         self._waiting: set[asyncio.Event] = set()
@@ -33,5 +35,6 @@ class PollTicker:
             subscriber.set()
 
     def _wake_all(self) -> None:
+        self._on_tick()
         while self._waiting:
             self._waiting.pop().set()

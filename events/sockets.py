@@ -28,7 +28,7 @@ _TCP_KEEPALIVE = {
     zmq.TCP_KEEPALIVE_INTVL: 2,
     zmq.TCP_KEEPALIVE_CNT: 3,
 }
-_POLLIN = int(zmq.POLLIN)
+_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _monitor_numbers = count()
 
@@ -89,7 +89,16 @@ class Inbox:
         return bool(int(self.socket.get(zmq.EVENTS)) & _POLLIN)
 
     def take(self) -> list[bytes] | None:
-        return self.socket.recv_multipart(zmq.NOBLOCK) if self.is_readable() else None
+        """None if no message waits. The descriptor is then armed again."""
+        try:
+            frame = self.socket.recv(_NOBLOCK, copy=False)
+        except zmq.Again:
+            return None
+        frames = [frame.bytes]
+        while frame.more:  # Much quicker than asking the socket, as recv_multipart does.
+            frame = self.socket.recv(copy=False)
+            frames.append(frame.bytes)
+        return frames
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._fd)
@@ -211,7 +220,7 @@ class LiveFeed:
         return linked
 
     def _reported_change(self) -> bool | None:
-        while (frames := self._monitor.take()) is not None:
+        while self._monitor.is_readable() and (frames := self._monitor.take()):
             event = parse_monitor_message(frames)["event"]
             was_failed_handshake, self._handshake_failed = (
                 self._handshake_failed,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ from kvrouter.events.sockets import (
     LiveFeed,
 )
 from kvrouter.events.stream import EventSink, OrderedStream
-from kvrouter.events.time_slicer import TimeSlicer, wait_at_most
+from kvrouter.events.time_slicer import TimeSlicer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ _RETRY_S = 1.0
 _IDLE_S = 2.0
 # Live batches wait while replay is asked, so a failing replay socket is retried less often.
 _REPLAY_RETRY_S = 10.0
+# Checking the link costs more than a small batch does, so it is done once for so many.
+_BATCHES_PER_STEP = 32
 
 
 class Subscriber:
@@ -56,6 +59,8 @@ class Subscriber:
         self._replay_due_at: float | None = None
         self._bind_again = False
         self._reconnect_at: float | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
 
     def resync(self) -> None:
         """Forget the rank's blocks and read whatever the engine can replay."""
@@ -84,9 +89,12 @@ class Subscriber:
                 async with self.stream.lock:
                     is_busy = await self._guarded_step(feed)
                 if not is_busy:
-                    await self._idle()
+                    self._set_alarm()
+                    await self._wake.wait()
                 await self._slicer.pause()
         finally:
+            if self._alarm:
+                self._alarm.cancel()
             self._set_linked(False)
             feed.close()
 
@@ -101,9 +109,18 @@ class Subscriber:
                 self.status.socket_error, self.status.bound = None, feed.bound
                 return
 
-    async def _idle(self) -> None:
+    def _set_alarm(self) -> None:
+        """Each batch puts replay off. It is cheaper to wake too early now and then than to move the timer."""
         due_at = self._replay_due_at or self._reconnect_at
-        await wait_at_most(self._wake, due_at and due_at - time.monotonic())
+        if due_at and due_at < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_at = due_at
+            self._alarm = asyncio.get_running_loop().call_later(due_at - time.monotonic(), self._ring)
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, math.inf
+        self._wake.set()
 
     async def _guarded_step(self, feed: LiveFeed) -> bool:
         try:
@@ -124,9 +141,8 @@ class Subscriber:
             stream.resync_wanted = False
             await stream.reset(ResetReason.RESYNC)
             await stream.catch_up()
-        elif (frames := feed.take()) is not None:
-            self._slicer.poll_ticker.batches += 1
-            await self._receive(frames)
+        elif await self._receive_some(feed):
+            pass
         elif stream.restart_detector.pending_reset:
             await stream.reset(stream.restart_detector.pending_reset)
             await stream.catch_up()
@@ -168,6 +184,15 @@ class Subscriber:
         self._replay_due_at = None
         self.stream.sequence.was_restored = False
         self.stream.restart_detector.link_lost(time.monotonic())
+
+    async def _receive_some(self, feed: LiveFeed) -> int:
+        """Returns how many batches there were."""
+        count = 0
+        while count < _BATCHES_PER_STEP and (frames := feed.take()) is not None:
+            count += 1
+            await self._receive(frames)
+        self._slicer.poll_ticker.batches += count
+        return count
 
     async def _receive(self, frames: list[bytes]) -> None:
         if len(frames) != 3 or len(frames[1]) != 8:

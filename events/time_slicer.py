@@ -19,7 +19,7 @@ class TimeSlicer:
     """Long jobs share one time slice per turn of the loop, so many jobs delay requests no more than one."""
 
     def __init__(self) -> None:
-        self.poll_ticker = PollTicker()
+        self.poll_ticker = PollTicker(self._begin_slice)
         self._turn = asyncio.Lock()
         self._slice_ends_at = 0.0
 
@@ -27,7 +27,10 @@ class TimeSlicer:
         if time.monotonic() > self._slice_ends_at:
             async with self._turn:
                 await asyncio.sleep(rest_s)
-            self._slice_ends_at = time.monotonic() + _TIME_SLICE_S
+            self._begin_slice()
+
+    def _begin_slice(self) -> None:
+        self._slice_ends_at = time.monotonic() + _TIME_SLICE_S
 
     async def run(self, steps: Iterable[None]) -> None:
         began_at = time.monotonic()
