@@ -36,7 +36,8 @@ class EventStream:
     With `decodes`, 32 requests run at once, so two of them fill a block in each step.
     """
 
-    def __init__(self, capacity, seed, decodes):
+    def __init__(self, capacity, seed, decodes, second_token=None):
+        self._second_token = second_token
         self.cached_blocks = 0
         self.finished = deque()
         self.last_evicted = None
@@ -63,6 +64,7 @@ class EventStream:
                 self._put(request)
         if len(self._running) < RUNNING_REQUESTS:
             request = Request(self._tokens(self._chance.randint(*PROMPT_BLOCKS)))
+            request.prompt[1] = self._second_token or request.prompt[1]
             if self._decodes:
                 request.blocks_to_generate = self._chance.randint(1, 2 * GENERATED_BLOCKS - 1)
             events += self._store(request, request.prompt)

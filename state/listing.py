@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from kvrouter.events.types import Tier
+from kvrouter.state.index.tables import in_steps
 from kvrouter.state.rank import RankState
 
 _STEP_BLOCKS = 4096
@@ -33,10 +34,9 @@ def scan_blocks(
 
     lowest: list[int] = []
     for scanned in [tier] if tier else Tier:
-        hashes = list(blocks.tiers[scanned].keys)
-        for start in range(0, len(hashes), _STEP_BLOCKS):
+        for hashes in in_steps(blocks.tiers[scanned].keys, _STEP_BLOCKS):
             ceiling = lowest[-1] if len(lowest) == limit else 2**64
-            found = [each for each in hashes[start : start + _STEP_BLOCKS] if after < each < ceiling]
+            found = [each for each in hashes if after < each < ceiling]
             if active is not None:
                 found = [each for each in found if is_active(each) == active]
             lowest = nsmallest(limit, {*lowest, *found})

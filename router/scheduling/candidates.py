@@ -7,7 +7,8 @@ from typing import Protocol
 from kvrouter.router.scheduling.popularity import PrefixPopularity
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
-from kvrouter.state.ages.tracker import Evictors
+from kvrouter.state.ages.evictors import Evictors
+from kvrouter.state.ages.tracker import AgeTracker
 from kvrouter.state.index.keys import Prompt
 
 # The share of a block's prefill time that is saved by loading it from a lower tier.
@@ -63,7 +64,7 @@ class ModelStats:
 
     speed: SpeedModel
     popularity: PrefixPopularity = field(default_factory=PrefixPopularity)
-    evictors: Evictors = field(default_factory=dict)
+    evictors: Evictors[AgeTracker] = field(default_factory=Evictors)
     """Shared by the model's ranks, so that each learns when a block that it evicted is asked of another."""
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from kvrouter.events.types import DEVICE, Tier
+from kvrouter.state.ages.evictors import Evictors
 from kvrouter.state.ages.reuse import HitDepths, PrefixReuse
 from kvrouter.state.ages.tally import RankTallies
-from kvrouter.state.ages.tracker import AgeTracker, Evictors
+from kvrouter.state.ages.tracker import AgeTracker
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.index.rank_index import RankIndex
 from kvrouter.state.load.ledger import Entry
@@ -23,7 +24,7 @@ class CacheAges:
         index.on_rebuilt = self._start_over
         load.on_outcome = self._settle
 
-    def share_evictions(self, evictors: Evictors) -> None:
+    def share_evictions(self, evictors: Evictors[AgeTracker]) -> None:
         """Ranks that share a table learn when a prefix that they evicted is requested from another rank."""
         # A worker that lists no model is given each model's table. It cleans up one, so it keeps that.
         if not self._shares_evictions:

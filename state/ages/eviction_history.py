@@ -26,6 +26,11 @@ class EvictionHistory:
         self._runs = runs
         self._level = level
 
+    def __del__(self) -> None:
+        """If a rank is dropped whole, nothing else would part its cohorts from their runs."""
+        for cohort in (self.newest, *self._cohorts):
+            cohort.runs.clear()
+
     def open_cohort(self, held_keys: int) -> None:
         """Start a cohort, and drop the oldest. The most that the tier has held counts as its capacity."""
         self._capacity = capacity = max(self._capacity, held_keys)

@@ -147,7 +147,7 @@ class PrefixReuse:
         """Misses may count against another rank: had that kept the prefix, we would have routed there."""
         tracker, keys = self._tracker, self._keys
         own = _evicted_by(tracker, keys, start, stop)
-        other = next(filter(None, map(tracker.runs.evictors.get, reversed(keys))), tracker)
+        other = tracker.runs.evictors.of_deepest(keys) or tracker
         if other is tracker:
             return own
         return max(

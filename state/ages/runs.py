@@ -1,17 +1,21 @@
 """Runs: consecutive blocks of a prefix that the same requests have hit, and that so share one hit time.
 
 Only a run's first and last key are indexed, so no operation costs Python time or a dict entry per block.
+The garbage collector sees neither runs nor cohorts, which refer to each other: `leave` must part them.
 """
 
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import compress, count, groupby, islice
 from operator import ne
 from typing import Generic, TypeVar
 
+from msgspec import Struct
+
+from kvrouter.state.ages.evictors import Evictors
 from kvrouter.state.ages.tally import TIERS, UNKNOWN_TIME
+from kvrouter.state.ages.untracked import untrack
 from kvrouter.state.index.tree import PrefixTree
 
 LONGEST_RUN = 1024
@@ -21,25 +25,27 @@ _RUNS_PER_STEP = 256
 Owner = TypeVar("Owner")
 
 
-@dataclass(eq=False, slots=True)
-class Cohort:
+class Cohort(Struct, eq=False, gc=False):
     """The blocks that a tier evicted at about the same time, and has not stored again."""
 
-    runs: set["BlockRun"] = field(default_factory=set)
+    runs: dict["BlockRun", None] = {}
     keys: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class BlockRun:
+class BlockRun(Struct, eq=False, gc=False):
     keys: "array[int]"
     stored_at: "array[float]"
-    """For each key, ascending. Arrays, since the garbage collector would walk lists."""
+    """For each key, ascending."""
     held: list[int]
     """By level, how many of the leading keys the tier holds."""
     cohorts: list[Cohort | None]
     """By level, the cohort in which the tier evicted the rest of the keys, if it did."""
     hit_at: float | None = None
     reuses: int = 0
+
+    def __post_init__(self) -> None:
+        for each in (self.keys, self.stored_at, self.held, self.cohorts):
+            untrack(each)
 
     def shared(self, keys: Sequence[int], start: int, stop: int) -> int:
         """The length of the run's common prefix with `keys[start:stop]`, which has the same first key."""
@@ -56,7 +62,7 @@ class Runs(Generic[Owner]):
     def __init__(self, owner: Owner, tree: PrefixTree, blocks_per_key: int) -> None:
         self.heads: dict[int, BlockRun] = {}
         self.tails: dict[int, BlockRun] = {}
-        self.evictors: dict[int, Owner] = {}
+        self.evictors: Evictors[Owner] = Evictors()
         self.members: set[int] | None = set() if blocks_per_key > 1 else None
         """With single-token blocks, the keys that are tracked. Otherwise None, and all are."""
         self.longest = max(2, LONGEST_RUN // blocks_per_key)
@@ -88,7 +94,7 @@ class Runs(Generic[Owner]):
             run.keys[at:], run.stored_at[at:], lower_held, [None] * len(TIERS), run.hit_at, run.reuses
         )
         del run.keys[at:], run.stored_at[at:]
-        run.held = [device - lower_held[0], host - lower_held[1], storage - lower_held[2]]
+        run.held[:] = [device - lower_held[0], host - lower_held[1], storage - lower_held[2]]
         self.heads[lower.keys[0]] = self.tails[lower.keys[-1]] = lower
         self.tails[run.keys[-1]] = run
         for level, cohort in enumerate(run.cohorts):
@@ -118,8 +124,8 @@ class Runs(Generic[Owner]):
             self.tails[lower.keys[-1]] = upper
             upper.keys += lower.keys
             upper.stored_at += lower.stored_at
-            upper.held = [above + below for above, below in zip(upper.held, lower.held, strict=True)]
-            lower.held = [0] * len(TIERS)
+            upper.held[:] = [above + below for above, below in zip(upper.held, lower.held, strict=True)]
+            lower.held[:] = [0] * len(TIERS)
 
     def drop(self, run: BlockRun) -> None:
         """Forget a run that no tier holds."""
@@ -138,15 +144,15 @@ class Runs(Generic[Owner]):
 
     def enter(self, run: BlockRun, level: int, cohort: Cohort) -> None:
         run.cohorts[level] = cohort
-        cohort.runs.add(run)
-        self.evictors[run.keys[0]] = self._owner
+        cohort.runs[run] = None
+        self.evictors.note(run.keys[0], self._owner)
 
     def leave(self, run: BlockRun, level: int) -> None:
         if cohort := run.cohorts[level]:
-            cohort.runs.discard(run)
+            cohort.runs.pop(run, None)
             run.cohorts[level] = None
-            if not any(run.cohorts) and self.evictors.get(run.keys[0]) is self._owner:
-                del self.evictors[run.keys[0]]
+            if not any(run.cohorts):
+                self.evictors.forget(run.keys[0], self._owner)
 
     def next_head(self, keys: list[int], start: int, stop: int) -> int:
         rest = keys[start:stop]

@@ -24,9 +24,6 @@ _LEVELS = {tier: level for level, tier in enumerate(TIERS)}
 _NO_COHORTS = [None] * len(TIERS)
 _ONLY = [[each is tier for each in TIERS] for tier in TIERS]
 
-Evictors = dict[int, "AgeTracker"]
-"""For the first key of each run with evicted blocks, the rank that last evicted some."""
-
 
 class AgeTracker:
     """A `BlockObserver`. With single-token blocks, it tracks only the last key of each stride."""

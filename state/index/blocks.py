@@ -8,7 +8,18 @@ from typing import Protocol
 
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.index.changes import Anchored, Copied, Removed, Stored
-from kvrouter.state.index.tables import add_if_all_new, drain
+from kvrouter.state.index.tables import (
+    SplitTable,
+    Table,
+    add_if_all_new,
+    dicts_for,
+    drain,
+    get_each,
+    in_steps,
+    is_too_large,
+    pop_each,
+    split,
+)
 from kvrouter.state.index.tree import PrefixTree
 
 UNREMOVED_TIER_TTL_S = 1800.0
@@ -28,7 +39,7 @@ class BlockObserver(Protocol):
 
 @dataclass
 class TierTable:
-    keys: dict[int, int | None] = field(default_factory=dict)
+    keys: Table[int | None] = field(default_factory=dict)
     """Our key for each engine hash. An orphan has none."""
     extra_copies: dict[int, int] = field(default_factory=dict)
     spans: dict[int, int] = field(default_factory=dict)
@@ -43,7 +54,7 @@ class BlockTables:
         """vLLM announces and removes each copy of a block by itself. SGLang merges copies."""
         self.tree = PrefixTree()
         self.tiers = {tier: TierTable() for tier in Tier}
-        self.device, self._host, self._storage = (table.keys for table in self.tiers.values())
+        self._name_tables()
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
         """For the hash of a parent that was never announced, the key that we inferred for it."""
@@ -51,6 +62,9 @@ class BlockTables:
         if counts_copies:
             self.tiers[Tier.HOST].unremoved = deque()
             self.tiers[Tier.STORAGE].unremoved = deque()
+
+    def _name_tables(self) -> None:
+        self.device, self._host, self._storage = (table.keys for table in self.tiers.values())
 
     def __len__(self) -> int:
         return len(self.device) + len(self._host) + len(self._storage)
@@ -98,6 +112,57 @@ class BlockTables:
         for position, engine_hash in enumerate(hashes):
             self._record(tier, engine_hash, keys[position * span : (position + 1) * span][::-1])
         return [known[engine_hash] for engine_hash in hashes]
+
+    def extend(self, parent: int, engine_hash: int, key: int) -> bool:
+        """Add one new device block at the end of a chain, as decode does. False if it is not that simple."""
+        is_known = engine_hash in self.device or engine_hash in self._host or engine_hash in self._storage
+        if is_known or not self.tree.extend(parent, key):
+            return False
+        self.device[engine_hash] = key
+        return True
+
+    @property
+    def needs_room(self) -> bool:
+        return self.tree.needs_room or any(map(is_too_large, (self.device, self._host, self._storage)))
+
+    def make_room(self, step: int) -> Iterator[None]:
+        """Split the tables that would be slow to resize. Nothing may change until the last step."""
+        yield from self.tree.make_room(step)
+        for table in self.tiers.values():
+            if is_too_large(table.keys):
+                table.keys = yield from split(table.keys, step)
+                self._name_tables()
+
+    def in_chain_order(self, tier: Tier, rows: int) -> Iterator[tuple[list[int], list[int | None]]]:
+        """A tier's hashes and keys in pieces, in which most blocks follow their parents. Some are empty."""
+        table = self.tiers[tier].keys
+        if isinstance(table, dict):
+            all_hashes, all_keys = iter(table), iter(table.values())
+            while hashes := list(islice(all_hashes, rows)):
+                yield hashes, list(islice(all_keys, rows))
+            return
+        hash_of = SplitTable[int]()
+        for hashes in in_steps(table, rows):
+            odd = {}  # Orphans, and second hashes of one key.
+            keys = list(get_each(table, hashes))
+            parts = dicts_for(hash_of, [key or 0 for key in keys])
+            for engine_hash, key, part in zip(hashes, keys, parts, strict=False):
+                if key is None or part.setdefault(key, engine_hash) != engine_hash:
+                    odd[engine_hash] = key
+            yield list(odd), list(odd.values())
+        piece: dict[int, int | None] = {}
+        for part in hash_of.parts:
+            while part:
+                key, first = part.popitem()
+                piece[first] = key
+                for ancestor in islice(self.tree.lineage(key), 1, rows - len(piece) + 1):
+                    if (found := hash_of.pop(ancestor, None)) is None:
+                        break
+                    piece[found] = ancestor
+                if len(piece) == rows:
+                    yield list(reversed(piece)), list(reversed(piece.values()))
+                    piece = {}
+        yield list(reversed(piece)), list(reversed(piece.values()))
 
     def copy(self, change: Copied, now: float) -> int:
         """Returns how many of the hashes were unknown, and so are orphans."""
@@ -182,14 +247,14 @@ class BlockTables:
                     extra_copies[engine_hash] = extra - 1
                 elif not extra:
                     gone.append(engine_hash)
-        released = []
-        for engine_hash in gone:
-            if (key := known.pop(engine_hash, None)) is None:
-                continue
-            if spans and engine_hash in spans:
-                released += self.tree.ending_at(key, spans.pop(engine_hash))
-            else:
-                released.append(key)
+        keys = pop_each(known, gone)
+        if spans or not all(keys):
+            released = []
+            for engine_hash, key in zip(gone, keys, strict=True):
+                if key is not None:
+                    released += self.tree.ending_at(key, spans.pop(engine_hash, 1))
+        else:
+            released = keys  # type: ignore[assignment]
         if self.observer:
             lost = self._last_copies(released, tier) if self.tree.second_copies else released
             self.observer.losing(lost, tier, evicted_at)

@@ -80,7 +80,9 @@ class ProvisionalBlocks:
 
     def confirm(self, stored: Sequence[int | None]) -> bool:
         """Remove the prompts whose last key is among the stored ones. True if there was any."""
-        completed = self._by_last_key.keys() & stored if self._open else ()
+        if not self._open:
+            return False
+        completed = self._by_last_key.keys() & stored
         for key in completed:
             for entry in list(self._by_last_key[key]):
                 self.withdraw(entry)

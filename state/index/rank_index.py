@@ -1,7 +1,7 @@
 """Which prefixes one rank has cached: the blocks that its events announced, and provisional ones."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Protocol
@@ -37,7 +37,7 @@ class ActiveBlocks(Protocol):
 
     def deactivate(self, hashes: list[int]) -> None: ...
 
-    def follow_events(self, stored: dict[int, int | None]) -> None: ...
+    def follow_events(self, stored: Mapping[int, int | None]) -> None: ...
 
     def note_copies(self, last_key: int | None, copied_keys: list[int]) -> bool: ...
 
@@ -90,7 +90,7 @@ class RankIndex:
         self.journal: list[Change] | None = None
         """If this is a list, each change is appended to it."""
         self.is_being_copied = False
-        """A checkpoint is being taken, so no block may expire."""
+        """A checkpoint is being taken, or a table split, so no block may expire."""
         self.on_rebuilt: Callable[[], Iterator[None]] = lambda: iter(())
         """Called after the blocks were cleared or replaced, which `blocks.observer` is not told of."""
         self.sent = SentRecord()
@@ -157,26 +157,41 @@ class RankIndex:
             if type(change) is Stored:
                 if observer := self.blocks.observer:
                     observer.storing(change.parent, change.keys, change.tier, sent_at)
-                self.tree.grow(change.parent, change.keys, change.tier)
-                yield  # The tree and the hash table resize at the same size, and each resize is slow.
-                self._store(change, repeated, now)
+                if repeated or not self._extend(change):
+                    self.tree.grow(change.parent, change.keys, change.tier)
+                    yield  # The tree and the hash table resize at the same size, and each resize is slow.
+                    self._store(change, repeated, now)
+                    yield from self.make_room()
             elif type(change) is Removed:
                 gone = self.blocks.remove(change, sent_at)
                 if change.tier is DEVICE:
                     self._active.deactivate(gone)
-            elif isinstance(change, Deactivated):
-                self._active.follow_events(self.blocks.device)
-                self._active.deactivate(change.hashes)
-            elif isinstance(change, Copied):
-                self.status.orphans += self.blocks.copy(change, now)
             elif isinstance(change, Anchored):
                 self.blocks.anchor(change)
                 continue  # No pause: the tree is consistent only after the store that follows.
-            elif isinstance(change, Cleared):
-                yield from self._clear(change.device_only)
-            elif isinstance(change, Geometry):
-                yield from self._change_geometry(change)
+            else:
+                yield from self._apply_other(change, now)
             yield
+
+    def _apply_other(self, change: Change, now: float) -> Iterator[None]:
+        if isinstance(change, Deactivated):
+            self._active.follow_events(self.blocks.device)
+            self._active.deactivate(change.hashes)
+        elif isinstance(change, Copied):
+            self.status.orphans += self.blocks.copy(change, now)
+            yield from self.make_room()
+        elif isinstance(change, Cleared):
+            yield from self._clear(change.device_only)
+        elif isinstance(change, Geometry):
+            yield from self._change_geometry(change)
+
+    def make_room(self) -> Iterator[None]:
+        if self.blocks.needs_room:
+            self.is_being_copied = True
+            try:
+                yield from self.blocks.make_room(STEP_BLOCKS)
+            finally:
+                self.is_being_copied = False
 
     def expire(self, now: float) -> None:
         """Drop provisional and offloaded blocks whose time is up."""
@@ -200,6 +215,18 @@ class RankIndex:
     def replace_with(self, other: "RankIndex") -> Iterator[None]:
         self.set_geometry(other.geometry)
         return self._replace_blocks(other.blocks)
+
+    def _extend(self, change: Stored) -> bool:
+        """The short way for a generated block. False if the store is anything else."""
+        hashes, keys, parent = change.hashes, change.keys, change.parent
+        if len(keys) != 1 or parent is None or change.tier is not DEVICE:
+            return False
+        if not self.blocks.extend(parent, hashes[0], keys[0]):
+            return False
+        self._active.activate(hashes, keys)
+        if self.provisional.confirm(keys):
+            self.status.unmatched_streak = 0
+        return True
 
     def _store(self, change: Stored, repeated: list[int], now: float) -> None:
         """`repeated` collects the keys of duplicate blocks across the steps of one long store."""

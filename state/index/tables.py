@@ -5,24 +5,24 @@ A dict is resized in one step, which takes about 5 ms for each 100,000 entries. 
 """
 
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
+from operator import mod
 from typing import Any, TypeVar
 
 LARGEST_DICT = 80_000
-_PARTS = 251
+_PARTS = 61
 
 Value = TypeVar("Value")
 
 
 class SplitTable(MutableMapping[int, Value]):
-    __slots__ = ("parts", "size")
+    __slots__ = ("parts",)
 
     def __init__(self) -> None:
         self.parts: list[dict[int, Value]] = [{} for _ in range(_PARTS)]
-        self.size = 0
 
     def __len__(self) -> int:
-        return self.size
+        return sum(map(len, self.parts))
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.parts)
@@ -31,25 +31,36 @@ class SplitTable(MutableMapping[int, Value]):
         return chain.from_iterable(map(reversed, reversed(self.parts)))
 
     def __contains__(self, key: Any) -> bool:
-        return key is not None and key in self.parts[key % _PARTS]
+        return key in self.parts[key % _PARTS]
 
     def __getitem__(self, key: int) -> Value:
         return self.parts[key % _PARTS][key]
 
     def __setitem__(self, key: int, value: Value) -> None:
-        part = self.parts[key % _PARTS]
-        self.size += key not in part
-        part[key] = value
+        self.parts[key % _PARTS][key] = value
 
     def __delitem__(self, key: int) -> None:
         del self.parts[key % _PARTS][key]
-        self.size -= 1
 
     def get(self, key: int, default: Any = None) -> Any:
         return self.parts[key % _PARTS].get(key, default)
 
+    def pop(self, key: int, *default: Any) -> Any:
+        return self.parts[key % _PARTS].pop(key, *default)
+
 
 Table = dict[int, Value] | SplitTable[Value]
+
+
+def dicts_for(table: Table[Value], keys: list[int]) -> Iterator[dict[int, Value]]:
+    """The dict that each key belongs in. It spares bulk work a Python call for each key."""
+    if type(table) is dict:
+        return repeat(table)
+    return map(_parts_of(table).__getitem__, map(mod, keys, repeat(_PARTS)))
+
+
+def is_too_large(table: Table[Any]) -> bool:
+    return type(table) is dict and len(table) > LARGEST_DICT
 
 
 def split(table: Table[Value], step: int) -> Generator[None, None, SplitTable[Value]]:
@@ -61,43 +72,25 @@ def split(table: Table[Value], step: int) -> Generator[None, None, SplitTable[Va
     return copy
 
 
-def is_too_large(table: Table[Any]) -> bool:
-    return type(table) is dict and len(table) > LARGEST_DICT
-
-
 def add_if_all_new(table: Table[Value], keys: list[int], values: Sequence[Value]) -> bool:
     """Add every key, or none. They are nearly always new, so it is cheaper to undo than to look first."""
-    if not isinstance(table, dict):
-        return _add_to_parts(table, keys, values)
-    size = len(table)
-    list(map(table.setdefault, keys, values))
-    if len(table) == size + len(keys):
+    parts = _parts_of(table)
+    sizes = list(map(len, parts))
+    list(map(dict.setdefault, dicts_for(table, keys), keys, values))
+    if len(table) == sum(sizes) + len(keys):
         return True
-    while len(table) > size:
-        table.popitem()
+    for part, size in zip(parts, sizes, strict=True):
+        while len(part) > size:
+            part.popitem()
     return False
 
 
-def _add_to_parts(table: SplitTable[Value], keys: list[int], values: Sequence[Value]) -> bool:
-    parts = table.parts
-    for added, key in enumerate(keys):
-        if key in (part := parts[key % _PARTS]):
-            pop_each(table, keys[:added])
-            table.size += added
-            return False
-        part[key] = values[added]
-    table.size += len(keys)
-    return True
+def get_each(table: Table[Value], keys: list[int]) -> Iterator[Value | None]:
+    return map(table.get, keys) if type(table) is dict else map(dict.get, dicts_for(table, keys), keys)
 
 
-def pop_each(table: Table[Value], keys: list[int]) -> list[Value]:
-    """Remove the keys. Returns the values of those that were there."""
-    if isinstance(table, dict):
-        return [table.pop(key) for key in keys if key in table]
-    parts = table.parts
-    values = [part.pop(key) for key in keys if key in (part := parts[key % _PARTS])]
-    table.size -= len(values)
-    return values
+def pop_each(table: Table[Value], keys: list[int]) -> list[Value | None]:
+    return list(map(dict.pop, dicts_for(table, keys), keys, repeat(None)))
 
 
 def in_steps(table: Table[Any], step: int) -> Iterator[list[int]]:
@@ -109,7 +102,7 @@ def in_steps(table: Table[Any], step: int) -> Iterator[list[int]]:
 
 
 def drain(table: Table[Any], step: int) -> Iterator[None]:
-    """Empty a table that is no longer in use, pausing every `step` entries."""
+    """Empty a table, pausing every `step` entries."""
     for part in _parts_of(table):
         while part:
             for _ in range(min(step, len(part))):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
-from operator import or_
+from operator import contains, getitem, or_
 
 from msgspec import Struct
 
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.index.prefixes import known_depth
-from kvrouter.state.index.tables import Table, add_if_all_new, drain, in_steps
+from kvrouter.state.index.tables import Table, add_if_all_new, dicts_for, drain, in_steps, is_too_large, split
 
 # A node's copies in all tiers share one integer, 20 bits each.
 _HOST_COPY = 1 << 20
@@ -75,7 +75,7 @@ class PrefixTree:
         return key in self._nodes
 
     def has(self, keys: list[int]) -> Iterator[bool]:
-        return map(self._nodes.__contains__, keys)
+        return map(contains, dicts_for(self._nodes, keys), keys)
 
     def are_only_below(self, tier: Tier, keys: list[int]) -> list[bool]:
         """Whether each key has a copy, and only in slower tiers than this."""
@@ -96,7 +96,7 @@ class PrefixTree:
         stride = search.stride
         if not (depth and self.lower_tier_copies):
             return Match(depth * stride)
-        nodes = map(self._nodes.__getitem__, search.keys[:depth])
+        nodes = map(getitem, dicts_for(self._nodes, search.keys), search.keys[:depth])
         lower = [
             copies
             for node in nodes
@@ -166,6 +166,25 @@ class PrefixTree:
         if self.on_change:
             self.on_change(keys)
 
+    def extend(self, parent: int, key: int) -> bool:
+        """A quicker `grow` by one new device block, if the parent is a plain chain's end. False if not."""
+        nodes = self._nodes
+        end = nodes[parent]
+        if isinstance(end, int) or end.children or end.copies != 1 or end.parent is None or key in nodes:
+            return False
+        nodes[parent], nodes[key], end.parent = end.parent, end, parent
+        if self.on_change:
+            self.on_change([key])
+        return True
+
+    @property
+    def needs_room(self) -> bool:
+        return is_too_large(self._nodes)
+
+    def make_room(self, step: int) -> Iterator[None]:
+        if self.needs_room:
+            self._nodes = yield from split(self._nodes, step)
+
     def _add_bare(self, key: int, parent: int | None) -> None:
         if key not in self._nodes:
             self._nodes[key] = _Node(parent, 0, 0)
@@ -216,11 +235,12 @@ class PrefixTree:
         """Take one copy from each key. It is quickest deepest first, which is how engines evict."""
         nodes, one = self._nodes, _ONE_COPY[tier]
         stale_parent: int | None = None  # A parent whose child count is still one too high.
-        for key in keys:
-            if key == stale_parent and type(link := nodes[key]) is int:
-                del nodes[key]
-                stale_parent = link
-                continue
+        for key, part in zip(keys, dicts_for(nodes, keys), strict=False):
+            if key == stale_parent:
+                if type(link := part.pop(key)) is int:
+                    stale_parent = link
+                    continue
+                part[key] = link
             if stale_parent is not None:
                 self._lose_child(stale_parent)
                 stale_parent = None
@@ -257,7 +277,10 @@ class PrefixTree:
     # For checkpoints, which hold nodes in any order
 
     def parents_of(self, keys: list[int]) -> list[int | None]:
-        return [node if isinstance(node, int) else node.parent for node in map(self._nodes.__getitem__, keys)]
+        return [
+            node if isinstance(node, int) else node.parent
+            for node in map(getitem, dicts_for(self._nodes, keys), keys)
+        ]
 
     def insert_nodes(
         self, keys: list[int], branches: dict[int, int | None], tier: Tier | None

@@ -1,6 +1,6 @@
 """The requests in flight on a rank, and the device blocks that running requests hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -133,7 +133,7 @@ class Ledger:
             max(0, min(count, holders[key] - 1)) for key, count in self._copied_keys.items()
         )
 
-    def follow_events(self, stored: dict[int, int | None]) -> None:
+    def follow_events(self, stored: Mapping[int, int | None]) -> None:
         """Count active blocks from events from now on. If we did not yet, all of `stored` start as active."""
         if self._announced is None:
             self._restart_announced()

@@ -71,8 +71,8 @@ class Active(_Part, tag=8):
 Part = Preamble | Blocks | Orphans | ExtraCopies | Spans | Assumed | Anchors | Active
 
 
-def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator[Part]:
-    """The state must not change until the last part is out."""
+def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator[Part | None]:
+    """The state must not change until the last part is out. None is a chance to pause."""
     tables, tree = state.index.blocks, state.index.tree
     timed = [tier for tier, table in tables.tiers.items() if table.unremoved is not None]
     yield Preamble(state.index.geometry, state.load.ledger.follows_events, timed, last_seq, digests)
@@ -83,12 +83,12 @@ def dump(state: RankState, last_seq: int | None, digests: list[int]) -> Iterator
         return Blocks(tier, hashes, keys, {position: parents[position] for position in branches})
 
     for tier, table in tables.tiers.items():
-        for hashes, keys in zip(_batched(table.keys), _batched(table.keys.values()), strict=True):
+        for hashes, keys in tables.in_chain_order(tier, _ROWS):
             if not all(keys):
                 yield Orphans(tier, [each for each, key in zip(hashes, keys, strict=True) if key is None])
                 hashes = [each for each, key in zip(hashes, keys, strict=True) if key is not None]
                 keys = [key for key in keys if key is not None]
-            yield blocks(tier, hashes, keys)  # type: ignore[arg-type]
+            yield blocks(tier, hashes, keys) if hashes else None  # type: ignore[arg-type]
         yield from (ExtraCopies(tier, dict(items)) for items in _batched(table.extra_copies.items()))
     yield from (blocks(None, [], keys) for keys in _batched(_unhashed_keys(state)))
     for tier, table in tables.tiers.items():
@@ -133,6 +133,7 @@ def load(parts: Iterable[Part], state: RankState, now: float) -> Iterator[None]:
             case _:
                 _load_rows(part, state, now)
         yield
+        yield from state.index.make_room()
     yield from map(tree.count_children, uncounted)
     yield from map(tree.find_holes, unhashed)
 

@@ -122,7 +122,8 @@ class RankWriter:
             state.index.is_being_copied = True
             try:
                 for part in dump(state, sequence.last, digests):
-                    parts.append(encode_record(part, part_place(generation, len(parts))))
+                    if part:
+                        parts.append(encode_record(part, part_place(generation, len(parts))))
                     await self._slicer.pause()
             finally:
                 state.index.is_being_copied = False

@@ -7,6 +7,7 @@ import pytest
 
 from kvrouter.events.event_clock import EventClock
 from kvrouter.events.wire import decode_batch
+from kvrouter.state.ages.evictors import Evictors
 from kvrouter.state.ages.tally import AGE_BOUNDS_S, CAPACITY_FACTORS, REUSE_BOUNDS, TIERS, UNKNOWN_AGE, Tally
 from kvrouter.state.index.blocks import UNREMOVED_TIER_TTL_S
 from tests.support.publisher import CLEARED, payload, removed, stored
@@ -216,7 +217,7 @@ def test_a_miss_counts_at_each_size_that_would_have_kept_it(evicted_since, least
 
 def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goes():
     evictor, other = ranks = new_rank(block_size=4), new_rank(block_size=4)
-    evictors = {}
+    evictors = Evictors()
     for rank in ranks:
         rank.ages.share_evictions(evictors)
     feed(evictor, stored([1, 2, 3, 4], TEXT), removed(4, 3, 2, 1))
@@ -224,16 +225,16 @@ def test_a_miss_counts_against_the_rank_that_evicted_it_wherever_the_request_goe
     serve(other, TEXT, now=1)
     assert [tally_of(rank).misses[DEVICE].recomputed[-1] for rank in ranks] == [12, 0]
     list(evictor.reset(new_incarnation=True))
-    assert evictors == {}
+    assert evictors.table == {}
 
 
 def test_a_rank_that_serves_any_model_leaves_nothing_behind_in_their_tables():
-    rank, tables = new_rank(block_size=4), [{}, {}]
+    rank, tables = new_rank(block_size=4), [Evictors(), Evictors()]
     for number in range(4):
         rank.ages.share_evictions(tables[number % 2])
         feed(rank, stored([number], tokens(4, number)), removed(number))
     list(rank.reset(new_incarnation=True))
-    assert tables == [{}, {}]
+    assert not any(tables)
 
 
 @pytest.mark.parametrize("block_size", [4, 1])
@@ -246,7 +247,7 @@ def test_the_memory_of_evicted_content_is_bounded(block_size):
         feed(rank, *oldest, stored(hashes, tokens(length, number), block_size=block_size))
     runs = rank.ages.tracker.runs
     assert 4 * capacity <= len(runs.heads) == len(runs.tails) <= 4 * capacity + 2
-    assert len(runs.evictors) == len(runs.heads) - capacity
+    assert len(runs.evictors.table) == len(runs.heads) - capacity
     assert len(runs.members or ()) == (2 * len(runs.heads) if block_size == 1 else 0)
 
 

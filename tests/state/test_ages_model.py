@@ -240,7 +240,7 @@ class UnrulyScript(Script):
             every_key += run.keys
             assert run.keys[0] == head
             assert any(run.cohorts) or max(run.held) == len(run.keys), "nothing would ever free it"
-            assert any(run.cohorts) == (head in kept.evictors)
+            assert any(run.cohorts) == (head in kept.evictors.table)
             for place, key in enumerate(run.keys):
                 assert tuple(place < held for held in run.held) == tree.tiers_holding(key)
             evicted_keys.update(

@@ -48,7 +48,8 @@ class StoredCopy:
     def __init__(self, state):
         self._state = state
         self._parts = [
-            encode_record(part, part_place("g", at)) for at, part in enumerate(dump(state, None, []))
+            encode_record(part, part_place("g", at))
+            for at, part in enumerate(filter(None, dump(state, None, [])))
         ]
         state.index.journal = []
 
