@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import replace
 
+from kvrouter.router.app.freezer import FleetFreezer
 from kvrouter.router.app.process import Process
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.discovery.reconciler import WorkerReconciler
@@ -209,7 +210,7 @@ class Router:
         return tenant_usage.own_usage(self.tenants, self.admission.dispatcher.fair_queue)
 
     async def _housekeeping(self) -> None:
-        catalog = None
+        catalog, freezer = None, FleetFreezer()
         while True:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
@@ -223,6 +224,7 @@ class Router:
                     self.scheduler.follow_fleet(self.fleet.workers)
                     self.admission.dispatcher.follow_fleet(now)
                     self.stats.keep_only(catalog.base_models)
+                    freezer.follow_fleet(self.fleet.workers)
                     self._follow_tenants()
                 self.tenants.tick(now)
                 self.admission.dispatcher.tick(now)
