@@ -55,6 +55,7 @@ class BlockTables:
         self.tree = PrefixTree()
         self.tiers = {tier: TierTable() for tier in Tier}
         self._name_tables()
+        self._lower = self.tiers[Tier.HOST], self.tiers[Tier.STORAGE]
         self._counts_copies = counts_copies
         self.anchors: dict[int, int] = {}
         """For the hash of a parent that was never announced, the key that we inferred for it."""
@@ -78,7 +79,7 @@ class BlockTables:
         """The size of the lower tiers' largest table. A hash may cover a chunk, or be stored many times."""
         if not (self._host or self._storage):
             return 0
-        timed = self.tiers[Tier.HOST].unremoved_hashes + self.tiers[Tier.STORAGE].unremoved_hashes
+        timed = sum([table.unremoved_hashes for table in self._lower])
         return max(len(self._host) + len(self._storage), self.tree.lower_tier_copies, timed)
 
     def key_of(self, engine_hash: int) -> int | None:
@@ -263,6 +264,11 @@ class BlockTables:
             for engine_hash in self.anchors.keys() & hashes:
                 self.tree.unassume(self.anchors.pop(engine_hash))
         return gone
+
+    @property
+    def has_timed_blocks(self) -> bool:
+        """Every rank is asked at every tick, so this must be quick."""
+        return bool(self._lower[0].unremoved or self._lower[1].unremoved)
 
     def timed_out(self, now: float, most: int) -> Iterator[Removed]:
         """Removals for up to about `most` old blocks of tiers that never remove any."""

@@ -196,7 +196,7 @@ class RankIndex:
     def expire(self, now: float) -> None:
         """Drop provisional and offloaded blocks whose time is up."""
         status = self.status
-        if not self.is_being_copied:
+        if self.blocks.has_timed_blocks and not self.is_being_copied:
             for change in self.blocks.timed_out(now, STEP_BLOCKS):
                 status.skipped[SkipReason.EXPIRED_OFFLOAD] += len(change.hashes)
                 list(self.apply([change], now, now))
