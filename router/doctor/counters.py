@@ -36,7 +36,7 @@ class Counters:
 
     def _samples(self, series: Series | None) -> Iterator[tuple[Mapping[str, str], float]]:
         if series and (family := self._families.get(series.name)):
-            for _, labels, value in family.rows:
+            for _, labels, value, _ in family.rows:
                 if not series.where or series.where in labels.values.items():
                     yield labels.values, value
 

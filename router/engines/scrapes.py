@@ -72,11 +72,6 @@ class Scrapes:
         self.last = None
         self._checks_to_go = 0
 
-    def read(self) -> Scrape | None:
-        """Reading makes the next scrape due, so that scrapes keep pace with Prometheus's own."""
-        self._checks_to_go = 0
-        return self.last
-
     def is_due(self) -> bool:
         """Whether to scrape now. Called once per health check, if that check does not fetch /metrics."""
         self._checks_to_go -= 1

@@ -15,6 +15,7 @@ from kvrouter.state.ages.tally import (
     Removals,
     Tally,
 )
+from kvrouter.state.ages.untracked import untrack
 
 _AGE_LABELS = [*map(str, AGE_BOUNDS_S), "+Inf"]
 _WHOSE = ["worker", "role"]
@@ -60,6 +61,13 @@ class CacheAgeFamilies:
         ]
 
     def add(self, worker: Worker) -> None:
+        sizes = [len(family.samples) for family in self.families]
+        self._add(worker)
+        for family, size in zip(self.families, sizes, strict=True):
+            for sample in family.samples[size:]:
+                untrack(sample)  # A large fleet has so many that collections would be slow.
+
+    def _add(self, worker: Worker) -> None:
         tally, whose = Tally(), [worker.id, worker.spec.role.value]
         for rank in worker.ranks:
             rank.state.ages.tallies.add_exported_to(tally)

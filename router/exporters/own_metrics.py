@@ -1,13 +1,12 @@
 """Reads our series into metric families, a few at a time."""
 
-import asyncio
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
@@ -32,18 +31,7 @@ from kvrouter.state.store import Store, StoreStatus
 
 _PROCESS = ProcessCollector(registry=None)
 _BOUND_LABELS = [*map(floatToGoString, BOUNDS_S), "+Inf"]
-
-
-@dataclass
-class _Collected:
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
-
-
-async def as_text(families: list[Metric]) -> bytes:
-    return await asyncio.to_thread(generate_latest, _Collected(families))
+_SUBJECTS_PER_STEP = 64
 
 
 @dataclass
@@ -69,18 +57,23 @@ class OwnMetrics:
     async def families(self) -> list[Metric]:
         if self.joint is None:
             return await self.of_this_process()
-        return [*await self.joint.families(), *_read(metrics.PROCESS_SERIES, (), [([], self.joint)])]
+        return [
+            *await self.joint.families(),
+            *filter(None, _read(metrics.PROCESS_SERIES, (), [([], self.joint)])),
+        ]
 
     async def of_this_process(self) -> list[Metric]:
         families = []
         for family in self._read_all():
-            families.append(family)
-            await asyncio.sleep(0)
+            if family:
+                families.append(family)
+            await self.store.slicer.pause()
         ages = CacheAgeFamilies()
         await self.store.slicer.run(map(ages.add, self.fleet.workers))
         return families + ages.families
 
-    def _read_all(self) -> Iterator[Metric]:
+    def _read_all(self) -> Iterator[Metric | None]:
+        """None is a chance to pause."""
         workers = [([worker.id, worker.spec.role.value], worker) for worker in self.fleet.workers]
         ranks = [([*names, str(rank.number)], rank) for names, worker in workers for rank in worker.ranks]
         stored = [(names, status) for names, rank in ranks if (status := self.store.rank_status(rank.id))]
@@ -116,12 +109,14 @@ class OwnMetrics:
 
 def _read(
     table: list[Series[Subject]], labels: tuple[str, ...], subjects: list[tuple[list[str], Subject]]
-) -> Iterator[Metric]:
+) -> Iterator[Metric | None]:
     for series in table:
         kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
         family = kind(f"kvrouter_{series.name}", series.about, labels=labels + series.labels)
         zeros: dict[Any, float] = dict.fromkeys(series.start_at_zero, 0)
-        for names, subject in subjects:
+        for number, (names, subject) in enumerate(subjects, 1):
+            if number % _SUBJECTS_PER_STEP == 0:
+                yield None
             values = series.read(subject)
             by_labels = zeros | dict(values.items()) if isinstance(values, Mapping) else {(): values}
             for key, value in by_labels.items():

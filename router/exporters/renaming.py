@@ -30,11 +30,20 @@ class RenamedFamily(NamedTuple):
     family: Family
     source: MetricSource | None = None
 
-    def rows(self, start: int, count: int) -> list[Row]:
+    def relabelled(self, start: int, count: int) -> list[Row]:
+        """Some of its rows, whose values are still to be `scaled`."""
         rows, source = self.family.rows[start : start + count], self.source
         if source is None or not source.changes_samples:
             return rows
         return [converted for row in rows if (converted := _converted(row, source))]
+
+    def scale_of(self, suffix: str) -> Fraction | None:
+        is_scaled = self.source and self.source.scale != 1 and suffix not in ("_bucket", "_count")
+        return self.source.scale if self.source and is_scaled else None
+
+
+def scaled(value: float, scale: Fraction | None) -> float:
+    return value * scale.numerator / scale.denominator if scale else value
 
 
 class Renamer:
@@ -76,7 +85,7 @@ class Renamer:
             if found is None:
                 found = self._claim(f"{kind}_{name}", family, used)
                 problem = ScrapeProblem.RENAMED_FOR_CLASH if found else ScrapeProblem.DROPPED_FOR_CLASH
-                problems[problem] += len(family.rows)
+                problems[problem] += family.size
             if found:
                 used.add(found.name)
                 yield RenamedFamily(found, family)
@@ -110,7 +119,7 @@ def _is_creation_time(family: Family, families: dict[str, Family]) -> bool:
 
 
 def _converted(row: Row, source: MetricSource) -> Row | None:
-    suffix, labels, value = row
+    suffix, labels, value, line = row
     values = dict(labels.values)
     if source.where and values.pop(source.where[0], None) != source.where[1]:
         return None
@@ -118,11 +127,7 @@ def _converted(row: Row, source: MetricSource) -> Row | None:
         values.setdefault(*source.adds)
     if source.relabels and source.relabels[0] in values:
         values[source.relabels[1]] = values.pop(source.relabels[0])
-    if source.scale != 1:
-        if suffix == "_bucket":
-            # Exact arithmetic, so that 0.7 ms gives 0.0007 and not the nearest float product.
-            if isfinite(float(values["le"])):
-                values["le"] = floatToGoString(Fraction(values["le"]) * source.scale)  # type: ignore[no-untyped-call]
-        elif suffix != "_count":
-            value = value * source.scale.numerator / source.scale.denominator
-    return suffix, Labels.of(values), value
+    if source.scale != 1 and suffix == "_bucket" and isfinite(float(values["le"])):
+        # Exact arithmetic, so that 0.7 ms gives 0.0007 and not the nearest float product.
+        values["le"] = floatToGoString(Fraction(values["le"]) * source.scale)  # type: ignore[no-untyped-call]
+    return suffix, Labels.of(values), value, line

@@ -45,8 +45,8 @@ class Labels(NamedTuple):
         return cls("".join(f'{name}="{value}",' for name, value in sorted(quoted.items())), values)
 
 
-Row = tuple[str, Labels, float]
-"""The suffix of a sample's name, its labels and its value."""
+Row = tuple[str, Labels, float, int]
+"""The suffix of a sample's name, its labels, its value and the number of its line."""
 
 
 @dataclass
@@ -56,6 +56,8 @@ class Family:
     type: str
     help: str
     rows: list[Row] = field(default_factory=list)
+    size: int = 0
+    """How many rows it has. A layout keeps this, and not the rows."""
 
 
 class _SampleName(NamedTuple):
@@ -74,6 +76,8 @@ class ParsedScrape:
         """`assumed_types` gives the types of names that have no TYPE line."""
         self.families: dict[str, Family] = {}
         self.skipped: Counter[str] = Counter()
+        self.untimed_lines: list[int] = []
+        """The samples that have no timestamp, and so end in their value."""
         self._assumed_types = assumed_types
         self._types: dict[str, str] = {}
         self._helps: dict[str, str] = {}
@@ -91,7 +95,7 @@ class ParsedScrape:
                 elif (line := line.strip()).startswith(b"#"):
                     self._comment(line.decode())
                 elif line:
-                    self._sample(line)
+                    self._sample(line, number)
             except ValueError:
                 self.skipped[ScrapeProblem.MALFORMED_LINE] += 1
 
@@ -105,7 +109,7 @@ class ParsedScrape:
         elif keyword == "TYPE" and rest in SUFFIXES and len(self._types) < MAX_NAMES:
             self._types.setdefault(name, rest)
 
-    def _sample(self, line: bytes) -> None:
+    def _sample(self, line: bytes, number: int) -> None:
         head, brace, numbers = line.rpartition(b"}")
         if brace:
             name, text = head.split(b"{", 1)
@@ -114,6 +118,7 @@ class ParsedScrape:
         labels = _cached_labels(text) if len(text) <= _MAX_CACHED_BYTES else _labels(text)
         try:
             value = float(numbers)
+            self.untimed_lines.append(number)
         except ValueError:
             value, _timestamp = map(float, numbers.split())
         known = self._names.get(name) or self._new_name(name)
@@ -125,7 +130,8 @@ class ParsedScrape:
             self.skipped[ScrapeProblem.DUPLICATE] += 1
         else:
             known.seen.add(labels.text)
-            known.family.rows.append((known.suffix, labels, value))
+            known.family.rows.append((known.suffix, labels, value, number))
+            known.family.size += 1
 
     def _new_name(self, written: bytes) -> _SampleName | None:
         name = written.decode().rstrip()

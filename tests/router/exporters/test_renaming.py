@@ -2,14 +2,16 @@
 
 import asyncio
 import random
+import re
 from itertools import pairwise
 
 import pytest
 
+from kvrouter.router.exporters import scrape_layout
 from kvrouter.router.exporters.engine_series import unified_families, unified_parts, unified_text
-from kvrouter.router.exporters.scrape_parser import MAX_LINE_BYTES, MAX_NAMES
+from kvrouter.router.exporters.scrape_parser import MAX_LINE_BYTES, MAX_NAMES, ParsedScrape
 from tests.support.promtool import complaints, promtool
-from tests.support.scrapes import samples_of, scraped, served, values_of
+from tests.support.scrapes import RECORDED, kind_of, recorded_scrape, samples_of, scraped, served, values_of
 
 OURS = {"worker": "w", "role": "worker", "engine_kind": "vllm"}
 
@@ -235,3 +237,54 @@ async def test_the_event_loop_has_turns_within_one_large_scrape(read, monkeypatc
     assert await reading
     assert len(turns) > 2 * 10_000 / 512
     assert max(later - earlier for earlier, later in pairwise(turns)) < 10
+
+
+def with_other_values(body, chance):
+    """Only some values change, so that every kind of number is also met by a layout that has not seen it."""
+    forms = ["7", "-0.5", "1.5e+09", "NaN", "+Inf"] + ["1e5", "1e+999", "x", "3 17", "4\r", ""] * (
+        chance.random() < 0.5
+    )
+    lines = body.split("\n")
+    samples = [place for place, line in enumerate(lines) if line and not line.startswith("#")]
+    for place in chance.sample(samples, 2):
+        lines[place] = f"{lines[place].rpartition(' ')[0]} {chance.choice(forms)}"
+    return "\n".join(lines)
+
+
+async def test_text_from_kept_layouts_agrees_with_a_fresh_parse():
+    body = histogram("sglang:kv_transfer_latency_ms", {"1.0": 1, "+Inf": 2}, 3, 'a="5% b",')
+    body += "# HELP wait Its help.\n# TYPE wait gauge\nwait 1\nwait 2\ntimed 5 1700000000\n"
+    chance, layouts = random.Random(0), {}
+    for _ in range(150):
+        bodies = {
+            "b": with_other_values(body, chance),
+            "c": body.replace("gauge", chance.choice(["gauge", "counter"])),
+        }
+        if chance.random() < 0.3:  # It comes first, and takes a name from the others.
+            bodies["a"] = histogram("wait", {"+Inf": 1}, 2)
+        kept, fresh = ([scraped(each, name, "sglang") for name, each in bodies.items()] for _ in range(2))
+        text = b"".join(await unified_text(kept, layouts)).decode()
+        expected = [each for family in await unified_families(fresh) for each in family.samples]
+        found, expected = (
+            [(each.name, each.labels, str(float(each.value))) for each in both]
+            for both in (samples_of(text), expected)
+        )
+        assert found == expected
+        assert [each.scrapes.problems for each in kept] == [each.scrapes.problems for each in fresh]
+        assert len(layouts) <= len(bodies)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+async def test_a_real_scrape_is_parsed_once_however_its_values_change(name, monkeypatch):
+    body, layouts = recorded_scrape(name), {}
+    await unified_text([scraped(body, "a", kind_of(name))], layouts)
+    monkeypatch.delattr(ParsedScrape, "read")
+    changed = re.sub(r"(?m)^([^#].* )\S+$", r"\g<1>42.0", body)
+    text = b"".join(await unified_text([scraped(changed, "b", kind_of(name))], layouts)).decode()
+    assert re.search(r'(?m)^num_requests_running\{.*worker="b"\} 42.0$', text)
+
+
+async def test_a_scrape_of_many_steps_comes_out_whole(monkeypatch):
+    monkeypatch.setattr(scrape_layout, "_BYTES_PER_STEP", 256)
+    body = "".join(f'x{{n="{number}"}} {number}\n' + "\n" * (number % 40) for number in range(300))
+    assert values_of(await served(scraped(body, "a"), scraped(body, "b")), "x") == [*range(300)] * 2

@@ -1,12 +1,16 @@
 """`/metrics/engines` on a running router."""
 
 import asyncio
+import re
+from types import SimpleNamespace
 
 import pytest
+from prometheus_client import generate_latest
 
 from kvrouter.router.api import metrics as engine_metrics
 from kvrouter.router.engines import scrapes
 from kvrouter.router.exporters import scrape_parser
+from kvrouter.router.exporters.exposition import as_text
 from tests.support.fleets import split_engines
 from tests.support.promtool import complaints
 from tests.support.rig import tokens
@@ -142,7 +146,7 @@ async def test_readers_share_one_rendering_even_if_the_first_leaves(rig, monkeyp
     gateway = await rig.router((await rig.stub()).url)
     renderings, shields, may_end = [], [], asyncio.Event()
 
-    async def slow_text(workers):
+    async def slow_text(workers, layouts):
         renderings.append(workers)
         await may_end.wait()
         return [b"x ", b"1\n"]
@@ -172,3 +176,41 @@ async def test_the_reply_is_compressed_only_for_those_who_accept_that(rig):
         assert ("content-encoding" in answer.headers) == is_compressed, accepted
         assert answer.headers["content-type"].startswith("text/plain; version=0.0.4")
         assert values_of(answer.text, "x") == [1]
+
+
+async def test_a_reply_that_is_written_in_pieces_is_the_same(rig, monkeypatch):
+    _, gateway = await scraped_stub(rig, "vllm")
+
+    whole = await exposition(gateway)
+    monkeypatch.setattr(engine_metrics, "_LARGEST_WRITE", 0)
+    assert [await exposition(gateway, **{"accept-encoding": each}) for each in ("gzip", "identity")] == [
+        whole
+    ] * 2
+
+
+async def test_our_own_series_are_written_as_the_library_would_in_one_go(rig, monkeypatch):
+    _, gateway = await scraped_stub(rig, "vllm")
+    families = await gateway.router.own_metrics.families()
+    whole = generate_latest(SimpleNamespace(collect=lambda: families))
+    monkeypatch.setattr("kvrouter.router.exporters.exposition._SAMPLES_PER_STEP", 3)
+    assert b"".join(await as_text(families)) == whole
+
+
+async def test_scrapes_change_no_figure_and_bring_no_probe_forward(rig):
+    engine = await rig.engine(kind="sglang")
+    gateway = await rig.router(engine, probe_interval="600")
+    await gateway.complete(tokens(40, 0))
+    await eventually(lambda: gateway.metric("cached_blocks"))
+    [worker] = gateway.router.fleet.workers
+    await eventually(lambda: worker.scrapes.last)
+
+    async def figures():
+        await exposition(gateway)
+        samples = samples_of((await gateway.admin.get("/metrics")).text)
+        return [
+            each for each in samples if re.match("kvrouter_(kv_|.*_seconds_|requests_|routed_)", each.name)
+        ]
+
+    before = vars(worker.scrapes).copy()
+    assert await figures() == await figures() != []
+    assert vars(worker.scrapes) == before
