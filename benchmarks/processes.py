@@ -32,6 +32,10 @@ def cpu_seconds(pid):
     return time.clock_gettime(clock.value)
 
 
+def children(pid):
+    return [int(each) for thread in _threads(pid) for each in (thread / "children").read_text().split()]
+
+
 def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

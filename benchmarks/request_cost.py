@@ -21,7 +21,7 @@ from tests.support.rig import Rig, until_acquainted, words
 
 _CHAT = "/v1/chat/completions"
 _JSON = [(b"content-type", b"application/json")]
-_HAND_OFF_ALL = "--bypass=never"  # As vllm-router does.
+HAND_OFF_ALL = "--bypass=never"  # As vllm-router does.
 _STREAMS = 200
 _CHUNKS = 120
 _seeds = count(1)
@@ -108,7 +108,7 @@ async def replica_rates(stack, pool, prefill, decode, repeats):
     redis, replicas = await rig.redis(), []
     print("\n| Replicas with Redis | 1 KB requests a second | Cores that they used |\n|---|---|---|")
     for _ in range(2):
-        replicas.append(await start_ours(stack, prefill, decode, _HAND_OFF_ALL, "--redis", redis.url))
+        replicas.append(await start_ours(stack, prefill, decode, HAND_OFF_ALL, "--redis", redis.url))
         await until_acquainted(*[await rig.gateway(each.address.url) for each in replicas])
         rates, cores = [], []
         for _ in range(1 + repeats):
@@ -128,13 +128,13 @@ async def main(options):
         workers = json.loads(await fleet.stdout.readline())
         prefill, decode = dict(workers[:2]), dict(workers[2:])
         async with AsyncExitStack() as routers:
-            ours, rivals = await start_ours(routers, prefill, decode, _HAND_OFF_ALL), {}
+            ours, rivals = await start_ours(routers, prefill, decode, HAND_OFF_ALL), {}
             if VLLM_ROUTER.exists():
                 rivals["vllm-router"] = await start_peer(routers, prefill, decode, MODEL)
             else:
                 print(NO_PEER)
             for program in options.baseline:
-                rivals[program] = await start_ours(routers, prefill, decode, _HAND_OFF_ALL, program=program)
+                rivals[program] = await start_ours(routers, prefill, decode, HAND_OFF_ALL, program=program)
             await compare(pool, ours, rivals, options)
             gateway = await Rig(routers, None).gateway(ours.address.url)
             if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric("cached_blocks"):

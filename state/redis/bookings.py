@@ -21,6 +21,9 @@ PEER_EXPIRY_S = 5.0
 _MAX_PEERS = 256
 _KEYS_PER_MESSAGE = 16_384
 _MAX_CLAIMS = 4096
+# With more bookings than this, their growth is told less often, since every replica must apply each update.
+_GROWTH_PER_ROUND = 256
+_MOST_ROUNDS = 10
 
 
 class BookingStart(Struct, array_like=True, gc=False):
@@ -97,7 +100,7 @@ class Bookings:
         self._waiting = waiting
         self._tenants = tenants or TenantBulletin()
         self._ids = count()
-        self._number = 0
+        self._number = self._round = 0
         self._own: dict[Entry, _Own] = {}
         self._changed: dict[Entry, None] = {}
 
@@ -141,8 +144,11 @@ class Bookings:
     def note_progress(self) -> None:
         """Queue updates for requests that have grown by a block, or that still await their prefill."""
         if self.peers:
+            self._round += 1
+            rounds = min(1 + len(self._own) // _GROWTH_PER_ROUND, _MOST_ROUNDS)
+            turn = self._round % rounds
             for entry, own in self._own.items():
-                if own.sent_blocks != entry.own_blocks or entry.prefill:
+                if entry.prefill or (own.id % rounds == turn and own.sent_blocks != entry.own_blocks):
                     self._changed[entry] = None
 
     def next_message(self, now: float, is_leaving: bool = False) -> BusMessage:

@@ -13,7 +13,12 @@ from kvrouter.state.redis.context import Hint, StoreContext
 from kvrouter.state.redis.link import RedisLink, StoreError
 from kvrouter.state.redis.records import RecordError, decode_record, encode_record
 
-_GATHER_S = 0.002
+# A call to Redis costs far more than a booking in it, so the sender and the reader each rest after one. News
+# after a quiet moment goes at once. Both rests together are shorter than the replicas' stagger at a rank.
+_GATHER_S = 0.004
+# Everybody reads every message, so the many members of a large fleet each send less often.
+_MAX_MESSAGES_PER_S = 2000
+_MESSAGES_PER_READ = 32
 _PROGRESS_EVERY_S = 0.1
 _HEARTBEAT_S = 1.0
 _ECHO_TIMEOUT_S = 3.0
@@ -73,7 +78,7 @@ class Bus:
                 bookings.note_progress()
             if bookings.has_news or now > self._sent_at + _HEARTBEAT_S:
                 await self.send()
-                await asyncio.sleep(_GATHER_S)
+                await asyncio.sleep(max(_GATHER_S, (len(bookings.peers) + 1) / _MAX_MESSAGES_PER_S))
                 self.wake_if_pending()
 
     async def keep_reading(self) -> None:
@@ -95,13 +100,16 @@ class Bus:
         echoed_at = time.monotonic()
         while time.monotonic() < echoed_at + _ECHO_TIMEOUT_S:
             reply = await self._reader.call(
-                "XREAD", "COUNT", 32, "BLOCK", 500, "STREAMS", self._key, position
+                "XREAD", "COUNT", _MESSAGES_PER_READ, "BLOCK", 500, "STREAMS", self._key, position
             )
-            for position, fields in reply[0][1] if reply else ():  # noqa: B007 - the last one is kept
+            entries = reply[0][1] if reply else ()
+            for position, fields in entries:  # noqa: B007 - the last one is kept
                 if self._take(fields[-1]):
                     echoed_at, self.has_announced = time.monotonic(), True
                 await self._context.slicer.pause()
             self.wake_if_pending()
+            if 0 < len(entries) < _MESSAGES_PER_READ:
+                await asyncio.sleep(_GATHER_S)
 
     def _take(self, record: bytes) -> bool:
         """Apply one message. True if it was our own."""

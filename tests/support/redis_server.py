@@ -29,6 +29,10 @@ class RedisServer:
         ]
         (self._folder / "redis.conf").write_text("\n".join([*defaults, *settings, ""]))
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     async def start(self):
         program = str(_OBTAINED) if _OBTAINED.exists() else shutil.which("redis-server")
         assert program, "the tests need redis-server; `make test` obtains one"

@@ -94,3 +94,17 @@ def test_a_process_that_takes_a_dead_ones_name_clears_all_that_it_had_said():
     assert ours.load[0] == 1
     Replica("r/1").speak(ours)
     assert (ours.load, ours.waiting.by_replica.get("r/1", [])) == ((0, 0, 0), [])
+
+
+def test_the_growth_of_many_streams_is_told_in_turns_and_all_of_it_arrives():
+    ours, theirs = replicas = [Replica("a"), Replica("b")]
+    entries = [theirs.rank.book(prompt(tokens(16, 0)), 0, None) for _ in range(600)]
+    talk(replicas)
+    talk(replicas)
+    before = ours.load[1]
+    for entry in entries:
+        theirs.rank.load.ledger.grow(entry, ours.rank.index.block_size)
+    for told in (200, 400, 600):
+        theirs.speak(ours)
+        assert ours.load[1] == before + told
+    assert ours.load == theirs.load
