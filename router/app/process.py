@@ -13,6 +13,7 @@ from kvrouter.router.app.roster import BEAT_S, open_roster
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.exporters.joint_metrics import ProcessState
 from kvrouter.state.questions import process_name
+from kvrouter.state.shared_responses import SharedResponses
 
 _STUCK_AFTER_S = 5.0
 _BUSY_AFTER_S = 1.0
@@ -34,6 +35,8 @@ class Assignment:
     """The descriptors of the main port and, if there is one, the admin port."""
     started_ns: int
     """When the router started, as a Unix time."""
+    responses: int = -1
+    """The descriptor on which the supervisor serves the stored responses."""
 
 
 class Process:
@@ -55,6 +58,11 @@ class Process:
             # The first passes the notices on to the others, as a replica does.
             lmcache_notify=None if self.assignment.number else settings.lmcache_notify,
         )
+
+    def open_responses(self) -> SharedResponses | None:
+        if self.assignment.settings.response_store != "memory":
+            return None
+        return SharedResponses(socket.socket(fileno=self.assignment.responses))
 
     def why_others_cannot_serve(self) -> str | None:
         if self._row.must_stop:

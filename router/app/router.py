@@ -73,7 +73,8 @@ class Router:
         self.periods = Periods(stats)
         self.tenants = Tenants(settings, self.store.tenants, self._count_reachable_replicas)
         self.open_requests = OpenRequests(share, self.descriptors)
-        self.responses = StoredResponses(settings, self.redis, self.open_requests)
+        shared_responses = process.open_responses() if process else None
+        self.responses = StoredResponses(settings, self.redis, self.open_requests, shared_responses)
         self.aliases = Aliases(settings.aliases, self.fleet)
         self.services = Services(
             self.connections,

@@ -25,6 +25,8 @@ from kvrouter.router.config.values import ConfigError
 from kvrouter.router.discovery.reloader import ConfigReloader
 from kvrouter.router.discovery.sources import pod_namespace
 from kvrouter.state.redis.store import new_replica_name
+from kvrouter.state.responses import MemoryResponses
+from kvrouter.state.shared_responses import serve_responses
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class _Supervisor:
         self._listeners = listeners
         self._stop = stop
         self._rows = open_roster(folder, settings.processes)
+        self._responses = MemoryResponses(settings.response_ttl, settings.response_store_bytes)
         self._failure: str | None = None
         self._reloader = None
         if settings.origin and settings.origin.path.is_file():
@@ -140,12 +143,22 @@ class _Supervisor:
 
     async def _live(self, number: int, row: Row) -> str:
         """Run one process, and say how it ended."""
-        assignment = replace(self._assignment, number=number)
+        our_end, its_end = socket.socketpair()
+        serving = asyncio.create_task(serve_responses(self._responses, our_end))
+        try:
+            with its_end:
+                return await self._run(
+                    replace(self._assignment, number=number, responses=its_end.fileno()), row
+                )
+        finally:
+            await end_tasks(serving)
+
+    async def _run(self, assignment: Assignment, row: Row) -> str:
         process = await asyncio.create_subprocess_exec(
             *_COMMAND,
             stdin=asyncio.subprocess.PIPE,
-            env=_environ_of(number),
-            pass_fds=assignment.listeners,
+            env=_environ_of(assignment.number),
+            pass_fds=(*assignment.listeners, assignment.responses),
             start_new_session=True,  # A terminal's signals are for us alone.
         )
         assert process.stdin

@@ -104,18 +104,9 @@ def _build(from_file: dict[str, RawValue], raw: dict[str, RawValue]) -> Settings
 def _check_processes(settings: Settings, where: str) -> None:
     if settings.processes > _MAX_PROCESSES:
         raise ConfigError(f"{where}: a router has at most {_MAX_PROCESSES} processes")
-    # Prompts go to Redis only if that is asked for, so the store is not changed silently.
-    choose_store = (
-        "--response-store redis to keep the Responses API's prompts and replies there, "
-        "or --response-store none to keep none"
-    )
     if not settings.redis:
         cause = "several processes share their load through Redis"
-        also = f". Also give {choose_store}" if settings.response_store == "memory" else ""
-        raise ConfigError(f"{where}: {cause}, so give --redis; one on this host will do{also}")
-    if settings.response_store == "memory":
-        cause = "one process cannot find a response in another's memory"
-        raise ConfigError(f"{where}: {cause}. With Redis, give {choose_store}")
+        raise ConfigError(f"{where}: {cause}, so give --redis; one on this host will do")
 
 
 def stray_variables(environ: Mapping[str, str]) -> list[str]:

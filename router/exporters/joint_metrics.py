@@ -58,6 +58,8 @@ RULES: dict[str, Combine] = {
             "kvrouter_open_requests",
             "kvrouter_held_requests",
             "kvrouter_waiting_conversations",
+            "kvrouter_tenant_inflight_requests",
+            "kvrouter_tenant_waiting_requests",
             "process_virtual_memory_bytes",
             "process_resident_memory_bytes",
             "process_open_fds",
@@ -66,7 +68,7 @@ RULES: dict[str, Combine] = {
         operator.add,
     ),
 }
-_SUBJECT_LABELS = ("worker", "model")
+_SUBJECT_LABELS = ("worker", "model", "tenant")
 """Series leave with what these name."""
 _TOPIC = "metrics"
 _PAGE_SAMPLES = 500

@@ -42,7 +42,7 @@ _FINISHED = (b'"completed"', b'"incomplete"')
 _WHY_MISSING = {
     "none": "This router stores no responses (--response-store none). Send the whole history as input.",
     "memory": (
-        "It has expired, was evicted or deleted, was not stored, or was made by another router process: "
+        "It has expired, was evicted or deleted, was not stored, or was made by another replica: "
         "each keeps its own, unless they run with --response-store redis."
     ),
     "redis": "It has expired, was evicted or deleted, or was not stored.",
@@ -50,14 +50,21 @@ _WHY_MISSING = {
 
 
 class StoredResponses:
-    def __init__(self, settings: Settings, redis: StoreContext | None, open_requests: OpenRequests) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        redis: StoreContext | None,
+        open_requests: OpenRequests,
+        shared: ResponseStore | None = None,
+    ) -> None:
+        """`shared` stands in for memory in a router of several processes."""
         self.outcomes: Counter[StoreOutcome] = Counter()
         self.store: ResponseStore
         limits = settings.response_ttl, settings.response_store_bytes
         if settings.response_store == "redis" and settings.redis and redis:
             self.store = RedisResponses(RedisLink(settings.redis, redis.prefix), redis.prefix, *limits)
         else:
-            self.store = MemoryResponses(*limits)
+            self.store = shared or MemoryResponses(*limits)
         self._kind = settings.response_store
         self._open_requests = open_requests
         self._slicer = TimeSlicer()
@@ -144,7 +151,7 @@ class StoredResponses:
                 cause = None
             except StoreError as error:
                 if cause != str(error):
-                    log.warning("responses cannot be stored in Redis", extra={"cause": str(error)})
+                    log.warning("responses cannot be stored", extra={"cause": str(error)})
                 cause = str(error)
             await asyncio.sleep(_SWEEP_INTERVAL_S)
 
@@ -154,7 +161,7 @@ def _reaching_store() -> Iterator[None]:
     try:
         yield
     except StoreError:
-        message = "The stored responses cannot be reached, since Redis is failing."
+        message = "The stored responses cannot be reached. The router's log has the cause."
         raise ApiError(503, "response_store_down", message) from None
 
 

@@ -93,7 +93,6 @@ def test_it_passes_the_strict_lint_and_the_router_reads_its_config(values, tmp_p
             "{replicas: 1, redis: {bundled: {enabled: false}}, config: {processes: 2}}",
             "processes share their",
         ),
-        ("config: {processes: 2}", "set config.response_store"),
         ("env: [{name: KVROUTER_PROCESSES, value: '4'}]", "set config.processes"),
         ("resources: {limits: {cpu: auto}}", "resources.limits.cpu cannot be auto"),
         ("httpRoute: {enabled: true}", "must name a Gateway"),
@@ -182,7 +181,7 @@ def test_the_kubelet_waits_for_the_whole_shutdown(values, tmp_path):
     ],
 )
 def test_resources_follow_the_processes_unless_they_are_given(processes, given, requests, limits):
-    values = f"{{config: {{processes: {processes}, response_store: none}}, resources: {given}}}"
+    values = f"{{config: {{processes: {processes}}}, resources: {given}}}"
     resources = render(values).container()["resources"]
     assert (resources["requests"], resources.get("limits")) == (requests, limits)
 

@@ -56,12 +56,8 @@
 {{- if and (gt (int .replicas) 1) (not $hasRedis) }}
   {{- fail "replicas share their load through Redis: give redis.url or redis.urlFrom.secret, enable redis.bundled, or set replicas to 1" }}
 {{- end }}
-{{- if gt (int .config.processes) 1 }}
-  {{- if not $hasRedis }}
-    {{- fail "config.processes share their load through Redis: give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}
-  {{- else if eq (.config.response_store | default "memory") "memory" }}
-    {{- fail "config.processes cannot share responses in memory: set config.response_store to redis, which puts prompts and replies there, or to none" }}
-  {{- end }}
+{{- if and (gt (int .config.processes) 1) (not $hasRedis) }}
+  {{- fail "config.processes share their load through Redis: give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}
 {{- end }}
 {{- if and (eq (.config.response_store | default "") "redis") (not $hasRedis) }}
   {{- fail "config.response_store is redis, so give redis.url or redis.urlFrom.secret, or enable redis.bundled" }}

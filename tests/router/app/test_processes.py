@@ -19,7 +19,7 @@ from tests.support.scrapes import values_of
 from tests.support.stub import reply
 from tests.support.waiting import eventually
 
-SEVERAL = {"processes": "2", "response_store": "none", "port": "0"}
+SEVERAL = {"processes": "2", "port": "0"}
 
 
 def logged(command, words):
@@ -61,7 +61,7 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
             f"--redis={redis.url}",
             f"--config={config}",
         ),
-        *("--response-store=redis", "--shutdown-delay=0", "--probe-interval=0.1"),
+        *("--shutdown-delay=0", "--probe-interval=0.1"),
         OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=f"{await collector.over_http(rig)}/v1/metrics",
         TMPDIR=str(tmp_path),
     )
@@ -80,7 +80,14 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
         assert seen[-2] <= seen[-1]
         return seen[-1] == served() and text
 
-    await connect_to_each(rig, command, gateway.url, headers)
+    clients = await connect_to_each(rig, command, gateway.url, headers)
+    turn = {"path": "/v1/responses", "headers": headers, "max_output_tokens": 2}
+    first_turn = await clients[0].post(input="Remember the walrus.", **turn)
+    opening = first_turn.json()
+    second_turn = await clients[1].post(input="And?", previous_response_id=opening["id"], **turn)
+    assert second_turn.json()["usage"]["input_tokens"] > opening["usage"]["input_tokens"]
+    for each in (first_turn, second_turn):
+        await command.line_with(each.headers["x-request-id"])
     text = await eventually(counts_every_request)
     assert values_of(text, "kvrouter_e2e_request_latency_seconds_count") == [served()]
     assert values_of(text, "kvrouter_replicas") + values_of(text, "kvrouter_processes") == [1, 2]
@@ -99,6 +106,10 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
         return {*counts, *lengths, (await gateway.rank())["routed_requests"]} == {served()}
 
     await eventually(admin_api_agrees)
+    tenants = (await gateway.admin.get("/admin/tenants")).json()["tenants"]
+    assert sum(each["requests"] for each in tenants) == served()
+    assert sum(values_of(text, "kvrouter_tenant_requests_total", tenant="one")) == served()
+    assert await redis.keys("*responses*") == []
 
     # The first key is revoked, and the file is then spoilt. A replacement must know only the second.
     config.write_text(config.read_text().replace(first_key, second_key))
@@ -116,6 +127,8 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
 
     await redis.kill()
     clients = await connect_to_each(rig, command, gateway.url, headers)
+    for client in clients.values():  # It has outlasted both the process that made it and Redis.
+        assert (await client.http.get(f"/v1/responses/{opening['id']}", headers=headers)).json() == opening
     await eventually(counts_every_request)
     await gateway.ready()
 
@@ -137,7 +150,7 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
 
 async def test_killing_the_supervisor_leaves_no_process_and_frees_the_port(rig, tmp_path):
     stub, port = await rig.stub(routes={"/v1/completions": reply({})}), free_port()
-    flags = f"--processes=2 --port={port} --redis=127.0.0.1:{free_port()} --response-store=none"
+    flags = f"--processes=2 --port={port} --redis=127.0.0.1:{free_port()}"
     script = f"exec {KVROUTER} serve {flags} --config <(echo 'worker: {stub.url}')"
     command = await Command.start_program(
         rig.stack, ["bash", "-c", script], os.environ | {"TMPDIR": str(tmp_path)}
@@ -177,11 +190,7 @@ async def test_a_crash_loop_ends_the_router(monkeypatch, caplog, program, ending
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ({"processes": "2"}, "share their load through Redis, so give --redis.*--response-store redis"),
-        (
-            {"processes": "2", "redis": "cache"},
-            "another's memory.*--response-store redis.*--response-store none",
-        ),
+        ({"processes": "2"}, "share their load through Redis, so give --redis"),
         ({"processes": "65"}, "at most 64 processes"),
         ({"processes": "0"}, "above 0"),
     ],
