@@ -21,6 +21,7 @@ from kvrouter.router.scheduling.dispatcher import HoldOutcome
 from kvrouter.router.scheduling.fair_queue import TurnOutcome
 from kvrouter.router.scheduling.policies import least_loaded
 from kvrouter.router.scheduling.shedding import ShedReason
+from kvrouter.router.scheduling.sizing.advice import Basis
 from kvrouter.router.scheduling.waiting_room import WaitOutcome, WaitReason
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.latency import MEASURES
@@ -103,6 +104,7 @@ def test_the_warnings_are_those_documented():
         ("metrics.md", [HandoffFallback, NoRetry, NoticeOutcome, StallFinding, HoldOutcome, ShedReason]),
         ("metrics.md", [TokenSource, TokenizeFallback, TokenizeReason, SkipReason, GapOutcome, ResetReason]),
         ("metrics.md", [StoreState, StoreProblem, RestoreOutcome, WaitReason, WaitOutcome, TurnOutcome]),
+        ("sizing.md", [Basis]),
         ("resuming.md", [ResumeOutcome]),
         ("responses.md", [StoreOutcome]),
         ("engine-metrics.md", [ScrapeProblem]),

@@ -21,6 +21,7 @@ from kvrouter.router.api.models import models
 from kvrouter.router.api.probes import probes
 from kvrouter.router.api.requests import requests
 from kvrouter.router.api.responses import responses
+from kvrouter.router.api.sizing import sizing
 from kvrouter.router.api.tenants import tenants
 from kvrouter.router.api.traffic import traffic
 from kvrouter.router.errors import ApiError, drop_tracebacks
@@ -32,7 +33,9 @@ from kvrouter.router.protocol.other_apis import ALL_APIS
 
 _CLIENT_ROUTES = [*inference.routes, *models.routes, *responses.routes]
 _OPERATOR_ROUTES = [
-    route for each in (admin, cache, requests, tenants, traffic, metrics, dashboard) for route in each.routes
+    route
+    for each in (admin, cache, requests, sizing, tenants, traffic, metrics, dashboard)
+    for route in each.routes
 ]
 
 

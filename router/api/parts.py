@@ -19,6 +19,7 @@ from kvrouter.router.pipeline.stored_responses import StoredResponses
 from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
+from kvrouter.router.scheduling.sizing.service import Sizing
 from kvrouter.state.store import Store, StoreStatus
 
 PART_NAMES = ["pipeline"]
@@ -45,6 +46,7 @@ PlannerDep = Annotated[Planner, _part("planner")]
 StoredResponsesDep = Annotated[StoredResponses, _part("responses")]
 AliasesDep = Annotated[Aliases, _part("aliases")]
 AdmissionDep = Annotated[AdmissionQueue, _part("admission")]
+SizingDep = Annotated[Sizing, _part("sizing")]
 StatsDep = Annotated[TrafficStats, _part("stats")]
 PeriodsDep = Annotated[Periods, _part("periods")]
 OwnMetricsDep = Annotated[OwnMetrics, _part("own_metrics")]

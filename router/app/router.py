@@ -36,6 +36,8 @@ from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.sizing.advisor import Advisor
+from kvrouter.router.scheduling.sizing.service import Sizing
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.state.redis.store import RedisStore
 from kvrouter.state.store import MemoryStore, Store, StoreStatus
@@ -67,6 +69,7 @@ class Router:
             waiting_list=self.store.waiting,
         )
         self.admission = AdmissionQueue(self.scheduler, settings.shed, self.store.tenants.shares)
+        self.sizing = Sizing(Advisor(self.scheduler, settings.gap_target), self.admission, self.store)
         self.connections = ConnectionPool()
         self.descriptors = self.connections.descriptors = self.fleet.descriptors
         self.stats = stats = TrafficStats()
@@ -130,6 +133,7 @@ class Router:
             self.prompts,
             self.admission,
             self.scheduler,
+            self.sizing,
             stats,
             self.tenants,
         )
@@ -184,6 +188,7 @@ class Router:
         await self.services.background.close(_BACKGROUND_GRACE_S)
         await self.services.notices.close()
         await self.services.stall_detector.close()
+        await self.sizing.close()
         self.admission.close()
         self.prompts.close()
         await self.responses.close()
@@ -224,6 +229,7 @@ class Router:
                     catalog = self.fleet.catalog
                     self.scheduler.follow_fleet(self.fleet.workers)
                     self.admission.dispatcher.follow_fleet(now)
+                    self.sizing.advisor.follow_fleet(self.fleet.workers, now)
                     self.stats.keep_only(catalog.base_models)
                     freezer.follow_fleet(self.fleet.workers)
                     self._follow_tenants()

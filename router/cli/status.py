@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-import httpx
 from rich.console import Console
 from rich.table import Table
 
-from kvrouter.router.http.address import Address, is_loopback
+from kvrouter.router.cli.admin_client import fetch, printable
 
 
 @click.command()
@@ -21,11 +20,12 @@ from kvrouter.router.http.address import Address, is_loopback
 @click.option("--json", "as_json", is_flag=True, help="Print the admin API's reply as JSON.")
 def status(url: str, admin_key: str | None, as_json: bool) -> None:
     """Show a running router's workers, their load and their warnings."""
-    reply = _fetch(url, admin_key)
+    if (reply := fetch(url, admin_key, "workers", "workers")) is None:
+        raise click.ClickException(f"{url} does not serve kvrouter's admin API; is there an --admin-port?")
     if as_json:
-        click.echo(json.dumps(reply.json(), separators=(",", ":")))  # This escapes all but printable ASCII.
+        click.echo(json.dumps(reply, separators=(",", ":")))  # This escapes all but printable ASCII.
         return
-    fleet = _printable(reply.json())
+    fleet = printable(reply)
     # Names come from the workers, so they must not be read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -46,48 +46,13 @@ def status(url: str, admin_key: str | None, as_json: bool) -> None:
             console.print(f"{worker['id']}: {line}")
         for warning in worker["warnings"]:
             console.print(f"{worker['id']}: {warning}", style="yellow")
+    _show_sizing(fetch(url, admin_key, "sizing", "models"), console)
 
 
-def _fetch(url: str, admin_key: str | None) -> httpx.Response:
-    try:
-        address = Address.parse(url)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--url") from None
-    headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
-    try:
-        reply = httpx.get(
-            f"{address.url}/admin/workers",
-            headers=headers,
-            timeout=10,
-            trust_env=not is_loopback(address.host),
-            verify=not is_loopback(address.host),  # Its certificate names it as other hosts know it.
-        )
-    except httpx.TransportError as error:
-        raise click.ClickException(f"no router answers at {address.url}: {error}") from None
-    if reply.status_code == 400 and "serves HTTPS" in reply.text:
-        raise click.ClickException(
-            f"the router serves HTTPS; give --url https{address.url.removeprefix('http')}"
-        )
-    if reply.status_code in (401, 403):
-        raise click.ClickException(
-            f"{address.url} refused ({reply.status_code}); it needs the right --admin-key"
-        )
-    if reply.status_code != 200 or not reply.text.startswith('{"workers"'):
-        raise click.ClickException(
-            f"{address.url} does not serve kvrouter's admin API; is there an --admin-port?"
-        )
-    return reply
-
-
-def _printable(value: Any) -> Any:
-    """Engines and pods supply some of the text, and a terminal would obey its control characters."""
-    if isinstance(value, dict):
-        return {_printable(key): _printable(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_printable(each) for each in value]
-    if isinstance(value, str):
-        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)
-    return value
+def _show_sizing(report: dict[str, Any] | None, console: Console) -> None:
+    for advice in printable(report["models"]) if report else ():
+        is_short = any((each["desired_workers"] or 0) > each["workers"] for each in advice["roles"])
+        console.print(f"size of {advice['model']}: {advice['text']}", style="yellow" if is_short else None)
 
 
 def _store_lines(store: dict[str, Any]) -> Iterator[str]:

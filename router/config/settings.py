@@ -91,6 +91,9 @@ class Settings:
         f"How to place requests: {', '.join(module_names(POLICY_PACKAGE))}.",
     )
     ttft_target: float = _setting(5.0, values.seconds, "SECONDS", "Time to first token to aim for.")
+    gap_target: float = _setting(
+        0.05, values.seconds, "SECONDS", "Mean time between a reply's tokens to size the fleet for."
+    )
     shed: bool = _setting(
         False, values.switch, "[true|false]", "Answer 429 when the TTFT target cannot be met."
     )

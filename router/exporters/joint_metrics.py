@@ -51,6 +51,8 @@ RULES: dict[str, Combine] = {
     ),
     # Trouble in any process must show.
     **dict.fromkeys(("kvrouter_worker_warning", "kvrouter_store_lag_seconds"), max),
+    # Or an autoscaler would be told one process's figure, and then another's.
+    "kvrouter_desired_workers": max,
     **dict.fromkeys(("kvrouter_events_connected", "kvrouter_discovery_up"), min),
     # Each process has its own.
     **dict.fromkeys(

@@ -22,6 +22,7 @@ from kvrouter.router.protocol.request_types import REQUEST_TYPES
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.census import Census
 from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.sizing.advice import Advice
 from kvrouter.router.stats.handoff_fallbacks import HandoffFallback
 from kvrouter.router.stats.log_writer import stderr_writer
 from kvrouter.router.tokenize.reader import PromptReader
@@ -320,6 +321,21 @@ CONVERSATION_SERIES: list[Series[Census]] = [
     Series("working_set_tokens", "Tokens that the caches must keep.", lambda c: c.working_set_tokens),
     Series("waiting_tokens", "Tokens of the conversations that wait.", lambda c: c.waiting_tokens),
     Series("working_set_capacity_tokens", "Tokens that those caches can hold.", lambda c: c.capacity_tokens),
+]
+SIZING_SERIES: list[Series[Advice]] = [
+    Series(
+        "desired_workers",
+        "The workers that a role needs for the targets. It is absent while the router cannot tell.",
+        lambda a: {each.role.value: each.desired_workers for each in a.roles if each.desired_workers},
+        ("role",),
+    ),
+    Series(
+        "needed_workers",
+        "The same for the traffic of the moment, before it is rounded and steadied.",
+        lambda a: {(each.role.value, each.limit): each.needed_workers or 0 for each in a.roles if each.limit},
+        ("role", "limit"),
+    ),
+    Series("sizing_basis", "1 for what the desired workers rest on.", lambda a: {a.basis: 1}, ("basis",)),
 ]
 SCHEDULER_SERIES: list[Series[Scheduler]] = [
     Series(

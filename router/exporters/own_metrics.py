@@ -25,6 +25,7 @@ from kvrouter.router.pipeline.tenants import Tenants
 from kvrouter.router.pipeline.traffic_stats import TrafficStats
 from kvrouter.router.scheduling.admission import AdmissionQueue
 from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.sizing.service import Sizing
 from kvrouter.router.stats.latency import BOUNDS_S, MEASURES, Histogram
 from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.state.store import Store, StoreStatus
@@ -49,6 +50,7 @@ class OwnMetrics:
     prompts: PromptReader
     admission: AdmissionQueue
     scheduler: Scheduler
+    sizing: Sizing
     stats: TrafficStats
     tenants: Tenants
     joint: JointMetrics | None = None
@@ -101,6 +103,9 @@ class OwnMetrics:
         accounts = [([name], account) for name, account in self.tenants.accounts.items()]
         yield from _read(TENANT_SERIES, ("tenant",), accounts)
         yield from _read(FAIR_QUEUE_SERIES, (), [([], self.admission.dispatcher.fair_queue)])
+        yield from _read(
+            metrics.SIZING_SERIES, ("model",), [([each.model], each) for each in self.sizing.report().models]
+        )
         yield from _read(metrics.SCHEDULER_SERIES, (), [([], self.scheduler)])
         yield from _read(metrics.TRAFFIC_SERIES, (), [([], self.stats)])
         yield from _latencies(self.stats, self.fleet.catalog.base_models)

@@ -25,13 +25,21 @@ _RETRY_AFTER_FAILURE_S = 1.0
 class AdmissionQueue:
     def __init__(self, scheduler: Scheduler, shed: bool, shares: Board[ShareUse] | None = None) -> None:
         self.dispatcher = Dispatcher(scheduler, shed, lambda: self._schedule_pass(0.0), shares)
+        self.held: set[HeldRequest] = set()
+        self.on_turned_away: Callable[[RequestShape, ModelPool, float], None] = lambda shape, pool, now: None
+        """Called when a request is shed, or its client leaves while it is held."""
         self._timer: asyncio.Handle | None = None
         self._next_pass_at = math.inf
         self._paused_until = 0.0
 
     async def book(self, shape: RequestShape, find_pool: Callable[[], ModelPool]) -> Booking:
         """Raises ApiError if the request is shed, or its model can no longer be served."""
-        result = self.dispatcher.submit(shape, find_pool, time.monotonic())
+        try:
+            result = self.dispatcher.submit(shape, find_pool, time.monotonic())
+        except ApiError as error:
+            if error.status == 429:
+                self.on_turned_away(shape, find_pool(), time.monotonic())
+            raise
         return await self._wait(result) if isinstance(result, HeldRequest) else result
 
     def close(self) -> None:
@@ -42,16 +50,22 @@ class AdmissionQueue:
         # Unlike a future, a queue keeps a booking that arrives just as the client leaves. We must release it.
         results: asyncio.Queue[Booking | ApiError] = asyncio.Queue(1)
         request.on_result = results.put_nowait
+        self.held.add(request)
         try:
             result = await results.get()
         except asyncio.CancelledError:
             now = time.monotonic()
             self.dispatcher.withdraw(request, now)
-            if not results.empty() and isinstance(unused := results.get_nowait(), Booking):
+            if results.empty():
+                self.on_turned_away(request.shape, request.pool, now)
+            elif isinstance(unused := results.get_nowait(), Booking):
                 unused.refused(now)
                 unused.release(now)
             raise
+        finally:
+            self.held.remove(request)
         if isinstance(result, ApiError):
+            self.on_turned_away(request.shape, request.pool, time.monotonic())
             raise result
         return result
 

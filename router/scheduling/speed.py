@@ -66,6 +66,15 @@ class SpeedModel:
         """How long before a rank is free its next request must be sent, for the GPU not to idle."""
 
     @property
+    def knows_prefill(self) -> bool:
+        """Enough prefills have been timed to size a fleet by."""
+        return self._prefill.is_warm
+
+    @property
+    def knows_decode(self) -> bool:
+        return self._decode.is_warm
+
+    @property
     def prefill_time_scale(self) -> float:
         """The learnt time of a full batch, over the prior's."""
         return self._prefill.over_prior(_ONE_BATCH, self._prefill.predict(_ONE_BATCH))

@@ -20,6 +20,10 @@ class EntryObserver(Protocol):
     def closed(self, entry: Entry, now: float) -> None: ...
 
 
+class Meter(EntryObserver, Protocol):
+    def prefilled(self, entry: Entry, now: float) -> None: ...
+
+
 class RankLoad:
     def __init__(self, index: RankIndex, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -30,6 +34,8 @@ class RankLoad:
         self.on_outcome: Callable[[Entry], None] = lambda entry: None
         """Called when a request is prefilled, or released before that."""
         self.observer: EntryObserver | None = None
+        self.meter: Meter | None = None
+        """Records the traffic, for sizing."""
         self._index = index
         self._unseen_until = 0.0
 
@@ -89,6 +95,8 @@ class RankLoad:
             entry.provisional = index.provisional.add(prompt, entry.keys, now)
         if self.observer:
             self.observer.opened(entry, now)
+        if self.meter:
+            self.meter.opened(entry, now)
         self.on_entry_change(entry)
 
     def end_prefill(self, entry: Entry, how: PrefillEnd, now: float) -> None:
@@ -104,6 +112,8 @@ class RankLoad:
         if entry.is_prefilled:
             return
         index, entry.is_prefilled = self._index, True
+        if self.meter:
+            self.meter.prefilled(entry, now)
         self.on_outcome(entry)
         if entry.provisional is not None:
             index.provisional.prefilled(entry.provisional, now)
@@ -120,6 +130,8 @@ class RankLoad:
         self._note_change()
         if self.observer:
             self.observer.closed(entry, now)
+        if self.meter:
+            self.meter.closed(entry, now)
         if not entry.is_prefilled:
             self.on_outcome(entry)
             if entry.provisional is not None:

@@ -42,6 +42,7 @@ const routes = () => ({
   fleet: "admin/workers",
   traffic: `admin/traffic?period=${byId("period").value}`,
   cache: "admin/cache",
+  sizing: "admin/sizing",
   requests: `admin/requests?errors=${byId("only").value}`,
   readiness: "ready",
   ...(feed.replies.fleet?.has_tenants && { tenants: "admin/tenants" }),

@@ -1,10 +1,11 @@
 // Is the cache too small? The router judges each tier, and this shows the most pressing verdict.
 
+import { fleetSize } from "./fleet_size.js";
 import { percent } from "./format.js";
 import { answer, figure } from "./parts.js";
 import { mostPressing, verdictOf } from "./verdicts.js";
 
-export function sizeAnswer({ cache }) {
+export function sizeAnswer({ cache, sizing }) {
   const tier = mostPressing(cache.tiers);
   const { tone, headline, code, text, settings } = verdictOf(tier);
   const [finding] = text.split(/(?<=\.) /); // The panel of ages has the rest.
@@ -12,7 +13,8 @@ export function sizeAnswer({ cache }) {
   const firstSteps = needsAction ? Object.values(settings).map(([first]) => first) : [];
   const advice = firstSteps.length ? ` First, ${firstSteps.join(", or ")}.` : "";
   const isJudged = code !== "too_little_data" && code !== "no_events";
-  return answer({ tone, headline, text: finding + advice }, isJudged ? hitRates(tier) : []);
+  const verdict = answer({ tone, headline, text: finding + advice }, isJudged ? hitRates(tier) : []);
+  return [...verdict, ...fleetSize(sizing)];
 }
 
 function hitRates({ hit_rate: rate, gains }) {
