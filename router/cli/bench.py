@@ -1,6 +1,5 @@
 """kvrouter bench"""
 
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import click
 
 from kvrouter.router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_flags_of_other_mode
 from kvrouter.router.cli.bench_runs import against_urls, in_virtual_time
+from kvrouter.router.cli.outputs import STANDARD_OUTPUT, check_outputs, write_outputs
 from kvrouter.router.cli.running import SettingsError
 from kvrouter.router.scheduling.policies import POLICIES
 from kvrouter.simulator.loadgen import terminal
@@ -21,7 +21,6 @@ from kvrouter.simulator.workloads.parameters import WorkloadError
 from kvrouter.simulator.workloads.plan import Plan, plan_from_flags, read_plan
 from kvrouter.simulator.workloads.warm_up import planned_requests, warm_ups
 
-_STANDARD_OUTPUT = Path("-")
 _INTERRUPTED = 130
 
 
@@ -39,7 +38,7 @@ def bench(ctx: click.Context, /, **given: Any) -> None:
     method = Method(
         given["seed"], given["duration"], given["ttft_target"], given["gap_target"], given["warm_up_share"]
     )
-    _check_outputs(given["json_file"], given["html_file"])
+    check_outputs(given["json_file"], given["html_file"])
     try:
         earlier = [run for path in given["beside"] for run in read_runs(path)]
         plans = _plans(given)
@@ -60,12 +59,12 @@ def _plans(given: dict[str, Any]) -> list[Plan]:
     """One for each number of agents."""
     parameters = {name: given[name] for name in PARAMETERS if given[name] is not None}
     if not (counts := sorted(set().union(*parameters.pop("agents")))):
-        return [_plan(given, parameters)]
-    plan = _plan(given, parameters | {"agents": counts[0]})
+        return [plan_of(given, parameters)]
+    plan = plan_of(given, parameters | {"agents": counts[0]})
     return [plan.with_agents(count) for count in counts]
 
 
-def _plan(given: dict[str, Any], parameters: dict[str, Any]) -> Plan:
+def plan_of(given: dict[str, Any], parameters: dict[str, Any]) -> Plan:
     if given["stages"] is None:
         implied = next(filter(parameters.__contains__, ("agents", "trace")), "rag")
         return plan_from_flags(given["workload"] or implied, parameters)
@@ -109,28 +108,8 @@ def _labels(chosen: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
     return chosen or defaults
 
 
-def _check_outputs(json_file: Path | None, html_file: Path | None) -> None:
-    """Called before the run, so that a mistyped path does not lose its results."""
-    if json_file and json_file == html_file:
-        raise click.UsageError("--json and --html need different files")
-    for flag, path in (("--json", json_file), ("--html", html_file)):
-        if path and path != _STANDARD_OUTPUT:
-            if not os.path.isdir(path.parent):
-                raise SettingsError(f"{flag}: there is no folder {path.parent}")
-            if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-                raise SettingsError(f"{flag}: cannot write {path}")
-
-
 def _report(runs: list[Run], json_file: Path | None, html_file: Path | None) -> None:
     runs = with_distinct_labels(runs)
-    output = terminal.console(stderr=_STANDARD_OUTPUT in (json_file, html_file))
+    output = terminal.console(stderr=STANDARD_OUTPUT in (json_file, html_file))
     terminal.show(runs, output)
-    for path, render in ((json_file, as_json), (html_file, as_html)):
-        if path == _STANDARD_OUTPUT:
-            click.echo(render(runs), nl=False)
-        elif path:
-            try:
-                path.write_bytes(render(runs))
-            except OSError as error:
-                raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
-            output.print(f"Wrote {path}", soft_wrap=True)
+    write_outputs(output, (json_file, lambda: as_json(runs)), (html_file, lambda: as_html(runs)))

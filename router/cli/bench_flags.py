@@ -1,4 +1,4 @@
-"""The flags of `kvrouter bench`. Workload and fleet flags are generated from their parameters."""
+"""The flags of `kvrouter bench`, some of which `plan` shares. Most are generated from their parameters."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _ONLY_VIRTUAL = "In virtual time, by default on 8 prefill and 8 decode engines"
 _METAVARS = {int: "N", float: "X"}
 
 
-class _Flag(click.Option):
+class Flag(click.Option):
     def __init__(self, section: str, names: str, about: str, metavar: str | None = None, **more: Any) -> None:
         super().__init__(names.split(), help=about, metavar=metavar, **more)
         self.section = section
@@ -38,7 +38,7 @@ class SectionedCommand(click.Command):
     """Groups the flags in --help under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        flags = [each for each in self.params if isinstance(each, _Flag)]
+        flags = [each for each in self.params if isinstance(each, Flag)]
         for section in dict.fromkeys(each.section for each in flags):
             records = (each.get_help_record(ctx) for each in flags if each.section == section)
             with formatter.section(section):
@@ -54,38 +54,38 @@ def refuse_flags_of_other_mode(ctx: click.Context, has_url: bool) -> None:
 
 
 def flags() -> list[click.Parameter]:
-    return [*_workload_flags(), *_url_flags(), *_virtual_flags(), *_result_flags()]
+    return [*workload_flags(), *_url_flags(), *_virtual_flags(), *_result_flags()]
 
 
-def _workload_flags() -> Iterator[_Flag]:
+def workload_flags() -> Iterator[Flag]:
     section = "Workload (a flag overrides the stages file)"
     kinds = click.Choice(list(WORKLOADS), case_sensitive=False)
-    yield _Flag(
+    yield Flag(
         section, "--workload", "The default is rag, agents with --agents, or trace with --trace.", type=kinds
     )
-    yield _Flag(section, "--stages", f"A stages file, or one of: {', '.join(sorted(SHIPPED))}.", "FILE")
-    yield _Flag(section, "--duration", "Stop sending after so long.", "SECONDS", type=_parsed(values.seconds))
-    yield _Flag(section, "--seed", "Another seed gives other prompts.", "N", default=0, show_default=True)
+    yield Flag(section, "--stages", f"A stages file, or one of: {', '.join(sorted(SHIPPED))}.", "FILE")
+    yield Flag(section, "--duration", "Stop sending after so long.", "SECONDS", type=parsed(values.seconds))
+    yield Flag(section, "--seed", "Another seed gives other prompts.", "N", default=0, show_default=True)
     for name in PARAMETERS:
         if name not in rules(FleetShape):
-            yield _parameter_flag(section, name)
+            yield parameter_flag(section, name)
 
 
-def _url_flags() -> Iterator[_Flag]:
-    yield _Flag(
+def _url_flags() -> Iterator[Flag]:
+    yield Flag(
         _ONLY_URL, "--url urls", "A server to drive; repeat it to compare.", "URL", multiple=True, type=_url
     )
-    yield _Flag(_ONLY_URL, "--model", "The default is the first in /v1/models.", "NAME")
-    yield _Flag(
+    yield Flag(_ONLY_URL, "--model", "The default is the first in /v1/models.", "NAME")
+    yield Flag(
         _ONLY_URL,
         "--api-key",
         "A bearer token.",
         "KEY",
-        type=_parsed(values.secret),
+        type=parsed(values.secret),
         envvar="KVROUTER_API_KEY",
         show_envvar=True,
     )
-    yield _Flag(
+    yield Flag(
         _ONLY_URL,
         "--prompt-format",
         "Token ids, or words for servers that need them.",
@@ -93,57 +93,57 @@ def _url_flags() -> Iterator[_Flag]:
         default=ClientOptions.prompt_format,
         show_default=True,
     )
-    yield _Flag(_ONLY_URL, "--extra-body", "Fields to add; null drops one.", "JSON", type=_json_object)
-    yield _Flag(
+    yield Flag(_ONLY_URL, "--extra-body", "Fields to add; null drops one.", "JSON", type=_json_object)
+    yield Flag(
         _ONLY_URL, "--session-header", "Agents send their conversation's id in it.", "NAME", type=_header_name
     )
-    yield _time_flag(
+    yield time_flag(
         _ONLY_URL, "--request-timeout", "Time limit for one request.", ClientOptions.request_timeout_s
     )
 
 
-def _virtual_flags() -> Iterator[_Flag]:
-    yield _Flag(
+def _virtual_flags() -> Iterator[Flag]:
+    yield Flag(
         _ONLY_VIRTUAL,
         "--policy policies",
         f"Repeat it to compare. The default is all: {', '.join(POLICIES)}.",
         "NAME",
         multiple=True,
-        type=_parsed(values.one_of(*POLICIES)),
+        type=parsed(values.one_of(*POLICIES)),
     )
-    yield _Flag(_ONLY_VIRTUAL, "--shed", "Refuse requests that cannot meet the target.", is_flag=True)
+    yield Flag(_ONLY_VIRTUAL, "--shed", "Refuse requests that cannot meet the target.", is_flag=True)
     for name in rules(FleetShape):
-        yield _parameter_flag(_ONLY_VIRTUAL, name)
+        yield parameter_flag(_ONLY_VIRTUAL, name)
 
 
-def _result_flags() -> Iterator[_Flag]:
+def _result_flags() -> Iterator[Flag]:
     section = "Results"
-    yield _time_flag(section, "--ttft-target", "Time to first token to meet.", Method.ttft_target_s)
-    yield _time_flag(section, "--gap-target", "Mean time between tokens to meet.", Method.gap_target_s)
-    yield _Flag(
+    yield time_flag(section, "--ttft-target", "Time to first token to meet.", Method.ttft_target_s)
+    yield time_flag(section, "--gap-target", "Mean time between tokens to meet.", Method.gap_target_s)
+    yield Flag(
         section,
         "--warm-up-share",
         "The first requests, left out of the figures.",
         "X",
-        type=_checked_by(Rule(float, "", most=0.99)),
+        type=checked_by(Rule(float, "", most=0.99)),
         default=Method.warm_up_share,
         show_default=True,
     )
     file = click.Path(dir_okay=False, readable=False, path_type=Path)
-    yield _Flag(
+    yield Flag(
         section, "--json json_file", "Write every figure and request; - is standard output.", type=file
     )
-    yield _Flag(section, "--html html_file", "Write a report with plots.", type=file)
-    yield _Flag(section, "--beside", "Show the runs of an earlier --json file too.", type=file, multiple=True)
-    yield _Flag(section, "--label labels", "A name for each run, in order.", "NAME", multiple=True)
+    yield Flag(section, "--html html_file", "Write a report with plots.", type=file)
+    yield Flag(section, "--beside", "Show the runs of an earlier --json file too.", type=file, multiple=True)
+    yield Flag(section, "--label labels", "A name for each run, in order.", "NAME", multiple=True)
 
 
-def _time_flag(section: str, name: str, about: str, default: float) -> _Flag:
-    parse = _parsed(values.seconds)
-    return _Flag(section, name, about, "SECONDS", type=parse, default=f"{default:g}", show_default=True)
+def time_flag(section: str, name: str, about: str, default: float) -> Flag:
+    parse = parsed(values.seconds)
+    return Flag(section, name, about, "SECONDS", type=parse, default=f"{default:g}", show_default=True)
 
 
-def _parameter_flag(section: str, name: str) -> _Flag:
+def parameter_flag(section: str, name: str) -> Flag:
     rule, flag = PARAMETERS[name], name.replace("_", "-")
     workloads_by_default: dict[Any, list[str]] = {}
     for workload, part in (*WORKLOADS.items(), ("default", Stage), ("default", FleetShape)):
@@ -156,18 +156,18 @@ def _parameter_flag(section: str, name: str) -> _Flag:
     ]
     about = rule.help + " -1 is no limit." * rule.is_limit + f"  [{'; '.join(defaults)}]" * bool(defaults)
     if rule.kind is bool:
-        return _Flag(section, f"--{flag}/--no-{flag}", about, default=None)
+        return Flag(section, f"--{flag}/--no-{flag}", about, default=None)
     if name == "agents":
-        return _Flag(section, "--agents", about, "N,...", type=_list_of(_checked_by(rule)), multiple=True)
+        return Flag(section, "--agents", about, "N,...", type=_list_of(checked_by(rule)), multiple=True)
     metavar = _METAVARS.get(rule.kind) or "|".join(rule.choices) or "NAME|" * (name == "profile") + "FILE"
-    return _Flag(section, f"--{flag}", about, metavar, type=_checked_by(rule))
+    return Flag(section, f"--{flag}", about, metavar, type=checked_by(rule))
 
 
-def _parsed(parse: Callable[[str], object]) -> Callable[[object], object]:
+def parsed(parse: Callable[[str], object]) -> Callable[[object], object]:
     return lambda given: parse(str(given).strip())
 
 
-def _checked_by(rule: Rule) -> Callable[[object], object]:
+def checked_by(rule: Rule) -> Callable[[object], object]:
     def parse(given: object) -> object:
         if not rule.allows(value := coerced(given, rule)):
             raise ValueError(f"must be {rule.expected}, not '{given}'")

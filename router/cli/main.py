@@ -5,7 +5,7 @@ from importlib import import_module
 
 import click
 
-_COMMANDS = ["bench", "demo", "doctor", "serve", "simulate", "status"]
+_COMMANDS = ["bench", "demo", "doctor", "plan", "serve", "simulate", "status"]
 
 
 class _LazyGroup(click.Group):

@@ -26,7 +26,11 @@ _RULES = _TIMES | {"prefill_variation": Rule(float, "", most=0.9)}
 def read_profile(source: str) -> TimingProfile:
     if source in PROFILES or not is_path(source):
         return PROFILES[known_name(source, PROFILES, "profile")]
-    document, terms = read_json(Path(source)), {}
+    return profile_of(read_json(Path(source)), source)
+
+
+def profile_of(document: object, source: str) -> TimingProfile:
+    terms = {}
     with inside(source):
         found = members(document, [*_RULES, "description"], required=_TIMES)
         for key in filter(found.__contains__, _RULES):
