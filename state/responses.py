@@ -6,9 +6,12 @@ takes linear memory. A turn lasts while its response or a later turn needs it.
 
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple, Protocol
+
+from kvrouter.events.time_slicer import TimeSlicer
 
 OVERHEAD_BYTES = 400
 """Charged for each response and each turn, besides its JSON."""
@@ -103,6 +106,7 @@ class MemoryResponses:
         self._responses: dict[str, OrderedDict[str, _Response]] = {}
         """By tenant and id. The first expires first."""
         self._sizes: Counter[str] = Counter()
+        self._slicer = TimeSlicer()
 
     async def put(self, new: NewResponse) -> StoreOutcome:
         if new.chain.size + len(new.json) > self._limit // 2:
@@ -117,7 +121,7 @@ class MemoryResponses:
         response = _Response(new.json, new.chain, time.monotonic() + self._lifetime_s)
         self._responses.setdefault(new.tenant, OrderedDict())[new.id] = response
         self._charge(new.tenant, turn.size + OVERHEAD_BYTES + len(new.json))
-        self._evict()
+        await self._slicer.run(self._evict())
         return StoreOutcome.STORED
 
     async def get(self, tenant: str, response_id: str) -> bytes | None:
@@ -158,11 +162,13 @@ class MemoryResponses:
         found = self._responses[tenant].get(response_id) if tenant in self._responses else None
         return found if found and time.monotonic() < found.expires_at else None
 
-    def _evict(self) -> None:
+    def _evict(self) -> Iterator[None]:
+        """In steps, since one large response can take the room of many thousands."""
         while self.size > self._limit:
             tenant = max(self._sizes, key=self._sizes.__getitem__)
             self._drop(tenant, next(iter(self._responses[tenant])))
             self.evictions += 1
+            yield
 
     def _drop(self, tenant: str, response_id: str) -> None:
         response = self._responses[tenant].pop(response_id)
