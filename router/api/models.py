@@ -19,5 +19,5 @@ async def list_models(tenant: ClientDep, aliases: AliasesDep) -> Response:
 async def show_model(tenant: ClientDep, fleet: FleetDep, aliases: AliasesDep, model: str) -> Response:
     tenant.check_model(model)
     if model not in (cards := aliases.cards()):
-        raise fleet.catalog.unknown_model(model)
+        raise fleet.catalog.unknown_model(model).listing_only(tenant.may_use)
     return JSONResponse(cards[model])

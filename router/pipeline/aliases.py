@@ -13,6 +13,7 @@ from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.openings import opening_hash
 from kvrouter.router.scheduling.conversations.hints import session_of
+from kvrouter.router.workers.catalog import NotServedError
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.sides import by_preference
 
@@ -72,11 +73,11 @@ class Aliases:
                     cards[alias]["max_model_len"] = min(known)
         return cards
 
-    def _unserved(self, alias: str, models: list[str]) -> ApiError:
+    def _unserved(self, alias: str, models: list[str]) -> NotServedError:
         """A 404 only if none of its models is likely to come."""
         error = max(map(self._fleet.catalog.refusal, models), key=lambda each: each.status)
-        message = f"'{alias}' is an alias for {' and '.join(sorted(models))}. {error}"
-        return ApiError(error.status, error.code, message, error.param)
+        cause = f"'{alias}' is an alias for {' and '.join(sorted(models))}. {error.cause}"
+        return NotServedError(error.status, cause, error.served)
 
 
 def _has_sound_rank(pool: ModelPool) -> bool:

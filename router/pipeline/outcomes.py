@@ -18,6 +18,7 @@ from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, TrafficStats
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.stats.failure_log import FailureLog
 from kvrouter.router.stats.spans import Attributes, Span
+from kvrouter.router.workers.catalog import NotServedError
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,8 @@ class RequestRecord:
         return True
 
     def _fail(self, error: ApiError) -> Ending:
+        if isinstance(error, NotServedError) and self._tenant:
+            error = error.listing_only(self._tenant.may_use)
         self.reply.fail(error)
         if not isinstance(error, LegError):
             return Ending(error.code, error.status, str(error))

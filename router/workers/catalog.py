@@ -1,13 +1,27 @@
 """The models that the fleet serves, each with its pool, and the errors for those that it does not."""
 
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.errors import ApiError
 from kvrouter.router.workers.model_pool import ModelPool, preferred_pool
 from kvrouter.router.workers.worker import Worker
+
+
+class NotServedError(ApiError):
+    """A model is unknown or cannot be served now. The message lists `served`, if there are any."""
+
+    def __init__(self, status: int, cause: str, served: Collection[str] = ()) -> None:
+        message = f"{cause} Served here: {', '.join(served)}." if served else cause
+        code, param = ("model_not_found", "model") if status == 404 else ("no_worker", None)
+        super().__init__(status, code, message, param)
+        self.cause, self.served = cause, served
+
+    def listing_only(self, may_use: Callable[[str], bool]) -> "NotServedError":
+        """A tenant must not learn the names of other tenants' models and adapters."""
+        return NotServedError(self.status, self.cause, list(filter(may_use, self.served)))
 
 
 class Catalog:
@@ -51,25 +65,22 @@ class Catalog:
             raise self.refusal(model)
         return pool
 
-    def refusal(self, model: str) -> ApiError:
+    def refusal(self, model: str) -> NotServedError:
         """Clients retry a 503 and give up on a 404, so it is a 404 only if no worker is about to serve it."""
         if not self.base_models:
-            return ApiError(503, "no_worker", f"No worker is ready: {_summarize_states(self._workers)}.")
+            return NotServedError(503, f"No worker is ready: {_summarize_states(self._workers)}.")
         if pool := self._pools.get(model, self._for_any_name):
             obstacle = f"it has no unsplit worker and no usable pair ({_summarize_states(pool.members)})"
-            return ApiError(503, "no_worker", f"The model cannot be served now: {obstacle}.")
+            return NotServedError(503, f"The model cannot be served now: {obstacle}.")
         if model in self._awaited_models:
-            return ApiError(
-                503, "no_worker", f"The last worker of the model '{model[:200]}' has been removed."
-            )
+            return NotServedError(503, f"The last worker of the model '{model[:200]}' has been removed.")
         if any(worker.is_starting for worker in self._workers):
             message = f"No worker serves the model '{model[:200]}' yet, but some have not come up."
-            return ApiError(503, "no_worker", f"{message} Served now: {', '.join(self.cards)}.")
+            return NotServedError(503, message, self.cards)
         return self.unknown_model(model)
 
-    def unknown_model(self, model: str) -> ApiError:
-        message = f"The model '{model[:200]}' does not exist. Served here: {', '.join(self.cards)}."
-        return ApiError(404, "model_not_found", message, "model")
+    def unknown_model(self, model: str) -> NotServedError:
+        return NotServedError(404, f"The model '{model[:200]}' does not exist.", self.cards)
 
 
 def _summarize_states(workers: list[Worker]) -> str:

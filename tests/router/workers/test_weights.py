@@ -235,3 +235,12 @@ async def test_a_pods_weight_comes_from_its_annotation(rig, tmp_path):
     kube.update("new", annotations={"kvrouter/weight": "0.2"})
     await gateway.until("weight", [0.2])
     assert (await gateway.rank())["routed_requests"] == 1
+
+
+async def test_a_refusal_lists_only_the_models_that_the_tenant_may_use(rig, config):
+    path = config("aliases: {chat: absent}\ntenants: [{name: a, keys: a, models: [sim, absent, chat]}]")
+    gateway, key = await rig.router(await rig.engine(adapters=("secret",)), config=path), {"x-api-key": "a"}
+    refusals = [await gateway.post(prompt="Hi", model=each, headers=key) for each in ("absent", "chat")]
+    for each in (*refusals, await gateway.http.get("/v1/models/absent", headers=key)):
+        assert each.status_code == 404
+        assert each.json()["error"]["message"].endswith("'absent' does not exist. Served here: sim.")
