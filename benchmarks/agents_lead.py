@@ -48,7 +48,9 @@ class Results:
             workload.agents,
             workload.chat_rate,
         )
-        name = "-".join(map(str, (*parts, fleet.profile.name, fleet.unsplit, trial.duration_s, trial.seed)))
+        name = "-".join(
+            map(str, (*parts, fleet.profile.name, fleet.unsplit, fleet.blocks, trial.duration_s, trial.seed))
+        )
         path = self._folder and self._folder / f"{name}.json"
         if path and path.exists():
             return msgspec.json.decode(path.read_bytes(), type=AgentSummary)
@@ -57,6 +59,13 @@ class Results:
             if path:
                 path.write_bytes(msgspec.json.encode(self._known[name]))
         return self._known[name]
+
+
+def with_ample_caches(trial):
+    """The same GPUs, all unsplit, with caches so large that only the GPUs' time limits the turns."""
+    fleet = trial.fleet
+    engines = fleet.unsplit + fleet.prefill + fleet.decode
+    return replace(trial, fleet=replace(fleet, unsplit=engines, prefill=0, decode=0, blocks=8 * fleet.blocks))
 
 
 def rows(results, trial, rivals, loads):
@@ -71,11 +80,13 @@ def rows(results, trial, rivals, loads):
         fair = max((each.turns_per_s for each in found.values() if each.least_served), default=0)
         to_fair = f" ({ours.turns_per_s / fair:.2f})" if fair and not theirs.least_served else ""
         chat = is_over and results.of(replace(at, workload=replace(at.workload, chat_rate=LIGHT_CHAT)), OURS)
+        ceiling = is_over and results.of(with_ample_caches(at), OURS).turns_per_s
         beside = is_over and EXPERIMENTAL in rivals and results.of(at, EXPERIMENTAL)
         yield (
             at.workload.agents,
             f"{ours.turns_per_s:.2f} / {theirs.turns_per_s:.2f}",
             f"{ours.turns_per_s / theirs.turns_per_s:.2f}{to_fair}",
+            f"{ceiling / theirs.turns_per_s:.2f}" if is_over else "",
             f"{ours.turns_per_s / peak:.0%}" if is_over else "",
             f"{ours.mean_turn_s:.0f} / {theirs.mean_turn_s:.0f}",
             f"{ours.worst_wait_s:.0f} / {theirs.worst_wait_s:.0f}",
@@ -107,10 +118,11 @@ def main():
     print("Simulated. Each pair is ours / the best rival's.")
     print("If that gave some agent no turn, the ratio to the best that served all follows in brackets.\n")
     print(
-        "| Profile | Fleet | Agents | Turns/s | Ratio | Of our peak | Mean turn, s | Worst wait, s | "
-        f"Least served | Chat in target | Best rival | {EXPERIMENTAL}: turns/s, worst wait, least served |"
+        "| Profile | Fleet | Agents | Turns/s | Ratio | Ceiling | Of our peak | Mean turn, s | "
+        "Worst wait, s | Least served | Chat in target | Best rival | "
+        f"{EXPERIMENTAL}: turns/s, worst wait, least served |"
     )
-    print("|---" * 12 + "|")
+    print("|---" * 13 + "|")
     for profile, shape in product(options.profiles, options.fleets):
         fleet = replace(FLEETS[shape], profile=PROFILES[profile])
         rivals = [name for name in rivals_for(fleet) if name in options.rivals]

@@ -32,7 +32,8 @@ _CALIBRATIONS = 3
 # The study's 1,536 blocks of 512 tokens, in the only block size and topic that the peer takes.
 _ENGINE = ("--block-size", 16, "--num-blocks", 49_152, "--max-model-len", 131_072, "--port", 0, "--topic=")
 # Long replies would cost this machine more than everything else, and do not bear on the first token.
-_SHORT_REPLIES = ClientOptions(extra_body={"max_tokens": 4})
+REPLY_TOKENS = 4
+_SHORT_REPLIES = ClientOptions(extra_body={"max_tokens": REPLY_TOKENS})
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,17 @@ async def start_fleet(stack, time_scale, seed):
     return prefill, re.findall(r"--decode (\S+)", command)
 
 
+def workload_at(name, rate):
+    workload = replace(case_of(name).workload, request_rate=rate)
+    if getattr(workload, "ramp_requests", 0):
+        return replace(workload, ramp_requests=int(SETTINGS[name].requests * WARM_UP_SHARE))
+    return workload
+
+
 async def run(is_ours, name, rate, seed):
     """Each run has a fleet of its own, with cold caches."""
     case, setting = case_of(name), SETTINGS[name]
-    workload = replace(case.workload, request_rate=rate / setting.time_scale)
-    if getattr(workload, "ramp_requests", 0):
-        workload = replace(workload, ramp_requests=int(setting.requests * WARM_UP_SHARE))
+    workload = workload_at(name, rate / setting.time_scale)
     async with AsyncExitStack() as stack:
         prefill, decode = await start_fleet(stack, setting.time_scale, seed)
         if is_ours:
