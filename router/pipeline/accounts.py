@@ -35,7 +35,7 @@ class Account:
 class Tab:
     """One request on its tenant's account. The owner must call `close`, however the request ends."""
 
-    _is_open = False
+    _is_open = _was_refused = False
     _reservation: tuple[int, Second] | None = None
     _bill: Bill | None = None
 
@@ -61,10 +61,12 @@ class Tab:
         self._bill, account = shape.bill, self.account
         if account.limiter.tenant.tokens_per_minute:
             reply_tokens = shape.choices * (shape.max_tokens or math.ceil(account.reply_tokens.value))
+            is_exact = all(each.is_exact for each in shape.prompts.values())
             try:
-                self._reservation = await account.limiter.reserve(shape.prompt_tokens, reply_tokens)
+                self._reservation = await account.limiter.reserve(shape.prompt_tokens, is_exact, reply_tokens)
             except LimitError as error:
                 account.refusals[error.limit] += 1
+                self._was_refused = True
                 raise
             finally:
                 self._show_limits()
@@ -74,7 +76,7 @@ class Tab:
             return
         account, entry = self.account, self._reply.entry
         prompt_tokens, completion_tokens = entry.prompt_tokens or 0, entry.completion_tokens or 0
-        account.requests += 1
+        account.requests += not self._was_refused
         account.prompt_tokens += prompt_tokens
         account.cached_tokens += entry.cached_tokens or 0
         account.completion_tokens += completion_tokens

@@ -7,6 +7,9 @@ from kvrouter.router.scheduling.priority import cap_engine_priority, priority_of
 from kvrouter.router.workers.catalog import Catalog
 from kvrouter.router.workers.model_pool import ModelPool
 
+ENGINE_ID_FIELDS = ("rid", "request_id")
+"""SGLang aborts every request whose id begins with that of one that is aborted, so tenants may not set it."""
+
 
 def check_models(tenant: Tenant, body: Body, catalog: Catalog) -> None:
     """Raises ApiError. A request that names no model gets the fleet's only one."""
@@ -21,5 +24,5 @@ def lower_priority(tenant: Tenant, request: Request, pool: ModelPool) -> bool:
     if tenant.max_priority is None:
         return False
     asked = priority_of(request.headers, request.body, pool)
-    cap_engine_priority(request.headers, request.body, pool, tenant.max_priority)
+    cap_engine_priority(request.headers, request.body, tenant.max_priority)
     return asked > max(0, tenant.max_priority)

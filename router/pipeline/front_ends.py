@@ -31,7 +31,7 @@ class FrontEnds:
         while True:
             worker = workers.pop(0)
             names = (b"x-kvrouter-prefill", b"x-kvrouter-decode")
-            reply.headers = [(REQUEST_ID, request.id), *((name, worker.id.encode()) for name in names)]
+            reply.set_routing_headers([(name, worker.id.encode()) for name in names])
             try:
                 leg = await self._ask(request, worker, is_retry=retries > 0)
             except LegError as error:

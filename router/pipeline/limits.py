@@ -15,7 +15,8 @@ from kvrouter.state.load.bulletin import LimitUse, TenantBulletin
 
 _WINDOW_S = 60
 # A client can see its reply end, and send the next request, just before we or another replica count the end.
-_GRACE_S = 0.05
+_GRACE_S = 0.1
+_GRACE_POLL_S = 0.005
 _MAX_CONFIRMATION_WAIT_S = 1.0
 # The most of a limit that all other replicas together can have admitted without our having heard of it.
 _UNCONFIRMED_PART = 0.1
@@ -101,6 +102,8 @@ class Limiter:
         self.open_requests = 0
         self._requests = Window()
         self._tokens = Window()
+        self._owed_tokens = 0
+        """Used beyond the limit. They enter the window as it gets room, so none is ever free."""
         self._confirmations = confirmations
         self._bulletin = confirmations.bulletin
         self._unconfirmed: dict[Limit, deque[tuple[int, int]]] = {limit: deque() for limit in Limit}
@@ -114,8 +117,11 @@ class Limiter:
     async def open(self) -> None:
         """Raises LimitError. Otherwise the caller must call `close`."""
         if self.tenant.has_limits:
-            if self.left(Limit.MAX_CONCURRENT) < 1:
-                await asyncio.sleep(_GRACE_S)
+            if self.left(Limit.TOKENS_PER_MINUTE) < 1:  # It need not be read and tokenized first.
+                raise self._refusal(Limit.TOKENS_PER_MINUTE, 1 - int(self.left(Limit.TOKENS_PER_MINUTE)))
+            give_up_at = time.monotonic() + _GRACE_S
+            while self.left(Limit.MAX_CONCURRENT) < 1 and time.monotonic() < give_up_at:  # noqa: ASYNC110
+                await asyncio.sleep(_GRACE_POLL_S)
             await self._until_allowed({Limit.MAX_CONCURRENT: 1, Limit.REQUESTS_PER_MINUTE: 1})
             self._requests.add(1, time.monotonic())
         self.open_requests += 1
@@ -125,11 +131,11 @@ class Limiter:
         self.open_requests -= 1
         self._post()
 
-    async def reserve(self, prompt_tokens: int, reply_tokens: int) -> tuple[int, Second]:
+    async def reserve(self, prompt_tokens: int, is_exact: bool, reply_tokens: int) -> tuple[int, Second]:
         """For a tenant with a limit on tokens. Raises LimitError. The caller must `settle` the result."""
         limit = self.tenant.tokens_per_minute
         assert limit
-        if prompt_tokens > limit:  # Not a 429, which clients would retry for ever.
+        if is_exact and prompt_tokens > limit:  # Not a 429, which clients would retry for ever.
             cause = f"its {prompt_tokens} tokens are more than the {limit} a minute of '{self.tenant.name}'"
             raise ApiError(400, "prompt_over_limit", f"This prompt can never be served: {cause}.")
         tokens = min(prompt_tokens + reply_tokens, limit)
@@ -141,13 +147,18 @@ class Limiter:
     def settle(self, reservation: tuple[int, Second], tokens: int) -> None:
         reserved, second = reservation
         if tokens > reserved:
-            self._tokens.add(tokens - reserved, time.monotonic())
+            self._owed_tokens += tokens - reserved
+            self.tick(time.monotonic())
         else:
             self._tokens.refund(reserved - tokens, second)
 
     def tick(self, now: float) -> None:
         self._requests.expire(now)
         self._tokens.expire(now)
+        if self._owed_tokens:
+            room = (self.tenant.tokens_per_minute or self._owed_tokens) - self._tokens.total
+            self._tokens.add(paid := max(0, min(room, self._owed_tokens)), now)
+            self._owed_tokens -= paid
         self._post()
 
     def left(self, limit: Limit) -> float:
@@ -162,7 +173,9 @@ class Limiter:
             return 0.0
         window = self._tokens if limit is Limit.TOKENS_PER_MINUTE else self._requests
         others = self._bulletin.limits.of_others(self.tenant.name)
-        elsewhere = [use.frees_in_s for use in others if getattr(use, _FIELDS[limit])]
+        elsewhere = [
+            getattr(use, f"{_FIELDS[limit]}_free_in_s") for use in others if getattr(use, _FIELDS[limit])
+        ]
         return min(window.frees_in_s(amount, time.monotonic()), _WINDOW_S, *elsewhere)
 
     async def _until_allowed(self, amounts: dict[Limit, int]) -> None:
@@ -182,7 +195,7 @@ class Limiter:
         replicas, unconfirmed = self._confirmations.count_replicas(), self._unconfirmed[limit]
         while unconfirmed and (replicas == 1 or unconfirmed[0][0] <= self._bulletin.confirmed):
             unconfirmed.popleft()
-        if not (taken := sum([each for _, each in unconfirmed])):
+        if left == math.inf or not (taken := sum([each for _, each in unconfirmed])):
             return True
         part: float = _UNCONFIRMED_PART * getattr(self.tenant, limit) / (replicas - 1)
         return taken + amount <= min(part, (left + taken) / replicas)
@@ -192,13 +205,17 @@ class Limiter:
         message = f"The tenant '{self.tenant.name}' is at its limit of {what}."
         return LimitError(limit, message, self.frees_in_s(limit, missing))
 
-    def _own_use(self, frees_in_s: float = 0.0) -> LimitUse:
-        return LimitUse(self.open_requests, self._requests.total, self._tokens.total, frees_in_s)
+    def _own_use(self, *free_in_s: int) -> LimitUse:
+        tokens = self._tokens.total + self._owed_tokens
+        return LimitUse(self.open_requests, self._requests.total, tokens, *free_in_s)
 
     def _post(self) -> None:
         if self.tenant.has_limits:
-            frees_in_s = min(self._requests.frees_in_s(1, time.monotonic()), _WINDOW_S)
-            self._bulletin.limits.post(self.tenant.name, self._own_use(math.ceil(frees_in_s)))
+            waits = [
+                min(each.frees_in_s(1, time.monotonic()), _WINDOW_S)
+                for each in (self._requests, self._tokens)
+            ]
+            self._bulletin.limits.post(self.tenant.name, self._own_use(*map(math.ceil, waits)))
 
 
 _FIELDS = dict(zip(Limit, ("open_requests", "requests", "tokens"), strict=True))

@@ -3,13 +3,14 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from itertools import takewhile
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.config.settings import Settings
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.descriptors import Descriptors
-from kvrouter.router.pipeline.body_budget import BodyBudget, Share
+from kvrouter.router.pipeline.body_budget import BodyBudget, Share, check_own_part
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
@@ -34,6 +35,8 @@ class OpenRequests:
         self._due_at: dict[Call, float] = {}
         """Oldest first."""
         self._shares: dict[Call, Share] = {}
+        self._tenants: dict[Call, str] = {}
+        self._open_by_tenant: Counter[str] = Counter()
         self._is_closed = False
         self._is_in_grace = False
         self._left_open_at = -math.inf
@@ -44,11 +47,14 @@ class OpenRequests:
 
     def part_of_room(self, body_bytes: int) -> float:
         """How much of the limits on open requests one such request takes, from 0 to 1."""
-        return max(
-            1 / max(1, min(self._limit, self._descriptors.max_requests)), body_bytes / self.bodies.limit
-        )
+        return max(1 / self._most_requests, body_bytes / self.bodies.limit)
 
-    def enter(self, call: Call) -> None:
+    @property
+    def _most_requests(self) -> int:
+        return max(1, min(self._limit, self._descriptors.max_requests))
+
+    def enter(self, call: Call, tenant: str | None = None) -> None:
+        """`tenant` is given where there are several, so that it cannot take the room of the others."""
         # A load balancer cannot move an open connection, so it gets one more reply, which closes it.
         if self._is_closed and not (self._is_in_grace and call.connection.is_reused):
             raise ApiError(503, "shutting_down", "The router is shutting down.")
@@ -59,11 +65,16 @@ class OpenRequests:
         if len(self._due_at) >= self._limit:
             message = f"The router is at its limit of {self._limit} open requests."
             raise ApiError(503, "too_many_requests", message)
+        if tenant:
+            free = self._most_requests - len(self._due_at) - 1
+            check_own_part(tenant, self._open_by_tenant[tenant], free, "requests")
+            self._tenants[call] = tenant
+            self._open_by_tenant[tenant] += 1
         self._due_at[call] = time.monotonic() + self._timeout_s
 
     async def read_bytes(self, call: Call, limit: int) -> bytes:
         """The body counts against `max_open_bytes` until `leave`."""
-        share = self._shares[call] = Share(self.bodies)
+        share = self._shares[call] = Share(self.bodies, self._tenants.get(call))
         return await call.read_body(limit, self._upload_timeout_s, share, self._slicer)
 
     async def read_body(self, call: Call, api: Api | None = None) -> Body:
@@ -86,6 +97,10 @@ class OpenRequests:
 
     def leave(self, call: Call) -> None:
         self._due_at.pop(call, None)
+        if tenant := self._tenants.pop(call, None):
+            self._open_by_tenant[tenant] -= 1
+            if not self._open_by_tenant[tenant]:
+                del self._open_by_tenant[tenant]
         if share := self._shares.pop(call, None):
             share.release()
         if self.is_stopping and call.is_answered and call.connection.keeps_alive:

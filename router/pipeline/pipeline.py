@@ -60,7 +60,7 @@ class Pipeline:
             with record, call:
                 # 1. Identify the tenant, and apply the router's limits and the tenant's.
                 tab = self._tenants.tab_for(record)
-                self._open_requests.enter(call)
+                self._open_requests.enter(call, tab.tenant.name if self._tenants.are_several else None)
                 await tab.open()
                 # 2. Parse the body, and add the history of any response that it continues.
                 body = await self._open_requests.read_body(call, api)
@@ -95,7 +95,7 @@ class Pipeline:
                 if not (model := self._aliases.next_model(other_models, error)):
                     raise
                 drop_tracebacks(error)
-            shape = await self._planner.replan(request, shape, tab.tenant, model)
+            shape = await self._planner.replan(request, shape, model)
         try:
             # 6. Relay the reply. If a stream breaks or must move, steps 4 and 5 run again for the rest of it.
             while cause := await relay.run():

@@ -12,7 +12,7 @@ from kvrouter.router.health.model_lookup import ModelLookup
 from kvrouter.router.http.headers import Headers, bearer, for_engine
 from kvrouter.router.pipeline.accounts import Tab
 from kvrouter.router.pipeline.aliases import conversation_hash
-from kvrouter.router.pipeline.entitlements import check_models, lower_priority
+from kvrouter.router.pipeline.entitlements import ENGINE_ID_FIELDS, check_models, lower_priority
 from kvrouter.router.pipeline.fitting import fitting_pool
 from kvrouter.router.pipeline.offering import offering
 from kvrouter.router.pipeline.open_requests import OpenRequests
@@ -23,7 +23,7 @@ from kvrouter.router.protocol.apis import Api
 from kvrouter.router.protocol.body import Body
 from kvrouter.router.protocol.request_types import types_of
 from kvrouter.router.protocol.salts import salt_body
-from kvrouter.router.protocol.sequences import output_limit, samples_of
+from kvrouter.router.protocol.sequences import output_limit, prompts_in, samples_of
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.conversations.hints import session_hash, session_of
 from kvrouter.router.scheduling.priority import priority_of
@@ -32,7 +32,9 @@ from kvrouter.router.tokenize.reader import PromptReader
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.sides import sides_of
 
-_MAX_CHOICES = 1024
+_MAX_CHOICES = 4096
+# Engines also take these for true, in any letter case.
+_TRUE = ("1", "1.0", "true", "t", "yes", "y", "on")
 
 
 class Planner:
@@ -63,6 +65,8 @@ class Planner:
             if body.get(name):
                 message = f"{name} is not supported. Use previous_response_id, or send the whole history."
                 raise ApiError(400, "stateful_request", message, name)
+        if not record.api.takes_form and type(stream := body.get("stream")) in (int, float, str):
+            body.amend({"stream": str(stream).lower() in _TRUE})
         for kind in types_of(body):
             self._stats.request_types[kind] += 1
         # With no key of our own, the client's passes through to the engines.
@@ -81,18 +85,18 @@ class Planner:
             tenant, body = tab.tenant, request.body
             pool = self._fleet.catalog.pool(body.text("model"))
             tab.account.lowered_priorities += lower_priority(tenant, request, pool)
+            body.drop(ENGINE_ID_FIELDS)
             if self._tenants.are_several:
                 shape.bill = Bill(tenant.name, tenant.share, self._open_requests.part_of_room(len(body.raw)))
         request.is_one_sequence = not has_several_outputs(request.api, request.body)
         request.body.drop_decoded()
         return shape
 
-    async def replan(self, request: Request, shape: RequestShape, tenant: Tenant, model: str) -> RequestShape:
+    async def replan(self, request: Request, shape: RequestShape, model: str) -> RequestShape:
         """For another model of the request's alias. The body has its salt already."""
         body = request.body
         body.amend({"model": model})
         fresh = await self.shape_of(request.api, body, request.headers)
-        lower_priority(tenant, request, self._fleet.catalog.pool(model))
         body.drop_decoded()
         return replace(fresh, priority=shape.priority, session=shape.session, bill=shape.bill)
 
@@ -109,11 +113,12 @@ class Planner:
             message = f"A hand-off cannot carry {obstacle.what}, and this model's workers do not serve alone."
             raise ApiError(400, "cannot_split", message, obstacle.param)
         priority, highest = priority_of(headers, body, pool), tenant.max_priority if tenant else None
+        samples = max(samples_of(api, body), samples_of(api, body, "best_of"))
         return RequestShape(
             prompts=await self._prompts.read(body, api, pool),
             is_streamed=bool(body.get("stream")),
             can_split=obstacle is None,
-            choices=min(max(samples_of(api, body), samples_of(api, body, "best_of")), _MAX_CHOICES),
+            choices=min(samples * prompts_in(api, body), _MAX_CHOICES),
             max_tokens=output_limit(api, body),
             kinds=pool.kinds,
             priority=priority if highest is None else min(priority, highest),

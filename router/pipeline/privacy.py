@@ -16,7 +16,8 @@ def check_workers(workers: Iterable[Worker], tenants: Iterable[Tenant]) -> None:
     for worker in workers:
         apis = unsalted_apis(worker) if is_wanted and worker.ranks else []
         paths = [api.path for api in apis if api.can_split]
-        worker.warn(WorkerWarning.SALT_IGNORED, _message(paths) if paths else None)
+        if paths or not (is_wanted and worker.healthy):  # What `check_use` found stands until a restart.
+            worker.warn(WorkerWarning.SALT_IGNORED, _message(paths) if paths else None)
 
 
 def check_use(api: Api, worker: Worker) -> None:

@@ -135,6 +135,13 @@ class Relay:
             self._unsent = self._tap.finish(b"")
 
     def close(self, error: BaseException | None = None) -> None:
+        if (meter := self.exchange.booking.meter) and self._has_leg:
+            hits, stream = self.exchange.hits, self.leg.reader if self.leg.is_stream else None
+            usage = (stream and stream.usage) or hits.usage
+            # Until its end, a stream with several sequences reports only one of them.
+            if not stream or stream.has_final_event or self.exchange.request.is_one_sequence:
+                output_tokens = stream.output_tokens if stream else None
+                meter.report(usage.prompt_tokens if usage else None, hits.cached_tokens, output_tokens)
         self.exchange.booking.release(time.monotonic())
         self._attempt.end(error)
         if self._has_leg:

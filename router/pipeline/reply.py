@@ -86,6 +86,8 @@ class Reply:
         usage = (stream and stream.usage) or exchange.hits.usage
         is_whole = bool(stream.has_final_event and not stream.has_failed) if stream else self.call.is_answered
         entry.prompt_tokens = (usage and usage.prompt_tokens) or prefill.prompt.length
+        if not (is_whole or exchange.request.is_one_sequence):  # Running usage is that of one sequence.
+            entry.prompt_tokens = max(entry.prompt_tokens, prefill.prompt.length)
         entry.cached_tokens = exchange.hits.cached_tokens
         if not (is_whole or entry.cached_tokens) and exchange.hits.prefill_hit is None:
             entry.cached_tokens = min(prefill.cached_tokens, entry.prompt_tokens)

@@ -156,6 +156,12 @@ class Body:
             self._values.pop(key, None)
             self._complex.discard(key)
 
+    def drop(self, keys: Collection[str]) -> None:
+        """Removes these fields from every leg that is sent from now on."""
+        for key in self._fields.keys() & keys:
+            del self._fields[key]
+            self._is_amended = True
+
     @property
     def payload(self) -> Payload:
         """What to send. `raw` lacks any amendments."""

@@ -25,7 +25,8 @@ class HiddenUsage:
         if api not in (CHAT, COMPLETIONS) or not isinstance(options, dict):
             return None
         has_asked = options.get("include_usage") not in (None, False)
-        if options.get("continuous_usage_stats") not in (None, False) or (has_asked and not in_each_event):
+        in_each_event = in_each_event and options.get("continuous_usage_stats") in (None, False)
+        if options.get("include_usage") is True and not in_each_event:
             return None
         asked = {"include_usage": True} | ({"continuous_usage_stats": True} if in_each_event else {})
         body.amend({"stream_options": options | asked})

@@ -75,10 +75,13 @@ class StreamReader:
                 self._has_delta
                 and choices
                 and len(choices) == 1
-                and not (choices[0].finish_reason or event.own_usage or event.own_error)
+                and not (choices[0].finish_reason or event.own_error)
+                and not ((running := event.own_usage) and (running.prompt_tokens_details or not self.usage))
             ):  # The hot path: one more token, even if it has no text of its own.
                 chunk.events += 1
                 chunk.deltas += 1
+                if running:
+                    self.output_tokens = running.completion_tokens
                 if (delta := choices[0].delta) and delta.get("tool_calls"):
                     chunk.needs_holdback = True
             elif event.type != "ping":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.decode_timer import DecodeTotals
 from kvrouter.router.scheduling.load import has_kv_room
+from kvrouter.router.scheduling.meter import Meter
 from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.worker import Rank
@@ -32,6 +33,7 @@ class RequestShape:
     can_split: bool = True
     """Whether prefill and decode may run on different workers."""
     choices: int = 1
+    """Over all its prompts."""
     max_tokens: int | None = None
     priority: int = 0
     """Higher goes first."""
@@ -111,9 +113,11 @@ class Booking:
         self._decode_entry = entry if self.is_whole else self._book(decode, None, now)
         if self.is_whole:
             self._decode_timer.read(now)
-        self._bill = bill = shape.bill
-        if bill:
-            bill.expect(self._gpu_s(shape.choices * bill.reply_tokens(shape.max_tokens)))
+        self.meter: Meter | None = None
+        self._was_refused = False
+        if shape.bill:
+            self.meter = Meter(shape.bill, prefill, decode, shape.choices, speed, self._decode_timer)
+            self.meter.open(shape.max_tokens, now)
 
     def prefill_ended(self, now: float) -> None:
         """The prefill leg has replied, or a rank that serves the request whole has sent its first token."""
@@ -152,7 +156,7 @@ class Booking:
     def refused(self, now: float) -> None:
         """The engine did none of the booked work, such as for an invalid request."""
         self._prefill_load.end_prefill(self._prefill_entry, PrefillEnd.REFUSED, now)
-        self._bill = None
+        self._was_refused = True
 
     def estimate_progress(self, now: float) -> None:
         """An unstreamed reply shows nothing until its end, so advance it at the learnt speed."""
@@ -173,9 +177,9 @@ class Booking:
 
     def release(self, now: float) -> None:
         """Safe to repeat."""
-        if bill := self._bill:
-            self._bill = None
-            bill.spend(self._gpu_s(self.generated_tokens), self.generated_tokens / self._shape.choices)
+        if meter := self.meter:
+            self.meter = None
+            meter.close(self.generated_tokens, self._was_refused, now)
         entry = self._prefill_entry
         if entry.prefill and not entry.is_prefilled:
             entry.prefill.may_end_unseen = False  # The engine aborts it, so its work must not be timed.
@@ -188,11 +192,6 @@ class Booking:
         self._decode_timer.unstreamed.discard(self._decode_entry)
         self._decode_timer.read(now)
         self._on_release(self)
-
-    def _gpu_s(self, tokens: float) -> float:
-        """Its prefill, and its part of so many decode steps. A step's fixed time is split over the batch."""
-        batch, context = max(1, self._decode_load.ledger.requests), self.decode.prompt.length + tokens / 2
-        return self.estimate_s + tokens * self._speed.decode_step_s(batch, batch * context) / batch
 
     def _begin_stream(self, now: float) -> None:
         decode, self._has_streamed = self.decode, True

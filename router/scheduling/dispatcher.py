@@ -235,8 +235,8 @@ class Dispatcher:
         self.shed[overload.reason] += 1
         return overload.as_error()
 
-    def _held_for(self, stats: ModelStats) -> int:
-        return len(self.queues[stats].requests) if stats in self.queues else 0
+    def _held_for(self, stats: ModelStats) -> list[HeldRequest]:
+        return self.queues[stats].requests if stats in self.queues else []
 
     def _note_change(self) -> None:
         if self.held:

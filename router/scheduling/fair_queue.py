@@ -1,9 +1,8 @@
 """The dispatcher's first step where there are several tenants: they take turns while the engines are full."""
 
-import math
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -20,7 +19,7 @@ _CREDIT_TARGETS = 0.5
 _HELD_PER_RANK = 2
 # Waiting requests may fill this part of the router's room. The rest is for those that run.
 _MAX_FOOTPRINT = 0.5
-# How long another replica has to fill a free slot, if a tenant that waits there has had less.
+# How long another replica has to use an idle rank, if a tenant that waits there has had less.
 _YIELD_S = 0.1
 _MAX_TURNS_PER_PASS = 16
 
@@ -36,10 +35,11 @@ class TurnOutcome(StrEnum):
 
 @dataclass(eq=False, slots=True)
 class _Line:
-    """One tenant's waiting requests for one model, by priority and then by arrival."""
+    """One tenant's waiting requests for one group of ranks, by priority and then by arrival."""
 
     model: "_Model"
     share: Share
+    group: Hashable
     requests: list[HeldRequest] = field(default_factory=list)
     footprint: float = 0.0
 
@@ -47,7 +47,7 @@ class _Line:
 @dataclass(eq=False, slots=True)
 class _Model:
     shares: Shares
-    lines: dict[Share, _Line] = field(default_factory=dict)
+    lines: dict[tuple[Share, Hashable], _Line] = field(default_factory=dict)
     yields_until: float | None = None
 
 
@@ -60,15 +60,21 @@ def _bill(request: HeldRequest) -> Bill:
     return request.shape.bill
 
 
+def _group_of(request: HeldRequest) -> Hashable:
+    """Equal for requests that can use the same ranks. Adapters, weights and long contexts have only some."""
+    ranks = first_leg_ranks(request.shape, request.pool)
+    return ranks[0], ranks[-1], len(ranks)
+
+
 class FairQueue:
     def __init__(
         self,
         scheduler: Scheduler,
-        held_for: Callable[[ModelStats], int],
+        held_for: Callable[[ModelStats], list[HeldRequest]],
         wake: Callable[[], None],
         board: Board[ShareUse],
     ) -> None:
-        """`held_for` counts the requests that have had their turn, and wait for a free rank."""
+        """`held_for` gives the requests that have had their turn, and wait for a free rank."""
         self.outcomes: Counter[TurnOutcome] = Counter()
         self.waiting: dict[HeldRequest, _Line] = {}
         self._scheduler = scheduler
@@ -85,14 +91,16 @@ class FairQueue:
         bill, model = _bill(request), self._model_of(request)
         share = model.shares.arrive(bill.tenant, bill.weight)
         bill.open(model.shares, share, self.note_room)
-        if share not in model.lines:
-            bill.is_owed = share.virtual_s < model.shares.clock
-            if bill.is_owed or (not model.lines and self._may_go(model, share, request, context)):
+        group = _group_of(request)
+        if (share, group) not in model.lines:
+            bill.is_owed = not share.is_waiting and share.virtual_s < model.shares.clock
+            is_first = all(line.group != group for line in model.lines.values())
+            if bill.is_owed or (is_first and self._may_go(model, share, request, context)):
                 self._charge_turn(model, share, request, context)
                 return False
-            model.lines[share], share.is_waiting = _Line(model, share), True
-            model.shares.post(share)
-        line = self.waiting[request] = model.lines[share]
+            model.lines[share, group] = _Line(model, share, group)
+            model.shares.count_lines(share, 1)
+        line = self.waiting[request] = model.lines[share, group]
         insort(line.requests, request, key=_order)
         line.footprint += bill.footprint
         self._footprint += bill.footprint
@@ -146,12 +154,15 @@ class FairQueue:
     def waiting_by_tenant(self) -> Counter[str]:
         counts: Counter[str] = Counter()
         for model in self._models.values():
-            counts.update({share.tenant: len(line.requests) for share, line in model.lines.items()})
+            for line in model.lines.values():
+                counts[line.share.tenant] += len(line.requests)
         return counts
 
     def _next_turn(self, model: _Model, now: float) -> HeldRequest | None:
-        # The first in one line may need ranks that are full, such as those of an adapter, and the next not.
+        full: set[Hashable] = set()
         for line in sorted(model.lines.values(), key=lambda each: each.share.virtual_s):
+            if line.group in full:
+                continue
             request = line.requests[0]
             try:
                 request.pool = request.find_pool()
@@ -163,18 +174,21 @@ class FairQueue:
                 self._charge_turn(model, line.share, request, context)
                 self._remove(request, TurnOutcome.TURN_CAME)
                 return request
-            if all(each.requests[0].pool is request.pool for each in model.lines.values()):
-                break
+            full.add(line.group)
         return None
 
     def _may_go(self, model: _Model, share: Share, request: HeldRequest, context: SchedulingContext) -> bool:
         shape, pool, shares = request.shape, request.pool, model.shares
-        is_held_up = self._held_for(context.stats) >= _HELD_PER_RANK * len(first_leg_ranks(shape, pool))
+        held, most = self._held_for(context.stats), _HELD_PER_RANK * len(first_leg_ranks(shape, pool))
+        is_held_up = len(held) >= most and sum([each.pool is pool for each in held]) >= most
         if is_held_up or not self._slots.has_room(shape, pool, context):
             model.yields_until = None
             return False
-        if share.virtual_s <= shares.least_elsewhere() + shares.credit_s / _bill(request).weight:
+        if share.virtual_s <= shares.least_elsewhere() + shares.credit_s / share.weight:
             return True
+        if all(rank.state.load.backlog.prefills for rank in first_leg_ranks(shape, pool)):
+            model.yields_until = None
+            return False
         model.yields_until = model.yields_until or context.now + _YIELD_S
         return context.now >= model.yields_until
 
@@ -182,8 +196,7 @@ class FairQueue:
         self, model: _Model, share: Share, request: HeldRequest, context: SchedulingContext
     ) -> None:
         """As if nothing were cached. The booking corrects that."""
-        if share.virtual_s <= _least_waiting(model):
-            model.shares.serve(share)
+        model.shares.serve(share)
         _bill(request).expect(context.stats.speed.prefill_s(0, request.shape.prompt_tokens))
 
     def _remove(self, request: HeldRequest, outcome: TurnOutcome) -> None:
@@ -193,9 +206,8 @@ class FairQueue:
         self._footprint = self._footprint - footprint if self.waiting else 0.0
         self.outcomes[outcome] += 1
         if not line.requests:
-            del line.model.lines[line.share]
-            line.share.is_waiting = False
-            line.model.shares.post(line.share)
+            del line.model.lines[line.share, line.group]
+            line.model.shares.count_lines(line.share, -1)
 
     def _model_of(self, request: HeldRequest) -> _Model:
         return self._model(first_leg_ranks(request.shape, request.pool)[0].worker.facts.base_model)
@@ -207,10 +219,5 @@ class FairQueue:
         return self._models[name]
 
     def _follow_replica(self, use: ShareUse, old: ShareUse | None) -> None:
-        model = self._model(use.model)
-        model.shares.follow(use, old, _least_waiting(model))
+        self._model(use.model).shares.follow(use, old)
         self.note_room()
-
-
-def _least_waiting(model: _Model) -> float:
-    return min([share.virtual_s for share in model.lines], default=math.inf)

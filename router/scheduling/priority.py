@@ -25,22 +25,18 @@ def priority_of(headers: Headers, body: Body, pool: ModelPool) -> int:
     stated = body.get("priority")
     if not isinstance(stated, int):  # An invalid value is left for the engine to refuse.
         return 0
-    return stated * min(_signs(pool), default=1)
+    return -stated if any(profile_of(kind).lower_priority_goes_first for kind in pool.workers) else stated
 
 
-def cap_engine_priority(headers: Headers, body: Body, pool: ModelPool, highest: int) -> None:
-    """Edits the headers and the body, so that no engine reads a priority above `highest` from them."""
+def cap_engine_priority(headers: Headers, body: Body, highest: int) -> None:
+    """Edits the headers and the body, so that no engine reads a priority above `highest` from them.
+
+    A flag decides which way SGLang reads the number, and it may put any number ahead of none.
+    """
     headers[:] = [each for each in headers if each[0] != _ENGINE_HEADER]
-    if "priority" not in body or body.is_null("priority"):
-        return
-    stated = body.get("priority")
-    if not isinstance(stated, int):  # Engines would also take "5" and 5.0.
-        raise ApiError(400, "invalid_priority", "priority must be a whole number.", "priority")
-    signs = _signs(pool)
-    if too_high := [sign for sign in signs if sign * stated > highest]:
-        body.amend({"priority": too_high[0] * (highest if len(signs) == 1 else max(0, highest))})
-
-
-def _signs(pool: ModelPool) -> set[int]:
-    """For each kind of engine, the factor that makes higher go first."""
-    return {-1 if profile_of(kind).lower_priority_goes_first else 1 for kind in pool.workers}
+    if "priority" in body:
+        stated = body.get("priority")
+        if highest <= 0 or not isinstance(stated, int):  # Engines would also take "5" and 5.0.
+            body.drop(["priority"])
+        elif abs(stated) > highest:
+            body.amend({"priority": highest if stated > 0 else -highest})

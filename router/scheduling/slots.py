@@ -1,7 +1,7 @@
 """Whether a model's engines can start another request without leaving it in their own queues.
 
 An engine serves its queue in order of arrival, so shares can be kept only while that queue is short. Engines
-do not say how many requests they can run, so each rank's limit follows the queue that its health checks show.
+do not say how many sequences they can run, so each rank's limit follows the queue that health checks show.
 """
 
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Slots:
         limit = self._limits.get(rank) or self._limits.setdefault(rank, _Limit(reading))
         if reading.at > limit.reading.at:
             _adjust(limit, reading, _awaiting_prefill(rank, pool), context)
-        return rank.state.load.ledger.requests < limit.slots
+        return rank.sequences < limit.slots
 
 
 def _adjust(limit: _Limit, reading: QueueReading, awaiting: float, context: SchedulingContext) -> None:

@@ -32,7 +32,7 @@ class QueueReading(NamedTuple):
     at: float
     waiting: int
     booked: int
-    """The requests that all replicas had on the rank."""
+    """The sequences that all replicas had on the rank."""
     routed: int
 
 
@@ -52,6 +52,8 @@ class Rank:
     work_done: object = None
     """Counters from the last health check, which change only when the engine does work."""
     queue: QueueReading | None = None
+    extra_sequences: int = 0
+    """Those of our tenants' requests here, beyond one for each. An engine's queue counts sequences."""
     progress: ProgressTracker = field(default_factory=ProgressTracker)
     is_suspect: bool = False
     """The rank has stopped making progress, so it gets only requests that no other rank can take."""
@@ -83,8 +85,12 @@ class Rank:
     def active_blocks(self) -> int:
         return self.state.load.active_blocks - self.waiting_blocks
 
+    @property
+    def sequences(self) -> int:
+        return self.state.load.ledger.requests + self.extra_sequences
+
     def note_queue(self, waiting: int | None, now: float) -> None:
-        booked = self.state.load.ledger.requests
+        booked = self.sequences
         self.queue = None if waiting is None else QueueReading(now, waiting, booked, self.routed_requests)
 
     def observe_counters(self, now: float) -> None:

@@ -15,8 +15,9 @@ class LimitUse(Struct, array_like=True, frozen=True, gc=False):
     requests: int
     """In the last minute, like `tokens`."""
     tokens: int
-    frees_in_s: float
+    requests_free_in_s: int = 0
     """Until the oldest of those are a minute old."""
+    tokens_free_in_s: int = 0
 
 
 class ShareUse(Struct, array_like=True, frozen=True, gc=False):
@@ -24,6 +25,7 @@ class ShareUse(Struct, array_like=True, frozen=True, gc=False):
 
     model: str
     tenant: str
+    weight: float
     virtual_s: float
     """All that the replica has charged, over the tenant's share."""
     is_waiting: bool

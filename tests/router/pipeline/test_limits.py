@@ -1,11 +1,12 @@
 """A tenant's limits, on one replica and on two."""
 
 import asyncio
+import time
 
 import anthropic
 import pytest
 
-from kvrouter.router.pipeline.limits import Window
+from kvrouter.router.pipeline.limits import Limit, Window
 from tests.support.apis import Clients
 from tests.support.rig import tokens, until_acquainted
 from tests.support.tenants import key_of, usage_by_tenant, write_tenants
@@ -74,7 +75,25 @@ async def test_tokens_are_reserved_for_the_longest_reply_and_settled_by_the_engi
     ]
 
 
-async def test_a_client_that_stays_at_its_limit_on_open_requests_is_never_refused(rig, tmp_path):
+async def test_a_batch_that_passes_the_limit_is_paid_for_in_the_next_minutes(rig, tmp_path):
+    _, gateway = await limited(rig, tmp_path, tokens_per_minute=200)
+    batch = [[11 + each] for each in range(10)]
+    reply = await gateway.post(prompt=batch, max_tokens=49, ignore_eos=True, headers=key_of("a"))
+    assert (reply.json()["usage"]["total_tokens"], reply.headers["x-ratelimit-remaining-tokens"]) == (
+        500,
+        "0",
+    )
+    account, left = gateway.router.tenants.accounts["a"], []
+    await eventually(lambda: account.requests)
+    assert (await gateway.post(prompt="hi", headers=key_of("a"))).status_code == 429
+    for minute in (1, 2, 3):
+        account.limiter.tick(time.monotonic() + 62 * minute)
+        left.append(account.limiter.left(Limit.TOKENS_PER_MINUTE))
+    assert (left, account.requests) == ([-100, 100, 200], 1)
+
+
+async def test_a_client_that_stays_at_its_limit_on_open_requests_is_never_refused(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrouter.router.pipeline.limits._GRACE_S", 30)
     _, *gateways = await limited(rig, tmp_path, replicas=2, max_concurrent=1)
     for number in range(10):
         gateway = gateways[number % 2]

@@ -5,6 +5,7 @@ import pytest
 from tests.support.apis import PATHS, Clients
 from tests.support.bodies import body_for
 from tests.support.doctor import run_doctor
+from tests.support.raw_client import RawClient, head
 from tests.support.rig import tokens, words
 from tests.support.streams import read_stream
 from tests.support.tenants import key_of, usage_by_tenant, write_tenants
@@ -81,14 +82,42 @@ async def test_a_tenant_sees_and_uses_only_its_own_models(rig, config):
 @pytest.mark.parametrize(("kind", "sign"), [("vllm", -1), ("sglang", 1)])
 async def test_no_engine_reads_a_priority_above_the_tenants_highest(rig, config, kind, sign):
     engine = await rig.engine(kind=kind)
-    gateway = await rig.router(engine, config=write_tenants(config, a={"max_priority": 2}))
-    headers = key_of("a") | {"x-vllm-priority": "-50"}
-    for asked, passed_on in ((50, 2), (1, 1), (-7, -7)):
-        assert (await gateway.post(prompt="hi", headers=headers, priority=sign * asked)).status_code == 200
-        assert engine.requests[-1].json["priority"] == sign * passed_on
+    gateway = await rig.router(engine, config=write_tenants(config, a={"max_priority": 2}, b={}))
+    cases = [
+        ("a", 50 * sign, 2 * sign),
+        ("a", 1, 1),
+        ("a", -7 * sign, -2 * sign),
+        ("a", "50", None),
+        ("b", 0, None),
+    ]
+    for name, asked, passed_on in cases:
+        headers = key_of(name) | {"x-vllm-priority": "-50"}
+        assert (await gateway.post(prompt="hi", headers=headers, priority=asked)).status_code == 200
+        assert engine.requests[-1].json.get("priority") == passed_on
         assert "x-vllm-priority" not in engine.requests[-1].headers
-    assert (await gateway.post(prompt="hi", headers=headers, priority="-50")).status_code == 400
     assert await gateway.metric("tenant_lowered_priorities_total", tenant="a") == 1
+
+
+async def test_a_tenant_cannot_choose_its_id_in_the_engine_or_turn_its_counts_off(rig, config):
+    engine = await rig.engine(kind="sglang")
+    gateway = await rig.router(engine, config=write_tenants(config, a={}))
+    options = {"continuous_usage_stats": True}
+    await gateway.post(prompt="hi", headers=key_of("a"), rid="a", stream=1, stream_options=options)
+    sent = engine.requests[-1].json
+    assert ("rid" in sent, sent["stream_options"]) == (False, options | {"include_usage": True})
+
+
+async def test_a_tenants_uploads_leave_room_for_another(rig, config):
+    gateway = await rig.router(
+        await rig.engine(), config=write_tenants(config, a={}, b={}), max_open_bytes="2MB"
+    )
+    upload = (
+        head("/v1/completions", "authorization: Bearer key-of-a", "content-length: 195000") + b" " * 194_000
+    )
+    for _ in range(10):
+        await RawClient.open(rig, gateway, upload)
+    await eventually(lambda: gateway.router.stats.outcomes["overloaded"] == 3)
+    assert (await gateway.post(prompt="hi", user="x" * 300_000, headers=key_of("b"))).status_code == 200
 
 
 async def test_a_header_cannot_raise_a_priority_past_the_tenants_highest(rig, config):
