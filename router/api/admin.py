@@ -28,7 +28,6 @@ from kvrouter.router.config import values
 from kvrouter.router.config.tenants import DEFAULT_NAME
 from kvrouter.router.discovery.status import DiscoveryStatus
 from kvrouter.router.errors import ApiError
-from kvrouter.router.health.availability import model_statuses
 from kvrouter.router.pipeline.access import check_admin
 from kvrouter.router.pipeline.call import Call
 from kvrouter.router.protocol.apis import CHAT, COMPLETIONS, RESPONSES
@@ -62,6 +61,7 @@ async def list_workers(
     store_status: StoreStatusDep,
     discovery: DiscoveryDep,
     tenants: TenantsDep,
+    aliases: AliasesDep,
 ) -> Response:
     workers = []
     for worker in fleet.workers:
@@ -74,7 +74,7 @@ async def list_workers(
             settings.policy,
             store_status(),
             discovery.status(),
-            model_statuses(fleet),
+            aliases.statuses(),
             views.drain_note(store),
             tenants.are_listed,
         )

@@ -88,7 +88,9 @@ def _discovery_lines(discovery: dict[str, Any]) -> Iterator[tuple[str, bool]]:
 
 def _model_line(model: dict[str, Any]) -> str:
     workers = ", ".join(f"{count} {kind}" for kind, count in model["workers"].items())
-    return f"model {model['name']} cannot be served: {workers or 'its last worker has been removed'}"
+    models = " or ".join(model.get("alias_for", ()))
+    lack = f"it is an alias, and no worker has {models}" if models else "its last worker has been removed"
+    return f"model {model['name']} cannot be served: {workers or lack}"
 
 
 def _worker_notes(worker: dict[str, Any]) -> Iterator[str]:

@@ -12,8 +12,6 @@ from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, Sou
 from kvrouter.router.exporters import label_values
 from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.handoff.exchange import Services
-from kvrouter.router.health.availability import model_statuses
-from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.pipeline.aliases import Aliases, AliasFallback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
@@ -157,14 +155,6 @@ WORKER_SERIES: list[Series[Worker]] = [
         ("reason",),
     ),
 ]
-FLEET_SERIES: list[Series[Fleet]] = [
-    Series(
-        "model_ready",
-        "1 while the model can be served.",
-        lambda f: {each.name: each.state == "ready" for each in model_statuses(f) if each.state != "removed"},
-        ("model",),
-    ),
-]
 STORED_RANK_SERIES: list[Series[StoredRank]] = [
     Series(
         "lease_holder",
@@ -239,6 +229,12 @@ RESPONSE_SERIES: list[Series[StoredResponses]] = [
     ),
 ]
 ALIAS_SERIES: list[Series[Aliases]] = [
+    Series(
+        "model_ready",
+        "1 while the model or alias can be served.",
+        lambda a: {each.name: each.state == "ready" for each in a.statuses() if each.state != "removed"},
+        ("model",),
+    ),
     Series(
         "alias_fallbacks_total",
         "Requests that went to another model of their alias than their conversation's.",

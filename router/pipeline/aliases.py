@@ -7,6 +7,7 @@ from typing import Any
 from kvrouter.router.config.aliases import AliasTable
 from kvrouter.router.errors import ApiError
 from kvrouter.router.handoff.leg import Fault, LegError
+from kvrouter.router.health.availability import ModelStatus, model_statuses
 from kvrouter.router.health.fleet import Fleet
 from kvrouter.router.http.headers import Headers
 from kvrouter.router.protocol.apis import Api
@@ -72,6 +73,10 @@ class Aliases:
                 if known := [each for each in lengths if isinstance(each, int)]:
                     cards[alias]["max_model_len"] = min(known)
         return cards
+
+    def statuses(self) -> list[ModelStatus]:
+        """Of the names that clients can use."""
+        return model_statuses(self._fleet, self.table)
 
     def _unserved(self, alias: str, models: list[str]) -> NotServedError:
         """A 404 only if none of its models is likely to come."""

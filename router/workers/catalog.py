@@ -1,7 +1,7 @@
 """The models that the fleet serves, each with its pool, and the errors for those that it does not."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
 from kvrouter.router.config.worker_spec import Role
@@ -48,6 +48,11 @@ class Catalog:
     @property
     def can_serve(self) -> bool:
         return any(pool and pool.serves() for pool in (*self._pools.values(), self._for_any_name))
+
+    @property
+    def pools(self) -> Mapping[str, ModelPool | None]:
+        """By each name that a worker lists."""
+        return self._pools
 
     def serves(self, model: str) -> bool:
         pool = self._pools.get(model, self._for_any_name)

@@ -17,6 +17,7 @@ export function findings({ fleet, period, readiness }) {
     ...unservedModels(fleet, period).map(unserved),
     notServing(fleet, readiness),
     failing(period),
+    emptyAliases(fleet),
     ...workerWarnings(fleet.workers),
     ...storeTrouble(fleet.store),
     ...discoveryTrouble(fleet.discovery),
@@ -30,7 +31,17 @@ export const hasWarning = ({ warnings }, ...reasons) =>
 
 /** A model whose workers were removed may have been retired, so it counts only while requests fail. */
 export const unservedModels = ({ models }, { failures }) =>
-  models.filter(({ state }) => state === "down" || (state === "removed" && failures.no_worker));
+  models.filter(
+    ({ state, alias_for: targets }) => state === "down" || (state === "removed" && !targets.length && failures.no_worker),
+  );
+
+/** It is most likely a mistake in the config file, but the models may also be yet to come. */
+function emptyAliases({ models }) {
+  const lines = models
+    .filter(({ state, alias_for: targets }) => state === "removed" && targets.length)
+    .map(({ name, alias_for: targets }) => `Requests for ${name} fail, since no worker has ${targets.join(" or ")}.`);
+  return listed("alias without a model", lines);
+}
 
 function unserved({ name, state, workers }) {
   const cause =

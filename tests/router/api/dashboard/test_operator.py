@@ -102,6 +102,24 @@ async def test_stopping_an_engine_and_then_the_last_of_its_model(rig, tab):
     await tab.shows("#health-answer", "No: chat cannot be served")
 
 
+async def test_an_adapter_or_an_alias_that_cannot_be_served_is_named(rig, tab, tmp_path):
+    plain, tuned = await rig.engine(), await rig.engine(adapters=("sql",))
+    (tmp_path / "router.yaml").write_text("aliases: {only: sql, either: {sql: 1, sim: 1}, typo: smi}")
+    gateway = await rig.router(named(plain, "a"), named(tuned, "b"), config=str(tmp_path / "router.yaml"))
+    await gateway.until("state", ["ready"] * 2)
+    await tab.open(gateway.url)
+    await tab.shows("#problems", "Requests for typo fail, since no worker has smi.")
+    assert "model typo cannot be served: it is an alias, and no worker has smi" in await status_of(gateway)
+
+    await gateway.admin.post("/admin/workers/b/drain")
+    await tab.refresh()
+    await tab.shows("#health-answer", re.compile("No: sql.+only cannot be served"))
+    lines = re.findall(
+        r'^kvrouter_model_ready{model="(.+)"} (\d)', (await gateway.admin.get("/metrics")).text, re.M
+    )
+    assert dict(lines) == {"sim": "1", "either": "1", "sql": "0", "only": "0"}
+
+
 async def test_clients_mistakes_and_old_failures_leave_the_fleet_well(rig, tab):
     engine = await rig.engine()
     gateway = await rig.router(named(engine, "a"))
