@@ -1,6 +1,8 @@
 """The steps that vLLM's connectors share: a prefill leg limited to one token, then a decode leg."""
 
 import asyncio
+import hashlib
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from kvrouter.router.stats.warnings import WorkerWarning
 from kvrouter.router.workers.worker import Worker
 
 _RELEASE_TIMEOUT_S = 30.0
+_RESPONSE_ID_KEY = secrets.token_bytes(16)
 _MISSES_TO_WARN = 3
 _REMOVED_FOR_ONE_TOKEN = (
     "stream_options",
@@ -170,8 +173,14 @@ def _without_thinking_budget(exchange: Exchange) -> dict[str, object]:
 
 
 def _request_id_field(exchange: Exchange) -> dict[str, str]:
-    # The Responses route ignores the request id header.
-    return {"request_id": f"resp_{exchange.id.decode()}"} if exchange.request.api is RESPONSES else {}
+    """The Responses route ignores the request id header, and makes this the response's id.
+
+    That goes into URLs and gives access to the stored response, so it must be plain and hard to guess.
+    """
+    if exchange.request.api is not RESPONSES:
+        return {}
+    digest = hashlib.blake2s(exchange.id, digest_size=16, key=_RESPONSE_ID_KEY)
+    return {"request_id": f"resp_{digest.hexdigest()}"}
 
 
 def kv_transfer_advice(class_name: str, transfer_failed: str) -> Advice:

@@ -178,6 +178,13 @@ async def test_no_tenant_can_reach_the_response_of_another(rig, kind, tmp_path):
     assert gateway.sent()["input"] == [user("secret"), SAID, user("next")]
 
 
+async def test_a_pairs_response_can_be_read_whatever_the_request_id(rig):
+    gateway, body = await rig.router(*await rig.pair()), {"input": "Well?", "max_output_tokens": 2}
+    answer = await gateway.http.post(PATH, json=body, headers={"x-request-id": "team/job?1#"})
+    assert answer.headers["x-kvrouter-prefill"] != answer.headers["x-kvrouter-decode"]
+    assert await exists(gateway, answer.json()["id"])
+
+
 async def test_a_deleted_response_stays_only_as_history(rig, kind):
     gateway = await scripted(rig)
     first = await create(gateway, "one")
