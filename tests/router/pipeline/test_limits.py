@@ -57,6 +57,12 @@ async def test_past_its_requests_a_tenant_gets_429_in_the_apis_shape(rig, tmp_pa
     assert await gateway.metric("tenant_refusals_total", tenant="a", limit="requests_per_minute") == 2
 
 
+async def test_a_route_that_runs_no_model_has_the_limit_headers_too(rig, tmp_path):
+    _, gateway = await limited(rig, tmp_path, requests_per_minute=2)
+    reply = await gateway.http.post("/tokenize", json={"prompt": "hi"}, headers=key_of("a"))
+    assert (reply.status_code, reply.headers["x-ratelimit-remaining-requests"]) == (200, "1")
+
+
 async def test_tokens_are_reserved_for_the_longest_reply_and_settled_by_the_engines_count(rig, tmp_path):
     engine, gateway = await limited(rig, tmp_path, tokens_per_minute=1000)
 
