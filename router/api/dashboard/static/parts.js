@@ -53,3 +53,6 @@ export const answer = ({ tone, headline, text }, figures = []) => [
 ];
 
 export const figure = (label, value, ...layers) => [el("span", label), meter(...layers), el("b", value)];
+
+/** Text that is cut where it would widen a table. */
+export const clipped = (selector, text) => el(`${selector}.clipped`, { title: text }, text);

@@ -2,7 +2,7 @@
 
 import { el } from "./dom.js";
 import { clock, duration, percent, UNKNOWN, whole } from "./format.js";
-import { action, disclosure, empty, heading, note, table } from "./parts.js";
+import { action, clipped, disclosure, empty, heading, note, table } from "./parts.js";
 import { outcomeBadge, rankName } from "./story.js";
 
 const FIRST_ROWS = 8;
@@ -42,5 +42,3 @@ function row(request, fleet) {
     ),
   );
 }
-
-const clipped = (selector, text) => el(`${selector}.clipped`, { title: text }, text);

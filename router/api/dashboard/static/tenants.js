@@ -4,7 +4,7 @@ import { meter } from "./charts.js";
 import { el } from "./dom.js";
 import { compact, percent, rounded, whole } from "./format.js";
 import { sum } from "./numbers.js";
-import { disclosure, empty, heading, note, table } from "./parts.js";
+import { clipped, disclosure, empty, heading, note, table } from "./parts.js";
 
 const FIRST_ROWS = 10;
 const ALL = "all tenants";
@@ -27,7 +27,7 @@ export function tenantsPanel({ tenants: { tenants, incomplete }, choices }) {
     const part = tenant.gpu_seconds / allSeconds;
     return el(
       "tr",
-      el("th", { scope: "row" }, el("b", tenant.name)),
+      el("th", { scope: "row" }, el("b", clipped("div", tenant.name))),
       el("td", el("div.blocks", meter(["hit", part]), el("span.muted", percent(part)))),
       Object.values(FIGURES).map((figure) => el("td.num", figure(tenant))),
     );

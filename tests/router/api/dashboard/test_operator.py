@@ -175,7 +175,7 @@ async def test_draining_a_worker_and_stopping_it_raises_no_alarm_and_a_restart_i
 async def test_tenants_have_a_card_only_if_they_are_listed(rig, tab, tmp_path):
     engine = await rig.engine()
     (tmp_path / "router.yaml").write_text(
-        "tenants: [{name: idle, keys: k1}, {name: busy, keys: k2, share: 3}]"
+        f"tenants: [{{name: {'idle' * 32}, keys: k1}}, {{name: busy, keys: k2, share: 3}}]"
     )
     gateway = await rig.router(engine, config=str(tmp_path / "router.yaml"))
     await gateway.complete(tokens(40, seed=1), headers={"authorization": "Bearer k2"})
@@ -191,6 +191,8 @@ async def test_tenants_have_a_card_only_if_they_are_listed(rig, tab, tmp_path):
     }
     assert (busy.items() >= expected.items(), idle["Requests"]) == (True, "0")
     await tab.shows("#requests", "busy · sim")
+    assert await tab.fits(1280)
+    assert await tab.page.locator("#tenants .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
 
     await tab.open((await rig.router(named(engine, "a"))).url)
     await tab.shows("#workers", "ready")
