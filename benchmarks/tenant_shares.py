@@ -63,7 +63,8 @@ def agent_row(fleet, seed):
         run_teams(fleet, [replace(many, share=3), many], duration_s, seed, each) for each in (0, 1)
     )
     capacity, shared = (per_second([*first, *second], duration_s) for first, second in (plain, fair))
-    ratio = gpu_s(fair[0], fleet, duration_s) / gpu_s(fair[1], fleet, duration_s)
+    # In turns, because computing a context again after a wait is not counted against a share.
+    ratio = per_second(fair[0], duration_s) / per_second(fair[1], duration_s)
     return _ROW.format(capacity, shared / capacity, *ttfts, ratio)
 
 

@@ -1,7 +1,7 @@
 """Holds the requests whose contexts do not fit in a thrashing fleet's caches, until their turn comes."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -12,7 +12,9 @@ from kvrouter.router.scheduling.conversations.due_times import Contention, Waite
 from kvrouter.router.scheduling.conversations.residency import SHORT_SHARE, Recognised, Residency
 from kvrouter.router.scheduling.conversations.rotation import Plan, plan_rotation
 from kvrouter.router.scheduling.conversations.table import Conversation
+from kvrouter.router.scheduling.conversations.tenant_use import TenantUse
 from kvrouter.router.scheduling.queue import HeldRequest
+from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.scheduling.speed import SpeedModel
 from kvrouter.router.workers.model_pool import ModelPool
 from kvrouter.router.workers.worker import Rank
@@ -23,8 +25,8 @@ from kvrouter.state.load.waiting_list import Claim, WaitingList
 _CONTENDED_SHARE = 0.6
 # Above this share, thrashing would begin again if conversations were no longer kept in their places.
 _STILL_CONTENDED_SHARE = 0.9
-# A request that leaves without a rank needs a whole decision, so only this many leave at a time.
-_MAX_UNPLACED_PER_PLAN = 16
+# Booking a request takes about as long as reading this many contexts.
+_BOOKING_READS = 32
 _MAX_POOLS = 256
 _MAX_PRIORITY = 2**62  # It must fit in a message to the other replicas.
 
@@ -49,6 +51,9 @@ class WaitOutcome(StrEnum):
     QUEUE_FULL = auto()
 
 
+LetGo = Callable[[HeldRequest, WaitOutcome], None]
+
+
 @dataclass(slots=True)
 class Pass:
     """The request need not wait."""
@@ -66,6 +71,10 @@ class Seat:
     waiter: Waiter
     reason: WaitReason
 
+    @property
+    def conversation(self) -> Conversation:
+        return self.recognised.conversation
+
 
 class WaitingRoom:
     def __init__(self, residency: Residency, shared: WaitingList, likely_holders: LikelyHolders) -> None:
@@ -76,6 +85,7 @@ class WaitingRoom:
         """None unless the model's conversations evict each other, or would if none waited."""
         self.waiters: list[Waiter] = []
         """On all replicas, as of the last plan."""
+        self._tenant_use = TenantUse()
         self._shared = shared
         self._likely_holders = likely_holders
         self._ranks_by_pool: dict[Hashable, tuple[ModelPool, dict[Rank, None]]] = {}
@@ -121,8 +131,19 @@ class WaitingRoom:
         prefill_s = self.residency.speed.prefill_s(common, length - common)
         priority = max(-_MAX_PRIORITY, min(int(shape.priority), _MAX_PRIORITY))
         is_returning = bool(conversation.turns) or 0 < conversation.length < length
-        waiter = Waiter(length - common, prefill_s, since or now, priority, ranks, is_returning)
+        tenant = shape.bill.tenant if shape.bill else None
+        waiter = Waiter(length - common, prefill_s, since or now, priority, ranks, is_returning, tenant)
         return Seat(found, waiter, WaitReason.SLICE_OVER if is_leaving else WaitReason.NO_ROOM)
+
+    def charge(self, bill: Bill, conversation: Conversation, length: int) -> None:
+        """Counts a turn's likely GPU time towards its tenant's use.
+
+        Computing a context again is left out, or the tenant that once made room would have to for ever.
+        """
+        speed, known = self.residency.speed, min(conversation.length, length)
+        conversation.tenant, prefill_s = bill.tenant, speed.prefill_s(known, length - known)
+        decode_s = speed.reply_tokens.value * (speed.decode_step_s(1, length) - speed.decode_step_s(0, 0))
+        self._tenant_use.charge(bill.tenant, (prefill_s + decode_s) / bill.weight)
 
     def seat(self, request: HeldRequest, seat: Seat) -> None:
         conversation, prompt, keys = seat.recognised
@@ -132,26 +153,33 @@ class WaitingRoom:
         self._set_waiting(conversation, prompt.length, seat.waiter.since, request.arrived_at)
         self.seats[request] = seat
 
-    def advance(
-        self, ttft_target_s: float, patience_s: float, now: float
-    ) -> list[tuple[HeldRequest, WaitOutcome]]:
-        """Plans again, and returns the requests whose wait is over. Those admitted have their `home` set."""
-        working_sets = self.residency.working_sets
-        self.residency.refresh(now)
-        self.waiters = [*self._waiters_of_others(now), *self._own_waiters()]
-        self.contention = contention = self._contention(ttft_target_s, now)
-        self.plan = plan_rotation(working_sets, self.waiters, contention, now) if contention else Plan()
-        leaving, unplaced = [], 0
-        for request, seat in list(self.seats.items()):
-            request.shape.home = self.plan.admitted.get(seat.waiter)
-            if not request.shape.home and unplaced == _MAX_UNPLACED_PER_PLAN:
-                continue
-            if outcome := self._way_out(seat.waiter, now > request.arrived_at + patience_s, now):
-                unplaced += not request.shape.home
-                leaving.append((request, outcome))
+    def plan_again(self, ttft_target_s: float, patience_s: float, let_go: LetGo, now: float) -> Iterator[int]:
+        """Lets go of the requests whose wait is over. Those admitted have their `home` set.
+
+        It yields the number of contexts that it has just read. Requests may come and go while it is paused.
+        """
+        yield from self.residency.refresh(now)
+        waiters = []
+        for claim in list(self._shared.of_others(self.residency.model)):
+            if waiter := self._waiter_of(claim, now):
+                waiters.append(waiter)
+            yield 1
+        self.waiters = [*waiters, *self._own_waiters()]
+        self.contention = contention = yield from self._contention(ttft_target_s, now)
+        if contention:
+            self.plan = yield from plan_rotation(self.residency.working_sets, self.waiters, contention, now)
+        else:
+            self.plan, self._tenant_use = Plan(), TenantUse()
+        for request in list(self.seats):
+            is_late = now > request.arrived_at + patience_s
+            if (seat := self.seats.get(request)) and (outcome := self._way_out(seat.waiter, is_late, now)):
+                request.shape.home = self.plan.admitted.get(seat.waiter)
                 del self.seats[request]
+                let_go(request, outcome)
+                yield _BOOKING_READS
+            yield 1
         self._shared.publish(self.residency.model, list(map(self._claim, self._own_waiters().values())))
-        return leaving
+        yield len(self.seats)
 
     def follow_fleet(self) -> None:
         self._ranks_by_pool.clear()
@@ -184,7 +212,7 @@ class WaitingRoom:
         short = self.contention.short_tokens if self.contention else 0
         depth = int((len(keys) - 1) * max(0.0, 1 - short / prompt.length))
         for other in self.seats.values():
-            if other.recognised.keys[depth : depth + 1] == keys[depth : depth + 1]:
+            if len(theirs := other.recognised.keys) > depth and theirs[depth] == keys[depth]:
                 return other.waiter if other.waiter.ranks is seat.waiter.ranks else None
         return None
 
@@ -196,25 +224,24 @@ class WaitingRoom:
         return {seat.waiter: seat for seat in self.seats.values()}
 
     def _claim(self, seat: Seat) -> Claim:
-        model, anchor, each = self.residency.model, seat.recognised.conversation.anchors[0], seat.waiter
+        model, anchor, each = self.residency.model, seat.conversation.anchors[0], seat.waiter
         return Claim(model, anchor, each.tokens, each.prefill_s, each.priority, each.since, each.is_returning)
 
-    def _waiters_of_others(self, now: float) -> Iterator[Waiter]:
-        residency, given_up_at = self.residency, now - self._longest_s
-        for claim in self._shared.of_others(residency.model):
-            conversation = residency.table.at(claim.anchor)
-            # Its booking can overtake the new list.
-            is_booked = conversation and conversation.running and conversation.resident_since > claim.since
-            if is_booked or claim.since < given_up_at:
-                continue
-            if conversation:
-                self._set_waiting(conversation, conversation.length + claim.is_returning, claim.since, now)
-            ranks = residency.working_sets
-            yield Waiter(
-                claim.tokens, claim.prefill_s, claim.since, claim.priority, ranks, claim.is_returning
-            )
+    def _waiter_of(self, claim: Claim, now: float) -> Waiter | None:
+        """Another replica's, unless it no longer waits."""
+        conversation = self.residency.table.at(claim.anchor)
+        # Its booking can overtake the new list.
+        is_booked = conversation and conversation.running and conversation.resident_since > claim.since
+        if is_booked or claim.since < now - self._longest_s:
+            return None
+        if conversation:
+            self._set_waiting(conversation, conversation.length + claim.is_returning, claim.since, now)
+        ranks, tenant = self.residency.working_sets, conversation.tenant if conversation else None
+        return Waiter(
+            claim.tokens, claim.prefill_s, claim.since, claim.priority, ranks, claim.is_returning, tenant
+        )
 
-    def _contention(self, ttft_target_s: float, now: float) -> Contention | None:
+    def _contention(self, ttft_target_s: float, now: float) -> Generator[int, None, Contention | None]:
         residency = self.residency
         sizes = [each.tokens for each in self.waiters if each.is_returning]
         is_thrashing = bool(sizes) or now < residency.thrashes_until
@@ -226,13 +253,16 @@ class WaitingRoom:
             sizes += map(
                 working_set.tokens_of, filter(residency.is_expected_back, working_set.residents(now))
             )
+            yield 1 + len(working_set.contexts) // 2
         if not 0 < share * capacity < sum(sizes):
             return None
         # Weighted by size, so that many small conversations do not hide the large ones.
         typical = sum([size * size for size in sizes]) / sum(sizes)
         ranks = residency.homes.prefill_ranks
         thrashing_s = sum(sizes) / typical * residency.speed.prefill_s(0, typical) / ranks
-        return Contention(SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s)
+        # A change of residents takes a whole wait to show in the tenants' use.
+        standings = self._tenant_use.standings(self._longest_s, now)
+        return Contention(SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s, standings)
 
     def _ranks_for(self, shape: RequestShape, pool: ModelPool) -> dict[Rank, None]:
         key = id(pool), shape.can_split, *shape.prompts

@@ -8,6 +8,7 @@ cache while the others wait, and they swap places in long slices.
 - `pauses` learns when conversations come back, and so for how long an idle one is worth its room.
 - `homes` picks the ranks that hold conversations, and `working_set` follows what each of them must keep.
 - `residency` keeps all of that up to date for one model.
+- `tenant_use` says which tenants have had the most, and so must make room first.
 - `due_times` sets how long each request waits, and `rotation` plans whose slice ends to make room for it.
 
 Every replica learns from the bookings of all, so only the lists of waiting requests need to be exchanged.

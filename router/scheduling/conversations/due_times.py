@@ -1,8 +1,9 @@
 """How long a conversation waits for room. Longer waits mean fewer swaps, and more work done."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from kvrouter.router.workers.worker import Rank
 
@@ -16,6 +17,8 @@ _MAX_WAIT_TARGETS = _MAX_WAIT_S / 5
 _PEAK_SWAP_SHARE = 0.7
 # Where thrashing would break that limit too, waits may be this many times as long as with thrashing.
 _WAIT_OVER_THRASHING = 2.5
+# A tenant is owed if it has had less than this share of the greatest use, given their weights.
+_OWED_BELOW = 0.5
 MARGIN = 1.25
 """A prefill or a pause may take this many times as long as expected."""
 
@@ -32,6 +35,7 @@ class Waiter:
     """Those that could take it. Waiters with the same ranks share one object."""
     is_returning: bool = True
     """False for what may be a single request, which is no sign that conversations need the cache."""
+    tenant: str | None = None
     due_at: float = math.inf
     """When it is admitted even if no room has been made."""
 
@@ -46,12 +50,26 @@ class Contention:
     thrashing_s: float
     """What each turn would take if all were let in: the time to compute every conversation's context."""
     ttft_target_s: float
+    standings: Mapping[str | None, float] = field(default_factory=dict)
+    """Each tenant's recent use of the fleet, as a share of the greatest. An unknown one counts as 1."""
 
     @property
     def max_wait_s(self) -> float:
         limit_s = min(_MAX_WAIT_S, _MAX_WAIT_TARGETS * self.ttft_target_s)
         # It rises steeply but without a jump, which would make the whole line fall due at once.
         return max(limit_s, min(_WAIT_OVER_THRASHING * self.thrashing_s, 8 * (self.thrashing_s - limit_s)))
+
+
+def line_up(waiters: list[Waiter], contention: Contention) -> tuple[list[Waiter], float]:
+    """Sets the due times. Returns the waiters in that order, and the longest wait.
+
+    Tenants that are owed have a line of their own, so that the others' numbers do not lengthen their waits.
+    """
+    lines: tuple[list[Waiter], list[Waiter]] = [], []
+    for waiter in sorted(waiters, key=lambda each: (-each.priority, each.since)):
+        lines[contention.standings.get(waiter.tenant, 1.0) < _OWED_BELOW].append(waiter)
+    wait_s = max([set_due_times(line, contention) for line in lines])
+    return sorted(waiters, key=attrgetter("due_at")), wait_s
 
 
 def set_due_times(line: list[Waiter], contention: Contention) -> float:

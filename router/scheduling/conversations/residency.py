@@ -1,6 +1,7 @@
 """Which of one model's conversations are resident on which rank, as the bookings of all replicas show."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvrouter.router.scheduling.conversations.due_times import MARGIN
@@ -41,19 +42,21 @@ class Residency:
         self._layouts: dict[tuple[str, int], int] = {}
         """The least capacity for each engine kind and block size. Each has keys of its own."""
 
-    def refresh(self, now: float) -> None:
-        """Call periodically, and when `ranks` has changed."""
+    def refresh(self, now: float) -> Iterator[int]:
+        """Run it periodically, and when `ranks` has changed. It yields the number of contexts just read."""
         self.homes = homes_among(self.ranks, self._may_bypass)
         homes = self.homes.usual + self.homes.spare
         for rank in self.working_sets.keys() - homes:
             del self.working_sets[rank]
             if isinstance(observer := rank.state.load.observer, _RankObserver):
                 observer.detach(now)
-        self._layouts = {}
         for rank in homes:
-            if (working_set := self.working_sets.get(rank)) is None:
-                working_set = self.working_sets[rank] = WorkingSet(rank)
-                rank.state.load.observer = _RankObserver(self, working_set)
+            if rank not in self.working_sets:
+                self.working_sets[rank] = WorkingSet(rank)
+                rank.state.load.observer = _RankObserver(self, self.working_sets[rank])
+        yield len(homes)
+        layouts: dict[tuple[str, int], int] = {}
+        for rank, working_set in self.working_sets.items():
             working_set.refresh(now)
             # In a thrashing fleet, a context is usually evicted while its next turn waits in the engine.
             if working_set.tokens > working_set.capacity:
@@ -61,7 +64,9 @@ class Residency:
                     if resident.running:
                         self._note_if_evicted(resident, working_set, now)
             layout = rank.worker.facts.kind, rank.state.index.block_size
-            self._layouts[layout] = min(working_set.capacity, self._layouts.get(layout, working_set.capacity))
+            layouts[layout] = min(working_set.capacity, layouts.get(layout, working_set.capacity))
+            yield 1
+        self._layouts = layouts
 
     def recognise(self, prompts: dict[str, Prompt], session: int) -> Recognised | None:
         """None if we would not follow the request as a conversation. Changes nothing."""

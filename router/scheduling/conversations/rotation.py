@@ -5,12 +5,12 @@ to the same plan, and each carries out the part that concerns its own requests.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import cycle, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
-from kvrouter.router.scheduling.conversations.due_times import MARGIN, Contention, Waiter, set_due_times
+from kvrouter.router.scheduling.conversations.due_times import MARGIN, Contention, Waiter, line_up
 from kvrouter.router.scheduling.conversations.table import Conversation
 from kvrouter.router.scheduling.conversations.working_set import WorkingSet
 from kvrouter.router.workers.worker import Rank
@@ -28,6 +28,9 @@ _LEAST_TURNS = 2
 # These bound the time that a plan takes.
 _MAX_PLANNED_PER_RANK = 16
 _SHORTLIST = 4
+
+Seniority = tuple[float, bool, float]
+"""The greatest leaves first: by its tenant's standing, whether it has had its turns, and its slice."""
 
 
 @dataclass(slots=True)
@@ -51,20 +54,24 @@ class _RankPlan:
         gone = [each for each in working_set.contexts if each.keep_s and not working_set.keeps(each, now)]
         self._tokens = working_set.tokens - sum(map(working_set.tokens_of, gone))
         """The working set once those who have left have aged out, and the waiters have come."""
-        self._by_turn: list[tuple[tuple[bool, float], Conversation]] = []
-        """The residents that may have to leave. The last goes first."""
+        self._by_turn: list[tuple[Seniority, Conversation, int]] = []
+        """The residents that may have to leave, with their tokens. The last goes first."""
 
-    def line_up(self, short_tokens: float, now: float) -> None:
+    def line_up(self, contention: Contention, now: float) -> None:
         for each in self.residents:
-            if each.turns and each.length >= short_tokens:
+            if each.turns and each.length >= contention.short_tokens:
                 slice_s, idle_s = now - each.resident_since, now - (each.idle_since or now)
-                seniority = (slice_s + _IDLE_WEIGHT * idle_s) / math.pow(each.length, _SIZE_EXPONENT)
-                self._by_turn.append(((each.turns_in_slice >= _LEAST_TURNS, seniority), each))
-        self._by_turn.sort(key=lambda pair: pair[0])
+                seniority = (
+                    contention.standings.get(each.tenant, 1.0),
+                    each.turns_in_slice >= _LEAST_TURNS,
+                    (slice_s + _IDLE_WEIGHT * idle_s) / math.pow(each.length, _SIZE_EXPONENT),
+                )
+                self._by_turn.append((seniority, each, self.working_set.tokens_of(each)))
+        self._by_turn.sort(key=itemgetter(0))
 
     @property
-    def seniority(self) -> tuple[bool, float]:
-        return self._by_turn[-1][0] if self._by_turn else (False, -math.inf)
+    def seniority(self) -> Seniority:
+        return self._by_turn[-1][0] if self._by_turn else (-math.inf, False, 0.0)
 
     @property
     def spare(self) -> float:
@@ -75,8 +82,9 @@ class _RankPlan:
 
     def shrink_to(self, share: float, leaving: set[Conversation]) -> None:
         while self._by_turn and self._tokens > share * self.working_set.capacity:
-            leaving.add(resident := self._by_turn.pop()[1])
-            self._tokens -= self.working_set.tokens_of(resident)
+            _, resident, tokens = self._by_turn.pop()
+            leaving.add(resident)
+            self._tokens -= tokens
 
     def take(self, waiter: Waiter, leaving: set[Conversation]) -> None:
         self.waiters.append(waiter)
@@ -104,14 +112,17 @@ class _RankPlan:
 
 def plan_rotation(
     working_sets: Mapping[Rank, WorkingSet], waiters: list[Waiter], contention: Contention, now: float
-) -> Plan:
-    line = sorted(waiters, key=lambda each: (-each.priority, each.since))
-    plan = Plan(wait_s=set_due_times(line, contention))
-    ranks = {rank: _RankPlan(each, now) for rank, each in working_sets.items()}
-    for rank in ranks.values():
-        rank.line_up(contention.short_tokens, now)
+) -> Generator[int, None, Plan]:
+    """Yields the number of contexts that it has just read, so that the caller can pause it."""
+    line, wait_s = line_up(waiters, contention)
+    yield len(line)
+    plan, ranks = Plan(wait_s=wait_s), {}
+    for working_set in working_sets.values():
+        rank = ranks[working_set.rank] = _RankPlan(working_set, now)
+        rank.line_up(contention, now)
         rank.shrink_to(_FULL, plan.leaving)
-    _assign(line, ranks, plan.leaving, now)
+        yield 1 + len(working_set.contexts)
+    yield from _assign(line, ranks, plan.leaving, now)
 
     # One rank is kept free of long prefills for as long as can be, for the sake of short requests.
     swaps_left = max(1, contention.prefill_ranks - 1) - sum(
@@ -123,10 +134,13 @@ def plan_rotation(
         if rank.must_begin(slack_s, now) or (swaps_left > 0 and rank.can_begin(plan.leaving, now)):
             plan.admitted[rank.waiters[0]] = rank.working_set.rank
             swaps_left -= 1
+        yield len(rank.waiters)
     return plan
 
 
-def _assign(line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conversation], now: float) -> None:
+def _assign(
+    line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conversation], now: float
+) -> Iterator[int]:
     """Gives each waiter a rank, in order. One that gets none holds up only those that could use its ranks."""
     # A context takes about the longest pause to age out, so making room begins that far ahead.
     lead_s = max([each.keep_s for rank in ranks.values() for each in rank.residents], default=0.0) / MARGIN
@@ -137,6 +151,7 @@ def _assign(line: list[Waiter], ranks: dict[Rank, _RankPlan], leaving: set[Conve
             choices[group] = _shortlists([ranks[each] for each in waiter.ranks if each in ranks])
         if not (shortlists := choices[group]):
             continue
+        yield _SHORTLIST
         usable = [each for each in next(shortlists) if each not in blocked]
         if usable and (chosen := _rank_for(waiter, usable, now >= waiter.due_at - lead_s)):
             chosen.take(waiter, leaving)

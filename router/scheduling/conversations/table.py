@@ -23,6 +23,8 @@ class Conversation:
     turns: int = 0
     """How many times in a row it has come back with a longer prompt."""
     is_named: bool = False
+    tenant: str | None = None
+    """Known only from this replica's requests, while conversations take turns."""
     stored_key: int | None = None
     """A key deep in its context, if the rank's events had announced it when its last reply ended."""
     running: int = 0

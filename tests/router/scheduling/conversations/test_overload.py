@@ -12,6 +12,7 @@ from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.feed import Feed
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
+from tests.support.tenant_runs import Team, run_teams, served_after
 
 UNSPLIT = VirtualFleet(unsplit=2, blocks=1024)
 SPLIT = VirtualFleet(prefill=1, decode=1, blocks=1024)
@@ -68,6 +69,14 @@ def test_prefill_workers_serve_conversations_only_once_the_decode_caches_are_ful
     assert (has_waited, scheduler.bypasses["decode_caches_full"]) == (False, 0)
     _, scheduler, _ = play(AgentWorkload(agents=10, ramp_sec=50), SPLIT, 400)
     assert scheduler.bypasses["decode_caches_full"] > 20
+
+
+def test_tenants_get_turns_by_share_and_a_light_one_waits_less():
+    few, many = AgentWorkload(agents=2, ramp_sec=100), AgentWorkload(agents=12, ramp_sec=100)
+    runs = run_teams(UNSPLIT, [Team(few), Team(many, share=3), Team(many)], DURATION_S)
+    light, large, small = (served_after(each, DURATION_S / 3) for each in runs)
+    assert max(each.ttft_s for each in light) < max(each.ttft_s for each in small) / 2
+    assert len(large) > 2 * len(small) > 0
 
 
 def test_documents_that_outgrow_the_caches_are_not_taken_for_conversations():

@@ -28,6 +28,14 @@ BLOCK = 512
 SIZE = 60 * BLOCK
 
 
+def run_to_end(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
 class OneRank:
     """Its cache holds four conversations, and each of them has had a few turns."""
 
@@ -215,6 +223,28 @@ def test_past_the_limit_on_waiting_requests_one_goes_on(monkeypatch):
     assert fleet.dispatcher.gate.outcomes["queue_full"] == 1
 
 
+def test_a_long_plan_is_spread_over_ticks_while_requests_come_and_go(monkeypatch):
+    fleet = OneRank()
+    fleet.thrash()
+    monkeypatch.setattr(gate, "_READS_PER_TICK", 1)
+    [room] = fleet.dispatcher.gate.rooms.values()
+    fleet.submit("stays")
+    plans = {}
+    for tick in range(2000):
+        passing = tick % 7 == 0 and fleet.submit("passing", length=SIZE)
+        fleet.wait(0.1)
+        if isinstance(passing, HeldRequest):
+            fleet.dispatcher.withdraw(passing, fleet.now)
+        plans[id(room.plan)] = room.plan
+        if tick % 10 == 0:
+            for name in set("abcde").difference(fleet.waiting):
+                fleet.turn(name)
+        if "stays" not in fleet.waiting:
+            break
+    assert fleet.results["stays"].prefill.rank is fleet.rank
+    assert 1 < len(plans) < tick / 5
+
+
 def test_a_lower_tier_counts_as_cache():
     fleet = OneRank()
     fleet.apply(BlockStored(list(range(1000, 1600)), None, text(600 * BLOCK, "x"), BLOCK, Tier.HOST))
@@ -303,7 +333,9 @@ def test_a_waiter_whose_ranks_are_full_does_not_hold_up_those_that_have_room(siz
     working_sets = room.residency.working_sets | {rank: WorkingSet(rank) for rank in empty.ranks.values()}
     narrow = Waiter(SIZE, 2, fleet.now, 0, [fleet.rank])
     wide = [Waiter(SIZE, 2, fleet.now + 1, 0, working_sets) for _ in range(size)]
-    plan = plan_rotation(working_sets, [narrow, *wide], Contention(1000, size + 1, 10, 5), fleet.now)
+    plan = run_to_end(
+        plan_rotation(working_sets, [narrow, *wide], Contention(1000, size + 1, 10, 5), fleet.now)
+    )
     assert narrow not in plan.admitted
     assert len(set(plan.admitted.values()) - {fleet.rank}) > size * 3 // 4
 
