@@ -25,7 +25,7 @@ from kvrouter.router.cli.plan_runs import run_search
 from kvrouter.router.cli.running import SettingsError
 from kvrouter.router.config import values
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.planning.search import Search
+from kvrouter.router.virtual.planning.search import LEAST_REQUESTS, MOST_RANKS, Search
 from kvrouter.router.virtual.planning.trial import Setting
 from kvrouter.simulator.loadgen import terminal
 from kvrouter.simulator.loadgen.results import Method
@@ -54,7 +54,7 @@ def _count_flag(section: str, name: str, about: str, least: int, most: int, **mo
 
 def _flags() -> Iterator[click.Parameter]:
     section = "Fleet"
-    yield _count_flag(section, "--workers", "The workers to divide. With --url, the router's.", 1, 1024)
+    yield _count_flag(section, "--workers", "The workers to divide. With --url, the router's.", 1, MOST_RANKS)
     yield _count_flag(
         section, "--ranks", "Data-parallel ranks in each worker.", 1, 64, default=1, show_default=True
     )
@@ -83,7 +83,7 @@ def _flags() -> Iterator[click.Parameter]:
 
     section = "Search and results"
     about = "Requests in a trial. More are slower and surer. The default is 2,000 to 8,000."
-    yield _count_flag(section, "--trial-requests", about, 20, 200_000)
+    yield _count_flag(section, "--trial-requests", about, LEAST_REQUESTS, 200_000)
     yield _count_flag(section, "--jobs", "Trials to run at once. The default is one for each core.", 1, 64)
     file = click.Path(dir_okay=False, readable=False, path_type=Path)
     yield Flag(section, "--json json_file", "Write every figure; - is standard output.", type=file)

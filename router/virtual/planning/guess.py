@@ -13,6 +13,7 @@ from kvrouter.simulator.workloads.request import Request
 
 _SAMPLE = 2000
 _SAMPLED_TURNS = 40
+_HIGHEST_RATE = 1e6  # A trace whose requests all have one timestamp has no rate.
 _PREFILL_BUSY = 0.9
 _UNSPLIT_BUSY = 0.8
 _CACHE_FILLED = 0.8
@@ -94,7 +95,7 @@ class Guess:
 def _sample(setting: Setting) -> Iterator[Request]:
     if loops := setting.workload.loops(setting.seed)[: _SAMPLE // _SAMPLED_TURNS]:
         return chain.from_iterable(islice(each, _SAMPLED_TURNS) for each in loops)
-    return setting.stage(setting.workload.mean_rate, _SAMPLE).requests(setting.seed)
+    return setting.stage(min(setting.workload.mean_rate, _HIGHEST_RATE), _SAMPLE).requests(setting.seed)
 
 
 def _hits(requests: list[Request], capacity: int, block_size: int) -> Iterator[int]:

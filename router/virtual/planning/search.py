@@ -8,9 +8,12 @@ from typing import NamedTuple
 from kvrouter.router.virtual.planning.guess import Guess
 from kvrouter.router.virtual.planning.trial import Setting, Split, sustained
 from kvrouter.simulator.loadgen.summary import Summary
+from kvrouter.simulator.workloads.parameters import WorkloadError
 
 MOST_ENGINES = 16
 """A trial runs no more. A larger fleet is tried as a part of itself, with as large a part of the traffic."""
+MOST_RANKS = 1024
+LEAST_REQUESTS = 20
 WORTH_SPLITTING = 1.02
 """A split that gains less than this over unsplit workers is not worth its hand-offs."""
 _ROUGH = 1.25
@@ -57,8 +60,18 @@ def one_by_one(setting: Setting, trials: list[Trial]) -> Iterable[Summary | None
 class Search:
     def __init__(self, setting: Setting, workers: int, ranks: int = 1, requests: int | None = None) -> None:
         """`ranks` is for each worker, and `requests` for each full trial. Raises WorkloadError."""
+        if workers * ranks > MOST_RANKS:
+            raise WorkloadError(
+                f"--workers times --ranks is {workers * ranks:,}, and may be at most {MOST_RANKS:,}"
+            )
         self.engines = engines = min(workers * ranks, MOST_ENGINES)
         self.setting = setting = replace(setting, share=engines / (workers * ranks))
+        if (length := setting.workload.length) and length < (
+            least := math.ceil(LEAST_REQUESTS / setting.share)
+        ):
+            raise WorkloadError(
+                f"the trace has {length:,} requests, and a fleet of this size needs {least:,}"
+            )
         guess = Guess(setting, engines)
         prefills = {round(prefill * engines / workers) for prefill in range(workers)}
         self.candidates = []
@@ -69,7 +82,7 @@ class Search:
         self._peak = max(each.guess for each in self.candidates)
         usual = self._peak * setting.share * (_TURNS_PER_AGENT if setting.has_agents else _TRIAL_S)
         self.requests = requests or round(min(max(usual, _REQUESTS[0]), _REQUESTS[1]))
-        if length := setting.workload.length:
+        if length:
             self.requests = min(self.requests, math.ceil(length * setting.share))
 
     @property

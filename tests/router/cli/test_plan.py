@@ -91,6 +91,8 @@ def test_a_queue_of_long_prompts_that_keeps_growing_is_not_sustained():
         ("--workers 4", "say what the traffic is"),
         ("--workload chat", "say how many workers"),
         ("--workers 2000 --workload chat", "from 1 to 1,024"),
+        ("--workers 200 --ranks 8 --workload chat", "is 1,600, and may be at most 1,024"),
+        ("--workers 32 --trace {short}", "has 30 requests, and a fleet of this size needs 40"),
         ("--workers 4 --trace missing.jsonl", "missing.jsonl"),
         ("--workers 4 --workload chat --profile h200", "did you mean 'h200-8b'"),
         ("--workers 4 --workload rag --num-documents 100", "no fleet meets --ttft-target 5"),
@@ -100,7 +102,9 @@ def test_a_queue_of_long_prompts_that_keeps_growing_is_not_sustained():
         ("--workers 4 --workload chat --html missing/plan.html", "there is no folder missing"),
     ],
 )
-def test_a_mistake_is_named_before_any_trial(arguments, words):
-    result = run(arguments)
+def test_a_mistake_is_named_before_any_trial(arguments, words, tmp_path):
+    line = {"timestamp": 0, "input_length": 9, "output_length": 9, "hash_ids": [0]}
+    (short := tmp_path / "short.jsonl").write_text(f"{json.dumps(line)}\n" * 30)
+    result = run(arguments.format(short=short))
     assert (result.exit_code, "Trying" in result.stderr) == (2, False)
     assert words in result.stderr
