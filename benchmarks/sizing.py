@@ -11,14 +11,20 @@ import time
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count, product
+from random import Random
 
 import msgspec
 
 from benchmarks.autoscaled import Autoscaled
+from kvrouter.router.scheduling.booking import RequestShape
+from kvrouter.router.scheduling.scheduler import Scheduler
+from kvrouter.router.scheduling.sizing.advisor import Advisor
 from kvrouter.router.scheduling.sizing.queueing import Targets
+from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.planning.search import Search
 from kvrouter.router.virtual.planning.trial import Setting, Split, sustained
+from kvrouter.router.virtual.replica import VirtualReplica
 from kvrouter.simulator.profiles import PROFILES
 from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.chat import ChatWorkload
@@ -26,6 +32,7 @@ from kvrouter.simulator.workloads.parameters import NO_LIMIT
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.trace import TraceWorkload
+from kvrouter.state.index.keys import Prompt
 
 # By workload and profile: the load, the two targets, and each engine's blocks of 512 tokens.
 CASES = {
@@ -41,8 +48,10 @@ CASES = {
 ADVISED = ("Conv", "RAG", "Agents")
 PLANNED = ("Conv", "RAG", "Chat")
 TRACES = {"Conv": "TRACE", "Agents": "AGENT_TRACE"}
-STARTS = {"small": (Split(0, 2), Split(1, 1), 1800), "large": (Split(0, 20), Split(12, 12), 1380)}
-"""The unsplit and the split fleet to start from, and the seconds to run for."""
+STARTS = {"small": (Split(0, 2), Split(1, 1)), "large": (Split(0, 20), Split(12, 12))}
+"""The unsplit and the split fleet to start from."""
+RUN_S = 1800
+PARTS = ("cost", "unsplit", "split", "plan")
 JUDGED_REQUESTS = 2000
 _UNTUNED_LINES = 3000
 
@@ -85,14 +94,14 @@ def endless(workload, load):
     return replace(workload, request_rate=load)
 
 
-def advised(setting, load, start, seconds):
+def advised(setting, load, start):
     """The fleet that an autoscaler ends with, and how often it was resized in the last five minutes."""
     stage = Stage(endless(setting.workload, load), max_concurrent_requests=NO_LIMIT)
     targets = Targets(setting.ttft_target_s, setting.gap_target_s)
-    run = Autoscaled(setting.fleet(start), [stage], targets, setting.seed, seconds)
+    run = Autoscaled(setting.fleet(start), [stage], targets, setting.seed, RUN_S)
     run.clock.run()
     *prefill, others = run.sizes[-1][1].values()
-    return Split(sum(prefill), others), sum(at > seconds - 300 for at, _ in run.sizes)
+    return Split(sum(prefill), others), sum(at > RUN_S - 300 for at, _ in run.sizes)
 
 
 def smallest_below(passes, fleet):
@@ -120,7 +129,7 @@ def report_advice(name, profile, is_split, seed):
         gc.collect()
         return sustained(judge, fleet, load, JUDGED_REQUESTS)
 
-    ends = {start: advised(setting, load, each[is_split], each[2]) for start, each in STARTS.items()}
+    ends = {start: advised(setting, load, each[is_split]) for start, each in STARTS.items()}
     smallest = smallest_below(trial, min((fleet for fleet, _ in ends.values()), key=sum))
     for start, (fleet, changes) in ends.items():
         summary, excess = trial(fleet), sum(fleet) - sum(smallest)
@@ -169,18 +178,42 @@ def report_plan(name, profile, workers, seed):
     )
 
 
+def report_cost(tokens, requests=1000):
+    """What recording the traffic adds to booking and releasing a request, on 4 ranks with blocks of 16."""
+
+    def microseconds(is_recorded):
+        scheduler, random = Scheduler("kv_aware", 5.0), Random(1)
+        fleet = VirtualFleet(unsplit=4, block_size=16, blocks=50_000)
+        replica = VirtualReplica("0", scheduler, False, fleet, VirtualClock())
+        if is_recorded:
+            Advisor(scheduler, 0.05).follow_fleet([rank.worker for rank in replica.ranks.values()], 0)
+        systems = [random.randbytes(2 * tokens) for _ in range(20)]
+        prompts = [Prompt(random.choice(systems) + random.randbytes(2 * tokens)) for _ in range(requests)]
+        began_at = time.process_time()
+        for now, prompt in enumerate(prompts):
+            booking = scheduler.book(RequestShape({"vllm": prompt}), replica.pool, now / 100)
+            booking.streamed(1, now / 100)
+            booking.release(now / 100)
+        return 1e6 * (time.process_time() - began_at) / requests
+
+    without, recorded = map(
+        min, zip(*[(microseconds(False), microseconds(True)) for _ in range(3)], strict=True)
+    )
+    print(f"{tokens:,} tokens: {without:.0f} µs to schedule, and {recorded - without:.0f} µs more to record")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=("unsplit", "split", "plan"), default=["unsplit", "split", "plan"]
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices={name for name, _ in CASES})
     parser.add_argument("--profiles", nargs="+", choices={name for _, name in CASES})
     parser.add_argument("--workers", type=int, default=6, help="for the plan")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     gc.set_threshold(200_000)
-    for part, (name, profile) in product(options.parts, CASES):
+    for tokens in (256, 8192) if "cost" in options.parts else ():
+        report_cost(tokens)
+    for part, (name, profile) in product([each for each in options.parts if each != "cost"], CASES):
         is_wanted = name in (options.workloads or (PLANNED if part == "plan" else ADVISED))
         if not is_wanted or profile not in (options.profiles or [profile]):
             continue

@@ -33,6 +33,8 @@ _LARGEST_WORKING_SET = 1.5
 # An overloaded engine looks slower than it is. With no other times to go by, the fleet at most doubles.
 _UNTRUSTED_GROWTH = 2
 _LEAST_CALM_READINGS = 4
+# However wrong a prediction is, it cannot order more than this many times the workers that are up.
+_LARGEST_GROWTH = 4
 # A fleet that has just grown is still working off its queues and filling its new caches.
 _SETTLING_S = 2 * SPAN_S
 
@@ -151,7 +153,7 @@ class ModelSizing:
     ) -> None:
         """A replica's first needs are too high if its index was empty, or too low if traffic is to come."""
         must_grow = late.is_high and any(needed[each.role] > each.workers for each in advice.roles)
-        growth = _UNTRUSTED_GROWTH if len(self._calm_terms) < _LEAST_CALM_READINGS else math.inf
+        growth = _UNTRUSTED_GROWTH if len(self._calm_terms) < _LEAST_CALM_READINGS else _LARGEST_GROWTH
         for each in advice.roles:
             count, need = self._counts[each.role], min(needed[each.role], growth * max(1, each.workers))
             # A worker that is down for the moment has not been scaled away.
@@ -159,7 +161,7 @@ class ModelSizing:
             if now >= self.traffic.since + WINDOW_S / 2:
                 count.note(need, now)
             if late.is_high or advice.basis not in (Basis.TRAFFIC, Basis.WATCHING):
-                count.hold(present, now)
+                count.hold(each.workers, present, now)
             if advice.basis not in (Basis.NOT_LEARNT, Basis.WATCHING):
                 count.follow(need, present, now)
             elif must_grow:
@@ -176,7 +178,7 @@ def _is_learnt(speed: SpeedModel, demand: Demand) -> bool:
 def _blank_advice(name: str, workers: dict[Role, list[Worker]], present: dict[Role, Present]) -> Advice:
     roles = []
     for role in filter(workers.__contains__, Role):
-        own, (ranks, (device, _)) = workers[role], present[role]
+        own, (ranks, (device, _), _) = workers[role], present[role]
         cache_tokens = round(device) if device < math.inf else None
         roles.append(RoleAdvice(role, sum([each.is_up for each in own]), ranks / len(own), cache_tokens))
     return Advice(name, Basis.NOT_LEARNT, roles)

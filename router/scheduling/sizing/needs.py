@@ -14,14 +14,16 @@ LATE_SHARE = 0.1
 """The share of requests that may miss a target."""
 MOST_RANKS = 16_384
 _LEAST_RANKS = 0.25
-# Some prompts are too long for the target on any fleet. At least this share of the others may be late.
-_AVOIDABLE_LATE_SHARE = 0.04
+# Some prompts are too long for the target on any fleet. This part of the allowed share is kept for others.
+_AVOIDABLE_PART = 0.4
 # The gap fails far more abruptly than the first token does, so a split fleet leaves it little of the share.
 _DECODE_LATE_SHARE = 0.02
 # The cache binds if twice as much on each rank would bring the need down to this share.
 _NEED_WITH_TWICE_THE_CACHE = 0.85
 # Routing keeps conversations on prefill ranks only if the decode ranks have clearly less cache.
 _DECODE_SIDE_SHARE = 0.7
+# If this share of turns needs no hand-off, a split fleet whose decode caches are full works as if unsplit.
+_MOSTLY_ALONE = 0.7
 # Moving the conversations to the other side costs their caches, so it must save more than a little.
 _WORTH_MOVING = 0.9
 
@@ -48,6 +50,8 @@ Needs = dict[Role, Need]
 class Present(NamedTuple):
     ranks: int
     cache: Cache
+    serves_whole: bool
+    """They can serve a request without a hand-off."""
 
 
 @dataclass
@@ -77,23 +81,20 @@ class Sizer:
             for role, need in kind.items()
         }
 
-    def unreachable_share(self, is_split: bool = False) -> float:
+    def unreachable_share(self) -> float:
         """The requests whose first token would be late even on an idle fleet with an endless cache."""
         model = self.model
-        return model.first_tokens(MOST_RANKS, model.demand.prompts((1, math.inf)), is_split).late_share
-
-    def _allowed(self, is_split: bool) -> float:
-        return max(LATE_SHARE, self.unreachable_share(is_split) + _AVOIDABLE_LATE_SHARE)
+        return model.first_tokens(MOST_RANKS, model.demand.prompts((1, math.inf)), is_split=False).late_share
 
     def _unsplit(self, cache: Cache) -> Steps[Need]:
-        model, allowed = self.model, self._allowed(is_split=False)
+        model = self.model
 
-        def is_enough(ranks: float, cache: Cache) -> bool:
+        def late_share(ranks: float, cache: Cache) -> float:
             prompts = model.prompts(ranks, cache)
-            late = model.first_tokens(ranks, prompts, is_split=False).late_share
-            return late <= allowed and late + model.gaps(ranks, cache, prompts).late_share <= allowed
+            first_tokens = model.first_tokens(ranks, prompts, is_split=False)
+            return first_tokens.late_share + model.gaps(ranks, cache, prompts).late_share
 
-        ranks, lacks_cache = yield from _fewest(is_enough, cache)
+        ranks, lacks_cache = yield from _fewest(late_share, LATE_SHARE, cache)
         prompts = model.prompts(ranks, cache)
         prefilling = model.first_tokens(ranks, prompts, is_split=False).busy_share
         busiest = Limit.PREFILL if prefilling > model.gaps(ranks, cache, prompts).busy_share else Limit.DECODE
@@ -106,7 +107,7 @@ class Sizer:
         plain, wanted = {Role.PREFILL: prefill, Role.DECODE: decode}, self.conversation_tokens / USABLE_CACHE
         if math.isinf(first.cache.all_tiers + second.cache.all_tiers):
             return plain
-        if not self.may_bypass:
+        if not (self.may_bypass and second.serves_whole):
             return plain | {Role.PREFILL: self._holding(prefill, wanted)}
         if decode.ranks * second.cache.all_tiers >= wanted:
             return plain
@@ -134,30 +135,35 @@ class Sizer:
             for each in model.prompts(ranks, cache)
             if stall_factor * prefill_s(each.cached, each.missing) < prefill_s(0, each.cached + each.missing)
         ]
+        alone_share = min(1.0, sum([each.rate for each in alone]) / model.demand.rate)
+        prefill, first = (yield from self._prefill(1 - alone_share)), self.present[Role.PREFILL]
+        if first.serves_whole and alone_share > _MOSTLY_ALONE:
+            whole = yield from self._unsplit(cache)
+            # Rounding leaves up to one more prefill rank than is needed, and that holds conversations too.
+            rest = whole.ranks - min(max(first.ranks, prefill.ranks), prefill.ranks + 1)
+            return {Role.PREFILL: prefill, Role.DECODE: Need(max(rest, prefill.ranks), whole.limit)}
         decode = yield from self._decode(alone)
-        prefill = yield from self._prefill(
-            max(0.0, 1 - sum([each.rate for each in alone]) / model.demand.rate)
-        )
         return {Role.PREFILL: prefill, Role.DECODE: max(decode, Need(ranks, Limit.CACHE))}
 
     def _prefill(self, share: float) -> Steps[Need]:
         model, cache = self.model, self.present[Role.PREFILL].cache
-        allowed = self._allowed(is_split=True) - _DECODE_LATE_SHARE
 
-        def is_enough(ranks: float, cache: Cache) -> bool:
+        def late_share(ranks: float, cache: Cache) -> float:
             prompts = [Prompts(share * rate, *sizes) for rate, *sizes in model.prompts(ranks, cache)]
-            return model.first_tokens(ranks, prompts, is_split=True).late_share <= allowed
+            return model.first_tokens(ranks, prompts, is_split=True).late_share
 
-        ranks, lacks_cache = yield from _fewest(is_enough, cache)
+        ranks, lacks_cache = yield from _fewest(late_share, LATE_SHARE - _DECODE_LATE_SHARE, cache)
         return Need(
             ranks, Limit.CACHE if lacks_cache else Limit.PREFILL, hit_rate(model.prompts(ranks, cache))
         )
 
     def _decode(self, alone: list[Prompts]) -> Steps[Need]:
-        def is_enough(ranks: float, cache: Cache) -> bool:
-            return self.model.gaps(ranks, cache, alone).late_share <= _DECODE_LATE_SHARE
+        def late_share(ranks: float, cache: Cache) -> float:
+            return self.model.gaps(ranks, cache, alone).late_share
 
-        ranks, lacks_cache = yield from _fewest(is_enough, self.present[Role.DECODE].cache)
+        ranks, lacks_cache = yield from _fewest(
+            late_share, _DECODE_LATE_SHARE, self.present[Role.DECODE].cache
+        )
         return Need(ranks, Limit.CACHE if lacks_cache else Limit.DECODE)
 
 
@@ -165,12 +171,15 @@ def _total(needs: Needs) -> float:
     return sum([max(1.0, each.ranks) for each in needs.values()])
 
 
-def _fewest(is_enough: Callable[[float, Cache], bool], cache: Cache) -> Steps[tuple[float, bool]]:
+def _fewest(
+    late_share: Callable[[float, Cache], float], allowed: float, cache: Cache
+) -> Steps[tuple[float, bool]]:
     """The ranks, and whether the cache binds."""
+    allowed = max(allowed, late_share(MOST_RANKS, cache) + _AVOIDABLE_PART * allowed)
     low, high = _LEAST_RANKS, float(MOST_RANKS)
     while high > 1.005 * low:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if is_enough(middle, cache) else (middle, high)
+        low, high = (low, middle) if late_share(middle, cache) <= allowed else (middle, high)
         yield
     doubled = Cache(2 * cache.device, 2 * cache.all_tiers)
-    return high, high > 1 and is_enough(_NEED_WITH_TWICE_THE_CACHE * high, doubled)
+    return high, high > 1 and late_share(_NEED_WITH_TWICE_THE_CACHE * high, doubled) <= allowed

@@ -23,8 +23,9 @@ class SteadyCount:
         while self._needs[0][0] < now - HOLD_S:
             self._needs.popleft()
 
-    def hold(self, present: int, now: float) -> None:
+    def hold(self, up: int, present: int, now: float) -> None:
         """The need may be higher than it looks, so nothing is to be taken away for a while."""
+        self.workers = self.workers and max(self.workers, up)
         self.note((self.workers or present) / _MARGIN, now)
 
     def raise_to(self, need: float) -> None:

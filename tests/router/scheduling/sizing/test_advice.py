@@ -112,6 +112,21 @@ def test_a_surge_is_followed_at_once_and_its_end_slowly(fleet):
     assert after[-1] == 2
 
 
+def test_a_prediction_asks_for_at_most_four_times_the_workers(fleet):
+    scripted = fleet(unsplit=2)
+    scripted.run(600, rate=0.2)
+    [role] = scripted.run(60, rate=20)[-1].roles
+    assert (role.needed_workers > 16, role.desired_workers) == (True, 8)
+
+
+@pytest.mark.parametrize("shape", [{"unsplit": 2}, {"prefill": 1, "decode": 1}])
+@pytest.mark.parametrize("documents", [0, 10])
+def test_prompts_that_no_fleet_can_serve_in_time_ask_for_no_endless_one(fleet, shape, documents):
+    advice = fleet(**shape).run(240, rate=0.2, blocks=200, documents=documents)[-1]
+    assert all(each.needed_workers < 8 for each in advice.roles)
+    assert advice.unreachable_share > 0.99 or documents
+
+
 def test_a_need_that_wavers_around_a_whole_number_changes_the_figure_once():
     steady, random, figures = SteadyCount(), Random(1), []
     for now in range(0, 36_000, 15):
@@ -161,6 +176,12 @@ def test_no_worker_is_taken_away_while_some_traffic_may_be_hidden_or_soon_after(
     assert desired(scripted.run(660, rate=0.2)) == [6] * 10 + [5]
 
 
+def test_a_fall_that_has_not_been_followed_yet_is_taken_back_when_requests_turn_late(fleet):
+    scripted = fleet(unsplit=4)
+    assert desired(scripted.run(780, rate=0.5))[-1] == 1
+    assert desired(scripted.run(60, rate=0.5, takes_s=20)) == [4]
+
+
 @pytest.mark.parametrize("late", [{"takes_s": 30}, {"gap_s": 0.06}])
 def test_a_fleet_that_stays_late_at_the_advised_size_grows_and_does_not_shrink_back(fleet, late):
     scripted = fleet(unsplit=3)
@@ -175,8 +196,7 @@ def test_one_side_of_a_split_fleet_must_hold_the_conversations(fleet):
     cache = 1535 * BLOCK
     census = Census(MODEL, False, 1, 0, {}, 5 * cache, cache, 8 * cache, 0, 0)
     without, held = (
-        fleet(prefill=2, decode=2).run(180, rate=1, documents=5, census=each)[-1].roles
-        for each in ([], [census])
+        fleet(prefill=2, decode=2).run(180, rate=0.5, census=each)[-1].roles for each in ([], [census])
     )
     assert max(each.needed_workers for each in without) < 1
     [home] = [each for each in held if each.needed_workers > 1]
