@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -40,6 +40,7 @@ from tests.support.rig import Rig, tokens
 
 _LONE = "1 process, no Redis"
 _TTFT_TARGET_S = 5.0
+_IDLE_S = 10.0
 _SIZES = (
     "system_prompt_size",
     "min_question_size",
@@ -65,24 +66,25 @@ async def start(stack, prefill, decode, processes, with_redis, *flags):
     return Setup(router.address, [router.pid, *children(router.pid)], redis)
 
 
-async def redis_use(redis):
-    """Its CPU seconds, and the messages that it has carried."""
-    if redis is None:
-        return 0.0, 0
-    found = re.search(rb"cmdstat_xadd:calls=(\d+)", await redis.call("INFO", "commandstats"))
-    return cpu_seconds(redis.pid), int(found[1])
+def shapes_of(options):
+    """Each router's processes, and whether it has a Redis."""
+    several = {f"{count} processes": (count, True) for count in options.processes}
+    return {_LONE: (1, False), "1 process": (1, True), **several}
+
+
+async def use_of(setup):
+    """So far: the router's µs, with its supervisor's, Redis's µs, and messages."""
+    router_us = sum(map(cpu_seconds, setup.pids)) * 1e6
+    if setup.redis is None:
+        return router_us, 0.0, 0
+    found = re.search(rb"cmdstat_xadd:calls=(\d+)", await setup.redis.call("INFO", "commandstats"))
+    return router_us, cpu_seconds(setup.redis.pid) * 1e6, int(found[1])
 
 
 async def cost_each(pool, setup, requests, in_flight):
-    """For one request: the router's µs, Redis's µs, and messages."""
-
-    async def read():
-        redis_s, messages = await redis_use(setup.redis)
-        return sum(map(cpu_seconds, setup.pids)) * 1e6, redis_s * 1e6, messages
-
-    bodies, before = [chat_body([], 940) for _ in range(requests)], await read()
+    bodies, before = [chat_body([], 940) for _ in range(requests)], await use_of(setup)
     await send_all(pool, [setup.address], bodies, in_flight)
-    return [(after - earlier) / requests for after, earlier in zip(await read(), before, strict=True)]
+    return [(after - earlier) / requests for after, earlier in zip(await use_of(setup), before, strict=True)]
 
 
 async def compare_cpu(stack, options):
@@ -90,11 +92,11 @@ async def compare_cpu(stack, options):
     fleet = await spawn(stack, sys.executable, "-m", "benchmarks.instant_fleet", options.tokenizer)
     workers = json.loads(await fleet.stdout.readline())
     roles = dict(workers[:2]), dict(workers[2:])
-    shapes = {_LONE: (1, False), "1 process": (1, True)}
-    shapes |= {f"{count} processes": (count, True) for count in options.processes}
+    shapes = shapes_of(options)
     setups = {name: await start(stack, *roles, *shape, HAND_OFF_ALL) for name, shape in shapes.items()}
     runs = {name: [] for name in setups}
-    for _ in range(1 + options.repeats):  # They take turns, and the first turn only warms up.
+    # Many short turns, so that a change in the machine's speed meets them all. The first only warms up.
+    for _ in range(1 + options.turns):
         for name, setup in setups.items():
             in_flight = options.in_flight * shapes[name][0]
             runs[name].append(await cost_each(pool, setup, options.requests, in_flight))
@@ -194,7 +196,30 @@ async def measure_following(_, options):
         print(f"| {prompt_tokens:,} | {spread(costs, 0)} | {sizes[0]:,.0f} |")
 
 
-PARTS = {"cpu": compare_cpu, "routing": compare_routing, "following": measure_following}
+async def measure_idling(stack, options):
+    """Probes, scrapes and leases, which go on without any request."""
+    fleet = replace(FLEETS["unsplit"], unsplit=options.workers)
+    workers = [f"--worker={url}" for url in (await start_engines(stack, fleet, 1)).urls["worker"]]
+    setups = {
+        name: await start(stack, (), (), *shape, *workers) for name, shape in shapes_of(options).items()
+    }
+    await asyncio.sleep(_IDLE_S)  # For the first checkpoints.
+    before = {name: await use_of(setup) for name, setup in setups.items()}
+    await asyncio.sleep(_IDLE_S)
+    print("| Router | CPU for each rank in each process, µs a second | Redis's CPU, for the same |")
+    print("|---|---|---|")
+    for name, setup in setups.items():
+        share = _IDLE_S * options.workers * max(1, len(setup.pids) - 1)
+        spent = [(now - then) / share for now, then in zip(await use_of(setup), before[name], strict=True)]
+        print(f"| {name} | {spent[0]:,.0f} | {spent[1]:,.0f} |")
+
+
+PARTS = {
+    "cpu": compare_cpu,
+    "routing": compare_routing,
+    "following": measure_following,
+    "idling": measure_idling,
+}
 
 
 async def main(options):
@@ -209,11 +234,13 @@ if __name__ == "__main__":
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
     parser.add_argument("--processes", nargs="+", type=int, default=[2])
     parser.add_argument("--in-flight", type=int, default=16, help="for each process")
-    parser.add_argument("--requests", type=int, default=2000, help="in each run")
+    parser.add_argument("--requests", type=int, default=500, help="in each turn")
+    parser.add_argument("--turns", type=int, default=21, help="of each router, for its CPU")
     parser.add_argument("--fleet", choices=FLEETS, default="unsplit", help="for the routing")
     parser.add_argument("--rate", type=float, default=10, help="of routed requests, a simulated second")
-    parser.add_argument("--routed", type=int, default=1000, help="requests in each run of the routing")
+    parser.add_argument("--routed", type=int, default=700, help="requests in each run of the routing")
+    parser.add_argument("--workers", type=int, default=64, help="that idle")
     parser.add_argument("--speedup", type=float, default=2)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     uvloop.run(main(parser.parse_args()))
