@@ -25,9 +25,9 @@ async def serve_responses(store: MemoryResponses, end: socket.socket) -> None:
     with closing(writer), suppress(EOFError, OSError):
         while not writer.is_closing():
             method, arguments = await _receive(reader)
-            evictions_before = store.evictions
             result = await getattr(store, method)(*arguments)
-            _send(writer, (result, store.size, store.evictions - evictions_before))
+            evictions, store.evictions = store.evictions, 0  # Each is told to one process only.
+            _send(writer, (result, store.size, evictions))
             await writer.drain()
 
 

@@ -157,6 +157,9 @@ class RedisResponses:
         except StoreFullError:
             return StoreOutcome.REDIS_FULL
         self.evictions += evictions
+        # A call evicts only so many, and one large response can take the room of many thousands.
+        while evictions == MAX_DROPS_PER_CALL:
+            evictions = await self._sweep()
         return StoreOutcome(outcome.decode())
 
     async def get(self, tenant: str, response_id: str) -> bytes | None:
@@ -174,11 +177,15 @@ class RedisResponses:
         return bool(await self._run("delete", _name(tenant, response_id)))
 
     async def sweep(self) -> None:
-        self.size, self._max_memory, evictions = await self._run("sweep")
-        self.evictions += evictions
+        await self._sweep()
 
     async def close(self) -> None:
         await self._link.close()
+
+    async def _sweep(self) -> int:
+        self.size, self._max_memory, evictions = await self._run("sweep")
+        self.evictions += evictions
+        return int(evictions)
 
     async def _run(self, action: str, *arguments: Argument) -> Any:
         common = action, time.time_ns() // 10**6, self._lifetime_ms, self._limit

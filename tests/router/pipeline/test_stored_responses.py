@@ -9,6 +9,7 @@ import pytest
 from kvrouter.router.config.load import load_settings
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.pipeline import stored_responses
+from kvrouter.state.responses import MAX_DROPS_PER_CALL, Chain, NewResponse
 from tests.support.apis import Clients
 from tests.support.resuming import ANSWER, CALLS, THOUGHT, model, share_breaks
 from tests.support.rig import tokens
@@ -350,3 +351,16 @@ async def test_responses_leave_redis_before_the_index_must(rig, policy):
     assert await gateway.metric("stored_responses_total", outcome="redis_full") == 1
     assert b"evicted_keys:0\r" in await redis.call("INFO", "stats")
     assert (await indexing.store())["problems"] == {}
+
+
+async def test_a_large_response_makes_all_its_room_in_redis_before_its_reply_ends(rig, redis, monkeypatch):
+    monkeypatch.setattr(stored_responses, "_SWEEP_INTERVAL_S", 3600)
+    gateway = await scripted(rig, response_store_bytes="3MB")
+    store = gateway.router.responses.store
+    for first in range(0, 3700, 100):  # They fill it.
+        names = map(str, range(first, first + 100))
+        small = (NewResponse("default", each, b"{}", Chain(each, 1, 0), "", b"", b"") for each in names)
+        await asyncio.gather(*map(store.put, small))
+    assert await exists(gateway, await create(gateway, [{"type": "other", "padding": "x" * 1_400_000}]))
+    assert store.evictions > MAX_DROPS_PER_CALL
+    assert int(await redis.call("HGET", "kvrouter:v1:default:{responses}:data", "size")) <= 3_000_000
