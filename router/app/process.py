@@ -81,10 +81,13 @@ class Process:
     ) -> None:
         """Show that this process lives, and follow the supervisor's orders."""
         row, reloads = self._row, self._row.reloads
+        if self.assignment.settings.origin:
+            reload()  # A key's file may have changed while we started, which polling would never notice.
         while True:
             if row.must_stop:
                 stop()
-            if reloads != (reloads := row.reloads):
+            if reloads != row.reloads:
+                reloads = row.reloads
                 reload()
             row.is_ready, row.connections = is_ready(), self.count_connections()
             row.beat_at = time.monotonic()

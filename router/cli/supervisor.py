@@ -183,8 +183,8 @@ async def _until_done_or_hung(exiting: asyncio.Task[int], row: Row) -> bool:
     for look in count(1):
         if (await asyncio.wait([exiting], timeout=_LOOK_S))[0]:
             return False
-        if beat_at != (beat_at := row.beat_at):
-            beat_look = look
+        if beat_at != row.beat_at:
+            beat_at, beat_look = row.beat_at, look
         if look >= beat_look + _HUNG_AFTER_LOOKS:
             break
     return True

@@ -61,7 +61,7 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
             f"--redis={redis.url}",
             f"--config={config}",
         ),
-        *("--shutdown-delay=0", "--probe-interval=0.1"),
+        *("--shutdown-delay=0", "--hang-timeout=600", "--probe-interval=0.1"),
         OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=f"{await collector.over_http(rig)}/v1/metrics",
         TMPDIR=str(tmp_path),
     )
@@ -98,28 +98,30 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
 
     async def admin_api_agrees():
         traffic, requests, decisions = [
-            (await gateway.admin.get(f"/admin/{each}")).json()
+            (await gateway.admin.get(f"/admin/{each}?period=900")).json()
             for each in ("traffic", "requests", "decisions")
         ]
-        counts = traffic["requests"]["ok"], traffic["period"]["requests"]["ok"]
+        tenants = (await gateway.admin.get("/admin/tenants")).json()["tenants"]
+        counts = [each["requests"].get("ok") for each in (traffic, traffic["period"])]
+        counts.append(sum(each["requests"] for each in tenants))
         lengths = len(requests["requests"]), len(decisions["decisions"])
         return {*counts, *lengths, (await gateway.rank())["routed_requests"]} == {served()}
 
     await eventually(admin_api_agrees)
-    tenants = (await gateway.admin.get("/admin/tenants")).json()["tenants"]
-    assert sum(each["requests"] for each in tenants) == served()
     assert sum(values_of(text, "kvrouter_tenant_requests_total", tenant="one")) == served()
     assert await redis.keys("*responses*") == []
 
     # The first key is revoked, and the file is then spoilt. A replacement must know only the second.
+    await eventually(lambda: len(logged(command, "reloaded the config file")) == 2)  # Each does at its start.
     config.write_text(config.read_text().replace(first_key, second_key))
     command.process.send_signal(signal.SIGHUP)
-    await eventually(lambda: len(logged(command, "reloaded the config file")) >= 3)
+    await eventually(lambda: len(logged(command, "reloaded the config file")) >= 5)
     config.write_text("tenants: [")
     os.kill(listening["pids"][0], signal.SIGKILL)
     await command.line_with("process 0 was killed by signal 9, and is being replaced")
     gateway = await rig.gateway(listening["url"], listening["admin_url"])
     await eventually(counts_every_request)
+    await eventually(lambda: len(logged(command, "loaded a tokenizer")) == 3, within=60)
     await gateway.ready()
     headers = {"authorization": f"Bearer {second_key}"}
     await connect_to_each(rig, command, gateway.url, headers)
@@ -137,7 +139,7 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
     before = len(engine.requests)
     running = [client.begin(tokens(64, 0), headers=headers) for client in clients.values()]
     await eventually(lambda: len(engine.requests) == before + 2)
-    for pid in (command.process.pid, listening["pids"][1]):
+    for pid in (listening["pids"][1], command.process.pid):
         os.kill(pid, signal.SIGTERM)
     await eventually(lambda: len(logged(command, '"stopping"')) == 2)
     engine.resume()

@@ -50,10 +50,11 @@ class Fleet:
         return await self.rig.router(*specs, redis=url, fleet="blue", response_store="redis")
 
     async def until_blamed(self, words):
-        async def all_say_so():
-            return all([words in ((await each.store())["error"] or "") for each in self.replicas])
+        async def says_so(replica):
+            return words in ((await replica.store())["error"] or "")
 
-        await eventually(all_say_so)
+        for replica in self.replicas:
+            await eventually(lambda replica=replica: says_so(replica))
 
     async def check_routing(self):
         """What one replica sent, the other finds in its index and sends to the same worker."""
