@@ -71,8 +71,9 @@ def decode_fast(payload: bytes) -> list[Event]:
             run = None
             events.append(BlockInactive(list(raw.block_hashes), raw.group_idx))
     for event in events:
-        if min(event.hashes) < 0:
-            event.hashes = [each & HASH_MASK for each in event.hashes]
+        hashes = event.hashes
+        if (hashes[0] if len(hashes) == 1 else min(hashes)) < 0:
+            event.hashes = [each & HASH_MASK for each in hashes]
     return list(events)
 
 

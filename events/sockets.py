@@ -160,6 +160,7 @@ class LiveFeed:
         self._batches = Inbox(context, zmq.SUB, partial(ticker.wake, wake))
         self._socket = sub = self._batches.socket
         self._heartbeats = HeartbeatLink(context, heartbeat, wake.set)
+        self._wake = wake
         self._handshake_failed = False
         self._endpoint = ""
         self.take = self._batches.take
@@ -210,9 +211,12 @@ class LiveFeed:
         """True when a publisher has joined, False when it has gone, None when nothing has changed."""
         linked = self._reported_change()
         # Reconnecting discards the socket's queue, so wait until that has been read.
-        if linked is None and self._heartbeats.is_lost and not self._batches.is_readable():
-            self.reconnect()
-            linked = False
+        if linked is None and self._heartbeats.is_lost:
+            if self._batches.is_readable():
+                self._wake.set()
+            else:
+                self.reconnect()
+                linked = False
         if linked is not None:
             self._heartbeats.disconnect()
         if linked and not self.bound:

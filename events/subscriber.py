@@ -133,7 +133,7 @@ class Subscriber:
             return True
 
     async def _step(self, feed: LiveFeed) -> bool:
-        """Do the most urgent piece of work. False if there was none."""
+        """Do the most urgent piece of work. False if there is no more."""
         stream = self.stream
         if (linked := feed.link_change()) is not None:
             await (self._link_made() if linked else self._link_lost(feed))
@@ -141,8 +141,8 @@ class Subscriber:
             stream.resync_wanted = False
             await stream.reset(ResetReason.RESYNC)
             await stream.catch_up()
-        elif await self._receive_some(feed):
-            pass
+        elif await self._receive_some(feed) == _BATCHES_PER_STEP:
+            pass  # More may be waiting.
         elif stream.restart_detector.pending_reset:
             await stream.reset(stream.restart_detector.pending_reset)
             await stream.catch_up()

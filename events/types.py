@@ -1,8 +1,9 @@
 """Engine events in one form, whichever release sent them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import lru_cache
 from typing import Final
 
 from msgspec import Struct
@@ -15,7 +16,12 @@ HASH_MASK = 2**64 - 1
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
     """Raises struct.error for anything but integers that fit 32 unsigned bits."""
-    return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
+    return _packer(len(token_ids))(*token_ids)
+
+
+@lru_cache(64)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}I").pack
 
 
 class Tier(StrEnum):

@@ -232,10 +232,21 @@ class BlockTables:
 
     def remove(self, change: Removed, sent_at: float) -> list[int]:
         """Take one copy of each hash from a tier. Returns the hashes that have no copy left there."""
-        if not change.timed_out:
-            table = self.tiers[change.tier]
-            table.unremoved, table.unremoved_hashes = None, 0
-        return self._remove(change.hashes, change.tier, None if change.timed_out else sent_at)
+        hashes, tier = change.hashes, change.tier
+        if change.timed_out:
+            return self._remove(hashes, tier, None)
+        table = self.tiers[tier]
+        table.unremoved, table.unremoved_hashes = None, 0
+        # The short way, for the block that made room for a generated one.
+        if len(hashes) == 1 and tier is DEVICE and not self.anchors and hashes[0] not in table.extra_copies:
+            key = self.device.get(hashes[0])
+            if key is not None and not table.spans and self.tree.is_end(key):
+                del self.device[hashes[0]]
+                if self.observer:
+                    self.observer.losing([key], tier, sent_at)
+                self.tree.retract(key)
+                return hashes
+        return self._remove(hashes, tier, sent_at)
 
     def _remove(self, hashes: list[int], tier: Tier, evicted_at: float | None) -> list[int]:
         table = self.tiers[tier]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 from operator import contains, getitem, or_
+from typing import Any
 
 from msgspec import Struct
 
@@ -176,6 +177,22 @@ class PrefixTree:
         if self.on_change:
             self.on_change([key])
         return True
+
+    def is_end(self, key: int) -> bool:
+        """Whether it is a device block with no other copy and no child, and its parent is a plain link."""
+        end = self._nodes[key]
+        if isinstance(end, int) or end.children or end.copies != 1 or end.parent is None:
+            return False
+        return type(self._nodes[end.parent]) is int
+
+    def retract(self, key: int) -> None:
+        """A quicker `release` of one key of which `is_end` is true."""
+        nodes: Table[Any] = self._nodes
+        end = nodes.pop(key)
+        parent = end.parent
+        end.parent, nodes[parent] = nodes[parent], end
+        if self.on_change:
+            self.on_change([key])
 
     @property
     def needs_room(self) -> bool:
