@@ -11,6 +11,7 @@ PROMPT_BLOCKS = (32, 512)
 GENERATED_BLOCKS = 16
 RUNNING_REQUESTS = 32
 
+_EVICTED_KEPT = 4
 _VOCABULARY = 150_000
 _TEXT = random.Random(0).choices(range(_VOCABULARY), k=100_000)
 _PLACE = {"medium": "GPU", "group_idx": 0}
@@ -40,7 +41,7 @@ class EventStream:
         self._second_token = second_token
         self.cached_blocks = 0
         self.finished = deque()
-        self.last_evicted = None
+        self.evicted = deque(maxlen=_EVICTED_KEPT)
         self._capacity, self._decodes = capacity, decodes
         self._chance = random.Random(seed)
         self._running = deque()
@@ -85,7 +86,7 @@ class EventStream:
             self.cached_blocks -= 1
             events.append({"type": "BlockRemoved", "block_hashes": [self.finished[0].hashes.pop()], **_PLACE})
             if not self.finished[0].hashes:
-                self.last_evicted = self.finished.popleft()
+                self.evicted.append(self.finished.popleft())
         hashes = [self._chance.getrandbits(64) for _ in range(count)]
         chain = {"block_hashes": hashes, "parent_block_hash": request.hashes[-1] if request.hashes else None}
         request.hashes += hashes

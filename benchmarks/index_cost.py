@@ -13,7 +13,7 @@ import httpx
 import uvloop
 
 from benchmarks import match_timing
-from benchmarks.event_stream import EventStream
+from benchmarks.event_stream import BLOCK_SIZE, EventStream
 from benchmarks.peers import DYNAMO_PYTHON, VLLM_ROUTER
 from benchmarks.processes import cpu_seconds, resident_bytes, spawn, until_quiet
 from tests.support.process import KVROUTER
@@ -71,18 +71,14 @@ class Contender:
 
     async def check(self, streams):
         """Only the events can tell a router which worker holds a prompt that it has never seen."""
-        pairs = list(zip(self.workers, streams, strict=True))
-        for worker, stream in pairs:
+        for place, stream in enumerate(streams):
             for request in (stream.finished[-1], stream.finished[len(stream.finished) // 2]):
-                if not await self._sends_to(worker, request):
-                    sys.exit(f"{self.name} did not send a prompt to the worker that had announced it.")
-        if all([await self._sends_to(worker, stream.last_evicted) for worker, stream in pairs[::-1]]):
-            sys.exit(f"{self.name} still sends each evicted prompt to the worker that had held it.")
-
-    async def _sends_to(self, worker, request):
-        calls = len(worker.calls_to("/v1/completions"))
-        await self.gateway.complete(request.prompt)
-        return len(worker.calls_to("/v1/completions")) > calls
+                if not await self.finds(place, request):
+                    sys.exit(f"{self.name} did not find a prompt on the worker that had announced it.")
+        # Some go there by chance, so there are several for each worker, and the order differs from its turn.
+        evicted = [(place, request) for place, stream in enumerate(streams) for request in stream.evicted]
+        if all([await self.finds(*each) for each in evicted[::-1]]):
+            sys.exit(f"{self.name} still finds each evicted prompt on the worker that had held it.")
 
 
 class Ours(Contender):
@@ -96,10 +92,17 @@ class Ours(Contender):
             yield from ("--decode", self.decode.url)
 
     async def check(self, streams):
-        indexed = (await self.gateway.each("cached_blocks"))[: len(streams)]
-        if indexed != (cached := [stream.cached_blocks for stream in streams]):
-            sys.exit(f"{self.name} has indexed {indexed} blocks, but the workers hold {cached}.")
+        async def has_every_block():
+            indexed = (await self.gateway.each("cached_blocks"))[: len(streams)]
+            return indexed == [stream.cached_blocks for stream in streams]
+
+        await eventually(has_every_block)
         await super().check(streams)
+
+    async def finds(self, place, request):
+        """Not by its choice: these workers answer at once, so it may learn that a hit saves nothing."""
+        candidates = (await self.gateway.explain(request.prompt))["candidates"]
+        return candidates[place]["cached_tokens"] >= len(request.prompt) - BLOCK_SIZE
 
 
 class VllmRouter(Contender):
@@ -117,6 +120,11 @@ class VllmRouter(Contender):
             yield from (word for worker in self.workers for word in ("--prefill", worker.url))
         else:
             yield from ("--policy", "kv_aware", "--worker-urls", *(worker.url for worker in self.workers))
+
+    async def finds(self, place, request):
+        calls = len(self.workers[place].calls_to("/v1/completions"))
+        await self.gateway.complete(request.prompt)
+        return len(self.workers[place].calls_to("/v1/completions")) > calls
 
 
 def interleaved(streams, blocks):
