@@ -4,7 +4,6 @@ A rank that is busier than a similar one can win only by caching more of the pro
 lightest ranks, then the lightest of those that hold more than they do, and so on.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from kvrouter.events.types import DEVICE, Tier
@@ -28,20 +27,18 @@ _MAX_LISTS = 256
 class Shortlists:
     def __init__(self, changes: LoadChanges) -> None:
         self._changes = changes
-        self._holders: defaultdict[Role, Holders] = defaultdict(Holders)
+        self._holders = Holders()
         self._listed: set[Rank] = set()
         self._orders: dict[tuple[SpeedModel, Role, Leg], LoadOrder] = {}
-        self._lists: dict[tuple[int, SpeedModel, Leg], tuple[list[Rank], Holders, LoadOrder, int]] = {}
+        self._lists: dict[tuple[int, SpeedModel, Leg], tuple[list[Rank], LoadOrder, int]] = {}
         """By the id of a pool's list, which is kept so that its id is not reused. The last is its mask."""
 
     def candidates(
         self, ranks: list[Rank], leg: Leg, prompts: Mapping[str, Prompt], speed: SpeedModel, now: float
     ) -> list[Candidate]:
         """`ranks` is one of a pool's lists, all of which have one role."""
-        _, holders, order, usable = self._lists.get((id(ranks), speed, leg)) or self._add(
-            ranks, leg, speed, now
-        )
-        holders.catch_up(1)
+        _, order, usable = self._lists.get((id(ranks), speed, leg)) or self._add(ranks, leg, speed, now)
+        self._holders.catch_up(1)
         order.update(now)
         groups = [
             (group, among, group.lightest(among, _LIGHTEST, now))
@@ -58,12 +55,11 @@ class Shortlists:
                         kept.append(Candidate(place[3], prompt, leg is Leg.WHOLE))
                         among ^= place[2]
                 found += kept
-                found += _holding_more(kept, among, group, holders, now)
+                found += _holding_more(kept, among, group, self._holders, now)
         return found
 
     def tick(self, now: float) -> None:
-        for holders in self._holders.values():
-            holders.catch_up(_SWEEP_STEPS_PER_TICK)
+        self._holders.catch_up(_SWEEP_STEPS_PER_TICK)
         if due := [each for each in self._orders.values() if now >= each.built_at + _REBUILD_EVERY_S]:
             min(due, key=lambda each: each.built_at).rebuild(now)
 
@@ -73,23 +69,21 @@ class Shortlists:
         self._lists.clear()
         for rank in self._listed.difference(ranks):
             self._listed.remove(rank)
-            self._holders[rank.worker.spec.role].remove(rank.state.index)
+            self._holders.remove(rank.state.index)
 
     def _add(
         self, ranks: list[Rank], leg: Leg, speed: SpeedModel, now: float
-    ) -> tuple[list[Rank], Holders, LoadOrder, int]:
+    ) -> tuple[list[Rank], LoadOrder, int]:
         role = ranks[0].worker.spec.role
-        holders = self._holders[role]
         if (order := self._orders.get((speed, role, leg))) is None:
             order = self._orders[speed, role, leg] = LoadOrder(leg, speed, self._changes, now)
-        new = {rank: holders.add(rank.state.index) for rank in ranks if rank not in order.bits}
+        new = {rank: self._holders.add(rank.state.index) for rank in ranks if rank not in order.bits}
         self._listed.update(new)
         order.add(new, now)
         if len(self._lists) >= _MAX_LISTS:
             self._lists.clear()
         known = self._lists[id(ranks), speed, leg] = (
             ranks,
-            holders,
             order,
             sum(map(order.bits.__getitem__, ranks)),
         )

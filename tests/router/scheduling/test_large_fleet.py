@@ -2,11 +2,13 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
 from kvrouter.events.types import AllBlocksCleared, BlockRemoved, BlockStored, Tier
+from kvrouter.router.config.worker_spec import Role
 from kvrouter.router.scheduling import free_ranks as freeing
 from kvrouter.router.scheduling import scheduler as scheduling
 from kvrouter.router.scheduling import shortlist
@@ -18,6 +20,7 @@ from kvrouter.router.scheduling.policies import kv_aware
 from kvrouter.router.scheduling.scheduler import Scheduler
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import run
+from kvrouter.router.workers.catalog import Catalog
 from kvrouter.simulator.loadgen.summary import summarize
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
@@ -216,11 +219,25 @@ def test_a_request_touches_as_few_ranks_of_a_fleet_that_is_ten_times_larger(monk
     assert ranks_touched(300) <= ranks_touched(30) + 2 < 15
 
 
+def test_a_rank_whose_role_changes_back_and_forth_is_still_found_and_can_leave():
+    workers, scheduler = pool_of(*["worker"] * 20).members, Scheduler("kv_aware", 5)
+    for turn, role in enumerate([Role.WORKER, Role.DECODE, Role.WORKER]):
+        for worker in workers:
+            worker.spec = replace(worker.spec, role=role)
+        scheduler.follow_fleet(workers)
+        pool, document, [holder] = Catalog(workers).pool("m"), text(2048, turn), workers[-1 - turn].ranks
+        scheduler.book(RequestShape({"vllm": Prompt(b"")}), pool, 0).release(0)
+        list(holder.state.apply([BlockStored(list(range(128)), None, document, 16)], 0))
+        assert scheduler.book(RequestShape({"vllm": Prompt(document)}), pool, 0).prefill.rank is holder
+    workers[0].spec = replace(workers[0].spec, role=Role.PREFILL)
+    scheduler.follow_fleet([])
+
+
 def test_a_rank_that_leaves_is_forgotten():
     traffic = Traffic(["worker"] * 40, 64, seed=6)
     for _ in range(50):
         traffic.step()
-    [holders] = traffic.scheduler._shortlists._holders.values()
+    holders = traffic.scheduler._shortlists._holders
     assert len(holders.announced) > 0 < holders.provisional.distinct_keys
     traffic.scheduler.follow_fleet([])
     for _ in range(200 // shortlist._SWEEP_STEPS_PER_TICK):
