@@ -14,23 +14,33 @@ class Worker:
 def is_walked(worker):
     return any(each is worker for each in gc.get_objects())
 
-freezer, workers = FleetFreezer(), [Worker() for _ in range(100)]
-freezer.follow_fleet(workers[:63])
-print(is_walked(workers[0]))
-freezer.follow_fleet(workers)
-print(is_walked(workers[0]))
+freezer, workers = FleetFreezer(), [Worker() for _ in range(200)]
+freezer.follow_fleet(workers[:63], 0)
+assert is_walked(workers[0])
+freezer.follow_fleet(workers, 0)
+assert not is_walked(workers[0])
+
+first, in_use = weakref.ref(workers[0]), workers[:64]
+del workers[:64]
+freezer.follow_fleet(workers, 0)
+freezer.tick(1)
+del in_use, workers[0]
+freezer.follow_fleet(workers, 100)
+freezer.tick(219)
+gc.collect()
+assert first(), "the rollout has not ended"
+freezer.tick(220)
+assert not first() and not is_walked(workers[0])
+
 first = weakref.ref(workers[0])
-for leaving in (63, 1):
-    del workers[:leaving]
-    freezer.follow_fleet(workers)
-    gc.collect()
-    print(first() is not None)
-print(is_walked(workers[0]))
+for now in range(300, 800):  # One that never ends.
+    workers = [*workers[1:], Worker()]
+    freezer.follow_fleet(workers, now)
+    freezer.tick(now)
+assert not first()
 """
 
 
 def test_a_large_fleet_is_not_walked_and_workers_that_left_are_still_freed():
-    printed = subprocess.run(
-        [sys.executable, "-c", _SCRIPT], capture_output=True, text=True, check=True
-    ).stdout
-    assert printed.split() == ["True", "False", "True", "False", "False"]
+    ended = subprocess.run([sys.executable, "-c", _SCRIPT], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
