@@ -23,6 +23,7 @@ class StoreProblem(StrEnum):
     DAMAGED_RECORD = auto()
     NEWER_RECORD = auto()
     UNANSWERED = auto()
+    TOO_MANY_REPLICAS = auto()
     INTERNAL_ERROR = auto()
 
 

@@ -67,10 +67,10 @@ class Process:
     def why_others_cannot_serve(self) -> str | None:
         if self._row.must_stop:
             return "the router is stopping"
+        # Only the first start counts. The others serve while one is replaced, so clients should keep coming.
         for number, row in enumerate(self._rows):
-            if row is not self._row and not row.can_serve(_STUCK_AFTER_S):
-                state = "is stuck" if row.is_ready else "is not ready" if row.beat_at else "is starting"
-                return f"process {number} {state}"
+            if row is not self._row and not row.has_been_ready:
+                return f"process {number} is starting"
         return None
 
     def states(self) -> list[ProcessState]:
@@ -90,6 +90,7 @@ class Process:
                 reloads = row.reloads
                 reload()
             row.is_ready, row.connections = is_ready(), self.count_connections()
+            row.has_been_ready |= row.is_ready
             row.beat_at = time.monotonic()
             await asyncio.sleep(BEAT_S)
 

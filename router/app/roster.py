@@ -20,6 +20,7 @@ class Row(ctypes.Structure):
         ("must_stop", ctypes.c_bool),
         # The process writes these.
         ("is_ready", ctypes.c_bool),
+        ("has_been_ready", ctypes.c_bool),
         ("has_drained", ctypes.c_bool),
         ("connections", ctypes.c_int),
         ("beat_at", ctypes.c_double),

@@ -1,6 +1,7 @@
 """Runs a router as several processes: opens the ports, replaces a process that dies, and stops them all."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import pickle
@@ -54,6 +55,8 @@ async def supervise(settings: Settings, stop: asyncio.Event) -> None:
         listeners = open_ports(settings, stack)
         try:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="kvrouter-")))
+            stack.callback(os.close, held := os.open(folder, os.O_RDONLY))
+            fcntl.flock(held, fcntl.LOCK_SH)  # Or systemd would clean it away after some days.
         except OSError as error:
             raise ConfigError(f"processes: they need a folder to write in; set TMPDIR ({error})") from None
         await _Supervisor(settings, listeners, folder, stop).run()

@@ -37,12 +37,9 @@ RULES: dict[str, Combine] = {
         (
             "kvrouter_event_batches",
             "kvrouter_event_replayed_batches",
-            "kvrouter_event_gaps",
             "kvrouter_events_skipped",
-            "kvrouter_index_resets",
             "kvrouter_orphan_blocks",
             "kvrouter_engine_scrape_problems",
-            "kvrouter_store_problems",
             "kvrouter_discovery_reads",
             "kvrouter_discovery_errors",
             "kvrouter_tls_certificate_reloads",

@@ -10,11 +10,11 @@ from kvrouter.events.time_slicer import wait_at_most
 from kvrouter.state.reasons import StoreProblem
 from kvrouter.state.redis.bookings import Bookings, BusMessage
 from kvrouter.state.redis.context import Hint, StoreContext
-from kvrouter.state.redis.link import RedisLink, StoreError
+from kvrouter.state.redis.link import RedisLink, StoreError, StoreFullError
 from kvrouter.state.redis.records import RecordError, decode_record, encode_record
 
 # A call to Redis costs far more than a booking in it, so the sender and the reader each rest after one. News
-# after a quiet moment goes at once. Both rests together are shorter than the replicas' stagger at a rank.
+# after a quiet moment goes at once. With up to 12 members, both rests fit in the replicas' stagger at a rank.
 _GATHER_S = 0.004
 # Everybody reads every message, so the many members of a large fleet each send less often.
 _MAX_MESSAGES_PER_S = 2000
@@ -52,6 +52,12 @@ class Bus:
         self._key = context.bus_key
         self._wake = asyncio.Event()
         self._sent_at = 0.0
+        self._is_sending_refused = self._is_reading_refused = False
+
+    @property
+    def is_down(self) -> bool:
+        is_refused = self._is_sending_refused or self._is_reading_refused
+        return is_refused or any(link.error_at(self._key) for link in (self._context.link, self._reader))
 
     def wake_if_pending(self) -> None:
         if self._bookings.has_news:
@@ -63,7 +69,9 @@ class Bus:
             message = encode_record(self._bookings.next_message(self._sent_at, is_leaving), "bookings")
             if await self._context.link.call("EVAL", _SEND, 1, self._key, message):
                 self._context.note_memory_shortage(StoreProblem.OUT_OF_MEMORY)
+            self._is_sending_refused = False
         except StoreError as error:
+            self._is_sending_refused = not (isinstance(error, StoreFullError) or self._context.link.error)
             self._context.failed(error)  # The others will see the gap.
 
     async def keep_sending(self) -> None:
@@ -87,6 +95,7 @@ class Bus:
                 await self._read()
             except StoreError as error:
                 if self._reader.error is None:
+                    self._is_reading_refused = True
                     self._context.failed(error)
             await asyncio.sleep(_RETRY_S)
 
@@ -102,7 +111,7 @@ class Bus:
             reply = await self._reader.call(
                 "XREAD", "COUNT", _MESSAGES_PER_READ, "BLOCK", 500, "STREAMS", self._key, position
             )
-            entries = reply[0][1] if reply else ()
+            entries, self._is_reading_refused = reply[0][1] if reply else (), False
             for position, fields in entries:  # noqa: B007 - the last one is kept
                 if self._take(fields[-1]):
                     echoed_at, self.has_announced = time.monotonic(), True
@@ -121,6 +130,8 @@ class Bus:
         self._bookings.receive(message, time.monotonic())
         if message.replica == self._context.replica:
             return True
+        if not (message.is_leaving or message.replica in self._bookings.peers):
+            self._context.report(StoreProblem.TOO_MANY_REPLICAS)
         for hint in message.hints:
             self._on_hint(hint)
         return False

@@ -92,9 +92,7 @@ class RedisStore(MemoryStore):
     @property
     def is_down(self) -> bool:
         """Other parts of a cluster may be down without that, since only the bus joins the replicas."""
-        context = self.context
-        links = context.link, self._reader
-        return bool(context.refusal) or any(link.error_at(context.bus_key) for link in links)
+        return self._bus.is_down
 
     def pass_on_notice(self, transfer_id: str) -> bool:
         if self.is_down or len(self._bookings.hints) >= _MAX_HINTS:

@@ -115,11 +115,16 @@ async def test_two_processes_are_one_router_through_a_death_an_outage_and_the_st
     await eventually(lambda: len(logged(command, "reloaded the config file")) == 2)  # Each does at its start.
     config.write_text(config.read_text().replace(first_key, second_key))
     command.process.send_signal(signal.SIGHUP)
-    await eventually(lambda: len(logged(command, "reloaded the config file")) >= 5)
+    await eventually(
+        lambda: (
+            {each.get("process") for each in logged(command, "reloaded the config file")[2:]} == {None, 0, 1}
+        )
+    )
     config.write_text("tenants: [")
     os.kill(listening["pids"][0], signal.SIGKILL)
     await command.line_with("process 0 was killed by signal 9, and is being replaced")
     gateway = await rig.gateway(listening["url"], listening["admin_url"])
+    assert (await gateway.http.get("/ready")).status_code == 200
     await eventually(counts_every_request)
     await eventually(lambda: len(logged(command, "loaded a tokenizer")) == 3, within=60)
     await gateway.ready()
