@@ -1,11 +1,11 @@
 """`max_open_bytes`, and the turns that large bodies take."""
 
 import asyncio
+import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import yaml
 
 from kvrouter.router.app.http_protocol import LimitedProtocol
 from kvrouter.router.config.settings import Settings
@@ -58,8 +58,8 @@ async def test_finished_uploads_count_and_the_next_is_refused_before_it_is_sent(
 
 
 def test_the_default_leaves_half_of_the_charts_memory_limit_when_every_body_is_also_decoded():
-    chart = yaml.safe_load((Path(__file__).parents[3] / "charts/kvrouter/values.yaml").read_text())
-    limit = int(chart["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
+    helpers = (Path(__file__).parents[3] / "charts/kvrouter/templates/_helpers.tpl").read_text()
+    limit = int(re.search(r'"%dGi" \(mul (\d+) \$count\)', helpers)[1]) * 2**30
     assert 2 * Settings().max_open_bytes <= limit / 2
 
 

@@ -106,7 +106,7 @@ async def reshard(fleet, target):
     await first.admin.post(f"/admin/workers/{fleet.names[1]}/drain")
     await second.until("state", ["ready", "draining", "ready"])
     await fleet.until_blamed("in the middle of moving its keys")  # The rank's keys are on two nodes.
-    assert not (first.router.store.is_down or second.router.store.is_down)
+    assert [each.router.store.is_down for each in fleet.replicas] == [False, False]
     await fleet.check_routing()
     for key in keys:
         await cluster.end_move(key, target)
