@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--fleets", nargs="+", choices=_FLEETS, default=[*_FLEETS])
     parser.add_argument("--floods", nargs="+", choices=[*_FLOODS, "agents"], default=[*_FLOODS, "agents"])
     parser.add_argument("--replicas", type=int, default=1)
-    parser.add_argument("--duration", type=float, default=120.0)
+    parser.add_argument("--duration", type=float, default=240.0)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     print(f"{'Simulated':54}The light tenant's p90 TTFT, s\n{'':34}Requests/s      Kept", end="")

@@ -24,7 +24,7 @@ from tests.support.tenants import write_tenants
 
 _ENGINE = {"time_scale": 3, "max_running": 8, "keep_requests": 0}
 _FLOODS = {"long prompts": (3000, 4), "long replies": (100, 40)}
-_LIGHT = 200, 4
+_LIGHT = 200, 1  # One token, so that a whole reply shows the time to its first.
 _LIGHT_RATE = 1.0
 _OVERLOAD = 5
 _ROW = "{:10.2f}{:7.2f}{:8.2f}{:9.2f}{:8.2f}"
@@ -32,10 +32,12 @@ _seeds = count()
 
 
 class Clients:
-    def __init__(self, stack, gateways, stream):
+    def __init__(self, stack, gateways, engines, stream):
         self._pool = stack.enter_context(closing(ConnectionPool()))
         self._addresses = [Address("http", "127.0.0.1", each.http.base_url.port) for each in gateways]
+        self._engines = engines
         self._stream = stream
+        self.most_in_engines = 0
         self._random = Random(1)
         self.served = []
         """The tenant, start, first byte and end of each request that got a 200."""
@@ -61,6 +63,9 @@ class Clients:
             while True:
                 tasks.append(asyncio.create_task(self.ask(tenant, size)))
                 self.sent[tenant] += 1
+                self.most_in_engines = max(
+                    self.most_in_engines, sum(each.open_requests for each in self._engines)
+                )
                 await asyncio.sleep(self._random.expovariate(rate))
 
         self.served, self.sent, self.began_at = [], Counter(), time.monotonic()
@@ -95,7 +100,7 @@ async def start(stack, is_split, replicas, stream, **tenants):
     gateways = [await rig.router_process(*flags) for _ in range(replicas)]
     if replicas > 1:
         await until_acquainted(*gateways)
-    return Clients(stack, gateways, stream)
+    return Clients(stack, gateways, engines, stream)
 
 
 async def share_row(is_split, flood, stream, replicas, duration_s):
@@ -121,7 +126,7 @@ async def limit_row(limit, allowed, size):
         clients = await start(stack, False, 2, False, a={limit: allowed}, b={})
         await clients.send(20 if limit == "max_concurrent" else 75, ("a", size, 50))
     if limit == "max_concurrent":
-        most = max(sum(each[1] <= at < each[3] for each in clients.served) for _, at, *_ in clients.served)
+        most = clients.most_in_engines
     else:
         most = max(sum(at <= each[1] < at + 60 for each in clients.served) for _, at, *_ in clients.served)
     return (

@@ -6,6 +6,7 @@ from kvrouter.router.scheduling.candidates import Candidate
 from kvrouter.router.scheduling.decode_timer import DecodeTimer
 from kvrouter.router.scheduling.shares import Bill
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.state.load.backlog import BATCH_TOKENS
 
 
 class Meter:
@@ -24,7 +25,7 @@ class Meter:
         self._sequences = sequences
         self._speed = speed
         self._timer = timer
-        self._prefill_s = prefill.prefill_s(speed)
+        self._prefill_s = self._compute_s(prefill.credit, prefill.prompt.length)
         self._reported_tokens = 0
 
     def open(self, max_tokens: int | None, now: float) -> None:
@@ -37,13 +38,13 @@ class Meter:
     def report(self, prompt_tokens: int | None, cached_tokens: int | None, output_tokens: int | None) -> None:
         """The engine's counts, where it gave them. They differ from ours for images, pairs and logprobs."""
         self._reported_tokens = output_tokens or 0
-        prefill, speed = self._prefill, self._speed
+        prefill = self._prefill
         length = prompt_tokens or prefill.prompt.length
         cached = min(length, prefill.cached_tokens if cached_tokens is None else cached_tokens)
         if (length, cached) != (prefill.prompt.length, prefill.cached_tokens):
             # More tokens than a context holds must be several prompts, which do not attend to each other.
             parts = math.ceil(length / (prefill.rank.worker.facts.max_model_len or length or 1)) or 1
-            self._prefill_s = parts * speed.prefill_s(cached / parts, (length - cached) / parts)
+            self._prefill_s = parts * self._compute_s(cached / parts, length / parts)
 
     def close(self, counted_tokens: int, was_refused: bool, now: float) -> None:
         """Call it once, before the request leaves its rank's ledger."""
@@ -55,6 +56,15 @@ class Meter:
             batch = (after.request_s - before.request_s) / decoding_s
         spent_s = 0.0 if was_refused else self._prefill_s + self._decode_s(tokens, batch)
         self._bill.spend(spent_s, tokens / self._sequences)
+
+    def _compute_s(self, cached: float, length: float) -> float:
+        """A short prompt is charged at most a decode step of the fixed time.
+
+        On a full rank, the learnt fixed time includes the wait for a slot, which costs the GPU nothing.
+        """
+        speed, missing = self._speed, length - cached
+        excess_s = max(0.0, speed.prefill_s(0, 0) - speed.step_on_s(self._decode.rank))
+        return speed.prefill_s(cached, missing) - excess_s * max(0.0, 1 - missing / BATCH_TOKENS)
 
     def _decode_s(self, tokens: float, requests: float) -> float:
         """A step's fixed time is split over the sequences that share it."""
