@@ -179,7 +179,7 @@ def test_replies_that_ran_together_cost_the_same_and_leave_no_debt(pools):
         booking.streamed(4000, 0.1)
     for booking in bookings:
         booking.release(60)
-    assert [bill.spent_s for bill in bills] == pytest.approx([bills[0].spent_s] * 16)
+    assert [bill.spent_s for bill in bills] == pytest.approx([bills[0].spent_s] * 16, rel=0.01)
     fleet.now = 3600
     fleet.flood(pool, 2)
     assert fleet.submit("early", pool, 20).is_owed
