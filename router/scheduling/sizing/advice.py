@@ -14,6 +14,7 @@ class Basis(StrEnum):
     NOT_LEARNT = auto()
     WATCHING = auto()
     LATE = auto()
+    ROLE_DOWN = auto()
     STORE_DOWN = auto()
     UNSEEN_TRAFFIC = auto()
 
@@ -61,6 +62,7 @@ _CAVEATS = {
     Basis.NOT_LEARNT: "Too few requests have been timed, so the only advice is to grow if they are late.",
     Basis.WATCHING: "For its first 10 minutes, the router advises only to grow if requests are late.",
     Basis.LATE: "Requests are late or turned away, so no worker should be removed.",
+    Basis.ROLE_DOWN: "A role has no worker up, so the traffic is unknown and no worker should be removed.",
     Basis.STORE_DOWN: "Redis is down and other replicas' traffic is unknown, so no worker should be removed.",
     Basis.UNSEEN_TRAFFIC: "Some traffic bypasses the router, so no worker should be removed.",
 }

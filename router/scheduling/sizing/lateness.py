@@ -23,6 +23,8 @@ _CLEARLY_LATE_SHARE = 1.25 * LATE_SHARE
 _UNSTREAMED_SHARE = 0.1
 # Slow clients also make replies late, and no number of workers helps with that.
 _LARGEST_CORRECTION = 4
+# Lateness on a fleet far above its need is an incident, and says nothing of the model.
+_NEAR_THE_NEED = 1.25
 _HALF_LIFE_S = 86_400
 
 
@@ -89,7 +91,7 @@ class Corrections:
 
     def raise_above(self, role: Role, workers: int, need: float, late: Lateness) -> None:
         """So many workers were too few, when the model's own need was this."""
-        if need:
-            self._factors[role] = max(
-                self.of(role), min(_LARGEST_CORRECTION, (1 + late.share / 2) * workers / need)
-            )
+        near = _NEAR_THE_NEED * self.of(role)
+        if need and workers <= near * need + 1:
+            factor = (1 + late.share / 2) * min(workers / need, near)
+            self._factors[role] = max(self.of(role), min(_LARGEST_CORRECTION, factor))

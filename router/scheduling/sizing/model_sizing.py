@@ -74,6 +74,7 @@ class ModelSizing:
         if (stats := self._scheduler.stats.get(name)) and len(traffic.periods(now)) >= _LEAST_PERIODS:
             doubts = {
                 Basis.WATCHING: now < traffic.since + WINDOW_S,
+                Basis.ROLE_DOWN: not all(each.workers for each in advice.roles),
                 Basis.STORE_DOWN: is_store_down,
                 Basis.UNSEEN_TRAFFIC: has_unseen_traffic(ranks),
             }
@@ -113,6 +114,7 @@ class ModelSizing:
         }
         if now >= self._settled_at and late.lasts_since(before):
             self._correct(advice, needed, late)
+            self._settled_at = now + _SETTLING_S
         needed = {role: round(need * self._corrections.of(role), 2) for role, need in needed.items()}
         advice.window_seconds, advice.late_share = demand.window_s, late.share
         advice.requests_per_second, advice.unserved_per_second = demand.rate, demand.unserved_rate
@@ -165,9 +167,9 @@ class ModelSizing:
             if advice.basis not in (Basis.NOT_LEARNT, Basis.WATCHING):
                 count.follow(need, present, now)
             elif must_grow:
-                count.raise_to(max(need, present))
+                count.raise_to(max(need, present), now)
             else:
-                count.withdraw_if_met(present)
+                count.withdraw_if_over(present, now)
             each.desired_workers = count.workers
 
 

@@ -24,6 +24,8 @@ _NEED_WITH_TWICE_THE_CACHE = 0.85
 _DECODE_SIDE_SHARE = 0.7
 # If this share of turns needs no hand-off, a split fleet whose decode caches are full works as if unsplit.
 _MOSTLY_ALONE = 0.7
+# The division then matters little, so it is fixed. That keeps both figures steady.
+_PREFILL_PART = 0.2
 # Moving the conversations to the other side costs their caches, so it must save more than a little.
 _WORTH_MOVING = 0.9
 
@@ -136,12 +138,13 @@ class Sizer:
             if stall_factor * prefill_s(each.cached, each.missing) < prefill_s(0, each.cached + each.missing)
         ]
         alone_share = min(1.0, sum([each.rate for each in alone]) / model.demand.rate)
-        prefill, first = (yield from self._prefill(1 - alone_share)), self.present[Role.PREFILL]
-        if first.serves_whole and alone_share > _MOSTLY_ALONE:
+        if self.present[Role.PREFILL].serves_whole and alone_share > _MOSTLY_ALONE:
             whole = yield from self._unsplit(cache)
-            # Rounding leaves up to one more prefill rank than is needed, and that holds conversations too.
-            rest = whole.ranks - min(max(first.ranks, prefill.ranks), prefill.ranks + 1)
-            return {Role.PREFILL: prefill, Role.DECODE: Need(max(rest, prefill.ranks), whole.limit)}
+            first = whole._replace(ranks=_PREFILL_PART * whole.ranks)
+            # What rounding adds to the prefill side holds conversations too.
+            rest = max(whole.ranks - math.ceil(first.ranks), whole.ranks / 2)
+            return {Role.PREFILL: first, Role.DECODE: Need(rest, whole.limit)}
+        prefill = yield from self._prefill(1 - alone_share)
         decode = yield from self._decode(alone)
         return {Role.PREFILL: prefill, Role.DECODE: max(decode, Need(ranks, Limit.CACHE))}
 

@@ -16,7 +16,7 @@ class SteadyCount:
     def __init__(self) -> None:
         self.workers: int | None = None
         self._needs: deque[tuple[float, float]] = deque()
-        self._fell_at = -math.inf
+        self._fell_at = self._raised_at = -math.inf
 
     def note(self, need: float, now: float) -> None:
         self._needs.append((now, need))
@@ -28,12 +28,12 @@ class SteadyCount:
         self.workers = self.workers and max(self.workers, up)
         self.note((self.workers or present) / _MARGIN, now)
 
-    def raise_to(self, need: float) -> None:
-        self.workers = max(self.workers or 1, math.ceil(need))
+    def raise_to(self, need: float, now: float) -> None:
+        self.workers, self._raised_at = max(self.workers or 1, math.ceil(need)), now
 
-    def withdraw_if_met(self, present: int) -> None:
-        """A figure that was only a call to grow must not take away workers that someone adds later."""
-        if self.workers and self.workers <= present:
+    def withdraw_if_over(self, present: int, now: float) -> None:
+        """A figure that was only a call to grow ends when it is met, or when its cause is long past."""
+        if (self.workers or 0) <= present or now > self._raised_at + HOLD_S:
             self.workers = None
 
     def follow(self, need: float, present: int, now: float) -> None:

@@ -98,6 +98,7 @@ def test_nothing_learnt_gives_no_figure_but_a_late_fleet_is_still_told_to_grow(f
     assert set(desired(scripted.run(720, rate=0.2))) == {None}
     advice = scripted.run(120, rate=10, takes_s=60)[-1]
     assert (advice.basis, advice.profile, advice.roles[0].desired_workers) == ("not_learnt", None, 6)
+    assert desired(scripted.run(840, rate=0.2))[-1] is None
 
 
 def test_a_surge_is_followed_at_once_and_its_end_slowly(fleet):
@@ -212,6 +213,21 @@ def test_unsplit_and_split_workers_of_one_model_share_its_traffic(fleet):
         < next(each for each in mixed if each.role == "worker").needed_workers / alone[0].needed_workers
         < 0.7
     )
+
+
+def test_an_incident_on_a_fleet_far_above_its_need_corrects_nothing(fleet):
+    scripted = fleet(unsplit=8)
+    scripted.run(600, rate=0.3)
+    [role] = scripted.run(480, rate=0.3, takes_s=30)[-1].roles
+    assert (role.correction, role.desired_workers) == (1, 8)
+
+
+def test_an_outage_is_not_taken_for_an_idle_model(fleet):
+    scripted = fleet(unsplit=3)
+    for worker in scripted.workers:
+        worker.healthy = False
+    advice = scripted.run(1500, rate=0)[-1]
+    assert (advice.basis, advice.roles[0].desired_workers) == ("role_down", 3)
 
 
 def test_an_idle_model_keeps_one_worker(fleet):
