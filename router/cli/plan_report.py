@@ -88,7 +88,7 @@ def _findings(search: Search, best: Candidate, unit: str, has_load: bool) -> Ite
         verdict = "is enough" if best.sustains >= own else "is too small"
         yield (
             f"The workload's own load is {_load(own)} {unit}, so this fleet {verdict}: "
-            f"it carries {best.sustains / own:.0%} of that."
+            f"it carries {best.sustains / own:,.2f} times that."
         )
 
 

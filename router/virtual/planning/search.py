@@ -81,6 +81,8 @@ class Search:
         self.candidates.sort(key=lambda each: each.split)
         self._peak = max(each.guess for each in self.candidates)
         usual = self._peak * setting.share * (_TURNS_PER_AGENT if setting.has_agents else _TRIAL_S)
+        # One part of a trace can be unlike the next, so as much as possible is played.
+        usual = math.inf if length else usual
         self.requests = requests or round(min(max(usual, _REQUESTS[0]), _REQUESTS[1]))
         if length:
             self.requests = min(self.requests, math.ceil(length * setting.share))
