@@ -1,7 +1,7 @@
 """The advised size of a fleet, and the split that `kvrouter plan` picks, against those found by trying.
 
-docs/sizing.md has the method. The advice was tuned on the profiles `slow-gpu` and `large-moe`, with generated
-agents and the conversation trace's lines after the first 3,000.
+docs/sizing.md has the method. The model's constants were tuned on the profiles `slow-gpu` and `large-moe`,
+with generated agents and the conversation trace's lines after the first 3,000.
 """
 
 import argparse
@@ -18,8 +18,8 @@ import msgspec
 from benchmarks.autoscaled import Autoscaled
 from kvrouter.router.scheduling.booking import RequestShape
 from kvrouter.router.scheduling.scheduler import Scheduler
-from kvrouter.router.scheduling.sizing.advisor import Advisor
 from kvrouter.router.scheduling.sizing.queueing import Targets
+from kvrouter.router.scheduling.sizing.traffic import Traffic
 from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.planning.search import Search
@@ -54,6 +54,7 @@ RUN_S = 1800
 PARTS = ("cost", "unsplit", "split", "plan")
 JUDGED_REQUESTS = 2000
 _UNTUNED_LINES = 3000
+_PLANNED_LINES = 2000
 
 
 @cache
@@ -75,12 +76,12 @@ def setting_of(name, profile, seed):
     return Setting(workload_of(name), engine, ttft_s, gap_s, seed), load
 
 
-def endless(workload, load):
+def endless(workload, load, trace_lines=_UNTUNED_LINES):
     """At that load. A trace's first lines are played again and again, as new conversations."""
     if isinstance(workload, AgentWorkload):
         return replace(workload, agents=load)
     if isinstance(workload, TraceWorkload):
-        lines = workload.lines[:_UNTUNED_LINES]
+        lines = workload.lines[:trace_lines]
         span, ids = lines[-1].timestamp, 1 + max(max(line.hash_ids) for line in lines)
         lines = tuple(
             msgspec.structs.replace(
@@ -150,11 +151,13 @@ def capacity(passes, start, step=1.025):
 
 
 def report_plan(name, profile, workers, seed):
-    setting, _ = setting_of(name, profile, seed)
+    setting, load = setting_of(name, profile, seed)
+    judge = replace(setting, seed=seed + 100, workload=endless(setting.workload, load, _PLANNED_LINES))
+    if isinstance(trace := setting.workload, TraceWorkload):
+        setting = replace(setting, workload=replace(trace, lines=trace.lines[:_PLANNED_LINES]))
     began_at, search = time.process_time(), Search(setting, workers)
     search.run()
     spent_s, pick = time.process_time() - began_at, search.best
-    judge = replace(setting, seed=seed + 100)
     requests = round(2 * search.requests / search.setting.share)
 
     def passes(fleet, load):
@@ -179,27 +182,27 @@ def report_plan(name, profile, workers, seed):
 
 
 def report_cost(tokens, requests=1000):
-    """What recording the traffic adds to booking and releasing a request, on 4 ranks with blocks of 16."""
-
-    def microseconds(is_recorded):
-        scheduler, random = Scheduler("kv_aware", 5.0), Random(1)
-        fleet = VirtualFleet(unsplit=4, block_size=16, blocks=50_000)
-        replica = VirtualReplica("0", scheduler, False, fleet, VirtualClock())
-        if is_recorded:
-            Advisor(scheduler, 0.05).follow_fleet([rank.worker for rank in replica.ranks.values()], 0)
-        systems = [random.randbytes(2 * tokens) for _ in range(20)]
-        prompts = [Prompt(random.choice(systems) + random.randbytes(2 * tokens)) for _ in range(requests)]
-        began_at = time.process_time()
-        for now, prompt in enumerate(prompts):
-            booking = scheduler.book(RequestShape({"vllm": prompt}), replica.pool, now / 100)
-            booking.streamed(1, now / 100)
-            booking.release(now / 100)
-        return 1e6 * (time.process_time() - began_at) / requests
-
-    without, recorded = map(
-        min, zip(*[(microseconds(False), microseconds(True)) for _ in range(3)], strict=True)
-    )
-    print(f"{tokens:,} tokens: {without:.0f} µs to schedule, and {recorded - without:.0f} µs more to record")
+    """The CPU to record a request, beside that to book and release it, on 4 ranks with blocks of 16."""
+    scheduler, traffic, random = Scheduler("kv_aware", 5.0), Traffic(0.0), Random(1)
+    fleet = VirtualFleet(unsplit=4, block_size=16, blocks=50_000)
+    replica = VirtualReplica("0", scheduler, False, fleet, VirtualClock())
+    systems = [random.randbytes(2 * tokens) for _ in range(20)]
+    scheduling_s = recording_s = 0.0
+    for number in range(requests):
+        now, prompt = number / 100, Prompt(random.choice(systems) + random.randbytes(2 * tokens))
+        began_at = time.thread_time()
+        booking = scheduler.book(RequestShape({"vllm": prompt}), replica.pool, now)
+        [entry] = booking.prefill.rank.state.load.ledger.entries
+        prefill = entry.prefill
+        booking.streamed(1, now)
+        booking.release(now)
+        entry.prefill, booked_at = prefill, time.thread_time()
+        for note in (traffic.opened, traffic.prefilled, traffic.closed):
+            note(entry, now)
+        recording_s += time.thread_time() - booked_at
+        scheduling_s += booked_at - began_at
+    scheduling, recording = (1e6 * each / requests for each in (scheduling_s, recording_s))
+    print(f"{tokens:,} tokens: {scheduling:.0f} µs to schedule, and {recording:.0f} µs to record")
 
 
 def main():
