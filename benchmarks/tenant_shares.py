@@ -26,8 +26,9 @@ def per_second(outcomes, duration_s):
 
 def flood_row(fleet, flood, duration_s, seed):
     saturating = Team(at_rate(flood, 1000), most_open=1024)
-    capacity = per_second(*run_teams(fleet, [saturating], duration_s, seed, is_fair=False), duration_s)
-    kept = per_second(*run_teams(fleet, [saturating], duration_s, seed), duration_s) / capacity
+    [plain], [fair] = (run_teams(fleet, [saturating], duration_s, seed, each) for each in (False, True))
+    capacity = per_second(plain, duration_s)
+    kept = gpu_s(fair, fleet, duration_s) / gpu_s(plain, fleet, duration_s)
     heavy, light = Team(at_rate(flood, _OVERLOAD * capacity)), Team(_LIGHT)
     ttfts = [
         p90_ttft_s(run_teams(fleet, teams, duration_s, seed, is_fair)[0], duration_s)

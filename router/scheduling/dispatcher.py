@@ -208,6 +208,10 @@ class Dispatcher:
         # A request with a home has no choice of rank, and its context would age while it is held.
         if shape.home or not self.scheduler.weighs_cache_and_wait:
             return False
+        if (
+            shape.is_owed and self.fair_queue.waiting
+        ):  # Others' requests would keep its rank from coming free.
+            return False
         if pool.unsplit:
             # Holding needs to know when prefills end, and on an unsplit worker only a stream shows that.
             return shape.is_streamed and (context.stats.speed.is_learnt or self.may_shed)

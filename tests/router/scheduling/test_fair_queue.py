@@ -190,3 +190,9 @@ def test_each_sequence_of_a_request_takes_a_slot():
     pool.unsplit[0].note_queue(0, 0.0)
     bills = [fleet.submit("flood", pool, 20, choices=128) for _ in range(3)]
     assert [bill in fleet.sent_at for bill in bills] == [True, False, False]
+
+
+def test_a_tenant_that_is_owed_is_not_held_for_a_rank_during_a_flood(pools):
+    fleet = ByHand()
+    fleet.flood(pools[0], 5)
+    assert fleet.submit("light", pools[0], 8000) in fleet.sent_at
