@@ -47,7 +47,6 @@ PARTS = {
     "shared_prefix": with_constant(kv_aware, "_MAX_UTILISATION_TO_COPY", 0),
     "small_copy": with_constant(kv_aware, "_SMALL_COPY_TOKENS", math.inf),
     "batching": with_constant(free_ranks, "_SHORT_PROMPT_TOKENS", -1),
-    "stagger": with_constant(free_ranks, "_REPLICA_STAGGER_S", 0),
     "short_first": with_constant(queue, "_DELAY_PER_PREFILL_S", 0),
     "late_last": with_constant(queue, "_LATE_DELAY_TARGETS", 0),
 }
@@ -139,7 +138,6 @@ def rows():
         "RAG-10-unsplit": AtGoodput(case_of("RAG-10"), FLEETS["unsplit"], 9),
         "Zipf-split": AtGoodput(zipf, SPLIT, 22),
         "Zipf-unsplit": AtGoodput(zipf, UNSPLIT, 12.5),
-        "Zipf-replicas": AtGoodput(zipf, replace(SPLIT, replicas=4), 19),
         "Chat-split": LightLoad(chat, SPLIT, 6),
         "Chat-unsplit": LightLoad(chat, UNSPLIT, 4),
         "Tiny-split": LightLoad(tiny, replace(SPLIT, profile=PROFILES["large-moe"]), 60),

@@ -12,8 +12,6 @@ from kvrouter.router.workers.rank_list import RankList
 from kvrouter.router.workers.worker import Rank
 from kvrouter.state.load.backlog import BATCH_TOKENS
 
-# Replicas take turns at a rank by this margin, which is longer than a booking takes to reach the others.
-_REPLICA_STAGGER_S = 0.010
 # Prompts up to this long gain more from sharing an engine step than from being reordered.
 _SHORT_PROMPT_TOKENS = 2048
 
@@ -128,6 +126,4 @@ def _next_send_at(rank: Rank, context: SchedulingContext) -> float:
         return -math.inf
     if backlog.is_stalled(context.now):
         return math.inf
-    # Each replica has its own queue. The one that has gone longest without sending to this rank goes first.
-    head_start_s = _REPLICA_STAGGER_S * min(backlog.sent_by_others, context.replicas - 1)
-    return backlog.free_at - context.stats.speed.lead_s - head_start_s
+    return backlog.free_at - context.stats.speed.lead_s

@@ -50,8 +50,6 @@ class Backlog:
         """When the rank should have finished every pending prefill."""
         self.changes = 0
         """Rises with every change, so that a cost computed earlier can be seen to be stale."""
-        self.sent_by_others = 0
-        """Prefills that other replicas have sent since our last."""
         self.confirmed_at = -math.inf
         """When another replica last confirmed that a prefill of its own is still pending."""
         self.horizon_s = 30.0
@@ -99,7 +97,6 @@ class Backlog:
     ) -> Prefill:
         self.free_at = (max(self.free_at, now) if self.prefills else now) + estimate_s
         self._work_s, self._work_at = self.recent_work(now) + estimate_s, now
-        self.sent_by_others = 0 if is_ours else self.sent_by_others + 1
         self._own_count += is_ours
         self._pending_s += estimate_s
         self.pending_tokens += tokens

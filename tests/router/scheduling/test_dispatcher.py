@@ -192,17 +192,6 @@ def test_a_large_fleet_follows_a_prefix_that_is_still_in_flight():
     assert len({scheduler.book(each, pool, 0).prefill.rank for each in shapes}) == 1
 
 
-def test_replicas_take_turns_at_a_rank():
-    wakes = []
-    for last_was_ours in (True, False):
-        manual = ManualDispatcher()
-        manual.scheduler.replicas = 2
-        manual.pool.prefill[0].state.load.backlog.add(9000, 0.2, 0, last_was_ours)
-        manual.submit("held", 3000, 0)
-        wakes.append(manual.dispatcher.wake_at)
-    assert wakes == pytest.approx([0.2 - PRIOR.lead_s, 0.19 - PRIOR.lead_s])
-
-
 @pytest.mark.parametrize(("reply_ends", "sent_by_s"), [(True, 0.2), (False, 0.6)])
 def test_a_long_prefill_lets_an_unsplit_rank_finish_a_reply_but_not_an_endless_one(reply_ends, sent_by_s):
     manual, prefill_s = ManualDispatcher(), PRIOR.prefill_s(0, 100)
