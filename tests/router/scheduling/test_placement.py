@@ -137,12 +137,12 @@ async def test_fault_18_a_new_prefix_groups_before_any_event_and_the_guess_expir
     for engine in engines:
         engine.faults.mute_events = True
         engine.pause()
-    requests = [gateway.begin(tokens(8000, 0) + tokens(20, 1 + user)) for user in range(8)]
+    requests = [gateway.begin(tokens(16_000, 0) + tokens(20, 1 + user)) for user in range(8)]
     await eventually(lambda: sum(len(each.requests) for each in engines) == 8)
     for engine in engines:
         engine.resume()
     assert len({prefill_of(reply) for reply in await asyncio.gather(*requests)}) == 1
-    await gateway.until_cached([0] * len(engines), tokens(8001, 0))
+    await gateway.until_cached([0] * len(engines), tokens(16_001, 0))
     assert await gateway.metric("provisional_expired_total") >= 8
 
 
