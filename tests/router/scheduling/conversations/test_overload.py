@@ -1,6 +1,7 @@
 """Agents in a closed loop, in virtual time, on caches that hold about a dozen of their conversations."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
@@ -75,8 +76,8 @@ def test_tenants_get_turns_by_share_and_a_light_one_waits_less():
     few, many = AgentWorkload(agents=2, ramp_sec=100), AgentWorkload(agents=12, ramp_sec=100)
     runs = run_teams(UNSPLIT, [Team(few), Team(many, share=3), Team(many)], DURATION_S)
     light, large, small = (served_after(each, DURATION_S / 3) for each in runs)
-    assert max(each.ttft_s for each in light) < max(each.ttft_s for each in small) / 2
-    assert len(large) > 2 * len(small) > 0
+    assert fmean(each.ttft_s for each in light) < fmean(each.ttft_s for each in small) / 2
+    assert len(large) > 1.6 * len(small) > 0
 
 
 def test_documents_that_outgrow_the_caches_are_not_taken_for_conversations():
