@@ -14,7 +14,7 @@ from kvrouter.state.redis.link import RedisLink, StoreError, StoreFullError
 from kvrouter.state.redis.records import RecordError, decode_record, encode_record
 
 # A call to Redis costs far more than a booking in it, so the sender and the reader each rest after one. News
-# after a quiet moment goes at once. With up to 12 members, both rests fit in the replicas' stagger at a rank.
+# after a quiet moment goes at once.
 _GATHER_S = 0.004
 # Everybody reads every message, so the many members of a large fleet each send less often.
 _MAX_MESSAGES_PER_S = 2000
