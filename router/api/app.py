@@ -1,6 +1,6 @@
 """Builds the FastAPI application of one port, with errors in the shape of the client's API."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +15,7 @@ from kvrouter.router.api.admin import admin
 from kvrouter.router.api.cache import cache
 from kvrouter.router.api.cors import with_cors
 from kvrouter.router.api.dashboard.routes import dashboard
-from kvrouter.router.api.inference import inference
+from kvrouter.router.api.inference import inference, keeping_send
 from kvrouter.router.api.metrics import metrics
 from kvrouter.router.api.models import models
 from kvrouter.router.api.probes import probes
@@ -31,6 +31,8 @@ from kvrouter.router.pipeline.traffic_stats import CLIENT_LEFT, OTHER_ROUTE, Tra
 from kvrouter.router.protocol.apis import APIS, error_api_for
 from kvrouter.router.protocol.other_apis import ALL_APIS
 
+# We export our own spans and metrics. FastAPI would look for a provider at each request.
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
 _CLIENT_ROUTES = [*inference.routes, *models.routes, *responses.routes]
 _OPERATOR_ROUTES = [
     route
@@ -43,10 +45,14 @@ def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) 
     """`parts` has a value for each of `PART_NAMES`."""
     if for_operators:  # Keys are typed into /docs, so that page must not run a CDN's script.
         app = FastAPIOffline(
-            title="kvrouter", version=version("kvrouter"), redoc_url=None, static_url="/docs/assets"
+            title="kvrouter",
+            version=version("kvrouter"),
+            redoc_url=None,
+            static_url="/docs/assets",
+            telemetry=_NO_TELEMETRY,
         )
     else:
-        app = FastAPI(openapi_url=None)
+        app = FastAPI(openapi_url=None, telemetry=_NO_TELEMETRY)
     for name, part in parts.items():
         setattr(app.state, name, part)
     app.state.not_found_hint = " ".join(
@@ -69,15 +75,17 @@ def build_app(parts: Mapping[str, Any], for_clients: bool, for_operators: bool) 
             routes=[*_CLIENT_ROUTES, *app.routes],
         )
     origins = parts["settings"].cors_origin if for_clients else ()
-    return _counting_requests(with_cors(app, origins, _CLIENT_ROUTES), parts["stats"], for_clients)
+    return _counting_requests(
+        with_cors(keeping_send(app), origins, _CLIENT_ROUTES), parts["stats"], for_clients
+    )
 
 
 def _counting_requests(app: ASGIApp, stats: TrafficStats, serves_inference: bool) -> ASGIApp:
     """Counts by route and status. The pipeline counts its own requests, which can fail after a 200."""
 
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+    def counted(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if serves_inference and scope["method"] == "POST" and scope["path"] in ALL_APIS:
-            return await app(scope, receive, send)
+            return app(scope, receive, send)
 
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -85,7 +93,7 @@ def _counting_requests(app: ASGIApp, stats: TrafficStats, serves_inference: bool
                 stats.http_requests[route, message["status"]] += 1
             await send(message)
 
-        return await app(scope, receive, count_and_send)
+        return app(scope, receive, count_and_send)
 
     return counted
 

@@ -1,8 +1,10 @@
 """The inference routes. Each hands its request to the pipeline."""
 
+from collections.abc import Awaitable
+
 from fastapi import APIRouter, Depends, Response
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrouter.router.api.openapi import CLIENT_KEY, takes_json
 from kvrouter.router.pipeline.call import Call
@@ -15,12 +17,25 @@ _TAKES_AUDIO = {
 }
 
 
+_SEND = "kvrouter.send"
+
+
+def keeping_send(app: ASGIApp) -> ASGIApp:
+    """FastAPI wraps `send` twice to handle errors. The pipeline handles its own, and sends every chunk."""
+
+    def kept(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        scope[_SEND] = send
+        return app(scope, receive, send)
+
+    return kept
+
+
 class _InferenceRoute(APIRoute):
     """Skips FastAPI's parsing and dependency injection. The pipeline reads the body and checks the key."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
-            await scope["app"].state.pipeline.serve(Call(scope, receive, send), ALL_APIS[self.path])
+            await scope["app"].state.pipeline.serve(Call(scope, receive, scope[_SEND]), ALL_APIS[self.path])
         else:
             await super().handle(scope, receive, send)
 

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -67,6 +68,13 @@ class LimitedProtocol(HttpToolsProtocol):
         self._running.keep_alive = False
 
     @property
+    def has_whole_request(self) -> bool:
+        return not self._running.more_body
+
+    def join_next_writes(self) -> None:
+        self._writer.join_next_writes()
+
+    @property
     def idle_since(self) -> float:
         is_busy = self._is_serving or self.transport.is_closing() or self.transport.get_write_buffer_size()
         return math.inf if is_busy else self._used_at
@@ -103,7 +111,8 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._socket = transport
-        super().connection_made(cast(asyncio.Transport, _Transport(transport, self._close_gently)))
+        self._writer = _Transport(transport, self._close_gently)
+        super().connection_made(cast(asyncio.Transport, self._writer))
 
     def eof_received(self) -> None:
         self._client_left()  # At once, since `connection_lost` waits for our unsent bytes.
@@ -226,7 +235,19 @@ class _Transport:
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self._transport = transport
-        self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
+        self.write: Callable[[bytes], None] = transport.write
+        self.is_closing, self.close = transport.is_closing, close
+
+    def join_next_writes(self) -> None:
+        """uvicorn writes a head and its body apart, which costs a system call and wakes the client twice."""
+        self.write = self._keep_head
+
+    def _keep_head(self, head: bytes) -> None:
+        self.write = partial(self._write_both, head)
+
+    def _write_both(self, head: bytes, body: bytes) -> None:
+        self.write = self._transport.write
+        self.write(head + body)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

@@ -16,6 +16,7 @@ from kvrouter.router.pipeline.body_budget import Share
 from kvrouter.router.pipeline.inflater import inflater_for
 
 _MIB = 2**20
+_JOINED_BYTES = 64 * 1024
 
 
 class ClientLeftError(Exception):
@@ -34,7 +35,13 @@ class ClientConnection(Protocol):
     @property
     def keeps_alive(self) -> bool: ...
 
+    @property
+    def has_whole_request(self) -> bool: ...
+
     def close_after_reply(self) -> None: ...
+
+    def join_next_writes(self) -> None:
+        """Call it just before a head and a body are sent in one turn of the event loop."""
 
 
 class ReplyEditor(Protocol):
@@ -109,6 +116,12 @@ class Call:
         declared = int(self.header(b"content-length", b"").lstrip(b"0") or 0)
         _check_size(declared, limit)
         share.reserve(declared)
+        if self.connection.has_whole_request and not inflater:  # A small body needs no timer.
+            if (message := await self._receive())["type"] != "http.request":
+                raise ClientLeftError
+            _check_size(len(whole := cast(bytes, message["body"])), limit)
+            share.arrived(len(whole))
+            return whole
         body = io.BytesIO()  # It grows in place, and gives up its bytes without a copy.
         append, received = partial(_append, body, limit, share), 0
         try:
@@ -139,11 +152,15 @@ class Call:
     def answer(self, status: int, headers: Headers, body: bytes) -> None:
         if self.editor and status == 200:
             body = self.editor.whole(body)
+        if len(body) <= _JOINED_BYTES and self._held is None:
+            self.connection.join_next_writes()
         self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
         self._end(body)
 
     def stream(self, headers: Headers, data: bytes) -> None:
         """Begin a 200 of unknown length."""
+        if len(data) <= _JOINED_BYTES and not self.editor:
+            self.connection.join_next_writes()
         self._start(200, headers)
         self.stream_more(data)
 
