@@ -59,4 +59,7 @@ def describe(settings: Settings) -> bytes:
         }
         for spec in settings.workers
     ]
+    for tenant in shown["tenants"] or ():  # A weak key could be found from its digest.
+        tenant |= {"keys": f"({len(tenant['keys'])} set)", "key_files": list(map(str, tenant["key_files"]))}
+        del tenant["key_errors"]
     return msgspec.json.format(msgspec.json.encode(shown))

@@ -1,7 +1,9 @@
 import hashlib
+import json
 
 import pytest
 
+from kvrouter.router.cli.settings_flags import describe
 from kvrouter.router.config.load import load_settings
 from kvrouter.router.config.tenants import Tenant, digest_of
 from kvrouter.router.config.values import ConfigError
@@ -42,7 +44,8 @@ tenants:
     [tenant] = settings.tenants
     assert tenant.keys == set(map(digest_of, (b"0123", b"hush-env", b"hush-digest", b"hush-a", b"hush-b")))
     assert (tenant.max_priority, tenant.share, tenant.models, tenant.cache) == (-2, 0.5, {"a", "b"}, "shared")
-    assert "hush" not in repr(settings.tenants)
+    [shown] = json.loads(describe(settings))["tenants"]
+    assert (shown["keys"], shown["key_files"]) == ("(5 set)", [str(tmp_path / "keys")])
 
 
 @pytest.mark.parametrize(
