@@ -115,7 +115,7 @@ def _keys(raw: RawValue, folder: Path) -> tuple[frozenset[bytes], tuple[Path, ..
     digests, files, errors = [], [], []
     for each in _items(raw):
         with errors_located_at(each, "keys"):
-            if isinstance(each.value, str):
+            if isinstance(each.value, str) and not each.value.strip().lower().startswith("file:"):
                 digests.append(_digest(_filled(each, "a key")))
             elif isinstance(each.value, dict) and list(each.value) == ["file"]:
                 files.append(folder / Path(_filled(each.value["file"], "file")).expanduser())
@@ -124,7 +124,9 @@ def _keys(raw: RawValue, folder: Path) -> tuple[frozenset[bytes], tuple[Path, ..
                 except (ConfigError, ValueError) as error:
                     errors.append(f"{each.where}: keys: {error}")
             else:
-                raise ValueError("a key is its text, sha256:HEX with no space, or {file: PATH}")
+                raise ValueError(
+                    "a key is its text, sha256:HEX with no space, or {file: PATH} with no quotes around it"
+                )
     return frozenset(digests), tuple(files), tuple(errors)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from kvrouter.events.time_slicer import wait_at_most
@@ -48,10 +49,19 @@ class ConfigReloader:
                 try:
                     await self._reload(files[0])
                 except SourceError as error:
+                    await self._reload_keys()
                     self.status.mark_failing(error)
                 except Exception:
                     log.exception("reloading the config file failed")
                     self.status.mark_failing(SourceError(ErrorReason.INTERNAL_ERROR, "see the router's log"))
+
+    async def _reload_keys(self) -> None:
+        """A mistake in the config file must not keep a revoked key alive."""
+        if self._key_files:
+            with suppress(ConfigError):
+                await self._apply(
+                    await asyncio.to_thread(reload_settings, self._origin, self._origin.content)
+                )
 
     def _read_all(self) -> list[bytes | str]:
         """The config file, and then the files of its tenants' keys."""

@@ -65,6 +65,7 @@ tenants:
         ("tenants:\n- name: a\n  keys: sha256:hush", "64 hexadecimal digits"),
         (f"tenants:\n- name: a\n  keys: sha256:{hashlib.sha256().hexdigest()}", "digest of an empty key"),
         ("tenants:\n- name: a\n  keys:\n  - sha256: hush", "sha256:HEX with no space"),
+        ("tenants:\n- name: a\n  keys: ['file:hush']", "{file: PATH} with no quotes"),
         ("tenants:\n- name: a\n  keys: {file: missing}", "line 3: keys: cannot read"),
         ("tenants:\n- {name: a, keys: hush}\n- {name: a, keys: other}", "name 'a' is already used by"),
         (

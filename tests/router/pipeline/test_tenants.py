@@ -50,13 +50,13 @@ async def test_tenants_and_key_files_are_reloaded_and_a_cut_file_opens_nothing(r
     (config.parent / "a.keys").write_text("key-of-newer\n")
     await becomes("new", 401)
     await becomes("newer", 200)
-    (config.parent / "a.keys").unlink()
-    await becomes("newer", 401)
     assert (await usage_by_tenant(gateway))["a"]["requests"] >= 2
 
     config.write_text("ttft_target: 5\n")
     await gateway.until_source("failing", "no longer lists tenants")
     assert [await status_of(gateway, each) for each in ({}, key_of("b"))] == [401, 200]
+    (config.parent / "a.keys").unlink()
+    await becomes("newer", 401)
     config.write_text("tenants: []\n")
     await becomes("b", 401)
     assert await status_of(gateway, {}) == 401
