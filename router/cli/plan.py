@@ -46,6 +46,7 @@ _NOT_FOR_PLAN = {
 }
 _LOADS = ("request_rate", "speedup", "agents", "trace", "stages")
 _MOST_JOBS = 16
+_STEADY_TRIAL_REQUESTS = 2000
 
 
 def _count_flag(section: str, name: str, about: str, least: int, most: int, **more: Any) -> Flag:
@@ -108,6 +109,10 @@ def plan(ctx: click.Context, /, **given: Any) -> None:
         search = _search(read := _read(given), learnt, given)
     except WorkloadError as error:
         raise SettingsError(str(error)) from None
+    if (given["trial_requests"] or _STEADY_TRIAL_REQUESTS) < _STEADY_TRIAL_REQUESTS:
+        notes.append(
+            "Trials this short can end before the fleet has filled, and overstate its capacity many times."
+        )
     if len(read.stages) > 1:
         notes.append(f"Only the last of the {len(read.stages)} stages was used.")
 

@@ -25,7 +25,9 @@ def offered_keys(raw_headers: Headers) -> list[bytes]:
 
 
 def wrong_key(name: str) -> ApiError:
-    return ApiError(401, "invalid_api_key", f"Send the {name} as 'Authorization: Bearer KEY'.")
+    return ApiError(
+        401, "invalid_api_key", f"The {name} is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+    )
 
 
 def check_not_from_other_site(raw_headers: Headers, settings: Settings) -> None:

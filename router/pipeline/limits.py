@@ -118,7 +118,7 @@ class Limiter:
         """Raises LimitError. Otherwise the caller must call `close`."""
         if self.tenant.has_limits:
             if self.left(Limit.TOKENS_PER_MINUTE) < 1:  # It need not be read and tokenized first.
-                raise self._refusal(Limit.TOKENS_PER_MINUTE, 1 - int(self.left(Limit.TOKENS_PER_MINUTE)))
+                raise self._refusal(Limit.TOKENS_PER_MINUTE, 1, int(self.left(Limit.TOKENS_PER_MINUTE)))
             give_up_at = time.monotonic() + _GRACE_S
             while self.left(Limit.MAX_CONCURRENT) < 1 and time.monotonic() < give_up_at:  # noqa: ASYNC110
                 await asyncio.sleep(_GRACE_POLL_S)
@@ -191,7 +191,7 @@ class Limiter:
     def _is_own_part(self, limit: Limit, amount: int) -> bool:
         """Raises LimitError if so much is not left at all."""
         if (left := self.left(limit)) < amount:
-            raise self._refusal(limit, int(amount - left))
+            raise self._refusal(limit, amount, int(left))
         replicas, unconfirmed = self._confirmations.count_replicas(), self._unconfirmed[limit]
         while unconfirmed and (replicas == 1 or unconfirmed[0][0] <= self._bulletin.confirmed):
             unconfirmed.popleft()
@@ -200,10 +200,12 @@ class Limiter:
         part: float = _UNCONFIRMED_PART * getattr(self.tenant, limit) / (replicas - 1)
         return taken + amount <= min(part, (left + taken) / replicas)
 
-    def _refusal(self, limit: Limit, missing: int) -> LimitError:
+    def _refusal(self, limit: Limit, amount: int, left: int) -> LimitError:
         what = f"{getattr(self.tenant, limit)} {_UNITS[limit]}"
         message = f"The tenant '{self.tenant.name}' is at its limit of {what}."
-        return LimitError(limit, message, self.frees_in_s(limit, missing))
+        if left > 0:
+            message += f" This request reserves {amount} for its prompt and max_tokens, and {left} are left."
+        return LimitError(limit, message, self.frees_in_s(limit, amount - left))
 
     def _own_use(self, *free_in_s: int) -> LimitUse:
         tokens = self._tokens.total + self._owed_tokens

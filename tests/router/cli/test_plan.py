@@ -40,6 +40,7 @@ def test_long_prompts_with_strict_gaps_are_split_and_the_report_says_so(tmp_path
     assert report["recommended"]["sustains"] > report["fleets"][0]["fails_at"]
     assert "Run 1 prefill + 2 decode." in result.stderr
     assert "is too small" in result.stderr
+    assert any("Trials this short" in each for each in report["notes"])
     assert (tmp_path / "p").read_text().count('<rect class="untried"') == 3
 
 
