@@ -1,9 +1,11 @@
 """A router of several processes is one router to its clients, to Prometheus and to the admin API."""
 
 import asyncio
+import errno
 import json
 import os
 import signal
+import socket
 from collections import Counter
 from contextlib import suppress
 
@@ -174,8 +176,13 @@ async def test_killing_the_supervisor_leaves_no_process_and_frees_the_port(rig, 
         os.kill(frozen, signal.SIGCONT)
     await command.kill()
     await eventually(lambda: not any(map(is_running, listening["pids"])))
-    with pytest.raises(ConnectionRefusedError):
-        await asyncio.open_connection("127.0.0.1", port)
+
+    def is_port_free():
+        """A process that shows as ended keeps its sockets until its last thread has gone."""
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+    await eventually(is_port_free)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -19,7 +19,7 @@ def pair(tmp_path):
     """Two processes, and their rows. Both are ready, and always seem to have just turned their loops."""
     rows = open_roster(tmp_path, 2)
     for row in rows:
-        row.is_ready, row.beat_at = True, math.inf
+        row.is_ready, row.has_been_ready, row.beat_at = True, True, math.inf
     settings = Settings(processes=2)
     return [Process(Assignment(settings, number, "r", tmp_path, (), 0)) for number in range(2)], rows
 
@@ -48,19 +48,17 @@ async def test_a_burst_of_connections_is_spread_evenly(pair):
     assert min(await share_out(pair[0], 64)) >= 29
 
 
-async def test_a_process_that_is_not_ready_takes_no_connection_and_fails_ready(pair):
+async def test_a_process_that_is_not_ready_takes_no_connection_but_fails_ready_only_at_the_start(pair):
     processes, rows = pair
-    assert processes[1].why_others_cannot_serve() is None
-    rows[0].is_ready = False
+    rows[0].vacate()
     assert await share_out(processes, 8) == [0, 8]
-    assert processes[1].why_others_cannot_serve() == "process 0 is not ready"
+    assert processes[1].why_others_cannot_serve() is None
+    rows[0].has_been_ready = False
+    assert processes[1].why_others_cannot_serve() == "process 0 is starting"
 
 
 async def test_connections_do_not_wait_for_a_process_that_does_not_take_its_turn(pair):
-    processes, rows = pair
-    assert await share_out(processes[1:], 20) == [20]
-    rows[0].beat_at = -math.inf
-    assert processes[1].why_others_cannot_serve() == "process 0 is stuck"
+    assert await share_out(pair[0][1:], 20) == [20]
 
 
 def test_the_limits_are_divided_but_the_largest_body_still_fits(pair):
