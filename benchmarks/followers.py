@@ -1,4 +1,4 @@
-"""What a replica would save if only a rank's lease holder probed it and hashed its blocks.
+"""What a replica would save if only a rank's lease holder hashed its blocks.
 
 Routers as they are, with and without Redis, are set against a bare process that only reads packed changes.
 """
@@ -26,8 +26,6 @@ from kvrouter.state.index.changes import Change
 from kvrouter.state.redis.records import decode_record, encode_record
 from tests.support.ranks import new_rank
 from tests.support.rig import Rig
-from tests.support.scrapes import recorded_scrape
-from tests.support.stub import reply
 
 _RANKS, _CAPACITY, _RATE, _TURNS = 8, 30_000, 50_000, 5
 _FLUSH_S = 0.1  # As the holder of a lease writes.
@@ -116,36 +114,13 @@ async def per_block(rig):
     print(f"  Packed changes are {packer.bytes / blocks:.0f} bytes a block.")
 
 
-async def per_rank(rig, workers, seconds):
-    redis, scrape = await rig.redis(), reply(recorded_scrape("nixl-decode").replace("nixl", "other"))
-    routers = {
-        "Without probes": Flagged("--probe-interval", "600"),
-        "With a probe and a scrape each second": Flagged(),
-        "With Redis too": Flagged("--redis", redis.url),
-    }
-    for router in routers.values():
-        await router.start(rig, workers)
-        for worker in router.workers:
-            worker.routes["/metrics"] = scrape
-    pids = {name: router.process.pid for name, router in routers.items()} | {"Its Redis": redis.pid}
-    await asyncio.sleep(2)
-    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
-    await asyncio.sleep(seconds)
-    print(f"CPU for each of {workers} idle workers, ms a second")
-    for name, pid in pids.items():
-        print(f"  {name}: {(cpu_seconds(pid) - before[name]) / seconds / workers * 1000:.2f}")
-
-
-async def main(options):
-    for measure in (per_block, lambda rig: per_rank(rig, options.workers, options.seconds)):
-        async with AsyncExitStack() as stack:
-            await measure(Rig(stack, None))
+async def main():
+    async with AsyncExitStack() as stack:
+        await per_block(Rig(stack, None))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=96)
-    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--follow", metavar="URL", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    uvloop.run(follow(options.follow) if options.follow else main(options))
+    uvloop.run(follow(options.follow) if options.follow else main())

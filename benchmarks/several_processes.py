@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
@@ -40,7 +40,6 @@ from tests.support.rig import Rig, tokens
 
 _LONE = "1 process, no Redis"
 _TTFT_TARGET_S = 5.0
-_IDLE_S = 10.0
 _SIZES = (
     "system_prompt_size",
     "min_question_size",
@@ -196,29 +195,10 @@ async def measure_following(_, options):
         print(f"| {prompt_tokens:,} | {spread(costs, 0)} | {sizes[0]:,.0f} |")
 
 
-async def measure_idling(stack, options):
-    """Probes, scrapes and leases, which go on without any request."""
-    fleet = replace(FLEETS["unsplit"], unsplit=options.workers)
-    workers = [f"--worker={url}" for url in (await start_engines(stack, fleet, 1)).urls["worker"]]
-    setups = {
-        name: await start(stack, (), (), *shape, *workers) for name, shape in shapes_of(options).items()
-    }
-    await asyncio.sleep(_IDLE_S)  # For the first checkpoints.
-    before = {name: await use_of(setup) for name, setup in setups.items()}
-    await asyncio.sleep(_IDLE_S)
-    print("| Router | CPU for each rank in each process, µs a second | Redis's CPU, for the same |")
-    print("|---|---|---|")
-    for name, setup in setups.items():
-        share = _IDLE_S * options.workers * max(1, len(setup.pids) - 1)
-        spent = [(now - then) / share for now, then in zip(await use_of(setup), before[name], strict=True)]
-        print(f"| {name} | {spent[0]:,.0f} | {spent[1]:,.0f} |")
-
-
 PARTS = {
     "cpu": compare_cpu,
     "routing": compare_routing,
     "following": measure_following,
-    "idling": measure_idling,
 }
 
 
@@ -239,7 +219,6 @@ if __name__ == "__main__":
     parser.add_argument("--fleet", choices=FLEETS, default="unsplit", help="for the routing")
     parser.add_argument("--rate", type=float, default=10, help="of routed requests, a simulated second")
     parser.add_argument("--routed", type=int, default=700, help="requests in each run of the routing")
-    parser.add_argument("--workers", type=int, default=64, help="that idle")
     parser.add_argument("--speedup", type=float, default=2)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--repeats", type=int, default=3)

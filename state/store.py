@@ -10,6 +10,7 @@ from kvrouter.state.load.bulletin import TenantBulletin
 from kvrouter.state.load.waiting_list import WaitingList
 from kvrouter.state.questions import Questions
 from kvrouter.state.rank import RankState
+from kvrouter.state.readings import Readings
 from kvrouter.state.reasons import RestoreOutcome, StoreProblem, StoreState
 from kvrouter.state.registry import Registry
 
@@ -59,6 +60,7 @@ class Store(Protocol):
     waiting: WaitingList
     tenants: TenantBulletin
     questions: Questions
+    readings: Readings
     on_notice: Callable[[str], None]
     """Called with the transfer id of each LMCache completion notice that another replica passes on."""
 
@@ -68,6 +70,10 @@ class Store(Protocol):
 
     @property
     def has_peers(self) -> bool: ...
+
+    @property
+    def processes(self) -> int:
+        """The live ones of all replicas, with this one."""
 
     @property
     def is_down(self) -> bool: ...
@@ -103,6 +109,7 @@ class MemoryStore:
         self.waiting = WaitingList()
         self.tenants = TenantBulletin()
         self.questions = Questions()
+        self.readings = Readings()
         self.ranks: dict[RankId, RankState] = {}
         self.on_notice: Callable[[str], None] = lambda transfer_id: None
 
@@ -113,6 +120,10 @@ class MemoryStore:
     @property
     def has_peers(self) -> bool:
         return False
+
+    @property
+    def processes(self) -> int:
+        return 1
 
     @property
     def is_down(self) -> bool:

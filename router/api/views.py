@@ -71,6 +71,8 @@ class WorkerView:
     weight: float
     defined_in: str
     pod_uid: str | None
+    probed_by: str | None
+    """The process that probes it for the others. None without Redis."""
     cached_blocks: int
     active_blocks: int
     waiting_blocks: int
@@ -179,6 +181,7 @@ def worker_view(worker: Worker, store: Store) -> WorkerView:
         weight=worker.weight,
         defined_in=worker.spec.defined_in or "admin API",
         pod_uid=worker.spec.pod_uid,
+        probed_by=worker.prober or store.readings.process or None,
         cached_blocks=sum(rank.cached_blocks for rank in ranks),
         active_blocks=sum(rank.active_blocks for rank in ranks),
         waiting_blocks=sum(rank.waiting_blocks for rank in ranks),

@@ -224,7 +224,7 @@ class Router:
                 self.open_requests.enforce(now)
                 self.fleet.tick(now)
                 self.scheduler.tick(now, self.fleet.catalog.base_models)
-                self.scheduler.replicas = len(self.store.status().processes) if self.store.has_peers else 1
+                self.scheduler.replicas = self.store.processes
                 if catalog is not self.fleet.catalog:
                     catalog = self.fleet.catalog
                     self.scheduler.follow_fleet(self.fleet.workers)

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.samples import Sample
 
 from kvrouter.events.time_slicer import TimeSlicer
-from kvrouter.router.engines.scrapes import Scrape
+from kvrouter.router.engines.scrapes import Scrape, bring_up_to_date
 from kvrouter.router.exporters.renaming import Heading, Renamer, scaled
 from kvrouter.router.exporters.scrape_layout import Layout, Lines, naming_of
 from kvrouter.router.exporters.scrape_parser import (
@@ -30,7 +30,7 @@ async def unified_parts(workers: Iterable[Worker]) -> AsyncIterator[list[Metric]
     """Yields a few workers' families at a time, since a large fleet's would slow garbage collection."""
     renamer, size = Renamer(), 0
     group: list[Worker] = []
-    for worker in _in_order(workers):
+    for worker in await _up_to_date(workers):
         group.append(worker)
         size += len(worker.scrapes.last.body) if worker.scrapes.last else 0
         if size >= _SCRAPED_BYTES_PER_PART:
@@ -72,7 +72,7 @@ async def unified_families(workers: Iterable[Worker], renamer: Renamer | None = 
 async def unified_text(workers: Iterable[Worker], layouts: Layouts | None = None) -> list[bytes]:
     """The Prometheus text format, in parts. `layouts` keeps what the next call can use again."""
     rendering = _Rendering({} if layouts is None else layouts)
-    await TimeSlicer().run(rendering.run(workers))
+    await TimeSlicer().run(rendering.run(await _up_to_date(workers)))
     return rendering.parts
 
 
@@ -124,6 +124,12 @@ class _Rendering:
         yield from layout.build(parsed, list(self._renamer.rename(parsed.families, kind, problems)), lines)
         self._problems[layout] = problems
         return layout
+
+
+async def _up_to_date(workers: Iterable[Worker]) -> list[Worker]:
+    ordered = _in_order(workers)
+    await bring_up_to_date(worker.scrapes for worker in ordered)
+    return ordered
 
 
 def _in_order(workers: Iterable[Worker]) -> list[Worker]:

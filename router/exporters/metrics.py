@@ -12,6 +12,7 @@ from kvrouter.router.discovery.status import DiscoveryStatus, PodSkipReason, Sou
 from kvrouter.router.exporters import label_values
 from kvrouter.router.exporters.joint_metrics import JointMetrics
 from kvrouter.router.handoff.exchange import Services
+from kvrouter.router.health.sharing import ProbeReason, Probes
 from kvrouter.router.pipeline.aliases import Aliases, AliasFallback
 from kvrouter.router.pipeline.open_requests import OpenRequests
 from kvrouter.router.pipeline.stored_responses import StoredResponses
@@ -154,6 +155,16 @@ WORKER_SERIES: list[Series[Worker]] = [
         lambda w: w.scrapes.problems,
         ("reason",),
     ),
+]
+PROBE_SERIES: list[Series[Probes]] = [
+    Series(
+        "probes_total",
+        "Probes that the router made itself.",
+        lambda p: p.reasons,
+        ("reason",),
+        tuple(ProbeReason),
+    ),
+    Series("shared_probes_total", "Other processes' probes that it used.", lambda p: p.readings_taken),
 ]
 STORED_RANK_SERIES: list[Series[StoredRank]] = [
     Series(

@@ -83,6 +83,7 @@ class OwnMetrics:
         yield from _read(metrics.STORED_RANK_SERIES, ("worker", "role", "rank"), stored)
         yield from _read(metrics.STORE_SERIES, (), [([], self.store_status())])
         yield from _read(metrics.WORKER_SERIES, ("worker", "role"), workers)
+        yield from _read(metrics.PROBE_SERIES, (), [([], self.fleet.probes)])
         discovery = self.discovery.status()
         yield from _read(
             metrics.SOURCE_SERIES, ("source",), [([each.source], each) for each in discovery.sources]

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 
 from kvrouter.events.sockets import new_context
 from kvrouter.router.config.settings import Settings
@@ -13,6 +14,7 @@ from kvrouter.router.engines.connector_traits import ConnectorTable
 from kvrouter.router.engines.registry import profiles
 from kvrouter.router.errors import ApiError
 from kvrouter.router.health.monitor import Monitor
+from kvrouter.router.health.sharing import Probes
 from kvrouter.router.http.address import Address
 from kvrouter.router.http.errors import DrainedError
 from kvrouter.router.http.headers import bearer
@@ -25,6 +27,9 @@ from kvrouter.state.store import Store
 # For this long after its last worker is removed, a model gets 503 and not 404: a rollout may be under way.
 _MODEL_AWAITED_S = 3600.0
 _MAX_AWAITED_MODELS = 4096
+# A larger fleet's workers take turns at the ticks, so that each has one of so many.
+_WORKERS_PER_TICK = 16
+_MOST_TICKS_PER_ROUND = 5
 
 
 class Fleet:
@@ -32,6 +37,7 @@ class Fleet:
         profiles()  # Import the engine profiles now, so that doing so never stalls a request.
         self.store = store
         self.monitors: dict[str, Monitor] = {}
+        self.probes = Probes(store.readings, settings.probe_interval)
         self._credentials = bearer(settings.worker_key)
         self._settings = settings
         self._connectors = connectors
@@ -43,6 +49,9 @@ class Fleet:
         """The model names that removed workers served, each with its expiry time. Oldest first."""
         self._owners: dict[str | Address, WorkerSpec] = {}
         """Which worker has each id and each address. A worker that is being removed still has both."""
+        self._ticks = 0
+        self._expiring: list[Worker] = []
+        """Workers with blocks that time out. They have every tick, since one removes only so many."""
 
     @property
     def workers(self) -> list[Worker]:
@@ -82,6 +91,7 @@ class Fleet:
             Worker(spec),
             client,
             self.store,
+            self.probes,
             self._zmq_context,
             self.descriptors,
             self._settings,
@@ -177,26 +187,33 @@ class Fleet:
 
     def tick(self, now: float) -> None:
         self._connections.expire_idle(now)
-        self._mark_shown_down(now)
         awaited = self._awaited_models
         while awaited and (len(awaited) > _MAX_AWAITED_MODELS or next(iter(awaited.values())) < now):
             del awaited[next(iter(awaited))]
-        for monitor in self.monitors.values():
-            outliers = monitor.worker.outliers
+        self._ticks += 1
+        step = min(1 + len(self.monitors) // _WORKERS_PER_TICK, _MOST_TICKS_PER_ROUND)
+        in_turn = islice(self.monitors.values(), self._ticks % step, None, step)
+        workers = dict.fromkeys([*(monitor.worker for monitor in in_turn), *self._expiring])
+        self._mark_shown_down(workers, now)
+        self._expiring = []
+        for worker in workers:
+            outliers = worker.outliers
             if (outliers.ejected_until or outliers.paused_until) and outliers.expire(now):
                 if outliers.ejected_until is None:
-                    monitor.worker.warn(WorkerWarning.FAILING, None)
+                    worker.warn(WorkerWarning.FAILING, None)
                 self._invalidate_catalog()
-            for rank in monitor.worker.ranks:
+            for rank in worker.ranks:
                 rank.state.tick(now)
+                if rank.state.index.blocks.has_timed_blocks:
+                    self._expiring.append(worker)
 
-    def _mark_shown_down(self, now: float) -> None:
+    def _mark_shown_down(self, workers: Iterable[Worker], now: float) -> None:
         """Report a suspect or hung worker as down if a peer of its model and role has stayed sound.
 
         So the last worker of a role is never shown as down, nor are workers that pause and resume together.
         """
         sound: set[tuple[str, Role]] | None = None
-        for worker in self.workers:
+        for worker in workers:
             if not (worker.is_suspect or (worker.ranks and all(rank.is_hung for rank in worker.ranks))):
                 worker.is_shown_down = False
                 continue

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 from kvrouter.router.http.connection import Response
 from kvrouter.router.http.errors import UpstreamError
@@ -45,6 +46,9 @@ class ProgressTracker:
     def silence_s(self, now: float) -> float:
         """How long progress has been expected and not seen."""
         return 0.0 if self._expected_since is None else now - max(self._expected_since, self.progress_at)
+
+    def has_reply_silent_since(self, since: float) -> bool:
+        return any(reply.heard_at < since for reply in chain(self.waiting, self.streaming))
 
     def expect(self, since: float) -> None:
         if self._expected_since is None:

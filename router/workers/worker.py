@@ -49,8 +49,8 @@ class Rank:
     routed_requests: int = 0
     last_turn: int = 0
     """The sequence number of the last booking on this rank. It breaks ties, round robin."""
-    work_done: object = None
-    """Counters from the last health check, which change only when the engine does work."""
+    work_done: int | None = None
+    """A hash of counters from the last health check, which change only when the engine does work."""
     queue: QueueReading | None = None
     extra_sequences: int = 0
     """Those of our tenants' requests here, beyond one for each. An engine's queue counts sequences."""
@@ -89,6 +89,14 @@ class Rank:
     def sequences(self) -> int:
         return self.state.load.ledger.requests + self.extra_sequences
 
+    @property
+    def may_have_restarted(self) -> bool:
+        """Its event link is down, or has changed since the last probe."""
+        if self.subscriber is None:
+            return False
+        detector = self.subscriber.stream.restart_detector
+        return detector.is_unverified or not (detector.is_probed and self.subscriber.status.linked)
+
     def note_queue(self, waiting: int | None, now: float) -> None:
         booked = self.sequences
         self.queue = None if waiting is None else QueueReading(now, waiting, booked, self.routed_requests)
@@ -110,6 +118,8 @@ class Worker:
     """The worker has passed a probe, and nothing has since proved that it cannot serve."""
     is_dead: bool = False
     """The engine reports that it has died."""
+    prober: str | None = None
+    """The other process whose probes stand in for ours."""
     failed_probes: int = 0
     """Consecutive failures."""
     recovered_at: float = -math.inf

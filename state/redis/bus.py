@@ -1,7 +1,9 @@
 """Carries the replicas' messages over one short Redis stream. A stream needs no channel rights in an ACL."""
 
 import asyncio
+import math
 import time
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
@@ -22,6 +24,9 @@ _MESSAGES_PER_READ = 32
 _PROGRESS_EVERY_S = 0.1
 _HEARTBEAT_S = 1.0
 _ECHO_TIMEOUT_S = 3.0
+# A heartbeat may be sent this late, or take this long to come back, before the bus counts as slow.
+_SLOW_AFTER_S = 0.75
+_MAX_TIMED_MESSAGES = 1024
 _RETRY_S = 0.25
 # A full Redis lets a script go on writing once it has begun with a command that frees memory. Bookings
 # matter more than any rank's copy, so they then trim the stream first. The script returns 1 if it did.
@@ -40,24 +45,38 @@ _DECODER = msgspec.msgpack.Decoder(BusMessage)
 
 class Bus:
     def __init__(
-        self, context: StoreContext, reader: RedisLink, bookings: Bookings, on_hint: Callable[[Hint], None]
+        self,
+        context: StoreContext,
+        reader: RedisLink,
+        bookings: Bookings,
+        on_hint: Callable[[Hint], None],
+        gather_hints: Callable[[], None],
     ) -> None:
-        """`reader` is a link of its own, since XREAD blocks it."""
+        """`reader` is a link of its own, since XREAD blocks it. `gather_hints` is called every 0.1 s."""
         self.has_announced = False
         """Our first message has come back, so the others have had it too."""
         self._context = context
         self._reader = reader
         self._bookings = bookings
         self._on_hint = on_hint
+        self._gather_hints = gather_hints
         self._key = context.bus_key
         self._wake = asyncio.Event()
         self._sent_at = 0.0
+        self._under_way: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMED_MESSAGES)
+        """Our messages that have not come back, each with its number and the time of its sending."""
+        self._read_up_to = -math.inf
         self._is_sending_refused = self._is_reading_refused = False
 
     @property
     def is_down(self) -> bool:
         is_refused = self._is_sending_refused or self._is_reading_refused
         return is_refused or any(link.error_at(self._key) for link in (self._context.link, self._reader))
+
+    @property
+    def is_current(self) -> bool:
+        """What we read now is recent. Clocks differ, but it follows a message of ours, whose age we know."""
+        return time.monotonic() < self._read_up_to + _HEARTBEAT_S + _SLOW_AFTER_S
 
     def wake_if_pending(self) -> None:
         if self._bookings.has_news:
@@ -66,8 +85,9 @@ class Bus:
     async def send(self, is_leaving: bool = False) -> None:
         self._sent_at = time.monotonic()
         try:
-            message = encode_record(self._bookings.next_message(self._sent_at, is_leaving), "bookings")
-            if await self._context.link.call("EVAL", _SEND, 1, self._key, message):
+            message = self._bookings.next_message(self._sent_at, is_leaving)
+            self._under_way.append((message.number, self._sent_at))
+            if await self._context.link.call("EVAL", _SEND, 1, self._key, encode_record(message, "bookings")):
                 self._context.note_memory_shortage(StoreProblem.OUT_OF_MEMORY)
             self._is_sending_refused = False
         except StoreError as error:
@@ -84,6 +104,7 @@ class Bus:
                 progress_at = now + _PROGRESS_EVERY_S
                 bookings.expire_peers(now)
                 bookings.note_progress()
+                self._gather_hints()
             if bookings.has_news or now > self._sent_at + _HEARTBEAT_S:
                 await self.send()
                 await asyncio.sleep(max(_GATHER_S, (len(bookings.peers) + 1) / _MAX_MESSAGES_PER_S))
@@ -129,6 +150,8 @@ class Bus:
             return False
         self._bookings.receive(message, time.monotonic())
         if message.replica == self._context.replica:
+            while self._under_way and self._under_way[0][0] <= message.number:
+                self._read_up_to = self._under_way.popleft()[1]
             return True
         if not (message.is_leaving or message.replica in self._bookings.peers):
             self._context.report(StoreProblem.TOO_MANY_REPLICAS)

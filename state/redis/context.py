@@ -30,6 +30,7 @@ class HintKind(StrEnum):
     COPY_UNREADABLE = "unreadable"
     QUESTION = "question"
     ANSWER = "answer"
+    READINGS = "readings"
 
 
 Hint = tuple[str, RankId | None, str]

@@ -22,6 +22,7 @@ from kvrouter.state.redis.bus import Bus
 from kvrouter.state.redis.context import Hint, HintKind, StoreContext, key_prefix
 from kvrouter.state.redis.link import READ_ONLY, RedisLink, StoreError
 from kvrouter.state.redis.questions import RedisQuestions
+from kvrouter.state.redis.readings import RedisReadings
 from kvrouter.state.redis.registry_sync import RegistrySync
 from kvrouter.state.redis.replicator import RankReplicator
 from kvrouter.state.store import MemoryStore, RankId, StoredRank, StoreStatus
@@ -61,7 +62,10 @@ class RedisStore(MemoryStore):
         )
         self.context.link.on_read_only = lambda: self.context.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
         self._reader = RedisLink(address, prefix)
-        self._bus = Bus(self.context, self._reader, self._bookings, self._take_hint)
+        self.readings = self._readings = RedisReadings(self.context, lambda: self._bus.is_current)
+        self._bus: Bus = Bus(
+            self.context, self._reader, self._bookings, self._take_hint, self._readings.flush
+        )
         self.tenants.on_post = self._bus.wake_if_pending
         self._registry_sync = RegistrySync(self.context)
         self.questions = self._questions = RedisQuestions(self.context, self._bookings.peers)
@@ -80,6 +84,10 @@ class RedisStore(MemoryStore):
     @property
     def has_peers(self) -> bool:
         return bool(self._bookings.peers)
+
+    @property
+    def processes(self) -> int:
+        return len(self._bookings.peers) + 1
 
     @property
     def is_checkpointing(self) -> bool:
@@ -189,6 +197,8 @@ class RedisStore(MemoryStore):
             self._registry_sync.poll_now()
         elif kind == HintKind.TRANSFER_NOTICE:
             self.on_notice(detail.partition(" ")[2])
+        elif kind == HintKind.READINGS:
+            self._readings.take(detail)
         elif kind == HintKind.QUESTION:
             self._questions.take_question(detail)
         elif kind == HintKind.ANSWER:

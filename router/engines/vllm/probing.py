@@ -17,6 +17,11 @@ from kvrouter.router.engines.vllm import kv_transfer
 from kvrouter.router.stats.warnings import WorkerWarning
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
+# One pass picks out the few lines that a check reads. A pass for each series would be most of its cost.
+_CHECKED_LINES = re.compile(
+    rb"\n(?:vllm:(?:engine_sleep_state|(?:gpu|kv)_cache_usage_perc|generation_tokens_total"
+    rb"|num_requests_waiting)|process_start_time_seconds)[{ ].*"
+)
 
 
 class _Publisher(Struct):
@@ -69,7 +74,7 @@ async def check(client: WorkerClient, scrapes: Scrapes) -> HealthReading:
         error.certain = error.status == 503  # Its engine core has died.
         raise
     try:
-        metrics = await scrapes.fetch(client)
+        metrics = b"".join(_CHECKED_LINES.findall(b"\n" + await scrapes.fetch(client)))
     except ProbeError as error:
         return HealthReading(error=str(error))
     for labels, value in _samples(metrics, b"vllm:engine_sleep_state"):

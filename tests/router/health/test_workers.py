@@ -320,3 +320,12 @@ async def test_the_wildcard_of_an_engine_on_ipv6_is_reached_over_ipv4(rig):
     gateway = await rig.router(stub.url)
     await publisher.subscribed()
     await gateway.until_applied(publisher.send(stored([1], range(4))))
+
+
+async def test_every_worker_of_a_large_fleet_has_its_turn_at_the_ticks(rig):
+    stubs = [await rig.stub() for _ in range(35)]
+    gateway = await rig.router(*(stub.url for stub in stubs), probe_interval="600")
+    workers = gateway.router.fleet.workers
+    for worker in workers:
+        worker.outliers.pause(now=0.0)
+    await eventually(lambda: not any(worker.outliers.paused_until for worker in workers))

@@ -56,6 +56,7 @@ async def test_a_prefix_sent_through_one_replica_draws_the_others_requests(rig, 
     await first.complete(tokens(500, 0))
     home = prefill_of(await first.complete(tokens(500, 1)))
     await second.until_cached([0, 496, 0], tokens(600, 1))
+    await second.until("inflight_requests", [0, 0, 0])  # Until then, its prefill counts against that worker.
     assert prefill_of(await second.complete(tokens(600, 1))) == home
 
 
