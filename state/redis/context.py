@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -50,6 +50,7 @@ class StoreContext:
     slicer: TimeSlicer
     has_peers: Callable[[], bool]
     hint: Callable[[Hint], None]
+    ranks: Collection[RankId]
     checkpointing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """One rank at a time, so that each pauses briefly and Redis holds few second copies."""
     problems: Counter[StoreProblem] = field(default_factory=Counter)

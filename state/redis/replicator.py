@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,10 @@ from kvrouter.state.store import RankId, StoredRank
 log = logging.getLogger(__name__)
 
 _POLL_EVERY_S = 0.5
+# In a large fleet, a rank whose copy is in order rests between polls, for longer the more ranks there are.
+_REST_PER_RANK_S = 0.03
+_LONGEST_REST_S = 5.0
+_HOLDERS_LONGEST_REST_S = 1.5  # Its poll renews the lease.
 _FLUSH_EVERY_S = 0.1
 _STALLED_AFTER_S = 2.0
 _CLOSE_TIMEOUT_S = 1.0
@@ -56,6 +61,7 @@ class RankReplicator:
         self._wake = asyncio.Event()
         self._view = ArchiveView()
         self._poll_at = 0.0
+        self._trusts_holder = False
         self._last_at_poll: tuple[float, int | None] = (0.0, None)
         self._holder_moved_at = 0.0
         self._behind_since: float | None = None
@@ -81,7 +87,7 @@ class RankReplicator:
     @property
     def lag_seconds(self) -> float:
         """A rank whose engine is gone is not written, and so does not count as behind."""
-        if self._behind_since is None or not self._stream.status.linked:
+        if self._behind_since is None or self._trusts_holder or not self._stream.status.linked:
             return 0.0
         return time.monotonic() - self._behind_since
 
@@ -212,6 +218,7 @@ class RankReplicator:
 
     async def _poll(self) -> None:
         self._poll_at = time.monotonic() + _POLL_EVERY_S / 2 + _until_next(_POLL_EVERY_S / 2)
+        has_rested, self._trusts_holder = self._trusts_holder, False
         before, expected = self._view, self._writer.head
         view = self._view = await self._archive.poll()
         now, last = time.monotonic(), self._stream.sequence.last
@@ -225,11 +232,14 @@ class RankReplicator:
         self._was_alone = not self._context.has_peers()
         self._assign_evictions(None if is_ours else view.head)
         # A holder with nothing to write is not stalled, or it would lose its lease after each idle period.
-        if view.lease != before.lease or _seq_of(view) == (-math.inf if last is None else last):
+        has_moved = view.lease != before.lease or _seq_of(view) == _or_lowest(last)
+        if has_moved or has_rested:
             self._holder_moved_at = now
         if is_ours:
             if view.head != expected:
                 self._writer.stop()
+            elif expected is not None:
+                self._rest(_HOLDERS_LONGEST_REST_S)
             return
         if self._archive.lease_id is not None:
             self._context.report(StoreProblem.LEASE_LOST, self._rank_id)
@@ -243,6 +253,19 @@ class RankReplicator:
             self._behind_since = polled_at
         is_stuck = last == last_before and _seq_of(before) > (-1 if last is None else last)
         await self._claim(is_stuck)
+        keeps_up = has_moved and _or_lowest(last_before) <= stored_seq <= _or_lowest(last)
+        if keeps_up and view.lease and view.head and view.head.since == self._stream.sequence.since:
+            self._trusts_holder = self._rest(_LONGEST_REST_S)
+
+    def _rest(self, longest_s: float) -> bool:
+        """Put the next poll off, unless the fleet is small or a poll has been asked for."""
+        rest_s = min(longest_s, _REST_PER_RANK_S * len(self._context.ranks))
+        if rest_s < 2 * _POLL_EVERY_S or not self._poll_at:
+            return False
+        # At random, so that the ranks do not all poll in one turn of the loop.
+        rest_s = random.uniform(rest_s / 2, rest_s)
+        self._poll_at = (time.monotonic() + rest_s) // _FLUSH_EVERY_S * _FLUSH_EVERY_S
+        return True
 
     def _assign_evictions(self, foreign: Head | None) -> None:
         """`foreign` is the stored head, unless we are writing it."""
@@ -319,7 +342,11 @@ class RankReplicator:
 
 
 def _seq_of(view: ArchiveView) -> float:
-    return -math.inf if view.head is None or view.head.seq is None else view.head.seq
+    return _or_lowest(view.head.seq if view.head else None)
+
+
+def _or_lowest(seq: int | None) -> float:
+    return -math.inf if seq is None else seq
 
 
 def _until_next(period_s: float) -> float:

@@ -59,6 +59,7 @@ class RedisStore(MemoryStore):
             self.slicer,
             has_peers=lambda: self.has_peers,
             hint=self._send_hint,
+            ranks=self._replicators,
         )
         self.context.link.on_read_only = lambda: self.context.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
         self._reader = RedisLink(address, prefix)
