@@ -43,6 +43,12 @@ class Hits:
         """Lets a connector rewrite the payload of each streamed event that contains `marker`."""
         self._edits.append((marker, edit))
 
+    def may_edit(self, events: bytes) -> bool:
+        for marker, _ in self._edits:  # noqa: SIM110 - `any` would cost a generator for each token
+            if events.find(marker) >= 0:
+                return True
+        return False
+
     def corrected_events(self, chunk: Chunk) -> bytes:
         events = chunk.data
         if chunk.has_usage and self._is_transferred:

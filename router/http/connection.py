@@ -98,18 +98,22 @@ class Response:
             self._consume = None
             self._wake()
 
-    def _deliver(self) -> None:
+    def _deliver(self, data: bytes) -> None:
         """Hands what has just arrived to `forward`'s callback, or else wakes the task that reads."""
         consume, waiter = self._consume, self._waiter
+        # `forward` empties the buffer before it waits, so `data` is next.
         if consume and waiter and not waiter.done() and not self.has_ended:
             try:
-                if consume(self._take_buffer()):
+                if consume(data):
                     return
                 self._consume = None
             except Exception as error:  # noqa: BLE001 - `forward` raises it
                 waiter.set_exception(error)
-        elif self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
-            self._connection.pause()
+        elif data:
+            self._chunks.append(data)
+            self._buffered += len(data)
+            if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
+                self._connection.pause()
         self._wake()
 
     def _take_buffer(self) -> bytes:
@@ -166,22 +170,17 @@ class Pipe:
     async def write(self, data: bytes) -> None:
         """Waits while the reader is far behind."""
         if data:
-            self._add(data)
+            self.response._deliver(data)
         await self._has_room.wait()
 
     def end(self, data: bytes) -> None:
         self.response.has_ended = True
-        self._add(data)
+        self.response._deliver(data)
 
     def fail(self, error: Exception) -> None:
         """The reader gets `error` after what has been written."""
         self.response._error = self.response._error or error
         self.response._wake()
-
-    def _add(self, data: bytes) -> None:
-        self.response._chunks.append(data)
-        self.response._buffered += len(data)
-        self.response._deliver()
 
     # Called by the response
 
@@ -204,6 +203,8 @@ class Connection(asyncio.Protocol):
         self.is_open = False
         self._on_idle = on_idle
         self._on_closed = on_closed
+        self._body: list[bytes] = []
+        self.on_body = self._body.append  # The parser then calls no Python code for a chunk.
         self._parser = httptools.HttpResponseParser(self)
         self._response: Response | None = None
         self._head_bytes = 0
@@ -260,13 +261,14 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(UpstreamError("the reply is not valid HTTP"))
-            response._wake()  # The reply itself may be complete, with the invalid bytes after it.
-            return
         if not response.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.fail(UpstreamError("the reply's headers are too large"))
-        response._deliver()
+        # Invalid bytes may follow good ones, or even a whole reply.
+        body = b"".join(self._body)
+        self._body.clear()
+        response._deliver(body)
 
     def eof_received(self) -> None:
         self.connection_lost(None)
@@ -305,10 +307,6 @@ class Connection(asyncio.Protocol):
         else:
             self._receiving.status = status
             self._reusable = self._parser.should_keep_alive()
-
-    def on_body(self, data: bytes) -> None:
-        self._receiving._chunks.append(data)
-        self._receiving._buffered += len(data)
 
     def on_message_complete(self) -> None:
         self._receiving.has_ended = self._receiving.status > 0

@@ -211,7 +211,7 @@ class Call:
             self._held.append(message)
         elif self.is_congested:
             self._unsent.append(message)
-        elif not self.client_has_left:
+        elif self.connection.interruption is None or not self.client_has_left:
             sending = self._send(message)
             try:
                 sending.send(None)

@@ -166,22 +166,8 @@ class Relay:
 
     async def _forward(self) -> None:
         leg, reply = self.leg, self._reply
-        call, stream, stopwatch, spliced = reply.call, leg.reader, self._stopwatch, self._spliced
-
-        def on_data(data: bytes) -> bool:
-            """The hot path. It runs in the engine socket's callback, so no task wakes for a chunk."""
-            chunk = stream.feed(data)
-            if chunk.data:
-                now = time.monotonic()
-                events = self._for_client(chunk, now)
-                stopwatch.streamed(spliced.feed(events) if spliced else chunk, now)
-                if events := reply.visible(events) if stream.usage or spliced else events:
-                    call.stream_more(events)
-                    reply.written_at = now
-                if (chunk.needs_holdback or spliced) and self._must_stop():
-                    return False
-            return not call.is_congested
-
+        call, stream = reply.call, leg.reader
+        on_data = self._relay_events if self._spliced else self._relay_token
         try:
             while not self._must_stop():
                 if await leg.response.forward(on_data):
@@ -196,6 +182,38 @@ class Relay:
             if not (call.client_has_left and stream.has_final_event):
                 raise
             self._is_over, self._may_resume = True, False
+
+    # These two run in the engine socket's callback, so no task wakes for a chunk. False means stop.
+
+    def _relay_token(self, data: bytes) -> bool:
+        """The hot path: what `_relay_events` does, for a read that is only one more token."""
+        leg, reply, exchange, tap = self.leg, self._reply, self.exchange, self._tap
+        if exchange.hits.may_edit(data) or not leg.reader.read_token(data):
+            return self._relay_events(data)
+        now = time.monotonic()
+        leg.note_output(now)
+        exchange.booking.streamed(1, now)
+        self._stopwatch.tokens_came(1, now)
+        if tap:
+            data = tap.feed(data, False, now)
+        if data := reply.visible(data) if leg.reader.usage else data:
+            reply.call.stream_more(data)
+            reply.written_at = now
+        return not reply.call.is_congested
+
+    def _relay_events(self, data: bytes) -> bool:
+        reply, spliced = self._reply, self._spliced
+        chunk = self.leg.reader.feed(data)
+        if chunk.data:
+            now = time.monotonic()
+            events = self._for_client(chunk, now)
+            self._stopwatch.streamed(spliced.feed(events) if spliced else chunk, now)
+            if events := reply.visible(events):
+                reply.call.stream_more(events)
+                reply.written_at = now
+            if (chunk.needs_holdback or spliced) and self._must_stop():
+                return False
+        return not reply.call.is_congested
 
     def _must_stop(self) -> bool:
         has_failed = (self._may_resume or self._spliced) and self.leg.reader.has_failed

@@ -21,6 +21,7 @@ class Stopwatch:
     ) -> None:
         self._timings = timings
         self._latencies = latencies
+        self._gaps = latencies["inter_token_latency"]
         self._finish_reasons = finish_reasons
         self._arrived_at = arrived_at
         self._booked_at = booked_at
@@ -43,17 +44,19 @@ class Stopwatch:
         self._is_one_sequence = is_one_sequence
 
     def streamed(self, chunk: Chunk, now: float) -> None:
-        if deltas := chunk.deltas:
-            if self._is_one_sequence:  # The gaps between interleaved choices would mean nothing.
-                gaps = self._latencies["inter_token_latency"]
-                if self._deltas:
-                    gaps.observe((now - self._last_output_at) / deltas, deltas)
-                else:  # The first token has no gap, and the others came with it.
-                    gaps.observe(0.0, deltas - 1)
-            self._deltas += deltas
-            self._last_output_at = now
+        if chunk.deltas:
+            self.tokens_came(chunk.deltas, now)
         if chunk.finish_reasons:
             self._ending += chunk.finish_reasons
+
+    def tokens_came(self, tokens: int, now: float) -> None:
+        if self._is_one_sequence:  # The gaps between interleaved choices would mean nothing.
+            if self._deltas:
+                self._gaps.observe((now - self._last_output_at) / tokens, tokens)
+            else:  # The first token has no gap, and the others came with it.
+                self._gaps.observe(0.0, tokens - 1)
+        self._deltas += tokens
+        self._last_output_at = now
 
     def stream_resumed(self) -> None:
         """The client was not sent the old engine's ending, if that had one."""

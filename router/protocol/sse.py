@@ -14,14 +14,15 @@ _JSON_DATA_LINE = re.compile(rb"(?<=data: )\{[^\r\n]*")
 class EventFramer:
     """Cuts a stream between events, so that the router can always append an event of its own."""
 
-    __slots__ = ("_partial",)
+    __slots__ = ("partial",)
 
     def __init__(self) -> None:
-        self._partial = bytearray()
+        self.partial = bytearray()
+        """The unfinished event."""
 
     def feed(self, data: bytes) -> bytes:
         """The events that `data` completes, byte for byte. An unfinished event is held back."""
-        partial = self._partial
+        partial = self.partial
         if not partial and data[-2:] == b"\n\n":
             return data
         searched = max(0, len(partial) - 2)
@@ -34,10 +35,6 @@ class EventFramer:
         events = bytes(partial[: max(ends)])
         del partial[: len(events)]
         return events
-
-    def rest(self) -> bytes:
-        """The unfinished event."""
-        return bytes(self._partial)
 
 
 def payloads(events: bytes) -> list[bytes]:

@@ -1,5 +1,8 @@
 """The one reader of an engine's stream: bytes in, whole events and their meaning out. It does no I/O."""
 
+import re
+from typing import Any
+
 from msgspec import Struct
 
 from kvrouter.router.protocol.outputs import BatchTotals, EngineError, Output, read_output
@@ -7,6 +10,7 @@ from kvrouter.router.protocol.sse import EventFramer, payloads
 from kvrouter.router.protocol.usage import Usage
 
 _FINAL_TYPES = frozenset({"response.completed", "response.incomplete", "message_stop"})
+_ONE_EVENT = re.compile(rb"data:.*\n\n").fullmatch
 
 
 class Chunk(Struct, gc=False):
@@ -51,7 +55,8 @@ class StreamReader:
         self.first_payload = b""
         self.next_sequence_number = 0
         self.has_response_failed = False
-        self._has_delta = False
+        self._has_choices = False
+        """A chat or a completion has had its first token."""
         self._framer = EventFramer()
         self._batch: BatchTotals | None = None
 
@@ -59,9 +64,24 @@ class StreamReader:
         """Raises UpstreamError if an event is too large. The chunk is empty until an event is whole."""
         return self._read(self._framer.feed(data))
 
+    def read_token(self, data: bytes) -> bool:
+        """Reads `data` if it is one whole event of a chat or completion that only adds a token of text.
+
+        Nearly every read is. Any other is left unread, for `feed`.
+        """
+        if not (self._has_choices and _ONE_EVENT(data)) or self._framer.partial:
+            return False
+        event = read_output(data[5:])
+        if (delta := self._only_delta(event)) is None or delta.get("tool_calls"):
+            return False
+        if event.own_usage:
+            self.output_tokens = event.own_usage.completion_tokens
+        self.deltas += 1
+        return True
+
     def finish(self) -> Chunk:
         """Call it at the end of the body, to read a last event that no blank line follows."""
-        return self._read(self._framer.rest())
+        return self._read(bytes(self._framer.partial))
 
     def _read(self, data: bytes) -> Chunk:
         chunk = Chunk(data)
@@ -70,19 +90,12 @@ class StreamReader:
                 self._note_done(chunk)
                 continue
             event = read_output(payload)
-            choices = event.choices
-            if (
-                self._has_delta
-                and choices
-                and len(choices) == 1
-                and not (choices[0].finish_reason or event.own_error)
-                and not ((running := event.own_usage) and (running.prompt_tokens_details or not self.usage))
-            ):  # The hot path: one more token, even if it has no text of its own.
+            if self._has_choices and (delta := self._only_delta(event)) is not None:
                 chunk.events += 1
                 chunk.deltas += 1
-                if running:
-                    self.output_tokens = running.completion_tokens
-                if (delta := choices[0].delta) and delta.get("tool_calls"):
+                if event.own_usage:
+                    self.output_tokens = event.own_usage.completion_tokens
+                if delta.get("tool_calls"):
                     chunk.needs_holdback = True
             elif event.type != "ping":
                 if event.response and not self.first_payload:
@@ -90,6 +103,15 @@ class StreamReader:
                 self._note(event, chunk)
         self.deltas += chunk.deltas
         return chunk
+
+    def _only_delta(self, event: Output) -> dict[str, Any] | None:
+        """The delta of an event that is just one more token, even if that has no text of its own."""
+        choices, running = event.choices, event.own_usage
+        if not choices or len(choices) > 1 or choices[0].finish_reason or event.own_error:
+            return None
+        if running and (running.prompt_tokens_details or not self.usage):
+            return None
+        return choices[0].delta or {}
 
     def _note_done(self, chunk: Chunk) -> None:
         chunk.events += 1
@@ -110,7 +132,7 @@ class StreamReader:
             self.has_output = not event.is_preamble
         if deltas := event.deltas:
             chunk.deltas += deltas
-            self._has_delta = True
+            self._has_choices = bool(event.choices)
         if reasons := event.finish_reasons:
             chunk.finish_reasons += tuple(reasons)
             self.finish_reasons.update(reasons)

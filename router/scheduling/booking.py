@@ -129,7 +129,7 @@ class Booking:
         if not self.is_whole:
             load.release(entry, now)
             if not self._shape.is_streamed and self._timed_from is None:
-                self._decode_timer.unstreamed.add(self._decode_entry)
+                self._decode_load.ledger.begin_decoding(self._decode_entry)
                 self._timed_from = 0, self._decode_timer.read(now)
 
     def streamed(self, tokens: int, now: float) -> None:
@@ -164,7 +164,7 @@ class Booking:
         if self.is_whole and pending is not None and now >= pending.due_at:
             self._decoding_since = pending.due_at
             self._prefill_load.end_prefill(self._prefill_entry, PrefillEnd.UNSEEN, now)
-            self._decode_timer.unstreamed.add(self._decode_entry)
+            self._decode_load.ledger.begin_decoding(self._decode_entry)
             self._decode_timer.read(now)
         if self._decoding_since is not None:
             max_model_len = self.decode.rank.worker.facts.max_model_len or _ASSUMED_MAX_MODEL_LEN
@@ -189,7 +189,6 @@ class Booking:
             self._prefill_load.backlog.on_relief()
         else:
             self._decode_load.release(self._decode_entry, now)
-        self._decode_timer.unstreamed.discard(self._decode_entry)
         self._decode_timer.read(now)
         self._on_release(self)
 

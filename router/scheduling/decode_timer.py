@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from kvrouter.state.index.keys import stride_of
-from kvrouter.state.load.ledger import Entry
-from kvrouter.state.rank import RankState
+from kvrouter.state.load.rank_load import RankLoad
 
 
 class DecodeTotals(NamedTuple):
@@ -20,10 +18,8 @@ class DecodeTotals(NamedTuple):
 class DecodeTimer:
     """Times one rank. It takes the load to be constant between readings, so read it at every change."""
 
-    def __init__(self, state: RankState, now: float) -> None:
-        self.unstreamed: set[Entry] = set()
-        """Requests that are decoding, although the ledger will not know so until their replies end."""
-        self._state = state
+    def __init__(self, load: RankLoad, now: float) -> None:
+        self._load = load
         self._totals = DecodeTotals(0.0, 0.0, 0.0, 0.0)
         self._read_at = now
         self._requests = self._context_tokens = 0
@@ -40,12 +36,7 @@ class DecodeTimer:
             context_token_s += elapsed_s * self._context_tokens
         self._totals = DecodeTotals(decoding_s, prefilling_s, request_s, context_token_s)
 
-        load, stride = self._state.load, stride_of(self._state.index.block_size)
-        contexts = [
-            stride * len(each.keys) + each.own_tokens
-            for each in load.ledger.entries
-            if each.is_prefilled or each in self.unstreamed
-        ]
-        self._requests, self._context_tokens = len(contexts), sum(contexts)
+        load = self._load
+        self._requests, self._context_tokens = load.ledger.decoding_requests, load.ledger.decoding_tokens
         self._is_prefilling = bool(load.backlog.prefills)
         return self._totals

@@ -114,7 +114,7 @@ class SpeedModel:
     def watch(self, rank: Rank, now: float) -> DecodeTimer:
         """Learns from the prefills that end on this rank, whichever replica sent them."""
         if (own := self._ranks.get(rank)) is None:
-            own = self._ranks[rank] = _RankSpeed(now, DecodeTimer(rank.state, now))
+            own = self._ranks[rank] = _RankSpeed(now, DecodeTimer(rank.state.load, now))
             backlog = rank.state.load.backlog
             backlog.on_end = partial(self._note_end, rank, PrefillTimer(backlog, self._prefill.predict))
         return own.decode_timer

@@ -25,6 +25,8 @@ class Entry:
     """Its place in the rank's backlog, until that ends."""
     prefill_end: PrefillEnd | None = None
     is_prefilled: bool = False
+    is_decoding: bool = False
+    """It is prefilled, or is taken to be. An unstreamed reply shows that only at its end."""
     is_ours: bool = True
     """False for a request that another replica routed."""
     is_first_leg: bool = True
@@ -44,6 +46,9 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: dict[Entry, ChainSegment] = {}
         self.prompt_tokens = 0
+        self.decoding_requests = 0
+        self.decoding_tokens = 0
+        """The contexts of those requests."""
         self.chains = Chains()
         self._holders: PrefixCounts | None = None
         self._own_blocks = 0
@@ -96,11 +101,25 @@ class Ledger:
 
     def grow(self, entry: Entry, generated_tokens: int) -> None:
         entry.own_tokens += generated_tokens
+        if entry.is_decoding:
+            self.decoding_tokens += generated_tokens
         blocks = -(-entry.own_tokens // entry.block_size)
         self._own_blocks += blocks - entry.own_blocks
         entry.own_blocks = blocks
 
+    def begin_decoding(self, entry: Entry) -> None:
+        """Safe to repeat, even after `close`."""
+        if not entry.is_decoding and entry in self.entries:
+            self._set_decoding(entry, True)
+
+    def _set_decoding(self, entry: Entry, is_decoding: bool) -> None:
+        entry.is_decoding, sign = is_decoding, 1 if is_decoding else -1
+        self.decoding_requests += sign
+        self.decoding_tokens += sign * (len(entry.keys) * stride_of(entry.block_size) + entry.own_tokens)
+
     def close(self, entry: Entry) -> None:
+        if entry.is_decoding:
+            self._set_decoding(entry, False)
         self.chains.remove(self.entries.pop(entry))
         self.prompt_tokens -= entry.prompt_tokens
         self._own_blocks -= entry.own_blocks

@@ -112,6 +112,7 @@ class RankLoad:
         if entry.is_prefilled:
             return
         index, entry.is_prefilled = self._index, True
+        self.ledger.begin_decoding(entry)
         if self.meter:
             self.meter.prefilled(entry, now)
         self.on_outcome(entry)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvrouter.router.protocol.outputs import read_output
 from kvrouter.router.protocol.sse import EventFramer
-from kvrouter.router.protocol.stream import StreamReader
+from kvrouter.router.protocol.stream import Chunk, StreamReader
 from kvrouter.router.protocol.usage import with_hit
 from tests.properties.strategies import CUTS, DAMAGE, SCALARS, damaged, nested, pieces
 
@@ -69,7 +69,7 @@ def test_each_event_is_passed_on_as_soon_as_it_is_whole(events, newline, unfinis
     for piece in pieces(stream, cuts):
         fed, passed = fed + piece, passed + framer.feed(piece)
         assert passed == max(each for each in boundaries if fed.startswith(each))
-    assert framer.rest() == unfinished + newline
+    assert framer.partial == unfinished + newline
 
 
 @given(NOISE, CUTS)
@@ -79,7 +79,7 @@ def test_any_bytes_pass_unchanged_and_are_cut_only_after_a_blank_line(stream, cu
         if events := framer.feed(piece):
             passed += events
             assert passed.splitlines()[-1] == b""
-    assert passed + framer.rest() == stream
+    assert passed + framer.partial == stream
 
 
 @given(EVENTS | st.fixed_dictionaries({"error": ERRORS}), DAMAGE, NOISE)
@@ -91,6 +91,42 @@ def test_any_event_is_read_without_raising(event, damage, noise):
         reader = StreamReader()
         assert reader.feed(events).data + reader.finish().data == events
         assert reader.error is None or (400 <= reader.error.status <= 599 and reader.error.message)
+
+
+TOKENS = st.fixed_dictionaries(
+    {
+        "choices": st.lists(
+            st.fixed_dictionaries(
+                {"delta": st.sampled_from([{"content": "a"}, {"content": ""}, {"tool_calls": [{}]}, None])},
+                optional={"finish_reason": st.sampled_from([None, "stop"])},
+            ),
+            min_size=1,
+            max_size=2,
+        )
+    },
+    optional={
+        "usage": some_of(completion_tokens=COUNTS, prompt_tokens=COUNTS, prompt_tokens_details=DETAILS)
+    },
+)
+TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
+READS = st.builds(
+    b"data: %b%b".__mod__, st.tuples((TOKENS | EVENTS).map(written), NEWLINES.map(b"%b\n".__mod__))
+)
+
+
+def public(reader):
+    return {name: value for name, value in vars(reader).items() if not name.startswith("_")}
+
+
+@given(st.lists(READS | NOISE | st.sampled_from([TOKEN, TOKEN * 2, TOKEN[:9]]), max_size=6))
+def test_the_shortcut_for_one_token_reads_what_the_whole_reader_would(reads):
+    quick, plain = StreamReader(), StreamReader()
+    assert not quick.read_token(TOKEN)
+    assert quick.feed(TOKEN) == plain.feed(TOKEN) == plain.feed(TOKEN)
+    assert quick.read_token(TOKEN)
+    for data in reads:
+        chunk = Chunk(data, events=1, deltas=1) if quick.read_token(data) else quick.feed(data)
+        assert (chunk, public(quick)) == (plain.feed(data), public(plain))
 
 
 @given(WITH_USAGE, DAMAGE, st.integers(0, 50))

@@ -210,6 +210,20 @@ class TestActiveBlocks:
         feed(rank, removed(9), inactive(1))
         assert rank.load.active_blocks == 0
 
+    def test_the_ledger_sums_the_contexts_of_the_requests_that_decode(self):
+        rank = new_rank()
+        ledger, (first, second) = rank.load.ledger, [rank.book(prompt(range(each)), 0) for each in (10, 21)]
+        ledger.grow(second, 1)
+        assert (ledger.decoding_requests, ledger.decoding_tokens) == (0, 0)
+        for entry in (first, second):
+            ledger.begin_decoding(entry)
+            rank.load.prefilled(entry, 0)
+        ledger.grow(first, 3)
+        assert (ledger.decoding_requests, ledger.decoding_tokens) == (2, 10 + 3 + 21 + 1)
+        rank.load.release(first, 0)
+        ledger.begin_decoding(first)
+        assert (ledger.decoding_requests, ledger.decoding_tokens) == (1, 21 + 1)
+
     def test_events_and_the_ledger_form_a_union(self):
         rank = new_rank()
         feed(rank, stored([1, 2], range(8)), inactive(1, 2))
