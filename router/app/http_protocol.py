@@ -1,7 +1,8 @@
 """uvicorn's HTTP/1.1 protocol, with the limits that it lacks.
 
 uvicorn bounds neither the size of a request's head nor the time that it takes to arrive, and it waits for
-ever on a client that has stopped reading. Parsing, pipelining and writing replies are left to it.
+ever on a client that has stopped reading. Parsing, pipelining and replies are left to it, except
+for the chunks in the middle of a stream.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -18,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from kvrouter.router.errors import ApiError
+from kvrouter.router.http.batch import Batch
 from kvrouter.router.pipeline.call import ClientLeftError
 from kvrouter.router.protocol.apis import error_api_for
 
@@ -35,6 +36,8 @@ class ConnectionRules:
     is_stopping: Callable[[], bool]
     on_refusal: Callable[[ApiError], None]
     """Called for a refusal that no route has seen."""
+    batch: Batch
+    """The one in which the engines' chunks are relayed."""
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -72,7 +75,14 @@ class LimitedProtocol(HttpToolsProtocol):
         return not self._running.more_body
 
     def join_next_writes(self) -> None:
-        self._writer.join_next_writes()
+        self._writer.joins_next = True
+
+    def write_chunk(self, data: bytes) -> bool:
+        cycle = self._running
+        if self.flow.write_paused or cycle.disconnected or not (data and cycle.chunked_encoding):
+            return False
+        self._writer.write_in_batch(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     @property
     def idle_since(self) -> float:
@@ -111,7 +121,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._socket = transport
-        self._writer = _Transport(transport, self._close_gently)
+        self._writer = _Transport(transport, self._close_gently, self._rules.batch)
         super().connection_made(cast(asyncio.Transport, self._writer))
 
     def eof_received(self) -> None:
@@ -231,23 +241,36 @@ class LimitedProtocol(HttpToolsProtocol):
 
 
 class _Transport:
-    """Wraps the socket's transport, so that uvicorn's `close()` calls `_close_gently`."""
+    """Wraps the socket's transport, to save system calls and so that uvicorn's `close()` is gentle."""
 
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
-        self._transport = transport
-        self.write: Callable[[bytes], None] = transport.write
-        self.is_closing, self.close = transport.is_closing, close
-
-    def join_next_writes(self) -> None:
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None], batch: Batch) -> None:
+        self.joins_next = False
         """uvicorn writes a head and its body apart, which costs a system call and wakes the client twice."""
-        self.write = self._keep_head
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._close = close
+        self._batch = batch
+        self._kept = b""
 
-    def _keep_head(self, head: bytes) -> None:
-        self.write = partial(self._write_both, head)
+    def write(self, data: bytes) -> None:
+        self._kept += data
+        if self.joins_next:
+            self.joins_next = False
+        else:
+            self._flush()
 
-    def _write_both(self, head: bytes, body: bytes) -> None:
-        self.write = self._transport.write
-        self.write(head + body)
+    def write_in_batch(self, data: bytes) -> None:
+        self._kept += data
+        self._batch.add(self._flush)
+
+    def close(self) -> None:
+        self._flush()
+        self._close()
+
+    def _flush(self) -> None:
+        data, self._kept = self._kept, b""
+        if data and not self.is_closing():
+            self._transport.write(data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

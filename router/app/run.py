@@ -150,6 +150,7 @@ def _server(
         read_timeout_s=router.settings.stall_timeout,
         is_stopping=lambda: router.open_requests.is_stopping,
         on_refusal=count_refusal,
+        batch=router.connections.batch,
     )
     app = build_app(parts, for_clients, for_operators)
     return HttpServer(app, rules, router.descriptors, certificate, router.process)

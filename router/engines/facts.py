@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from kvrouter.events.sockets import EventSource
@@ -90,6 +91,7 @@ class HealthReading:
     """Why the fields above could not be read."""
 
 
+@lru_cache(maxsize=64)
 def release_of(version: str | None) -> tuple[int, ...] | None:
     """The version as numbers. None for an unknown version, and for the 0.0.0 of a source build."""
     found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")

@@ -58,6 +58,11 @@ class Request:
     span: Span | None = None
     is_one_sequence: bool = True
 
+    def with_body(self, body: Body) -> "Request":
+        return Request(
+            self.api, self.headers, body, self.id, self.arrived_at, self.span, self.is_one_sequence
+        )
+
 
 class Exchange:
     """What a connector works with. `prefill` and `decode` are one rank if that serves the whole request."""

@@ -47,7 +47,7 @@ class VllmRoutedExperts:
         self._fallbacks = fallbacks
         self._reply = prefill_reply
         self._rows = routed_experts_in(prefill_reply) or b""
-        self._header = _header_of(self._rows)
+        self._header = _header_of(self._rows) if self._rows else None
         self.decode_fields: dict[str, object] = {}
         """Tells decode to skip the prompt's rows. Otherwise it ignores the KV and computes them."""
         if self._header:

@@ -7,6 +7,7 @@ from typing import cast
 import httptools
 
 from kvrouter.router.errors import drop_tracebacks
+from kvrouter.router.http.batch import Batch
 from kvrouter.router.http.errors import NoReplyError, UpstreamError
 from kvrouter.router.http.headers import Headers
 
@@ -21,6 +22,7 @@ class Response:
     """Owns its connection until `close`, which is safe to repeat and never raises."""
 
     __slots__ = (
+        "_batch",
         "_buffered",
         "_chunks",
         "_connection",
@@ -32,11 +34,12 @@ class Response:
         "status",
     )
 
-    def __init__(self, connection: "Connection | Pipe") -> None:
+    def __init__(self, connection: "Connection | Pipe", batch: Batch) -> None:
         self.status = 0
         self.headers: Headers = []
         """Names are in lower case."""
         self._connection: Connection | Pipe | None = connection
+        self._batch = batch
         self._chunks: list[bytes] = []
         self._buffered = 0
         self.has_ended = False
@@ -78,7 +81,7 @@ class Response:
         return self._take_buffer()
 
     async def forward(self, consume: Callable[[bytes], bool]) -> bool:
-        """Passes the body to `consume` from the socket's callback, since waking a task per chunk is costly.
+        """Passes the body to `consume` in the pool's batch, since waking a task for each chunk is costly.
 
         Returns True at the end of the body, or False as soon as `consume` returns False.
         """
@@ -99,22 +102,26 @@ class Response:
             self._wake()
 
     def _deliver(self, data: bytes) -> None:
-        """Hands what has just arrived to `forward`'s callback, or else wakes the task that reads."""
-        consume, waiter = self._consume, self._waiter
-        # `forward` empties the buffer before it waits, so `data` is next.
-        if consume and waiter and not waiter.done() and not self.has_ended:
-            try:
-                if consume(data):
-                    return
-                self._consume = None
-            except Exception as error:  # noqa: BLE001 - `forward` raises it
-                waiter.set_exception(error)
-        elif data:
+        """What has just arrived goes to `forward`'s callback, or else wakes the task that reads."""
+        if data:
             self._chunks.append(data)
             self._buffered += len(data)
             if self._buffered > _PAUSE_AT_BYTES and self._connection is not None:
                 self._connection.pause()
-        self._wake()
+        if self._consume and not self.has_ended:
+            self._batch.add(self._pass_on)
+        else:
+            self._wake()
+
+    def _pass_on(self) -> None:
+        consume, waiter = self._consume, self._waiter
+        # If the task has been woken meanwhile, it takes the buffer itself.
+        if self._chunks and consume and waiter and not waiter.done():
+            try:
+                if not consume(self._take_buffer()):
+                    self.interrupt()
+            except Exception as error:  # noqa: BLE001 - `forward` raises it
+                waiter.set_exception(error)
 
     def _take_buffer(self) -> bytes:
         data = b"".join(self._chunks)
@@ -157,7 +164,7 @@ class Pipe:
     """Takes a connection's place under a 200 that the router puts together itself."""
 
     def __init__(self) -> None:
-        self.response = Response(self)
+        self.response = Response(self, Batch())
         self.on_close: Callable[[], object] | None = None
         self._has_room = asyncio.Event()
         self._has_room.set()
@@ -198,8 +205,9 @@ class Pipe:
 
 class Connection(asyncio.Protocol):
     def __init__(
-        self, on_idle: Callable[["Connection"], None], on_closed: Callable[["Connection"], None]
+        self, batch: Batch, on_idle: Callable[["Connection"], None], on_closed: Callable[["Connection"], None]
     ) -> None:
+        self._batch = batch
         self.is_open = False
         self._on_idle = on_idle
         self._on_closed = on_closed
@@ -213,7 +221,7 @@ class Connection(asyncio.Protocol):
     def send(self, head: bytes, *body: bytes | memoryview) -> Response:
         if not self.is_open:
             raise NoReplyError("the connection closed before the request was sent")
-        response = self._response = Response(self)
+        response = self._response = Response(self, self._batch)
         self._head_bytes = 0
         self._transport.writelines([head, *filter(None, body)])
         return response

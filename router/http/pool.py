@@ -5,9 +5,11 @@ import errno
 import socket
 import ssl
 import time
-from collections import deque
+from collections import defaultdict, deque
+from functools import partial
 
 from kvrouter.router.http.address import Address
+from kvrouter.router.http.batch import Batch
 from kvrouter.router.http.connection import Connection, Payload, Response
 from kvrouter.router.http.descriptors import Descriptors
 from kvrouter.router.http.errors import (
@@ -28,9 +30,10 @@ _MAX_CONTROL_REPLY_BYTES = 64 * 2**20
 
 class ConnectionPool:
     def __init__(self) -> None:
-        self._idle: dict[str, deque[tuple[float, Connection]]] = {}
+        self._idle: defaultdict[str, deque[tuple[float, Connection]]] = defaultdict(deque)
         self._tls: ssl.SSLContext | None = None
         self.descriptors = Descriptors()
+        self.batch = Batch()
 
     async def send(
         self, address: Address, method: str, path: str, headers: Headers, body: Payload, fresh: bool = False
@@ -104,7 +107,7 @@ class ConnectionPool:
         return None
 
     def _put_idle(self, address: Address, connection: Connection) -> None:
-        idle = self._idle.setdefault(address.url, deque())
+        idle = self._idle[address.url]
         if len(idle) >= min(_MAX_IDLE_PER_WORKER, self.descriptors.max_idle):
             idle.popleft()[1].close()
         idle.append((time.monotonic() + IDLE_EXPIRY_S, connection))
@@ -120,7 +123,7 @@ class ConnectionPool:
 
     async def _open(self, address: Address, is_leg: bool) -> Connection:
         legs = self.descriptors.legs
-        connection = Connection(lambda idle: self._put_idle(address, idle), legs.discard)
+        connection = Connection(self.batch, partial(self._put_idle, address), legs.discard)
         if is_leg:
             if not self.descriptors.has_room_for_leg():
                 await self._free_descriptors()

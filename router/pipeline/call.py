@@ -43,6 +43,9 @@ class ClientConnection(Protocol):
     def join_next_writes(self) -> None:
         """Call it just before a head and a body are sent in one turn of the event loop."""
 
+    def write_chunk(self, data: bytes) -> bool:
+        """Adds to a stream at less cost than `send`. If it returns False, `send` must do it."""
+
 
 class ReplyEditor(Protocol):
     """Sees a 200 on its way to the client, and returns what to send in its place."""
@@ -75,7 +78,7 @@ class Call:
         self.connection: ClientConnection = scope["state"]["connection"]
         self._interruption = self.connection.interruption
         self._receive = receive
-        self._send = cast(Callable[[Message], Coroutine[Any, Any, None]], send)
+        self._send = cast("Callable[[Message], Coroutine[Any, Any, None]]", send)
 
     def __enter__(self) -> None:
         if self._interruption is not None:
@@ -147,7 +150,7 @@ class Call:
             raise ApiError(408, "upload_stalled", cause) from None
         raise ClientLeftError
 
-    # The reply. These do not wait, so that an engine's socket callback can relay a chunk with no task woken.
+    # The reply. These do not wait, so that a chunk can be relayed with no task woken.
 
     def answer(self, status: int, headers: Headers, body: bytes) -> None:
         if self.editor and status == 200:
@@ -159,15 +162,18 @@ class Call:
 
     def stream(self, headers: Headers, data: bytes) -> None:
         """Begin a 200 of unknown length."""
-        if len(data) <= _JOINED_BYTES and not self.editor:
+        if self.editor:
+            data = self.editor.events(data)
+        if len(data) <= _JOINED_BYTES and self._held is None:
             self.connection.join_next_writes()
         self._start(200, headers)
-        self.stream_more(data)
+        self._send_or_keep({"type": "http.response.body", "body": data, "more_body": True})
 
     def stream_more(self, data: bytes) -> None:
         if self.editor:
             data = self.editor.events(data)
-        self._send_or_keep({"type": "http.response.body", "body": data, "more_body": True})
+        if self.is_congested or self._held is not None or not self.connection.write_chunk(data):
+            self._send_or_keep({"type": "http.response.body", "body": data, "more_body": True})
 
     def end_stream(self, data: bytes) -> None:
         self._end(self.editor.events(data) if self.editor else data)

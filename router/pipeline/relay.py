@@ -183,7 +183,7 @@ class Relay:
                 raise
             self._is_over, self._may_resume = True, False
 
-    # These two run in the engine socket's callback, so no task wakes for a chunk. False means stop.
+    # These two run outside the request's task, so no task wakes for a chunk. False means stop.
 
     def _relay_token(self, data: bytes) -> bool:
         """The hot path: what `_relay_events` does, for a read that is only one more token."""

@@ -1,7 +1,6 @@
 """What is kept of one streamed request, so that it can be resumed."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.router.engines.resume_rules import ASK_FOR_IDS
@@ -37,7 +36,7 @@ class Resumption:
     ) -> None:
         self.refusal = why_never(request.body, request.is_one_sequence)
         """Why the stream can no longer be resumed."""
-        self.request = request if self.refusal else replace(request, body=request.body.amended({}))
+        self.request = request if self.refusal else request.with_body(request.body.amended({}))
         self.shape = shape
         self.delivered_at_break = 0
         """The pieces that the client had when the stream was last resumed."""
@@ -57,7 +56,7 @@ class Resumption:
         request, worker = exchange.request, exchange.decode.worker
         asks = worker.engine.resume_rules.streams_ids(request.api, worker.facts.version)
         self._has_ids = asks or request.body.get("return_token_ids") is True
-        exchange.request = replace(request, body=request.body.amended(ASK_FOR_IDS if asks else {}))
+        exchange.request = request.with_body(request.body.amended(ASK_FOR_IDS if asks else {}))
 
     def new_tap(self, exchange: Exchange) -> Tap | None:
         """Call it at the attempt's first output."""
