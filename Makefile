@@ -41,7 +41,7 @@ test-deploy: $(INSTALLED) .tools/kubernetes/.installed .tools/deploy/.installed
 	$(BIN)/pytest -q --timeout 600 tests/deploy $(ARGS)
 
 # Hours in all. `make bench-ttft ARGS=--help` runs one; TRACE=path adds the rows of the conversation trace.
-bench: $(addprefix bench-,ttft ttft_virtual goodput ablation tenant_shares tenant_sockets agents_lead agents_sockets request_cost index_cost index_scale decisions failover chaos busy_router overload soak replicas several_processes redis_store engine_series followers cache_gain image_turns sizing)
+bench: $(addprefix bench-,ttft ttft_virtual goodput ablation tenant_shares tenant_sockets agents_lead agents_sockets request_cost index_cost index_scale decisions failover chaos busy_router overload soak replicas several_processes idle_workers redis_store engine_series followers cache_gain image_turns sizing)
 
 bench-%: $(INSTALLED) .tools/redis-server .peers/.installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)

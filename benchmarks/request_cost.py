@@ -11,7 +11,7 @@ from itertools import count
 import msgspec
 import uvloop
 
-from benchmarks.contenders import NO_PEER, start_ours, start_peer
+from benchmarks.contenders import NO_PEER, start_ours, start_peer, start_router
 from benchmarks.figures import spread
 from benchmarks.instant_fleet import LONG_SYSTEM_PROMPT, MODEL, SENT_IDS
 from benchmarks.peers import VLLM_ROUTER
@@ -22,6 +22,7 @@ from tests.support.rig import Rig, until_acquainted, words
 _CHAT = "/v1/chat/completions"
 _JSON = [(b"content-type", b"application/json")]
 HAND_OFF_ALL = "--bypass=never"  # As vllm-router does.
+_SMALL = "1 KB chat request, 16 in flight"
 _STREAMS = 200
 _CHUNKS = 120
 _seeds = count(1)
@@ -63,7 +64,7 @@ def requests(number, system, in_flight, **more):
 
 
 async def microseconds_a_chunk(pool, router):
-    """The requests' own cost is included: about 2 µs a chunk on either side."""
+    """The cost of the requests and their connections is included, and is about a fifth of the figure."""
 
     async def stream(seat):
         await asyncio.sleep(seat * 0.001)
@@ -78,7 +79,7 @@ async def microseconds_a_chunk(pool, router):
 
 
 ROWS = {
-    "1 KB chat request, 16 in flight": requests(2000, [], 16),
+    _SMALL: requests(2000, [], 16),
     "1 KB chat request, one at a time": requests(1000, [], 1),
     "64 KB chat request with a recurring system prompt": requests(200, [LONG_SYSTEM_PROMPT], 16),
     "64 KB chat request, streamed, of two tokens": requests(
@@ -88,14 +89,14 @@ ROWS = {
 }
 
 
-async def compare(pool, ours, rivals, options):
+async def compare(pool, name, ours, rivals, only, repeats):
     """The routers take turns at each row, so that a change in the machine's speed meets them all."""
-    print("| CPU per | Ours, µs |", *(f"{name}, µs | Ratio |" for name in rivals))
+    print(f"\n| CPU per | {name}, µs |", *(f"{rival}, µs | Ratio |" for rival in rivals))
     print("|---|---|" + "---|---|" * len(rivals), flush=True)
     for label, measure in ROWS.items():
-        if options.only in label:
+        if only in label:
             routers = ours, *rivals.values()
-            turns = [[await measure(pool, each) for each in routers] for _ in range(1 + options.repeats)]
+            turns = [[await measure(pool, each) for each in routers] for _ in range(1 + repeats)]
             mine, *others = zip(*turns[1:], strict=True)  # The first turn only warms up.
             cells = [spread(mine, 0)]
             for theirs in others:
@@ -135,7 +136,11 @@ async def main(options):
                 print(NO_PEER)
             for program in options.baseline:
                 rivals[program] = await start_ours(routers, prefill, decode, HAND_OFF_ALL, program=program)
-            await compare(pool, ours, rivals, options)
+            await compare(pool, "Ours", ours, rivals, options.only, options.repeats)
+            if options.only in _SMALL:
+                command = sys.executable, "-m", "benchmarks.bare_proxy", workers[0][0], workers[2][0]
+                bare = await start_router(routers, "/ready", *command)
+                await compare(pool, "A bare proxy", bare, rivals, _SMALL, options.repeats)
             gateway = await Rig(routers, None).gateway(ours.address.url)
             if await gateway.metric("tokenize_fallbacks_total") or not await gateway.metric("cached_blocks"):
                 raise RuntimeError("our router did not tokenize locally and follow the events")

@@ -39,6 +39,7 @@ from tests.support.ranks import feed, new_rank, prompt
 from tests.support.rig import Rig, tokens
 
 _LONE = "1 process, no Redis"
+_APART = "2 separate routers, no Redis"
 _TTFT_TARGET_S = 5.0
 _SIZES = (
     "system_prompt_size",
@@ -53,7 +54,7 @@ _GROWTH_UPDATES = 6
 
 @dataclass
 class Setup:
-    address: Address
+    addresses: list[Address]
     pids: list[int]
     redis: object
 
@@ -62,7 +63,7 @@ async def start(stack, prefill, decode, processes, with_redis, *flags):
     redis = await Rig(stack, None).redis() if with_redis else None
     flags += (f"--redis={redis.url}",) if redis else ()
     router = await start_ours(stack, prefill, decode, f"--processes={processes}", *flags)
-    return Setup(router.address, [router.pid, *children(router.pid)], redis)
+    return Setup([router.address], [router.pid, *children(router.pid)], redis)
 
 
 def shapes_of(options):
@@ -82,7 +83,7 @@ async def use_of(setup):
 
 async def cost_each(pool, setup, requests, in_flight):
     bodies, before = [chat_body([], 940) for _ in range(requests)], await use_of(setup)
-    await send_all(pool, [setup.address], bodies, in_flight)
+    await send_all(pool, setup.addresses, bodies, in_flight)
     return [(after - earlier) / requests for after, earlier in zip(await use_of(setup), before, strict=True)]
 
 
@@ -93,6 +94,10 @@ async def compare_cpu(stack, options):
     roles = dict(workers[:2]), dict(workers[2:])
     shapes = shapes_of(options)
     setups = {name: await start(stack, *roles, *shape, HAND_OFF_ALL) for name, shape in shapes.items()}
+    # These share nothing but the machine, so they show what comes only from keeping two cores busy.
+    apart = [await start(stack, *roles, 1, False, HAND_OFF_ALL) for _ in range(2)]
+    setups[_APART] = Setup([each.addresses[0] for each in apart], [each.pids[0] for each in apart], None)
+    shapes[_APART] = 2, False
     runs = {name: [] for name in setups}
     # Many short turns, so that a change in the machine's speed meets them all. The first only warms up.
     for _ in range(1 + options.turns):
@@ -104,7 +109,8 @@ async def compare_cpu(stack, options):
     for name, setup in setups.items():
         router_us, redis_us, messages = zip(*runs[name][1:], strict=True)
         ratios = [ours / lone[0] for ours, lone in zip(router_us, runs[_LONE][1:], strict=True)]
-        counted = await (await Rig(stack, None).gateway(setup.address.url)).metric("requests_total")
+        gateways = [await Rig(stack, None).gateway(each.url) for each in setup.addresses]
+        counted = sum([await each.metric("requests_total") for each in gateways])
         cells = spread(router_us, 0), spread(ratios), spread(redis_us, 0), spread(messages)
         print(f"| {name} | {' | '.join(cells)} | {counted:,.0f} of {len(runs[name]) * options.requests:,} |")
 
@@ -121,7 +127,7 @@ async def route(pool, setup, options, seed):
     sizes = {name: getattr(ZipfWorkload, name) // SHRINK for name in _SIZES}
     workload = ZipfWorkload(request_rate=options.rate * options.speedup, arrivals="poisson", **sizes)
     stage = Stage(workload, total_requests=options.routed, max_concurrent_requests=NO_LIMIT)
-    load = LoadGenerator(client_for(pool, setup.address, ClientOptions("sim")), [stage], seed)
+    load = LoadGenerator(client_for(pool, setup.addresses[0], ClientOptions("sim")), [stage], seed)
     await load.run()
     found = summarize(load.outcomes, _TTFT_TARGET_S / options.speedup)
     if found.completed != found.requests:

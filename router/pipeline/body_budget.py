@@ -93,8 +93,9 @@ class Share:
         self._resize(0)
 
     def _resize(self, size: int) -> None:
-        self._budget.take(self._held, size, self._tenant)
-        self._held = size
+        if size != self._held:
+            self._budget.take(self._held, size, self._tenant)
+            self._held = size
 
 
 class Kept:

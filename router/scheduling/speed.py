@@ -148,17 +148,20 @@ class SpeedModel:
         if (period := timer.note_end(prefill, how, now)) is None:
             return
         fit, self.is_learnt = self._prefill, True
+        samples = fit.samples
         if period.is_complete:
             fit.observe(period.amounts, period.spent_s, now)
             if fit.is_warm and rank in self._ranks:
                 self._observe_rank(rank, period, now)
         else:
             fit.assume_scale(fit.over_prior(period.amounts, period.spent_s))
-        self.lead_s = self._estimate_lead_s()
 
         self._prefills_since_transfer += 1
         if self._prefills_since_transfer == _TRANSFER_TTL_PREFILLS:
             self._transfer = TimeFit([*_TRANSFER_PRIOR.values()])
+        elif samples and fit.samples == samples:  # The fit has not changed, as is usual on a busy router.
+            return
+        self.lead_s = self._estimate_lead_s()
         # Until they have been timed, decode steps and transfers are taken to be as fast as prefills are.
         scale = self.prefill_time_scale
         self._decode.assume_scale(scale)
