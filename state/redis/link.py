@@ -57,6 +57,7 @@ class RedisLink:
 
     def __init__(self, address: RedisAddress, prefix: str) -> None:
         self.on_read_only: Callable[[], None] = lambda: None
+        self.on_outage: Callable[[], None] = lambda: None
         self._address = address
         # A write that changes nothing and needs no memory. Unlike ROLE, it needs no further rights in an ACL.
         self._primary_check = ("DEL", f"{prefix}absent")
@@ -141,8 +142,10 @@ class RedisLink:
 
     def _server_failed(self, cause: str, is_news: bool) -> None:
         self._slots_are_stale.set()  # Its replica may be taking over.
-        if cause == READ_ONLY and is_news:
-            self.on_read_only()
+        if is_news:
+            self.on_outage()
+            if cause == READ_ONLY:
+                self.on_read_only()
 
     # Only for a cluster
 

@@ -62,6 +62,7 @@ class RedisStore(MemoryStore):
             ranks=self._replicators,
         )
         self.context.link.on_read_only = lambda: self.context.report(StoreProblem.READ_ONLY, cause=READ_ONLY)
+        self.context.link.on_outage = self._poll_all
         self._reader = RedisLink(address, prefix)
         self.readings = self._readings = RedisReadings(self.context, lambda: self._bus.is_current)
         self._bus: Bus = Bus(
@@ -186,6 +187,11 @@ class RedisStore(MemoryStore):
         await self.context.link.close()
         await self._reader.close()
         await super().close()
+
+    def _poll_all(self) -> None:
+        """A rank that rested through an outage would take the keys that it cost for evicted ones."""
+        for replicator in self._replicators.values():
+            replicator.poll_now()
 
     def _send_hint(self, hint: Hint) -> None:
         self._bookings.hints[hint] = None

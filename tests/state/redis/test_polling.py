@@ -36,3 +36,15 @@ async def test_a_replica_does_not_rest_while_the_holder_lacks_its_batches(restin
     reader = replicator_of(resting.reader)
     reader.poll_now()
     await eventually(resting.reader.holds_lease)
+
+
+async def test_an_outage_ends_the_rest_so_an_empty_redis_is_refilled_and_not_taken_for_a_full_one(
+    resting, redis
+):
+    for _ in range(2):
+        await redis.kill()
+        await resting.reader.until_store("state", "down")
+        await resting.holder.stop()
+        await redis.start()
+        await eventually(lambda: redis.keys("*:head"))
+    assert "evicted" not in (await resting.reader.store())["problems"]
