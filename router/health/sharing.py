@@ -67,6 +67,7 @@ class ProbeSharing:
         self._lapse: ProbeReason | None = None
         """Why we stopped taking readings, until our next probe."""
         self._turn_at: float | None = None
+        self._booked_turn_at = -math.inf
         self._posted: Reading | None = None
 
     def follow(self, sender: str, now: float) -> bool:
@@ -121,7 +122,11 @@ class ProbeSharing:
             return ProbeReason.SILENT_REQUEST
         if self._worker.prober:
             return ProbeReason.ROUTINE if now >= self._routine_at else None
-        self._turn_at = self._turn_at or self._probes.book_fallback(now)
+        if self._turn_at is None:
+            # A turn that was given up is taken up again, or the queue could grow faster than it moves.
+            if self._booked_turn_at <= now:
+                self._booked_turn_at = self._probes.book_fallback(now)
+            self._turn_at = self._booked_turn_at
         return self._lapse if now >= self._turn_at else None
 
 

@@ -81,6 +81,22 @@ def test_an_outage_brings_at_most_250_probes_a_second_and_a_doubt_does_not_wait(
     assert all(sharing.why_probe(14, True, False) is ProbeReason.STORE_DOWN for sharing in due)
 
 
+@pytest.mark.parametrize("cause", ["silent requests", "late readings"])
+def test_turns_that_are_booked_and_not_used_do_not_pile_up(cause):
+    probes = Probes(Bus(OURS), 1)
+    due = {following(probes): 1.75 for _ in range(1000)}
+    probes.readings.is_current = cause == "late readings"
+    for step in range(35, 600):
+        now = step / 20
+        for sharing, at in due.items():
+            if cause == "late readings" and step % 38 == 0:
+                sharing.follow(AHEAD, now)
+            if at <= now:
+                sharing.why_probe(now, False, cause == "silent requests")
+                due[sharing] = now + sharing.wait_s(now)
+        assert probes.fallback_delay_s(now) < 4.1
+
+
 def test_every_reason_is_documented():
     page = (Path(__file__).parents[3] / "docs/redis.md").read_text()
     assert [each for each in ProbeReason if f"`{each}`" not in page] == []
