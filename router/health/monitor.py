@@ -264,6 +264,7 @@ class Monitor:
                 self._stop_following(has_failed=reading.ranks is None)
         elif self._sharing.follow(sender, now) and not (self._is_probing or self._has_doubt()):
             self._apply_reading(reading, now)
+            worker.warn(WorkerWarning.USAGE_UNKNOWN, None)
             worker.scrapes.skip(self._start_scrape)
             self._probes.readings_taken += 1
             self._readings_taken += 1

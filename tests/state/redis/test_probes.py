@@ -161,6 +161,21 @@ async def test_a_follower_with_a_bad_path_is_not_talked_out_of_it(rig, redis, pa
     assert await prober.each("state") == ["ready"]
 
 
+async def test_a_follower_does_not_say_that_load_is_unseen_once_readings_show_it(rig, redis, patient):
+    stub = await rig.stub()
+    prober, follower = await replicas(rig, stub.url, "one", "two")
+    [worker] = follower.router.fleet.workers
+
+    async def broken_for_the_follower(call):
+        return reply("", 500 if call.headers["authorization"] == follower.key else 200)
+
+    stub.routes["/metrics"] = reply("", 500)
+    await follower.until_warned("usage_unknown")
+    stub.routes["/metrics"] = broken_for_the_follower
+    await until_following(follower, prober)
+    assert "usage_unknown" not in worker.warnings
+
+
 async def test_a_follower_takes_over_from_a_prober_that_has_gone(rig, redis):
     engine = await rig.engine(events="off")
     prober, follower = await replicas(rig, engine)
