@@ -259,6 +259,9 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.is_open = True
+        # While we pause, TLS would read ahead, and drop what it holds if it met the end of the connection.
+        if limit_read_ahead := getattr(transport, "set_read_buffer_limits", None):
+            limit_read_ahead(high=1, low=0)
 
     def data_received(self, data: bytes) -> None:
         response = self._response

@@ -111,6 +111,24 @@ async def test_tls_is_verified(rig, pool, tmp_path, monkeypatch):
     assert await fetch(pool, stub) == (200, b"")
 
 
+async def test_a_reader_that_lags_loses_nothing_when_an_https_engine_closes(rig, pool, tmp_path, monkeypatch):
+    authority, server = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    enough_to_pause = b"x" * (2**18 + 1)
+    stub = await rig.stub(ssl=server, routes={"/long": STREAM_HEAD + chunk(enough_to_pause)})
+    response = await pool.request(Address.parse(stub.url), "GET", "/long", [])
+    await eventually(lambda: response._buffered == len(enough_to_pause))
+    engine = stub.calls[0].writer
+    engine.write(chunk(b"end") + chunk(b""))
+    await fetch(pool, stub)  # A round trip, after which those bytes have come.
+    engine.transport.abort()
+    await fetch(pool, stub)
+    assert await response.read_all(2**20) == enough_to_pause + b"end"
+    response.close()
+
+
 async def test_ipv6_and_a_base_path(rig, pool):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
