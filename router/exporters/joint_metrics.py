@@ -39,7 +39,6 @@ RULES: dict[str, Combine] = {
             "kvrouter_event_replayed_batches",
             "kvrouter_events_skipped",
             "kvrouter_orphan_blocks",
-            "kvrouter_engine_scrape_problems",
             "kvrouter_discovery_reads",
             "kvrouter_discovery_errors",
             "kvrouter_tls_certificate_reloads",

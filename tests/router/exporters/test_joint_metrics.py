@@ -14,7 +14,8 @@ from kvrouter.state.questions import Questions
 class Process:
     """Nobody answers its questions, as when Redis is down."""
 
-    def __init__(self, folder, number, states, workers=("w",)):
+    def __init__(self, folder, number, states, workers=("w",), counters=("routed_requests", "event_batches")):
+        self.counters = counters
         self.workers = list(workers)
         self.values = Counter()
         self.joint = JointMetrics(folder, number, 5.0, lambda: states, self._read, Questions(), TimeSlicer())
@@ -23,7 +24,7 @@ class Process:
         families = [
             kind(f"kvrouter_{name}", "", labels=["worker"])
             for kind, names in (
-                (CounterMetricFamily, ("routed_requests", "event_batches")),
+                (CounterMetricFamily, self.counters),
                 (GaugeMetricFamily, ("open_requests", "active_blocks", "events_connected")),
             )
             for name in names
@@ -50,6 +51,14 @@ async def test_own_figures_add_up_and_shared_ones_count_once(tmp_path, states):
     assert await second.scrape(
         routed_requests=2, event_batches=9, open_requests=4, active_blocks=51, events_connected=1
     ) == [3, 10, 7, 51, 0]
+
+
+async def test_scrape_problems_add_up_since_the_processes_take_turns_at_scraping(tmp_path, states):
+    first, second = (
+        Process(tmp_path, each, states, counters=["engine_scrape_problems"]) for each in range(2)
+    )
+    await first.scrape(engine_scrape_problems=2)
+    assert (await second.scrape(engine_scrape_problems=3))[0] == 5
 
 
 async def test_a_dead_process_keeps_its_counts_but_not_its_gauges(tmp_path, states):
