@@ -17,6 +17,7 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
+from kvrouter.router.app.writer import Writer
 from kvrouter.router.errors import ApiError
 from kvrouter.router.http.batch import Batch
 from kvrouter.router.pipeline.call import ClientLeftError
@@ -121,8 +122,10 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._socket = transport
-        self._writer = _Transport(transport, self._close_gently, self._rules.batch)
-        super().connection_made(cast(asyncio.Transport, self._writer))
+        self._writer = Writer(transport, self._rules.batch)
+        super().connection_made(
+            cast(asyncio.Transport, _Transport(transport, self._writer, self._close_gently))
+        )
 
     def eof_received(self) -> None:
         self._client_left()  # At once, since `connection_lost` waits for our unsent bytes.
@@ -227,6 +230,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def _close_gently(self) -> None:
         """Closing on a client that is still sending would reset the connection, and lose it our reply."""
+        self._writer.flush()
         self.pipeline.clear()
         if (self._is_discarding or self._is_in_body) and not self._socket.is_closing():
             self._is_discarding, self._deadline = True, time.monotonic() + self._rules.head_timeout_s
@@ -241,36 +245,11 @@ class LimitedProtocol(HttpToolsProtocol):
 
 
 class _Transport:
-    """Wraps the socket's transport, to save system calls and so that uvicorn's `close()` is gentle."""
+    """Wraps the socket's transport, so that uvicorn writes through our writer and closes gently."""
 
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None], batch: Batch) -> None:
-        self.joins_next = False
-        """uvicorn writes a head and its body apart, which costs a system call and wakes the client twice."""
-        self.is_closing = transport.is_closing
+    def __init__(self, transport: asyncio.Transport, writer: Writer, close: Callable[[], None]) -> None:
         self._transport = transport
-        self._close = close
-        self._batch = batch
-        self._kept = b""
-
-    def write(self, data: bytes) -> None:
-        self._kept += data
-        if self.joins_next:
-            self.joins_next = False
-        else:
-            self._flush()
-
-    def write_in_batch(self, data: bytes) -> None:
-        self._kept += data
-        self._batch.add(self._flush)
-
-    def close(self) -> None:
-        self._flush()
-        self._close()
-
-    def _flush(self) -> None:
-        data, self._kept = self._kept, b""
-        if data and not self.is_closing():
-            self._transport.write(data)
+        self.write, self.is_closing, self.close = writer.write, transport.is_closing, close
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

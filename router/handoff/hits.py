@@ -32,7 +32,7 @@ class Hits:
         self._fallbacks = fallbacks
         self._is_transferred = self._has_omitted_figures = False
         self._prefill_usage: Usage | None = None
-        self._edits: list[tuple[bytes, Callable[[bytes], bytes]]] = []
+        self.edits: list[tuple[bytes, Callable[[bytes], bytes]]] = []
 
     def prefill_reported(self, usage: Usage | None) -> None:
         self._is_transferred = True
@@ -41,19 +41,16 @@ class Hits:
 
     def edit_events(self, marker: bytes, edit: Callable[[bytes], bytes]) -> None:
         """Lets a connector rewrite the payload of each streamed event that contains `marker`."""
-        self._edits.append((marker, edit))
+        self.edits.append((marker, edit))
 
     def may_edit(self, events: bytes) -> bool:
-        for marker, _ in self._edits:  # noqa: SIM110 - `any` would cost a generator for each token
-            if events.find(marker) >= 0:
-                return True
-        return False
+        return any(marker in events for marker, _ in self.edits)
 
     def corrected_events(self, chunk: Chunk) -> bytes:
         events = chunk.data
         if chunk.has_usage and self._is_transferred:
             events = edit_payloads(events, b'"usage"', self.corrected)
-        for marker, edit in self._edits:
+        for marker, edit in self.edits:
             events = edit_payloads(events, marker, edit)
         return events
 

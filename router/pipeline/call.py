@@ -60,14 +60,6 @@ class ReplyEditor(Protocol):
 class Call:
     """Inside `with call:`, an interruption is raised at whatever is being awaited."""
 
-    status: int | None = None
-    is_answered = False
-    is_congested = False
-    """The client reads more slowly than we write, so some of the reply waits here."""
-    editor: ReplyEditor | None = None
-    """It is closed at the end of the `with` block."""
-    _task: asyncio.Task[Any] | None = None
-    _held: list[Message] | None = None
     _holding: asyncio.Task[None] | None = None
     _unsent: deque[Message]
 
@@ -76,6 +68,14 @@ class Call:
         self.headers: Headers = scope["headers"]
         self.header = dict(reversed(self.headers)).get
         self.connection: ClientConnection = scope["state"]["connection"]
+        self.status: int | None = None
+        self.is_answered = False
+        self.is_congested = False
+        """The client reads more slowly than we write, so some of the reply waits here."""
+        self.editor: ReplyEditor | None = None
+        """It is closed at the end of the `with` block."""
+        self._task: asyncio.Task[Any] | None = None
+        self._held: list[Message] | None = None
         self._interruption = self.connection.interruption
         self._receive = receive
         self._send = cast("Callable[[Message], Coroutine[Any, Any, None]]", send)
@@ -217,7 +217,7 @@ class Call:
             self._held.append(message)
         elif self.is_congested:
             self._unsent.append(message)
-        elif self.connection.interruption is None or not self.client_has_left:
+        elif not self.client_has_left:
             sending = self._send(message)
             try:
                 sending.send(None)

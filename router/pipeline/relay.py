@@ -22,7 +22,6 @@ class Relay:
 
     leg: Leg
     _has_leg = False
-    _tap: Tap | None = None
     _spliced: StreamReader | None = None
     """Reads what the client is sent, where that is not what the engine sent."""
     _unsent: bytes | None = None
@@ -37,6 +36,7 @@ class Relay:
         self.exchange = exchange
         self._stopwatch = stopwatch
         self._reply = reply
+        self._tap: Tap | None = None
         self._attempt = reply.entry.attempts[-1]
         self._client_body = exchange.request.body
         if not reply.has_output:
@@ -188,7 +188,7 @@ class Relay:
     def _relay_token(self, data: bytes) -> bool:
         """The hot path: what `_relay_events` does, for a read that is only one more token."""
         leg, reply, exchange, tap = self.leg, self._reply, self.exchange, self._tap
-        if exchange.hits.may_edit(data) or not leg.reader.read_token(data):
+        if (exchange.hits.edits and exchange.hits.may_edit(data)) or not leg.reader.read_token(data):
             return self._relay_events(data)
         now = time.monotonic()
         leg.note_output(now)

@@ -42,7 +42,7 @@ async def begin(rig, *requests):
     return gateway, client, stub.calls_to(PATH)[0].writer
 
 
-@pytest.fixture(params=["_pass_on", "_flush"], ids=["unrelayed", "unwritten"])
+@pytest.fixture(params=["_pass_on", "flush"], ids=["unrelayed", "unwritten"])
 def waiting(request, monkeypatch):
     """The jobs of one stage. They run only if the test runs them, so it decides what shares their turn."""
     jobs, add = [], Batch.add
