@@ -28,7 +28,8 @@ class PollTicker:
         if (counted_s := now - self._counting_since) >= _WINDOW_S:
             self._is_busy = self.batches >= _BATCHES_PER_TICK * counted_s / TICK_S
             self.batches, self._counting_since = 0, now
-        if self._is_busy:
+        # A burst after a quiet time need not wait for the window to end.
+        if self._is_busy or self.batches >= _BATCHES_PER_TICK * _WINDOW_S / TICK_S:
             self._waiting.add(subscriber)
             asyncio.get_running_loop().call_later(TICK_S, self._wake_all)
         else:
