@@ -100,7 +100,7 @@ class Ingest:
         for seq, _, payload in batches:
             pieces = payload.split(tokens[0])
             for stream, token in zip(self._streams, tokens, strict=True):
-                await stream.receive(seq, token.join(pieces))
+                await stream.receive([(seq, token.join(pieces))])
                 await self._slicer.pause()
         return (
             (time.process_time() - before) / sum(blocks for _, blocks, _ in batches) / len(self._ranks) * 1e6

@@ -78,6 +78,7 @@ class Inbox:
         self.socket = context.socket(kind)
         self._wake = wake
         self._fd = self.socket.fileno()
+        self._is_armed = False
         asyncio.get_running_loop().add_reader(self._fd, self._signalled)
 
     def _signalled(self) -> None:
@@ -86,7 +87,12 @@ class Inbox:
 
     def is_readable(self) -> bool:
         # Reading EVENTS also re-arms the descriptor; without it the loop would spin.
-        return bool(int(self.socket.get(zmq.EVENTS)) & _POLLIN)
+        self._is_armed = not int(self.socket.get(zmq.EVENTS)) & _POLLIN
+        return not self._is_armed
+
+    def was_signalled(self) -> bool:
+        """Like `is_readable`, as of the loop's last turn. It needs no system call while nothing comes."""
+        return not self._is_armed and self.is_readable()
 
     def take(self) -> list[bytes] | None:
         """None if no message waits. The descriptor is then armed again."""
@@ -130,11 +136,11 @@ class HeartbeatLink:
 
     @property
     def is_lost(self) -> bool:
-        return self._endpoint is not None and self._losses.is_readable()
+        return self._endpoint is not None and self._losses.was_signalled()
 
     def connect(self, endpoint: str, is_ipv6: bool) -> None:
-        while self._losses.take():
-            pass  # Discard the disconnects of an earlier link.
+        while self._losses.is_readable():
+            self._losses.take()  # Discard the disconnects of an earlier link.
         self._socket.set(zmq.IPV6, is_ipv6)
         self._socket.connect(endpoint)
         self._endpoint = endpoint
@@ -224,7 +230,7 @@ class LiveFeed:
         return linked
 
     def _reported_change(self) -> bool | None:
-        while self._monitor.is_readable() and (frames := self._monitor.take()):
+        while self._monitor.was_signalled() and (frames := self._monitor.take()):
             event = parse_monitor_message(frames)["event"]
             was_failed_handshake, self._handshake_failed = (
                 self._handshake_failed,

@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 _REPLAY_ROUNDS = 16
 
-Replay = Callable[[int], AsyncGenerator[tuple[int, bytes]]]
+Batch = tuple[int, bytes]
+"""A sequence number and a payload."""
+Replay = Callable[[int], AsyncGenerator[Batch]]
 KnownBatch = tuple[int, int]
 """The sequence number and digest of a batch that is known to come from the engine's current incarnation."""
 
@@ -47,7 +49,8 @@ class EventSink(Protocol):
 class Archive(Protocol):
     """A copy of the sink that outlives this process. The stream holds its lock during each call."""
 
-    def batch_applied(self, seq: int, digest: int) -> None: ...
+    def batches_applied(self, batches: list[KnownBatch]) -> None:
+        """They were applied as one, so the sink was never in the state between two of them."""
 
     def cleared(self, reason: ResetReason) -> None: ...
 
@@ -105,16 +108,16 @@ class OrderedStream:
             await self.catch_up()
         self.status.joined = True
 
-    async def receive(self, seq: int, payload: bytes) -> None:
-        """Take a live batch."""
-        order = self.sequence.classify(seq, payload)
-        if order is BatchOrder.DUPLICATE:
-            return
-        self.sequence.was_restored = False
-        if order is BatchOrder.NEXT and await self._apply(seq, payload):
-            return
-        with self._repairing():
-            await self._repair(order, seq, payload)
+    async def receive(self, batches: list[Batch]) -> None:
+        """Take live batches."""
+        while batches:
+            order, taken = self.sequence.classify(*batches[0]), 0
+            if order is not BatchOrder.DUPLICATE:
+                self.sequence.was_restored = False
+                if not (order is BatchOrder.NEXT and (taken := await self._apply(batches))):
+                    with self._repairing():
+                        await self._repair(order, *batches[0])
+            batches = batches[taken or 1 :]
 
     @contextmanager
     def _repairing(self) -> Iterator[None]:
@@ -205,28 +208,38 @@ class OrderedStream:
             return None
         return False
 
-    async def _apply(self, seq: int, payload: bytes, is_live: bool = True) -> bool:
-        """False, with nothing changed, if the batch is corrupt or too large."""
-        if len(payload) > self._max_batch_bytes:
-            return False
-        try:
-            events = decode_batch(payload, self._sink.dialect, self.status.skipped)
-        except CorruptBatchError:
-            return False
-        now, digest = time.monotonic(), digest_of(payload)
+    async def _apply(self, batches: list[Batch], is_live: bool = True) -> int:
+        """Apply the leading batches as one, up to any that is out of order, corrupt or too large.
+
+        Returns how many those were.
+        """
+        events: list[Event] = []
+        applied: list[KnownBatch] = []
+        for expected, (seq, payload) in enumerate(batches, batches[0][0]):
+            if seq != expected or len(payload) > self._max_batch_bytes:
+                break
+            try:
+                events += decode_batch(payload, self._sink.dialect, self.status.skipped)
+            except CorruptBatchError:
+                break
+            applied.append((seq, digest_of(payload)))
+        if not applied:
+            return 0
+        now, payload = time.monotonic(), batches[len(applied) - 1][1]
         if is_live:
             self.sequence.event_clock.note_live(payload, now)
         late_s = 0.0 if is_live else self.sequence.event_clock.late_s(payload, now)
         await self._slicer.run(self._sink.apply(events, now, late_s))
-        self.sequence.advance(seq, digest)
+        for seq, digest in applied:
+            self.sequence.advance(seq, digest)
         self.restart_detector.batch_applied(now)
-        self.status.batches += 1
+        self.status.batches += len(applied)
         if self.archive:
-            self.archive.batch_applied(seq, digest)
-        return True
+            self.archive.batches_applied(applied)
+        return len(applied)
 
     async def _apply_or_skip(self, seq: int, payload: bytes, is_live: bool = True) -> None:
-        if await self._apply(seq, payload, is_live):
+        if await self._apply([(seq, payload)], is_live):
             return
         self.status.skipped[
             SkipReason.OVERSIZED_BATCH if len(payload) > self._max_batch_bytes else SkipReason.CORRUPT_BATCH

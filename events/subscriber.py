@@ -20,7 +20,7 @@ from kvrouter.events.sockets import (
     Heartbeat,
     LiveFeed,
 )
-from kvrouter.events.stream import EventSink, OrderedStream
+from kvrouter.events.stream import Batch, EventSink, OrderedStream
 from kvrouter.events.time_slicer import TimeSlicer
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,9 @@ _RETRY_S = 1.0
 _IDLE_S = 2.0
 # Live batches wait while replay is asked, so a failing replay socket is retried less often.
 _REPLAY_RETRY_S = 10.0
-# Checking the link costs more than a small batch does, so it is done once for so many.
+# Batches that wait together are applied as one, which costs less. They are decoded without a pause.
 _BATCHES_PER_STEP = 32
+_BYTES_PER_STEP = 128 * 1024
 
 
 class Subscriber:
@@ -73,7 +74,8 @@ class Subscriber:
         never_linked = not (self.status.joined or self.status.linked or self.status.bound)
         is_overdue = asked_at > self.status.unlinked_since + _RETRY_S
         self._bind_again = never_linked and is_overdue and self.source.attach is Attach.EITHER
-        self._wake.set()
+        if self._bind_again or self.stream.restart_detector.pending_reset:
+            self._wake.set()
 
     @property
     def _can_replay(self) -> bool:
@@ -141,8 +143,8 @@ class Subscriber:
             stream.resync_wanted = False
             await stream.reset(ResetReason.RESYNC)
             await stream.catch_up()
-        elif await self._receive_some(feed) == _BATCHES_PER_STEP:
-            pass  # More may be waiting.
+        elif await self._receive_some(feed):
+            pass
         elif stream.restart_detector.pending_reset:
             await stream.reset(stream.restart_detector.pending_reset)
             await stream.catch_up()
@@ -178,26 +180,27 @@ class Subscriber:
     async def _link_lost(self, feed: LiveFeed) -> None:
         self._set_linked(False)
         # Apply the old link's batches now. After a restart's reset, they would bring stale blocks back.
-        while (frames := feed.take()) is not None:
-            await self._receive(frames)
+        while await self._receive_some(feed):
             await self._slicer.pause()
         self._replay_due_at = None
         self.stream.sequence.was_restored = False
         self.stream.restart_detector.link_lost(time.monotonic())
 
-    async def _receive_some(self, feed: LiveFeed) -> int:
-        """Returns how many batches there were."""
-        count = 0
-        while count < _BATCHES_PER_STEP and (frames := feed.take()) is not None:
-            count += 1
-            await self._receive(frames)
-        self._slicer.poll_ticker.batches += count
-        return count
-
-    async def _receive(self, frames: list[bytes]) -> None:
-        if len(frames) != 3 or len(frames[1]) != 8:
-            self.status.skipped[SkipReason.MALFORMED_FRAMES] += 1
-            return
-        await self.stream.receive(int.from_bytes(frames[1]), frames[2])
-        if self.source.replay:
+    async def _receive_some(self, feed: LiveFeed) -> bool:
+        """True if more may be waiting."""
+        batches: list[Batch] = []
+        size = 0
+        for _ in range(_BATCHES_PER_STEP):
+            if (frames := feed.take()) is None:
+                break
+            if len(frames) != 3 or len(frames[1]) != 8:
+                self.status.skipped[SkipReason.MALFORMED_FRAMES] += 1
+                continue
+            batches.append((int.from_bytes(frames[1]), frames[2]))
+            if (size := size + len(frames[2])) > _BYTES_PER_STEP:
+                break
+        self._slicer.poll_ticker.batches += len(batches)
+        await self.stream.receive(batches)
+        if batches and self.source.replay:
             self._replay_due_at = time.monotonic() + (_IDLE_S if self._can_replay else _REPLAY_RETRY_S)
+        return frames is not None

@@ -64,7 +64,6 @@ class CacheAges:
     def _start_over(self) -> Iterator[None]:
         """Blocks that survive a flush, or come from a restore, have unknown ages until their next hit."""
         old = self.tracker
-        old.flush()
         self.tracker = self._observe_blocks()
         self.tracker.runs.evictors = old.runs.evictors
         return old.runs.free()

@@ -33,7 +33,6 @@ class PrefixReuse:
     def __init__(
         self, tracker: AgeTracker, keys: list[int], prompt_tokens: int, depths: HitDepths, now: float
     ) -> None:
-        tracker.flush()
         self._tracker = tracker
         self._keys = keys
         self._sent_at = now
@@ -134,7 +133,6 @@ class PrefixReuse:
         runs, keys = self._tracker.runs, self._keys
         if runs.is_abandoned:
             return
-        self._tracker.flush()
         if start and keys[start] not in runs.heads and keys[start] in self._tracker.tree:
             self._tracker.cut_after(keys[start - 1])
         while start < stop and (run := runs.heads.get(keys[start])):
@@ -158,7 +156,6 @@ class PrefixReuse:
 
 
 def _evicted_by(tracker: AgeTracker, keys: list[int], start: int, stop: int) -> list[_Miss]:
-    tracker.flush()
     runs, misses, depth = tracker.runs, [], 0
     while depth < stop:
         if (run := runs.heads.get(keys[depth])) is None:

@@ -4,7 +4,7 @@ import math
 import sys
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import add
 
@@ -29,10 +29,6 @@ BucketCount = tuple[int, int, float]
 def at_age(age_s: float, keys: int) -> BucketCount:
     bucket = bisect_left(_EDGES, age_s)
     return bucket, keys, age_s * keys if age_s > 0 and bucket != UNKNOWN_AGE else 0.0
-
-
-def is_one_bucket(age_s: float, other_age_s: float) -> bool:
-    return bisect_left(_EDGES, age_s) == bisect_left(_EDGES, other_age_s)
 
 
 def ages_since(times: Sequence[float], start: int, stop: int, now: float) -> list[BucketCount]:
@@ -150,11 +146,9 @@ class RankTallies:
         self.unassigned = Tally()
         """Evictions. On a rank that is shared through Redis, they wait here to be assigned to a replica."""
         self.is_shared = False
-        self.flush: Callable[[], None] = lambda: None
 
     def take_unassigned(self) -> Tally | None:
         """Remove and return the waiting evictions. They stay in the cache report."""
-        self.flush()
         if not (self.unassigned.demoted or self.unassigned.dropped):
             return None
         taken = Tally()
@@ -166,12 +160,10 @@ class RankTallies:
 
     def add_seen_to(self, total: Tally) -> None:
         """Add everything from the engine's current incarnation, whichever replica routed it."""
-        self.flush()
         for tally in (self.ours, self.others, self.unassigned):
             total.merge(tally)
 
     def add_exported_to(self, total: Tally) -> None:
-        self.flush()
         total.merge(self.carried_over)
         total.merge(self.ours)
         if not self.is_shared:

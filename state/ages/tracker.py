@@ -1,9 +1,8 @@
 """Observes a rank's blocks: keeps the store and hit times in step with the index, and counts evictions."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
 
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.ages.eviction_history import EvictionHistory
@@ -15,7 +14,6 @@ from kvrouter.state.ages.tally import (
     RankTallies,
     Removals,
     ages_since,
-    is_one_bucket,
 )
 from kvrouter.state.index.keys import stride_of
 from kvrouter.state.index.tree import PrefixTree
@@ -41,32 +39,29 @@ class AgeTracker:
         self._blocks_of = blocks_of
         self._demoted, self._dropped = tallies.unassigned.demoted, tallies.unassigned.dropped
         self._evicting: list[BlockRun | None] = [None] * len(TIERS)
-        self._deferred: list[float] = []
-        """The times of device evictions not yet applied. vLLM evicts a run from its end, one by one."""
-        self._growing: Mapping[Any, BlockRun] = self.runs.tails if self.runs.members is None else {}
-        tallies.flush = self.flush
+
+    def extending(self, parents: list[int], keys: list[int], now: float) -> None:
+        """A generated block simply lengthens the run that it continues, unless that run has a past."""
+        runs = self.runs
+        tails = runs.tails if runs.members is None else {}
+        for parent, key, is_known in zip(parents, keys, list(self.tree.has(keys)), strict=True):
+            if (
+                (run := tails.get(parent))
+                and run.hit_at is None
+                and run.held[0] == len(run.keys) < runs.longest
+                and run.stored_at[-1] <= now
+                and run.cohorts == _NO_COHORTS
+                and not (is_known or key in runs.heads)
+            ):
+                tails[key] = tails.pop(parent)
+                run.keys.append(key)
+                run.stored_at.append(now)
+                run.held[0] += 1
+            else:
+                self.storing(parent, [key], DEVICE, now)
 
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
         runs = self.runs
-        if (
-            # Fast path: decode stores one block at a time, which extends the run that it continues.
-            len(keys) == 1
-            and (run := self._growing.get(parent))
-            and run.hit_at is None
-            and tier is DEVICE
-            and run.held[0] == len(run.keys) < runs.longest
-            and run.stored_at[-1] <= now
-            and run.cohorts == _NO_COHORTS
-            and run is not self._evicting[0]
-            and (key := keys[0]) not in runs.heads
-            and key not in self.tree
-        ):
-            runs.tails[key] = runs.tails.pop(run.keys[-1])
-            run.keys.append(key)
-            run.stored_at.append(now)
-            run.held[0] += 1
-            return
-        self.flush()
         if runs.members is not None:
             parent, keys = self._strides(parent, keys, runs.members)
         if keys:
@@ -75,7 +70,6 @@ class AgeTracker:
             self._store_chain(parent, keys, _LEVELS[tier], now)
 
     def copied(self, keys: list[int], tier: Tier) -> None:
-        self.flush()
         runs, level = self.runs, _LEVELS[tier]
         for run, start, stop in runs.ranges_of(self._tracked(keys), None, level):
             if (dead_from := max(start, *run.held)) < stop:  # A chunk can bring back evicted blocks.
@@ -84,12 +78,6 @@ class AgeTracker:
             self._hold(run, start, min(stop, dead_from), level)
 
     def losing(self, keys: list[int], tier: Tier, now: float | None) -> None:
-        if len(keys) == 1 and tier is DEVICE and now is not None and (run := self._evicting[0]):
-            place = run.held[0] - len(self._deferred) - 1
-            if place >= 0 and run.keys[place] == keys[0]:
-                self._deferred.append(now)
-                return
-        self.flush()
         level, keys = _LEVELS[tier], self._tracked(keys)
         run = self._evicting[level]
         if now is None:
@@ -99,26 +87,6 @@ class AgeTracker:
             if start < (stop := min(stop, found.held[level])):
                 self._evicting[level] = found
                 self._remove(found, start, stop, level, now, len(keys))
-
-    def flush(self) -> None:
-        """Apply the deferred evictions. Call this before reading the runs or the tallies."""
-        if not (self._deferred and (run := self._evicting[0])):
-            return
-        times, self._deferred = self._deferred, []
-        stop, first, last = run.held[0], min(times), max(times)
-        start, stored_at = stop - len(times), run.stored_at[stop - 1]
-        is_alike = (
-            first != UNKNOWN_TIME
-            and run.stored_at[start] == stored_at
-            and not start < max(run.held[1:]) < stop
-            and is_one_bucket(first - stored_at, last - stored_at)
-            and (run.hit_at is None or is_one_bucket(first - run.hit_at, last - run.hit_at))
-        )
-        if is_alike:
-            self._remove(run, start, stop, 0, min(max(first, sum(times) / len(times)), last), len(times))
-            return
-        for place, now in zip(range(stop, start, -1), times, strict=True):
-            self._remove(run, place - 1, place, 0, now, place - start)
 
     def _tracked(self, keys: list[int]) -> list[int]:
         members = self.runs.members

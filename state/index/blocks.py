@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from kvrouter.events.types import DEVICE, Tier
-from kvrouter.state.index.changes import Anchored, Copied, Removed, Stored
+from kvrouter.state.index.changes import Anchored, Copied, Extended, Removed, Stored
 from kvrouter.state.index.tables import (
     SplitTable,
     Table,
@@ -18,6 +18,7 @@ from kvrouter.state.index.tables import (
     in_steps,
     is_too_large,
     pop_each,
+    set_each,
     split,
 )
 from kvrouter.state.index.tree import PrefixTree
@@ -29,6 +30,9 @@ _MAX_ANCHORS = 4096
 class BlockObserver(Protocol):
     def storing(self, parent: int | None, keys: list[int], tier: Tier, now: float) -> None:
         """The tier is about to get this chain of blocks."""
+
+    def extending(self, parents: list[int], keys: list[int], now: float) -> None:
+        """The device is about to get each key, after the parent at the same place."""
 
     def copied(self, keys: list[int], tier: Tier) -> None:
         """The tier has got a copy of these blocks, which another tier holds."""
@@ -82,6 +86,10 @@ class BlockTables:
         timed = sum([table.unremoved_hashes for table in self._lower])
         return max(len(self._host) + len(self._storage), self.tree.lower_tier_copies, timed)
 
+    def lower_tables(self) -> list[Table[int | None]]:
+        """The keys by hash of each lower tier that has any."""
+        return list(filter(None, (self._host, self._storage)))
+
     def key_of(self, engine_hash: int) -> int | None:
         for table in self.tiers.values():
             if (key := table.keys.get(engine_hash)) is not None:
@@ -114,13 +122,11 @@ class BlockTables:
             self._record(tier, engine_hash, keys[position * span : (position + 1) * span][::-1])
         return [known[engine_hash] for engine_hash in hashes]
 
-    def extend(self, parent: int, engine_hash: int, key: int) -> bool:
-        """Add one new device block at the end of a chain, as decode does. False if it is not that simple."""
-        is_known = engine_hash in self.device or engine_hash in self._host or engine_hash in self._storage
-        if is_known or not self.tree.extend(parent, key):
-            return False
-        self.device[engine_hash] = key
-        return True
+    def extend(self, change: Extended, sent_at: float) -> None:
+        if self.observer:
+            self.observer.extending(change.parents, change.keys, sent_at)
+        self.tree.extend(change.parents, change.keys)
+        set_each(self.device, change.hashes, change.keys)
 
     @property
     def needs_room(self) -> bool:
@@ -237,15 +243,6 @@ class BlockTables:
             return self._remove(hashes, tier, None)
         table = self.tiers[tier]
         table.unremoved, table.unremoved_hashes = None, 0
-        # The short way, for the block that made room for a generated one.
-        if len(hashes) == 1 and tier is DEVICE and not self.anchors and hashes[0] not in table.extra_copies:
-            key = self.device.get(hashes[0])
-            if key is not None and not table.spans and self.tree.is_end(key):
-                del self.device[hashes[0]]
-                if self.observer:
-                    self.observer.losing([key], tier, sent_at)
-                self.tree.retract(key)
-                return hashes
         return self._remove(hashes, tier, sent_at)
 
     def _remove(self, hashes: list[int], tier: Tier, evicted_at: float | None) -> list[int]:

@@ -6,7 +6,7 @@ are, so their tags and the order of their fields are part of the format.
 
 from msgspec import Struct
 
-from kvrouter.events.types import Tier
+from kvrouter.events.types import DEVICE, Tier
 
 STEP_BLOCKS = 1024
 """Long events are cut into changes of about this many blocks, so that applying one is brief."""
@@ -68,3 +68,16 @@ class Geometry(_Change, tag=7):
 
 
 Change = Stored | Copied | Anchored | Removed | Deactivated | Cleared | Geometry
+
+
+class Extended(Struct, gc=False):
+    """Several chains on the device have each got one more block, under a hash that no tier has."""
+
+    parents: list[int]
+    hashes: list[int]
+    keys: list[int]
+
+    def as_stores(self) -> list[Change]:
+        """The form in which it goes to Redis."""
+        rows = zip(self.parents, self.hashes, self.keys, strict=True)
+        return [Stored(DEVICE, parent, [engine_hash], [key]) for parent, engine_hash, key in rows]

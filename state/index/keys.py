@@ -4,9 +4,11 @@ Engine hashes differ with seed, algorithm and release, so keys do not depend on 
 on the model: each rank has its own index, and serves one base model.
 """
 
+import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from operator import add
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -41,17 +43,19 @@ def chain(parent: int, tokens: bytes, block_size: int, media: Sequence[bytes] | 
         return [xxh3_64_intdigest(tokens, parent) >> _SPARE_BITS]
     blocks = _split(tokens, width)
     if media:
-        blocks = [block + identity for block, identity in zip(blocks, media, strict=False)]
+        blocks = map(add, blocks, media)
     return [parent := xxh3_64_intdigest(block, parent) >> _SPARE_BITS for block in blocks]
 
 
-def _split(tokens: bytes, width: int) -> list[bytes]:
+def _split(tokens: bytes, width: int) -> Iterable[bytes]:
     """Every whole piece of that width. Unpacking many at a time is several times faster than slicing."""
-    pieces: list[bytes] = []
     count = len(tokens) // width
-    for first in range(0, count, _PIECES_AT_ONCE):
-        pieces += _cutter(width, min(count - first, _PIECES_AT_ONCE)).unpack_from(tokens, first * width)
-    return pieces
+    if count <= _PIECES_AT_ONCE:
+        return _cutter(width, count).unpack_from(tokens)
+    return itertools.chain.from_iterable(
+        _cutter(width, min(count - first, _PIECES_AT_ONCE)).unpack_from(tokens, first * width)
+        for first in range(0, count, _PIECES_AT_ONCE)
+    )
 
 
 @lru_cache(4 * _PIECES_AT_ONCE)

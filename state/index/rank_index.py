@@ -17,6 +17,7 @@ from kvrouter.state.index.changes import (
     Cleared,
     Copied,
     Deactivated,
+    Extended,
     Geometry,
     Removed,
     Stored,
@@ -148,20 +149,21 @@ class RankIndex:
 
     # Changes
 
-    def apply(self, changes: Iterable[Change], now: float, sent_at: float) -> Iterator[None]:
+    def apply(self, changes: Iterable[Change | Extended], now: float, sent_at: float) -> Iterator[None]:
         """`sent_at` is when the engine published the changes, by our clock."""
         repeated: list[int] = []
         for change in changes:
             if self.journal is not None:
-                self.journal.append(change)
-            if type(change) is Stored:
+                self.journal += change.as_stores() if isinstance(change, Extended) else [change]
+            if isinstance(change, Extended):
+                self._extend(change, sent_at)
+            elif type(change) is Stored:
                 if observer := self.blocks.observer:
                     observer.storing(change.parent, change.keys, change.tier, sent_at)
-                if repeated or not self._extend(change):
-                    self.tree.grow(change.parent, change.keys, change.tier)
-                    yield  # The tree and the hash table resize at the same size, and each resize is slow.
-                    self._store(change, repeated, now)
-                    yield from self.make_room()
+                self.tree.grow(change.parent, change.keys, change.tier)
+                yield  # The tree and the hash table resize at the same size, and each resize is slow.
+                self._store(change, repeated, now)
+                yield from self.make_room()
             elif type(change) is Removed:
                 gone = self.blocks.remove(change, sent_at)
                 if change.tier is DEVICE:
@@ -216,17 +218,11 @@ class RankIndex:
         self.set_geometry(other.geometry)
         return self._replace_blocks(other.blocks)
 
-    def _extend(self, change: Stored) -> bool:
-        """The short way for a generated block. False if the store is anything else."""
-        hashes, keys, parent = change.hashes, change.keys, change.parent
-        if len(keys) != 1 or parent is None or change.tier is not DEVICE:
-            return False
-        if not self.blocks.extend(parent, hashes[0], keys[0]):
-            return False
-        self._active.activate(hashes, keys)
-        if self.provisional.confirm(keys):
+    def _extend(self, change: Extended, sent_at: float) -> None:
+        self.blocks.extend(change, sent_at)
+        self._active.activate(change.hashes, change.keys)
+        if self.provisional.confirm(change.keys):
             self.status.unmatched_streak = 0
-        return True
 
     def _store(self, change: Stored, repeated: list[int], now: float) -> None:
         """`repeated` collects the keys of duplicate blocks across the steps of one long store."""

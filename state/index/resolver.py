@@ -1,6 +1,6 @@
 """Turns events into index changes: computes their keys, finds their parents, and skips what cannot match."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from kvrouter.state.index.changes import (
     Cleared,
     Copied,
     Deactivated,
+    Extended,
     Geometry,
     Removed,
     Stored,
@@ -29,6 +30,7 @@ from kvrouter.state.index.changes import (
 from kvrouter.state.index.keys import chain, root_key
 from kvrouter.state.index.limits import trim
 from kvrouter.state.index.rank_index import RankIndex
+from kvrouter.state.index.single_blocks import gather
 from kvrouter.state.index.windows import WindowStores
 
 MAX_INDEXED_BLOCKS = 16_000_000
@@ -42,37 +44,37 @@ class EventResolver:
         self._recent_roots: dict[int, None] = {}
         """The root keys of the adapters and salts that the device stored last, oldest first."""
 
-    def resolve(self, events: list[Event]) -> Iterator[Change]:
+    def resolve(self, events: list[Event]) -> Iterator[Change | Extended]:
         """Each change must be applied before the next is asked for. Each has about STEP_BLOCKS or fewer."""
-        index = self._index
-        has_stores = False
-        for event in events:
-            if (
-                type(event) is BlockRemoved
-                and event.group == index.geometry.group
-                and len(event.hashes) <= STEP_BLOCKS
-            ):
-                yield Removed(event.tier, event.hashes)
-            elif isinstance(event, BlockStored):
-                has_stores = True
-                if event.window and _has_dense_group(events, index.geometry):
-                    _skip_sparse(index)
-                elif (parent := _plain_parent(event, index)) is None:
-                    yield from self._store(event)
-                else:
-                    keys = chain(parent, event.tokens, event.block_size, event.media)
-                    yield Stored(DEVICE, parent, event.hashes, keys)
-            elif isinstance(event, AllBlocksCleared):
-                has_lower_tiers = len(index.blocks) > index.cached_blocks()
-                yield Cleared(device_only=index.dialect.clear_keeps_lower_tiers and has_lower_tiers)
-            elif isinstance(event, SparseStored):
-                _skip_sparse(index)
-            elif event.group not in (None, index.geometry.group):
-                index.status.skipped[SkipReason.OTHER_GROUP] += 1
+        index, done = self._index, 0
+        while done < len(events):
+            geometry = index.geometry
+            is_plain = geometry.confirmed and not geometry.window and len(index.blocks) < MAX_INDEXED_BLOCKS
+            if is_plain and (gathered := gather(events, done, index)):
+                for change in gathered:
+                    done += len(change.hashes)
+                    yield change
             else:
-                yield from _in_steps(event)
-        if has_stores:
-            yield from trim(index)
+                yield from self._changes_of(events[done], events)
+                done += 1
+        yield from trim(index)
+
+    def _changes_of(self, event: Event, batch: list[Event]) -> Iterable[Change]:
+        index = self._index
+        if isinstance(event, BlockStored):
+            if not (event.window and _has_dense_group(batch, index.geometry)):
+                return self._store(event)
+            _skip_sparse(index)
+        elif isinstance(event, AllBlocksCleared):
+            has_lower_tiers = len(index.blocks) > index.cached_blocks()
+            return [Cleared(device_only=index.dialect.clear_keeps_lower_tiers and has_lower_tiers)]
+        elif isinstance(event, SparseStored):
+            _skip_sparse(index)
+        elif event.group not in (None, index.geometry.group):
+            index.status.skipped[SkipReason.OTHER_GROUP] += 1
+        else:
+            return _in_steps(event)
+        return ()
 
     def _store(self, event: BlockStored) -> Iterator[Change]:
         index = self._index
@@ -152,23 +154,6 @@ def _has_dense_group(events: list[Event], geometry: Geometry) -> bool:
 def _skip_sparse(index: RankIndex) -> None:
     index.status.skipped[SkipReason.SPARSE_GROUP] += 1
     index.is_hybrid = True
-
-
-def _plain_parent(event: BlockStored, index: RankIndex) -> int | None:
-    """The parent's key, if the store simply continues a device chain, as each generated block does."""
-    geometry, blocks = index.geometry, index.blocks
-    if (
-        event.tier is DEVICE
-        and event.parent is not None
-        and geometry.confirmed
-        and not (event.window or geometry.window)
-        and event.block_size == geometry.block_size
-        and event.group == geometry.group
-        and len(event.hashes) <= STEP_BLOCKS
-        and len(blocks) < MAX_INDEXED_BLOCKS
-    ):
-        return blocks.device.get(event.parent)
-    return None
 
 
 def _reason_to_skip(event: BlockStored, index: RankIndex) -> SkipReason | None:

@@ -6,7 +6,7 @@ A dict is resized in one step, which takes about 5 ms for each 100,000 entries. 
 
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from itertools import chain, islice, repeat
-from operator import mod
+from operator import contains, itemgetter, mod, setitem
 from typing import Any, TypeVar
 
 LARGEST_DICT = 80_000
@@ -67,29 +67,49 @@ def split(table: Table[Value], step: int) -> Generator[None, None, SplitTable[Va
     """Copies a table, pausing every `step` entries. It must not change meanwhile."""
     copy, keys, values = SplitTable[Value](), iter(table), iter(table.values())
     while some := list(islice(keys, step)):
-        add_if_all_new(copy, some, list(islice(values, step)))
+        set_each(copy, some, list(islice(values, step)))
         yield
     return copy
 
 
 def add_if_all_new(table: Table[Value], keys: list[int], values: Sequence[Value]) -> bool:
-    """Add every key, or none. They are nearly always new, so it is cheaper to undo than to look first."""
-    parts = _parts_of(table)
-    sizes = list(map(len, parts))
-    list(map(dict.setdefault, dicts_for(table, keys), keys, values))
-    if len(table) == sum(sizes) + len(keys):
+    """Add every key, or none."""
+    # Looking first is quicker than undoing, for the same reason as `prefetch`.
+    if type(table) is dict:
+        if not table.keys().isdisjoint(keys):
+            return False
+    elif any(map(contains, dicts_for(table, keys), keys)):
+        return False
+    size = len(table)
+    set_each(table, keys, values)
+    if len(table) == size + len(keys):
         return True
-    for part, size in zip(parts, sizes, strict=True):
-        while len(part) > size:
-            part.popitem()
+    pop_each(table, keys)  # One of them came twice.
     return False
+
+
+def set_each(table: Table[Value], keys: list[int], values: Sequence[Value]) -> None:
+    if type(table) is dict:
+        table.update(zip(keys, values, strict=False))
+    else:
+        list(map(setitem, dicts_for(table, keys), keys, values))
 
 
 def get_each(table: Table[Value], keys: list[int]) -> Iterator[Value | None]:
     return map(table.get, keys) if type(table) is dict else map(dict.get, dicts_for(table, keys), keys)
 
 
+def prefetch(table: Table[Any], keys: list[int]) -> None:
+    """Bring entries into the CPU's cache. So tight a loop waits for several cache misses at once."""
+    if type(table) is dict and len(keys) > 1:
+        try:  # noqa: SIM105
+            itemgetter(*keys)(table)
+        except KeyError:
+            pass
+
+
 def pop_each(table: Table[Value], keys: list[int]) -> list[Value | None]:
+    prefetch(table, keys)
     return list(map(dict.pop, dicts_for(table, keys), keys, repeat(None)))
 
 

@@ -3,14 +3,22 @@
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 from operator import contains, getitem, or_
-from typing import Any
 
 from msgspec import Struct
 
 from kvrouter.events.types import DEVICE, Tier
 from kvrouter.state.index.keys import Prompt
 from kvrouter.state.index.prefixes import known_depth
-from kvrouter.state.index.tables import Table, add_if_all_new, dicts_for, drain, in_steps, is_too_large, split
+from kvrouter.state.index.tables import (
+    Table,
+    add_if_all_new,
+    dicts_for,
+    drain,
+    in_steps,
+    is_too_large,
+    prefetch,
+    split,
+)
 
 # A node's copies in all tiers share one integer, 20 bits each.
 _HOST_COPY = 1 << 20
@@ -167,32 +175,17 @@ class PrefixTree:
         if self.on_change:
             self.on_change(keys)
 
-    def extend(self, parent: int, key: int) -> bool:
-        """A quicker `grow` by one new device block, if the parent is a plain chain's end. False if not."""
+    def extend(self, parents: list[int], keys: list[int]) -> None:
+        """`grow` each parent by one device block. It is quicker where the parent is a plain chain's end."""
         nodes = self._nodes
-        end = nodes[parent]
-        if isinstance(end, int) or end.children or end.copies != 1 or end.parent is None or key in nodes:
-            return False
-        nodes[parent], nodes[key], end.parent = end.parent, end, parent
+        for parent, key in zip(parents, keys, strict=True):
+            end = nodes[parent]
+            if isinstance(end, int) or end.children or end.copies != 1 or end.parent is None or key in nodes:
+                self.grow(parent, [key], DEVICE)
+            else:
+                nodes[parent], nodes[key], end.parent = end.parent, end, parent
         if self.on_change:
-            self.on_change([key])
-        return True
-
-    def is_end(self, key: int) -> bool:
-        """Whether it is a device block with no other copy and no child, and its parent is a plain link."""
-        end = self._nodes[key]
-        if isinstance(end, int) or end.children or end.copies != 1 or end.parent is None:
-            return False
-        return type(self._nodes[end.parent]) is int
-
-    def retract(self, key: int) -> None:
-        """A quicker `release` of one key of which `is_end` is true."""
-        nodes: Table[Any] = self._nodes
-        end = nodes.pop(key)
-        parent = end.parent
-        end.parent, nodes[parent] = nodes[parent], end
-        if self.on_change:
-            self.on_change([key])
+            self.on_change(keys)
 
     @property
     def needs_room(self) -> bool:
@@ -252,6 +245,7 @@ class PrefixTree:
         """Take one copy from each key. It is quickest deepest first, which is how engines evict."""
         nodes, one = self._nodes, _ONE_COPY[tier]
         stale_parent: int | None = None  # A parent whose child count is still one too high.
+        prefetch(nodes, keys)
         for key, part in zip(keys, dicts_for(nodes, keys), strict=False):
             if key == stale_parent:
                 if type(link := part.pop(key)) is int:

@@ -108,8 +108,8 @@ class RankReplicator:
 
     # Called by the stream
 
-    def batch_applied(self, seq: int, digest: int) -> None:
-        self._writer.batch_applied(seq, digest)
+    def batches_applied(self, batches: list[KnownBatch]) -> None:
+        self._writer.batches_applied(batches)
         if self._behind_since is None:
             self._behind_since = time.monotonic()
         if self._writer.has_pending:

@@ -3,12 +3,13 @@
 import secrets
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from kvrouter.events.stream import OrderedStream
+from kvrouter.events.stream import KnownBatch, OrderedStream
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.rank import RankState
 from kvrouter.state.redis.archive import Head, LeaseLostError, RankArchive, entry_place, part_place
@@ -26,6 +27,14 @@ _ENTRY_OVERHEAD_BYTES = 40
 _MAX_ENTRIES = 10_000
 
 _encode = msgspec.msgpack.Encoder().encode
+
+
+class _Packed(NamedTuple):
+    """Batches that were applied as one. The last has all their changes, so they go into one entry."""
+
+    last: KnownBatch
+    batches: list[Raw]
+    size: int
 
 
 class RankWriter:
@@ -46,7 +55,7 @@ class RankWriter:
         self._stream = stream
         self._slicer = slicer
         self._identity = identity
-        self._pending: deque[tuple[int, int, bytes]] = deque()
+        self._pending: deque[_Packed] = deque()
         self._pending_bytes = 0
 
     @property
@@ -62,12 +71,12 @@ class RankWriter:
         is_worth_it = changes > max(_LEAST_CHANGE_BYTES, _LEAST_CHANGE_SHARE * head.part_bytes)
         return is_worth_it and head.part_bytes + changes > _BYTES_PER_BLOCK * len(self._state.index.blocks)
 
-    def batch_applied(self, seq: int, digest: int) -> None:
+    def batches_applied(self, batches: list[KnownBatch]) -> None:
         if (journal := self._state.index.journal) is not None:
-            packed = _encode((seq, digest, journal))
+            packed = [Raw(_encode((*each, journal if each is batches[-1] else ()))) for each in batches]
             journal.clear()
-            self._pending.append((seq, digest, packed))
-            self._pending_bytes += len(packed)
+            self._pending.append(_Packed(batches[-1], packed, size := sum(map(len, packed))))
+            self._pending_bytes += size
             if self._pending_bytes > _MAX_PENDING_BYTES:
                 self.stop()
 
@@ -79,11 +88,11 @@ class RankWriter:
 
     async def flush(self) -> None:
         """Write the batches that are pending now, and the engine's start time once that is known."""
-        goal = self._pending[-1][0] if self._pending else -1
+        goal = self._pending[-1].last[0] if self._pending else -1
         while (old := self.head) is not None:
             new = replace(old, start_time=self._stream.restart_detector.start_time or old.start_time)
             entry = None
-            if self._pending and self._pending[0][0] <= goal:
+            if self._pending and self._pending[0].last[0] <= goal:
                 new, entry = self._next_entry(new)
             if new == old:
                 return
@@ -94,10 +103,11 @@ class RankWriter:
     def _next_entry(self, head: Head) -> tuple[Head, bytes]:
         batches: list[Raw] = []
         size = 0
-        while self._pending and (not batches or size + len(self._pending[0][2]) <= _ENTRY_BYTES):
-            seq, digest, packed = self._pending.popleft()
-            batches.append(Raw(packed))
-            size += len(packed)
+        while self._pending and (not batches or size + self._pending[0].size <= _ENTRY_BYTES):
+            packed = self._pending.popleft()
+            batches += packed.batches
+            size += packed.size
+        seq, digest = packed.last
         self._pending_bytes -= size
         entry = encode_record(batches, entry_place(head.generation, head.entries + 1))
         since, entry_bytes = self._stream.sequence.since, head.entry_bytes + len(entry)

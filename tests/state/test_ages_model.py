@@ -232,7 +232,6 @@ class UnrulyScript(Script):
         rank.tick(self.now + UNREMOVED_TIER_TTL_S * (fate < 0.05))
 
     def audit(self):
-        self.rank.ages.tracker.flush()
         kept, tree = self.rank.ages.tracker.runs, self.rank.index.tree
         every_key, evicted_keys = [], Counter()
         assert {run.keys[-1]: run for run in kept.heads.values()} == kept.tails

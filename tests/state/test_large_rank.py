@@ -113,3 +113,13 @@ def test_a_rank_that_is_dropped_leaves_no_run_behind():
     del rank
     gc.collect()
     assert sys.getrefcount(run) == 2  # Our name for it, and the argument.
+
+
+@pytest.mark.parametrize("kind", [dict, SplitTable])
+def test_keys_are_added_all_or_none(kind):
+    table = kind()
+    assert tables.add_if_all_new(table, [1, 2], "ab")
+    assert not tables.add_if_all_new(table, [3, 2], "cd")
+    assert not tables.add_if_all_new(table, [3, 4, 3], "cde")
+    assert dict(table) == {1: "a", 2: "b"}
+    assert tables.pop_each(table, [2, 5, 1, 2]) == ["b", None, "a", None]

@@ -100,6 +100,8 @@ async def test_the_worker_is_warned_of_until_a_resync(rig):
     await publisher.subscribed()
     for number in range(25):
         publisher.send(chain(number))
+        if number == 20:  # The limit is checked once for all the batches that wait together.
+            await gateway.until_warned("over_capacity")
     assert "over 200 device blocks" in await gateway.until_warned("over_capacity")
     await gateway.until_cached([40], [*tokens_of(24), 0])
     assert await gateway.metric("events_skipped_total", reason="over_capacity") == 210

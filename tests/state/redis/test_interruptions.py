@@ -5,11 +5,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from msgspec.msgpack import Decoder
 
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.state.redis import replicator, writer
-from kvrouter.state.redis.archive import RankArchive
+from kvrouter.state.redis.archive import RankArchive, entry_place
 from kvrouter.state.redis.link import StoreError
+from kvrouter.state.redis.records import decode_record
 from tests.support.publisher import payload, removed, stored
 from tests.support.rig import until_acquainted
 from tests.support.stub import reply
@@ -138,3 +140,22 @@ async def test_a_holder_shows_progress_while_it_packs_a_long_checkpoint(pair, re
     may_finish.set()
     await eventually(lambda: redis.keys("*:head"))
     assert len(packers) == 1
+
+
+async def test_batches_that_were_applied_as_one_are_stored_in_one_entry(pair, monkeypatch):
+    """A copy that ended among them would claim batches whose changes it lacks."""
+    monkeypatch.setattr(writer, "_ENTRY_BYTES", 1)
+    extend, entries = RankArchive.extend, []
+
+    async def recording(archive, old, new, entry):
+        if entry:
+            entries.append(decode_record(entry, entry_place(new.generation, new.entries), Decoder()))
+        await extend(archive, old, new, entry)
+
+    monkeypatch.setattr(RankArchive, "extend", recording)
+    for number in range(2, 200):
+        pair.send(stored([number + 1], range(4), number), heard_by=(True, False))
+    await pair.reader.until_applied(pair.send(removed(200)))
+    assert await pair.reader.hashes() == set(range(1, 200))
+    assert max(map(len, entries)) > 1
+    assert all(changes for *_, (_, _, changes) in entries)
