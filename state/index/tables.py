@@ -74,14 +74,17 @@ def split(table: Table[Value], step: int) -> Generator[None, None, SplitTable[Va
 
 def add_if_all_new(table: Table[Value], keys: list[int], values: Sequence[Value]) -> bool:
     """Add every key, or none."""
+    size = len(table)
     # Looking first is quicker than undoing, for the same reason as `prefetch`.
     if type(table) is dict:
         if not table.keys().isdisjoint(keys):
             return False
-    elif any(map(contains, dicts_for(table, keys), keys)):
-        return False
-    size = len(table)
-    set_each(table, keys, values)
+        set_each(table, keys, values)
+    else:
+        parts = list(dicts_for(table, keys))
+        if any(map(contains, parts, keys)):
+            return False
+        list(map(setitem, parts, keys, values))
     if len(table) == size + len(keys):
         return True
     pop_each(table, keys)  # One of them came twice.
