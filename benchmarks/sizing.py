@@ -23,7 +23,7 @@ from kvrouter.router.scheduling.sizing.traffic import Traffic
 from kvrouter.router.virtual.clock import VirtualClock
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.planning.search import Search
-from kvrouter.router.virtual.planning.trial import Setting, Split, sustained
+from kvrouter.router.virtual.planning.trial import Setting, Split, requests_to_measure, sustained
 from kvrouter.router.virtual.replica import VirtualReplica
 from kvrouter.simulator.profiles import PROFILES
 from kvrouter.simulator.workloads.agents import AgentWorkload
@@ -82,7 +82,8 @@ def endless(workload, load, trace_lines=_UNTUNED_LINES):
         return replace(workload, agents=load)
     if isinstance(workload, TraceWorkload):
         lines = workload.lines[:trace_lines]
-        span, ids = lines[-1].timestamp, 1 + max(max(line.hash_ids) for line in lines)
+        span = lines[-1].timestamp - lines[0].timestamp
+        ids = 1 + max(max(line.hash_ids) for line in lines)
         lines = tuple(
             msgspec.structs.replace(
                 line,
@@ -123,12 +124,16 @@ def smallest_below(passes, fleet):
 
 def report_advice(name, profile, is_split, seed):
     setting, load = setting_of(name, profile, seed)
-    judge = replace(setting, seed=seed + 100)
+    judge, requests = replace(setting, seed=seed + 100), JUDGED_REQUESTS
+    if isinstance(setting.workload, TraceWorkload):
+        # On the same lines that the advice was for, since one part of a trace is unlike the next.
+        judge = replace(judge, workload=endless(setting.workload, load))
+        requests = requests_to_measure(_UNTUNED_LINES)
 
     @cache
     def trial(fleet):
         gc.collect()
-        return sustained(judge, fleet, load, JUDGED_REQUESTS)
+        return sustained(judge, fleet, load, requests)
 
     ends = {start: advised(setting, load, each[is_split]) for start, each in STARTS.items()}
     smallest = smallest_below(trial, min((fleet for fleet, _ in ends.values()), key=sum))

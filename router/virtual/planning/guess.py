@@ -6,14 +6,13 @@ from itertools import chain, islice
 from statistics import fmean
 
 from kvrouter.router.scheduling.sizing.needs import LATE_SHARE
-from kvrouter.router.virtual.planning.trial import WARM_UP_SHARE, Setting, Split
+from kvrouter.router.virtual.planning.trial import HIGHEST_RATE, WARM_UP_SHARE, Setting, Split
 from kvrouter.simulator.loadgen.summary import percentile
 from kvrouter.simulator.workloads.parameters import WorkloadError
 from kvrouter.simulator.workloads.request import Request
 
 _SAMPLE = 2000
 _SAMPLED_TURNS = 40
-_HIGHEST_RATE = 1e6  # A trace whose requests all have one timestamp has no rate.
 _PREFILL_BUSY = 0.9
 _UNSPLIT_BUSY = 0.8
 _CACHE_FILLED = 0.8
@@ -95,7 +94,8 @@ class Guess:
 def _sample(setting: Setting) -> Iterator[Request]:
     if loops := setting.workload.loops(setting.seed)[: _SAMPLE // _SAMPLED_TURNS]:
         return chain.from_iterable(islice(each, _SAMPLED_TURNS) for each in loops)
-    return setting.stage(min(setting.workload.mean_rate, _HIGHEST_RATE), _SAMPLE).requests(setting.seed)
+    # A trace whose requests all have one timestamp has no rate.
+    return setting.stage(min(setting.workload.mean_rate, HIGHEST_RATE), _SAMPLE).requests(setting.seed)
 
 
 def _hits(requests: list[Request], capacity: int, block_size: int) -> Iterator[int]:

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvrouter.router.virtual.planning.guess import Guess
-from kvrouter.router.virtual.planning.trial import Setting, Split, sustained
+from kvrouter.router.virtual.planning.trial import (
+    HIGHEST_RATE,
+    Setting,
+    Split,
+    requests_to_measure,
+    sustained,
+)
 from kvrouter.simulator.loadgen.summary import Summary
 from kvrouter.simulator.workloads.parameters import WorkloadError
 
@@ -21,7 +27,7 @@ _FINE = 1.03
 _FIRST_LOAD = 0.9
 # A split is given up at this share of the best one's load, or of its own guess if no split has passed.
 _HOPELESS = 1 / 16
-_LOADS = 1e-4, 1e6
+_LOADS = 1e-4, HIGHEST_RATE
 
 _TRIAL_S = 90
 _REQUESTS = 2000, 8000
@@ -85,7 +91,7 @@ class Search:
         usual = math.inf if length else usual
         self.requests = requests or round(min(max(usual, _REQUESTS[0]), _REQUESTS[1]))
         if length:
-            self.requests = min(self.requests, math.ceil(length * setting.share))
+            self.requests = min(self.requests, requests_to_measure(length * setting.share))
 
     @property
     def best(self) -> Candidate | None:

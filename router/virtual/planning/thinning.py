@@ -13,7 +13,7 @@ _LARGEST_GROUP = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
-class Thinned(Workload):
+class Listed(Workload):
     kept: tuple[Request, ...]
 
     @property
@@ -28,13 +28,13 @@ class Thinned(Workload):
         return iter(self.kept)
 
 
-def thinned(requests: Sequence[Request], share: float, seed: int) -> Thinned:
+def thinned(requests: Sequence[Request], share: float, seed: int) -> Listed:
     """Requests with a common prefix are kept or left together, so that the part has the whole's hit rate."""
     wanted = max(1, round(share * len(requests)))
     groups = list(_groups(requests, max(_LARGEST_GROUP * wanted, 16)))
     Random(seed).shuffle(groups)
     kept = [place for group in groups for place in group][:wanted]
-    return Thinned(kept=tuple(requests[place] for place in sorted(kept)))
+    return Listed(kept=tuple(requests[place] for place in sorted(kept)))
 
 
 def _groups(requests: Sequence[Request], largest: float) -> Iterator[list[int]]:

@@ -1,5 +1,6 @@
 """One run of a workload at one load, to see whether a split sustains it."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -7,11 +8,12 @@ from typing import NamedTuple
 from kvrouter.router.scheduling.sizing.needs import LATE_SHARE
 from kvrouter.router.virtual import runner
 from kvrouter.router.virtual.fleet import VirtualFleet
-from kvrouter.router.virtual.planning.thinning import thinned
+from kvrouter.router.virtual.planning.thinning import Listed, thinned
 from kvrouter.simulator.loadgen.outcome import Outcome
 from kvrouter.simulator.loadgen.summary import Summary, split_warm_up, summarize
 from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.parameters import NO_LIMIT
+from kvrouter.simulator.workloads.request import Request
 from kvrouter.simulator.workloads.stage import Stage
 from kvrouter.simulator.workloads.trace import TraceWorkload
 from kvrouter.simulator.workloads.workload import GeneratedWorkload, Workload
@@ -21,6 +23,10 @@ WARM_UP_SHARE = 0.3
 _RAMP_SHARE = 0.15
 # An overloaded fleet can keep most requests in target for a while, by letting the long prompts pile up.
 _LARGEST_PILE_UP = 0.04
+# So many generated requests are near their mean rate, and slow to draw twice.
+_STEADY_REQUESTS = 50_000
+_LOWEST_RATE = 1e-6
+HIGHEST_RATE = 1e6
 
 
 class Split(NamedTuple):
@@ -63,11 +69,48 @@ class Setting:
             return Stage(replace(workload, agents=agents, chat_rate=chat_rate), requests)
         if isinstance(workload, TraceWorkload):
             workload = replace(workload, lines=workload.lines[:whole], request_rate=load, speedup=None)
+            workload = _with_start_again(list(workload.requests(self.seed)), load)
         elif isinstance(workload, GeneratedWorkload):
             workload = replace(workload, request_rate=load, ramp_requests=int(_RAMP_SHARE * whole))
+            if whole < _STEADY_REQUESTS:
+                workload = _at_its_rate(workload, whole, self.seed)
         if self.share < 1:
             workload = thinned(list(islice(workload.requests(self.seed), whole)), self.share, self.seed)
         return Stage(workload, requests, max_concurrent_requests=NO_LIMIT)
+
+
+def requests_to_measure(count: float) -> int:
+    """The length of a trial that has so many requests after its warm-up."""
+    return math.ceil(count / (1 - WARM_UP_SHARE))
+
+
+def _with_start_again(trace: list[Request], rate: float) -> Listed:
+    """The start warms the fleet up, but can be the hardest part. So it follows the end, as new conversations.
+
+    A prefix that is still in use near the end, such as a system prompt, stays the same.
+    """
+    ending = trace[int((1 - WARM_UP_SHARE) * len(trace)) :]
+    lasting = {segment.key for each in ending for segment in each.segments}
+    again = [
+        replace(
+            each,
+            arrival_s=each.arrival_s + len(trace) / rate,
+            segments=tuple(
+                part if part.key in lasting else part._replace(key=f"{part.key}/again")
+                for part in each.segments
+            ),
+        )
+        for each in trace[: requests_to_measure(len(trace)) - len(trace)]
+    ]
+    return Listed(kept=(*trace, *again))
+
+
+def _at_its_rate(workload: GeneratedWorkload, requests: int, seed: int) -> GeneratedWorkload:
+    """By chance, a few hundred conversations can come a tenth slower or faster than their mean rate."""
+    times = [each.arrival_s for each in islice(workload.requests(seed), requests)]
+    measured, wanted = times[int(WARM_UP_SHARE * requests) :], workload.request_rate
+    drawn = (len(measured) - 1) / (measured[-1] - measured[0])
+    return replace(workload, request_rate=min(max(wanted * wanted / drawn, _LOWEST_RATE), HIGHEST_RATE))
 
 
 class _TooManyLateError(Exception):

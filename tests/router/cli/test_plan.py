@@ -12,6 +12,8 @@ from kvrouter.router.virtual.planning.thinning import thinned
 from kvrouter.router.virtual.planning.trial import Setting, Split, sustained
 from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.chat import ChatWorkload
+from kvrouter.simulator.workloads.trace import TraceWorkload
+from kvrouter.simulator.workloads.trace_file import TraceLine
 from kvrouter.simulator.workloads.zipf import ZipfWorkload
 
 _STRICT_GAPS = (
@@ -78,6 +80,35 @@ def test_a_part_of_the_fleet_gets_whole_conversations():
     part = thinned(whole, 0.25, 1).kept
     assert len(part) == 500
     assert len(turns(part).items() - turns(whole).items()) <= 1
+
+
+def trace_setting(lines):
+    """Each line is the ids of its blocks, and the length of its reply."""
+    lines = tuple(TraceLine(512 * len(ids), reply, ids, 1000 * at) for at, (ids, reply) in enumerate(lines))
+    return Setting(TraceWorkload(lines=lines), VirtualFleet(unsplit=1), 5, 0.015)
+
+
+@pytest.mark.parametrize(("first_replies", "passes"), [(20, True), (4000, False)])
+def test_the_start_of_a_trace_counts_though_it_is_the_warm_up(first_replies, passes):
+    setting = trace_setting(
+        (tuple(range(16 * at, 16 * at + 16)), first_replies if at < 30 else 20) for at in range(100)
+    )
+    assert bool(sustained(setting, Split(1, 1), 1, Search(setting, 2).requests)) is passes
+
+
+def test_the_start_of_a_trace_comes_again_as_new_conversations_with_the_same_system_prompt():
+    setting = trace_setting(((0, 1 + at // 2), 20) for at in range(70))
+    requests = list(setting.stage(2, Search(setting, 2).requests).requests(0))
+    assert [each.arrival_s for each in requests] == pytest.approx([at / 2 for at in range(100)])
+    systems, conversations = map(Counter, zip(*(each.segments for each in requests), strict=True))
+    assert (list(systems.values()), list(conversations.values())) == ([100], [2] * 50)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trial_offers_the_load_that_it_is_credited_with(seed):
+    setting = Setting(ChatWorkload(arrivals="poisson"), VirtualFleet(unsplit=1), 5, 0.05, seed)
+    measured = list(setting.stage(5, 2000).requests(seed))[600:]
+    assert len(measured) / (measured[-1].arrival_s - measured[0].arrival_s) == pytest.approx(5, rel=0.02)
 
 
 def test_a_queue_of_long_prompts_that_keeps_growing_is_not_sustained():
