@@ -123,11 +123,12 @@ class QueueingModel:
         costs, demand = self.costs, self.demand
         if not demand.replies:
             return Forecast(0.0)
-        prefilling = squares = chunks = 0.0
+        prefilling = squares = drawn_squares = chunks = 0.0
         for rate, cached, missing in prompts:
             own_s = costs.prefill_s(cached, missing)
             prefilling += rate * own_s / ranks
             squares += rate * own_s * own_s / ranks
+            drawn_squares += rate * own_s * own_s / ranks * cached / (cached + missing)
             chunks += rate * math.ceil(missing / _CHUNK_BESIDE_DECODING) / ranks
         token_rate, empty_s = demand.rate * demand.reply_tokens / ranks, costs.decode_fixed
         decoding = token_rate * costs.decoding_s(demand.context)
@@ -144,12 +145,16 @@ class QueueingModel:
         if running > 1 and not self._fit(running * (1 + swing), cache, gap_s / max(1.0, ranks)):
             return Forecast(math.inf, decoding)
         spare_s, crowding = self.targets.reachable_gap_s(costs, demand.context) - gap_s, 1 - empty_s / step_s
+        # A stalled reply runs on, and can meet more stalls until its target. Routing steers a new prompt away
+        # from a stalled rank, but a prompt is drawn there as far as it is cached.
+        exposed_gap_s = gap_s + (squares and drawn_squares / squares * max(0.0, spare_s))
         late = 0.0
         for share, tokens in demand.replies:
-            seconds = tokens * gap_s
+            seconds, exposed_s = tokens * gap_s, tokens * exposed_gap_s
             delay_s = seconds * (prefilling + (1 - prefilling) * crowding)
-            variance = squares * seconds + (seconds * crowding * swing) ** 2
-            late += share * _gamma_tail(delay_s, variance, delay_s + tokens * spare_s)
+            variance = squares * exposed_s + (seconds * crowding * swing) ** 2
+            mean_s = delay_s + prefilling * (exposed_s - seconds)
+            late += share * _gamma_tail(mean_s, variance, delay_s + tokens * spare_s)
         return Forecast(late, decoding, 1 + max(1.0, running) * step_s / empty_s)
 
     def _fit(self, running: float, cache: Cache, gap_per_rank_s: float) -> bool:
