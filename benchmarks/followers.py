@@ -15,6 +15,7 @@ from statistics import mean
 
 import msgspec
 import uvloop
+from msgspec.structs import astuple
 from redis.asyncio import Redis
 
 from benchmarks.event_stream import EventStream
@@ -22,14 +23,21 @@ from benchmarks.index_cost import Ours, interleaved
 from benchmarks.processes import cpu_seconds, spawn, until_quiet
 from kvrouter.events.time_slicer import TimeSlicer
 from kvrouter.events.wire import decode_batch
-from kvrouter.state.index.changes import Change
+from kvrouter.state.index.changes import Change, Extended
+from kvrouter.state.index.resolver import EventResolver
 from kvrouter.state.redis.records import decode_record, encode_record
 from tests.support.ranks import new_rank
 from tests.support.rig import Rig
 
 _RANKS, _CAPACITY, _RATE, _TURNS = 8, 30_000, 50_000, 5
 _FLUSH_S = 0.1  # As the holder of a lease writes.
-_DECODER = msgspec.msgpack.Decoder(list[list[Change]])
+
+
+class PackedExtended(Extended, array_like=True, tag=0):
+    """The stored format has a change for each generated block. One made for followers would gather them."""
+
+
+_DECODER = msgspec.msgpack.Decoder(list[Change | PackedExtended])
 
 
 class Flagged(Ours):
@@ -51,10 +59,15 @@ async def follow(url):
         while True:
             for name, entries in await redis.xread(read_to, block=0):
                 for read_to[name], fields in entries:
-                    for changes in decode_record(fields[b"changes"], "", _DECODER):
-                        now = time.monotonic()
-                        await slicer.run(ranks[name].index.apply(changes, now, now))
+                    changes, now = decode_record(fields[b"changes"], "", _DECODER), time.monotonic()
+                    await slicer.run(ranks[name].index.apply(changes, now, now))
             await redis.set("blocks", sum(each.index.cached_blocks() for each in ranks.values()))
+
+
+def changes_of(events, index):
+    for change in EventResolver(index).resolve(events):
+        list(index.apply([change], 0, 0))
+        yield PackedExtended(*astuple(change)) if isinstance(change, Extended) else change
 
 
 class Packer:
@@ -67,11 +80,12 @@ class Packer:
     async def send(self, batches):
         flushes, sent = defaultdict(lambda: defaultdict(list)), 0
         for number, blocks, payload in batches:
-            state = self._ranks[number]
-            state.index.journal = changes = []
-            list(state.apply(decode_batch(payload, state.dialect, Counter()), 0))
-            flushes[sent // (_RATE * _FLUSH_S)][number].append(changes)
+            events = decode_batch(payload, self._ranks[number].dialect, Counter())
+            flushes[sent // (_RATE * _FLUSH_S)][number] += events
             sent += blocks
+        for flush in flushes.values():
+            for number, events in flush.items():
+                flush[number] = list(changes_of(events, self._ranks[number].index))
         for flush in flushes.values():
             pipeline = self._redis.pipeline(transaction=False)
             for number, changes in flush.items():
