@@ -193,7 +193,9 @@ class Scheduler:
             if worker.is_up:
                 stats = self._stats_of(model := worker.facts.base_model)
                 if stats not in self.residencies:
-                    self.residencies[stats] = Residency(model, stats.speed, self.may_bypass)
+                    self.residencies[stats] = Residency(
+                        model, stats.speed, self.ttft_target_s, self.may_bypass
+                    )
                 self.residencies[stats].ranks += worker.ranks
 
     def _stats_of(self, model: str) -> ModelStats:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvrouter.router.scheduling.conversations.due_times import MARGIN
 from kvrouter.router.scheduling.conversations.homes import Homes, homes_among
 from kvrouter.router.scheduling.conversations.pauses import Pauses
+from kvrouter.router.scheduling.conversations.stakes import Stakes
 from kvrouter.router.scheduling.conversations.table import Conversation, ConversationTable
 from kvrouter.router.scheduling.conversations.working_set import WorkingSet
 from kvrouter.router.scheduling.speed import SpeedModel
@@ -28,7 +29,7 @@ class Recognised(NamedTuple):
 
 
 class Residency:
-    def __init__(self, model: str, speed: SpeedModel, may_bypass: bool) -> None:
+    def __init__(self, model: str, speed: SpeedModel, ttft_target_s: float, may_bypass: bool) -> None:
         self.model = model
         self.speed = speed
         self.table = ConversationTable()
@@ -37,6 +38,8 @@ class Residency:
         self.ranks: list[Rank] = []
         self.thrashes_until = -math.inf
         """Set when some of the context of a resident that has come back is evicted."""
+        self.stakes = Stakes()
+        self._ttft_target_s = ttft_target_s
         self._may_bypass = may_bypass
         self._pauses = Pauses()
         self._layouts: dict[tuple[str, int], int] = {}
@@ -46,10 +49,12 @@ class Residency:
         """Run it periodically, and when `ranks` has changed. It yields the number of contexts just read."""
         self.homes = homes_among(self.ranks, self._may_bypass)
         homes = self.homes.usual + self.homes.spare
-        for rank in self.working_sets.keys() - homes:
+        for rank in (gone := self.working_sets.keys() - homes):
             del self.working_sets[rank]
             if isinstance(observer := rank.state.load.observer, _RankObserver):
                 observer.detach(now)
+        if gone:
+            self.table.forget_ranks(gone)
         for rank in homes:
             if rank not in self.working_sets:
                 self.working_sets[rank] = WorkingSet(rank)
@@ -87,6 +92,8 @@ class Residency:
 
     def began(self, entry: Entry, working_set: WorkingSet, now: float) -> Conversation:
         conversation = self.table.find(entry.keys, entry.session) or Conversation()
+        if entry.is_first_leg or not conversation.running:
+            self._note_stakes(conversation, entry, now)
         self.note_return(conversation, entry.prompt_tokens, now - entry.held_s, now)
         self.table.remember(conversation, entry.keys, entry.prompt_tokens, entry.session)
         if conversation.waiting_since is not None:
@@ -126,6 +133,17 @@ class Residency:
         if working_set and pause_s < conversation.keep_s and conversation.was_evicted:
             self._note_if_evicted(conversation, working_set, now)
             working_set.remove(conversation)
+
+    def _note_stakes(self, conversation: Conversation, entry: Entry, now: float) -> None:
+        length, prefill, prefill_s = entry.prompt_tokens, entry.prefill, self.speed.prefill_s
+        # However loose the target, waits that outlast a client's own pauses cost it most of its turns.
+        limit_s = min(self._ttft_target_s, conversation.keep_s or math.inf)
+        self.stakes.note_wait(entry.held_s + (prefill.due_at - now if prefill else 0) > limit_s)
+        if not (known := conversation.length):
+            conversation.common_tokens = prefill.cached_tokens if prefill else 0
+        elif known < length:
+            common = min(conversation.common_tokens, known)
+            self.stakes.note_return(prefill_s(common, length - common), prefill_s(known, length - known))
 
     def _note_if_evicted(self, resident: Conversation, working_set: WorkingSet, now: float) -> None:
         # If the cache is not full, the engine has restarted or emptied it.

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kvrouter.router.workers.worker import Rank
@@ -20,6 +21,8 @@ class Conversation:
     anchors: list[int] = field(default_factory=list)
     """Keys near the end of its last prompt. Any prompt that has one of them continues it."""
     length: int = 0
+    common_tokens: int = 0
+    """What was cached of its first prompt, such as a system prompt that others share."""
     turns: int = 0
     """How many times in a row it has come back with a longer prompt."""
     is_named: bool = False
@@ -77,6 +80,12 @@ class ConversationTable:
         self._by_age[conversation] = None
         if len(self._by_age) > MAX_CONVERSATIONS:
             self._drop(next(iter(self._by_age)))
+
+    def forget_ranks(self, gone: Container[Rank | None]) -> None:
+        """A conversation can stay here for hours, and must not keep a removed rank in memory."""
+        for conversation in self._by_age:
+            if conversation.rank in gone:
+                conversation.rank = None
 
     def _drop(self, conversation: Conversation) -> None:
         self._by_age.pop(conversation, None)

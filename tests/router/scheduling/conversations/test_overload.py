@@ -10,6 +10,7 @@ from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.runner import Simulation
 from kvrouter.simulator.loadgen.agent_summary import summarize_agents
 from kvrouter.simulator.workloads.agents import AgentWorkload
+from kvrouter.simulator.workloads.chat import ChatWorkload
 from kvrouter.simulator.workloads.feed import Feed
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
@@ -84,4 +85,28 @@ def test_documents_that_outgrow_the_caches_are_not_taken_for_conversations():
     workload = RAGWorkload(num_documents=60, docs_per_request=1, document_size=32_768, request_rate=0.5)
     outcomes, _, has_waited = play(workload, UNSPLIT, 400)
     assert sum(each.cached_tokens < 2000 for each in outcomes) > len(outcomes) / 3
+    assert not has_waited
+
+
+def test_short_chats_that_outgrow_the_caches_do_not_take_turns_even_when_many_are_late():
+    fleet = VirtualFleet(prefill=1, decode=1, blocks=512)
+    workload = ChatWorkload(
+        max_question_size=6000, max_output_tokens=1000, turn_interval_sec=12, request_rate=3.8
+    )
+    outcomes, scheduler, _ = play(workload, fleet, 200)
+    [residency] = scheduler.residencies.values()
+    assert residency.thrashes_until > 0
+    assert fmean(each.ttft_s > 5 for each in outcomes) > 0.1
+    left_alone = play(workload, fleet, 200, working_set=False)[0]
+    assert [each.ttft_s for each in outcomes] == [each.ttft_s for each in left_alone]
+
+
+def test_long_chats_do_not_take_turns_while_the_fleet_can_afford_their_evictions():
+    workload = ChatWorkload(
+        turns=30, max_question_size=1200, max_output_tokens=400, turn_interval_sec=8, request_rate=1.2
+    )
+    outcomes, scheduler, has_waited = play(workload, VirtualFleet(unsplit=2, blocks=160), 600)
+    [residency] = scheduler.residencies.values()
+    assert residency.thrashes_until > 0
+    assert fmean(each.ttft_s < 5 for each in outcomes) > 0.98
     assert not has_waited

@@ -37,7 +37,7 @@ def run_to_end(steps):
 
 
 class OneRank:
-    """Its cache holds four conversations, and each of them has had a few turns."""
+    """Its cache holds four conversations, and each of them has had a few turns. Recent turns were late."""
 
     def __init__(self, shed=False, **options):
         self.now, self.results = 1.0, {}
@@ -51,6 +51,9 @@ class OneRank:
         self.wait(0)
         for _ in range(4):
             self.round("abcd")
+        for residency in scheduler.residencies.values():
+            for _ in range(50):
+                residency.stakes.note_wait(is_late=True)
 
     def wait(self, seconds):
         self.now += seconds
@@ -362,3 +365,13 @@ def test_an_eviction_counts_also_if_the_next_turn_already_waits_in_the_engine():
     fleet.evict("a")
     fleet.wait(0.1)
     assert fleet.census.taking_turns
+
+
+def test_conversations_do_not_keep_a_removed_rank_in_memory():
+    fleet = OneRank()
+    [residency] = fleet.dispatcher.scheduler.residencies.values()
+    conversations = list(residency.working_sets[fleet.rank].contexts)
+    assert [each.rank for each in conversations] == [fleet.rank] * 4
+    fleet.dispatcher.scheduler.follow_fleet([])
+    fleet.wait(1)
+    assert [each.rank for each in conversations] == [None] * 4
