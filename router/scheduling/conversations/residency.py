@@ -142,8 +142,10 @@ class Residency:
         if not (known := conversation.length):
             conversation.common_tokens = prefill.cached_tokens if prefill else 0
         elif known < length:
-            common = min(conversation.common_tokens, known)
-            self.stakes.note_return(prefill_s(common, length - common), prefill_s(known, length - known))
+            # Without the fixed time, which is only a guess on a fleet whose every turn is a miss.
+            common, fixed_s = min(conversation.common_tokens, known), prefill_s(0, 0)
+            context_s, added_s = (prefill_s(each, length - each) - fixed_s for each in (common, known))
+            self.stakes.note_return(context_s, added_s)
 
     def _note_if_evicted(self, resident: Conversation, working_set: WorkingSet, now: float) -> None:
         # If the cache is not full, the engine has restarted or emptied it.
