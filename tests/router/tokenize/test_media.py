@@ -30,7 +30,8 @@ async def test_conversations_that_open_with_an_image_stay_and_are_followed(rig, 
     stayed, hit_rate = await converse(gateway, engines)
     assert (stayed, hit_rate > 0.8) == (27, True)
     assert all(each.requests for each in engines)
-    assert await gateway.metric("resident_conversations") == 9
+    [residency] = gateway.router.scheduler.residencies.values()
+    assert [each.turns >= 2 for each in residency.table._by_age] == [True] * 9
     assert await gateway.each("warnings") == [[]] * 3
 
 
