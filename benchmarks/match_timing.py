@@ -45,7 +45,7 @@ class Ours:
 
     def match(self, token_ids):
         prompt = self._prompt(self._pack(token_ids))
-        return [rank.match(prompt) for rank in self._ranks]
+        return [rank.index.match(prompt) for rank in self._ranks]
 
     def depths(self, matches):
         return [match.tokens // _BLOCK_SIZE for match in matches]
