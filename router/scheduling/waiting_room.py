@@ -242,8 +242,8 @@ class WaitingRoom:
         )
 
     def _contention(self, ttft_target_s: float, now: float) -> Generator[int, None, Contention | None]:
-        residency = self.residency
-        if not (self.contention or self.waiters or residency.stakes.are_high):
+        residency, stakes = self.residency, self.residency.stakes
+        if stakes.are_low or not (self.contention or self.waiters or stakes.are_high):
             return None
         sizes = [each.tokens for each in self.waiters if each.is_returning]
         is_thrashing = bool(sizes) or now < residency.thrashes_until

@@ -6,6 +6,8 @@ from kvrouter.router.scheduling.decaying_ratio import DECAY
 _LATE_SHARE = 0.1
 # Turns raise throughput by at most the ratio of a context's prefill time to that of what a turn adds.
 _LEAST_GAIN = 8
+# Turns end below this, which is lower so that traffic near one limit does not go in and out.
+_LOW_GAIN = _LEAST_GAIN / 2
 
 
 class Stakes:
@@ -15,6 +17,11 @@ class Stakes:
     @property
     def are_high(self) -> bool:
         return self._late > _LATE_SHARE * self._turns and self._context_s > _LEAST_GAIN * self._added_s
+
+    @property
+    def are_low(self) -> bool:
+        """Late turns say nothing here, since taking turns makes them late."""
+        return self._context_s < _LOW_GAIN * self._added_s
 
     def note_wait(self, is_late: bool) -> None:
         self._turns = DECAY * self._turns + 1

@@ -1,6 +1,9 @@
 """Agents in a closed loop, in virtual time, on caches that hold about a dozen of their conversations."""
 
 from dataclasses import replace
+from heapq import merge
+from itertools import takewhile
+from operator import attrgetter
 from statistics import fmean
 
 import pytest
@@ -12,6 +15,7 @@ from kvrouter.simulator.loadgen.agent_summary import summarize_agents
 from kvrouter.simulator.workloads.agents import AgentWorkload
 from kvrouter.simulator.workloads.chat import ChatWorkload
 from kvrouter.simulator.workloads.feed import Feed
+from kvrouter.simulator.workloads.parameters import NO_LIMIT
 from kvrouter.simulator.workloads.rag import RAGWorkload
 from kvrouter.simulator.workloads.stage import Stage
 from tests.support.tenant_runs import Team, run_teams, served_after
@@ -23,9 +27,8 @@ DURATION_S = 800
 
 def play(workload, fleet, duration_s=DURATION_S, bypass=True, working_set=True):
     schedulers = [Scheduler("kv_aware", 5, bypass, working_set) for _ in range(fleet.replicas)]
-    simulation = Simulation(
-        fleet, schedulers, False, Feed([Stage(workload, time_duration_sec=duration_s)], 1, None), 1, None
-    )
+    stage = Stage(workload, time_duration_sec=duration_s, max_concurrent_requests=NO_LIMIT)
+    simulation = Simulation(fleet, schedulers, False, Feed([stage], 1, None), 1, None)
     waited = []
     schedulers[0].waiting_list.publish = _noting(schedulers[0].waiting_list.publish, waited)
     simulation.clock.run()
@@ -99,6 +102,35 @@ def test_short_chats_that_outgrow_the_caches_do_not_take_turns_even_when_many_ar
     assert fmean(each.ttft_s > 5 for each in outcomes) > 0.1
     left_alone = play(workload, fleet, 200, working_set=False)[0]
     assert [each.ttft_s for each in outcomes] == [each.ttft_s for each in left_alone]
+
+
+class ChatsWithABurstOfLongOnes(ChatWorkload):
+    def requests(self, seed, stage=0):
+        long = ChatWorkload(
+            turns=12,
+            system_prompt_size=30_000,
+            num_system_prompts=1_000_000,
+            max_question_size=300,
+            max_output_tokens=100,
+            turn_interval_sec=8,
+            request_rate=1,
+        )
+        burst = takewhile(lambda each: each.arrival_s < 80, long.requests(seed, 7))
+        return merge(super().requests(seed, stage), burst, key=attrgetter("arrival_s"))
+
+
+def test_short_chats_stop_taking_turns_once_the_long_conversations_have_gone():
+    fleet = VirtualFleet(unsplit=2, blocks=160)
+    workload = ChatsWithABurstOfLongOnes(
+        max_question_size=6000, max_output_tokens=1000, turn_interval_sec=12, request_rate=1.3
+    )
+    outcomes, _, has_waited = play(workload, fleet)
+    ours, left_alone = (
+        fmean(each.ttft_s < 5 for each in run if each.arrival_s > DURATION_S / 2)
+        for run in (outcomes, play(workload, fleet, working_set=False)[0])
+    )
+    assert has_waited
+    assert ours > 0.85 * left_alone > 0.5
 
 
 def test_long_chats_do_not_take_turns_while_the_fleet_can_afford_their_evictions():
