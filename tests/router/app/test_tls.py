@@ -16,6 +16,7 @@ from kvrouter.router.cli.status import status
 from kvrouter.router.config.load import load_settings
 from kvrouter.router.config.values import ConfigError
 from tests.support.bodies import body_for
+from tests.support.process import Command
 from tests.support.raw_client import RawClient, head, request
 from tests.support.rig import Gateway
 from tests.support.stub import reply
@@ -174,3 +175,13 @@ async def test_bad_files_are_refused_by_name(issuer, spoil, message):
     with pytest.raises(ConfigError, match=message):
         async with run_router(load_settings({"port": "0", **issuer.flags}, {})):
             pass
+
+
+async def test_check_reads_the_files(rig, issuer):
+    flags = "serve", "--check", "--tls-cert", str(issuer.chain), "--tls-key", str(issuer.key)
+    good = await Command.start(rig.stack, *flags)
+    assert await good.ended() == 0
+    replace_key(issuer)
+    bad = await Command.start(rig.stack, *flags)
+    await bad.line_with("the key does not belong to the first certificate")
+    assert await bad.ended() == 2
