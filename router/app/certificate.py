@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kvrouter.events.time_slicer import end_tasks
+from kvrouter.router.config.settings import Settings
 from kvrouter.router.config.values import ConfigError
 from kvrouter.router.config.yaml_file import read_file
 from kvrouter.router.stats.certificate_reloads import CertificateReload
@@ -84,6 +85,11 @@ class Certificate:
     def _refuse_password(self) -> NoReturn:
         """Otherwise OpenSSL would ask for it on the terminal."""
         raise ConfigError(f"tls_key: {self._key} is encrypted; give a key that needs no password")
+
+
+def load_certificate(settings: Settings) -> Certificate | None:
+    """None without TLS. Raises ConfigError."""
+    return Certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
 
 
 def _read_file(setting: str, path: Path) -> bytes:

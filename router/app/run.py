@@ -15,7 +15,7 @@ from kvrouter.events.time_slicer import end_tasks
 from kvrouter.router.api import requests, traffic, worker_notes
 from kvrouter.router.api.app import build_app
 from kvrouter.router.api.parts import PART_NAMES
-from kvrouter.router.app.certificate import Certificate
+from kvrouter.router.app.certificate import Certificate, load_certificate
 from kvrouter.router.app.http_protocol import ConnectionRules
 from kvrouter.router.app.process import Process
 from kvrouter.router.app.router import Router
@@ -45,7 +45,7 @@ async def run_router(
     settings: Settings, process: Process | None = None, stop: Callable[[], None] = lambda: None
 ) -> AsyncIterator[Running]:
     """With `process`, this is one of the router's several, and `stop` is called when they are to stop."""
-    certificate = Certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
+    certificate = load_certificate(settings)
     async with AsyncExitStack() as stack:
         listeners = _inherit_ports(process, stack) if process else open_ports(settings, stack)
         main_socket, admin_socket = listeners[0], listeners[-1]

@@ -3,8 +3,8 @@
 import asyncio
 import resource
 import signal
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -19,6 +19,14 @@ class SettingsError(click.ClickException):
     """A mistake in the flags or the config. It is printed without the usage text."""
 
     exit_code = 2
+
+
+@contextmanager
+def as_settings_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise SettingsError(str(error)) from None
 
 
 def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
@@ -37,10 +45,8 @@ def run_until_signalled(main: Callable[[asyncio.Event], Coroutine[Any, Any, None
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         await main(stop)
 
-    try:
+    with as_settings_error():
         uvloop.run(run())
-    except ConfigError as error:
-        raise SettingsError(str(error)) from None
 
 
 def raise_file_limit() -> None:

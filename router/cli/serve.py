@@ -10,16 +10,15 @@ from typing import Any
 
 import click
 
-from kvrouter.router.app.certificate import Certificate
+from kvrouter.router.app.certificate import load_certificate
 from kvrouter.router.app.process import Process
 from kvrouter.router.app.run import run_router
 from kvrouter.router.cli.logs import configure_logs
-from kvrouter.router.cli.running import SettingsError, raise_file_limit, run_until_signalled
+from kvrouter.router.cli.running import as_settings_error, raise_file_limit, run_until_signalled
 from kvrouter.router.cli.settings_flags import describe, settings_flags, settings_from
 from kvrouter.router.cli.supervisor import CrashLoopError, supervise
 from kvrouter.router.config.load import stray_variables
 from kvrouter.router.config.settings import Settings
-from kvrouter.router.config.values import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,8 @@ def serve(check: bool, **flags: Any) -> None:
     if not (settings.workers or settings.discovers_pods):
         log.warning("no workers yet; give --prefill and --decode, or --worker, or POST /admin/workers")
     if check:
-        _check_certificate(settings)
+        with as_settings_error():
+            load_certificate(settings)
         click.echo(describe(settings))
         return
 
@@ -56,14 +56,6 @@ def serve(check: bool, **flags: Any) -> None:
         run_until_signalled(partial(supervise, settings))
     except CrashLoopError as error:
         raise click.ClickException(str(error)) from None
-
-
-def _check_certificate(settings: Settings) -> None:
-    try:
-        if settings.tls_cert:
-            Certificate(settings.tls_cert, settings.tls_key)
-    except ConfigError as error:
-        raise SettingsError(str(error)) from None
 
 
 def tune_process() -> None:

@@ -8,10 +8,9 @@ from typing import Any
 import click
 import msgspec
 
-from kvrouter.router.cli.running import SettingsError
+from kvrouter.router.cli.running import as_settings_error
 from kvrouter.router.config.load import load_settings
 from kvrouter.router.config.settings import SCALARS, Settings
-from kvrouter.router.config.values import ConfigError
 
 _ROLES = {"prefill": "A prefill worker.", "decode": "A decode worker.", "worker": "An unsplit worker."}
 
@@ -37,10 +36,8 @@ def settings_flags() -> list[click.Option]:
 
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:
-    try:
+    with as_settings_error():
         return load_settings(flags, os.environ)
-    except ConfigError as error:
-        raise SettingsError(str(error)) from None
 
 
 def describe(settings: Settings) -> bytes:

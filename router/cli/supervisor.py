@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvrouter.events.time_slicer import end_tasks, wait_at_most
-from kvrouter.router.app.certificate import Certificate
+from kvrouter.router.app.certificate import load_certificate
 from kvrouter.router.app.process import Assignment
 from kvrouter.router.app.roster import BEAT_S, Row, open_roster
 from kvrouter.router.app.run import open_ports, url_of
@@ -49,8 +49,7 @@ async def supervise(settings: Settings, stop: asyncio.Event) -> None:
     """Returns once every process has ended. Raises ConfigError and CrashLoopError."""
     # Here, so that a mistake is told once, and not by every process in a crash loop.
     pod_namespace(settings)
-    if settings.tls_cert:
-        Certificate(settings.tls_cert, settings.tls_key)
+    load_certificate(settings)
     with ExitStack() as stack:
         listeners = open_ports(settings, stack)
         try:
