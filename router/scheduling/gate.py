@@ -74,7 +74,7 @@ class WorkingSetGate:
                 scheduler.residencies[stats], scheduler.waiting_list, scheduler.likely_holders
             )
         for stats, room in list(self.rooms.items()):
-            yield from room.plan_again(scheduler.ttft_target_s, patience_s, self._let_go, now)
+            yield from room.plan_again(patience_s, self._let_go, now)
             if stats not in scheduler.residencies and not room.seats:
                 del self.rooms[stats]
         ranks = sum([len(each.residency.working_sets) for each in self.rooms.values()])

@@ -84,6 +84,10 @@ class SpeedModel:
         fixed_s, token_s, pair_s, _ = self._prefill.terms
         return fixed_s + missing * (token_s + pair_s * (cached + missing / 2))
 
+    def span_s(self, start: float, end: float) -> float:
+        """The time for a prompt's tokens from `start` to `end`, without a prefill's fixed time."""
+        return self.prefill_s(start, end - start) - self.prefill_s(0, 0)
+
     def decode_step_s(self, requests: float, context_tokens: float) -> float:
         """The time of one decode step over so many requests, whose contexts add up to `context_tokens`."""
         fixed_s, request_s, context_token_s = self._decode.terms

@@ -153,7 +153,7 @@ class WaitingRoom:
         self._set_waiting(conversation, prompt.length, seat.waiter.since, request.arrived_at)
         self.seats[request] = seat
 
-    def plan_again(self, ttft_target_s: float, patience_s: float, let_go: LetGo, now: float) -> Iterator[int]:
+    def plan_again(self, patience_s: float, let_go: LetGo, now: float) -> Iterator[int]:
         """Lets go of the requests whose wait is over. Those admitted have their `home` set.
 
         It yields the number of contexts that it has just read. Requests may come and go while it is paused.
@@ -165,7 +165,7 @@ class WaitingRoom:
                 waiters.append(waiter)
             yield 1
         self.waiters = [*waiters, *self._own_waiters()]
-        self.contention = contention = yield from self._contention(ttft_target_s, now)
+        self.contention = contention = yield from self._contention(now)
         if contention:
             self.plan = yield from plan_rotation(self.residency.working_sets, self.waiters, contention, now)
         else:
@@ -241,7 +241,7 @@ class WaitingRoom:
             claim.tokens, claim.prefill_s, claim.since, claim.priority, ranks, claim.is_returning, tenant
         )
 
-    def _contention(self, ttft_target_s: float, now: float) -> Generator[int, None, Contention | None]:
+    def _contention(self, now: float) -> Generator[int, None, Contention | None]:
         residency, stakes = self.residency, self.residency.stakes
         if stakes.are_low or not (self.contention or self.waiters or stakes.are_high):
             return None
@@ -264,7 +264,7 @@ class WaitingRoom:
         thrashing_s = sum(sizes) / typical * residency.speed.prefill_s(0, typical) / ranks
         # A change of residents takes a whole wait to show in the tenants' use.
         standings = self._tenant_use.standings(self._longest_s, now)
-        return Contention(SHORT_SHARE * typical, ranks, thrashing_s, ttft_target_s, standings)
+        return Contention(SHORT_SHARE * typical, ranks, thrashing_s, residency.ttft_target_s, standings)
 
     def _ranks_for(self, shape: RequestShape, pool: ModelPool) -> dict[Rank, None]:
         key = id(pool), shape.can_split, *shape.prompts

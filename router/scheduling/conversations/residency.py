@@ -39,7 +39,7 @@ class Residency:
         self.thrashes_until = -math.inf
         """Set when some of the context of a resident that has come back is evicted."""
         self.stakes = Stakes()
-        self._ttft_target_s = ttft_target_s
+        self.ttft_target_s = ttft_target_s
         self._may_bypass = may_bypass
         self._pauses = Pauses()
         self._layouts: dict[tuple[str, int], int] = {}
@@ -135,17 +135,16 @@ class Residency:
             working_set.remove(conversation)
 
     def _note_stakes(self, conversation: Conversation, entry: Entry, now: float) -> None:
-        length, prefill, prefill_s = entry.prompt_tokens, entry.prefill, self.speed.prefill_s
+        length, prefill = entry.prompt_tokens, entry.prefill
         # However loose the target, waits that outlast a client's own pauses cost it most of its turns.
-        limit_s = min(self._ttft_target_s, conversation.keep_s or math.inf)
+        limit_s = min(self.ttft_target_s, conversation.keep_s or math.inf)
         self.stakes.note_wait(entry.held_s + (prefill.due_at - now if prefill else 0) > limit_s)
         if not (known := conversation.length):
             conversation.common_tokens = prefill.cached_tokens if prefill else 0
         elif known < length:
             # Without the fixed time, which is only a guess on a fleet whose every turn is a miss.
-            common, fixed_s = min(conversation.common_tokens, known), prefill_s(0, 0)
-            context_s, added_s = (prefill_s(each, length - each) - fixed_s for each in (common, known))
-            self.stakes.note_return(context_s, added_s)
+            common = min(conversation.common_tokens, known)
+            self.stakes.note_return(self.speed.span_s(common, length), self.speed.span_s(known, length))
 
     def _note_if_evicted(self, resident: Conversation, working_set: WorkingSet, now: float) -> None:
         # If the cache is not full, the engine has restarted or emptied it.

@@ -89,7 +89,7 @@ def _set_prefill_cost(
 
 def _compute_s(candidate: Candidate, speed: SpeedModel, start: float, end: float) -> float:
     """The rank's time for a prompt's tokens from `start` to `end`."""
-    return speed.scale_of(candidate.rank) * (speed.prefill_s(start, end - start) - speed.prefill_s(0, 0))
+    return speed.scale_of(candidate.rank) * speed.span_s(start, end)
 
 
 class _PrefixCopy:
