@@ -17,8 +17,9 @@ from kvrouter.simulator.faults import Faults
 from kvrouter.simulator.handoff.connector import Connector
 from kvrouter.simulator.handoff.registry import connector_class
 from kvrouter.simulator.http.server import HttpServer
+from kvrouter.simulator.ports import bind_each, connect_each
 from kvrouter.simulator.process import Process, ReceivedRequest, RequestLog
-from kvrouter.simulator.publisher import Publisher, bind_each, connect_each
+from kvrouter.simulator.publisher import Publisher
 from kvrouter.simulator.rank import Rank
 from kvrouter.simulator.sampler import sample_word
 

@@ -3,13 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 import zmq
 import zmq.asyncio
 
-from kvrouter.simulator.config import EngineConfig, split_endpoint
+from kvrouter.simulator.config import EngineConfig
 from kvrouter.simulator.core.changes import Change
 from kvrouter.simulator.faults import Faults
 from kvrouter.simulator.wire import encode_batch
@@ -17,7 +16,6 @@ from kvrouter.simulator.wire import encode_batch
 HIGH_WATER_MARK = 100_000
 _END_OF_REPLAY = b"\xff" * 8
 _GARBAGE = b"\xc1 is the one byte that msgpack never uses"
-_BIND_ATTEMPTS = 50
 
 
 class Publisher:
@@ -87,46 +85,3 @@ class Publisher:
                     [client, b"", self._topic, number.to_bytes(8, "big"), payload]
                 )
             await self.replay.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
-
-
-def connect_each(sockets: Sequence["zmq.Socket[Any]"], first_endpoint: str) -> list[str]:
-    host, port = split_endpoint(first_endpoint)
-    endpoints = [f"tcp://{host}:{port + rank}" for rank in range(len(sockets))]
-    for socket, endpoint in zip(sockets, endpoints, strict=True):
-        socket.connect(endpoint)
-    return endpoints
-
-
-def bind_each(sockets: Sequence["zmq.Socket[Any]"], config: EngineConfig, earlier: list[str]) -> list[str]:
-    """Bind one socket per rank: to the `earlier` endpoints after a restart, or else to free ports."""
-    if earlier:
-        return [_bind(socket, endpoint) for socket, endpoint in zip(sockets, earlier, strict=True)]
-    host = "127.0.0.1" if config.host == "localhost" else config.bracketed_host
-    if config.kind == "vllm":
-        return [_bind(socket, f"tcp://{host}:*") for socket in sockets]
-    # SGLang announces only the first port, so the others must follow it.
-    for _ in range(_BIND_ATTEMPTS):
-        if endpoints := _bind_consecutively(sockets, host):
-            return endpoints
-    raise OSError(f"found no {len(sockets)} consecutive free ports on {host}")
-
-
-def _bind_consecutively(sockets: Sequence["zmq.Socket[Any]"], host: str) -> list[str]:
-    endpoints = [_bind(sockets[0], f"tcp://{host}:*")]
-    _, port = split_endpoint(endpoints[0])
-    try:
-        for rank, socket in enumerate(sockets[1:], start=1):
-            endpoints.append(_bind(socket, f"tcp://{host}:{port + rank}"))
-    except OSError:
-        for socket, endpoint in zip(sockets, endpoints, strict=False):
-            socket.unbind(endpoint)
-        return []
-    return endpoints
-
-
-def _bind(socket: "zmq.Socket[Any]", endpoint: str) -> str:
-    try:
-        socket.bind(endpoint)
-    except zmq.ZMQError as error:
-        raise OSError(error.errno, f"cannot bind {endpoint}: {error.strerror}") from error
-    return socket.getsockopt_string(zmq.LAST_ENDPOINT)

@@ -36,9 +36,9 @@ def words(count, seed):
 
 
 def _own_ports():
-    """Below those that the kernel hands out. A block belongs to the process that holds its first port."""
+    """Below the simulator's and the kernel's. A block belongs to the process that holds its first port."""
     with ExitStack() as claims:
-        for first in range(10_000, 32_000, _PORT_BLOCK):
+        for first in range(10_000, 20_000, _PORT_BLOCK):
             with suppress(OSError):
                 claims.enter_context(socket.socket()).bind(("127.0.0.1", first))
                 yield from range(first + 1, first + _PORT_BLOCK)
