@@ -3,10 +3,18 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 
 import pytest
 
 from kvrouter.router.scheduling.speed import SpeedModel
+from kvrouter.router.virtual.fleet import VirtualFleet
+from kvrouter.router.virtual.runner import run
+from kvrouter.simulator.workloads.agents import AgentWorkload
+from kvrouter.simulator.workloads.request import Request, Segment
+from kvrouter.simulator.workloads.stage import Stage
 from tests.support.rig import prefill_of, tokens, warm, words
 from tests.support.waiting import eventually
 
@@ -19,6 +27,10 @@ async def fleet_of(rig, shape, size, **config):
         *await rig.engines(size, role="prefill", **config),
         *await rig.engines(2, role="decode", **config),
     ]
+
+
+def share_that_stayed(conversations):
+    return fmean(first == second for served in conversations for first, second in pairwise(served))
 
 
 @pytest.mark.parametrize("shape", ["unsplit", "pairs"])
@@ -65,8 +77,35 @@ async def test_fault_15_one_system_prompt_spreads_and_conversations_stay_put(rig
     shares = Counter(worker for served in conversations for worker in served)
     assert len(shares) == 4
     assert max(shares.values()) <= 2 * (64 * 3 / 4)
-    stayed = sum(served[turn] == served[turn - 1] for served in conversations for turn in (1, 2))
-    assert stayed > 64 * 2 * (0.95 if at_once == 1 else 0.5)
+    # In a full burst this share depends on the machine's speed, so the next test checks it in virtual time.
+    if at_once < 64:
+        assert share_that_stayed(conversations) > (0.95 if at_once == 1 else 0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Burst(AgentWorkload):
+    """Conversations with one system prompt, which all begin at once and never pause."""
+
+    def loops(self, seed, stage=0):
+        def turns(user):
+            chance, segments = random.Random(f"{seed}/{user}"), (Segment("system", 3000),)
+            for turn in range(3):
+                segments += (Segment(f"{user}/{turn}", chance.randrange(600, 1200)),)
+                yield Request(0.0, 8, segments)
+            yield Request(3600.0, 8, segments)  # After the stage has ended.
+
+        return [turns(user) for user in range(self.agents)]
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("workers", [{"unsplit": 4}, {"prefill": 4, "decode": 2}], ids=["unsplit", "pairs"])
+def test_fault_15_conversations_mostly_stay_put_in_a_burst(workers, seed):
+    fleet = VirtualFleet(**workers, block_size=16, blocks=32_768, time_scale=0.5)
+    stage = Stage(Burst(agents=64), time_duration_sec=60, max_concurrent_requests=64)
+    outcomes = run("kv_aware", fleet, [stage], 5.0, seed)
+    conversations = [[each.prefill_worker for each in outcomes if each.agent == user] for user in range(64)]
+    assert {len(served) for served in conversations} == {3}
+    assert share_that_stayed(conversations) > 0.5
 
 
 async def test_one_long_conversation_is_not_mistaken_for_a_popular_prefix(rig):
