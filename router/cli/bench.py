@@ -10,7 +10,7 @@ import click
 from kvrouter.router.cli.bench_flags import PARAMETERS, SectionedCommand, flags, refuse_flags_of_other_mode
 from kvrouter.router.cli.bench_runs import against_urls, in_virtual_time
 from kvrouter.router.cli.outputs import STANDARD_OUTPUT, check_outputs, write_outputs
-from kvrouter.router.cli.running import SettingsError
+from kvrouter.router.cli.running import as_settings_error
 from kvrouter.router.scheduling.policies import POLICIES
 from kvrouter.simulator.loadgen import terminal
 from kvrouter.simulator.loadgen.client import ClientOptions
@@ -39,12 +39,10 @@ def bench(ctx: click.Context, /, **given: Any) -> None:
         given["seed"], given["duration"], given["ttft_target"], given["gap_target"], given["warm_up_share"]
     )
     check_outputs(given["json_file"], given["html_file"])
-    try:
+    with as_settings_error(WorkloadError):
         earlier = [run for path in given["beside"] for run in read_runs(path)]
         plans = _plans(given)
         require_an_end(plans[0].stages, method.duration_s)
-    except WorkloadError as error:
-        raise SettingsError(str(error)) from None
 
     runs, interrupted = (_measure_servers if given["urls"] else _compare_policies)(given, plans, method)
     if runs:

@@ -22,7 +22,7 @@ from kvrouter.router.cli.bench_flags import (
 )
 from kvrouter.router.cli.outputs import STANDARD_OUTPUT, check_outputs, write_outputs
 from kvrouter.router.cli.plan_runs import run_search
-from kvrouter.router.cli.running import SettingsError
+from kvrouter.router.cli.running import SettingsError, as_settings_error
 from kvrouter.router.config import values
 from kvrouter.router.virtual.fleet import VirtualFleet
 from kvrouter.router.virtual.planning.search import LEAST_REQUESTS, MOST_RANKS, Search
@@ -104,11 +104,9 @@ def plan(ctx: click.Context, /, **given: Any) -> None:
     check_outputs(given["json_file"], given["html_file"])
     if given["model"] and not given["url"]:
         raise click.UsageError("--model needs --url")
-    try:
+    with as_settings_error(WorkloadError):
         learnt, notes = _ask_router(ctx, given) if given["url"] else (None, [])
         search = _search(read := _read(given), learnt, given)
-    except WorkloadError as error:
-        raise SettingsError(str(error)) from None
     if (given["trial_requests"] or _STEADY_TRIAL_REQUESTS) < _STEADY_TRIAL_REQUESTS:
         notes.append(
             "Trials this short can end before the fleet has filled, and overstate its capacity many times."

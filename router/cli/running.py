@@ -22,10 +22,10 @@ class SettingsError(click.ClickException):
 
 
 @contextmanager
-def as_settings_error() -> Iterator[None]:
+def as_settings_error(kind: type[Exception] = ConfigError) -> Iterator[None]:
     try:
         yield
-    except ConfigError as error:
+    except kind as error:
         raise SettingsError(str(error)) from None
 
 
